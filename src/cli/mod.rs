@@ -1,0 +1,66 @@
+//! The `lever` command: arguments and printing.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::{Args, Parser, Subcommand, ValueEnum};
+
+use crate::exit::{self, Exit};
+use crate::progress;
+
+/// Jails AI coding agents in a VM, and measures that the jail holds.
+#[derive(Parser)]
+#[command(name = "lever", version)]
+struct Cli {
+    /// Show each command that Lever runs
+    #[arg(short, long, global = true)]
+    verbose: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Print Lever's version
+    Version,
+}
+
+#[derive(Args)]
+struct ConfigArg {
+    /// The instance's config [default: ./lever.yaml]
+    config: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum TextOrJson {
+    #[value(alias = "table")]
+    Text,
+    Json,
+}
+
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    progress::set_verbose(cli.verbose);
+    exit::finish("lever", run(cli.command))
+}
+
+fn run(command: Command) -> Result<ExitCode> {
+    let exit = match command {
+        Command::Version => print(&format!("lever {}", env!("CARGO_PKG_VERSION"))).map(|()| Exit::Ok),
+    };
+    exit.map(ExitCode::from)
+}
+
+/// Writes a result to stdout, ending in a line break. A reader that has left is not an error.
+fn print(text: &str) -> Result<()> {
+    match writeln!(std::io::stdout(), "{}", text.trim_end_matches('\n')) {
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("cannot write to stdout"),
+    }
+}
+
+fn print_json(value: &impl serde::Serialize) -> Result<()> {
+    print(&serde_json::to_string_pretty(value)?)
+}

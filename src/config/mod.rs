@@ -1,0 +1,5 @@
+//! `lever.yaml`, read into valid types.
+
+mod model;
+
+pub use model::*;

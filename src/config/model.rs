@@ -1,0 +1,197 @@
+//! The effective configuration: every default filled in, every path absolute.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// A checked `lever.yaml`.
+#[derive(Debug, Clone)]
+pub struct Config {
+    /// The file that this was read from.
+    pub path: PathBuf,
+    /// The directory of that file. It is never mounted.
+    pub root: PathBuf,
+    pub name: String,
+    pub backend: BackendKind,
+    pub tree: PathBuf,
+    pub egress: Posture,
+    pub resources: Resources,
+    pub manager: Manager,
+    pub workers: Vec<Worker>,
+    pub broker: Broker,
+    pub security: Security,
+}
+
+impl Config {
+    pub fn state_dir(&self) -> PathBuf {
+        self.root.join(".lever-state")
+    }
+
+    pub fn machine_name(&self) -> String {
+        format!("lever-{}", self.name)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum BackendKind {
+    Qemu,
+    Lima,
+    Orbstack,
+}
+
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    JsonSchema,
+    clap::ValueEnum,
+)]
+#[serde(rename_all = "lowercase")]
+pub enum Posture {
+    Open,
+    Closed,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Accel {
+    Auto,
+    Kvm,
+    Tcg,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Resources {
+    pub cpus: u32,
+    pub memory_mib: u64,
+    pub disk_mib: u64,
+    pub nested_virt: bool,
+    pub accel: Accel,
+}
+
+impl Default for Resources {
+    fn default() -> Self {
+        Self { cpus: 2, memory_mib: 2048, disk_mib: 24 * 1024, nested_virt: false, accel: Accel::Auto }
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Manager {
+    pub agent: Agent,
+    pub prompt_file: Option<PathBuf>,
+    pub credential_file: Option<PathBuf>,
+    /// Sorted, without repeats.
+    pub allow_ports: Vec<u16>,
+    /// Relative to the tree.
+    pub read_only: Vec<PathBuf>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Worker {
+    pub agent: Agent,
+    /// Relative to the tree.
+    pub dir: PathBuf,
+}
+
+/// What the manager and the workers have in common.
+#[derive(Debug, Clone)]
+pub struct Agent {
+    /// The CN of its certificate. The manager's is `broker.manager_identity`.
+    pub name: String,
+    pub image: Option<String>,
+    pub image_tar: Option<PathBuf>,
+    pub command: Vec<String>,
+    pub obtain: Vec<Grant>,
+    pub delegate: Vec<Delegation>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Grant {
+    pub tool: String,
+    pub op: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Delegation {
+    pub tool: String,
+    pub op: String,
+    pub to: Vec<String>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Broker {
+    pub llm_auth: LlmAuth,
+    pub api_key_file: Option<PathBuf>,
+    /// An `http` or `https` URL with no trailing slash.
+    pub llm_upstream: String,
+    pub jail_port: u16,
+    pub admin_port: u16,
+    pub grant_ttl: Duration,
+    pub ticket_ttl: Duration,
+    pub worker_to_worker: bool,
+    pub tools: Vec<Tool>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum LlmAuth {
+    ApiKey,
+    Subscription,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Tool {
+    pub name: String,
+    /// The program and its arguments, run in the instance root. Empty for an external tool.
+    pub command: Vec<String>,
+    pub external: bool,
+    pub gate: Gate,
+    pub backend: ToolBackend,
+    pub operations: Vec<Operation>,
+    pub allowed_values: BTreeMap<String, Vec<String>>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Gate {
+    Fine,
+    Coarse,
+}
+
+/// Where a tool listens, over plain HTTP.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct ToolBackend {
+    /// A name or an address, without brackets.
+    pub host: String,
+    pub port: u16,
+    /// Starts with `/`.
+    pub path: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Operation {
+    pub name: String,
+    /// From a constraint's key to an argument's name.
+    pub caveat_param: BTreeMap<String, String>,
+    /// The keys that may be constrained, if the config lists them.
+    pub params: Option<Vec<String>>,
+}
+
+#[derive(Debug, Clone, Default, Serialize)]
+pub struct Security {
+    pub allowed_image_registries: Vec<String>,
+    pub require_image_digest: bool,
+}
+
+crate::text::display_as_serialized!(BackendKind, Posture, Accel, LlmAuth, Gate);

@@ -1,0 +1,14 @@
+//! Lever jails AI coding agents in a VM, and measures that the jail holds.
+//!
+//! The product is its three programs. This library only holds their entry points.
+
+mod cli;
+mod config;
+mod exit;
+mod progress;
+mod results;
+mod store;
+mod text;
+
+#[doc(hidden)]
+pub use cli::main as lever_main;

@@ -1,0 +1,76 @@
+//! Turning values and untrusted text into something safe to show.
+
+/// Escapes whatever a terminal would act on, line breaks included.
+pub fn one_line(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        let reorders =
+            matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if c.is_control() || reorders {
+            shown.extend(c.escape_default());
+        } else {
+            shown.push(c);
+        }
+    }
+    shown
+}
+
+/// As [`one_line`], but keeps the line breaks.
+pub fn lines(text: &str) -> String {
+    text.lines().map(one_line).collect::<Vec<_>>().join("\n")
+}
+
+/// At most `limit` characters of `text`, with a mark where it was cut.
+pub fn clip(text: &str, limit: usize) -> String {
+    match text.char_indices().nth(limit) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text.to_owned(),
+    }
+}
+
+/// The candidate that `word` is most likely a misspelling of.
+pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let word = word.to_lowercase();
+    candidates
+        .into_iter()
+        .map(|candidate| (strsim::damerau_levenshtein(&word, &candidate.to_lowercase()), candidate))
+        .filter(|(distance, candidate)| *distance <= (candidate.len() / 3).max(2))
+        .min_by_key(|(distance, _)| *distance)
+        .map(|(_, candidate)| candidate)
+}
+
+/// Implements `Display` for unit enums with the names that serde gives their variants.
+macro_rules! display_as_serialized {
+    ($($name:ty),+) => {$(
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                let value = serde_json::to_value(self).map_err(|_| std::fmt::Error)?;
+                f.pad(value.as_str().ok_or(std::fmt::Error)?)
+            }
+        }
+    )+};
+}
+pub(crate) use display_as_serialized;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escapes_and_reordering_marks_become_text() {
+        assert_eq!(one_line("a\x1b[2J\r\n\u{202e}é"), "a\\u{1b}[2J\\r\\n\\u{202e}é");
+        assert_eq!(lines("a\x07\nb"), "a\\u{7}\nb");
+    }
+
+    #[test]
+    fn clip_counts_characters() {
+        assert_eq!(clip("ééé", 2), "éé…");
+        assert_eq!(clip("éé", 2), "éé");
+    }
+
+    #[test]
+    fn only_a_close_word_is_suggested() {
+        assert_eq!(nearest("egres", ["tree", "egress"]), Some("egress"));
+        assert_eq!(nearest("kubernetes", ["tree", "egress"]), None);
+    }
+}
