@@ -9,6 +9,7 @@ mod progress;
 mod results;
 mod store;
 mod text;
+mod yaml;
 
 #[doc(hidden)]
 pub use cli::main as lever_main;

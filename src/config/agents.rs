@@ -1,0 +1,260 @@
+//! `manager` and `workers`: their names, images, directories, ports and grants.
+
+use std::path::{Path, PathBuf};
+
+use super::findings::{Findings, choose_from, quoted};
+use super::model::{Agent, Broker, Delegation, Gate, Grant, LlmAuth, Manager, Security, Worker};
+use super::names::{self, ANY_OP, LLM_OP, LLM_TOOL};
+use super::{paths, raw, units};
+
+/// The limit on workers, and on read-only directories.
+const MAX_MOUNTS: usize = 256;
+const MANAGER: &str = "manager";
+
+pub fn check(
+    raw: &raw::Instance,
+    root: &Path,
+    broker: &Broker,
+    security: &Security,
+    findings: &mut Findings,
+) -> (Manager, Vec<Worker>) {
+    for (key, count) in [("workers", raw.workers.len()), ("manager.read_only", raw.manager.read_only.len())] {
+        if count > MAX_MOUNTS {
+            findings.refuse(key, format_args!("there are {count} entries; keep at most {MAX_MOUNTS}"));
+        }
+    }
+    let identity = raw.broker.manager_identity.as_deref().unwrap_or(MANAGER);
+    findings.take("broker.manager_identity", names::name(identity));
+    let workers = raw.workers.iter().filter_map(|worker| worker.name.as_deref());
+    let context = Context { root, broker, security, agents: [identity].into_iter().chain(workers).collect() };
+
+    let manager = context.manager(&raw.manager, identity, findings);
+    let mut workers = Vec::new();
+    for (index, worker) in raw.workers.iter().take(MAX_MOUNTS).enumerate() {
+        let key = format!("workers.{index}");
+        let worker = context.worker(worker, &key, &manager.agent, findings);
+        check_apart(&worker, &key, &manager, &workers, findings);
+        workers.push(worker);
+    }
+    (manager, workers)
+}
+
+struct Context<'a> {
+    root: &'a Path,
+    broker: &'a Broker,
+    security: &'a Security,
+    agents: Vec<&'a str>,
+}
+
+/// The keys that the manager and a worker share.
+struct RawAgent<'a> {
+    image: &'a Option<String>,
+    image_tar: &'a Option<String>,
+    command: &'a [String],
+    obtain: &'a [raw::Grant],
+    delegate: &'a [raw::Delegation],
+}
+
+impl Context<'_> {
+    fn manager(&self, raw: &raw::Manager, name: &str, findings: &mut Findings) -> Manager {
+        let raw::Manager { image, image_tar, command, obtain, delegate, .. } = raw;
+        let agent =
+            self.agent(RawAgent { image, image_tar, command, obtain, delegate }, name, "manager", findings);
+        let prompt_file = findings
+            .optional("manager.prompt_file", &raw.prompt_file, |text| paths::on_host(text, self.root));
+        let key = "manager.credential_file";
+        let credential_file =
+            findings.optional(key, &raw.credential_file, |text| paths::of_secret(text, self.root));
+        if credential_file.is_some()
+            && self.broker.llm_auth == LlmAuth::ApiKey
+            && !findings.is_refused("broker.llm_auth")
+        {
+            let fix = "remove this key, or set `broker.llm_auth: subscription`";
+            findings.refuse(key, format_args!("in `api-key` mode no credential enters the jail; {fix}"));
+        }
+
+        let ports = raw.allow_ports.iter().enumerate();
+        let mut allow_ports: Vec<u16> = ports
+            .filter_map(|(index, text)| {
+                findings.take(&format!("manager.allow_ports.{index}"), self.allowed_port(text))
+            })
+            .collect();
+        allow_ports.sort_unstable();
+        allow_ports.dedup();
+
+        let mut read_only: Vec<PathBuf> = Vec::new();
+        for (index, text) in raw.read_only.iter().take(MAX_MOUNTS).enumerate() {
+            let key = format!("manager.read_only.{index}");
+            let dir = findings.take(&key, paths::in_tree(text, "policy")).unwrap_or_default();
+            if let Some(other) = read_only.iter().find(|other| overlap(other, &dir)) {
+                findings.refuse(
+                    &key,
+                    format_args!("this overlaps `{}`; keep only the outer one", other.display()),
+                );
+            }
+            read_only.push(dir);
+        }
+        Manager { agent, prompt_file, credential_file, allow_ports, read_only }
+    }
+
+    fn worker(&self, raw: &raw::Worker, key: &str, manager: &Agent, findings: &mut Findings) -> Worker {
+        let raw::Worker { image, image_tar, command, obtain, delegate, .. } = raw;
+        let name =
+            findings.required(&format!("{key}.name"), "worker", &raw.name, names::name).unwrap_or_default();
+        let dir = findings.required(&format!("{key}.dir"), "workers/one", &raw.dir, |text| {
+            paths::in_tree(text, "workers/one")
+        });
+        let mut agent =
+            self.agent(RawAgent { image, image_tar, command, obtain, delegate }, &name, key, findings);
+        if agent.image.is_none() || agent.image == manager.image {
+            agent.image.clone_from(&manager.image);
+            agent.image_tar = agent.image_tar.or_else(|| manager.image_tar.clone());
+        }
+        Worker { agent, dir: dir.unwrap_or_default() }
+    }
+
+    fn agent(&self, raw: RawAgent, name: &str, key: &str, findings: &mut Findings) -> Agent {
+        let at = |field: &str| format!("{key}.{field}");
+        if raw.image_tar.is_some() && raw.image.is_none() {
+            findings.refuse(&at("image_tar"), "this does not say which image to run; add `image` beside it");
+        }
+        findings.take(&at("command"), names::command(raw.command));
+        let obtain = raw.obtain.iter().enumerate().map(|(index, raw::Grant { tool, op })| {
+            self.check_grant(tool, op, &at(&format!("obtain.{index}")), findings);
+            Grant { tool: tool.clone(), op: op.clone() }
+        });
+        let obtain = obtain.collect();
+        let delegate = raw.delegate.iter().enumerate().map(|(index, raw::Delegation { tool, op, to })| {
+            self.check_grant(tool, op, &at(&format!("delegate.{index}")), findings);
+            self.check_recipients(to, &at(&format!("delegate.{index}.to")), findings);
+            Delegation { tool: tool.clone(), op: op.clone(), to: to.clone() }
+        });
+        let delegate = delegate.collect();
+        Agent {
+            name: name.to_owned(),
+            image: findings.optional(&at("image"), raw.image, |text| self.image(text)),
+            image_tar: findings
+                .optional(&at("image_tar"), raw.image_tar, |text| paths::on_host(text, self.root)),
+            command: raw.command.to_vec(),
+            obtain,
+            delegate,
+        }
+    }
+
+    fn image(&self, text: &str) -> Result<String, String> {
+        let image = names::image(text)?;
+        let registries = &self.security.allowed_image_registries;
+        let within = |prefix: &String| {
+            image.strip_prefix(prefix).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+        };
+        let digest = image.split_once("@sha256:").map(|(_, digest)| digest);
+        let pinned =
+            digest.is_some_and(|digest| digest.len() == 64 && digest.chars().all(|c| c.is_ascii_hexdigit()));
+        if !registries.is_empty() && !registries.iter().any(within) {
+            let known = registries.join(", ");
+            Err(format!(
+                "{} is not in `security.allowed_image_registries`; use an image from: {known}",
+                quoted(text)
+            ))
+        } else if self.security.require_image_digest && !pinned {
+            Err("`security.require_image_digest` is set; end the image's name with @sha256: and 64 hex digits".into())
+        } else {
+            Ok(image)
+        }
+    }
+
+    fn allowed_port(&self, text: &str) -> Result<u16, String> {
+        let port = units::parse_port(text)?;
+        if port == self.broker.admin_port {
+            return Err(format!(
+                "{port} is the broker's admin port, which agents must never reach; remove it"
+            ));
+        }
+        match self.broker.tools.iter().find(|tool| tool.backend.port == port) {
+            Some(tool) => Err(format!(
+                "{port} is the port of the tool {}, so agents could call it without a token; remove it",
+                quoted(&tool.name)
+            )),
+            None => Ok(port),
+        }
+    }
+
+    fn check_grant(&self, tool: &str, op: &str, key: &str, findings: &mut Findings) {
+        let mut tools: Vec<&str> = self.broker.tools.iter().map(|tool| tool.name.as_str()).collect();
+        let operations = match self.broker.tools.iter().find(|declared| declared.name == tool) {
+            Some(tool) if tool.gate == Gate::Coarse => vec![ANY_OP],
+            Some(tool) => tool.operations.iter().map(|operation| operation.name.as_str()).collect(),
+            None if tool == LLM_TOOL && self.broker.llm_auth == LlmAuth::ApiKey => vec![LLM_OP],
+            None => {
+                tools.retain(|name| !name.is_empty());
+                let fix =
+                    if tools.is_empty() { "declare it there".to_owned() } else { choose_from(tool, &tools) };
+                let message = format!("{} is not in `broker.tools`; {fix}", quoted(tool));
+                return findings.refuse(&format!("{key}.tool"), message);
+            }
+        };
+        // A tool with no operations has been refused already.
+        if !operations.is_empty() && !operations.contains(&op) {
+            let fix = match operations[..] {
+                [ANY_OP] => "a coarse tool is granted whole, so write `op: \"*\"`".to_owned(),
+                _ => choose_from(op, &operations),
+            };
+            findings.refuse(
+                &format!("{key}.op"),
+                format_args!("{} has no operation {}; {fix}", quoted(tool), quoted(op)),
+            );
+        }
+    }
+
+    fn check_recipients(&self, recipients: &[String], key: &str, findings: &mut Findings) {
+        if recipients.is_empty() {
+            findings.refuse(key, "no agent is named; list those that may be given the token");
+        }
+        for (index, name) in
+            recipients.iter().enumerate().filter(|(_, name)| !self.agents.contains(&name.as_str()))
+        {
+            let message = format!("there is no agent {}; {}", quoted(name), choose_from(name, &self.agents));
+            findings.refuse(&format!("{key}.{index}"), message);
+        }
+    }
+}
+
+/// Keeps a worker's name, directory and archive distinct from those of the agents before it.
+fn check_apart(worker: &Worker, key: &str, manager: &Manager, earlier: &[Worker], findings: &mut Findings) {
+    let Worker { agent, dir } = worker;
+    let name = &agent.name;
+    // `manager` addresses the manager in messages, whatever its identity is.
+    if *name == manager.agent.name || name == MANAGER {
+        findings
+            .refuse(&format!("{key}.name"), format_args!("`{name}` names the manager; rename the worker"));
+    } else if earlier.iter().any(|other| other.agent.name == *name) {
+        findings.refuse(&format!("{key}.name"), format_args!("another worker is named `{name}`; rename one"));
+    }
+
+    let dir_key = format!("{key}.dir");
+    if let Some(other) = earlier.iter().find(|other| overlap(&other.dir, dir)) {
+        let (dir, other_dir, other) = (dir.display(), other.dir.display(), &other.agent.name);
+        let fix = "use directories that do not nest, and that differ in more than letter case";
+        findings
+            .refuse(&dir_key, format_args!("`{dir}` overlaps `{other_dir}` of the worker `{other}`; {fix}"));
+    } else if let Some(guarded) = manager.read_only.iter().find(|guarded| overlap(guarded, dir)) {
+        let (dir, guarded) = (dir.display(), guarded.display());
+        let message =
+            format!("`{dir}` overlaps the read-only `{guarded}`, which the worker could change; move one");
+        findings.refuse(&dir_key, message);
+    }
+
+    let mut others = earlier.iter().map(|other| &other.agent).chain([&manager.agent]);
+    let rival = |other: &Agent| {
+        other.image == agent.image && other.image_tar.is_some() && other.image_tar != agent.image_tar
+    };
+    if agent.image_tar.is_some() && others.any(rival) {
+        findings
+            .refuse(&format!("{key}.image_tar"), "another archive supplies the same image; use one of them");
+    }
+}
+
+/// An empty path stands in for one that was refused.
+fn overlap(a: &Path, b: &Path) -> bool {
+    !a.as_os_str().is_empty() && !b.as_os_str().is_empty() && paths::overlap(a, b)
+}

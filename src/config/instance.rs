@@ -1,0 +1,80 @@
+//! The top level of the file, and the rules that span its sections.
+
+use std::path::{Path, PathBuf};
+
+use clap::ValueEnum;
+
+use super::findings::{Findings, quoted};
+use super::model::{Accel, BackendKind, Config, LlmAuth, Posture, Resources, Security};
+use super::{agents, broker, names, paths, raw, units};
+
+/// Checks all that the text alone decides. `path` is the file's absolute path.
+pub fn check(raw: &raw::Instance, path: PathBuf, findings: &mut Findings) -> Config {
+    let root = path.parent().unwrap_or(Path::new("/")).to_owned();
+    let name = findings.required("name", "shop", &raw.name, names::name).unwrap_or_default();
+    let backend = findings
+        .required("backend", "qemu", &raw.backend, |text| names::choice(text, BackendKind::value_variants()));
+    let tree = root.join(findings.required("tree", "workspace", &raw.tree, paths::tree).unwrap_or_default());
+    let egress = findings.take("egress", names::choice(&raw.egress, Posture::value_variants()));
+    let broker = broker::check(raw, &root, findings);
+    let security = security(&raw.security, findings);
+    let (manager, workers) = agents::check(raw, &root, &broker, &security, findings);
+
+    if egress == Some(Posture::Closed) && broker.llm_auth == LlmAuth::Subscription {
+        let fix = "use `llm_auth: api-key`, or `egress: open`";
+        findings
+            .refuse("egress", format_args!("`closed` cuts `subscription` agents off from the model; {fix}"));
+    }
+    if raw.nested_virt && backend == Some(BackendKind::Orbstack) {
+        findings.refuse("nested_virt", "OrbStack has no nested virtualization; remove this key");
+    }
+    Config {
+        name,
+        backend: backend.unwrap_or(BackendKind::Qemu),
+        tree: tree.canonicalize().unwrap_or(tree),
+        egress: egress.unwrap_or(Posture::Closed),
+        resources: resources(raw, findings),
+        path,
+        root,
+        manager,
+        workers,
+        broker,
+        security,
+    }
+}
+
+/// Checks what depends on the kind of host, named as in [`std::env::consts`].
+pub fn check_host(config: &Config, os: &str, arch: &str, findings: &mut Findings) {
+    if config.resources.nested_virt && (os, arch) != ("linux", "x86_64") {
+        let message =
+            format!("this needs an x86_64 Linux host, and this one is {arch} {os}; remove this key");
+        findings.refuse("nested_virt", message);
+    }
+}
+
+fn resources(raw: &raw::Instance, findings: &mut Findings) -> Resources {
+    let default = Resources::default();
+    let memory = findings.optional("memory", &raw.memory, |text| units::parse_mib(text, 512..=4 << 20));
+    let disk = findings.optional("disk", &raw.disk, |text| units::parse_mib(text, 1 << 10..=16 << 20));
+    let accel = findings.optional("accel", &raw.accel, |text| names::choice(text, Accel::value_variants()));
+    Resources {
+        cpus: findings.optional("cpus", &raw.cpus, units::parse_cpus).unwrap_or(default.cpus),
+        memory_mib: memory.unwrap_or(default.memory_mib),
+        disk_mib: disk.unwrap_or(default.disk_mib),
+        nested_virt: raw.nested_virt,
+        accel: accel.unwrap_or(default.accel),
+    }
+}
+
+fn security(raw: &raw::Security, findings: &mut Findings) -> Security {
+    let registries = raw.allowed_image_registries.iter().enumerate().filter_map(|(index, text)| {
+        let registry = names::image(text.trim_end_matches('/')).map_err(|_| {
+            format!("{} is not a registry; write one like localhost or registry.example/team", quoted(text))
+        });
+        findings.take(&format!("security.allowed_image_registries.{index}"), registry)
+    });
+    Security {
+        allowed_image_registries: registries.collect(),
+        require_image_digest: raw.require_image_digest,
+    }
+}

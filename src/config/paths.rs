@@ -1,0 +1,81 @@
+//! Paths as text. What they lead to on disk is for `disk` to judge.
+
+use std::path::{Component, Path, PathBuf};
+
+use super::findings::quoted;
+
+pub const STATE_DIR: &str = ".lever-state";
+
+/// A file on the host: `~/` is the home directory, and a relative path starts at `root`.
+pub fn on_host(text: &str, root: &Path) -> Result<PathBuf, String> {
+    printable(text)?;
+    let path = match text.strip_prefix("~/") {
+        Some(rest) => {
+            let home = std::env::home_dir().filter(|home| home.is_absolute());
+            home.ok_or("there is no home directory for `~`; set HOME, or write the full path")?
+                .join(rest.trim_start_matches('/'))
+        }
+        None => root.join(text),
+    };
+    Ok(path.components().collect())
+}
+
+/// As [`on_host`], for a file whose content might have been pasted in place of its path.
+pub fn of_secret(text: &str, root: &Path) -> Result<PathBuf, String> {
+    if text.starts_with("sk-ant-") {
+        return Err(
+            "this looks like the secret itself; put it in a file with mode 0600, and name that".into()
+        );
+    }
+    on_host(text, root)
+}
+
+/// The tree, relative to the instance's directory.
+pub fn tree(text: &str) -> Result<PathBuf, String> {
+    let path = subdirectory(text, "the instance's directory", "workspace")?;
+    if path.iter().any(|part| part.eq_ignore_ascii_case(STATE_DIR)) {
+        return Err(format!("{STATE_DIR} holds the broker's keys; name another directory, like `workspace`"));
+    }
+    Ok(path)
+}
+
+/// A directory that a container mounts, relative to the tree.
+pub fn in_tree(text: &str, example: &str) -> Result<PathBuf, String> {
+    if text.contains([':', ',']) {
+        return Err(format!("{} holds `:` or `,`, which a mount option cannot; rename it", quoted(text)));
+    }
+    subdirectory(text, "the tree", example)
+}
+
+/// Whether one path is, or lies in, the other on a disk that ignores letter case.
+pub fn overlap(a: &Path, b: &Path) -> bool {
+    let folded = |part: &std::ffi::OsStr| part.to_string_lossy().to_lowercase();
+    a.iter().zip(b).all(|(a, b)| a == b || folded(a) == folded(b))
+}
+
+fn subdirectory(text: &str, base: &str, example: &str) -> Result<PathBuf, String> {
+    printable(text)?;
+    let path: PathBuf = Path::new(text).components().filter(|part| *part != Component::CurDir).collect();
+    let fault = if path.has_root() || path.starts_with("~") {
+        "is an absolute path".to_owned()
+    } else if path.components().any(|part| part == Component::ParentDir) {
+        "has `..`".to_owned()
+    } else if text.contains('\\') {
+        "has `\\` in place of `/`".to_owned()
+    } else if path.as_os_str().is_empty() {
+        format!("is the whole of {base}")
+    } else {
+        return Ok(path);
+    };
+    Err(format!("{} {fault}; name a subdirectory of {base}, like `{example}`", quoted(text)))
+}
+
+fn printable(text: &str) -> Result<(), String> {
+    if text.trim().is_empty() {
+        Err("the path is empty; write one".into())
+    } else if text.contains(char::is_control) {
+        Err(format!("{} holds a control character; remove it", quoted(text)))
+    } else {
+        Ok(())
+    }
+}

@@ -1,0 +1,304 @@
+//! From text to a tree, through serde_yaml.
+//!
+//! serde_yaml tells either what a scalar means or how it was written, and gives no positions. So the
+//! text is read twice: once for its shape, and once for each scalar's spelling. Those spellings are
+//! slices of the text, which is what gives them a line.
+
+use std::cell::Cell;
+use std::collections::HashMap;
+use std::fmt;
+
+use serde::Deserialize;
+use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
+
+use super::Problem;
+use super::tree::{Node, Scalar, Value};
+
+/// How large a document may be with its aliases expanded: each node's text, and a charge for the node.
+const MAX_EXPANDED_BYTES: usize = 8 << 20;
+const NODE_BYTES: usize = 64;
+/// The scanner's time is quadratic in the depth of brackets, and it runs before any other limit.
+const MAX_OPEN_BRACKETS: usize = 500;
+const MAX_ANCHOR_TRIALS: usize = 32;
+const TOO_LARGE: &str =
+    "the document is too large once its aliases are expanded; use fewer aliases or values";
+
+pub fn parse(text: &str) -> Result<Node, Vec<Problem>> {
+    let mut root = read(text).map_err(|problem| vec![problem])?;
+    let mut problems = Vec::new();
+    root.settle_keys(&mut Vec::new(), &mut problems);
+    if problems.is_empty() { Ok(root) } else { Err(problems) }
+}
+
+fn read(text: &str) -> Result<Node, Problem> {
+    let lines = Lines::new(text);
+    check_characters(&lines)?;
+    let budget = Cell::new(MAX_EXPANDED_BYTES);
+    let shape = |document| Shape(&budget).deserialize(document).map_err(|error| explain(&error, text));
+    let documents = || serde_yaml::Deserializer::from_str(text);
+
+    let mut all = documents();
+    let (Some(first), Some(again)) = (all.next(), documents().next()) else {
+        return Ok(scalar(Scalar::Null));
+    };
+    let mut root = shape(first)?;
+    for later in all {
+        if !shape(later)?.is_null() {
+            return Err(second_document(text));
+        }
+    }
+    if !root.is_null() {
+        Spelling { node: &mut root, lines: &lines }
+            .deserialize(again)
+            .map_err(|error| explain(&error, text))?;
+    }
+    check_anchors(&lines)?;
+    Ok(root)
+}
+
+fn check_characters(lines: &Lines) -> Result<(), Problem> {
+    let mut open = 0usize;
+    for (offset, c) in lines.text.char_indices() {
+        match c {
+            '[' | '{' => open += 1,
+            ']' | '}' => open = open.saturating_sub(1),
+            '\n' | '\t' => {}
+            // YAML 1.1 ends a line, and so a comment, at U+2028 and U+2029. Editors do not.
+            _ if c.is_control() || matches!(c, '\u{2028}' | '\u{2029}') => {
+                let message = format!("there is a control character here (U+{:04X}); remove it", c as u32);
+                return Err(Problem::new(Some(lines.at(offset)), message));
+            }
+            _ => {}
+        }
+        if open > MAX_OPEN_BRACKETS {
+            let message = format!("more than {MAX_OPEN_BRACKETS} brackets are open here; close them");
+            return Err(Problem::new(Some(lines.at(offset)), message));
+        }
+    }
+    Ok(())
+}
+
+/// After an anchor's second definition, serde_yaml resolves its aliases to whichever anchor comes next.
+fn check_anchors(lines: &Lines) -> Result<(), Problem> {
+    let text = lines.text;
+    // `@` is harmless in a scalar or a comment, and an error where a token starts.
+    let is_anchor = |offset: usize| {
+        let trial = format!("{}@{}", &text[..offset], &text[offset + 1..]);
+        serde_yaml::Deserializer::from_str(&trial)
+            .take(1)
+            .any(|first| IgnoredAny::deserialize(first).is_err())
+    };
+    let mut last_seen = HashMap::new();
+    let mut trials = 0;
+    for (offset, _) in text.match_indices('&') {
+        let after = &text[offset + 1..];
+        let end =
+            after.find(|c: char| !c.is_ascii_alphanumeric() && !"_-".contains(c)).unwrap_or(after.len());
+        let name = &after[..end];
+        if name.is_empty() || text[..offset].ends_with(|c: char| c.is_alphanumeric() || c == '>') {
+            continue;
+        }
+        let Some(earlier) = last_seen.insert(name, offset) else { continue };
+        trials += 1;
+        if trials > MAX_ANCHOR_TRIALS {
+            break;
+        } else if !is_anchor(offset) {
+            last_seen.insert(name, earlier);
+        } else if is_anchor(earlier) {
+            let message = format!("the anchor `&{name}` is also on line {}; rename one", lines.at(earlier));
+            return Err(Problem::new(Some(lines.at(offset)), message));
+        }
+    }
+    Ok(())
+}
+
+fn second_document(text: &str) -> Problem {
+    let mut content = (1..).zip(text.lines()).filter(|(_, line)| {
+        !line.trim().is_empty() && !line.trim_start().starts_with('#') && !line.starts_with('%')
+    });
+    content.next();
+    let marker = content.find(|(_, line)| line.starts_with("---") || line.starts_with("..."));
+    let message = "a second document starts here, and would be ignored; remove the `---` to join the two";
+    Problem::new(marker.map(|(number, _)| number), message)
+}
+
+fn explain(error: &serde_yaml::Error, text: &str) -> Problem {
+    let message = error.to_string();
+    if message.contains(TOO_LARGE) || message.starts_with("repetition limit") {
+        return Problem::new(None, TOO_LARGE);
+    }
+    let line = error.location().map(|location| location.line());
+    let written = line.and_then(|line| text.lines().nth(line.saturating_sub(1))).unwrap_or_default();
+    let fix = if message.starts_with("recursion limit") {
+        "nest less deeply, and use no alias inside its own anchor"
+    } else if written.trim_start_matches(' ').starts_with('\t') {
+        "indent with spaces, not tabs"
+    } else if written.contains('\u{a0}') {
+        "replace the no-break spaces on this line with plain ones"
+    } else if message.contains("alias") || message.contains("unknown anchor") {
+        "quote a value that starts with `*`, or define the anchor above"
+    } else {
+        "check the indentation, brackets and quotes here and on the line above"
+    };
+    Problem::new(line, format!("not valid YAML: {message}; {fix}"))
+}
+
+fn scalar(kind: Scalar) -> Node {
+    Node { line: None, value: Value::Scalar(String::new(), kind) }
+}
+
+struct Lines<'t> {
+    text: &'t str,
+    breaks: Vec<usize>,
+}
+
+impl<'t> Lines<'t> {
+    fn new(text: &'t str) -> Self {
+        Self { text, breaks: text.match_indices('\n').map(|(offset, _)| offset).collect() }
+    }
+
+    fn at(&self, offset: usize) -> usize {
+        self.breaks.partition_point(|&line_break| line_break < offset) + 1
+    }
+
+    fn of_slice(&self, slice: &str) -> Option<usize> {
+        let offset = slice.as_ptr().addr().checked_sub(self.text.as_ptr().addr())?;
+        (offset <= self.text.len()).then(|| self.at(offset))
+    }
+}
+
+/// The first reading. It holds the bytes that the document may still expand to.
+#[derive(Clone, Copy)]
+struct Shape<'b>(&'b Cell<usize>);
+
+impl Shape<'_> {
+    fn spend<E: de::Error>(self, bytes: usize) -> Result<(), E> {
+        self.0.set(self.0.get().checked_sub(bytes).ok_or_else(|| E::custom(TOO_LARGE))?);
+        Ok(())
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for Shape<'_> {
+    type Value = Node;
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Node, D::Error> {
+        self.spend(NODE_BYTES)?;
+        deserializer.deserialize_any(self)
+    }
+}
+
+macro_rules! visit_scalars {
+    ($($method:ident($($name:tt: $type:ty)?) => $kind:expr;)+) => {$(
+        fn $method<E>(self $(, $name: $type)?) -> Result<Node, E> {
+            Ok(scalar($kind))
+        }
+    )+};
+}
+
+impl<'de> Visitor<'de> for Shape<'_> {
+    type Value = Node;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a YAML value")
+    }
+
+    visit_scalars! {
+        visit_unit() => Scalar::Null;
+        visit_none() => Scalar::Null;
+        visit_bool(value: bool) => Scalar::Bool(value);
+        visit_i64(value: i64) => Scalar::Signed(value);
+        visit_u64(value: u64) => Scalar::Unsigned(value);
+        visit_f64(value: f64) => Scalar::Float(value);
+        visit_i128(_: i128) => Scalar::Text;
+        visit_u128(_: u128) => Scalar::Text;
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Node, E> {
+        self.spend(text.len()).map(|()| scalar(Scalar::Text))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Node, A::Error> {
+        let mut items = Vec::new();
+        while let Some(item) = list.next_element_seed(self)? {
+            items.push(item);
+        }
+        Ok(Node { line: None, value: Value::List(items) })
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Node, A::Error> {
+        let mut entries = Vec::new();
+        while let Some(key) = map.next_key::<String>()? {
+            self.spend(key.len())?;
+            entries.push((key, map.next_value_seed(self)?));
+        }
+        Ok(Node { line: None, value: Value::Map(entries) })
+    }
+
+    fn visit_enum<A: de::EnumAccess<'de>>(self, _: A) -> Result<Node, A::Error> {
+        Err(de::Error::custom("a value that starts with `!` needs quotes"))
+    }
+}
+
+/// The second reading, which fills in the text and lines of a node from the first.
+struct Spelling<'a> {
+    node: &'a mut Node,
+    lines: &'a Lines<'a>,
+}
+
+impl<'de> DeserializeSeed<'de> for Spelling<'_> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
+        match self.node.value {
+            Value::Scalar(..) => deserializer.deserialize_str(self),
+            Value::List(_) | Value::Map(_) => deserializer.deserialize_any(self),
+        }
+    }
+}
+
+impl<'de> Visitor<'de> for Spelling<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("the value that was here before")
+    }
+
+    fn visit_borrowed_str<E: de::Error>(self, written: &'de str) -> Result<(), E> {
+        self.node.line = self.lines.of_slice(written);
+        self.visit_str(written)
+    }
+
+    fn visit_str<E: de::Error>(self, written: &str) -> Result<(), E> {
+        if let Value::Scalar(text, kind) = &mut self.node.value {
+            // The first reading could not charge for the digits of a number.
+            if *kind != Scalar::Text && written.len() > NODE_BYTES * 4 {
+                return Err(E::custom("a number this long needs quotes"));
+            }
+            written.clone_into(text);
+        }
+        Ok(())
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<(), A::Error> {
+        if let Value::List(items) = &mut self.node.value {
+            for node in items.iter_mut() {
+                list.next_element_seed(Spelling { node, lines: self.lines })?;
+            }
+            self.node.line = items.first().and_then(|item| item.line);
+        }
+        Ok(())
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
+        if let Value::Map(entries) = &mut self.node.value {
+            for (_, node) in entries.iter_mut() {
+                let mut key = scalar(Scalar::Text);
+                map.next_key_seed(Spelling { node: &mut key, lines: self.lines })?;
+                map.next_value_seed(Spelling { node, lines: self.lines })?;
+                node.line = key.line.or(node.line);
+            }
+            self.node.line = entries.first().and_then(|(_, node)| node.line);
+        }
+        Ok(())
+    }
+}
