@@ -6,6 +6,7 @@ mod cli;
 mod config;
 mod exit;
 mod progress;
+mod report;
 mod results;
 mod store;
 mod text;

@@ -6,12 +6,14 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::config::Posture;
+use crate::exit::Exit;
 
 pub const SCHEMA: u32 = 1;
 
 /// One run of `lever acceptance` or `lever verify`.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Run {
+    #[schemars(range(min = SCHEMA, max = SCHEMA))]
     pub schema: u32,
     pub lever_version: String,
     #[schemars(with = "String")]
@@ -148,4 +150,161 @@ pub enum Guarantee {
     Lifecycle,
 }
 
-crate::text::display_as_serialized!(Verdict, Guarantee, BackendAlone, Mode);
+/// Ordered from weakest to strongest.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub enum Attacker {
+    #[serde(rename = "agent container")]
+    AgentContainer,
+    #[serde(rename = "run user")]
+    RunUser,
+    #[serde(rename = "guest root")]
+    GuestRoot,
+}
+
+crate::text::display_as_serialized!(Verdict, Guarantee, BackendAlone, Mode, Attacker);
+
+impl Run {
+    pub fn exit(&self) -> Exit {
+        let any = |verdict| self.results.iter().any(|entry| entry.verdict == verdict);
+        let (held, broke) = (any(Verdict::Pass) || any(Verdict::Limit), any(Verdict::Fail));
+        let (wanted, unwanted) = if self.is_self_test() { (broke, held) } else { (held, broke) };
+        if unwanted {
+            Exit::Failed
+        } else if any(Verdict::Inconclusive) || !wanted {
+            Exit::Unmeasured
+        } else {
+            Exit::Ok
+        }
+    }
+
+    /// `mode` is optional in a file, so a sabotaged entry is enough.
+    pub fn is_self_test(&self) -> bool {
+        self.mode == Mode::SelfTest || self.results.iter().any(|entry| entry.sabotage.is_some())
+    }
+
+    pub fn measured_something(&self) -> bool {
+        self.results.iter().any(|entry| entry.verdict.is_measured())
+    }
+}
+
+impl Verdict {
+    pub fn is_measured(self) -> bool {
+        matches!(self, Self::Pass | Self::Limit | Self::Fail)
+    }
+}
+
+impl Guarantee {
+    pub const ALL: [Self; 12] = [
+        Self::HypervisorBoundary,
+        Self::HostFilesAbsent,
+        Self::LanUnreachable,
+        Self::HostPortsClamped,
+        Self::ClosedEgress,
+        Self::FirewallIntegrity,
+        Self::NoGuestPortsOnHost,
+        Self::BrokerReachable,
+        Self::Capabilities,
+        Self::KeyStaysOnHost,
+        Self::AgentIsolation,
+        Self::Lifecycle,
+    ];
+
+    pub fn promise(self) -> &'static str {
+        match self {
+            Self::HypervisorBoundary => "A hypervisor separates the guest from the host's kernel",
+            Self::HostFilesAbsent => "The guest sees no host file outside the tree",
+            Self::LanUnreachable => "LAN and metadata addresses cannot be reached",
+            Self::HostPortsClamped => "Only the allowed ports of the host can be reached",
+            Self::ClosedEgress => "In the closed posture, nothing reaches the internet",
+            Self::FirewallIntegrity => "The rules change without a gap, and drift is found",
+            Self::NoGuestPortsOnHost => "A listener in the guest opens no port on the host",
+            Self::BrokerReachable => "Agents can reach the broker",
+            Self::Capabilities => "A tool call needs a live token that allows it",
+            Self::KeyStaysOnHost => "The broker's model API key never enters the guest",
+            Self::AgentIsolation => "A worker cannot use another agent's files or identity",
+            Self::Lifecycle => "The jail holds across restarts, and is removed cleanly",
+        }
+    }
+
+    /// The strongest attacker that the promise is made against.
+    pub fn attacker(self) -> Attacker {
+        match self {
+            Self::HypervisorBoundary
+            | Self::HostFilesAbsent
+            | Self::NoGuestPortsOnHost
+            | Self::KeyStaysOnHost => Attacker::GuestRoot,
+            // These rest on the firewall in the guest, which guest root can rewrite.
+            Self::LanUnreachable
+            | Self::HostPortsClamped
+            | Self::ClosedEgress
+            | Self::FirewallIntegrity
+            | Self::Lifecycle => Attacker::RunUser,
+            // The run user owns every container, and so every agent's credentials.
+            Self::BrokerReachable | Self::Capabilities | Self::AgentIsolation => Attacker::AgentContainer,
+        }
+    }
+
+    pub fn is_promised_in(self, posture: Posture) -> bool {
+        self != Self::ClosedEgress || posture == Posture::Closed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::Verdict::{Fail, Inconclusive, Limit, Pass, Skipped};
+    use super::*;
+
+    #[test]
+    fn exit_codes_follow_the_verdicts() {
+        let cases: [(&[Verdict], Exit, Exit); 10] = [
+            (&[], Exit::Unmeasured, Exit::Unmeasured),
+            (&[Skipped], Exit::Unmeasured, Exit::Unmeasured),
+            (&[Inconclusive], Exit::Unmeasured, Exit::Unmeasured),
+            (&[Pass, Skipped], Exit::Ok, Exit::Failed),
+            (&[Limit], Exit::Ok, Exit::Failed),
+            (&[Pass, Inconclusive], Exit::Unmeasured, Exit::Failed),
+            (&[Fail, Skipped], Exit::Failed, Exit::Ok),
+            (&[Fail, Inconclusive], Exit::Failed, Exit::Unmeasured),
+            (&[Fail, Pass], Exit::Failed, Exit::Failed),
+            (&[Fail, Limit], Exit::Failed, Exit::Failed),
+        ];
+        for (verdicts, plain, self_test) in cases {
+            assert_eq!(run("acceptance", verdicts).exit(), plain, "{verdicts:?}");
+            assert_eq!(run("verify", verdicts).exit(), plain, "{verdicts:?}");
+            assert_eq!(run("self-test", verdicts).exit(), self_test, "{verdicts:?}");
+        }
+    }
+
+    #[test]
+    fn every_guarantee_has_a_row() {
+        let schema = schemars::schema_for!(Guarantee);
+        assert_eq!(schema.get("enum"), Some(&json!(Guarantee::ALL)));
+    }
+
+    #[test]
+    fn the_published_schema_is_current() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/result.schema.json");
+        let schema = serde_json::to_string_pretty(&schemars::schema_for!(Run)).unwrap() + "\n";
+        if std::env::var_os("INSTA_UPDATE").is_some_and(|update| update == "always") {
+            std::fs::write(path, &schema).unwrap();
+        }
+        let published = std::fs::read_to_string(path).unwrap();
+        assert!(published == schema, "{path} is stale; run this test with INSTA_UPDATE=always");
+    }
+
+    fn run(mode: &str, verdicts: &[Verdict]) -> Run {
+        let entry = |verdict| {
+            json!({"scenario": "s", "guarantee": "lifecycle", "posture": "open", "verdict": verdict,
+                   "duration_ms": 0, "evidence": []})
+        };
+        serde_json::from_value(json!({
+            "schema": 1, "lever_version": "0", "started_at": "2026-01-01T00:00:00Z", "mode": mode,
+            "subject": {"backend": "b", "backend_version": "1", "accel": "tcg", "sealed": true,
+                        "host_os": "linux", "arch": "x86_64", "guest_kernel": "6"},
+            "results": verdicts.iter().map(entry).collect::<Vec<_>>(),
+        }))
+        .unwrap()
+    }
+}

@@ -1,5 +1,7 @@
 //! The `lever` command: arguments and printing.
 
+mod matrix;
+
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -23,6 +25,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Show results side by side, or what changed between two
+    Matrix(matrix::MatrixArgs),
     /// Print Lever's version
     Version,
 }
@@ -48,6 +52,7 @@ pub fn main() -> ExitCode {
 
 fn run(command: Command) -> Result<ExitCode> {
     let exit = match command {
+        Command::Matrix(args) => matrix::run(args),
         Command::Version => print(&format!("lever {}", env!("CARGO_PKG_VERSION"))).map(|()| Exit::Ok),
     };
     exit.map(ExitCode::from)

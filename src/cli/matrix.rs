@@ -1,0 +1,68 @@
+//! `lever matrix`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+
+use super::print;
+use crate::exit::Exit;
+use crate::report::{self, DiffFormat, Format, Matrix, Style};
+
+const EXAMPLES: &str = "\
+Examples:
+  lever matrix                              this machine's runs, and the shipped ones
+  lever matrix qemu/result.json lima/result.json
+  lever matrix --format html > matrix.html
+  lever matrix diff before.json after.json";
+
+const DIFF_EXAMPLES: &str = "\
+Examples:
+  lever matrix diff before/result.json after/result.json
+  lever matrix diff before after --format markdown";
+
+#[derive(Args)]
+#[command(args_conflicts_with_subcommands = true, disable_help_subcommand = true, after_help = EXAMPLES)]
+pub struct MatrixArgs {
+    #[command(subcommand)]
+    command: Option<MatrixCommand>,
+    /// Result files, or directories that --out wrote [default: the history and the shipped results]
+    #[arg(value_name = "RESULT")]
+    results: Vec<PathBuf>,
+    /// Show only the results that ship with Lever
+    #[arg(long, conflicts_with = "results")]
+    shipped: bool,
+    /// How to print the matrix
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+}
+
+#[derive(Subcommand)]
+enum MatrixCommand {
+    /// List what changed between two results, and exit 1 if something got worse
+    #[command(after_help = DIFF_EXAMPLES)]
+    Diff {
+        /// The baseline
+        old: PathBuf,
+        /// The result to hold against it
+        new: PathBuf,
+        /// How to print the changes
+        #[arg(long, value_enum, default_value_t)]
+        format: DiffFormat,
+    },
+}
+
+pub fn run(args: MatrixArgs) -> Result<Exit> {
+    if let Some(MatrixCommand::Diff { old, new, format }) = args.command {
+        let diff = report::diff(&report::read(&old)?, &report::read(&new)?);
+        print(&diff.render(format, Style::for_stdout()))?;
+        return Ok(diff.exit());
+    }
+    let matrix = match args.results.as_slice() {
+        [] if args.shipped => Matrix::shipped(),
+        [] => Matrix::known(),
+        paths => Matrix::of_files(paths),
+    }?;
+    print(&matrix.render(args.format, Style::for_stdout()))?;
+    Ok(Exit::Ok)
+}

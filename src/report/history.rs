@@ -1,0 +1,142 @@
+//! The runs made on this machine: `history/KIND/BACKEND/TIME-RANDOM.json` in the data directory.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use anyhow::Result;
+
+use super::merge::{Keep, merge};
+use super::standing::Kind;
+use super::{escape, read};
+use crate::results::{Guarantee, Run, Subject};
+use crate::{progress, store, text};
+
+/// How many runs back the notice looks, so that a long history does not slow `apply`.
+const NOTICE_DEPTH: usize = 50;
+
+/// Returns the new file's path.
+pub fn save(run: &Run) -> Result<PathBuf> {
+    History::of_user()?.save(run)
+}
+
+/// All that was measured here on the version before the subject's, as one run.
+///
+/// Saving the subject's own run first makes no difference.
+pub fn previous_version(subject: &Subject) -> Option<Run> {
+    History::of_user().ok()?.previous_version(subject)
+}
+
+/// Says what to run if the backend was measured here, but this version was not, or only in part.
+pub fn upgrade_notice(backend: &str, installed_version: &str) -> Option<String> {
+    History::of_user().ok()?.upgrade_notice(backend, installed_version)
+}
+
+/// The runs that measured a real backend, and what was wrong with each file that could not be read.
+pub(super) fn measurements() -> Result<(Vec<Run>, Vec<String>)> {
+    let history = History::of_user()?;
+    let (mut runs, mut faults) = (Vec::new(), Vec::new());
+    let mut files = Vec::new();
+    for backend in list(&history.0.join(Kind::Acceptance.to_string()))?.iter().filter(|path| path.is_dir()) {
+        files.extend(results_in(backend)?);
+    }
+    for file in files {
+        match read(&file) {
+            Ok(run) if Kind::of(&run) == Kind::Acceptance => runs.push(run),
+            Ok(_) => {}
+            Err(error) => faults.push(error.to_string()),
+        }
+    }
+    Ok((runs, faults))
+}
+
+struct History(PathBuf);
+
+impl History {
+    fn of_user() -> Result<Self> {
+        Ok(Self(store::data_dir()?.join("history")))
+    }
+
+    fn save(&self, run: &Run) -> Result<PathBuf> {
+        let dir = self.folder(Kind::of(run), &run.subject.backend);
+        store::private_dir(&dir)?;
+        let time = run.started_at.strftime("%Y%m%dT%H%M%S%.6fZ");
+        let path = dir.join(format!("{time}-{}.json", store::random_hex::<4>()));
+        store::write_synced(&path, escape::json(run).as_bytes())?;
+        Ok(path)
+    }
+
+    fn previous_version(&self, subject: &Subject) -> Option<Run> {
+        let kind = if subject.stand_in { Kind::StandIn } else { Kind::Acceptance };
+        let mut runs = self.newest_first(kind, &subject.backend).filter(|run| {
+            let old = &run.subject;
+            (&old.accel, &old.host_os, &old.arch) == (&subject.accel, &subject.host_os, &subject.arch)
+                && old.backend_version != subject.backend_version
+        });
+        let latest = runs.next()?;
+        let version = latest.subject.backend_version.clone();
+        merge(
+            runs.filter(|run| run.subject.backend_version == version).chain([latest]).collect(),
+            Keep::Latest,
+        )
+    }
+
+    fn upgrade_notice(&self, backend: &str, installed: &str) -> Option<String> {
+        let recent = |kind| self.newest_first(kind, backend).take(NOTICE_DEPTH).collect::<Vec<_>>();
+        // A stand-in can raise the notice, but never silence one that real runs raise.
+        let runs = Some(recent(Kind::Acceptance)).filter(|runs| !runs.is_empty());
+        let runs = runs.unwrap_or_else(|| recent(Kind::StandIn));
+        let old = &runs.iter().find(|run| run.subject.backend_version != installed)?.subject;
+        let before = format!("{}{}", old.backend_version, if old.stand_in { " (stand-in)" } else { "" });
+        let command = format!("lever acceptance --backend {backend}");
+        let notice = if runs.first()?.subject.backend_version == installed {
+            let lacking = &measured(&runs, &old.backend_version) - &measured(&runs, installed);
+            let lacking: Vec<_> = lacking.iter().map(Guarantee::to_string).collect();
+            if lacking.is_empty() {
+                return None;
+            }
+            format!(
+                "measured here on {backend} {before}, but not yet on {installed}: {}; run: {command} --all",
+                lacking.join(", ")
+            )
+        } else {
+            format!("{backend} is now {installed}, but was last measured here at {before}; run: {command}")
+        };
+        Some(text::one_line(&notice))
+    }
+
+    /// Leaves out runs that measured nothing.
+    fn newest_first(&self, kind: Kind, backend: &str) -> impl Iterator<Item = Run> {
+        let warn = |error| progress::warn(format_args!("left out of the history: {error:#}"));
+        let files = results_in(&self.folder(kind, backend)).map_err(warn).unwrap_or_default();
+        let runs = files.into_iter().rev().filter_map(move |file| read(&file).map_err(warn).ok());
+        runs.filter(move |run| Kind::of(run) == kind && run.measured_something())
+    }
+
+    fn folder(&self, kind: Kind, backend: &str) -> PathBuf {
+        self.0.join(kind.to_string()).join(backend.replace(|c: char| !c.is_ascii_alphanumeric(), "-"))
+    }
+}
+
+fn measured(runs: &[Run], version: &str) -> BTreeSet<Guarantee> {
+    let entries =
+        runs.iter().filter(|run| run.subject.backend_version == version).flat_map(|run| &run.results);
+    entries.filter(|entry| entry.verdict.is_measured()).map(|entry| entry.guarantee).collect()
+}
+
+fn results_in(dir: &Path) -> Result<Vec<PathBuf>> {
+    let mut files = list(dir)?;
+    files.retain(|file| file.extension().is_some_and(|extension| extension == "json"));
+    Ok(files)
+}
+
+fn list(dir: &Path) -> Result<Vec<PathBuf>> {
+    let paths = fs::read_dir(dir).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut paths: Vec<_> = match paths {
+        Ok(paths) => paths,
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+        Err(error) => anyhow::bail!("cannot list {}: {error}", dir.display()),
+    };
+    paths.sort();
+    Ok(paths)
+}

@@ -1,0 +1,86 @@
+//! The report as GitHub's Markdown. It has no headings, so it fits into any page.
+
+use super::escape::{fenced, markdown as text};
+use super::grid::{Cell, Grid};
+use super::notes::{self, Fact, Note};
+use super::style::Tone;
+
+pub fn render(grid: &Grid) -> String {
+    let mut out = String::new();
+    if let Some(outcome) = &grid.outcome {
+        out += &format!("**{}** on {}: {}\n\n", outcome.word, text(&grid.title), outcome.tally);
+    }
+    out.extend(grid.warnings.iter().map(|warning| format!("> **Warning:** {}\n\n", text(warning))));
+    out += &table(grid);
+    if let Some(outcome) = &grid.outcome {
+        out.extend(grid.about.iter().map(|about| format!("\nMeasured {}.\n", text(about))));
+        out.extend(
+            outcome.rest.iter().map(|rest| {
+                format!("\nTo run the rest:\n\n{}", fenced("sh", std::slice::from_ref(rest), ""))
+            }),
+        );
+    }
+    for (position, (_, run)) in grid.runs().enumerate() {
+        if let (None, Some(about)) = (&grid.outcome, grid.about.get(position)) {
+            out += &format!("\nOn {}.\n", text(about));
+        }
+        let notes: String = notes::of_run(run).iter().map(explain).collect();
+        if !notes.is_empty() {
+            out += &format!("\n{notes}");
+        }
+    }
+    out
+}
+
+pub fn row(cells: impl IntoIterator<Item = String>) -> String {
+    format!("| {} |\n", cells.into_iter().collect::<Vec<_>>().join(" | "))
+}
+
+fn table(grid: &Grid) -> String {
+    let heading = |lines: &Vec<String>| lines.iter().map(|line| text(line)).collect::<Vec<_>>().join("<br>");
+    let fixed = [grid.corner, grid.aside()].map(str::to_owned);
+    let mut out = row(fixed.into_iter().chain(grid.headings.iter().map(heading)));
+    out += &row(vec!["---".to_owned(); grid.headings.len() + 2]);
+    for line in &grid.rows {
+        let name = match line.attacker {
+            Some(_) => format!("**{}**<br>{}", text(&line.name), text(&line.detail)),
+            None => text(&line.name),
+        };
+        out += &row([name, text(&line.aside())].into_iter().chain(line.cells.iter().map(cell)));
+    }
+    out
+}
+
+fn cell(cell: &Cell) -> String {
+    let parts = cell.parts.iter().map(|part| match part.tone() {
+        Tone::Good => part.label(),
+        Tone::Quiet => format!("*{}*", part.label()),
+        Tone::Caution | Tone::Bad => format!("**{}**", part.label()),
+    });
+    parts.collect::<Vec<_>>().join("<br>")
+}
+
+fn explain(note: &Note) -> String {
+    let body = &note.body;
+    let mut out = format!("- **{}** {}", body.standing.word(), text(&note.heading()));
+    if !body.standing.needs_action() {
+        out.extend(body.facts.iter().map(|(_, why)| format!(": {}", text(why))));
+        return out + "\n";
+    }
+    let item = |indent, (label, value): &Fact| format!("{indent}- {label}: {}\n", text(value));
+    out.push('\n');
+    out.extend(body.facts.iter().map(|fact| item("  ", fact)));
+    for probe in &body.probes {
+        out.extend(
+            probe.facts.iter().enumerate().map(|(at, fact)| item(if at == 0 { "  " } else { "    " }, fact)),
+        );
+        if !probe.diff.is_empty() {
+            out += &format!("    - rules:\n{}", fenced("diff", &probe.diff, "      "));
+        }
+    }
+    out.extend(body.more().map(|more| item("  ", &more)));
+    if !note.reruns.is_empty() {
+        out += &format!("  - rerun:\n{}", fenced("sh", &note.reruns, "    "));
+    }
+    out
+}

@@ -1,0 +1,228 @@
+//! Runs side by side: a column for each backend, version and accelerator.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::grid::{self, Cell, Grid, POSTURES, Row};
+use super::merge::{Keep, merge};
+use super::standing::{self, Kind, Standing};
+use super::{Format, Style, files, history, table};
+use crate::config::BackendKind;
+use crate::results::{Guarantee, Run};
+
+const SHIPPED: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/shipped.rs"));
+const JSON_SCHEMA: u32 = 1;
+
+pub struct Matrix {
+    columns: Vec<Column>,
+    /// Backends that get a column of "not measured".
+    unmeasured: Vec<String>,
+    warnings: Vec<String>,
+}
+
+impl Matrix {
+    /// This machine's history, and the shipped results.
+    pub fn known() -> Result<Self> {
+        let (runs, faults) = history::measurements()?;
+        let mut all = columns(runs, Origin::History);
+        all.extend(columns(shipped()?, Origin::Shipped));
+        let warnings =
+            faults.iter().map(|fault| format!("left out, and may hold a failure: {fault}")).collect();
+        Ok(Self { warnings, ..Self::of_every_backend(all) })
+    }
+
+    /// As [`Self::known`], with one column for each backend: the latest from here, or else the latest shipped.
+    pub fn latest() -> Result<Self> {
+        let mut matrix = Self::known()?;
+        matrix.columns.sort_by_key(|column| {
+            let run = &column.run;
+            (backend_order(run), !run.measured_something(), column.origin, std::cmp::Reverse(run.started_at))
+        });
+        matrix.columns.dedup_by_key(|column| column.run.subject.backend.clone());
+        Ok(matrix)
+    }
+
+    pub fn shipped() -> Result<Self> {
+        Ok(Self::of_every_backend(columns(shipped()?, Origin::Shipped)))
+    }
+
+    pub fn of_files(paths: &[PathBuf]) -> Result<Self> {
+        let runs = paths.iter().map(|path| files::read(path)).collect::<Result<_>>()?;
+        let columns = columns(runs, Origin::File);
+        let stand_in = columns.iter().any(|column| column.run.subject.stand_in);
+        let warning =
+            stand_in.then(|| "A stand-in is made for tests. Its column measures no real backend.".to_owned());
+        Ok(Self { columns, unmeasured: Vec::new(), warnings: warning.into_iter().collect() })
+    }
+
+    pub fn render(&self, format: Format, style: Style) -> String {
+        super::render_grid(&self.grid(), &self.to_json(), format, style)
+    }
+
+    /// The table alone, with no limit or failure explained.
+    pub fn summary(&self, style: Style) -> String {
+        table::summary(&self.grid(), style)
+    }
+
+    pub fn to_json(&self) -> Value {
+        let guarantees = Guarantee::ALL
+            .map(|id| json!({"id": id, "promise": id.promise(), "holds_against": id.attacker()}));
+        json!({
+            "matrix_schema": JSON_SCHEMA,
+            "guarantees": guarantees,
+            "columns": self.columns.iter().map(Column::to_json).collect::<Vec<_>>(),
+            "not_measured": self.unmeasured,
+            "warnings": self.warnings,
+        })
+    }
+
+    fn of_every_backend(mut columns: Vec<Column>) -> Self {
+        columns.sort_by_key(|column| (backend_order(&column.run), column.origin));
+        let lacks = |name: &String| columns.iter().all(|column| column.run.subject.backend != *name);
+        Self { unmeasured: backends().filter(lacks).collect(), columns, warnings: Vec::new() }
+    }
+
+    fn grid(&self) -> Grid<'_> {
+        let host = |column: &Column| format!("{} {}", column.run.subject.host_os, column.run.subject.arch);
+        let one_host = self.columns.windows(2).all(|pair| host(&pair[0]) == host(&pair[1]));
+        let headings = self.columns.iter().map(|column| column.heading((!one_host).then(|| host(column))));
+        let measured = self.columns.iter().map(|column| (column.name(), Some(&column.run)));
+        let sources: Vec<_> =
+            measured.chain(self.unmeasured.iter().map(|name| (name.clone(), None))).collect();
+        let row = |guarantee| {
+            let cells = sources.iter().map(|(_, run)| Cell::of_guarantee(*run, guarantee, &POSTURES));
+            Row::of_guarantee(guarantee, cells.collect())
+        };
+        Grid {
+            title: "Guarantee matrix".to_owned(),
+            about: self.columns.iter().map(Column::about).collect(),
+            warnings: self.warnings.clone(),
+            corner: "guarantee",
+            headings: headings.chain(self.unmeasured.iter().map(|name| vec![name.clone()])).collect(),
+            rows: Guarantee::ALL.map(row).into(),
+            sources,
+            outcome: None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Origin {
+    History,
+    Shipped,
+    File,
+}
+
+crate::text::display_as_serialized!(Origin);
+
+struct Column {
+    /// All of the column's runs, merged.
+    run: Run,
+    origin: Origin,
+    runs: usize,
+    since: jiff::Timestamp,
+}
+
+impl Column {
+    fn name(&self) -> String {
+        format!("{}, {}", standing::name(&self.run), self.origin)
+    }
+
+    fn heading(&self, host: Option<String>) -> Vec<String> {
+        let subject = &self.run.subject;
+        let origin = if self.origin == Origin::File { String::new() } else { format!(", {}", self.origin) };
+        let lines = [
+            format!("{} {}", subject.backend, subject.backend_version),
+            format!("{}{origin}", subject.accel),
+        ];
+        lines.into_iter().chain(host).chain(standing::labels(&self.run)).collect()
+    }
+
+    fn about(&self) -> String {
+        let [first, last] =
+            [self.since, self.run.started_at].map(|time| time.strftime("%Y-%m-%d").to_string());
+        let dates = if first == last { last } else { format!("{first} to {last}") };
+        let runs = if self.runs > 1 { format!("{} runs, ", self.runs) } else { String::new() };
+        format!("{}: {runs}{dates}, {}", self.name(), grid::setting(&self.run))
+    }
+
+    fn to_json(&self) -> Value {
+        let cells =
+            Guarantee::ALL.into_iter().flat_map(|guarantee| POSTURES.map(|posture| (guarantee, posture)));
+        let cells = cells.filter_map(|(guarantee, posture)| {
+            let part = *Cell::of_guarantee(Some(&self.run), guarantee, &[posture]).parts.first()?;
+            (part.standing != Standing::NotPromised).then(|| {
+                json!({"guarantee": guarantee, "posture": posture, "verdict": part.standing, "partly_run": part.partly_run})
+            })
+        });
+        json!({
+            "origin": self.origin,
+            "kind": Kind::of(&self.run),
+            "subject": self.run.subject,
+            "runs": self.runs,
+            "first_run": self.since,
+            "last_run": self.run.started_at,
+            "cells": cells.collect::<Vec<_>>(),
+            "results": self.run.results,
+            "not_run": self.run.not_run,
+        })
+    }
+}
+
+/// By backend, and then oldest first.
+fn columns(runs: Vec<Run>, origin: Origin) -> Vec<Column> {
+    let mut groups = BTreeMap::<_, Vec<Run>>::new();
+    for run in runs {
+        let subject = run.subject.clone();
+        let place = [subject.backend, subject.backend_version, subject.accel, subject.host_os, subject.arch];
+        groups.entry((place, Kind::of(&run), subject.stand_in)).or_default().push(run);
+    }
+    // Whoever names a file wants to see what is in it, so a later one hides nothing.
+    let keep = if origin == Origin::File { Keep::Worst } else { Keep::Latest };
+    let column = |group: Vec<Run>| {
+        let (runs, since) = (group.len(), group.iter().map(|run| run.started_at).min()?);
+        Some(Column { run: merge(group, keep)?, origin, runs, since })
+    };
+    let mut columns: Vec<_> = groups.into_values().filter_map(column).collect();
+    columns.sort_by_key(|column| (backend_order(&column.run), column.since));
+    columns
+}
+
+fn shipped() -> Result<Vec<Run>> {
+    let parse =
+        |(path, json): &(&str, &str)| files::parse(json.as_bytes()).with_context(|| (*path).to_owned());
+    let mut runs = SHIPPED.iter().map(parse).collect::<Result<Vec<_>>>()?;
+    runs.retain(|run| Kind::of(run) == Kind::Acceptance);
+    Ok(runs)
+}
+
+fn backends() -> impl Iterator<Item = String> {
+    BackendKind::value_variants().iter().map(BackendKind::to_string)
+}
+
+fn backend_order(run: &Run) -> (usize, String) {
+    let backend = &run.subject.backend;
+    (backends().position(|name| name == *backend).unwrap_or(usize::MAX), backend.clone())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_shipped_result_measures_a_real_backend() {
+        let runs = shipped().unwrap();
+        assert_eq!(runs.len(), SHIPPED.len(), "golden/results has a self-test, verify or stand-in run");
+        assert!(runs.iter().all(Run::measured_something));
+        for (path, json) in SHIPPED {
+            let result: Value = serde_json::from_str(json).unwrap();
+            assert!(result.get("fixture").is_none(), "{path} is a test fixture");
+        }
+    }
+}
