@@ -1,5 +1,6 @@
 //! The `lever` command: arguments and printing.
 
+mod config;
 mod matrix;
 
 use std::io::Write;
@@ -27,6 +28,13 @@ struct Cli {
 enum Command {
     /// Show results side by side, or what changed between two
     Matrix(matrix::MatrixArgs),
+    /// Write a new instance: a commented lever.yaml and its tree
+    Init(config::InitArgs),
+    /// Check lever.yaml, or print its schema
+    #[command(subcommand)]
+    Config(config::ConfigCommand),
+    /// Print a shell's completion script
+    Completions(config::CompletionsArgs),
     /// Print Lever's version
     Version,
 }
@@ -53,6 +61,9 @@ pub fn main() -> ExitCode {
 fn run(command: Command) -> Result<ExitCode> {
     let exit = match command {
         Command::Matrix(args) => matrix::run(args),
+        Command::Init(args) => config::init(args),
+        Command::Config(command) => config::run(command),
+        Command::Completions(args) => config::completions(args),
         Command::Version => print(&format!("lever {}", env!("CARGO_PKG_VERSION"))).map(|()| Exit::Ok),
     };
     exit.map(ExitCode::from)

@@ -106,6 +106,9 @@ impl Context<'_> {
         });
         let mut agent =
             self.agent(RawAgent { image, image_tar, command, obtain, delegate }, &name, key, findings);
+        if agent.image.is_none() && agent.command.is_empty() {
+            agent.command.clone_from(&manager.command);
+        }
         if agent.image.is_none() || agent.image == manager.image {
             agent.image.clone_from(&manager.image);
             agent.image_tar = agent.image_tar.or_else(|| manager.image_tar.clone());

@@ -7,7 +7,7 @@ use std::path::{Component, Path, PathBuf};
 
 use super::findings::Findings;
 use super::model::Config;
-use super::paths::{self, STATE_DIR};
+use super::paths::{self, STATE_DIR, shown};
 use super::raw;
 
 const MAX_LINKS: usize = 40;
@@ -273,8 +273,4 @@ fn follow(path: &Path) -> (Vec<PathBuf>, PathBuf) {
 
 fn identity(found: &Metadata) -> Identity {
     (found.dev(), found.ino())
-}
-
-fn shown(path: &Path, root: &Path) -> String {
-    path.strip_prefix(root).unwrap_or(path).display().to_string()
 }

@@ -3,7 +3,9 @@
 mod agents;
 mod broker;
 mod disk;
+mod effective;
 mod findings;
+mod init;
 mod instance;
 mod keys;
 mod model;
@@ -11,6 +13,8 @@ mod names;
 mod owner;
 mod paths;
 mod raw;
+#[cfg(test)]
+mod tests;
 mod tools;
 mod units;
 
@@ -18,6 +22,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
+pub use effective::{effective, notes};
+pub use init::init;
+pub use keys::schema;
 pub use model::*;
 pub use owner::give_to_unprivileged_owner;
 pub use units::parse_duration;

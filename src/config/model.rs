@@ -27,7 +27,7 @@ pub struct Config {
 
 impl Config {
     pub fn state_dir(&self) -> PathBuf {
-        self.root.join(".lever-state")
+        self.root.join(super::paths::STATE_DIR)
     }
 
     pub fn machine_name(&self) -> String {

@@ -53,6 +53,11 @@ pub fn overlap(a: &Path, b: &Path) -> bool {
     a.iter().zip(b).all(|(a, b)| a == b || folded(a) == folded(b))
 }
 
+/// A path as the config would name it.
+pub fn shown(path: &Path, root: &Path) -> String {
+    path.strip_prefix(root).unwrap_or(path).display().to_string()
+}
+
 fn subdirectory(text: &str, base: &str, example: &str) -> Result<PathBuf, String> {
     printable(text)?;
     let path: PathBuf = Path::new(text).components().filter(|part| *part != Component::CurDir).collect();

@@ -7,6 +7,8 @@ mod decode;
 mod error;
 mod fault;
 mod syntax;
+#[cfg(test)]
+mod tests;
 mod tree;
 mod typed;
 

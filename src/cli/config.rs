@@ -1,0 +1,95 @@
+//! `lever config`, `lever init` and `lever completions`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Args, CommandFactory, Subcommand};
+
+use super::{Cli, ConfigArg, TextOrJson, print, print_json};
+use crate::config::{self, BackendKind, Config};
+use crate::exit::Exit;
+use crate::{progress, text};
+
+#[derive(Subcommand)]
+pub enum ConfigCommand {
+    /// Check a config and the files that it names, and report every problem
+    #[command(
+        after_help = "Examples:\n  lever config check\n  lever config check shop/lever.yaml --format json"
+    )]
+    Check {
+        #[command(flatten)]
+        config: ConfigArg,
+        /// With json, print the config with its defaults filled in
+        #[arg(long, value_enum, default_value = "text")]
+        format: TextOrJson,
+    },
+    /// Print the JSON Schema of lever.yaml, for editors
+    #[command(after_help = "Example:\n  lever config schema > lever.schema.json")]
+    Schema,
+}
+
+#[derive(Args)]
+#[command(after_help = "Examples:\n  lever init\n  lever init ~/agents/shop --name shop --backend lima")]
+pub struct InitArgs {
+    /// The instance's directory, which is created if need be
+    #[arg(default_value = ".")]
+    dir: PathBuf,
+    /// The instance's name [default: from the directory's]
+    #[arg(long)]
+    name: Option<String>,
+    /// What makes the VM [default: qemu on Linux, else orbstack if installed, else lima]
+    #[arg(long, value_enum, ignore_case = true)]
+    backend: Option<BackendKind>,
+}
+
+#[derive(Args)]
+#[command(after_help = "Examples:
+  lever completions bash > ~/.local/share/bash-completion/completions/lever
+  lever completions fish > ~/.config/fish/completions/lever.fish")]
+pub struct CompletionsArgs {
+    shell: clap_complete::Shell,
+}
+
+pub fn run(command: ConfigCommand) -> Result<Exit> {
+    match command {
+        ConfigCommand::Schema => print_json(&config::schema())?,
+        ConfigCommand::Check { config, format } => {
+            let config = config::load(config.config.as_deref())?;
+            match format {
+                TextOrJson::Json => print_json(&config::effective(&config))?,
+                TextOrJson::Text => print(&format!("{} is valid: {}", shown(&config), summary(&config)))?,
+            }
+            for note in config::notes(&config) {
+                progress::say(format_args!("note: {}", text::one_line(&note)));
+            }
+        }
+    }
+    Ok(Exit::Ok)
+}
+
+pub fn init(args: InitArgs) -> Result<Exit> {
+    let config = config::init(&args.dir, args.name.as_deref(), args.backend)?;
+    print(&format!(
+        "Wrote {}: {}\nPut the agents' files in workspace/ beside it, then run `lever apply` in that directory.",
+        shown(&config),
+        summary(&config)
+    ))?;
+    Ok(Exit::Ok)
+}
+
+pub fn completions(args: CompletionsArgs) -> Result<Exit> {
+    let mut script = Vec::new();
+    clap_complete::generate(args.shell, &mut Cli::command(), "lever", &mut script);
+    print(&String::from_utf8_lossy(&script))?;
+    Ok(Exit::Ok)
+}
+
+fn shown(config: &Config) -> String {
+    text::one_line(&config.path.display().to_string())
+}
+
+fn summary(config: &Config) -> String {
+    let count = |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+    let (workers, tools) = (count(config.workers.len(), "worker"), count(config.broker.tools.len(), "tool"));
+    format!("{} on {}, egress {}, {workers}, {tools}", config.name, config.backend, config.egress)
+}

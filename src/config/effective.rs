@@ -1,0 +1,104 @@
+//! A checked config, shown back to its owner.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+
+use super::model::{Agent, Config, LlmAuth, Tool};
+use super::paths::shown;
+use super::units::{show_duration, show_mib};
+
+/// The config in the shape of `lever.yaml`, with its defaults filled in. It loads as the same config.
+/// A secret appears only as the path of its file.
+pub fn effective(config: &Config) -> Value {
+    let Config { manager, broker, resources, root, .. } = config;
+    let file = |path: &Option<PathBuf>| path.as_ref().map(|path| shown(path, root));
+    let agent = |mut own: Value, agent: &Agent| {
+        own["image"] = json!(agent.image);
+        own["image_tar"] = json!(file(&agent.image_tar));
+        own["command"] = json!(agent.command);
+        own["llm_auth"] = json!(broker.llm_auth);
+        own["obtain"] = json!(agent.obtain);
+        own["delegate"] = json!(agent.delegate);
+        own
+    };
+    let of_manager = json!({
+        "prompt_file": file(&manager.prompt_file),
+        "credential_file": file(&manager.credential_file),
+        "allow_ports": manager.allow_ports,
+        "read_only": manager.read_only,
+    });
+    let workers = config.workers.iter();
+    let workers =
+        workers.map(|worker| agent(json!({ "name": worker.agent.name, "dir": worker.dir }), &worker.agent));
+    json!({
+        "name": config.name,
+        "backend": config.backend,
+        "tree": shown(&config.tree, root),
+        "egress": config.egress,
+        "cpus": resources.cpus,
+        "memory": show_mib(resources.memory_mib),
+        "disk": show_mib(resources.disk_mib),
+        "nested_virt": resources.nested_virt,
+        "accel": resources.accel,
+        "manager": agent(of_manager, &manager.agent),
+        "workers": workers.collect::<Vec<_>>(),
+        "broker": {
+            "llm_auth": broker.llm_auth,
+            "api_key_file": file(&broker.api_key_file),
+            "llm_upstream": broker.llm_upstream,
+            "jail_port": broker.jail_port,
+            "admin_port": broker.admin_port,
+            "grant_ttl": show_duration(broker.grant_ttl),
+            "ticket_ttl": show_duration(broker.ticket_ttl),
+            "manager_identity": manager.agent.name,
+            "messaging": { "worker_to_worker": broker.worker_to_worker },
+            "tools": broker.tools.iter().map(|one| tool(one, root)).collect::<Vec<_>>(),
+        },
+        "security": config.security,
+    })
+}
+
+/// What is valid, but may not be what its owner expects.
+pub fn notes(config: &Config) -> Vec<String> {
+    let Config { manager, broker, .. } = config;
+    let mut notes = Vec::new();
+    if manager.agent.image.is_none() {
+        notes.push("there is no manager.image, so the manager cannot be started".to_owned());
+    }
+    notes.extend(match (broker.llm_auth, &broker.api_key_file, &manager.credential_file) {
+        (LlmAuth::ApiKey, None, _) => {
+            Some("there is no broker.api_key_file, so model requests will be refused".into())
+        }
+        (LlmAuth::Subscription, _, None) => {
+            Some("there is no manager.credential_file, so agents get no token".into())
+        }
+        _ => None,
+    });
+    for dir in manager.read_only.iter().filter(|dir| !config.tree.join(dir).exists()) {
+        notes.push(format!(
+            "manager.read_only names `{}`, which is not in the tree; check its spelling",
+            dir.display()
+        ));
+    }
+    notes
+}
+
+fn tool(tool: &Tool, root: &Path) -> Value {
+    let mut command = tool.command.clone();
+    if let Some(program) = command.first_mut().filter(|program| Path::new(program).starts_with(root)) {
+        *program = format!("./{}", shown(Path::new(program), root));
+    }
+    let (host, port, path) = (&tool.backend.host, tool.backend.port, &tool.backend.path);
+    let path = if path == "/" { "" } else { path };
+    json!({
+        "name": tool.name,
+        "command": command,
+        "external": tool.external,
+        "gate": tool.gate,
+        "backend": if host.contains(':') { format!("[{host}]:{port}{path}") } else { format!("{host}:{port}{path}") },
+        "allow_non_loopback": !super::tools::is_loopback(host),
+        "operations": tool.operations,
+        "allowed_values": tool.allowed_values,
+    })
+}
