@@ -44,6 +44,10 @@ refused! {
         "a bare star" => "quote": shop().edit("op: read", "op: *");
         "a tag" => "`!`": shop().edit("prompt.md", "!include prompt.md");
         "a line break that editors hide" => "U+2028": shop().edit("egress: closed", "# note\u{2028}egress: open");
+        "in Markdown fences" => "Markdown": shop().config(format!("```yaml\n{SHOP}```\n"));
+        "a no-break space" => "space on line 1": shop().edit("name: ", "name:\u{a0}");
+        "a key file" => "right file": shop().config(KEY);
+        "aliases of a long number" => "digits": shop().config(format!("a: &a 1.{}\nb: [{}]", "0".repeat(500_000), "*a,".repeat(100_000)));
         "a list" => "a map": shop().config("- name: shop\n");
         "aliases of aliases" => "too large": shop().config(alias_bomb());
         "aliases of a long text" => "too large": shop().config(format!("a: &a {}\nb: [{}]", "x".repeat(500_000), "*a,".repeat(100_000)));

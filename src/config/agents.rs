@@ -25,7 +25,7 @@ pub fn check(
     }
     let identity = raw.broker.manager_identity.as_deref().unwrap_or(MANAGER);
     findings.take("broker.manager_identity", names::name(identity));
-    let workers = raw.workers.iter().filter_map(|worker| worker.name.as_deref());
+    let workers = raw.workers.iter().take(MAX_MOUNTS).filter_map(|worker| worker.name.as_deref());
     let context = Context { root, broker, security, agents: [identity].into_iter().chain(workers).collect() };
 
     let manager = context.manager(&raw.manager, identity, findings);
@@ -212,6 +212,9 @@ impl Context<'_> {
     fn check_recipients(&self, recipients: &[String], key: &str, findings: &mut Findings) {
         if recipients.is_empty() {
             findings.refuse(key, "no agent is named; list those that may be given the token");
+        } else if recipients.len() > MAX_MOUNTS + 1 {
+            return findings
+                .refuse(key, "there are more names than there can be agents; list each agent once");
         }
         for (index, name) in
             recipients.iter().enumerate().filter(|(_, name)| !self.agents.contains(&name.as_str()))

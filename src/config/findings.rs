@@ -54,7 +54,7 @@ impl<'a> Findings<'a> {
     ) -> Option<T> {
         if text.is_none() {
             let last = key.rsplit('.').next().unwrap_or(key);
-            self.refuse(key, format_args!("this key is required; add it, as in `{last}: {example}`"));
+            self.refuse(key, format_args!("a value is required; write one, as in `{last}: {example}`"));
         }
         self.optional(key, text, parse)
     }

@@ -19,7 +19,10 @@ const MAX_EXPANDED_BYTES: usize = 8 << 20;
 const NODE_BYTES: usize = 64;
 /// The scanner's time is quadratic in the depth of brackets, and it runs before any other limit.
 const MAX_OPEN_BRACKETS: usize = 500;
+/// The first reading does not see how long a number is, so its aliases cannot be charged for that.
+const MAX_DIGITS: usize = 300;
 const MAX_ANCHOR_TRIALS: usize = 32;
+const TAGGED: &str = "tags are not supported; quote a value that starts with `!`";
 const TOO_LARGE: &str =
     "the document is too large once its aliases are expanded; use fewer aliases or values";
 
@@ -57,23 +60,25 @@ fn read(text: &str) -> Result<Node, Problem> {
 }
 
 fn check_characters(lines: &Lines) -> Result<(), Problem> {
-    let mut open = 0usize;
+    let (mut open, mut digits) = (0usize, 0);
     for (offset, c) in lines.text.char_indices() {
+        digits = if c.is_ascii_digit() { digits + 1 } else { 0 };
         match c {
             '[' | '{' => open += 1,
             ']' | '}' => open = open.saturating_sub(1),
-            '\n' | '\t' => {}
-            // YAML 1.1 ends a line, and so a comment, at U+2028 and U+2029. Editors do not.
-            _ if c.is_control() || matches!(c, '\u{2028}' | '\u{2029}') => {
-                let message = format!("there is a control character here (U+{:04X}); remove it", c as u32);
-                return Err(Problem::new(Some(lines.at(offset)), message));
-            }
             _ => {}
         }
-        if open > MAX_OPEN_BRACKETS {
-            let message = format!("more than {MAX_OPEN_BRACKETS} brackets are open here; close them");
-            return Err(Problem::new(Some(lines.at(offset)), message));
-        }
+        // YAML 1.1 ends a line, and so a comment, at U+2028 and U+2029. Editors do not.
+        let message = if c.is_control() && !matches!(c, '\n' | '\t') || matches!(c, '\u{2028}' | '\u{2029}') {
+            format!("there is a control character here (U+{:04X}); remove it", c as u32)
+        } else if open > MAX_OPEN_BRACKETS {
+            format!("more than {MAX_OPEN_BRACKETS} brackets are open here; close them")
+        } else if digits > MAX_DIGITS {
+            format!("there are more than {MAX_DIGITS} digits in a row here; shorten the number")
+        } else {
+            continue;
+        };
+        return Err(Problem::new(Some(lines.at(offset)), message));
     }
     Ok(())
 }
@@ -128,13 +133,23 @@ fn explain(error: &serde_yaml::Error, text: &str) -> Problem {
         return Problem::new(None, TOO_LARGE);
     }
     let line = error.location().map(|location| location.line());
+    if message.contains(TAGGED) {
+        return Problem::new(line, TAGGED);
+    }
     let written = line.and_then(|line| text.lines().nth(line.saturating_sub(1))).unwrap_or_default();
+    // A key followed by a no-break space runs on into the next line, which then gets the blame.
+    let no_break_space = (1..)
+        .zip(text.lines())
+        .take(line.unwrap_or(0))
+        .find_map(|(number, written)| written.split('#').next()?.contains('\u{a0}').then_some(number));
     let fix = if message.starts_with("recursion limit") {
         "nest less deeply, and use no alias inside its own anchor"
     } else if written.trim_start_matches(' ').starts_with('\t') {
         "indent with spaces, not tabs"
-    } else if written.contains('\u{a0}') {
-        "replace the no-break spaces on this line with plain ones"
+    } else if written.trim_start().starts_with("```") {
+        "remove the Markdown fences around the text"
+    } else if let Some(number) = no_break_space {
+        &format!("replace the no-break space on line {number} with a plain one")
     } else if message.contains("alias") || message.contains("unknown anchor") {
         "quote a value that starts with `*`, or define the anchor above"
     } else {
@@ -235,7 +250,7 @@ impl<'de> Visitor<'de> for Shape<'_> {
     }
 
     fn visit_enum<A: de::EnumAccess<'de>>(self, _: A) -> Result<Node, A::Error> {
-        Err(de::Error::custom("a value that starts with `!` needs quotes"))
+        Err(de::Error::custom(TAGGED))
     }
 }
 
@@ -269,11 +284,7 @@ impl<'de> Visitor<'de> for Spelling<'_> {
     }
 
     fn visit_str<E: de::Error>(self, written: &str) -> Result<(), E> {
-        if let Value::Scalar(text, kind) = &mut self.node.value {
-            // The first reading could not charge for the digits of a number.
-            if *kind != Scalar::Text && written.len() > NODE_BYTES * 4 {
-                return Err(E::custom("a number this long needs quotes"));
-            }
+        if let Value::Scalar(text, _) = &mut self.node.value {
             written.clone_into(text);
         }
         Ok(())

@@ -182,6 +182,9 @@ impl<'de> Deserializer<'de> for Reader<'_> {
         if matches!(self.node.value, Value::List(_)) {
             // serde would fill the fields from a list by position.
             return Err(Fault::invalid_type(de::Unexpected::Seq, &visitor));
+        } else if self.path.is_empty() && !self.is_map_or_null() {
+            // This may be a key file, named by mistake, so its text is not quoted.
+            return Err(Fault::custom("the file has no `key: value` lines; check that it is the right file"));
         } else if !self.is_map_or_null() {
             return self.deserialize_any(visitor);
         }
