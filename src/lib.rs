@@ -2,6 +2,8 @@
 //!
 //! The product is its three programs. This library only holds their entry points.
 
+mod agent;
+mod broker;
 mod cli;
 mod config;
 mod exit;
@@ -10,7 +12,13 @@ mod report;
 mod results;
 mod store;
 mod text;
+mod tool_db;
+mod wire;
 mod yaml;
 
 #[doc(hidden)]
+pub use agent::main as agent_main;
+#[doc(hidden)]
 pub use cli::main as lever_main;
+#[doc(hidden)]
+pub use tool_db::main as tool_db_main;

@@ -1,5 +1,6 @@
 //! The `lever` command: arguments and printing.
 
+mod broker;
 mod config;
 mod matrix;
 
@@ -35,6 +36,15 @@ enum Command {
     Config(config::ConfigCommand),
     /// Print a shell's completion script
     Completions(config::CompletionsArgs),
+    /// Run the broker, or end every token
+    #[command(subcommand)]
+    Broker(broker::BrokerCommand),
+    /// Bar an agent from the broker for good, and end the tokens that it delegated
+    Revoke(broker::RevokeArgs),
+    /// Apply changed grants and tools to the running broker, without touching the VM
+    Reload(broker::ReloadArgs),
+    /// Show what the broker allowed and refused, and why
+    Audit(broker::AuditArgs),
     /// Print Lever's version
     Version,
 }
@@ -64,6 +74,10 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Init(args) => config::init(args),
         Command::Config(command) => config::run(command),
         Command::Completions(args) => config::completions(args),
+        Command::Broker(command) => broker::run(command),
+        Command::Revoke(args) => broker::revoke(args),
+        Command::Reload(args) => broker::reload(args),
+        Command::Audit(args) => broker::audit(args),
         Command::Version => print(&format!("lever {}", env!("CARGO_PKG_VERSION"))).map(|()| Exit::Ok),
     };
     exit.map(ExitCode::from)

@@ -1,0 +1,97 @@
+//! Getting and renewing the identity that an agent keeps on disk.
+
+use std::fs::File;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use super::client::{Client, ClientError};
+use super::identity::{Application, Identity};
+use crate::exit::BadInput;
+use crate::store;
+use crate::wire::{Bootstrap, CertReply, EnrolRequest, Refusal, RenewRequest};
+
+#[derive(clap::Args)]
+pub struct Home {
+    /// The file with the ticket, and the broker's URL and CA
+    #[arg(long, value_name = "FILE", default_value = "/run/lever/bootstrap.json")]
+    bootstrap: PathBuf,
+    /// Where this agent's key and certificate are kept [default: ~/.lever-id]
+    #[arg(long, value_name = "DIR")]
+    dir: Option<PathBuf>,
+}
+
+impl Home {
+    /// The saved identity if the broker accepts it, and otherwise a new one for the ticket.
+    pub async fn ensure_identity(&self) -> Result<Identity> {
+        let (bootstrap, dir) = (self.bootstrap()?, self.dir()?);
+        // A ticket works once, so nothing is sent until the result can be saved, and by one process only.
+        store::private_dir(&dir)?;
+        let lock =
+            File::create(dir.join("lock")).with_context(|| format!("cannot write in {}", dir.display()))?;
+        lock.lock().with_context(|| format!("cannot lock {}", dir.display()))?;
+        if let Some(saved) = self.saved_identity()? {
+            match self.client(&saved)?.send("GET", "/tools", &[], "").await {
+                Ok(reply) => {
+                    return Refusal::parse(&reply.body).map_or(Ok(saved), |refusal| Err(refusal.into()));
+                }
+                Err(ClientError::Tls(_)) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        let application = Application::new(&bootstrap.agent_cn)?;
+        let request = EnrolRequest { ticket: bootstrap.ticket, csr: application.csr.clone() };
+        let client = Client::new(&bootstrap.broker_url, &bootstrap.broker_ca, None)?;
+        let CertReply { cert } = client.post("/enrol", &request).await.context("cannot enrol")?;
+        let identity = application.granted(cert);
+        identity.save(&dir)?;
+        Ok(identity)
+    }
+
+    /// The saved identity, if it is this agent's.
+    pub fn saved_identity(&self) -> Result<Option<Identity>> {
+        match Identity::load(&self.dir()?)? {
+            Some(saved) if saved.particulars()?.name == self.bootstrap()?.agent_cn => Ok(Some(saved)),
+            _ => Ok(None),
+        }
+    }
+
+    /// Replaces the identity with one for a new key.
+    pub async fn renew(&self, current: &Identity) -> Result<Identity> {
+        let application = Application::new(&current.particulars()?.name)?;
+        let request = RenewRequest { csr: application.csr.clone() };
+        match self.client(current)?.post("/renew", &request).await {
+            Ok(CertReply { cert }) => {
+                let identity = application.granted(cert);
+                identity.save(&self.dir()?)?;
+                Ok(identity)
+            }
+            // The certificate has lapsed, or the CA is new. The host may have left another ticket.
+            Err(error) if matches!(error.downcast_ref(), Some(ClientError::Tls(_))) => {
+                self.ensure_identity().await
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    pub fn client(&self, identity: &Identity) -> Result<Client> {
+        let bootstrap = self.bootstrap()?;
+        Client::new(&bootstrap.broker_url, &bootstrap.broker_ca, Some(identity))
+    }
+
+    fn bootstrap(&self) -> Result<Bootstrap> {
+        let read = || -> Result<Bootstrap> { Ok(serde_json::from_slice(&std::fs::read(&self.bootstrap)?)?) };
+        read().map_err(|error| {
+            let path = self.bootstrap.display();
+            BadInput::new(format!(
+                "cannot read {path} ({error}); name the agent's bootstrap.json with --bootstrap"
+            ))
+            .into()
+        })
+    }
+
+    fn dir(&self) -> Result<PathBuf> {
+        let default = || Some(std::env::home_dir()?.join(".lever-id"));
+        self.dir.clone().or_else(default).context("there is no home directory; pass --dir")
+    }
+}

@@ -1,0 +1,87 @@
+//! `lever-agent`, the guest's side of the broker.
+
+mod capability;
+pub mod client;
+mod enrol;
+mod gateway;
+pub mod identity;
+
+use std::net::SocketAddr;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::{Parser, Subcommand};
+
+use crate::exit;
+use enrol::Home;
+
+/// Lever's helper inside the jail.
+#[derive(Parser)]
+#[command(name = "lever-agent", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Trade the ticket for a certificate, unless the saved one still works
+    #[command(
+        after_help = "Example:\n  lever-agent enrol --bootstrap /run/lever/bootstrap.json --dir ~/.lever-id"
+    )]
+    Enrol(Home),
+    /// Serve the broker's routes on loopback, adding this agent's certificate and LLM token
+    #[command(
+        after_help = "Example:\n  lever-agent gateway &\n  ANTHROPIC_BASE_URL=http://127.0.0.1:8462/llm claude"
+    )]
+    Gateway {
+        #[command(flatten)]
+        home: Home,
+        /// A loopback address. Port 0 takes a free one; the URL is printed on stdout
+        #[arg(long, value_name = "ADDR:PORT", default_value = "127.0.0.1:8462", value_parser = loopback)]
+        listen: SocketAddr,
+        /// Renew the certificate this often, such as 2s or 1h, if that is before its half life
+        #[arg(long, value_name = "DURATION", value_parser = interval)]
+        renew_every: Option<Duration>,
+    },
+    /// Be an MCP server on stdio, with the tools `request` and `delegate`
+    #[command(after_help = "Example:\n  claude mcp add lever-capability -- lever-agent serve-capability")]
+    ServeCapability(Home),
+}
+
+pub fn main() -> ExitCode {
+    exit::finish("lever-agent", run(Cli::parse().command))
+}
+
+fn run(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Enrol(home) => drop(block_on(home.ensure_identity())?),
+        Command::Gateway { home, listen, renew_every } => {
+            block_on(gateway::serve(home, listen, renew_every))?
+        }
+        Command::ServeCapability(home) => block_on(capability::serve(home))?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Runs `work` on this thread.
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    runtime.context("cannot start a runtime")?.block_on(work)
+}
+
+fn loopback(text: &str) -> Result<SocketAddr, String> {
+    match text.parse::<SocketAddr>() {
+        Ok(address) if address.ip().is_loopback() => Ok(address),
+        Ok(_) => Err("whoever reaches the gateway acts as this agent, so use a loopback address".into()),
+        Err(_) => Err("write it as 127.0.0.1:8462".into()),
+    }
+}
+
+fn interval(text: &str) -> Result<Duration, String> {
+    match text.parse::<jiff::SignedDuration>() {
+        Ok(interval) if interval.as_millis() >= 100 => Ok(interval.unsigned_abs()),
+        _ => Err("write a duration of at least 100ms, such as 2s or 1h".into()),
+    }
+}

@@ -1,0 +1,93 @@
+//! Reading the audit log from its oldest file on, across rotations.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use super::{Entry, OLD_FILES, Outcome, file_path};
+use crate::progress;
+
+pub struct Filter {
+    pub denied: bool,
+    /// Matches what an agent did, what was done for it, and the uses of what it delegated.
+    pub agent: Option<String>,
+}
+
+pub struct Reader {
+    state: PathBuf,
+    filter: Filter,
+    /// Oldest first, each with its inode. The last stays open, since more may be written to it.
+    files: VecDeque<(u64, BufReader<File>)>,
+    line: Vec<u8>,
+}
+
+impl Reader {
+    pub fn new(state: &Path, filter: Filter) -> Self {
+        Self { state: state.to_owned(), filter, files: VecDeque::new(), line: Vec::new() }
+    }
+
+    /// The next entry that passes the filter. After `None`, a later call finds what has been added.
+    pub fn next_entry(&mut self) -> Result<Option<Entry>> {
+        let state = self.state.clone();
+        while self.read_line().with_context(|| format!("cannot read the audit log in {}", state.display()))? {
+            let line = std::mem::take(&mut self.line);
+            match serde_json::from_slice(&line) {
+                Ok(entry) if self.filter.passes(&entry) => return Ok(Some(entry)),
+                Err(error) if line != b"\n" => {
+                    progress::warn(format_args!("skipped a damaged entry: {error}"))
+                }
+                _ => {}
+            }
+        }
+        Ok(None)
+    }
+
+    fn read_line(&mut self) -> io::Result<bool> {
+        loop {
+            if let Some((_, file)) = self.files.front_mut() {
+                file.read_until(b'\n', &mut self.line)?;
+                if self.line.ends_with(b"\n") {
+                    return Ok(true);
+                }
+            }
+            if self.files.len() > 1 {
+                self.files.pop_front();
+                self.line.clear();
+            } else if !self.open_newer()? {
+                return Ok(false);
+            }
+        }
+    }
+
+    fn open_newer(&mut self) -> io::Result<bool> {
+        let mut newer = Vec::new();
+        for generation in 0..=OLD_FILES {
+            let file = match File::open(file_path(&self.state, generation)) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+                opened => opened?,
+            };
+            let inode = file.metadata()?.ino();
+            if self.files.back().is_some_and(|(current, _)| *current == inode) {
+                break;
+            }
+            if newer.iter().all(|(seen, _)| *seen != inode) {
+                newer.push((inode, BufReader::new(file)));
+            }
+        }
+        let found = !newer.is_empty();
+        self.files.extend(newer.into_iter().rev());
+        Ok(found)
+    }
+}
+
+impl Filter {
+    fn passes(&self, entry: &Entry) -> bool {
+        (!self.denied || entry.outcome == Outcome::Denied)
+            && (self.agent.is_none()
+                || [&entry.agent, &entry.subject, &entry.minted_by].contains(&&self.agent))
+    }
+}

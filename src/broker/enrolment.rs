@@ -1,0 +1,108 @@
+//! How an agent gets a certificate: tickets, `/provision`, `/enrol` and `/renew`.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
+
+use super::audit::Entry;
+use super::ca::Applicant;
+use super::gate::Caller;
+use super::{Broker, lock};
+use crate::wire::{
+    CertReply, EnrolRequest, ProvisionRequest, Reason, Refusal, RenewRequest, TicketReply, quoted,
+};
+use crate::{progress, store};
+
+/// Beyond this, an agent's oldest ticket is forgotten.
+const TICKETS_PER_AGENT: usize = 64;
+
+/// Keyed by digest, so that the time of a look-up tells nothing about a ticket.
+#[derive(Default)]
+pub struct Tickets(Mutex<HashMap<String, Ticket>>);
+
+struct Ticket {
+    agent: String,
+    issued: SystemTime,
+    life: Duration,
+    spent: bool,
+}
+
+impl Tickets {
+    pub fn issue(&self, agent: &str, life: Duration) -> TicketReply {
+        let mut tickets = lock(&self.0);
+        let own = || tickets.iter().filter(|(_, ticket)| ticket.agent == agent);
+        if own().count() >= TICKETS_PER_AGENT
+            && let Some(oldest) = own().min_by_key(|(_, ticket)| ticket.issued).map(|(key, _)| key.clone())
+        {
+            tickets.remove(&oldest);
+        }
+        let ticket = store::random_hex::<32>();
+        let record = Ticket { agent: agent.to_owned(), issued: SystemTime::now(), life, spent: false };
+        tickets.insert(store::digest(ticket.as_bytes()), record);
+        TicketReply { ticket }
+    }
+
+    /// Spends a ticket, but only if `issue` succeeds for its agent.
+    fn redeem<T>(&self, ticket: &str, issue: impl FnOnce(&str) -> Result<T, Refusal>) -> Result<T, Refusal> {
+        let refuse =
+            |reason: Reason, problem| Err(reason.because(format!("the ticket {problem}; get a new one")));
+        match lock(&self.0).get_mut(&store::digest(ticket.as_bytes())) {
+            None => refuse(Reason::TicketUnknown, "is not one that this broker process issued"),
+            Some(ticket) if ticket.spent => refuse(Reason::TicketSpent, "has been used"),
+            Some(ticket) if ticket.issued.elapsed().is_ok_and(|age| age >= ticket.life) => {
+                refuse(Reason::TicketExpired, "has expired")
+            }
+            Some(ticket) => issue(&ticket.agent).inspect(|_| ticket.spent = true),
+        }
+    }
+}
+
+pub fn provision(
+    caller: &Caller,
+    request: ProvisionRequest,
+    entry: &mut Entry,
+) -> Result<TicketReply, Refusal> {
+    let (broker, config) = (caller.broker, &caller.policy.config);
+    entry.subject = Some(request.worker.clone());
+    if caller.agent.name != config.manager.agent.name {
+        return Err(Reason::NotManager.because("only the manager can provision a worker; ask it to"));
+    }
+    if !config.workers.iter().any(|worker| worker.agent.name == request.worker) {
+        let worker = quoted(&request.worker);
+        return Err(Reason::UnknownAgent.because(format!("lever.yaml declares no worker {worker}")));
+    }
+    broker.ledger.refuse_revoked(&request.worker)?;
+    Ok(broker.tickets.issue(&request.worker, config.broker.ticket_ttl))
+}
+
+pub async fn enrol(
+    broker: &Arc<Broker>,
+    request: EnrolRequest,
+    entry: &mut Entry,
+) -> Result<CertReply, Refusal> {
+    let (cert, is_new) = broker.tickets.redeem(&request.ticket, |agent| {
+        entry.agent = Some(agent.to_owned());
+        broker.ledger.refuse_revoked(agent)?;
+        broker.policy().agent(agent)?;
+        let applicant = Applicant::parse(&request.csr)?;
+        if applicant.name != agent {
+            let asked = quoted(&applicant.name);
+            return Err(Reason::CnMismatch.because(format!(
+                "the ticket is for {agent}, but the CSR names {asked}; send one for {agent}"
+            )));
+        }
+        Ok((broker.authority.issue(agent, &applicant)?, broker.ledger.note_enrolled(agent)))
+    })?;
+    if is_new {
+        let broker = broker.clone();
+        if let Ok(Err(error)) = tokio::task::spawn_blocking(move || broker.ledger.save()).await {
+            progress::warn(format_args!("an enrolment was not recorded: {error:#}"));
+        }
+    }
+    Ok(CertReply { cert })
+}
+
+pub fn renew(caller: &Caller, request: RenewRequest) -> Result<CertReply, Refusal> {
+    let cert = caller.broker.authority.issue(&caller.agent.name, &Applicant::parse(&request.csr)?)?;
+    Ok(CertReply { cert })
+}

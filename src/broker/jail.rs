@@ -1,0 +1,189 @@
+//! The jail port: TLS, connection limits and routing.
+
+use std::convert::Infallible;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Request, Response};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use serde::de::DeserializeOwned;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
+
+use super::audit::Entry;
+use super::ca::Peer;
+use super::gate::Caller;
+use super::links::{Busy, Link};
+use super::upstream::Holding;
+use super::{Broker, enrolment, limits, llm, mcp};
+use crate::wire::http::{self, Body};
+use crate::wire::json::Object;
+use crate::wire::{Reason, Refusal, ToolsReply, quoted};
+
+/// Closing a socket with unread input resets it, and the client would lose its refusal.
+const LINGER: Duration = Duration::from_secs(2);
+
+type Reply = Response<Holding<Body, Busy>>;
+type Answer = Pin<Box<dyn Future<Output = Result<Reply, Infallible>> + Send>>;
+
+pub async fn listen(broker: Arc<Broker>, listener: TcpListener, tls: TlsAcceptor) {
+    loop {
+        tokio::spawn(connection(broker.clone(), http::accept(&listener).await, tls.clone()));
+        // A flood of new connections takes turns with the ones being served.
+        tokio::task::yield_now().await;
+    }
+}
+
+pub fn expect_method(request: &Request<Incoming>, method: Method) -> Result<(), Refusal> {
+    if request.method() != method {
+        return Err(Reason::WrongHttpMethod.because(format!("use {method} for this route")));
+    }
+    Ok(())
+}
+
+/// Reads the small JSON body of a POST.
+pub async fn posted<T: DeserializeOwned>(request: Request<Incoming>) -> Result<T, Refusal> {
+    expect_method(&request, Method::POST)?;
+    let body = http::read(request.into_body(), limits::SMALL_BODY).await?;
+    Object::parse(&body, &["constraints"])?;
+    serde_json::from_slice(&body).map_err(|error| {
+        Reason::Malformed
+            .because(format!("the body does not fit: {}", crate::text::clip(&error.to_string(), 200)))
+    })
+}
+
+async fn connection(broker: Arc<Broker>, stream: TcpStream, tls: TlsAcceptor) {
+    let Some(anonymous) = broker.links.admit(None) else { return };
+    let stream = tokio::select! {
+        shaken = timeout(limits::HANDSHAKE, tls.accept(stream)) => match shaken {
+            Ok(Ok(stream)) => stream,
+            Ok(Err(error)) => return note_bad_certificate(&broker, &error),
+            Err(_) => return,
+        },
+        () = anonymous.link.until_cut() => return,
+    };
+    let certificate = stream.get_ref().1.peer_certificates().and_then(|chain| chain.first());
+    let (seat, life) = match certificate.and_then(Peer::read) {
+        None => (anonymous, limits::ANONYMOUS_LIFE),
+        Some(peer) => {
+            let name = peer.name.clone();
+            let Some(seat) = broker.links.admit(Some(peer)) else {
+                // It keeps its anonymous place while it is told why.
+                tokio::select! {
+                    _ = timeout(limits::HANDSHAKE, turn_away(&broker, name, stream)) => return,
+                    () = anonymous.link.until_cut() => return,
+                }
+            };
+            drop(anonymous);
+            (seat, Duration::MAX)
+        }
+    };
+    tokio::select! {
+        biased;
+        () = seat.link.until_cut() => {}
+        _ = timeout(life, converse(&broker, &seat.link, stream)) => {}
+    }
+}
+
+async fn converse(broker: &Arc<Broker>, link: &Arc<Link>, mut stream: TlsStream<TcpStream>) {
+    // Boxed, so that an idle connection does not hold room for a request.
+    let service = service_fn(|request| -> Answer { Box::pin(answer(broker.clone(), link.clone(), request)) });
+    if server().serve_connection(TokioIo::new(&mut stream), service).await.is_ok() {
+        linger(stream).await;
+    }
+}
+
+async fn turn_away(broker: &Broker, agent: String, mut stream: TlsStream<TcpStream>) {
+    let limit = limits::AGENT_CONNECTIONS;
+    let service = service_fn(|request: Request<Incoming>| {
+        let mut record = broker.audit.begin(request.uri().path(), Some(agent.clone()));
+        let message = format!("you have {limit} requests in flight; wait for one to end");
+        std::future::ready(Ok::<_, Infallible>(
+            record.conclude(Err(Reason::TooManyRequests.because(message))),
+        ))
+    });
+    if server().keep_alive(false).serve_connection(TokioIo::new(&mut stream), service).await.is_ok() {
+        linger(stream).await;
+    }
+}
+
+fn server() -> http1::Builder {
+    let mut builder = http1::Builder::new();
+    builder
+        .timer(TokioTimer::new())
+        .header_read_timeout(limits::IDLE)
+        .max_buf_size(limits::HEAD)
+        .writev(false);
+    builder
+}
+
+async fn linger(stream: TlsStream<TcpStream>) {
+    let (mut socket, _) = stream.into_inner();
+    let _ = timeout(LINGER, tokio::io::copy(&mut socket, &mut tokio::io::sink())).await;
+}
+
+fn note_bad_certificate(broker: &Broker, error: &std::io::Error) {
+    if let Some(rustls::Error::InvalidCertificate(cause)) =
+        error.get_ref().and_then(|inner| inner.downcast_ref())
+    {
+        let refusal =
+            Reason::BadCertificate.because(format!("the client's certificate was refused: {cause}"));
+        broker.audit.begin("handshake", None).conclude(Err(refusal));
+    }
+}
+
+async fn answer(
+    broker: Arc<Broker>,
+    link: Arc<Link>,
+    request: Request<Incoming>,
+) -> Result<Reply, Infallible> {
+    let busy = link.begin();
+    let mut record =
+        broker.audit.begin(request.uri().path(), link.peer.as_ref().map(|peer| peer.name.clone()));
+    let outcome = route(&broker, &link, request, &mut record.entry).await;
+    Ok(record.conclude(outcome).map(|body| Holding::new(body, busy)))
+}
+
+async fn route(
+    broker: &Arc<Broker>,
+    link: &Link,
+    request: Request<Incoming>,
+    entry: &mut Entry,
+) -> Result<Response<Body>, Refusal> {
+    let uri = request.uri().clone();
+    let path = uri.path();
+    if path == "/enrol" {
+        link.peer.iter().try_for_each(|peer| broker.ledger.refuse_revoked(&peer.name))?;
+        return Ok(http::json(&enrolment::enrol(broker, posted(request).await?, entry).await?));
+    }
+    let policy = broker.policy();
+    let caller = Caller::identify(broker, &policy, link)?;
+    if let Some(rest) = path.strip_prefix("/mcp/") {
+        return mcp::relay(broker, link, rest.split_once('/').map_or(rest, |(tool, _)| tool), request, entry)
+            .await;
+    }
+    if let Some(rest) = path.strip_prefix("/llm").filter(|rest| rest.is_empty() || rest.starts_with('/')) {
+        return Box::pin(llm::relay(&caller, rest, request, entry)).await;
+    }
+    match path {
+        "/request" => {
+            let wanted = posted(request).await?;
+            // A reload may have come while the body was on its way.
+            Ok(http::json(&Caller::identify(broker, &broker.policy(), link)?.mint(wanted, entry)?))
+        }
+        "/renew" => Ok(http::json(&enrolment::renew(&caller, posted(request).await?)?)),
+        "/provision" => Ok(http::json(&enrolment::provision(&caller, posted(request).await?, entry)?)),
+        "/tools" => {
+            expect_method(&request, Method::GET)?;
+            let tools = policy.config.broker.tools.iter().map(|tool| tool.name.clone()).collect();
+            Ok(http::json(&ToolsReply { tools }))
+        }
+        _ => Err(Reason::UnknownRoute.because(format!("the broker has no route {}", quoted(path)))),
+    }
+}

@@ -1,0 +1,149 @@
+//! `/llm`: swaps an agent's token for the real key, on the inference routes only.
+
+use anyhow::{Context, Result, ensure};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use hyper::body::Incoming;
+use hyper::header::{self, HeaderMap, HeaderValue};
+use hyper::{Method, Request, Response};
+
+use super::audit::Entry;
+use super::gate::Caller;
+use super::limits;
+use super::upstream::Upstream;
+use crate::config;
+use crate::wire::http::{self, Body};
+use crate::wire::{LLM_BODY_LIMIT, LLM_OP, LLM_TOOL, Reason, Refusal, quoted, token};
+
+const DEFAULT_VERSION: HeaderValue = HeaderValue::from_static("2023-06-01");
+
+pub struct ModelApi {
+    upstream: Upstream,
+    key: HeaderValue,
+}
+
+impl ModelApi {
+    pub fn new(config: &config::Broker) -> Result<Self> {
+        let path = config.api_key_file.as_ref().context("llm_auth: api-key needs broker.api_key_file")?;
+        let text =
+            std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+        let text = text.trim_start_matches('\u{feff}').trim();
+        ensure!(
+            !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic()),
+            "{} must hold the API key alone, on one line",
+            path.display()
+        );
+        let mut key = HeaderValue::from_str(text)?;
+        key.set_sensitive(true);
+        Ok(Self {
+            upstream: Upstream::for_api(&config.llm_upstream).context("bad broker.llm_upstream")?,
+            key,
+        })
+    }
+}
+
+pub async fn relay(
+    caller: &Caller<'_>,
+    path: &str,
+    request: Request<Incoming>,
+    entry: &mut Entry,
+) -> Result<Response<Body>, Refusal> {
+    entry.tool = Some(LLM_TOOL.to_owned());
+    entry.op = Some(LLM_OP.to_owned());
+    let api = caller.policy.model_api()?;
+    let (head, body) = request.into_parts();
+    let permit = caller.permit_llm(http::bearer(&head.headers), entry)?;
+    if !is_inference(&head.method, path) {
+        return Err(Reason::LlmRouteNotAllowed.because(format!(
+            "{} is not passed; use POST /v1/messages, POST /v1/messages/count_tokens or GET /v1/models",
+            quoted(&format!("{} {path}", head.method))
+        )));
+    }
+    http::check_declared_size(&body, LLM_BODY_LIMIT)?;
+
+    let query = head.uri.query().map(|query| format!("?{query}")).unwrap_or_default();
+    let target = format!("{}{path}{query}", api.upstream.path.path().trim_end_matches('/'));
+    let mut outgoing = Request::new(match head.method {
+        Method::POST => Limited::new(body, LLM_BODY_LIMIT).boxed_unsync(),
+        _ => Body::default(),
+    });
+    *outgoing.uri_mut() = target.parse().map_err(|_| Reason::Malformed.because("the query is not valid"))?;
+    *outgoing.method_mut() = head.method;
+    *outgoing.headers_mut() = passed_headers(&head.headers);
+    outgoing.headers_mut().insert("x-api-key", api.key.clone());
+
+    let response = api.upstream.send(permit, outgoing).await.map_err(|error| {
+        if error.chain().any(|cause| cause.is::<LengthLimitError>()) {
+            return http::too_large(LLM_BODY_LIMIT);
+        }
+        unavailable(&format!("did not answer ({error:#})"))
+    })?;
+    if response.status().is_redirection() {
+        return Err(unavailable("answered with a redirect, which the broker does not follow"));
+    }
+    without_key(response, api.key.as_bytes()).await
+}
+
+/// Paths are compared as sent, so no escape or dot segment can lead anywhere else.
+fn is_inference(method: &Method, path: &str) -> bool {
+    let is_model = |id: &str| {
+        id.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && id.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:@".contains(c))
+    };
+    match *method {
+        Method::POST => matches!(path, "/v1/messages" | "/v1/messages/count_tokens"),
+        Method::GET => path == "/v1/models" || path.strip_prefix("/v1/models/").is_some_and(is_model),
+        _ => false,
+    }
+}
+
+/// A list of what may pass, since credentials and method overrides go by many names.
+fn passed_headers(given: &HeaderMap) -> HeaderMap {
+    let mut passed = HeaderMap::with_capacity(given.len() + 3);
+    for (name, value) in given {
+        let text = name.as_str();
+        let known = matches!(text, "accept" | "content-type" | "content-encoding" | "user-agent" | "x-app")
+            || ["anthropic-", "x-stainless-", "x-claude-code-"].iter().any(|prefix| text.starts_with(prefix));
+        let secret = ["key", "auth", "token", "secret"].iter().any(|word| text.contains(word))
+            || find(value.as_bytes(), token::PREFIX.as_bytes()).is_some();
+        if known && !secret {
+            passed.append(name, value.clone());
+        }
+    }
+    passed.entry("anthropic-version").or_insert(DEFAULT_VERSION);
+    passed
+}
+
+/// Drops each header that holds the key. An error's body may quote the request, so there the key is masked.
+async fn without_key(response: Response<Body>, key: &[u8]) -> Result<Response<Body>, Refusal> {
+    let (mut head, mut body) = response.into_parts();
+    let lower = key.to_ascii_lowercase();
+    let telling = head.headers.iter().filter(|(name, value)| {
+        *name == "x-api-key" || find(name.as_ref(), &lower).or(find(value.as_bytes(), key)).is_some()
+    });
+    for name in telling.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
+        head.headers.remove(name);
+    }
+    if !head.status.is_success() {
+        let limited = Limited::new(body, limits::BUFFERED_REPLY).boxed_unsync();
+        let read = tokio::time::timeout(http::BODY_DEADLINE, limited.collect());
+        let Ok(Ok(text)) = read.await else { return Err(unavailable("did not finish its error reply")) };
+        let (mut text, mut from) = (text.to_bytes().to_vec(), 0);
+        while let Some(found) = find(&text[from..], key) {
+            text[from + found..][..key.len()].fill(b'*');
+            from += found + key.len();
+        }
+        head.headers.remove(header::CONTENT_LENGTH);
+        body = http::full(text);
+    }
+    // Trailers are headers too.
+    let body = body.map_frame(|frame| hyper::body::Frame::data(frame.into_data().unwrap_or_default()));
+    Ok(Response::from_parts(head, body.boxed_unsync()))
+}
+
+fn find(text: &[u8], part: &[u8]) -> Option<usize> {
+    text.windows(part.len()).position(|window| window == part)
+}
+
+fn unavailable(problem: &str) -> Refusal {
+    Reason::UpstreamUnavailable.because(format!("the model API {problem}; try later"))
+}

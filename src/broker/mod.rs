@@ -1,0 +1,50 @@
+//! The host-side broker: it holds the keys, and judges every request that leaves the jail.
+
+mod admin;
+pub mod audit;
+mod ca;
+mod client;
+mod enrolment;
+mod gate;
+mod jail;
+pub mod keeper;
+mod keys;
+mod ledger;
+mod limits;
+mod links;
+mod listing;
+mod llm;
+mod mcp;
+mod policy;
+mod serve;
+mod supervisor;
+mod upstream;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+pub use client::{Admin, AdminError};
+pub use policy::config_hash;
+pub use serve::serve;
+
+/// What both listeners share.
+struct Broker {
+    policy: Mutex<Arc<policy::Policy>>,
+    authority: Arc<ca::Authority>,
+    signer: keys::Signer,
+    ledger: ledger::Ledger,
+    tickets: enrolment::Tickets,
+    links: links::Links,
+    sessions: mcp::Sessions,
+    audit: audit::Log,
+}
+
+impl Broker {
+    fn policy(&self) -> Arc<policy::Policy> {
+        lock(&self.policy).clone()
+    }
+}
+
+/// Every critical section here leaves its data whole, so a panic elsewhere need not spread.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
