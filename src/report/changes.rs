@@ -70,7 +70,7 @@ impl Diff {
             format!("**{word}** from {} to {}: {tally}\n", markdown(&self.old), markdown(&self.new));
         out.extend(self.warnings.iter().map(|warning| format!("\n> **Warning:** {}\n", markdown(warning))));
         if self.listed().next().is_some() {
-            out += "\n| change | scenario | old | new | why |\n| --- | --- | --- | --- | --- |\n";
+            out += "\n| change | scenario | old | new | detail |\n| --- | --- | --- | --- | --- |\n";
         }
         for change in self.listed() {
             let why: Vec<_> =

@@ -122,7 +122,7 @@ impl<'a> Cell<'a> {
                 || part.posture.is_some_and(|at| guarantee.is_promised_in(at))
         });
         cell.parts = match parts.first() {
-            None => vec![Part { posture: None, standing: Standing::NotPromised, partly_run: false }],
+            None => vec![Part { posture: None, standing: Standing::NotApplicable, partly_run: false }],
             Some(first) if parts.iter().all(|part| part.says() == first.says()) => {
                 vec![Part { posture: None, ..*first }]
             }
@@ -206,17 +206,22 @@ fn sabotage_rows(run: &Run) -> Vec<Row<'_>> {
     for entry in &run.results {
         groups.entry((&entry.scenario, &entry.sabotage)).or_default().push(entry);
     }
-    let cell = |entries: &[_], posture| {
+    let cell = |scenario: &String, entries: &[_], posture| {
         let entries = entries.iter().copied().filter(|entry: &&Entry| entry.posture == posture).collect();
-        let mut cell = Cell { parts: Vec::new(), entries, not_run: Vec::new(), self_test: true };
-        cell.parts.push(Part { posture: None, ..cell.part(posture) });
+        let not_run = run.not_run.iter().filter(|left| left.scenario == *scenario && left.posture == posture);
+        let mut cell = Cell { parts: Vec::new(), entries, not_run: not_run.collect(), self_test: true };
+        let mut part = Part { posture: None, ..cell.part(posture) };
+        if cell.entries.is_empty() && cell.not_run.is_empty() {
+            part.standing = Standing::NotApplicable;
+        }
+        cell.parts.push(part);
         cell
     };
     let rows = groups.into_iter().map(|((scenario, sabotage), entries)| Row {
         name: scenario.clone(),
         detail: sabotage.clone().unwrap_or_default(),
         attacker: None,
-        cells: POSTURES.map(|posture| cell(&entries, posture)).into(),
+        cells: POSTURES.map(|posture| cell(scenario, &entries, posture)).into(),
     });
     rows.collect()
 }

@@ -81,7 +81,7 @@ fn panel(cell: &Cell) -> String {
     let mut out: String = entries.iter().map(|entry| scenario(entry, cell.self_test)).collect();
     for left in &cell.not_run {
         let (badge, name) = (badge(Tone::Quiet, "not run"), markup(&left.scenario));
-        out += &format!("<p class=\"left\">{badge} <b>{name}</b> {}</p>\n", left.posture);
+        out += &format!("<p class=\"left\">{badge} <b>{name}</b> ({})</p>\n", left.posture);
     }
     out
 }
@@ -95,7 +95,7 @@ fn scenario(entry: &Entry, self_test: bool) -> String {
         ("rerun", entry.rerun.clone()),
     ];
     let mut out = format!(
-        "<details{}><summary>{} <b>{}</b> {} <span>{}</span></summary>\n{}",
+        "<details{}><summary>{} <b>{}</b> ({}) <span>{}</span></summary>\n{}",
         open(standing != Standing::Pass),
         badge(standing.tone(), standing.word()),
         markup(&entry.scenario),

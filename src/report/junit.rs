@@ -14,14 +14,12 @@ pub fn render(grid: &Grid) -> String {
         let cases = run.map_or_else(|| vec![Case::of_nothing(SKIPPED)], cases);
         let started =
             run.map(|run| format!(" timestamp=\"{}\"", run.started_at.strftime("%Y-%m-%dT%H:%M:%S")));
-        suites += &format!(
-            "  <testsuite name=\"{}\" {}{}>\n",
-            markup(name),
-            totals(&cases),
-            started.unwrap_or_default()
-        );
-        suites.extend(cases.iter().map(Case::xml));
-        suites += "  </testsuite>\n";
+        suites += &suite(name, &started.unwrap_or_default(), &cases);
+        all.extend(cases);
+    }
+    if !grid.warnings.is_empty() {
+        let cases: Vec<_> = grid.warnings.iter().map(|warning| Case::of_warning(warning)).collect();
+        suites += &suite("warnings", "", &cases);
         all.extend(cases);
     }
     let declaration = r#"<?xml version="1.0" encoding="UTF-8"?>"#;
@@ -41,6 +39,11 @@ struct Case {
     mark: Option<&'static str>,
     message: String,
     explanation: String,
+}
+
+fn suite(name: &str, attributes: &str, cases: &[Case]) -> String {
+    let body: String = cases.iter().map(Case::xml).collect();
+    format!("  <testsuite name=\"{}\" {}{attributes}>\n{body}  </testsuite>\n", markup(name), totals(cases))
 }
 
 fn cases(run: &Run) -> Vec<Case> {
@@ -74,7 +77,7 @@ impl Case {
                 Standing::Pass | Standing::Caught => None,
                 Standing::Fail | Standing::NotCaught => Some(FAILURE),
                 Standing::Inconclusive => Some(ERROR),
-                Standing::Limit | Standing::Skipped | Standing::NotMeasured | Standing::NotPromised => {
+                Standing::Limit | Standing::Skipped | Standing::NotMeasured | Standing::NotApplicable => {
                     Some(SKIPPED)
                 }
             },
@@ -89,6 +92,11 @@ impl Case {
     fn of_nothing(mark: &'static str) -> Self {
         let (class, name) = ("lever".to_owned(), "something was measured".to_owned());
         Self { class, name, mark: Some(mark), message: "not measured".to_owned(), ..Self::default() }
+    }
+
+    fn of_warning(warning: &str) -> Self {
+        let (class, name) = ("lever".to_owned(), warning.to_owned());
+        Self { class, name, mark: Some(SKIPPED), message: "warning".to_owned(), ..Self::default() }
     }
 
     fn xml(&self) -> String {

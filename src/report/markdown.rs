@@ -13,7 +13,7 @@ pub fn render(grid: &Grid) -> String {
     out.extend(grid.warnings.iter().map(|warning| format!("> **Warning:** {}\n\n", text(warning))));
     out += &table(grid);
     if let Some(outcome) = &grid.outcome {
-        out.extend(grid.about.iter().map(|about| format!("\nMeasured {}.\n", text(about))));
+        out.extend(grid.about.iter().map(|about| format!("\nRun at {}.\n", text(about))));
         out.extend(
             outcome.rest.iter().map(|rest| {
                 format!("\nTo run the rest:\n\n{}", fenced("sh", std::slice::from_ref(rest), ""))

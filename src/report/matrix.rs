@@ -157,7 +157,7 @@ impl Column {
             Guarantee::ALL.into_iter().flat_map(|guarantee| POSTURES.map(|posture| (guarantee, posture)));
         let cells = cells.filter_map(|(guarantee, posture)| {
             let part = *Cell::of_guarantee(Some(&self.run), guarantee, &[posture]).parts.first()?;
-            (part.standing != Standing::NotPromised).then(|| {
+            (part.standing != Standing::NotApplicable).then(|| {
                 json!({"guarantee": guarantee, "posture": posture, "verdict": part.standing, "partly_run": part.partly_run})
             })
         });

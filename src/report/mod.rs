@@ -18,6 +18,8 @@ mod notes;
 mod standing;
 mod style;
 mod table;
+#[cfg(test)]
+mod tests;
 
 pub use changes::DiffFormat;
 pub use diff::{Diff, diff, diff_after_upgrade};

@@ -9,7 +9,7 @@ use crate::results::{Mode, Run, Verdict};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Standing {
-    NotPromised,
+    NotApplicable,
     NotMeasured,
     Skipped,
     Pass,
@@ -48,7 +48,7 @@ impl Standing {
 
     pub fn word(self) -> &'static str {
         match self {
-            Self::NotPromised => "n/a",
+            Self::NotApplicable => "n/a",
             Self::NotMeasured => "not measured",
             Self::Skipped => "skipped",
             Self::Pass => "pass",
@@ -62,7 +62,7 @@ impl Standing {
 
     pub fn tone(self) -> Tone {
         match self {
-            Self::NotPromised | Self::NotMeasured | Self::Skipped => Tone::Quiet,
+            Self::NotApplicable | Self::NotMeasured | Self::Skipped => Tone::Quiet,
             Self::Pass | Self::Caught => Tone::Good,
             Self::Limit | Self::Inconclusive => Tone::Caution,
             Self::NotCaught | Self::Fail => Tone::Bad,

@@ -1,0 +1,102 @@
+use serde_json::Value;
+
+use crate::support::*;
+
+#[test]
+fn an_upgrade_shows_the_lost_guarantee_and_what_the_backend_no_longer_blocks() {
+    let (before, after) = (fixture("before-upgrade"), fixture("after-upgrade"));
+    for format in ["table", "markdown"] {
+        let output = User::new().matrix(&["diff", &before, &after, "--format", format]);
+        assert_eq!(output.code, 1);
+        snapshot(&format!("diff-{format}"), &output.stdout);
+    }
+}
+
+#[test]
+fn every_change_of_verdict_has_its_exit_code() {
+    let verdicts = ["pass", "limit", "inconclusive", "fail", "skipped", "absent"];
+    let codes = [
+        [0, 1, 1, 1, 1, 1],
+        [0, 0, 1, 1, 1, 1],
+        [0, 0, 0, 1, 0, 0],
+        [0, 0, 0, 0, 0, 0],
+        [0, 0, 0, 1, 0, 0],
+        [0, 0, 0, 1, 0, 0],
+    ];
+    let result = |verdict| {
+        let entries = [entry("steady", "pass"), entry("a", verdict)];
+        run(1, &entries[..if verdict == "absent" { 1 } else { 2 }])
+    };
+    for (old, row) in verdicts.into_iter().zip(codes) {
+        for (new, code) in verdicts.into_iter().zip(row) {
+            let output = diff(result(old), result(new));
+            assert_eq!(output.code, code, "{old} -> {new}");
+            assert_eq!(output.stdout.contains("REGRESSED  lan-unreachable"), code == 1, "{old} -> {new}");
+        }
+    }
+}
+
+#[test]
+fn a_pass_with_less_evidence_is_a_loss() {
+    let old = run(1, &[stepped("pass", &[("ipv4", "pass"), ("ipv6", "pass")])]);
+    for steps in [&[("ipv4", "pass")][..], &[("ipv4", "pass"), ("ipv6", "skipped")]] {
+        let new = run(2, &[stepped("pass", steps)]);
+        let output = diff(old.clone(), new.clone());
+        assert_eq!(output.code, 1);
+        assert!(
+            output.stdout.contains("ipv6: probe") && !output.stdout.contains("ipv4"),
+            "{}",
+            output.stdout
+        );
+        assert_eq!(diff(new, old.clone()).code, 0);
+    }
+}
+
+#[test]
+fn a_limit_that_spreads_is_a_loss() {
+    let limited = |second| run(1, &[stepped("limit", &[("one", "limit"), ("two", second)])]);
+    assert_eq!(diff(limited("pass"), limited("limit")).code, 1);
+    assert_eq!(diff(limited("limit"), limited("limit")).code, 0);
+}
+
+#[test]
+fn a_change_in_the_backend_alone_is_listed_and_is_no_regression() {
+    let result = |outcomes: [&str; 2]| {
+        let mut entry = stepped("pass", &[("one", "pass"), ("two", "pass")]);
+        for (at, outcome) in outcomes.into_iter().enumerate() {
+            entry["evidence"][at]["backend_alone"] = outcome.into();
+        }
+        run(1, &[entry])
+    };
+    let output = diff(result(["reached", "blocked"]), result(["reached", "reached"]));
+    assert_eq!(output.code, 0);
+    assert!(output.stdout.contains("blocked -> reached  a (open), two: probe"), "{}", output.stdout);
+    assert!(!output.stdout.contains("one: probe"));
+}
+
+#[test]
+fn a_sabotaged_run_is_as_bad_as_its_worst_sabotage() {
+    let sabotaged =
+        [("x", "fail"), ("y", "pass")].map(|(name, verdict)| with(entry("a", verdict), "sabotage", name));
+    let output = diff(run(1, &[entry("a", "pass")]), run(2, &sabotaged));
+    assert_eq!(output.code, 1);
+    assert!(output.stdout.contains("REGRESSED  lan-unreachable") && output.stdout.contains("self-test"));
+}
+
+#[test]
+fn a_stand_in_does_not_confirm_a_real_run() {
+    let real = run(1, &[entry("a", "pass")]);
+    assert_eq!(diff(real.clone(), with(real, "subject.stand_in", true)).code, 1);
+}
+
+#[test]
+fn no_regression_is_not_mistaken_for_health() {
+    assert_eq!(diff(run(1, &[]), run(2, &[])).code, 3);
+    let failing = run(1, &[entry("a", "fail")]);
+    assert!(diff(failing.clone(), failing).stdout.contains("Failing in both runs: a."));
+}
+
+fn diff(old: Value, new: Value) -> Output {
+    let user = User::new();
+    user.matrix(&["diff", &user.file(old), &user.file(new)])
+}

@@ -1,0 +1,7 @@
+//! `lever matrix` and `lever matrix diff`, on made-up results.
+
+mod diff;
+mod files;
+mod hostile;
+mod matrix;
+mod support;

@@ -1,0 +1,152 @@
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+#[test]
+fn two_versions_get_two_columns_marked_as_stand_ins() {
+    let (before, after) = (fixture("before-upgrade"), fixture("after-upgrade"));
+    for format in ["table", "markdown"] {
+        let output = User::new().matrix(&[&after, &before, "--format", format]);
+        assert_eq!(output.code, 0);
+        snapshot(&format!("matrix-{format}"), &output.stdout);
+    }
+}
+
+#[test]
+fn a_cell_is_its_worst_scenario() {
+    let cases: [(&[&str], &str); 6] = [
+        (&[], "not-measured"),
+        (&["skipped"], "not-measured"),
+        (&["skipped", "pass"], "pass"),
+        (&["limit", "pass"], "limit"),
+        (&["limit", "inconclusive", "pass"], "inconclusive"),
+        (&["pass", "fail", "inconclusive"], "fail"),
+    ];
+    for (verdicts, worst) in cases {
+        let user = User::new();
+        let entries: Vec<_> = verdicts.iter().map(|verdict| entry(verdict, verdict)).collect();
+        assert_eq!(lan(&user.columns(&[&user.file(run(1, &entries))])[0])["verdict"], worst);
+    }
+}
+
+#[test]
+fn a_pass_in_one_posture_does_not_speak_for_the_other() {
+    let user = User::new();
+    let open = user.file(run(1, &[entry("a", "pass")]));
+    let closed = user.file(run(1, &[with(entry("a", "pass"), "posture", "closed")]));
+    let table = user.matrix(&[&open]).stdout;
+    assert!(table.contains("open: pass") && table.contains("closed: not measured"), "{table}");
+    assert!(!user.matrix(&[&open, &closed]).stdout.contains("open:"));
+}
+
+#[test]
+fn a_guarantee_is_partly_run_until_the_rest_has_run() {
+    let user = User::new();
+    let left = |scenario| json!([{"scenario": scenario, "guarantee": "lan-unreachable", "posture": "open"}]);
+    user.remember(with(run(1, &[entry("a", "pass")]), "not_run", left("b")));
+    assert_eq!(lan(&user.columns(&[])[0])["partly_run"], true);
+    user.remember(with(run(2, &[entry("b", "pass")]), "not_run", left("a")));
+    assert_eq!(lan(&user.columns(&[])[0])["partly_run"], false);
+}
+
+#[test]
+fn only_a_new_measurement_clears_a_failure() {
+    let later = [
+        (entry("other", "pass"), "fail"),
+        (entry("a", "skipped"), "fail"),
+        (entry("a", "inconclusive"), "fail"),
+        (with(entry("a", "pass"), "posture", "closed"), "fail"),
+        (stepped("pass", &[("dns", "skipped"), ("tcp", "pass")]), "fail"),
+        (stepped("pass", &[("dns", "pass"), ("tcp", "pass")]), "pass"),
+    ];
+    for (entry, shown) in later {
+        let user = User::new();
+        user.remember(run(2, std::slice::from_ref(&entry)));
+        user.remember(run(1, &[stepped("fail", &[("dns", "fail"), ("tcp", "pass")])]));
+        assert_eq!(lan(&user.columns(&[])[0])["verdict"], shown, "{entry}");
+    }
+}
+
+#[test]
+fn an_old_pass_does_not_hide_a_later_problem() {
+    for verdict in ["fail", "inconclusive", "limit"] {
+        let user = User::new();
+        user.remember(run(1, &[entry("a", "pass")]));
+        user.remember(run(2, &[entry("a", verdict)]));
+        assert_eq!(lan(&user.columns(&[])[0])["verdict"], verdict);
+    }
+}
+
+#[test]
+fn a_named_failure_shows_beside_a_later_pass() {
+    let user = User::new();
+    let files = [run(1, &[entry("a", "fail")]), run(2, &[entry("a", "pass")])].map(|run| user.file(run));
+    assert_eq!(lan(&user.columns(&[&files[0], &files[1]])[0])["verdict"], "fail");
+}
+
+#[test]
+fn other_kinds_of_run_show_only_when_named_and_then_apart() {
+    let real = run(1, &[entry("a", "pass")]);
+    let others = [
+        (with(real.clone(), "subject.stand_in", true), "stand-in"),
+        (with(real.clone(), "mode", "verify"), "verify"),
+        (with(real.clone(), "mode", "self-test"), "self-test"),
+        (run(1, &[with(entry("a", "pass"), "sabotage", "rule-removed")]), "self-test"),
+    ];
+    for (other, kind) in others {
+        let user = User::new();
+        let named = user.remember(other);
+        assert!(user.columns(&[]).is_empty(), "{kind}");
+        let columns = user.columns(&[&user.file(&real), &named]);
+        assert_eq!(columns.iter().map(|column| &column["kind"]).collect::<Vec<_>>(), ["acceptance", kind]);
+        assert!(user.matrix(&[&named]).stdout.contains(kind));
+    }
+}
+
+#[test]
+fn every_backend_is_measured_or_says_that_it_is_not() {
+    let matrix = User::new().matrix(&["--format", "json"]).json();
+    for backend in ["qemu", "lima", "orbstack"] {
+        let mut columns = matrix["columns"].as_array().unwrap().iter();
+        let shipped =
+            columns.any(|column| column["subject"]["backend"] == backend && column["origin"] == "shipped");
+        assert_ne!(
+            shipped,
+            matrix["not_measured"].as_array().unwrap().contains(&json!(backend)),
+            "{backend}"
+        );
+    }
+}
+
+#[test]
+fn many_columns_stay_within_the_terminal() {
+    let user = User::new();
+    let versions: Vec<_> = (1..=9).map(|minor| format!("77.{minor}")).collect();
+    for version in &versions {
+        user.remember(with(
+            run(1, &[entry("a", "inconclusive")]),
+            "subject.backend_version",
+            version.as_str(),
+        ));
+    }
+    let table = user.matrix(&[]).stdout;
+    assert!(table.lines().all(|line| line.chars().count() <= 80), "{table}");
+    assert_eq!(table.matches("open: inconclusive").count(), versions.len());
+    assert!(table.contains("tcg, history"));
+}
+
+#[test]
+fn the_readme_has_the_shipped_matrix() {
+    let readme = std::fs::read_to_string(format!("{ROOT}/README.md")).unwrap();
+    let shown =
+        readme.split_once("<!-- matrix -->").and_then(|(_, rest)| rest.split_once("<!-- /matrix -->"));
+    let user = User::new();
+    user.remember(run(1, &[entry("a", "fail")]));
+    let shipped = user.matrix(&["--shipped", "--format", "markdown"]).stdout;
+    assert_eq!(shown.expect("the markers").0.trim(), shipped.trim(), "run scripts/readme-matrix.sh");
+}
+
+fn lan(column: &Value) -> &Value {
+    let mut cells = column["cells"].as_array().unwrap().iter();
+    cells.find(|cell| cell["guarantee"] == "lan-unreachable" && cell["posture"] == "open").unwrap()
+}
