@@ -46,7 +46,7 @@ struct Stored {
 
 impl Application {
     pub fn new(name: &str) -> Result<Self> {
-        let key = KeyPair::generate().context("cannot generate a key")?;
+        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).context("cannot generate a key")?;
         let mut params = CertificateParams::default();
         params.distinguished_name = DistinguishedName::new();
         params.distinguished_name.push(DnType::CommonName, name);

@@ -100,7 +100,7 @@ impl Authority {
     }
 
     fn serving_leaf(&self, names: &[String]) -> Result<ServingLeaf> {
-        let key = KeyPair::generate()?;
+        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
         let mut params = template("lever-broker", GUEST_CLOCK_SLACK, LEAF_LIFE);
         params.subject_alt_names = CertificateParams::new(names)?.subject_alt_names;
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
@@ -177,7 +177,7 @@ impl std::fmt::Debug for Rotating {
 
 /// The key and the certificate, in PEM.
 fn new_root() -> Result<(String, String)> {
-    let key = KeyPair::generate()?;
+    let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
     let mut params = template("lever-ca", GUEST_CLOCK_SLACK * 30, CA_LIFE);
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
