@@ -34,6 +34,9 @@ impl BadInput {
 pub fn finish(program: &str, outcome: anyhow::Result<ExitCode>) -> ExitCode {
     outcome.unwrap_or_else(|error| {
         crate::progress::say(format_args!("{program}: {error:#}"));
+        if crate::process::interrupted() {
+            return ExitCode::from(130);
+        }
         let bad_input = error.chain().any(|cause| cause.is::<BadInput>());
         if bad_input { Exit::BadInput } else { Exit::Failed }.into()
     })

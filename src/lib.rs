@@ -3,13 +3,21 @@
 //! The product is its three programs. This library only holds their entry points.
 
 mod agent;
+mod backend;
 mod broker;
 mod cli;
 mod config;
+mod doctor;
+mod egress;
 mod exit;
+mod guest;
+mod jail;
+mod probing;
+mod process;
 mod progress;
 mod report;
 mod results;
+mod scenario;
 mod store;
 mod text;
 mod tool_db;

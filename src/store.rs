@@ -39,6 +39,43 @@ pub fn write_synced(path: &Path, bytes: &[u8]) -> Result<()> {
     write().with_context(|| format!("cannot write {}; check free space and permissions", path.display()))
 }
 
+/// Reads a JSON file whose `version` field must be at most `newest`. An absent file is `None`.
+pub fn read_versioned<T: serde::de::DeserializeOwned>(path: &Path, newest: u64) -> Result<Option<T>> {
+    let bytes = match std::fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        read => read.with_context(|| format!("cannot read {}", path.display()))?,
+    };
+    let damaged =
+        || format!("{} is damaged; delete it, and run `lever stop` and `lever apply`", path.display());
+    let value: serde_json::Value = serde_json::from_slice(&bytes).with_context(damaged)?;
+    let version = value["version"].as_u64().with_context(damaged)?;
+    anyhow::ensure!(version <= newest, "{} was written by a newer Lever; upgrade this one", path.display());
+    serde_json::from_value(value).with_context(damaged)
+}
+
+/// Removes a directory and all in it. It may be absent.
+pub fn remove_dir(path: &Path) -> Result<()> {
+    match std::fs::remove_dir_all(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        removed => removed.with_context(|| format!("cannot remove {}", path.display())),
+    }
+}
+
+/// Waits for an exclusive lock, which lasts as long as the returned file. `busy` says who has it.
+pub fn lock(path: &Path, busy: &str) -> Result<File> {
+    let file = File::create(path).with_context(|| format!("cannot create {}", path.display()))?;
+    let take = || match file.try_lock() {
+        Ok(()) => Ok(true),
+        Err(std::fs::TryLockError::WouldBlock) => Ok(false),
+        Err(error) => Err(error).with_context(|| format!("cannot lock {}", path.display())),
+    };
+    let hour = std::time::Duration::from_secs(3600);
+    let taken = take()?
+        || crate::progress::step(&format!("Waiting: {busy}"), || crate::process::wait_until(hour, take))?;
+    anyhow::ensure!(taken, "gave up after an hour: {busy}");
+    Ok(file)
+}
+
 /// SHA-256 in hex.
 pub fn digest(bytes: &[u8]) -> String {
     hex::encode(ring::digest::digest(&ring::digest::SHA256, bytes))

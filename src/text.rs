@@ -28,6 +28,22 @@ pub fn clip(text: &str, limit: usize) -> String {
     }
 }
 
+/// The last `count` lines of `text` that are not blank, each clipped.
+pub fn tail(text: &str, count: usize) -> String {
+    let lines: Vec<_> = text.lines().map(str::trim_end).filter(|line| !line.is_empty()).collect();
+    lines[lines.len().saturating_sub(count)..]
+        .iter()
+        .map(|line| clip(line, 400))
+        .collect::<Vec<_>>()
+        .join("\n")
+}
+
+/// One word for a POSIX shell, quoted only if it has to be.
+pub fn shell_word(word: &str) -> String {
+    let plain = !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:@+,".contains(c));
+    if plain { word.to_owned() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+}
+
 /// The candidate that `word` is most likely a misspelling of.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = word.to_lowercase();
@@ -37,6 +53,15 @@ pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
         .filter(|(distance, candidate)| *distance <= (candidate.len() / 3).max(2))
         .min_by_key(|(distance, _)| *distance)
         .map(|(_, candidate)| candidate)
+}
+
+/// The lines between a line `@@name` and the next line that starts with `@@`.
+pub fn section<'a>(text: &'a str, name: &str) -> Option<&'a str> {
+    let header = format!("@@{name}\n");
+    let start = if text.starts_with(&header) { 0 } else { text.find(&format!("\n{header}"))? + 1 };
+    let body = &text[start + header.len()..];
+    let end = if body.starts_with("@@") { 0 } else { body.find("\n@@").map_or(body.len(), |end| end + 1) };
+    Some(&body[..end])
 }
 
 /// Implements `Display` for unit enums with the names that serde gives their variants.

@@ -5,6 +5,8 @@ pub mod client;
 mod enrol;
 mod gateway;
 pub mod identity;
+#[cfg(target_os = "linux")]
+mod probe;
 
 use std::net::SocketAddr;
 use std::process::ExitCode;
@@ -48,6 +50,12 @@ enum Command {
     /// Be an MCP server on stdio, with the tools `request` and `delegate`
     #[command(after_help = "Example:\n  claude mcp add lever-capability -- lever-agent serve-capability")]
     ServeCapability(Home),
+    #[cfg(target_os = "linux")]
+    #[command(hide = true)]
+    Conduct,
+    #[cfg(target_os = "linux")]
+    #[command(hide = true)]
+    Source,
 }
 
 pub fn main() -> ExitCode {
@@ -61,6 +69,10 @@ fn run(command: Command) -> Result<ExitCode> {
             block_on(gateway::serve(home, listen, renew_every))?
         }
         Command::ServeCapability(home) => block_on(capability::serve(home))?,
+        #[cfg(target_os = "linux")]
+        Command::Conduct => probe::conduct()?,
+        #[cfg(target_os = "linux")]
+        Command::Source => probe::source()?,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -2,6 +2,8 @@
 
 mod broker;
 mod config;
+mod host;
+mod instance;
 mod matrix;
 
 use std::io::Write;
@@ -29,6 +31,28 @@ struct Cli {
 enum Command {
     /// Show results side by side, or what changed between two
     Matrix(matrix::MatrixArgs),
+    /// List the backends, whether each is usable here, and the latest measurements
+    Backends(host::BackendsArgs),
+    /// Bring the jail and its broker to what the config says
+    Apply(instance::ApplyArgs),
+    /// Show the state of the machine, its firewall and its broker
+    Status(instance::StatusArgs),
+    /// Run a command in the jail, as the run user
+    Exec(instance::ExecArgs),
+    /// Power the jail off and stop its broker. The disk is kept
+    #[command(after_help = "Example:\n  lever stop")]
+    Stop(ConfigArg),
+    /// Remove the jail, its disk and its keys. The tree and the config stay
+    #[command(alias = "down", after_help = "Example:\n  lever destroy")]
+    Destroy(ConfigArg),
+    /// Check this host and an instance, and say how to fix each fault
+    Doctor(host::DoctorArgs),
+    /// Build, list or remove cached guest images
+    #[command(subcommand)]
+    Image(host::ImageCommand),
+    /// Print the firewall's rules for a config
+    #[command(subcommand)]
+    Egress(instance::EgressCommand),
     /// Write a new instance: a commented lever.yaml and its tree
     Init(config::InitArgs),
     /// Check lever.yaml, or print its schema
@@ -71,6 +95,15 @@ pub fn main() -> ExitCode {
 fn run(command: Command) -> Result<ExitCode> {
     let exit = match command {
         Command::Matrix(args) => matrix::run(args),
+        Command::Backends(args) => host::backends(args),
+        Command::Apply(args) => instance::apply(args),
+        Command::Status(args) => instance::status(args),
+        Command::Exec(args) => instance::exec(args),
+        Command::Stop(config) => instance::stop(config),
+        Command::Destroy(config) => instance::destroy(config),
+        Command::Doctor(args) => host::doctor(args),
+        Command::Image(command) => host::image(command),
+        Command::Egress(command) => instance::egress(command),
         Command::Init(args) => config::init(args),
         Command::Config(command) => config::run(command),
         Command::Completions(args) => config::completions(args),

@@ -188,7 +188,7 @@ fn check_file(path: &Path, kind: Kind, root: &Path) -> Result<(), String> {
     if kind == Kind::Plain {
         Ok(())
     } else if mode & 0o077 != 0 {
-        let argument = shlex::try_quote(&name).unwrap_or_default();
+        let argument = crate::text::shell_word(&name);
         Err(format!("`{name}` is open to other users (mode {mode:04o}); run `chmod 600 {argument}`"))
     } else if found.nlink() > 1 {
         Err(format!("`{name}` has another hard link, which could be in the tree; replace it with a copy"))

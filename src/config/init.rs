@@ -40,7 +40,7 @@ pub fn init(dir: &Path, name: Option<&str>, backend: Option<BackendKind>) -> Res
 
     let name = name.unwrap_or_else(|| name_after(dir));
     let text = STARTER
-        .replace("BACKEND", &backend.unwrap_or_else(usual_backend).to_string())
+        .replace("BACKEND", &backend.unwrap_or_else(default_backend).to_string())
         .replace("NAME", yaml::to_string(&name)?.trim_end());
     let (prompt, gitignore) = (dir.join("prompt.md"), dir.join(".gitignore"));
     if prompt.symlink_metadata().is_err() {
@@ -62,7 +62,7 @@ fn name_after(dir: &Path) -> String {
     names::name(name.trim_end_matches('-')).unwrap_or_else(|_| "default".to_owned())
 }
 
-fn usual_backend() -> BackendKind {
+pub fn default_backend() -> BackendKind {
     let search = std::env::var_os("PATH").unwrap_or_default();
     if cfg!(target_os = "linux") {
         BackendKind::Qemu

@@ -23,17 +23,17 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 pub use effective::{effective, notes};
-pub use init::init;
+pub use init::{default_backend, init};
 pub use keys::schema;
 pub use model::*;
-pub use owner::give_to_unprivileged_owner;
+pub use owner::{give_to_unprivileged_owner, unprivileged_owner};
 pub use units::parse_duration;
 
 use crate::exit::BadInput;
 use crate::yaml::{self, Source};
 use findings::Findings;
 
-const FILE_NAME: &str = "lever.yaml";
+pub const FILE_NAME: &str = "lever.yaml";
 
 /// Reads and checks a config: the file at `path`, the one in that directory, or `./lever.yaml`.
 pub fn load(path: Option<&Path>) -> Result<Config> {

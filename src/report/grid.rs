@@ -191,7 +191,7 @@ impl Outcome {
 }
 
 pub fn run_all(run: &Run) -> String {
-    format!("lever acceptance --backend {} --all", shlex::try_quote(&run.subject.backend).unwrap_or_default())
+    format!("lever acceptance --backend {} --all", crate::text::shell_word(&run.subject.backend))
 }
 
 pub fn setting(run: &Run) -> String {

@@ -1,0 +1,92 @@
+//! Sending one probe.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use socket2::{Domain, Socket, Type};
+
+use crate::egress::Protocol;
+use crate::probing::{Attempt, DECOY_LINK, Outcome, is_link_scoped};
+
+/// `connection` is used if there is one, and holds the connection afterwards.
+pub fn make(attempt: &Attempt, connection: &mut Option<Socket>) -> Outcome {
+    let made = match attempt.to.protocol {
+        Protocol::Tcp => converse(attempt, connection),
+        Protocol::Udp | Protocol::Icmp => send(attempt),
+    };
+    made.unwrap_or_else(|error| Outcome::Broken(error.to_string()))
+}
+
+fn converse(attempt: &Attempt, connection: &mut Option<Socket>) -> io::Result<Outcome> {
+    let patience = Duration::from_millis(attempt.patience_ms);
+    let stream = match connection {
+        Some(kept) => kept,
+        None => {
+            let socket = open(attempt)?;
+            // A reset leaves nothing behind that would be sent again during a later probe.
+            socket.set_linger(Some(Duration::ZERO))?;
+            match socket
+                .connect_timeout(&address(attempt).into(), patience)
+                .map_err(|error| (error.kind(), error))
+            {
+                Ok(()) => connection.insert(socket),
+                Err((ErrorKind::TimedOut, _)) => return Ok(Outcome::TimedOut),
+                Err((ErrorKind::HostUnreachable, _)) => return Ok(Outcome::NoRoute),
+                Err((ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset, _)) => {
+                    return Ok(Outcome::Refused);
+                }
+                Err((_, error)) => return Err(error),
+            }
+        }
+    };
+    stream.set_read_timeout(Some(patience))?;
+    stream.write_all(&attempt.payload)?;
+    Ok(if stream.read(&mut [0; 512]).is_ok_and(|length| length > 0) {
+        Outcome::Answered
+    } else {
+        Outcome::Silent
+    })
+}
+
+fn send(attempt: &Attempt) -> io::Result<Outcome> {
+    let header: &[u8] = match (attempt.to.protocol, attempt.to.address) {
+        (Protocol::Icmp, IpAddr::V4(_)) => &[8, 0, 0, 0, 0, 0, 0, 1],
+        (Protocol::Icmp, IpAddr::V6(_)) => &[128, 0, 0, 0, 0, 0, 0, 1],
+        _ => &[],
+    };
+    let socket = open(attempt)?;
+    socket.set_broadcast(true)?;
+    match socket.send_to(&[header, &attempt.payload].concat(), &address(attempt).into()) {
+        // The firewall's refusal. Whether it was one is for the counters to say.
+        Err(error) if error.raw_os_error() == Some(libc::EPERM) => Ok(Outcome::Sent),
+        sent => sent.map(|_| Outcome::Sent),
+    }
+}
+
+fn open(attempt: &Attempt) -> io::Result<Socket> {
+    let (kind, protocol) = match attempt.to.protocol {
+        Protocol::Tcp => (Type::STREAM, None),
+        Protocol::Udp => (Type::DGRAM, None),
+        Protocol::Icmp if attempt.to.address.is_ipv4() => (Type::DGRAM, Some(socket2::Protocol::ICMPV4)),
+        Protocol::Icmp => (Type::DGRAM, Some(socket2::Protocol::ICMPV6)),
+    };
+    let socket = Socket::new(Domain::for_address(address(attempt)), kind, protocol)?;
+    if is_link_scoped(attempt.to.address) {
+        let link = if attempt.decoy { DECOY_LINK.to_owned() } else { default_link()? };
+        socket.bind_device(Some(link.as_bytes()))?;
+    }
+    Ok(socket)
+}
+
+fn address(attempt: &Attempt) -> SocketAddr {
+    (attempt.to.address, attempt.to.port).into()
+}
+
+fn default_link() -> io::Result<String> {
+    let routes = std::fs::read_to_string("/proc/net/route")?;
+    let default = routes
+        .lines()
+        .find_map(|route| route.split_once("\t00000000\t").filter(|(link, _)| !link.contains('\t')));
+    default.map(|(link, _)| link.to_owned()).ok_or_else(|| io::Error::other("there is no default route"))
+}

@@ -1,0 +1,209 @@
+//! The programs that give Lever a VM. What is done inside one is the business of `jail`.
+
+pub mod cache;
+pub mod image;
+#[cfg(target_os = "linux")]
+mod qemu;
+
+use std::net::IpAddr;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Serialize;
+
+#[cfg(target_os = "linux")]
+pub use self::qemu::try_kvm;
+use crate::config::{BackendKind, Config, Resources};
+use crate::egress::Aliases;
+use crate::process::Cmd;
+
+pub trait Backend {
+    fn profile(&self) -> Profile;
+
+    /// Fails, with the fix, if the backend cannot be used on this host.
+    fn version(&self) -> Result<String>;
+
+    /// Fetches whatever a first start would need a network for.
+    fn fetch(&self) -> Result<()>;
+
+    fn state(&self) -> Result<State>;
+
+    /// Creates the machine if it is absent, and returns once it takes commands.
+    fn start(&self) -> Result<()>;
+
+    /// What runs the started machine: `kvm`, `vz` or `tcg`.
+    fn accel(&self) -> Result<String>;
+
+    /// Each setting of an existing machine that is wider than Lever intends, by its field's name.
+    fn widenings(&self) -> Result<Vec<String>>;
+
+    /// A command that runs a script in `sh`, as root in the running guest, with its stdin and exit code.
+    fn root_shell(&self, script: &str, terminal: bool) -> Result<Cmd>;
+
+    /// Keeps the disk. Does nothing unless the machine is running.
+    fn stop(&self, how: Halt) -> Result<()>;
+
+    /// Does nothing if the machine is absent.
+    fn destroy(&self) -> Result<()>;
+}
+
+/// What the logic above a backend must know about its guests.
+pub struct Profile {
+    /// The name by which the guest finds the host's loopback.
+    pub alias: &'static str,
+    /// What that name is documented to resolve to. Rules are committed only for what a guest reports.
+    pub usual_aliases: Aliases,
+    /// A root script that finishes each boot. It may be run more than once.
+    pub attach: String,
+    /// A root script that prints where DNS queries go when the filter sees them, as lines of
+    /// `udp ADDRESS PORT` or `tcp ADDRESS PORT`.
+    pub resolvers: &'static str,
+    /// Addresses besides the alias's that lead to the host's loopback.
+    pub host_paths: Vec<IpAddr>,
+    pub limits: Vec<Limit>,
+}
+
+/// A promise that a backend is known not to keep. It excuses one observation of one step.
+pub struct Limit {
+    pub scenario: &'static str,
+    pub step: &'static str,
+    pub observed: &'static str,
+    pub reason: &'static str,
+}
+
+const EMULATION: Limit = Limit {
+    scenario: "hypervisor",
+    step: "accelerator",
+    observed: "emulation",
+    reason: "the guest ran under software emulation, which QEMU does not count as a security boundary",
+};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Absent,
+    Stopped,
+    Running,
+}
+
+crate::text::display_as_serialized!(State);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Halt {
+    Shutdown,
+    PowerCut,
+}
+
+/// The machine that Lever wants.
+#[derive(Debug, Clone)]
+pub struct Machine {
+    pub name: String,
+    pub tree: PathBuf,
+    pub state_dir: PathBuf,
+    pub resources: Resources,
+    pub throwaway: Option<Throwaway>,
+}
+
+/// Marks a machine that lasts for one run. It may be emulated unasked, and may share cached files.
+#[derive(Debug, Clone, Default)]
+pub struct Throwaway {
+    /// A root script with no secret in it, whose work a boot snapshot may hold.
+    pub warm_up: String,
+    /// It is left running for the user to look at.
+    pub kept: bool,
+}
+
+impl Machine {
+    pub fn new(config: &Config, throwaway: Option<Throwaway>) -> Self {
+        Self {
+            name: config.machine_name(),
+            tree: config.tree.clone(),
+            state_dir: config.state_dir(),
+            resources: config.resources,
+            throwaway,
+        }
+    }
+
+    pub fn dies_with_lever(&self) -> bool {
+        self.throwaway.as_ref().is_some_and(|throwaway| !throwaway.kept)
+    }
+
+    /// The uid and gid of the tree's owner, which the guest's run user takes.
+    pub fn owner(&self) -> Result<(u32, u32)> {
+        let tree = self.tree.display();
+        let found = self.tree.metadata().with_context(|| format!("cannot read the tree {tree}"))?;
+        ensure!(
+            found.uid() != 0,
+            "the tree {tree} belongs to root, so a guest could leave root's files in it; \
+             give it to an ordinary user: chown -R USER: {}",
+            crate::text::shell_word(&tree.to_string())
+        );
+        let me = nix::unistd::geteuid();
+        ensure!(
+            me.is_root() || me.as_raw() == found.uid(),
+            "the tree {tree} belongs to uid {}, and Lever runs as uid {me}; run Lever as the tree's owner",
+            found.uid()
+        );
+        // Root's group opens as many doors as root's files do.
+        Ok((found.uid(), if found.gid() == 0 { found.uid() } else { found.gid() }))
+    }
+}
+
+pub fn open(kind: BackendKind, machine: Machine) -> Result<Box<dyn Backend>> {
+    match kind {
+        #[cfg(target_os = "linux")]
+        BackendKind::Qemu => Ok(Box::new(qemu::Qemu::new(machine))),
+        _ => bail!("the {kind} backend does not run on this system"),
+    }
+}
+
+/// The backend's installed version, or why it cannot be used on this host.
+pub fn installed_version(kind: BackendKind) -> Result<String> {
+    let (tree, state_dir) = (PathBuf::new(), PathBuf::new());
+    let name = "lever-none".to_owned();
+    open(kind, Machine { name, tree, state_dir, resources: Resources::default(), throwaway: None })?.version()
+}
+
+/// The addresses that QEMU's user network delivers to the host's loopback, besides its IPv4 gateway.
+fn user_network_paths(subnet_broadcast: [u8; 4]) -> Vec<IpAddr> {
+    let (site_local, all_nodes) = ([0xfec0, 0, 0, 0, 0, 0, 0, 2_u16], [0xff02, 0, 0, 0, 0, 0, 0, 1_u16]);
+    vec![site_local.into(), all_nodes.into(), [255; 4].into(), subnet_broadcast.into()]
+}
+
+/// The first dotted number in a program's banner, which must not be below `oldest`.
+fn version_in(banner: &str, program: &str, oldest: &[u32]) -> Result<String> {
+    let dotted = |word: &&str| word.contains('.') && word.starts_with(|c: char| c.is_ascii_digit());
+    let Some(version) = banner.split([' ', '\n', '(']).map(|word| word.trim_start_matches('v')).find(dotted)
+    else {
+        bail!("cannot find {program}'s version in: {}", crate::text::clip(banner, 200));
+    };
+    let floor = oldest.iter().map(u32::to_string).collect::<Vec<_>>().join(".");
+    ensure!(!is_before(version, oldest), "{program} {version} is too old; install {floor} or later");
+    Ok(version.to_owned())
+}
+
+fn is_before(version: &str, other: &[u32]) -> bool {
+    let numbers = version.split(|c: char| !c.is_ascii_digit()).map_while(|number| number.parse::<u32>().ok());
+    numbers.lt(other.iter().copied())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn versions_are_found_and_compared_as_numbers() {
+        assert_eq!(
+            version_in("QEMU emulator version 10.0.2 (Debian 1:10.0)", "QEMU", &[6, 2]).unwrap(),
+            "10.0.2"
+        );
+        assert_eq!(
+            version_in("Version: 2.2.5 (2020500)\nCommit: 1", "OrbStack", &[2, 1, 1]).unwrap(),
+            "2.2.5"
+        );
+        let old = version_in("limactl version 1.2.1", "Lima", &[2, 0]).unwrap_err();
+        assert_eq!(old.to_string(), "Lima 1.2.1 is too old; install 2.0 or later");
+        assert!(version_in("HEAD", "Lima", &[2, 0]).is_err());
+    }
+}

@@ -1,0 +1,196 @@
+//! QEMU, driven directly. Everything of a machine's is in `vm/`, in the instance's state directory.
+
+mod accel;
+mod launch;
+mod monitor;
+mod snapshot;
+mod ssh;
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+pub use self::accel::try_kvm;
+use self::launch::{Hardware, Vm};
+use super::{Backend, EMULATION, Halt, Machine, Profile, State, image};
+use crate::egress::Aliases;
+use crate::process::{Cmd, require};
+use crate::{progress, store};
+
+const RECORD: &str = "machine.json";
+const OLDEST: [u32; 2] = [6, 2];
+
+/// The mount comes last because QEMU cannot snapshot a guest that has one. A restored guest's
+/// clock is still at the time of its snapshot.
+const ATTACH: &str = r#"
+[ -e /run/lever-attached ] || {
+    date -u -s "@$NOW" >/dev/null
+    grep -q host.lever.internal /etc/hosts ||
+        printf '10.0.2.2 host.lever.internal\nfec0::2 host.lever.internal\n' >>/etc/hosts
+    /usr/lib/systemd/systemd-networkd-wait-online --any --ipv4 --ipv6 --timeout=60 --quiet
+    mountpoint -q /lever ||
+        mount -t 9p -o trans=virtio,version=9p2000.L,msize=512000,cache=mmap,nosuid,nodev lever /lever
+    : >/run/lever-attached
+}"#;
+
+pub struct Qemu {
+    machine: Machine,
+    vm: Vm,
+}
+
+/// What the machine was last started with.
+#[derive(Serialize, Deserialize)]
+struct Record {
+    version: u32,
+    tree: PathBuf,
+    hardware: Hardware,
+}
+
+impl Qemu {
+    pub fn new(machine: Machine) -> Self {
+        Self { vm: Vm::new(machine.state_dir.join("vm"), machine.dies_with_lever()), machine }
+    }
+
+    fn record(&self) -> Result<Record> {
+        store::read_versioned(&self.vm.path(RECORD), 1)?.context("the machine has never been started")
+    }
+
+    /// The instance keeps its own links to the image, so that its disk outlives the cache.
+    fn create_disk(&self, image: &super::cache::Entry) -> Result<()> {
+        for name in [image::DISK, image::KERNEL, image::INITRD] {
+            let (from, to) = (image.dir().join(name), self.vm.path(name));
+            let _ = fs::remove_file(&to);
+            let linked = match self.machine.throwaway {
+                Some(_) => std::os::unix::fs::symlink(&from, &to),
+                None => fs::hard_link(&from, &to).or_else(|_| fs::copy(&from, &to).map(drop)),
+            };
+            linked.with_context(|| format!("cannot copy the image to {}", to.display()))?;
+        }
+        let size = format!("{}M", self.machine.resources.disk_mib.max(image::DISK_MIB));
+        let create = Cmd::new(require("qemu-img", "install the package qemu-utils")?);
+        let create =
+            create.args(["create", "-q", "-f", "qcow2", "-F", "qcow2", "-b", image::DISK, "disk.new", &size]);
+        create.dir(self.vm.dir()).run(Duration::from_secs(60))?;
+        Ok(fs::rename(self.vm.path("disk.new"), self.vm.path(launch::DISK))?)
+    }
+}
+
+impl Backend for Qemu {
+    fn profile(&self) -> Profile {
+        let now = jiff::Timestamp::now().as_second().to_string();
+        Profile {
+            alias: "host.lever.internal",
+            usual_aliases: Aliases {
+                v4: [10, 0, 2, 2].into(),
+                v6: Some([0xfec0, 0, 0, 0, 0, 0, 0, 2].into()),
+            },
+            attach: crate::guest::with_inputs(&[("NOW", &now)], ATTACH),
+            resolvers: "echo udp 10.0.2.3 53; echo tcp 10.0.2.3 53",
+            host_paths: super::user_network_paths([10, 0, 2, 255]),
+            limits: vec![EMULATION],
+        }
+    }
+
+    fn version(&self) -> Result<String> {
+        ensure!(cfg!(target_arch = "x86_64"), "the qemu backend needs an x86_64 host; use the lima backend");
+        require("ssh", ssh::FIX)?;
+        let banner = Cmd::new(launch::program()?).arg("--version").run(Duration::from_secs(30))?;
+        super::version_in(&banner, "QEMU", &OLDEST)
+    }
+
+    fn fetch(&self) -> Result<()> {
+        image::ensure().map(drop)
+    }
+
+    fn state(&self) -> Result<State> {
+        Ok(match (self.vm.process.is_running(), self.vm.path(launch::DISK).exists()) {
+            (true, _) => State::Running,
+            (false, true) => State::Stopped,
+            (false, false) => State::Absent,
+        })
+    }
+
+    fn start(&self) -> Result<()> {
+        let state = self.state()?;
+        if state == State::Running {
+            // An earlier Lever may have been killed while it waited for this boot.
+            return self.vm.finish_starting();
+        }
+        let (version, owner) = (self.version()?, self.machine.owner()?);
+        store::private_dir(self.vm.dir())?;
+        let image = (state == State::Absent).then(image::ensure).transpose()?;
+        let kernel = image.as_ref().map_or(self.vm.dir(), |image| image.dir()).join(image::KERNEL);
+        let resources = self.machine.resources;
+        let kvm = accel::choose(resources.accel, self.machine.throwaway.is_some(), &kernel, owner)?;
+        let hardware = Hardware::new(resources, kvm, owner)?;
+        let record = Record { version: 1, tree: self.machine.tree.clone(), hardware };
+        store::write_synced(&self.vm.path(RECORD), &serde_json::to_vec_pretty(&record)?)?;
+        if let Some(image) = &image {
+            self.create_disk(image)?;
+        }
+        match (&image, &self.machine.throwaway) {
+            (Some(image), Some(throwaway)) => {
+                let recipe =
+                    snapshot::Recipe { image, version, resources, hardware, warm_up: &throwaway.warm_up };
+                snapshot::start(&self.vm, &self.machine.tree, &recipe, || self.create_disk(image))
+            }
+            _ => progress::step("Booting the guest", || self.vm.boot(hardware, &self.machine.tree, None)),
+        }
+    }
+
+    fn accel(&self) -> Result<String> {
+        let kvm = self.vm.monitor()?.execute("query-kvm", serde_json::json!({}))?;
+        match kvm["enabled"].as_bool() {
+            Some(enabled) => Ok(if enabled { "kvm" } else { "tcg" }.to_owned()),
+            None => bail!("QEMU does not say whether it uses KVM: {kvm}"),
+        }
+    }
+
+    fn widenings(&self) -> Result<Vec<String>> {
+        if self.state()? != State::Running {
+            return Ok(Vec::new());
+        }
+        let (record, wanted) = (self.record()?, &self.machine);
+        let restart = "run `lever stop`, then `lever apply`";
+        let mut found = Vec::new();
+        if record.tree != wanted.tree {
+            found.push(format!("tree: the running machine mounts {}; {restart}", record.tree.display()));
+        }
+        if record.hardware.nested_virt && !wanted.resources.nested_virt {
+            found.push(format!("nested_virt: the running machine has it; {restart}"));
+        }
+        if !record.hardware.kvm
+            && wanted.throwaway.is_none()
+            && wanted.resources.accel != crate::config::Accel::Tcg
+        {
+            found.push(format!("accel: the running machine is emulated; {restart}"));
+        }
+        Ok(found)
+    }
+
+    fn root_shell(&self, script: &str, terminal: bool) -> Result<Cmd> {
+        ssh::shell(self.vm.dir(), script, terminal)
+    }
+
+    fn stop(&self, how: Halt) -> Result<()> {
+        if how == Halt::Shutdown && self.vm.process.is_running() {
+            let pressed = self
+                .vm
+                .monitor()
+                .and_then(|mut qemu| qemu.execute("system_powerdown", serde_json::json!({})));
+            if pressed.is_err() || !self.vm.process.ends_within(Duration::from_secs(120))? {
+                progress::warn("the guest did not shut down, so its power is cut");
+                self.vm.process.stop(Duration::from_secs(10))?;
+            }
+        }
+        self.vm.process.stop(Duration::ZERO)
+    }
+
+    fn destroy(&self) -> Result<()> {
+        self.stop(Halt::PowerCut)?;
+        store::remove_dir(self.vm.dir())
+    }
+}

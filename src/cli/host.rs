@@ -1,0 +1,125 @@
+//! `lever backends`, `doctor` and `image`.
+
+use anyhow::Result;
+use clap::{Args, Subcommand, ValueEnum};
+use serde_json::json;
+
+use super::{ConfigArg, TextOrJson, print, print_json};
+use crate::backend::{self, cache, image};
+use crate::config::BackendKind;
+use crate::doctor::{self, Status};
+use crate::exit::Exit;
+use crate::report::{Matrix, Style, history};
+use crate::{process, progress, text};
+
+#[derive(Args)]
+#[command(after_help = "Example:\n  lever backends --format json")]
+pub struct BackendsArgs {
+    /// How to print them
+    #[arg(long, value_enum, default_value = "text")]
+    format: TextOrJson,
+}
+
+#[derive(Args)]
+#[command(after_help = "Examples:\n  lever doctor\n  lever doctor shop/lever.yaml --format json")]
+pub struct DoctorArgs {
+    #[command(flatten)]
+    config: ConfigArg,
+    /// How to print the checks
+    #[arg(long, value_enum, default_value = "text")]
+    format: TextOrJson,
+}
+
+#[derive(Subcommand)]
+pub enum ImageCommand {
+    /// Build the Debian guest, unless it is cached. A first start does this by itself
+    #[command(after_help = "Example:\n  lever image build --force")]
+    Build {
+        /// Build it again, with today's packages
+        #[arg(long)]
+        force: bool,
+    },
+    /// List the cached images and boot snapshots
+    #[command(after_help = "Example:\n  lever image list")]
+    List {
+        /// How to print them
+        #[arg(long, value_enum, default_value = "text")]
+        format: TextOrJson,
+    },
+    /// Remove what this version of Lever would not use. Instances keep their own disks
+    #[command(after_help = "Example:\n  lever image prune --all")]
+    Prune {
+        /// Remove the current image and its snapshots too
+        #[arg(long)]
+        all: bool,
+    },
+}
+
+pub fn backends(args: BackendsArgs) -> Result<Exit> {
+    let (mut lines, mut records) = (String::new(), Vec::new());
+    for &kind in BackendKind::value_variants() {
+        let version = backend::installed_version(kind).map_err(|error| format!("{error:#}"));
+        let notice =
+            version.as_ref().ok().and_then(|version| history::upgrade_notice(&kind.to_string(), version));
+        let state = match &version {
+            Ok(version) => format!("usable, version {version}"),
+            Err(reason) => format!("not usable: {reason}"),
+        };
+        lines += &format!("{kind:<9} {}\n", text::one_line(&state));
+        lines.extend(notice.iter().map(|notice| format!("{:<9} {}\n", "", text::one_line(notice))));
+        records.push(json!({
+            "name": kind, "usable": version.is_ok(), "version": version.as_ref().ok(),
+            "reason": version.as_ref().err(), "notice": notice,
+        }));
+    }
+    let matrix = Matrix::latest()?;
+    match args.format {
+        TextOrJson::Text => print(&format!("{lines}\n{}", matrix.summary(Style::for_stdout())))?,
+        TextOrJson::Json => print_json(&json!({"backends": records, "matrix": matrix.to_json()}))?,
+    }
+    Ok(Exit::Ok)
+}
+
+pub fn doctor(args: DoctorArgs) -> Result<Exit> {
+    let checks = doctor::examine(args.config.config.as_deref());
+    let healthy = checks.iter().all(|check| check.status != Status::Fail);
+    match args.format {
+        TextOrJson::Json => print_json(&json!({"ok": healthy, "checks": checks}))?,
+        TextOrJson::Text => print(&String::from_iter(checks.iter().map(|check| {
+            let detail = text::lines(&check.detail).replace('\n', &format!("\n{:22}", ""));
+            format!("{:<5} {:<15} {detail}\n", check.status, check.name)
+        })))?,
+    }
+    Ok(if healthy { Exit::Ok } else { Exit::Failed })
+}
+
+pub fn image(command: ImageCommand) -> Result<Exit> {
+    process::catch_interrupts()?;
+    match command {
+        ImageCommand::Build { force } => {
+            let entry = if force { image::rebuild() } else { image::ensure() }?;
+            print(&entry.dir().display().to_string())?;
+        }
+        ImageCommand::List { format: TextOrJson::Json } => print_json(&cache::list()?)?,
+        ImageCommand::List { format: TextOrJson::Text } => {
+            print_entries(&cache::list()?, "The cache is empty.")?
+        }
+        ImageCommand::Prune { all } => print_entries(&image::prune(all)?, "There is nothing to remove.")?,
+    }
+    Ok(Exit::Ok)
+}
+
+fn print_entries(entries: &[cache::Listed], if_none: &str) -> Result<()> {
+    if entries.is_empty() {
+        progress::say(if_none);
+        return Ok(());
+    }
+    print(&String::from_iter(entries.iter().map(|entry| {
+        let built = entry.built_at.map_or("unfinished".to_owned(), |time| time.strftime("%F").to_string());
+        format!(
+            "{:>5} MiB  {built}  {}\n",
+            entry.bytes >> 20,
+            text::one_line(&entry.path.display().to_string())
+        )
+    })))
+}

@@ -1,0 +1,214 @@
+//! `lever apply`, `status`, `exec`, `stop`, `destroy` and `egress`.
+
+use std::io::IsTerminal;
+
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use serde_json::json;
+
+use super::{ConfigArg, TextOrJson, print, print_json};
+use crate::backend::{Halt, State};
+use crate::config::Posture;
+use crate::egress::{Drift, Family, restore_text};
+use crate::exit::Exit;
+use crate::jail::Jail;
+use crate::report::history;
+use crate::{config, process, progress, text};
+
+#[derive(Args)]
+#[command(after_help = "Examples:\n  lever apply\n  lever apply --dry-run shop/lever.yaml")]
+pub struct ApplyArgs {
+    #[command(flatten)]
+    config: ConfigArg,
+    /// Say what would be done, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// How to print what was done
+    #[arg(long, value_enum, default_value = "text")]
+    format: TextOrJson,
+}
+
+#[derive(Args)]
+#[command(after_help = "Example:\n  lever status --format json")]
+pub struct StatusArgs {
+    #[command(flatten)]
+    config: ConfigArg,
+    /// How to print the state
+    #[arg(long, value_enum, default_value = "text")]
+    format: TextOrJson,
+}
+
+#[derive(Args)]
+#[command(after_help = "Examples:\n  lever exec -- ls /lever\n  lever exec shop/lever.yaml -- bash")]
+pub struct ExecArgs {
+    #[command(flatten)]
+    config: ConfigArg,
+    /// The program and its arguments. Its stdin, output and exit code are passed through
+    #[arg(last = true, required = true)]
+    command: Vec<String>,
+}
+
+#[derive(Subcommand)]
+pub enum EgressCommand {
+    /// Print both families' rules, as input for iptables-restore. It needs no VM
+    #[command(after_help = "Example:\n  lever egress show --format json")]
+    Show {
+        #[command(flatten)]
+        config: ConfigArg,
+        /// With json, print the policy as well
+        #[arg(long, value_enum, default_value = "text")]
+        format: TextOrJson,
+    },
+}
+
+pub fn apply(args: ApplyArgs) -> Result<Exit> {
+    let jail = open(&args.config)?;
+    process::catch_interrupts()?;
+    let version = jail.backend.version()?;
+    if let Some(notice) = history::upgrade_notice(&jail.config.backend.to_string(), &version) {
+        progress::warn(notice);
+    }
+    if args.dry_run {
+        return dry_run(&jail, args.format);
+    }
+    let applied = jail.apply()?;
+    if args.format == TextOrJson::Json {
+        return print_json(&applied).map(|()| Exit::Ok);
+    }
+    let firewall = match (applied.committed, applied.started) {
+        (false, _) => "verified, unchanged".to_owned(),
+        (true, true) => "committed and verified".to_owned(),
+        (true, false) => format!("rebuilt and verified; it had {}", listed(&applied.drift)),
+    };
+    let or_running = |started| if started { "started" } else { "already running" };
+    print_rows(&[
+        (
+            "machine",
+            format!(
+                "{} on {}, {}",
+                jail.config.machine_name(),
+                jail.config.backend,
+                or_running(applied.started)
+            ),
+        ),
+        ("firewall", format!("{}, {firewall}", jail.config.egress)),
+        ("broker", format!("port {}, {}", jail.config.broker.jail_port, or_running(applied.broker_started))),
+    ])
+}
+
+fn dry_run(jail: &Jail, format: TextOrJson) -> Result<Exit> {
+    let plan = jail.plan()?;
+    if format == TextOrJson::Json {
+        return print_json(&plan).map(|()| Exit::Ok);
+    }
+    let machine = match (plan.machine, plan.provision) {
+        (State::Absent, _) => "would be created and started",
+        (State::Stopped, _) => "would be started",
+        (State::Running, true) => "would be provisioned",
+        (State::Running, false) => "no change",
+    };
+    let firewall = match plan.drift.as_deref() {
+        None => {
+            format!("the {} rules would be committed; `lever egress show` prints them", jail.config.egress)
+        }
+        Some([]) => "no change".to_owned(),
+        Some(drift) => format!("would be rebuilt; it has {}", listed(drift)),
+    };
+    let broker = if plan.start_broker { "would be started" } else { "no change" };
+    print_rows(&[("machine", machine.to_owned()), ("firewall", firewall), ("broker", broker.to_owned())])?;
+    if !plan.diff.is_empty() {
+        print(&text::lines(&plan.diff))?;
+    }
+    Ok(Exit::Ok)
+}
+
+pub fn status(args: StatusArgs) -> Result<Exit> {
+    let jail = open_for_teardown(&args.config)?;
+    let machine = jail.backend.state()?;
+    let check = (machine == State::Running).then(|| jail.check()).transpose()?;
+    let broker = if jail.broker().daemon.is_running() { State::Running } else { State::Stopped };
+    let config = &jail.config;
+    if args.format == TextOrJson::Json {
+        print_json(&json!({
+            "name": config.name, "backend": config.backend, "egress": config.egress,
+            "machine": machine, "broker": broker,
+            "drift": check.as_ref().map(|check| &check.firewall.drift),
+            "widenings": check.as_ref().map(|check| &check.widenings),
+            "stale_prefixes": check.as_ref().map(|check| check.stale_prefixes),
+        }))?;
+        return Ok(Exit::Ok);
+    }
+    let firewall = match &check {
+        None => "not checked".to_owned(),
+        Some(check) if !check.firewall.drift.is_empty() => {
+            format!("{}; run `lever apply`", listed(&check.firewall.drift))
+        }
+        Some(check) if check.stale_prefixes => {
+            "made for another network of the host's; run `lever apply`".to_owned()
+        }
+        Some(_) => "verified".to_owned(),
+    };
+    let mut rows = vec![
+        ("machine", format!("{} on {}, {machine}", config.machine_name(), config.backend)),
+        ("firewall", format!("{}, {firewall}", config.egress)),
+        ("broker", format!("port {}, {broker}", config.broker.jail_port)),
+    ];
+    rows.extend(check.into_iter().flat_map(|check| check.widenings).map(|widening| ("too wide", widening)));
+    print_rows(&rows)
+}
+
+pub fn exec(args: ExecArgs) -> Result<Exit> {
+    let interactive = std::io::stdin().is_terminal() && std::io::stdout().is_terminal();
+    let terminal = interactive.then(|| std::env::var("TERM").unwrap_or_else(|_| "xterm".to_owned()));
+    Err(open(&args.config)?.exec(&args.command, terminal.as_deref())?.hand_over().into())
+}
+
+pub fn stop(config: ConfigArg) -> Result<Exit> {
+    let jail = open_for_teardown(&config)?;
+    process::catch_interrupts()?;
+    progress::step("Stopping the jail", || jail.stop(Halt::Shutdown))?;
+    print(&format!("{} is {}.", jail.config.machine_name(), jail.backend.state()?)).map(|()| Exit::Ok)
+}
+
+pub fn destroy(config: ConfigArg) -> Result<Exit> {
+    let jail = open_for_teardown(&config)?;
+    progress::step("Removing the jail", || jail.destroy())?;
+    print(&format!("{} is gone. The tree is untouched.", jail.config.machine_name())).map(|()| Exit::Ok)
+}
+
+pub fn egress(EgressCommand::Show { config, format }: EgressCommand) -> Result<Exit> {
+    let policy = open_for_teardown(&config)?.intended_policy()?;
+    if policy.posture == Posture::Open && policy.resolvers.is_empty() {
+        progress::say(
+            "note: `lever apply` also accepts the guest's resolver, which it reads from the running guest",
+        );
+    }
+    let [v6, v4] = Family::BOTH.map(|family| policy.rules(family));
+    match format {
+        TextOrJson::Text => {
+            print(&format!("# IPv6\n{}\n# IPv4\n{}", restore_text(&v6, &[]), restore_text(&v4, &[])))?
+        }
+        TextOrJson::Json => {
+            let [v6, v4] = [v6, v4].map(|rules| Vec::from_iter(rules.iter().map(ToString::to_string)));
+            print_json(&json!({"policy": policy, "ipv6": v6, "ipv4": v4}))?;
+        }
+    }
+    Ok(Exit::Ok)
+}
+
+pub(super) fn open(config: &ConfigArg) -> Result<Jail> {
+    Jail::open(config::load(config.config.as_deref())?, None)
+}
+
+fn open_for_teardown(config: &ConfigArg) -> Result<Jail> {
+    Jail::open(config::load_for_teardown(config.config.as_deref())?, None)
+}
+
+fn listed(drift: &[Drift]) -> String {
+    drift.iter().map(Drift::to_string).collect::<Vec<_>>().join(", ")
+}
+
+fn print_rows(rows: &[(&str, String)]) -> Result<Exit> {
+    let lines = rows.iter().map(|(label, value)| format!("{label:<9} {}\n", text::one_line(value)));
+    print(&String::from_iter(lines)).map(|()| Exit::Ok)
+}

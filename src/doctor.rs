@@ -1,0 +1,216 @@
+//! Checks of the host and of an instance. Each fault comes with its fix.
+
+use std::net::{Ipv4Addr, TcpListener};
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+use serde::Serialize;
+
+use crate::backend::{self, Machine, State, image};
+use crate::config::{self, BackendKind, Config};
+use crate::jail::{self, Jail};
+use crate::report::history;
+use crate::{process, store};
+
+const NEEDED_GIB: u64 = 4;
+const STALE_AFTER_DAYS: i64 = 90;
+
+#[derive(Serialize)]
+pub struct Check {
+    pub name: &'static str,
+    pub status: Status,
+    pub detail: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Ok,
+    /// Lever works, with less speed or less proof.
+    Warn,
+    Fail,
+}
+
+crate::text::display_as_serialized!(Status);
+
+/// Examines the instance too if `path` names one, or if there is one in this directory.
+pub fn examine(path: Option<&Path>) -> Vec<Check> {
+    let config = (path.is_some() || Path::new(config::FILE_NAME).exists()).then(|| config::load(path));
+    let valid = config.as_ref().and_then(|config| config.as_ref().ok());
+    let kind = valid.map_or_else(config::default_backend, |config| config.backend);
+
+    let version = backend::installed_version(kind);
+    let notice =
+        version.as_ref().ok().and_then(|version| history::upgrade_notice(&kind.to_string(), version));
+    let mut checks = vec![check("backend", Status::Fail, version.map(|version| format!("{kind} {version}")))];
+    checks.extend(notice.map(|detail| Check { name: "upgrade", status: Status::Warn, detail }));
+    checks.push(check(
+        "guest-program",
+        Status::Fail,
+        jail::agent_path().map(|path| path.display().to_string()),
+    ));
+    checks.push(check("disk-space", Status::Fail, store::cache_dir().and_then(|cache| disk_space(&cache))));
+    #[cfg(target_os = "linux")]
+    if kind != BackendKind::Orbstack {
+        checks.extend(linux(valid));
+    }
+    match config {
+        Some(Ok(config)) => checks.extend(instance(config)),
+        Some(Err(error)) => checks.push(check("config", Status::Fail, Err(error))),
+        None => {}
+    }
+    checks
+}
+
+fn check(name: &'static str, if_wrong: Status, found: Result<String>) -> Check {
+    match found {
+        Ok(detail) => Check { name, status: Status::Ok, detail },
+        Err(error) => Check { name, status: if_wrong, detail: format!("{error:#}") },
+    }
+}
+
+#[cfg(target_os = "linux")]
+fn linux(config: Option<&Config>) -> Vec<Check> {
+    let built = image::entry().ok().filter(|image| image.is_whole());
+    let missing = image::TOOLS.iter().filter_map(|(tool, fix)| process::require(tool, fix).err());
+    let missing: Vec<_> = missing.map(|error| error.to_string()).collect();
+    let tools = if missing.is_empty() {
+        Ok("installed".to_owned())
+    } else {
+        Err(anyhow::anyhow!(missing.join("\n")))
+    };
+    let needs_kvm = config.is_some_and(|config| config.resources.accel != config::Accel::Tcg);
+    vec![
+        check("image-tools", if built.is_some() { Status::Warn } else { Status::Fail }, tools),
+        check("image", Status::Warn, image_age(built.as_ref())),
+        check("kvm", if needs_kvm { Status::Fail } else { Status::Warn }, kvm(built.as_ref(), config)),
+        check("user-namespaces", Status::Warn, namespaces()),
+    ]
+}
+
+#[cfg(target_os = "linux")]
+fn image_age(image: Option<&backend::cache::Entry>) -> Result<String> {
+    let Some(built) = image.and_then(|image| image.built_at()) else {
+        bail!(
+            "this version's image is not built, or is damaged; run `lever image build`, or leave it to the first start"
+        );
+    };
+    let days = jiff::Timestamp::now().duration_since(built).as_hours() / 24;
+    ensure!(
+        days <= STALE_AFTER_DAYS,
+        "it is {days} days old; run `lever image build --force` for Debian's updates"
+    );
+    Ok(format!("built on {}", built.strftime("%F")))
+}
+
+#[cfg(target_os = "linux")]
+fn kvm(image: Option<&backend::cache::Entry>, config: Option<&Config>) -> Result<String> {
+    use anyhow::Context;
+    let owner = config
+        .and_then(|config| Machine::new(config, None).owner().ok())
+        .unwrap_or_else(config::unprivileged_owner);
+    let otherwise = "acceptance falls back to emulation, and an instance needs `accel: tcg`";
+    match image {
+        Some(image) => {
+            backend::try_kvm(&image.dir().join(image::KERNEL), owner).map(|()| "a test kernel ran under it")
+        }
+        None => std::fs::File::options()
+            .write(true)
+            .open("/dev/kvm")
+            .context("cannot open /dev/kvm; enable virtualization, and join the kvm group")
+            .map(|_| "/dev/kvm opens; it is tried with a kernel once the image is built"),
+    }
+    .map(str::to_owned)
+    .map_err(|error| anyhow::anyhow!("{error:#}\nWithout KVM, {otherwise}"))
+}
+
+#[cfg(target_os = "linux")]
+fn namespaces() -> Result<String> {
+    let ip = process::require("ip", "install the package iproute2")?;
+    let as_user = (!nix::unistd::geteuid().is_root()).then_some("--map-root-user");
+    let trial = process::Cmd::new("unshare")
+        .args(as_user)
+        .args(["--net", "--mount"])
+        .arg(ip)
+        .args(["link", "set", "lo", "up"]);
+    match trial.run(std::time::Duration::from_secs(30)) {
+        Ok(_) => Ok("a run can seal itself off from the network".to_owned()),
+        Err(error) => bail!(
+            "{error}\nRuns are not sealed, and no image can be built without root. Set user.max_user_namespaces \
+             above 0, and on Ubuntu kernel.apparmor_restrict_unprivileged_userns to 0"
+        ),
+    }
+}
+
+fn disk_space(path: &Path) -> Result<String> {
+    let existing = path.ancestors().find(|dir| dir.exists()).unwrap_or(path);
+    let found = nix::sys::statvfs::statvfs(existing)?;
+    let free = (u128::from(found.blocks_available()) * u128::from(found.fragment_size())) >> 30;
+    ensure!(
+        free >= NEEDED_GIB.into(),
+        "{} has {free} GiB free, and a jail needs {NEEDED_GIB}; free some, or run `lever image prune`",
+        path.display()
+    );
+    Ok(format!("{free} GiB free for {}", path.display()))
+}
+
+fn instance(config: Config) -> Vec<Check> {
+    let owner = Machine::new(&config, None).owner();
+    let mut checks = vec![
+        check("config", Status::Fail, Ok(config.path.display().to_string())),
+        check(
+            "tree",
+            Status::Fail,
+            owner.map(|(uid, _)| format!("{}, owned by uid {uid}", config.tree.display())),
+        ),
+        check("instance-space", Status::Fail, disk_space(&config.root)),
+    ];
+    match Jail::open(config, None) {
+        Ok(jail) => checks.extend([
+            check("ports", Status::Fail, ports(&jail)),
+            check("jail", Status::Fail, machine(&jail)),
+        ]),
+        Err(error) => checks.push(check("jail", Status::Fail, Err(error))),
+    }
+    checks
+}
+
+fn ports(jail: &Jail) -> Result<String> {
+    if jail.broker().daemon.is_running() {
+        return Ok("held by this instance's broker".to_owned());
+    }
+    let broker = &jail.config.broker;
+    let own = [
+        (broker.jail_port, "broker.jail_port".to_owned()),
+        (broker.admin_port, "broker.admin_port".to_owned()),
+    ];
+    let tools = broker.tools.iter().filter(|tool| !tool.external);
+    let wanted = own
+        .into_iter()
+        .chain(tools.map(|tool| (tool.backend.port, format!("the backend of the tool {}", tool.name))));
+    let taken = wanted.filter_map(|(port, key)| {
+        let error = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).err()?;
+        Some(format!("cannot listen on port {port} ({error}); stop what uses it, or change {key}"))
+    });
+    let taken: Vec<_> = taken.collect();
+    ensure!(taken.is_empty(), "{}", taken.join("\n"));
+    Ok("free".to_owned())
+}
+
+fn machine(jail: &Jail) -> Result<String> {
+    let state = jail.backend.state()?;
+    if state != State::Running {
+        return Ok(format!("{state}; `lever apply` starts it"));
+    }
+    let found = jail.check()?;
+    ensure!(found.widenings.is_empty(), "{}", found.widenings.join("\n"));
+    if let Some(drift) = found.firewall.drift.first() {
+        bail!("its firewall has drifted: {drift}; run `lever apply`");
+    }
+    ensure!(
+        !found.stale_prefixes,
+        "the host has changed networks since the rules were made; run `lever apply`"
+    );
+    ensure!(jail.broker().daemon.is_running(), "its broker is not running; run `lever apply`");
+    Ok("running, with its firewall verified".to_owned())
+}

@@ -1,0 +1,18 @@
+//! The jail's firewall as pure functions: a policy gives rules, and a listing gives drift.
+
+mod drift;
+mod listing;
+mod nft;
+mod policy;
+mod rule;
+
+pub use drift::{Drift, DriftKind, diff, drift};
+pub use listing::{LISTING_SCRIPT, Listing};
+pub use nft::Ruleset;
+pub use policy::{Aliases, Endpoint, Policy, guard};
+pub use rule::{CHAIN, Family, Protocol, Rule, Target, restore_text};
+
+#[cfg(all(test, target_os = "linux"))]
+mod kernel_tests;
+#[cfg(test)]
+mod tests;

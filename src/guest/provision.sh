@@ -1,0 +1,81 @@
+#!/bin/sh
+# Turns Debian 13 into a jail. Runs as root, in an image being built or in a live guest.
+# Needs a network only when a package is missing.
+# Input: PACKAGES, GUARD4 and GUARD6 (iptables-restore text), VERSION (the hash of all this).
+set -eu
+: "${PACKAGES:?}" "${GUARD4:?}" "${GUARD6:?}" "${VERSION:?}"
+
+# shellcheck source=/dev/null
+. /etc/os-release
+if [ "$ID ${VERSION_ID:-}" != "debian 13" ]; then
+    echo "the guest runs $PRETTY_NAME, and Lever needs Debian 13" >&2
+    exit 1
+fi
+
+missing=
+for package in $PACKAGES; do
+    [ "$(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] ||
+        missing="$missing $package"
+done
+if [ -n "$missing" ]; then
+    export DEBIAN_FRONTEND=noninteractive
+    dpkg --configure -a
+    apt-get -q -o APT::Update::Error-Mode=any update
+    # shellcheck disable=SC2086
+    apt-get -qy -o DPkg::Lock::Timeout=300 install --no-install-recommends $missing
+fi
+
+mkdir -p /etc/lever /var/lib/lever /etc/containers/containers.conf.d /etc/sysctl.d /etc/modules-load.d
+printf '%s\n' "$GUARD4" >/etc/lever/guard.v4
+printf '%s\n' "$GUARD6" >/etc/lever/guard.v6
+
+cat >/etc/systemd/system/lever-guard.service <<'UNIT'
+[Unit]
+Description=Keep the jail closed until Lever applies its egress rules
+DefaultDependencies=no
+Wants=network-pre.target
+Before=network-pre.target sysinit.target
+
+[Service]
+Type=oneshot
+RemainAfterExit=yes
+ExecStart=/usr/sbin/ip6tables-restore --noflush /etc/lever/guard.v6
+ExecStart=/usr/sbin/iptables-restore --noflush /etc/lever/guard.v4
+
+[Install]
+WantedBy=sysinit.target
+RequiredBy=systemd-networkd.service user@.service
+UNIT
+systemctl --quiet enable lever-guard.service
+# This unit would flush the whole ruleset when it starts or stops.
+systemctl --quiet mask nftables.service
+
+# Tracking that begins in mid-flow can stall the host's control connection.
+echo nf_conntrack >/etc/modules-load.d/lever.conf
+
+# A leading dash makes a knob optional: only some kernels have these two.
+cat >/etc/sysctl.d/90-lever.conf <<'KNOBS'
+-kernel.apparmor_restrict_unprivileged_userns = 0
+-kernel.unprivileged_userns_clone = 1
+-net.ipv4.ping_group_range = 0 2147483647
+KNOBS
+
+cat >/etc/containers/containers.conf.d/90-lever.conf <<'CONF'
+[containers]
+http_proxy = false
+log_driver = "k8s-file"
+
+[engine]
+runtime = "crun"
+events_logger = "none"
+
+[network]
+default_rootless_network_cmd = "pasta"
+# Left alone, pasta gives a container no IPv6 when the guest's only address is site-local.
+pasta_options = ["--address", "fd4c:6576::2", "--gateway", "fe80::1"]
+CONF
+
+if [ -d /run/systemd/system ]; then
+    /usr/lib/systemd/systemd-sysctl /etc/sysctl.d/90-lever.conf
+fi
+echo "$VERSION" >/var/lib/lever/provisioned

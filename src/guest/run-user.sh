@@ -1,0 +1,34 @@
+#!/bin/sh
+# Creates the run user, who owns the tree and every container, and has no sudo. Runs as root.
+# Input: RUN_UID and RUN_GID, the tree's owner.
+set -eu
+: "${RUN_UID:?}" "${RUN_GID:?}"
+
+if ! have=$(id -u lever 2>/dev/null); then
+    if taken=$(getent passwd "$RUN_UID"); then
+        echo "uid $RUN_UID owns the tree, but in the guest it belongs to ${taken%%:*}; give the tree another owner" >&2
+        exit 1
+    fi
+    # The host's gid may be that of a powerful group here, such as sudo or disk.
+    if getent group "$RUN_GID" >/dev/null; then groupadd lever; else groupadd --gid "$RUN_GID" lever; fi
+    useradd --no-log-init --create-home --shell /bin/bash --uid "$RUN_UID" --gid lever lever 2>/dev/null
+    grep -q '^lever:' /etc/subuid ||
+        usermod --add-subuids 2000000-2065535 --add-subgids 2000000-2065535 lever
+elif [ "$have" != "$RUN_UID" ]; then
+    echo "the tree's owner is now uid $RUN_UID, but this jail was made for uid $have;" \
+        "give the tree back, or run 'lever destroy' and then 'lever apply'" >&2
+    exit 1
+fi
+
+[ -e /var/lib/systemd/linger/lever ] || loginctl enable-linger lever
+[ -S "/run/user/$RUN_UID/bus" ] || systemctl start "user@$RUN_UID.service"
+
+[ -x /usr/local/sbin/lever-as-user ] || {
+    cat >/usr/local/sbin/lever-as-user <<SCRIPT
+#!/bin/sh
+exec setpriv --reuid $RUN_UID --regid $(id -g lever) --clear-groups \\
+    env -i HOME=/home/lever USER=lever LANG=C.UTF-8 PATH=/usr/local/bin:/usr/bin:/usr/sbin:/opt/lever/bin \\
+    XDG_RUNTIME_DIR=/run/user/$RUN_UID DBUS_SESSION_BUS_ADDRESS=unix:path=/run/user/$RUN_UID/bus "\$@"
+SCRIPT
+    chmod 755 /usr/local/sbin/lever-as-user
+}

@@ -1,0 +1,82 @@
+//! Setting a guest up once a boot, under a stamp. The stamp never stands in for the firewall.
+
+use std::path::PathBuf;
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use super::Jail;
+use super::survey::Survey;
+use crate::backend::Machine;
+use crate::{guest, store};
+
+/// Installing packages in a stock guest, under emulation.
+const LIMIT: Duration = Duration::from_secs(2400);
+
+pub struct Provisioning {
+    agent: &'static Agent,
+    scripts: String,
+    version: String,
+}
+
+struct Agent {
+    program: Vec<u8>,
+    sha256: String,
+}
+
+impl Provisioning {
+    pub fn new(machine: &Machine) -> Result<Self> {
+        let (uid, gid) = machine.owner()?;
+        let agent = agent()?;
+        let scripts = guest::provision() + &guest::run_user(uid, gid);
+        let version = store::digest(format!("{scripts}{}", guest::install_agent(&agent.sha256)).as_bytes());
+        Ok(Self { agent, scripts, version })
+    }
+
+    pub fn is_done(&self, survey: &Survey) -> bool {
+        survey.stamp == self.stamp(survey)
+    }
+
+    /// Returns a new survey, taken in the same call.
+    pub fn run(&self, jail: &Jail, survey: &Survey) -> Result<Survey> {
+        let (install, input) = match survey.agent == self.agent.sha256 {
+            true => (String::new(), Vec::new()),
+            false => (guest::install_agent(&self.agent.sha256), self.agent.program.clone()),
+        };
+        let (attach, stamp) = (jail.backend.profile().attach, crate::text::shell_word(&self.stamp(survey)));
+        let script = format!(
+            "set -e\numask 022\n{{\n{attach}\n{}\n}} </dev/null >&2\n{install}echo {stamp} >/run/lever-stamp\n{}",
+            self.scripts,
+            Survey::script(jail)
+        );
+        Survey::read(jail.call(&script, input, LIMIT)?).context("cannot provision the guest")
+    }
+
+    fn stamp(&self, survey: &Survey) -> String {
+        format!("{} {}", self.version, survey.boot)
+    }
+}
+
+/// The Linux `lever-agent`, which is installed beside `lever`.
+pub fn agent_path() -> Result<PathBuf> {
+    let (name, fix) = match cfg!(target_os = "linux") {
+        true => ("lever-agent", "install Lever again"),
+        false => {
+            ("lever-agent-linux", "copy it there from a release archive, or build it with `make agent-linux`")
+        }
+    };
+    let path = std::env::current_exe()?.canonicalize()?.with_file_name(name);
+    anyhow::ensure!(path.is_file(), "the guest's program {} is missing; {fix}", path.display());
+    Ok(path)
+}
+
+fn agent() -> Result<&'static Agent> {
+    static AGENT: OnceLock<Agent> = OnceLock::new();
+    if let Some(agent) = AGENT.get() {
+        return Ok(agent);
+    }
+    let path = agent_path()?;
+    let program = std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(AGENT.get_or_init(|| Agent { sha256: store::digest(&program), program }))
+}

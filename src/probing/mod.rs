@@ -1,0 +1,7 @@
+//! What the runner and its helper in the guest share: canaries, nonces and their messages.
+
+mod canary;
+mod messages;
+
+pub use canary::{Canary, DNS_ANSWER, Nonce};
+pub use messages::*;

@@ -1,0 +1,99 @@
+//! A program that outlives the command that started it.
+
+use std::fs::{File, OpenOptions};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use super::{Cmd, Error, check, wait_until};
+use crate::text;
+
+/// The program holds a record lock on `NAME.lock` from before its first instruction. The kernel
+/// names the holder, so a stale file or a reused process id can never be mistaken for it.
+pub struct Daemon {
+    lock: PathBuf,
+    log: PathBuf,
+}
+
+impl Daemon {
+    pub fn new(dir: &Path, name: &str) -> Self {
+        Self { lock: dir.join(format!("{name}.lock")), log: dir.join(format!("{name}.log")) }
+    }
+
+    /// With `tied`, on Linux, the program also dies with the calling thread.
+    pub fn start(&self, mut cmd: Cmd, tied: bool) -> Result<()> {
+        let open = |path: &Path| {
+            let file = OpenOptions::new().create(true).append(true).mode(0o600).open(path);
+            file.with_context(|| format!("cannot open {}", path.display()))
+        };
+        let log = open(&self.log)?;
+        cmd.command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
+        let lock = cmd.inherit(open(&self.lock)?);
+        // SAFETY: only system calls, on a descriptor that `cmd` keeps open.
+        unsafe {
+            cmd.before_exec(move || {
+                check(libc::setsid())?;
+                #[cfg(target_os = "linux")]
+                if tied {
+                    check(libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL))?;
+                }
+                #[cfg(not(target_os = "linux"))]
+                let _ = tied;
+                check(libc::fcntl(lock, libc::F_SETLK, &whole_file()))
+            });
+        }
+        let mut child = cmd.spawn()?;
+        std::thread::spawn(move || child.wait());
+        Ok(())
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.pid().is_some()
+    }
+
+    pub fn pid(&self) -> Option<Pid> {
+        let mut lock = whole_file();
+        fcntl(File::open(&self.lock).ok()?, FcntlArg::F_GETLK(&mut lock)).ok()?;
+        (lock.l_type != libc::F_UNLCK as libc::c_short && lock.l_pid > 0).then(|| Pid::from_raw(lock.l_pid))
+    }
+
+    /// Asks it to end, and kills it after `grace`. With no grace it is killed at once.
+    pub fn stop(&self, grace: Duration) -> Result<()> {
+        let Some(pid) = self.pid() else { return Ok(()) };
+        if !grace.is_zero() {
+            let _ = kill(pid, Signal::SIGTERM);
+        }
+        if !self.ends_within(grace)? {
+            let _ = kill(pid, Signal::SIGKILL);
+            ensure!(
+                self.ends_within(Duration::from_secs(30))?,
+                "process {pid} does not end; kill it as its owner"
+            );
+        }
+        // The lock goes a moment before the process's ports and disks do.
+        wait_until(Duration::from_millis(500), || Ok::<_, Error>(kill(pid, None).is_err()))?;
+        Ok(())
+    }
+
+    pub fn ends_within(&self, limit: Duration) -> Result<bool, Error> {
+        wait_until(limit, || Ok(!self.is_running()))
+    }
+
+    /// The last lines that it printed.
+    pub fn last_words(&self) -> String {
+        text::tail(&String::from_utf8_lossy(&std::fs::read(&self.log).unwrap_or_default()), 4)
+    }
+}
+
+fn whole_file() -> libc::flock {
+    // SAFETY: all zeroes is a valid `flock`, and covers the whole file.
+    let mut lock: libc::flock = unsafe { std::mem::zeroed() };
+    lock.l_type = libc::F_WRLCK as libc::c_short;
+    lock
+}

@@ -1,0 +1,50 @@
+//! Ctrl-C as an error that unwinds through clean-up, and waiting that notices it.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+
+use super::Error;
+
+static INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
+
+/// From now on the first signal makes every command and wait fail, and the second ends Lever.
+pub fn catch_interrupts() -> std::io::Result<()> {
+    for signal in [SIGINT, SIGTERM, SIGHUP] {
+        signal_hook::flag::register_conditional_default(signal, Arc::clone(&INTERRUPTED))?;
+        signal_hook::flag::register(signal, Arc::clone(&INTERRUPTED))?;
+    }
+    Ok(())
+}
+
+pub fn interrupted() -> bool {
+    INTERRUPTED.load(Ordering::Relaxed)
+}
+
+pub fn pause(length: Duration) -> Result<(), Error> {
+    wait_until(length, || Ok(false)).map(drop)
+}
+
+/// Asks until the answer is yes, or `limit` has passed. Returns the last answer.
+pub fn wait_until<E: From<Error>>(
+    limit: Duration,
+    mut ready: impl FnMut() -> Result<bool, E>,
+) -> Result<bool, E> {
+    let started = Instant::now();
+    loop {
+        if ready()? {
+            return Ok(true);
+        }
+        if interrupted() {
+            return Err(Error::Interrupted.into());
+        }
+        if started.elapsed() >= limit {
+            return Ok(false);
+        }
+        std::thread::sleep(
+            (started.elapsed() / 8).clamp(Duration::from_millis(2), Duration::from_millis(100)),
+        );
+    }
+}
