@@ -23,7 +23,8 @@ use super::client::Client;
 use super::enrol::Home;
 use super::identity::Identity;
 use crate::progress;
-use crate::wire::http::{self, Body, BoxError};
+use crate::wire::http::{self, Body};
+use crate::wire::relayed::Relayed;
 use crate::wire::{LLM_BODY_LIMIT, LLM_OP, LLM_TOOL, MintRequest, Reason, Refusal, TokenReply};
 
 /// How often the wall clock is read, since timers stand still while the host sleeps. Also the pause after a failure.
@@ -139,7 +140,7 @@ impl Gateway {
         *request.headers_mut() = head.headers.clone();
         let mut response = self.client().open(request).await?;
         http::drop_hop_headers(response.headers_mut());
-        Ok(response.map(|body| body.map_err(BoxError::from).boxed_unsync()))
+        Ok(response.map(|body| Relayed::new(body, ()).boxed_unsync()))
     }
 
     /// The current token, or a new one if that is the one which was `refused`.

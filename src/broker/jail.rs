@@ -5,6 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
@@ -19,18 +20,17 @@ use tokio_rustls::server::TlsStream;
 use super::audit::Entry;
 use super::ca::Peer;
 use super::gate::Caller;
-use super::links::{Busy, Link};
-use super::upstream::Holding;
+use super::links::Link;
 use super::{Broker, enrolment, limits, llm, mcp};
 use crate::wire::http::{self, Body};
 use crate::wire::json::Object;
+use crate::wire::relayed::Relayed;
 use crate::wire::{Reason, Refusal, ToolsReply, quoted};
 
 /// Closing a socket with unread input resets it, and the client would lose its refusal.
 const LINGER: Duration = Duration::from_secs(2);
 
-type Reply = Response<Holding<Body, Busy>>;
-type Answer = Pin<Box<dyn Future<Output = Result<Reply, Infallible>> + Send>>;
+type Answer = Pin<Box<dyn Future<Output = Result<Response<Body>, Infallible>> + Send>>;
 
 pub async fn listen(broker: Arc<Broker>, listener: TcpListener, tls: TlsAcceptor) {
     loop {
@@ -61,9 +61,15 @@ pub async fn posted<T: DeserializeOwned>(request: Request<Incoming>) -> Result<T
 async fn connection(broker: Arc<Broker>, stream: TcpStream, tls: TlsAcceptor) {
     let Some(anonymous) = broker.links.admit(None) else { return };
     let stream = tokio::select! {
-        shaken = timeout(limits::HANDSHAKE, tls.accept(stream)) => match shaken {
+        shaken = timeout(limits::HANDSHAKE, tls.accept(stream).into_fallible()) => match shaken {
             Ok(Ok(stream)) => stream,
-            Ok(Err(error)) => return note_bad_certificate(&broker, &error),
+            Ok(Err((error, socket))) => {
+                note_bad_certificate(&broker, &error);
+                tokio::select! {
+                    () = linger(socket) => return,
+                    () = anonymous.link.until_cut() => return,
+                }
+            }
             Err(_) => return,
         },
         () = anonymous.link.until_cut() => return,
@@ -95,7 +101,7 @@ async fn converse(broker: &Arc<Broker>, link: &Arc<Link>, mut stream: TlsStream<
     // Boxed, so that an idle connection does not hold room for a request.
     let service = service_fn(|request| -> Answer { Box::pin(answer(broker.clone(), link.clone(), request)) });
     if server().serve_connection(TokioIo::new(&mut stream), service).await.is_ok() {
-        linger(stream).await;
+        linger(stream.into_inner().0).await;
     }
 }
 
@@ -109,7 +115,7 @@ async fn turn_away(broker: &Broker, agent: String, mut stream: TlsStream<TcpStre
         ))
     });
     if server().keep_alive(false).serve_connection(TokioIo::new(&mut stream), service).await.is_ok() {
-        linger(stream).await;
+        linger(stream.into_inner().0).await;
     }
 }
 
@@ -123,8 +129,7 @@ fn server() -> http1::Builder {
     builder
 }
 
-async fn linger(stream: TlsStream<TcpStream>) {
-    let (mut socket, _) = stream.into_inner();
+async fn linger(mut socket: TcpStream) {
     let _ = timeout(LINGER, tokio::io::copy(&mut socket, &mut tokio::io::sink())).await;
 }
 
@@ -142,12 +147,12 @@ async fn answer(
     broker: Arc<Broker>,
     link: Arc<Link>,
     request: Request<Incoming>,
-) -> Result<Reply, Infallible> {
+) -> Result<Response<Body>, Infallible> {
     let busy = link.begin();
     let mut record =
         broker.audit.begin(request.uri().path(), link.peer.as_ref().map(|peer| peer.name.clone()));
     let outcome = route(&broker, &link, request, &mut record.entry).await;
-    Ok(record.conclude(outcome).map(|body| Holding::new(body, busy)))
+    Ok(record.conclude(outcome).map(|body| Relayed::new(body, busy).boxed_unsync()))
 }
 
 async fn route(

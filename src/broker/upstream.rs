@@ -1,13 +1,10 @@
 //! Keep-alive connections to one tool, or to the model API.
 
-use std::pin::Pin;
 use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context as _, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use http_body_util::BodyExt;
-use hyper::body::{Frame, SizeHint};
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper::header::{self, HeaderValue};
 use hyper::{Request, Response, Uri};
@@ -23,7 +20,8 @@ use tokio_rustls::TlsConnector;
 use super::gate::Permit;
 use super::{limits, lock, policy};
 use crate::config::ToolBackend;
-use crate::wire::http::{self, Body, BoxError};
+use crate::wire::http::{self, Body};
+use crate::wire::relayed::Relayed;
 
 /// A connection is given up before its server would close it, since a call that was sent cannot be retried.
 const TOOL_IDLE: Duration = Duration::from_millis(1500);
@@ -39,12 +37,6 @@ pub struct Upstream {
     tls: bool,
     idle_limit: Duration,
     pool: Pool,
-}
-
-/// A body that keeps something alive until it is dropped.
-pub struct Holding<B, T> {
-    body: B,
-    _held: T,
 }
 
 type Pool = Arc<Mutex<Vec<(SendRequest<Body>, Instant)>>>;
@@ -83,8 +75,7 @@ impl Upstream {
                         // Among them is the status line's own text.
                         response.extensions_mut().clear();
                         let lease = Lease(Some(sender), self.pool.clone());
-                        return Ok(response
-                            .map(|body| Holding::new(body, lease).map_err(BoxError::from).boxed_unsync()));
+                        return Ok(response.map(|body| Relayed::new(body, lease).boxed_unsync()));
                     }
                     Err(mut error) => match error.take_message() {
                         Some(unsent) if reused => request = unsent,
@@ -143,32 +134,6 @@ impl Drop for Lease {
         if pool.len() < MAX_IDLE {
             pool.extend(self.0.take().map(|sender| (sender, Instant::now())));
         }
-    }
-}
-
-impl<B, T> Holding<B, T> {
-    pub fn new(body: B, held: T) -> Self {
-        Self { body, _held: held }
-    }
-}
-
-impl<B: hyper::body::Body + Unpin, T: Unpin> hyper::body::Body for Holding<B, T> {
-    type Data = B::Data;
-    type Error = B::Error;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context,
-    ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
-        Pin::new(&mut self.body).poll_frame(cx)
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
     }
 }
 

@@ -4,6 +4,7 @@ pub mod http;
 pub mod json;
 mod messages;
 mod reason;
+pub mod relayed;
 pub mod rpc;
 pub mod token;
 
