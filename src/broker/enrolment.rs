@@ -83,7 +83,14 @@ pub async fn enrol(
     let (cert, is_new) = broker.tickets.redeem(&request.ticket, |agent| {
         entry.agent = Some(agent.to_owned());
         broker.ledger.refuse_revoked(agent)?;
-        broker.policy().agent(agent)?;
+        let policy = broker.policy();
+        policy.agent(agent)?;
+        // The manager asked for every worker's ticket, and could use one to come back under that name.
+        let manager = &policy.config.manager.agent.name;
+        if broker.ledger.is_revoked(manager) {
+            return Err(Reason::DelegatorRevoked
+                .because(format!("{manager} got this ticket and is now revoked; ask the operator")));
+        }
         let applicant = Applicant::parse(&request.csr)?;
         if applicant.name != agent {
             let asked = quoted(&applicant.name);

@@ -213,7 +213,8 @@ fn check_constraint(
 }
 
 fn declares(operation: &Operation, key: &str) -> bool {
-    operation.caveat_param.contains_key(key) || operation.params.iter().flatten().any(|param| param == key)
+    operation.caveat_param.iter().any(|(from, to)| from == key || to == key)
+        || operation.params.iter().flatten().any(|param| param == key)
 }
 
 fn not_among(name: &str, allowed: &[String]) -> Refusal {

@@ -14,7 +14,7 @@ use super::gate::Caller;
 use super::links::Link;
 use super::{Broker, limits, listing, lock};
 use crate::wire::http::{self, Body};
-use crate::wire::rpc::{CAPABILITY, Message};
+use crate::wire::rpc::{CAPABILITY, Call, Message};
 use crate::wire::{CALLER_HEADER, Reason, Refusal};
 
 const SESSION: &str = "mcp-session-id";
@@ -68,6 +68,11 @@ pub async fn relay(
         );
     }
     if !tool.external {
+        if !broker.serving.has(tool) {
+            return Err(
+                Reason::ToolUnavailable.because(format!("the tool {} is not running; try later", tool.name))
+            );
+        }
         let name = HeaderValue::from_str(agent).map_err(|_| Reason::Internal.because("bad agent name"))?;
         headers.insert(CALLER_HEADER, name);
     }
@@ -107,9 +112,9 @@ impl Sessions {
 
     fn is_open_to(&self, agent: &str, tool: &str, session: &HeaderValue) -> bool {
         let all = lock(&self.0);
-        let holds =
-            |own: &VecDeque<(String, HeaderValue)>| own.iter().any(|(t, s)| t == tool && s == session);
-        all.get(agent).is_some_and(holds) || !all.values().any(holds)
+        // Two tools may be one server, so another agent's id is refused under any tool's name.
+        all.get(agent).is_some_and(|own| own.iter().any(|(t, s)| t == tool && s == session))
+            || !all.iter().any(|(owner, own)| owner != agent && own.iter().any(|(_, s)| s == session))
     }
 }
 
@@ -124,11 +129,10 @@ fn passed_headers(given: &HeaderMap, message: Option<&Message>) -> HeaderMap {
                 message.and_then(|m| m.method.as_deref()).is_some_and(|text| mirrors(value, text))
             }
             "mcp-name" => call.is_some_and(|call| mirrors(value, &call.op)),
-            name if name.starts_with("mcp-param-") => call.is_some_and(|call| {
-                let arguments = call.arguments.members.iter().filter(|argument| argument.key != CAPABILITY);
-                arguments.filter_map(|argument| argument.scalar()).any(|text| mirrors(value, &text))
-            }),
-            _ => false,
+            name => name
+                .strip_prefix("mcp-param-")
+                .zip(call)
+                .is_some_and(|(name, call)| mirrors_argument(name, value, call)),
         };
         if passes && name == header::ACCEPT {
             passed.append(name, value.clone());
@@ -141,6 +145,17 @@ fn passed_headers(given: &HeaderMap, message: Option<&Message>) -> HeaderMap {
         passed.insert(header::CONTENT_TYPE, http::JSON);
     }
     passed
+}
+
+/// The header must be named after its argument: were any argument enough, a decoy could vouch for any value.
+fn mirrors_argument(name: &str, header: &HeaderValue, call: &Call) -> bool {
+    fn letters(name: &str) -> impl Iterator<Item = u8> {
+        name.bytes().filter(|byte| !b"-_".contains(byte)).map(|byte| byte.to_ascii_lowercase())
+    }
+    let arguments = call.arguments.members.iter().filter(|argument| argument.key != CAPABILITY);
+    let mut named = arguments.filter(|argument| letters(&argument.key).eq(letters(name))).peekable();
+    named.peek().is_some()
+        && named.all(|argument| argument.scalar().is_some_and(|text| mirrors(header, &text)))
 }
 
 fn mirrors(header: &HeaderValue, text: &str) -> bool {

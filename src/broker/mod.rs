@@ -35,6 +35,7 @@ struct Broker {
     tickets: enrolment::Tickets,
     links: links::Links,
     sessions: mcp::Sessions,
+    serving: Arc<supervisor::Serving>,
     audit: audit::Log,
 }
 

@@ -43,9 +43,11 @@ pub fn serve(config: Config, aliases: &[String]) -> Result<()> {
         tickets: Default::default(),
         links: Default::default(),
         sessions: Default::default(),
+        serving: Default::default(),
     });
     let tls = broker.authority.server_config(aliases).context("cannot make the serving certificate")?;
-    let admin = AdminPort::new(broker.clone(), Supervisor::new()?, &keys::admin_token(&state)?);
+    let admin =
+        AdminPort::new(broker.clone(), Supervisor::new(broker.serving.clone())?, &keys::admin_token(&state)?);
 
     // Each port has a thread to itself, so no load from the jail can delay a revocation.
     let (jail_runtime, admin_runtime) = (runtime()?, runtime()?);

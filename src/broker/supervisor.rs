@@ -17,7 +17,7 @@ use tokio::time::{sleep, timeout};
 
 use super::policy::{address, argument_for};
 use super::{keeper, limits, lock};
-use crate::config::{Config, Tool};
+use crate::config::{Config, Tool, ToolBackend};
 use crate::progress;
 use crate::wire::{Reason, Refusal, Registration, quoted};
 
@@ -31,7 +31,12 @@ pub struct Supervisor {
     /// This program, found once, since an upgrade may replace it on disk.
     lever: PathBuf,
     running: Mutex<BTreeMap<String, Running>>,
+    serving: Arc<Serving>,
 }
+
+/// The first-party tools that have registered and still run. Any other listener on their ports is a stranger.
+#[derive(Default)]
+pub struct Serving(Mutex<Vec<(String, ToolBackend)>>);
 
 struct Running {
     job: Arc<Job>,
@@ -48,13 +53,20 @@ struct Job {
     tree: PathBuf,
     admin_port: u16,
     registered: Notify,
+    serving: Arc<Serving>,
+}
+
+impl Serving {
+    pub fn has(&self, tool: &Tool) -> bool {
+        lock(&self.0).iter().any(|(name, backend)| *name == tool.name && *backend == tool.backend)
+    }
 }
 
 impl Supervisor {
-    pub fn new() -> Result<Self> {
+    pub fn new(serving: Arc<Serving>) -> Result<Self> {
         let lever =
             std::env::current_exe().and_then(std::fs::canonicalize).context("cannot find this program")?;
-        Ok(Self { lever, running: Mutex::default() })
+        Ok(Self { lever, running: Mutex::default(), serving })
     }
 
     /// Makes the running tools those of `config`, and waits for them. An unchanged tool is left alone.
@@ -103,6 +115,7 @@ impl Supervisor {
             tree: config.tree.clone(),
             admin_port: config.broker.admin_port,
             registered: Notify::new(),
+            serving: self.serving.clone(),
         });
         let (stop, stopped) = oneshot::channel();
         let (report, started) = watch::channel(None);
@@ -142,6 +155,7 @@ impl Job {
                 Err(error) = self.run(&mut keeper, &report) => Some(error),
                 _ = &mut stop => None,
             };
+            lock(&self.serving.0).retain(|(name, _)| *name != self.tool.name);
             if let Some(keeper) = keeper {
                 keeper.end().await;
             }
@@ -179,6 +193,7 @@ impl Job {
                 bail!("it did not post /register and listen on {backend} in {} s", limits::TOOL_START.as_secs());
             },
         }
+        lock(&self.serving.0).push((self.tool.name.clone(), self.tool.backend.clone()));
         report.send_replace(Some(Ok(())));
         keeper.child.wait().await?;
         bail!("it ended")
