@@ -73,7 +73,7 @@ pub enum Reason {
     Expired,
     /// The token was minted before the last `bump-epoch`.
     StaleEpoch,
-    /// The agent that delegated the token is revoked.
+    /// The agent that delegated the token, or got the ticket, is revoked.
     DelegatorRevoked,
     /// The config no longer has the grant that the token was minted under.
     GrantWithdrawn,
@@ -144,4 +144,20 @@ impl Reason {
 /// A caller's text, cut short and escaped, for use in a refusal's message.
 pub fn quoted(text: &str) -> String {
     format!("{:?}", crate::text::clip(text, 64))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_manual_lists_every_reason_under_its_status() {
+        let schema = schemars::schema_for!(Reason);
+        for variant in schema.get("oneOf").unwrap().as_array().unwrap() {
+            let reason: Reason = serde_json::from_value(variant["const"].clone()).unwrap();
+            let (start, code) = (format!("| {} |", reason.status()), format!("`{reason}`"));
+            let mut rows = include_str!("../../docs/broker.md").lines();
+            assert!(rows.any(|row| row.starts_with(&start) && row.contains(&code)), "{start} {code}");
+        }
+    }
 }

@@ -1,0 +1,18 @@
+// node anthropic.js BASE_URL
+import assert from "node:assert/strict";
+import Anthropic from "@anthropic-ai/sdk";
+
+const client = new Anthropic({ baseURL: process.argv[2], apiKey: "placeholder", maxRetries: 0 });
+const prompt = (content) => ({ model: "mock", messages: [{ role: "user", content }] });
+const stream = (content, pieces) =>
+  client.messages.stream({ ...prompt(content), max_tokens: 9 }).on("text", (piece) => pieces.push(piece));
+
+const pieces = [];
+assert.equal(await stream("hi", pieces).finalText(), "Hello, jail");
+assert.deepEqual(pieces, ["Hello, ", "jail"]);
+assert.equal((await client.messages.countTokens(prompt("hi"))).input_tokens, 3);
+
+// The transport's own error, not the SDK noticing afterwards that the message has no end.
+await assert.rejects(stream("abort", []).finalText(), Anthropic.APIConnectionError);
+await assert.rejects(client.get("/v1/files"), { status: 403, message: /llm-route-not-allowed/ });
+console.log("all held");
