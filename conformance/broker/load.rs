@@ -87,8 +87,9 @@ fn a_huge_body_and_idle_connections_leave_it_serving_in_64_mib() {
 
     let mut idle: Vec<_> = (0..1000).map(|_| Connection::plain(stranger.port).unwrap()).collect();
     idle.extend((0..1000).map(|_| worker.connect().unwrap()));
-    // The costliest way to idle: just short of the limit on headers.
-    let unfinished = format!("POST /enrol HTTP/1.1\r\nx: {}", "x".repeat(30_000));
+    // The costliest way to idle: just short of the limits on both headers and body.
+    let (header, body) = ("x".repeat(8000), " ".repeat(16_383));
+    let unfinished = format!("POST /enrol HTTP/1.1\r\nx: {header}\r\ncontent-length: 16384\r\n\r\n{body}");
     for _ in 0..1000 {
         idle.push(stranger.connect().unwrap());
         idle.last_mut().unwrap().write(&unfinished).unwrap();

@@ -14,5 +14,6 @@ assert.equal((await client.messages.countTokens(prompt("hi"))).input_tokens, 3);
 
 // The transport's own error, not the SDK noticing afterwards that the message has no end.
 await assert.rejects(stream("abort", []).finalText(), Anthropic.APIConnectionError);
-await assert.rejects(client.get("/v1/files"), { status: 403, message: /llm-route-not-allowed/ });
+const refusal = await client.get("/v1/files").catch((error) => error);
+assert.deepEqual([refusal.status, refusal.error.reason], [403, "llm-route-not-allowed"]);
 console.log("all held");

@@ -100,7 +100,8 @@ async fn connection(broker: Arc<Broker>, stream: TcpStream, tls: TlsAcceptor) {
 async fn converse(broker: &Arc<Broker>, link: &Arc<Link>, mut stream: TlsStream<TcpStream>) {
     // Boxed, so that an idle connection does not hold room for a request.
     let service = service_fn(|request| -> Answer { Box::pin(answer(broker.clone(), link.clone(), request)) });
-    if server().serve_connection(TokioIo::new(&mut stream), service).await.is_ok() {
+    let head = if link.peer.is_some() { limits::HEAD } else { limits::ANONYMOUS_HEAD };
+    if server(head).serve_connection(TokioIo::new(&mut stream), service).await.is_ok() {
         linger(stream.into_inner().0).await;
     }
 }
@@ -114,18 +115,19 @@ async fn turn_away(broker: &Broker, agent: String, mut stream: TlsStream<TcpStre
             record.conclude(Err(Reason::TooManyRequests.because(message))),
         ))
     });
-    if server().keep_alive(false).serve_connection(TokioIo::new(&mut stream), service).await.is_ok() {
+    if server(limits::HEAD)
+        .keep_alive(false)
+        .serve_connection(TokioIo::new(&mut stream), service)
+        .await
+        .is_ok()
+    {
         linger(stream.into_inner().0).await;
     }
 }
 
-fn server() -> http1::Builder {
+fn server(head: usize) -> http1::Builder {
     let mut builder = http1::Builder::new();
-    builder
-        .timer(TokioTimer::new())
-        .header_read_timeout(limits::IDLE)
-        .max_buf_size(limits::HEAD)
-        .writev(false);
+    builder.timer(TokioTimer::new()).header_read_timeout(limits::IDLE).max_buf_size(head).writev(false);
     builder
 }
 

@@ -11,6 +11,8 @@ pub const AGENT_BODY_BUDGET: usize = 16 << 20;
 pub const BUFFERED_REPLY: usize = 4 << 20;
 /// A request's line and headers.
 pub const HEAD: usize = 32 << 10;
+/// The same with no certificate, since anyone can fill every such place. hyper takes no less.
+pub const ANONYMOUS_HEAD: usize = 8 << 10;
 
 /// Connections that are in their handshake, or have no certificate.
 pub const ANONYMOUS_CONNECTIONS: usize = 512;
