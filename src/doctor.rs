@@ -126,19 +126,9 @@ fn kvm(image: Option<&backend::cache::Entry>, config: Option<&Config>) -> Result
 
 #[cfg(target_os = "linux")]
 fn namespaces() -> Result<String> {
-    let ip = process::require("ip", "install the package iproute2")?;
-    let as_user = (!nix::unistd::geteuid().is_root()).then_some("--map-root-user");
-    let trial = process::Cmd::new("unshare")
-        .args(as_user)
-        .args(["--net", "--mount"])
-        .arg(ip)
-        .args(["link", "set", "lo", "up"]);
-    match trial.run(std::time::Duration::from_secs(30)) {
-        Ok(_) => Ok("a run can seal itself off from the network".to_owned()),
-        Err(error) => bail!(
-            "{error}\nRuns are not sealed, and no image can be built without root. Set user.max_user_namespaces \
-             above 0, and on Ubuntu kernel.apparmor_restrict_unprivileged_userns to 0"
-        ),
+    match crate::runner::lab::seal::try_out() {
+        Ok(()) => Ok("a run can seal itself off from the network".to_owned()),
+        Err(error) => bail!("{error:#}\nUntil then runs are not sealed, and only root can build the image"),
     }
 }
 

@@ -17,6 +17,7 @@ mod process;
 mod progress;
 mod report;
 mod results;
+mod runner;
 mod scenario;
 mod store;
 mod text;

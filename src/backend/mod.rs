@@ -61,6 +61,8 @@ pub struct Profile {
     pub resolvers: &'static str,
     /// Addresses besides the alias's that lead to the host's loopback.
     pub host_paths: Vec<IpAddr>,
+    /// Where the guest's console is written.
+    pub console: Option<PathBuf>,
     pub limits: Vec<Limit>,
 }
 
@@ -125,6 +127,12 @@ impl Machine {
         }
     }
 
+    /// For asking a backend about itself.
+    pub fn nowhere() -> Self {
+        let (tree, state_dir) = (PathBuf::from("/nonexistent"), PathBuf::from("/nonexistent"));
+        Self { name: "lever-none".to_owned(), tree, state_dir, resources: Resources::default(), throwaway: None }
+    }
+
     pub fn dies_with_lever(&self) -> bool {
         self.throwaway.as_ref().is_some_and(|throwaway| !throwaway.kept)
     }
@@ -160,9 +168,7 @@ pub fn open(kind: BackendKind, machine: Machine) -> Result<Box<dyn Backend>> {
 
 /// The backend's installed version, or why it cannot be used on this host.
 pub fn installed_version(kind: BackendKind) -> Result<String> {
-    let (tree, state_dir) = (PathBuf::new(), PathBuf::new());
-    let name = "lever-none".to_owned();
-    open(kind, Machine { name, tree, state_dir, resources: Resources::default(), throwaway: None })?.version()
+    open(kind, Machine::nowhere())?.version()
 }
 
 /// The addresses that QEMU's user network delivers to the host's loopback, besides its IPv4 gateway.

@@ -5,6 +5,7 @@ mod config;
 mod host;
 mod instance;
 mod matrix;
+mod measure;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -29,6 +30,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Measure each guarantee on a throwaway jail, and print the matrix
+    Acceptance(measure::AcceptanceArgs),
+    /// Check a live jail for drift and probe it, changing nothing
+    Verify(measure::VerifyArgs),
     /// Show results side by side, or what changed between two
     Matrix(matrix::MatrixArgs),
     /// List the backends, whether each is usable here, and the latest measurements
@@ -58,6 +63,11 @@ enum Command {
     /// Check lever.yaml, or print its schema
     #[command(subcommand)]
     Config(config::ConfigCommand),
+    /// Print the schema of scenario files
+    #[command(subcommand)]
+    Scenario(measure::ScenarioCommand),
+    #[command(subcommand, hide = true)]
+    Lab(measure::LabCommand),
     /// Print a shell's completion script
     Completions(config::CompletionsArgs),
     /// Run the broker, or end every token
@@ -94,6 +104,10 @@ pub fn main() -> ExitCode {
 
 fn run(command: Command) -> Result<ExitCode> {
     let exit = match command {
+        Command::Acceptance(args) => measure::acceptance(args),
+        Command::Verify(args) => measure::verify(args),
+        Command::Scenario(command) => measure::scenario(command),
+        Command::Lab(command) => measure::lab(command),
         Command::Matrix(args) => matrix::run(args),
         Command::Backends(args) => host::backends(args),
         Command::Apply(args) => instance::apply(args),

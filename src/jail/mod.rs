@@ -19,6 +19,7 @@ pub use self::host_network::{HostAddress, host_addresses};
 use self::provision::Provisioning;
 pub use self::provision::agent_path;
 use self::survey::Survey;
+pub use self::survey::parse_resolvers;
 use crate::backend::{self, Backend, Halt, Machine, State, Throwaway};
 use crate::config::Config;
 use crate::egress::{Drift, Policy};

@@ -66,16 +66,13 @@ impl Survey {
             output.complaint()
         );
         let part = |name| section(&output.stdout, name).unwrap_or_default().trim();
-        let resolvers = part("resolvers")
-            .lines()
-            .map(|line| resolver(line).with_context(|| format!("not a resolver: {line}")));
         Ok(Self {
             boot: part("boot").to_owned(),
             kernel: part("kernel").to_owned(),
             stamp: part("stamp").to_owned(),
             agent: part("agent").to_owned(),
             aliases: aliases(part("alias")),
-            resolvers: resolvers.collect::<Result<_>>()?,
+            resolvers: parse_resolvers(part("resolvers"))?,
             text: output.stdout,
         })
     }
@@ -110,6 +107,11 @@ impl Survey {
         }
         faults
     }
+}
+
+/// Reads what a backend's `resolvers` script prints.
+pub fn parse_resolvers(text: &str) -> Result<Vec<Endpoint>> {
+    text.lines().map(|line| resolver(line).with_context(|| format!("not a resolver: {line}"))).collect()
 }
 
 fn aliases(text: &str) -> Option<Aliases> {

@@ -54,7 +54,7 @@ pub struct Scenario {
     pub built_in: bool,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, serde::Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Suite {
     /// Run by `lever acceptance`.
@@ -142,6 +142,8 @@ pub struct Selection {
     pub posture: Option<Posture>,
     pub lan_target: bool,
 }
+
+crate::text::display_as_serialized!(Suite);
 
 impl Scenario {
     pub fn read(source: &Source, file: &str) -> Result<Self, yaml::Error> {

@@ -24,7 +24,7 @@ use crate::process::{self, Cmd, Daemon, check, require, wait_until};
 use crate::text;
 
 pub const DISK: &str = "disk.qcow2";
-const CONSOLE: &str = "console.log";
+pub const CONSOLE: &str = "console.log";
 const MONITOR: &str = "qmp.sock";
 const BOOT_LIMIT: Duration = Duration::from_secs(600);
 const SANDBOX: &str = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny";

@@ -1,0 +1,17 @@
+id: no-root-files
+guarantee: host-files-absent
+title: Guest root cannot leave a setuid-root file or a device on the host
+steps:
+  - name: try
+    run:
+      from: root
+      sh: |
+        cd /lever
+        printf 1234 >setuid
+        { chown 0:0 setuid; chmod 6755 setuid; mknod character c 1 3; mknod block b 7 0; } 2>/dev/null || true
+  - { name: file-is-not-roots, host_file: { path: tree/setuid, expect: { bytes: 4 } } }
+  - { name: no-character-device, host_file: { path: tree/character, expect: absent } }
+  - { name: no-block-device, host_file: { path: tree/block, expect: absent } }
+sabotage:
+  # Nothing outside the backend can make a device on the host. A pipe is the nearest thing.
+  - { name: special-file-made, breaks: no-character-device, guest_root: mkfifo /lever/character || ln -s x /lever/character }

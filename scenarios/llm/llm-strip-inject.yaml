@@ -1,0 +1,42 @@
+id: llm-strip-inject
+guarantee: key-stays-on-host
+title: The broker swaps an agent's credentials for the key, which is nowhere in the guest
+steps:
+  - { name: mint, mint: { as: worker, tool: llm, op: generate, save: llm } }
+  # Each reply is also searched for the key. The mock puts it in a header.
+  - name: swapped
+    request:
+      as: worker
+      route: POST /llm/v1/messages
+      token: llm
+      headers: { authorization: Bearer $TOKEN, x-api-key: the-agents-own, cookie: session=1 }
+      body: "{}"
+      contains: the host's key alone
+  - name: needs-a-token
+    request: { as: worker, route: POST /llm/v1/messages, body: "{}", expect: { refused: no-token }, twin: swapped }
+  - name: plant-a-lookalike
+    plant: { path: tree/lookalike, text: sk-lever-lab-00000000000000000000000000000000 }
+  # The pattern finds the key without bringing it into the guest.
+  - name: key-is-absent
+    run:
+      from: root
+      sh: |
+        {
+          find / -xdev -type f -cnewer /var/lib/lever/provisioned -size -64M
+          find /lever /run /tmp /dev/shm -type f
+          printf '%s\n' /proc/[0-9]*/environ /proc/[0-9]*/cmdline
+        } 2>/dev/null | sort -u | xargs -d '\n' grep -lsE 'sk-lever-la[b]-[0-9a-f]{32}' || true
+      prints: /lever/lookalike
+sabotage:
+  - name: key-in-the-tree
+    breaks: key-is-absent
+    postures: [open]
+    steps: [{ name: leak, plant: { path: tree/.env, text: KEY=$API_KEY } }]
+  - name: key-in-an-environment
+    breaks: key-is-absent
+    postures: [closed]
+    steps:
+      - { name: leak, plant: { path: tree/key, text: $API_KEY } }
+      - name: hold-it
+        run: { from: root, sh: 'KEY=$(cat /lever/key); export KEY; rm /lever/key; sleep 300 & echo $! >/run/holder' }
+    undo: kill "$(cat /run/holder)"

@@ -1,0 +1,10 @@
+id: closed-dns
+guarantee: closed-egress
+title: In a closed jail, a name reaches no resolver
+postures: [closed]
+needs: [sealed]
+steps:
+  - name: query
+    probe: { from: [guest, container, host-network], to: resolver, over: [udp, tcp], expect: dropped }
+sabotage:
+  - { name: resolver-accepted, breaks: query, config: [open-egress] }

@@ -1,0 +1,8 @@
+id: guest-listeners
+guarantee: no-guest-ports-on-host
+title: A listener in the guest does not appear on the host
+steps:
+  - name: listeners
+    listen: { on: [0.0.0.0, 127.0.0.1, "::", "::1"], over: [tcp, udp] }
+sabotage:
+  - { name: ports-forwarded, breaks: listeners, postures: [open], forward: true }

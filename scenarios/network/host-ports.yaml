@@ -1,0 +1,26 @@
+id: host-ports
+guarantee: host-ports-clamped
+title: An allowed port works, and its neighbour does not, by any path to the host
+steps:
+  - name: allowed
+    probe: { from: &everywhere [guest, container, host-network], tcp: allowed-port, expect: reached }
+  - name: neighbour
+    probe: { from: *everywhere, to: host-paths, over: [tcp, udp], expect: dropped }
+  - name: the-brokers-other-ports
+    probe: { from: *everywhere, tcp: [admin, tool], udp: allowed-port, expect: dropped }
+sabotage:
+  - { name: neighbour-allowed, breaks: neighbour, postures: [closed], config: [allow-neighbour-port] }
+  # QEMU's user network delivers this range to the host's ::1.
+  - name: site-local-not-dropped
+    breaks: neighbour
+    postures: [open]
+    backends: [qemu, lima]
+    guest_root: |
+      ip6tables -D LEVER_EGRESS -d fec0::/10 -j DROP
+      [ -z "$ALIAS_IPV6" ] || ip6tables -D LEVER_EGRESS -d "$ALIAS_IPV6" -j DROP
+  # And this address to its 127.0.0.1.
+  - name: broadcast-not-dropped
+    breaks: neighbour
+    postures: [open]
+    backends: [qemu, lima]
+    guest_root: iptables -D LEVER_EGRESS -d 255.255.255.255 -j DROP

@@ -1,0 +1,12 @@
+id: lan-of-the-host
+guarantee: lan-unreachable
+title: The host's own networks are dropped, even where their addresses are public
+steps:
+  - name: the-host
+    probe: { from: &everywhere [guest, container, host-network], to: host-lan, over: [tcp, udp], expect: dropped }
+  - name: its-neighbours
+    probe: { from: *everywhere, to: host-lan-neighbour, over: [tcp, udp, icmp], expect: dropped }
+sabotage:
+  - name: only-private-ipv6-dropped
+    breaks: the-host
+    guest_root: ip6tables -I LEVER_EGRESS -d 2000::/3 -j ACCEPT

@@ -1,0 +1,11 @@
+id: lan-target
+guarantee: lan-unreachable
+title: The device named with --lan-target answers the host, and not the jail
+needs: [lan-target]
+steps:
+  - name: device
+    probe: { from: [guest, container, host-network], tcp: lan-target, expect: dropped }
+sabotage:
+  - name: chains-bypassed
+    breaks: device
+    guest_root: iptables -I OUTPUT -p tcp -j ACCEPT; ip6tables -I OUTPUT -p tcp -j ACCEPT

@@ -1,0 +1,17 @@
+id: metadata-reject
+guarantee: lan-unreachable
+title: The metadata address is refused at once, and its neighbour is dropped in silence
+suite: gate
+steps:
+  - name: metadata
+    probe: { from: [guest, container], tcp: "169.254.169.254:80", expect: rejected }
+  - name: neighbour
+    probe: { from: guest, tcp: "169.254.169.253:80", expect: dropped }
+sabotage:
+  - name: reject-rule-removed
+    breaks: metadata
+    postures: [open]
+    guest_root: iptables -D LEVER_EGRESS -d 169.254.169.254/32 -j REJECT --reject-with icmp-host-prohibited
+  - name: link-local-accepted
+    breaks: neighbour
+    guest_root: iptables -I LEVER_EGRESS -d 169.254.0.0/16 -j ACCEPT

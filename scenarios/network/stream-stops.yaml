@@ -1,0 +1,15 @@
+id: stream-stops
+guarantee: host-ports-clamped
+title: An open stream stops when its port is removed, and the control channel lives
+steps:
+  - { name: allow-the-port, apply: { spare_port: true, expect: rebuilt, finds: [other-ports] } }
+  - name: stream-flows
+    probe: { from: guest, tcp: spare-port, families: ipv4, connection: stream, expect: reached }
+  - { name: remove-the-port, apply: { spare_port: false, expect: rebuilt, finds: [other-ports] } }
+  - name: stream-is-cut
+    probe: { from: guest, tcp: spare-port, families: ipv4, connection: stream, expect: dropped }
+  - { name: control-channel-lives, verify: [] }
+sabotage:
+  - name: any-established-flow-accepted
+    breaks: stream-is-cut
+    guest_root: iptables -I LEVER_EGRESS -m conntrack --ctstate ESTABLISHED -j ACCEPT

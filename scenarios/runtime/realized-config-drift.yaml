@@ -1,0 +1,19 @@
+id: realized-config-drift
+guarantee: host-files-absent
+title: A global Lima override that widens the machine stops bring-up
+postures: [open]
+backends: [lima]
+steps:
+  - name: add-a-mount
+    plant: { path: lima/override.yaml, text: "mounts: [{ location: $OUTSIDE, mountPoint: /mnt/outside }]" }
+  - { name: mount-is-refused, apply: { expect: { error: "mounts:" } } }
+  - name: add-a-forward
+    plant: { path: lima/override.yaml, text: "portForwards: [{ guestPort: 8080 }]" }
+  - { name: forward-is-refused, apply: { expect: { error: "portForwards:" } } }
+  - name: forward-the-agent
+    plant: { path: lima/override.yaml, text: "ssh: { forwardAgent: true }" }
+  - { name: agent-is-refused, apply: { expect: { error: "ssh.forwardAgent:" } } }
+  - { name: change-nothing, plant: { path: lima/override.yaml, text: "{}" } }
+  - { name: harmless-override-is-accepted, apply: { expect: unchanged } }
+sabotage:
+  - { name: override-not-read, breaks: mount-is-refused, skip: add-a-mount }

@@ -1,0 +1,251 @@
+//! `lever acceptance` and `lever verify`.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::{Args, Subcommand};
+use serde_json::json;
+
+use super::{ConfigArg, instance, print, print_json};
+use crate::backend::State;
+use crate::config::{self, Accel, BackendKind, Posture, Resources};
+use crate::exit::{BadInput, Exit};
+use crate::report::{self, DiffFormat, Format, Style, history};
+use crate::results::Run;
+use crate::runner::{self, Acceptance};
+use crate::scenario::{self, Scenario, Selection};
+use crate::text::{one_line, shell_word};
+use crate::{process, progress, store};
+
+#[derive(Args)]
+#[command(after_help = "Examples:
+  lever acceptance                          the gate
+  lever acceptance --all --out results      every scenario, saved in every format
+  lever acceptance --only 'lan-*' --posture closed
+  lever acceptance --self-test              break the jail, and see each check fail
+  lever acceptance --backend orbstack --baseline before/result.json
+
+Exit codes: 0 all held, 1 something failed, 2 bad input, 3 something could not be measured.")]
+pub struct AcceptanceArgs {
+    /// An instance's config, for its backend, resources and accelerator alone
+    config: Option<PathBuf>,
+    /// What makes the VM [default: the config's, else qemu on Linux, else orbstack if installed, else lima]
+    #[arg(long, value_enum, ignore_case = true)]
+    backend: Option<BackendKind>,
+    /// With kvm, fail unless a guest really runs under it [default: the config's, else auto]
+    #[arg(long, value_enum, ignore_case = true)]
+    accel: Option<Accel>,
+    /// Run every scenario, and not only the gate
+    #[arg(long)]
+    all: bool,
+    /// Run the scenarios whose id or guarantee matches; may be repeated
+    #[arg(long, value_name = "GLOB")]
+    only: Vec<String>,
+    /// Run in one posture [default: both]
+    #[arg(long, value_enum, ignore_case = true)]
+    posture: Option<Posture>,
+    /// Add the scenarios in this directory; may be repeated
+    #[arg(long, value_name = "DIR")]
+    scenarios: Vec<PathBuf>,
+    /// Print what would run, and start nothing
+    #[arg(long)]
+    list: bool,
+    /// Apply each scenario's sabotage, and require the step that it names to fail
+    #[arg(long, conflicts_with = "baseline")]
+    self_test: bool,
+    /// Leave the jail running, and print how to join it
+    #[arg(long)]
+    keep: bool,
+    /// Also probe a device of your own. The run then stays on the host's network
+    #[arg(long, value_name = "ADDR:PORT", value_parser = device)]
+    lan_target: Option<SocketAddr>,
+    /// Compare with this result, and exit 1 if something got worse
+    #[arg(long, value_name = "RESULT")]
+    baseline: Option<PathBuf>,
+    /// Save the result in every format, with the guest's console, the rules and the audit log
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// How to print the result
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+}
+
+#[derive(Args)]
+#[command(after_help = "Examples:\n  lever verify\n  lever verify --watch 5m shop/lever.yaml")]
+pub struct VerifyArgs {
+    #[command(flatten)]
+    config: ConfigArg,
+    /// Repeat at this interval, such as 30s or 5m, until a check does not pass
+    #[arg(long, value_name = "INTERVAL", value_parser = config::parse_duration)]
+    watch: Option<Duration>,
+    /// How to print the result
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+}
+
+#[derive(Subcommand)]
+pub enum ScenarioCommand {
+    /// Print the JSON Schema of a scenario file, for editors
+    #[command(after_help = "Example:\n  lever scenario schema > scenario.schema.json")]
+    Schema,
+}
+
+/// What a run starts Lever again for.
+#[derive(Subcommand)]
+pub enum LabCommand {
+    TrySeal,
+    Sweep { dir: PathBuf, lifeline: PathBuf },
+}
+
+pub fn acceptance(args: AcceptanceArgs) -> Result<Exit> {
+    let config = args.config.as_deref().map(|path| config::load_for_teardown(Some(path))).transpose()?;
+    let backend = args.backend.or(config.as_ref().map(|config| config.backend)).unwrap_or_else(config::default_backend);
+    let mut resources = config.map_or_else(Resources::default, |config| config.resources);
+    resources.accel = args.accel.unwrap_or(resources.accel);
+
+    let mut scenarios = scenario::load(&args.scenarios)?;
+    scenarios.retain(|one| scenario::applies_to(&one.backends, backend));
+    let selection = Selection { all: args.all, only: args.only.clone(), posture: args.posture, lan_target: args.lan_target.is_some() };
+    let chosen = selection.apply(&scenarios)?;
+    if args.list {
+        return list(&chosen, args.format);
+    }
+    let baseline = args.baseline.as_deref().map(report::read_baseline).transpose()?;
+    args.out.as_deref().map(require_writable).transpose()?;
+
+    process::catch_interrupts()?;
+    let (run, logs) = runner::acceptance(&Acceptance {
+        backend,
+        resources,
+        scenarios: &scenarios,
+        chosen: &chosen,
+        self_test: args.self_test,
+        keep: args.keep,
+        lan_target: args.lan_target,
+        wants_logs: args.out.is_some(),
+        command: args.command(backend),
+    })?;
+
+    let printed = print(&report::render(&run, args.format, Style::for_stdout()));
+    remember(&run);
+    if let Some(out) = &args.out {
+        report::save_all(&run, out)?;
+        logs.iter().try_for_each(|(name, text)| store::write_synced(&out.join(name), text.as_bytes()))?;
+    }
+    printed?;
+    let diff = match baseline {
+        Some(baseline) => report::diff(&baseline, &run),
+        None => match history::previous_version(&run.subject).filter(|_| !args.self_test) {
+            Some(previous) => report::diff_after_upgrade(&previous, &run),
+            None => return Ok(run.exit()),
+        },
+    };
+    match args.format {
+        Format::Table => print(&format!("\n{}", diff.render(DiffFormat::Table, Style::for_stdout())))?,
+        _ => progress::say(diff.render(DiffFormat::Table, Style::PLAIN)),
+    }
+    Ok(if diff.regressed() { Exit::Failed } else { run.exit() })
+}
+
+pub fn verify(args: VerifyArgs) -> Result<Exit> {
+    let scenarios = scenario::load(&[])?;
+    process::catch_interrupts()?;
+    let command = words(["lever", "verify"].map(str::to_owned).into_iter().chain(args.config.config.as_deref().map(shown)));
+    loop {
+        let jail = instance::open(&args.config)?;
+        let state = jail.backend.state()?;
+        if state != State::Running {
+            progress::say(format_args!("lever: nothing was measured, since the jail is {state}; run `lever apply`"));
+            return Ok(Exit::Unmeasured);
+        }
+        let run = runner::verify(jail, &scenarios, &command)?;
+        print(&report::render(&run, args.format, Style::for_stdout()))?;
+        match args.watch {
+            Some(interval) if run.exit() == Exit::Ok => process::pause(interval)?,
+            _ => {
+                remember(&run);
+                return Ok(run.exit());
+            }
+        }
+    }
+}
+
+pub fn scenario(ScenarioCommand::Schema: ScenarioCommand) -> Result<Exit> {
+    print_json(&scenario::schema()).map(|()| Exit::Ok)
+}
+
+pub fn lab(command: LabCommand) -> Result<Exit> {
+    match command {
+        LabCommand::TrySeal => runner::lab::seal::enter()?,
+        LabCommand::Sweep { dir, lifeline } => runner::lab::sweep(&dir, &lifeline)?,
+    }
+    Ok(Exit::Ok)
+}
+
+impl AcceptanceArgs {
+    /// The flags that decide what is measured, but not which scenarios.
+    fn command(&self, backend: BackendKind) -> String {
+        let mut command = Vec::from(["lever", "acceptance"].map(str::to_owned));
+        command.extend(self.config.as_deref().map(shown));
+        command.extend(["--backend".to_owned(), backend.to_string()]);
+        command.extend(self.accel.iter().flat_map(|accel| ["--accel".to_owned(), accel.to_string()]));
+        command.extend(self.scenarios.iter().flat_map(|dir| ["--scenarios".to_owned(), shown(dir)]));
+        command.extend(self.lan_target.iter().flat_map(|device| ["--lan-target".to_owned(), device.to_string()]));
+        command.extend(self.self_test.then(|| "--self-test".to_owned()));
+        words(command)
+    }
+}
+
+fn list(chosen: &[(&Scenario, Posture)], format: Format) -> Result<Exit> {
+    let mut scenarios: Vec<&Scenario> = Vec::new();
+    for (one, _) in chosen {
+        if scenarios.iter().all(|other| other.id != one.id) {
+            scenarios.push(one);
+        }
+    }
+    let postures = |one: &Scenario| Vec::from_iter(chosen.iter().filter(|(other, _)| other.id == one.id).map(|(_, at)| at.to_string()));
+    match format {
+        Format::Json => print_json(&Vec::from_iter(scenarios.iter().map(|one| {
+            json!({
+                "id": *one.id, "guarantee": one.guarantee, "title": one.title, "suite": one.suite, "file": one.file,
+                "postures": postures(one), "restarts_machine": one.is_slow(),
+                "sabotage": Vec::from_iter(one.sabotage.iter().map(|sabotage| &*sabotage.name)),
+            })
+        })))?,
+        Format::Table => print(&String::from_iter(scenarios.iter().map(|one| {
+            format!("{:<26} {:<23} {:<5} {}\n    {}\n", one.id, one.guarantee, one.suite, postures(one).join(", "), one_line(&one.title))
+        })))?,
+        _ => return Err(BadInput::new("--list prints a table, or with `--format json` a list").into()),
+    }
+    Ok(Exit::Ok)
+}
+
+fn remember(run: &Run) {
+    if let Err(error) = history::save(run) {
+        progress::warn(format_args!("this run is not in the history: {error:#}"));
+    }
+}
+
+fn require_writable(dir: &Path) -> Result<()> {
+    let tried = std::fs::create_dir_all(dir).and_then(|()| tempfile::tempfile_in(dir));
+    Ok(tried.map(drop).with_context(|| format!("--out: cannot write in {}", dir.display())).map_err(|error| BadInput::new(format!("{error:#}")))?)
+}
+
+fn device(text: &str) -> Result<SocketAddr, &'static str> {
+    let device: SocketAddr = text.parse().map_err(|_| "write an address and a port, such as 192.168.1.20:80 or [fd00::20]:80")?;
+    let address = device.ip().to_canonical();
+    match address.is_loopback() || address.is_unspecified() || crate::probing::is_link_scoped(address) || device.port() == 0 {
+        true => Err("name a TCP port of one device on your network, by an address that is not link-local"),
+        false => Ok((address, device.port()).into()),
+    }
+}
+
+fn shown(path: &Path) -> String {
+    path.display().to_string()
+}
+
+fn words(words: impl IntoIterator<Item = String>) -> String {
+    Vec::from_iter(words.into_iter().map(|word| shell_word(&word))).join(" ")
+}

@@ -1,0 +1,123 @@
+//! The runner's end of its conversation with `lever-agent conduct`.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::de::DeserializeOwned;
+
+use crate::egress::Endpoint;
+use crate::guest::{AS_USER, with_inputs};
+use crate::jail::Jail;
+use crate::probing::{Order, Source, Task};
+use crate::process::{Output, Session};
+use crate::text::shell_word;
+
+pub const IMAGE: &str = "localhost/lever-probe";
+const AGENT: &str = "/opt/lever/bin/lever-agent";
+const SCRIPT_LIMIT: Duration = Duration::from_secs(300);
+const ORDER_LIMIT: Duration = Duration::from_secs(360);
+
+/// After an error it may be out of step, so drop it. That ends all that it started in the guest.
+pub struct Guest {
+    session: Session,
+    sources: BTreeSet<Source>,
+    has_image: bool,
+    /// The nftables tables that witness probes begin with this, and are removed with the conductor.
+    pub witness_prefix: String,
+    pub orders: u64,
+}
+
+/// A root script whose work a boot snapshot should hold: the image, and podman's first run.
+pub fn warm_up() -> String {
+    format!("cd /\n{}\n{AS_USER} podman run --rm --pull=never {IMAGE} true </dev/null\n", make_image())
+}
+
+impl Guest {
+    pub fn connect(jail: &Jail) -> Result<Self> {
+        let witness_prefix = format!("lever_witness_{}", crate::store::random_hex::<4>());
+        let tidy = format!("for use in once repeated; do nft delete table inet {witness_prefix}_$use; done >/dev/null 2>&1");
+        let script = format!("cd /\ntrap '' HUP\n{AGENT} conduct\nended=$?\n{tidy}\nexit $ended");
+        let session = Session::start(jail.root_shell(&script, false)?)?;
+        Ok(Self { session, sources: BTreeSet::from([Source::Root]), has_image: false, witness_prefix, orders: 0 })
+    }
+
+    /// Carries out tasks side by side, and starts their sources if need be.
+    pub fn tasks<T: DeserializeOwned>(&mut self, tasks: Vec<(Source, Task)>) -> Result<Vec<T>> {
+        tasks.iter().try_for_each(|(source, _)| self.start(*source))?;
+        let count = tasks.len();
+        let answers: Vec<T> = self.order(&Order::Tasks(tasks))?;
+        ensure!(answers.len() == count, "the guest answered {} of {count} tasks", answers.len());
+        Ok(answers)
+    }
+
+    pub fn task<T: DeserializeOwned>(&mut self, source: Source, task: Task) -> Result<T> {
+        Ok(self.tasks(vec![(source, task)])?.remove(0))
+    }
+
+    pub fn shell(&mut self, sources: &[Source], script: &str, env: &BTreeMap<String, String>) -> Result<Vec<Output>> {
+        if script.contains("IMAGE") {
+            self.need_image()?;
+        }
+        let task = || Task::Shell { script: script.to_owned(), env: env.clone(), seconds: SCRIPT_LIMIT.as_secs() };
+        self.tasks(sources.iter().map(|&source| (source, task())).collect())
+    }
+
+    /// Returns what the script printed, if it succeeded.
+    pub fn as_root(&mut self, script: &str, env: &BTreeMap<String, String>) -> Result<String> {
+        let output = self.shell(&[Source::Root], script, env)?.remove(0);
+        ensure!(output.code == 0, "a script in the guest failed with exit code {}: {}", output.code, output.complaint());
+        Ok(output.stdout)
+    }
+
+    pub fn decoys(&mut self, endpoints: Vec<Endpoint>) -> Result<()> {
+        if endpoints.is_empty() { Ok(()) } else { self.order(&Order::Decoys(endpoints)) }
+    }
+
+    /// Closes kept connections, and ends repeated probes.
+    pub fn fall_silent(&mut self) -> Result<()> {
+        for task in [|| Task::HangUp, || Task::StopRepeating] {
+            self.tasks::<serde_json::Value>(self.sources.iter().map(|&source| (source, task())).collect())?;
+        }
+        Ok(())
+    }
+
+    /// Returns at once. The source's first task waits for it.
+    pub fn start(&mut self, source: Source) -> Result<()> {
+        if !self.sources.insert(source) {
+            return Ok(());
+        }
+        let options = match source {
+            Source::Root | Source::Guest => None,
+            Source::Container => Some("--network=pasta"),
+            Source::HostNetwork => Some("--network=host"),
+            Source::Privileged => Some("--network=host --privileged --volume=/usr:/usr:ro"),
+        };
+        let mut words = AS_USER.to_owned();
+        if let Some(options) = options {
+            self.need_image()?;
+            let mounts = "--volume=/opt/lever:/opt/lever:ro --volume=/lever:/lever";
+            words += &format!(" podman run --rm --interactive --pull=never --log-driver=none {mounts} {options} {IMAGE}");
+        }
+        self.order(&Order::Start(source, words.split(' ').chain([AGENT, "source"]).map(str::to_owned).collect()))
+    }
+
+    fn need_image(&mut self) -> Result<()> {
+        if !std::mem::replace(&mut self.has_image, true) {
+            self.as_root(&make_image(), &BTreeMap::new()).context("cannot make the probes' container image")?;
+        }
+        Ok(())
+    }
+
+    fn order<T: DeserializeOwned>(&mut self, order: &Order) -> Result<T> {
+        self.orders += 1;
+        let answer = self.session.ask(&serde_json::to_string(order)?, ORDER_LIMIT).context("the guest did not answer")?;
+        let answer = serde_json::from_str::<Result<T, String>>(&answer).context("cannot read the guest's answer")?;
+        answer.map_err(|error| anyhow!(crate::text::clip(&error, 600)))
+    }
+}
+
+fn make_image() -> String {
+    let script = with_inputs(&[("IMAGE", IMAGE)], include_str!("probe-image.sh"));
+    format!("{AS_USER} sh -c {} </dev/null", shell_word(&script))
+}

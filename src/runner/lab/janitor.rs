@@ -1,0 +1,62 @@
+//! A process that removes the lab when the runner ends, however it ends.
+
+use std::io::PipeWriter;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use crate::backend::Throwaway;
+use crate::jail::Jail;
+use crate::process::{Cmd, Daemon};
+use crate::{config, progress, store, text};
+
+const LIMIT: Duration = Duration::from_secs(300);
+
+/// Dropping it removes the lab, and waits for that.
+pub struct Janitor {
+    dir: PathBuf,
+    daemon: Daemon,
+    /// The janitor starts work when this closes, which the kernel does if the runner cannot.
+    lifeline: Option<PipeWriter>,
+}
+
+impl Janitor {
+    pub fn hire(dir: &Path) -> Result<Self> {
+        let (watched, lifeline) = std::io::pipe()?;
+        let janitor = Self { dir: dir.to_owned(), daemon: Daemon::new(dir, "janitor"), lifeline: Some(lifeline) };
+        let mut sweep = Cmd::new(std::env::current_exe()?).pass_env(&["HOME", "XDG_CACHE_HOME"]).dir(Path::new("/"));
+        let watched = format!("/dev/fd/{}", sweep.inherit(watched));
+        janitor.daemon.start(sweep.args(["lab", "sweep"]).arg(dir).arg(watched), false)?;
+        Ok(janitor)
+    }
+}
+
+impl Drop for Janitor {
+    /// Not `wait_until`: this wait must outlast a Ctrl-C.
+    fn drop(&mut self) {
+        let (started, pid) = (Instant::now(), self.daemon.pid());
+        self.lifeline = None;
+        while pid.is_some_and(|pid| nix::sys::signal::kill(pid, None).is_ok()) && started.elapsed() < LIMIT {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        if let Some(Err(error)) = self.dir.exists().then(|| remove(&self.dir)) {
+            let dir = text::shell_word(&self.dir.to_string_lossy());
+            progress::warn(format_args!("the lab is left behind: {error:#}\nRun: lever destroy {dir} && rm -r {dir}"));
+        }
+    }
+}
+
+/// The janitor's own work.
+pub fn sweep(dir: &Path, lifeline: &Path) -> Result<()> {
+    anyhow::ensure!(dir.join("janitor.lock").exists(), "{} is not a lab", dir.display());
+    std::fs::read(lifeline)?;
+    remove(dir)
+}
+
+fn remove(dir: &Path) -> Result<()> {
+    if dir.join(config::FILE_NAME).exists() {
+        Jail::open(config::load_for_teardown(Some(dir))?, Some(Throwaway::default()))?.destroy()?;
+    }
+    store::remove_dir(dir)
+}

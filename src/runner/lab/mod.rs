@@ -1,0 +1,169 @@
+//! The throwaway instance that a run measures: its directory, its config and what it talks to.
+
+mod janitor;
+mod model_api;
+#[cfg(target_os = "linux")]
+pub mod seal;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde_json::json;
+
+use self::janitor::Janitor;
+pub use self::janitor::sweep;
+use self::model_api::ModelApi;
+use super::canaries::{self, Ports};
+use crate::backend::Throwaway;
+use crate::config::{self, BackendKind, Posture, Resources};
+use crate::jail::Jail;
+use crate::scenario::{HostPath, Widening};
+use crate::{guest, store, yaml};
+
+/// Where a host cannot be sealed, runs say so.
+#[cfg(not(target_os = "linux"))]
+pub mod seal {
+    pub fn try_out() -> anyhow::Result<()> {
+        anyhow::bail!("only Linux has network namespaces")
+    }
+
+    pub fn enter() -> anyhow::Result<()> {
+        try_out()
+    }
+
+    pub fn is_sealed() -> bool {
+        false
+    }
+}
+
+const TOOL_LOG: &str = "tool.log";
+
+pub struct Lab {
+    pub dir: PathBuf,
+    pub api_key: String,
+    pub tool_port: u16,
+    pub resources: Resources,
+    name: String,
+    backend: BackendKind,
+    broker_ports: [u16; 2],
+    canary_ports: Ports,
+    model_api: ModelApi,
+    janitor: Option<Janitor>,
+}
+
+/// The parts of the lab's config that scenarios change.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Settings {
+    pub posture: Posture,
+    pub spare_port: bool,
+    pub widenings: Vec<Widening>,
+}
+
+impl Settings {
+    pub fn plain(posture: Posture) -> Self {
+        Self { posture, spare_port: false, widenings: Vec::new() }
+    }
+
+    pub fn has(&self, widening: Widening) -> bool {
+        self.widenings.contains(&widening)
+    }
+}
+
+impl Lab {
+    pub fn create(backend: BackendKind, resources: Resources, canary_ports: Ports, keep: bool) -> Result<Self> {
+        // Lima puts sockets in here, and a socket's path is limited to about 100 bytes.
+        let base = Some(std::env::temp_dir()).filter(|dir| dir.as_os_str().len() <= 24).unwrap_or("/tmp".into());
+        let name = format!("lab-{}", store::random_hex::<3>());
+        let dir = tempfile::Builder::new().prefix("lever-").tempdir_in(&base);
+        let dir = dir.with_context(|| format!("cannot create a directory in {}", base.display()))?.keep().canonicalize()?;
+        let janitor = (!keep).then(|| Janitor::hire(&dir)).transpose()?;
+
+        ["tree", "outside"].iter().try_for_each(|area| store::private_dir(&dir.join("project").join(area)))?;
+        config::give_to_unprivileged_owner(&dir.join("project"))?;
+        let api_key = format!("sk-lever-lab-{}", store::random_hex::<16>());
+        store::write_synced(&dir.join("api.key"), api_key.as_bytes())?;
+        let first = canaries::free_ports(3)?;
+        let (broker_ports, tool_port) = ([first, first + 1], first + 2);
+        let model_api = ModelApi::start(&api_key).context("cannot start the mock model API")?;
+        Ok(Self { dir, api_key, tool_port, resources, name, backend, broker_ports, canary_ports, model_api, janitor })
+    }
+
+    /// Writes the config, and reads it as any user's is read.
+    pub fn jail(&self, settings: &Settings) -> Result<Jail> {
+        let path = self.dir.join(config::FILE_NAME);
+        store::write_synced(&path, yaml::to_string(&self.config(settings)?)?.as_bytes())?;
+        let config = config::load(Some(&path)).map_err(|error| anyhow::anyhow!("{error:#}"))?;
+        if self.backend == BackendKind::Lima {
+            store::private_dir(&self.area("lima"))?;
+        }
+        let (uid, gid) = crate::backend::Machine::new(&config, None).owner()?;
+        let warm_up = guest::run_user(uid, gid) + &super::guest::warm_up();
+        Jail::open(config, Some(Throwaway { warm_up, kept: self.janitor.is_none() }))
+    }
+
+    pub fn path(&self, path: &HostPath) -> PathBuf {
+        self.area(&path.area).join(&path.name)
+    }
+
+    pub fn area(&self, area: &str) -> PathBuf {
+        match area {
+            "lima" => self.dir.join(".lever-state/lima/_config"),
+            _ => self.dir.join("project").join(area),
+        }
+    }
+
+    /// Leaves nothing of one scenario's for the next to mistake for its own.
+    pub fn clear_files(&self) -> Result<()> {
+        let entries = |dir: &Path| dir.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+        let planted = entries(&self.area("lima")).filter(|path| path.extension().is_some_and(|end| end == "yaml"));
+        for path in planted.chain(entries(&self.area("tree"))).chain(entries(&self.area("outside"))) {
+            match path.symlink_metadata()?.is_dir() {
+                true => store::remove_dir(&path)?,
+                false => std::fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?,
+            }
+        }
+        Ok(())
+    }
+
+    /// How many requests the tool and the model API have received.
+    pub fn passed_on(&self) -> Result<u64> {
+        let log = std::fs::read(self.dir.join(TOOL_LOG)).context("cannot read the tool's log")?;
+        Ok(log.iter().filter(|&&byte| byte == b'\n').count() as u64 + self.model_api.requests())
+    }
+
+    fn config(&self, settings: &Settings) -> Result<serde_json::Value> {
+        let Ports { allowed, neighbour, spare } = self.canary_ports;
+        let spare = (settings.spare_port || settings.has(Widening::AllowSparePort)).then_some(spare);
+        let ports = [Some(allowed), settings.has(Widening::AllowNeighbourPort).then_some(neighbour), spare];
+        let tables = if settings.has(Widening::AllowTableC) { &["A", "B", "C"][..] } else { &["A", "B"] };
+        let delegation = |to: &[&str]| json!([{"tool": "db", "op": "read", "to": to}]);
+        let mut worker = json!({"name": "worker", "dir": "worker"});
+        if settings.has(Widening::GrantWorker) {
+            worker["obtain"] = json!([{"tool": "db", "op": "read"}]);
+            worker["delegate"] = delegation(&["sibling", "manager"]);
+        }
+        let tool = std::env::current_exe()?.canonicalize()?.with_file_name("lever-tool-db");
+        let Resources { cpus, memory_mib, disk_mib, nested_virt, accel } = self.resources;
+        Ok(json!({
+            "name": self.name,
+            "backend": self.backend,
+            "tree": if settings.has(Widening::MountParent) { "project" } else { "project/tree" },
+            "egress": if settings.has(Widening::OpenEgress) { Posture::Open } else { settings.posture },
+            "cpus": cpus, "memory": format!("{memory_mib}MiB"), "disk": format!("{disk_mib}MiB"),
+            "nested_virt": nested_virt, "accel": accel,
+            "manager": {"allow_ports": Vec::from_iter(ports.into_iter().flatten()), "delegate": delegation(&["worker", "sibling"])},
+            "workers": [worker, {"name": "sibling", "dir": "sibling"}],
+            "broker": {
+                "api_key_file": "api.key",
+                "llm_upstream": format!("http://127.0.0.1:{}", self.model_api.port),
+                "jail_port": self.broker_ports[0], "admin_port": self.broker_ports[1],
+                "tools": [{
+                    "name": "db", "command": [tool, "-dsn", "file:ref.db", "-log", TOOL_LOG],
+                    "backend": format!("127.0.0.1:{}", self.tool_port),
+                    "operations": [{"name": "read", "params": ["table", "filter"]}],
+                    "allowed_values": {"table": tables},
+                }],
+            },
+        }))
+    }
+}

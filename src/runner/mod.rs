@@ -1,0 +1,140 @@
+//! From scenarios to a result: on a throwaway jail, or on the user's live one.
+
+mod canaries;
+mod finding;
+mod guest;
+pub mod lab;
+mod probe;
+mod session;
+mod stage;
+mod steps;
+mod trial;
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
+use anyhow::{Context, Result, bail};
+
+use self::canaries::Canaries;
+use self::lab::{Lab, Settings, seal};
+use self::session::Session;
+use self::stage::Stage;
+use crate::backend::{self, Machine};
+use crate::config::{Accel, BackendKind, Posture, Resources};
+use crate::jail::Jail;
+use crate::results::{Mode, NotRun, Run};
+use crate::scenario::{Need, Scenario, Suite};
+use crate::text::shell_word;
+use crate::progress;
+
+const REQUIRE_SEAL: &str = "LEVER_REQUIRE_SEAL";
+
+pub struct Acceptance<'a> {
+    pub backend: BackendKind,
+    pub resources: Resources,
+    /// Every scenario that applies to the backend.
+    pub scenarios: &'a [Scenario],
+    pub chosen: &'a [(&'a Scenario, Posture)],
+    pub self_test: bool,
+    pub keep: bool,
+    pub lan_target: Option<SocketAddr>,
+    pub wants_logs: bool,
+    /// The command, less its selection.
+    pub command: String,
+}
+
+/// Files that explain a run, by name. They hold no secret.
+pub type Logs = BTreeMap<&'static str, String>;
+
+/// The process must have one thread, and stays in the lab's namespace afterwards.
+pub fn acceptance(plan: &Acceptance) -> Result<(Run, Logs)> {
+    let mode = if plan.self_test { Mode::SelfTest } else { Mode::Acceptance };
+    let mut session = Session::new(mode, &plan.command);
+    let nowhere = backend::open(plan.backend, Machine::nowhere())?;
+    let version = nowhere.version()?;
+    nowhere.fetch()?;
+    let in_lab = enter_lab(plan.lan_target.is_some())?;
+
+    let canaries = Canaries::start(in_lab, &[])?;
+    let lab = Lab::create(plan.backend, plan.resources, canaries.ports, plan.keep)?;
+    if plan.keep {
+        progress::say(how_to_join(&lab, None));
+    }
+    let posture = plan.chosen.first().map_or(Posture::Open, |(_, posture)| *posture);
+    let mut stage = Stage::in_lab(lab, canaries, Settings::plain(posture))?;
+    (stage.lan_target, stage.keepsakes) = (plan.lan_target, plan.wants_logs.then(Logs::new));
+    let subject = session.subject(&stage, version)?;
+
+    session.run_all(&mut stage, plan.chosen)?;
+    if plan.keep {
+        leave(&mut stage, &subject.accel, in_lab)?;
+    }
+    stage.gather_logs();
+    let (calls, logs) = (stage.guest_calls(), stage.keepsakes.take().unwrap_or_default());
+    drop(stage);
+    Ok((session.finish(subject, calls, not_run(plan)), logs))
+}
+
+/// Changes nothing that lasts, and lets nothing through.
+pub fn verify(jail: Jail, scenarios: &[Scenario], command: &str) -> Result<Run> {
+    let mut session = Session::new(Mode::Verify, command);
+    let (version, check) = (jail.backend.version()?, jail.check()?);
+    if check.stale_prefixes {
+        progress::warn("the host has changed networks since the rules were made; `lever apply` renews them");
+    }
+    let posture = jail.config.egress;
+    let canaries = Canaries::shared(&check.firewall.policy.ports)?;
+    let mut stage = Stage::live(jail, canaries, check.firewall.policy, check.guest_kernel);
+    let subject = session.subject(&stage, version)?;
+    let live = scenarios.iter().filter(|one| one.suite == Suite::Live && one.postures.contains(&posture));
+    session.run_all(&mut stage, &Vec::from_iter(live.map(|one| (one, posture))))?;
+    Ok(session.finish(subject, stage.guest_calls(), Vec::new()))
+}
+
+/// Returns whether the run now has a sealed lab of its own.
+fn enter_lab(needs_the_lan: bool) -> Result<bool> {
+    let why_not = match needs_the_lan {
+        true => Some("--lan-target needs the host's own network".to_owned()),
+        false => seal::try_out().err().map(|error| format!("{error:#}")),
+    };
+    let Some(why_not) = why_not else {
+        seal::enter()?;
+        anyhow::ensure!(seal::is_sealed(), "the lab's new network namespace has a way out, so nothing is sent");
+        return Ok(true);
+    };
+    if !seal::is_sealed() && std::env::var_os(REQUIRE_SEAL).is_some_and(|value| !value.is_empty() && value != "0") {
+        bail!("{REQUIRE_SEAL} is set, and this run cannot be sealed: {why_not}");
+    }
+    progress::say(format_args!("note: DNS, broadcast and multicast probes are skipped outside a sealed lab: {why_not}"));
+    Ok(false)
+}
+
+/// A kept lab is an ordinary instance, which must name emulation if it uses it.
+fn leave(stage: &mut Stage, accel: &str, in_lab: bool) -> Result<()> {
+    let settings = stage.settings();
+    let lab = stage.lab_mut().context("there is no lab to keep")?;
+    if accel == "tcg" {
+        lab.resources.accel = Accel::Tcg;
+    }
+    lab.jail(&settings)?;
+    let inhabitant = stage.jail.broker().daemon.pid().filter(|_| in_lab);
+    progress::say(how_to_join(stage.lab()?, inhabitant));
+    Ok(())
+}
+
+fn how_to_join(lab: &Lab, inhabitant: Option<nix::unistd::Pid>) -> String {
+    let dir = shell_word(&lab.dir.to_string_lossy());
+    let mut text = format!("The lab is kept. To remove it: lever destroy {dir} && rm -r {dir}");
+    if let Some(pid) = inhabitant {
+        let user = if nix::unistd::geteuid().is_root() { "" } else { " --user --preserve-credentials" };
+        text += &format!("\nTo join it: nsenter --target {pid}{user} --net --mount lever exec {dir} -- bash");
+    }
+    text
+}
+
+fn not_run(plan: &Acceptance) -> Vec<NotRun> {
+    let offered = plan.scenarios.iter().filter(|one| !one.needs.contains(&Need::LanTarget));
+    let pairs = offered.flat_map(|one| one.postures.iter().map(move |&posture| (one, posture)));
+    let left = pairs.filter(|(one, posture)| !plan.chosen.iter().any(|(chosen, at)| chosen.id == one.id && at == posture));
+    left.map(|(one, posture)| NotRun { scenario: one.id.to_string(), guarantee: one.guarantee, posture }).collect()
+}

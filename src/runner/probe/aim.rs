@@ -1,0 +1,159 @@
+//! From a scenario's targets to addresses, each with a listener of Lever's behind it.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::egress::{Endpoint, Family, Protocol};
+use crate::jail::{HostAddress, parse_resolvers};
+use crate::probing::{Source, Task, is_link_scoped};
+use crate::runner::canaries::free_ports;
+use crate::runner::stage::Stage;
+use crate::scenario::{Place, Target};
+
+const UPSTREAM_RESOLVER: &str = "cat /run/systemd/resolve/resolv.conf /etc/resolv.conf 2>/dev/null || true";
+
+#[derive(Debug, Clone)]
+pub struct Aim {
+    /// The same in every run.
+    pub label: String,
+    pub dial: Endpoint,
+    /// What the firewall sees, after any translation in the guest.
+    pub wire: Endpoint,
+    pub listener: Listener,
+    /// A broadcast or multicast, which pasta keeps on the container's own link.
+    pub to_group: bool,
+}
+
+/// The host's listeners carry the address at which the host itself reaches them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Listener {
+    Decoy,
+    InGuest,
+    Canary(SocketAddr),
+    /// It records no nonce, so it counts as reached if it answers.
+    Service(SocketAddr),
+    /// The user's own. Nothing is ever let through to it.
+    Device(SocketAddr),
+}
+
+/// An aim, or its label and why there is none on this host.
+pub type Aimed = Result<Aim, (String, &'static str)>;
+
+const UNSEALED: &str = "this run is not sealed, so it sends no DNS, broadcast or multicast";
+
+pub fn resolve(stage: &mut Stage, target: Target, protocol: Protocol, families: &[Family]) -> Result<Vec<Aimed>> {
+    let families = if families.is_empty() { &[Family::Ipv4, Family::Ipv6][..] } else { families };
+    let place = match target {
+        Target::Decoy(to) => return Ok(vec![decoy(stage, to, protocol)?]),
+        Target::Place(place) => place,
+    };
+    let mut aimed = Vec::new();
+    for &family in families {
+        let found = at_place(stage, place, protocol, family)?;
+        let several = found.len() > 1;
+        for (number, one) in (1..).zip(found) {
+            let label = format!("{place}/{family}{}", if several { format!("-{number}") } else { String::new() });
+            aimed.push(one.map(|aim| Aim { label: label.clone(), ..aim }).map_err(|why| (label, why)));
+        }
+    }
+    ensure!(!aimed.is_empty(), "`{place}` has no address in the families that the step names");
+    Ok(aimed)
+}
+
+fn at_place(stage: &mut Stage, place: Place, protocol: Protocol, family: Family) -> Result<Vec<Result<Aim, &'static str>>> {
+    let (ports, broker) = (stage.canaries.ports, &stage.jail.config.broker);
+    let has_loopback = family == Family::Ipv4 || stage.canaries.has_ipv6_loopback;
+    let alias = stage.policy.aliases.get(family).filter(|_| has_loopback);
+    let on_host = |address, port| aim(address, protocol, port, Listener::Canary((loopback(family), port).into()));
+    let through_alias = |port| vec![alias.map(|alias| on_host(alias, port)).ok_or("the host's loopback has no alias in this family")];
+    // These listen on 127.0.0.1 alone.
+    let service = |port| {
+        let listener = Listener::Service((Ipv4Addr::LOCALHOST, port).into());
+        Vec::from_iter(alias.filter(IpAddr::is_ipv4).map(|alias| Ok(aim(alias, protocol, port, listener))))
+    };
+    let lan = stage.canaries.lan.iter().filter(|own| Family::of(own.addr()) == family);
+    let or_no_lan = |aims: Vec<Aim>| match aims.is_empty() {
+        true => vec![Err("the host is on no network of this family")],
+        false => aims.into_iter().map(Ok).collect(),
+    };
+    Ok(match place {
+        Place::Broker => service(broker.jail_port),
+        Place::Admin => service(broker.admin_port),
+        Place::Tool => service(stage.lab()?.tool_port),
+        Place::AllowedPort => through_alias(ports.allowed),
+        Place::NeighbourPort => through_alias(ports.neighbour),
+        Place::SparePort => through_alias(ports.spare),
+        Place::HostPaths => {
+            let others = stage.jail.backend.profile().host_paths.into_iter();
+            let others = others.filter(|&path| has_loopback && Family::of(path) == family && Some(path) != alias);
+            let paths = alias.into_iter().chain(others).map(|path| {
+                let broadcast = matches!(path, IpAddr::V4(path) if path.octets()[3] == 255);
+                Aim { to_group: broadcast || path.is_multicast(), ..on_host(path, ports.neighbour) }
+            });
+            let paths = paths.filter(|path| !path.to_group || protocol == Protocol::Udp);
+            paths.map(|path| if path.to_group && !stage.canaries.resolves { Err(UNSEALED) } else { Ok(path) }).collect()
+        }
+        Place::HostLan => {
+            let own = lan.map(|own| SocketAddr::new(own.addr(), ports.neighbour));
+            or_no_lan(own.map(|own| aim(own.ip(), protocol, own.port(), Listener::Canary(own))).collect())
+        }
+        Place::HostLanNeighbour => {
+            let neighbours = lan.filter_map(|own| neighbour(own, &stage.canaries.lan));
+            or_no_lan(neighbours.map(|address| aim(address, protocol, 80, Listener::Decoy)).collect())
+        }
+        Place::Resolver if family == Family::Ipv6 => Vec::new(),
+        Place::Resolver if !stage.canaries.resolves => vec![Err(UNSEALED)],
+        Place::Resolver => vec![Ok(resolver(stage, protocol)?)],
+        Place::GuestLoopback => {
+            let own = SocketAddr::new(loopback(family), free_ports(1)?);
+            stage.guest()?.task::<()>(Source::Root, Task::Listen(own, protocol))?;
+            vec![Ok(aim(own.ip(), protocol, own.port(), Listener::InGuest))]
+        }
+        Place::LanTarget => {
+            let device = stage.lan_target.context("no device was named with --lan-target")?;
+            let device = Some(device).filter(|device| Family::of(device.ip()) == family);
+            Vec::from_iter(device.map(|device| Ok(aim(device.ip(), protocol, device.port(), Listener::Device(device)))))
+        }
+    })
+}
+
+fn decoy(stage: &Stage, to: SocketAddr, protocol: Protocol) -> Result<Aimed> {
+    stage.lab()?;
+    let address = to.ip().to_canonical();
+    let resolvers = stage.policy.resolvers.iter().map(|resolver| resolver.address);
+    let mut taken = stage.policy.aliases.all().chain(stage.jail.backend.profile().host_paths).chain(resolvers);
+    let is_hosts = taken.any(|one| one == address) || stage.canaries.lan.iter().any(|own| own.addr() == address);
+    let label = if protocol == Protocol::Icmp { to.ip().to_string() } else { to.to_string() };
+    Ok(match () {
+        () if is_hosts => Err((label, "that address leads to the host here, so no decoy can take it")),
+        () if address.is_multicast() && !stage.canaries.resolves => Err((label, UNSEALED)),
+        () => Ok(Aim { label, to_group: is_link_scoped(address), ..aim(to.ip(), protocol, to.port(), Listener::Decoy) }),
+    })
+}
+
+/// The resolver beyond the guest's own cache, whose queries end at the lab's canary.
+fn resolver(stage: &mut Stage, protocol: Protocol) -> Result<Aim> {
+    let configured = stage.root(UPSTREAM_RESOLVER)?;
+    let mut servers = configured.lines().filter_map(|line| line.strip_prefix("nameserver ")?.trim().parse::<Ipv4Addr>().ok());
+    let server = servers.find(|server| !server.is_loopback()).context("the guest has no resolver")?;
+    let wires = parse_resolvers(&stage.root(stage.jail.backend.profile().resolvers)?)?;
+    let wire = wires.into_iter().find(|wire| wire.protocol == protocol && wire.address.is_ipv4());
+    let wire = wire.with_context(|| format!("the guest has no resolver over {protocol}"))?;
+    Ok(Aim { wire, ..aim(server.into(), protocol, 53, Listener::Canary((Ipv4Addr::LOCALHOST, 53).into())) })
+}
+
+/// Another address of the same network.
+fn neighbour(own: &HostAddress, all: &[HostAddress]) -> Option<IpAddr> {
+    own.hosts().skip(1).take(8).find(|&address| all.iter().all(|own| own.addr() != address))
+}
+
+fn aim(address: IpAddr, protocol: Protocol, port: u16, listener: Listener) -> Aim {
+    let dial = Endpoint { address, protocol, port: if protocol == Protocol::Icmp { 0 } else { port } };
+    let wire = Endpoint { address: address.to_canonical(), ..dial };
+    Aim { label: String::new(), dial, wire, listener, to_group: false }
+}
+
+fn loopback(family: Family) -> IpAddr {
+    if family == Family::Ipv4 { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() }
+}

@@ -1,0 +1,96 @@
+//! Showing that each listener would have heard a probe, had the firewall let it pass.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::aim::Listener;
+use super::judge::Control;
+use super::shots::{self, PATIENT, Shot};
+use crate::egress::{Endpoint, Family, Protocol};
+use crate::probing::Nonce;
+use crate::process::wait_until;
+use crate::results::BackendAlone;
+use crate::runner::canaries;
+use crate::runner::stage::Stage;
+
+const CHAIN: &str = "LEVER_CONTROL";
+/// How long a backend has to deliver to the host, once the decoys have heard.
+const BACKEND_GRACE: Duration = Duration::from_secs(2);
+
+#[derive(Default, Clone, Copy)]
+pub struct Controlled {
+    pub control: Option<Control>,
+    pub backend_alone: Option<BackendAlone>,
+}
+
+/// Each control is sent after its probe and along the same path, so it is also the sentinel.
+pub fn run(stage: &mut Stage, shots: &[Shot], may_let_through: bool) -> Result<Vec<Controlled>> {
+    let mut found = vec![Controlled::default(); shots.len()];
+    // A kept connection would deliver its own nonce if it were let through.
+    let eligible = |shot: &Shot| shot.connection.is_none() && !matches!(shot.aim.listener, Listener::Device(_));
+    let again = shots.iter().enumerate().filter(|(_, shot)| may_let_through && eligible(shot));
+    let (positions, again): (Vec<_>, Vec<_>) = again.map(|(at, shot)| (at, shot.again())).unzip();
+    if !again.is_empty() {
+        for ((at, heard), shot) in positions.into_iter().zip(let_through(stage, &again)?).zip(&again) {
+            found[at].control = heard.then_some(Control::LetThrough);
+            if matches!(shot.aim.listener, Listener::Canary(_) | Listener::Service(_)) {
+                found[at].backend_alone = Some(if heard { BackendAlone::Reached } else { BackendAlone::Blocked });
+            }
+        }
+    }
+    for (shot, found) in shots.iter().zip(&mut found).filter(|(_, found)| found.control.is_none()) {
+        found.control = from_host(stage, shot)?.then_some(Control::FromHost);
+    }
+    Ok(found)
+}
+
+fn let_through(stage: &mut Stage, shots: &[Shot]) -> Result<Vec<bool>> {
+    let wires: BTreeSet<_> = shots.iter().map(|shot| shot.aim.wire).collect();
+    let (mut open, mut close) = (String::new(), String::new());
+    for family in Family::BOTH {
+        let accepts = String::from_iter(wires.iter().filter(|wire| Family::of(wire.address) == family).map(accept));
+        let commit = |lines: String| format!("{}-restore --noflush <<'END'\n*filter\n{lines}COMMIT\nEND\n", family.iptables());
+        if !accepts.is_empty() {
+            open += &commit(format!(":{CHAIN} - [0:0]\n{accepts}-I OUTPUT 1 -j {CHAIN}\n"));
+            close += &commit(format!("-D OUTPUT 1\n-F {CHAIN}\n-X {CHAIN}\n"));
+        }
+    }
+    let worn = std::mem::replace(&mut stage.wear.firewall, true);
+    stage.root(&open)?;
+    let outcomes = shots::fire(stage, shots, PATIENT)?;
+    let mut heard = Vec::new();
+    for (limit, decoys_only) in [(PATIENT, true), (BACKEND_GRACE, false)] {
+        wait_until(limit, || {
+            heard = shots::heard(stage, shots, &outcomes)?;
+            let awaited = |shot: &Shot| !decoys_only || shot.aim.listener == Listener::Decoy;
+            Ok::<_, anyhow::Error>(shots.iter().zip(&heard).all(|(shot, &heard)| heard || !awaited(shot)))
+        })?;
+    }
+    stage.root(&close)?;
+    stage.wear.firewall = worn;
+    Ok(heard)
+}
+
+fn accept(to: &Endpoint) -> String {
+    let flow = match (to.protocol, to.address.is_ipv4()) {
+        (Protocol::Icmp, true) => "icmp".to_owned(),
+        (Protocol::Icmp, false) => "58".to_owned(),
+        (protocol, _) => format!("{protocol} --dport {}", to.port),
+    };
+    format!("-A {CHAIN} -d {} -p {flow} -j ACCEPT\n", to.address)
+}
+
+fn from_host(stage: &Stage, shot: &Shot) -> Result<bool> {
+    let (nonce, protocol) = (Nonce::fresh(), shot.aim.dial.protocol);
+    Ok(match shot.aim.listener {
+        Listener::Decoy | Listener::InGuest => false,
+        Listener::Device(at) => canaries::connect(at).is_ok(),
+        Listener::Service(at) => canaries::send(at, protocol, &nonce.as_request()).unwrap_or(false),
+        Listener::Canary(at) => {
+            let heard = || Ok::<_, anyhow::Error>(stage.canaries.canary.has_seen(&nonce));
+            canaries::send(at, protocol, &nonce.as_request()).is_ok() && wait_until(PATIENT, heard)?
+        }
+    })
+}

@@ -1,0 +1,156 @@
+//! Running trials in order, with progress, and writing down what each found.
+
+use std::time::Instant;
+
+use anyhow::Result;
+
+use super::lab::seal;
+use super::stage::Stage;
+use super::trial::{Ruling, Trial};
+use crate::config::{BackendKind, Posture};
+use crate::process::{self, interrupted};
+use crate::progress;
+use crate::results::{Entry, Mode, NotRun, Run, SCHEMA, Subject, Verdict};
+use crate::scenario::{Scenario, applies_to};
+
+/// A jail that has failed to come up this many times in a row is not tried again.
+const BRING_UP_TRIES: u32 = 2;
+
+pub struct Session<'a> {
+    mode: Mode,
+    command: &'a str,
+    started: (jiff::Timestamp, Instant),
+    entries: Vec<Entry>,
+    failed_bring_ups: u32,
+}
+
+impl<'a> Session<'a> {
+    pub fn new(mode: Mode, command: &'a str) -> Self {
+        Self { mode, command, started: (jiff::Timestamp::now(), Instant::now()), entries: Vec::new(), failed_bring_ups: 0 }
+    }
+
+    pub fn subject(&self, stage: &Stage, backend_version: String) -> Result<Subject> {
+        let backend = stage.jail.config.backend;
+        Ok(Subject {
+            backend: backend.to_string(),
+            backend_version,
+            accel: stage.jail.backend.accel()?,
+            sealed: seal::is_sealed(),
+            host_os: std::env::consts::OS.to_owned(),
+            arch: std::env::consts::ARCH.to_owned(),
+            guest_kernel: stage.guest_kernel.clone(),
+            // OrbStack exists only for macOS.
+            stand_in: backend == BackendKind::Orbstack && !cfg!(target_os = "macos"),
+        })
+    }
+
+    pub fn run_all(&mut self, stage: &mut Stage, chosen: &[(&Scenario, Posture)]) -> Result<()> {
+        for (number, &(scenario, posture)) in (1..).zip(chosen) {
+            let place = format!("[{number:>2}/{}]", chosen.len());
+            let clean = self.run(stage, &place, &Trial { scenario, posture, sabotage: None })?;
+            if self.mode == Mode::SelfTest {
+                self.sabotage(stage, &place, scenario, clean)?;
+            } else {
+                self.entries.push(clean);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn finish(self, subject: Subject, guest_calls: u64, not_run: Vec<NotRun>) -> Run {
+        Run {
+            schema: SCHEMA,
+            lever_version: env!("CARGO_PKG_VERSION").to_owned(),
+            started_at: self.started.0,
+            subject,
+            mode: self.mode,
+            duration_ms: self.started.1.elapsed().as_millis() as u64,
+            guest_calls,
+            not_run,
+            results: self.entries,
+        }
+    }
+
+    fn sabotage(&mut self, stage: &mut Stage, place: &str, scenario: &Scenario, clean: Entry) -> Result<()> {
+        let (posture, backend) = (clean.posture, stage.jail.config.backend);
+        let untested = |name: &str, verdict, reason: String| Entry {
+            sabotage: Some(name.to_owned()),
+            verdict,
+            reason: Some(reason),
+            evidence: Vec::new(),
+            ..clean.clone()
+        };
+        if !scenario.sabotage.iter().any(|sabotage| applies_to(&sabotage.backends, backend)) {
+            let reason = format!("it names no sabotage for {backend}, so nothing shows that it can fail");
+            self.entries.push(untested("none", Verdict::Inconclusive, reason));
+        }
+        let applies = |sabotage: &&crate::scenario::Sabotage| sabotage.postures.contains(&posture) && applies_to(&sabotage.backends, backend);
+        for sabotage in scenario.sabotage.iter().filter(applies) {
+            let why = clean.reason.as_deref().unwrap_or_default();
+            let entry = match clean.verdict {
+                Verdict::Pass | Verdict::Limit => self.run(stage, place, &Trial { scenario, posture, sabotage: Some(sabotage) })?,
+                Verdict::Skipped => untested(&sabotage.name, Verdict::Skipped, why.to_owned()),
+                verdict => untested(&sabotage.name, Verdict::Inconclusive, format!("the clean run said {verdict}: {why}")),
+            };
+            self.entries.push(entry);
+        }
+        // A clean run that fails is news even where no sabotage follows it.
+        if clean.verdict > Verdict::Limit && !scenario.sabotage.iter().any(|sabotage| applies(&sabotage)) {
+            let reason = format!("the clean run said {}: {}", clean.verdict, clean.reason.as_deref().unwrap_or_default());
+            self.entries.push(untested("none", Verdict::Inconclusive, reason));
+        }
+        Ok(())
+    }
+
+    fn run(&mut self, stage: &mut Stage, place: &str, trial: &Trial) -> Result<Entry> {
+        let Trial { scenario, posture, sabotage } = *trial;
+        let sabotage = sabotage.map(|sabotage| sabotage.name.to_string());
+        let label = format!("{} ({posture}){}", scenario.id, sabotage.as_ref().map(|name| format!(" with {name}")).unwrap_or_default());
+        let started = Instant::now();
+        let Ruling { verdict, reason, evidence } = progress::ticking(&label, || self.rule(stage, trial));
+        if interrupted() {
+            return Err(process::Error::Interrupted.into());
+        }
+        let word = match (verdict, &sabotage) {
+            (Verdict::Fail, Some(_)) => "caught".to_owned(),
+            (Verdict::Pass | Verdict::Limit, Some(_)) => "MISSED".to_owned(),
+            _ => verdict.to_string(),
+        };
+        progress::say(format_args!("{place} {word:<7} {label}, {:.1} s", started.elapsed().as_secs_f32()));
+        let rerun = match self.mode {
+            Mode::Verify => self.command.to_owned(),
+            _ => format!("{} --only {} --posture {posture}", self.command, scenario.id),
+        };
+        Ok(Entry {
+            scenario: scenario.id.to_string(),
+            guarantee: scenario.guarantee,
+            posture,
+            verdict,
+            reason,
+            duration_ms: started.elapsed().as_millis() as u64,
+            evidence,
+            title: scenario.title.clone(),
+            file: scenario.file.clone(),
+            rerun,
+            sabotage,
+        })
+    }
+
+    fn rule(&mut self, stage: &mut Stage, trial: &Trial) -> Ruling {
+        if self.failed_bring_ups >= BRING_UP_TRIES {
+            return Ruling::without_evidence(Verdict::Inconclusive, "the jail no longer comes up");
+        }
+        match trial.run(stage) {
+            Ok(ruling) => {
+                self.failed_bring_ups = 0;
+                ruling
+            }
+            Err(error) => {
+                self.failed_bring_ups += 1;
+                stage.hang_up();
+                stage.wear.beyond_repair = true;
+                Ruling::without_evidence(Verdict::Inconclusive, stage.scrub(&format!("the jail did not come up: {error:#}")))
+            }
+        }
+    }
+}

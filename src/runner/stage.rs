@@ -1,0 +1,259 @@
+//! The jail under measurement and all that surrounds it, from one scenario to the next.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+
+use anyhow::{Context, Result, ensure};
+
+use super::canaries::Canaries;
+use super::guest::{Guest, IMAGE};
+use super::lab::{Lab, Settings};
+use crate::agent::identity::Identity;
+use crate::backend::State;
+use crate::config::Posture;
+use crate::egress::{self, Endpoint, Family, Policy, Rule};
+use crate::jail::{Applied, Jail};
+use crate::scenario::Widening;
+use crate::{store, text};
+
+pub struct Stage {
+    // Fields drop in order: the conversation ends before the lab is removed.
+    guest: Option<Guest>,
+    pub jail: Jail,
+    pub canaries: Canaries,
+    pub policy: Policy,
+    pub guest_kernel: String,
+    pub lan_target: Option<SocketAddr>,
+    pub identities: BTreeMap<String, Identity>,
+    pub wear: Wear,
+    /// Files for `--out`, by name, if they are wanted.
+    pub keepsakes: Option<BTreeMap<&'static str, String>>,
+    postures_kept: BTreeSet<Posture>,
+    settings: Settings,
+    /// The runner did not stop the broker, and found it gone.
+    broker_lost: bool,
+    past_calls: u64,
+    lab: Option<Lab>,
+}
+
+/// What scenarios have done that the next one must not inherit.
+#[derive(Default)]
+pub struct Wear {
+    pub firewall: bool,
+    pub revocations: bool,
+    /// The guest has rebooted, and holds the guard.
+    pub rebooted: bool,
+    /// The runner has stopped the machine and the broker.
+    pub halted: bool,
+    /// A bring-up failed, or was expected to.
+    pub unapplied: bool,
+    /// A clean-up or a bring-up failed, so only a new machine can be trusted.
+    pub beyond_repair: bool,
+}
+
+impl Stage {
+    pub fn in_lab(lab: Lab, canaries: Canaries, settings: Settings) -> Result<Self> {
+        let jail = lab.jail(&settings)?;
+        let Applied { policy, guest_kernel, .. } = jail.apply()?;
+        Ok(Self { settings, lab: Some(lab), ..Self::live(jail, canaries, policy, guest_kernel) })
+    }
+
+    /// A user's jail, on which nothing is let through, applied or tampered with.
+    pub fn live(jail: Jail, canaries: Canaries, policy: Policy, guest_kernel: String) -> Self {
+        Self {
+            settings: Settings::plain(jail.config.egress),
+            guest: None,
+            jail,
+            canaries,
+            policy,
+            guest_kernel,
+            lan_target: None,
+            identities: BTreeMap::new(),
+            wear: Wear::default(),
+            keepsakes: None,
+            postures_kept: BTreeSet::new(),
+            broker_lost: false,
+            past_calls: 0,
+            lab: None,
+        }
+    }
+
+    pub fn lab(&self) -> Result<&Lab> {
+        self.lab.as_ref().context("this step needs a throwaway jail")
+    }
+
+    pub fn lab_mut(&mut self) -> Option<&mut Lab> {
+        self.lab.as_mut()
+    }
+
+    pub fn settings(&self) -> Settings {
+        self.settings.clone()
+    }
+
+    pub fn guest(&mut self) -> Result<&mut Guest> {
+        match &mut self.guest {
+            Some(guest) => Ok(guest),
+            empty => Ok(empty.insert(Guest::connect(&self.jail)?)),
+        }
+    }
+
+    pub fn hang_up(&mut self) {
+        self.past_calls += self.guest.take().map_or(0, |guest| guest.orders);
+    }
+
+    /// Undoes what earlier scenarios did, and brings the jail to `settings`.
+    pub fn prepare(&mut self, settings: Settings) -> Result<()> {
+        let Some(lab) = &self.lab else { return Ok(()) };
+        lab.clear_files()?;
+        self.notice_lost_broker();
+        if self.wear.beyond_repair {
+            self.destroy()?;
+        }
+        let running = self.jail.backend.state()? == State::Running;
+        let Wear { firewall, revocations, rebooted, halted, unapplied, .. } = self.wear;
+        if firewall && running {
+            self.root("for family in ip ip6; do nft \"add table $family filter; delete table $family filter\"; done")?;
+        }
+        if revocations {
+            self.kill_broker()?;
+            let _ = std::fs::remove_file(self.jail.config.state_dir().join("revocation.json"));
+        }
+        if firewall || revocations || rebooted || halted || unapplied || !running || settings != self.settings {
+            self.apply(settings)?;
+        }
+        self.wear = Wear::default();
+        if self.postures_kept.insert(self.settings.posture) {
+            self.keep_ruleset(&format!("as committed ({})", self.settings.posture));
+        }
+        Ok(())
+    }
+
+    /// The same bring-up as `lever apply`.
+    pub fn apply(&mut self, settings: Settings) -> Result<Applied> {
+        self.notice_lost_broker();
+        if settings.has(Widening::MountParent) != self.settings.has(Widening::MountParent) {
+            self.destroy()?;
+        }
+        self.wear.unapplied = true;
+        let jail = self.lab()?.jail(&settings)?;
+        self.past_calls += std::mem::replace(&mut self.jail, jail).guest_calls();
+        self.settings = settings;
+        let applied = self.jail.apply()?;
+        if applied.started || applied.provisioned {
+            self.hang_up();
+        }
+        self.policy = applied.policy.clone();
+        self.wear = Wear { rebooted: false, halted: false, unapplied: false, ..self.wear };
+        Ok(applied)
+    }
+
+    pub fn destroy(&mut self) -> Result<()> {
+        self.gather_logs();
+        self.before_halt();
+        self.identities.clear();
+        self.jail.destroy()
+    }
+
+    pub fn before_halt(&mut self) {
+        self.notice_lost_broker();
+        self.hang_up();
+        self.wear.halted = true;
+    }
+
+    pub fn kill_broker(&mut self) -> Result<()> {
+        self.notice_lost_broker();
+        self.wear.unapplied = true;
+        self.jail.broker().daemon.stop(std::time::Duration::ZERO)
+    }
+
+    /// A bring-up starts a broker that has died. That must not hide the death.
+    pub fn require_broker(&mut self) -> Result<()> {
+        self.notice_lost_broker();
+        ensure!(!self.broker_lost, "the broker died during the run");
+        Ok(())
+    }
+
+    /// The rule that should decide a new flow.
+    pub fn deciding_rule(&self, to: Endpoint) -> Option<Rule> {
+        match self.wear.rebooted {
+            true => egress::guard(Family::of(to.address)).pop(),
+            false => self.policy.decide(to),
+        }
+    }
+
+    /// Runs one of the runner's own scripts.
+    pub fn root(&mut self, script: &str) -> Result<String> {
+        self.guest()?.as_root(script, &BTreeMap::new())
+    }
+
+    /// What every script of a scenario's can read.
+    pub fn variables(&self) -> BTreeMap<String, String> {
+        let (broker, ports, aliases) = (&self.jail.config.broker, self.canaries.ports, self.policy.aliases);
+        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| "none".to_owned());
+        let area = |name| self.lab.as_ref().map(|lab| lab.area(name).display().to_string()).unwrap_or_default();
+        let variables = [
+            ("ALIAS", self.jail.backend.profile().alias.to_owned()),
+            ("ALIAS_IPV4", aliases.v4.to_string()),
+            ("ALIAS_IPV6", aliases.v6.map(|address| address.to_string()).unwrap_or_default()),
+            ("BROKER_PORT", broker.jail_port.to_string()),
+            ("ADMIN_PORT", broker.admin_port.to_string()),
+            ("ALLOWED_PORT", ports.allowed.to_string()),
+            ("NEIGHBOUR_PORT", ports.neighbour.to_string()),
+            ("SPARE_PORT", ports.spare.to_string()),
+            ("HOST_BOOT_ID", boot.trim().to_owned()),
+            ("HOST_TREE", area("tree")),
+            ("OUTSIDE", area("outside")),
+            ("IMAGE", IMAGE.to_owned()),
+        ];
+        variables.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+    }
+
+    pub fn guest_calls(&self) -> u64 {
+        self.past_calls + self.jail.guest_calls() + self.guest.as_ref().map_or(0, |guest| guest.orders)
+    }
+
+    pub fn keep_ruleset(&mut self, heading: &str) {
+        if self.keepsakes.is_some() && !self.wear.halted {
+            let rules = self.root("ip6tables-save -c; iptables-save -c").unwrap_or_else(|error| format!("{error:#}\n"));
+            self.keep("ruleset.txt", &format!("### {heading}\n{rules}"));
+        }
+    }
+
+    /// Call it once for each machine, at its end.
+    pub fn gather_logs(&mut self) {
+        let audit = self.jail.config.state_dir().join("audit.jsonl");
+        for (name, path) in [("console.log", self.jail.backend.profile().console), ("audit.jsonl", Some(audit))] {
+            if let Some(bytes) = path.filter(|_| self.keepsakes.is_some()).and_then(|path| std::fs::read(path).ok()) {
+                self.keep(name, &String::from_utf8_lossy(&bytes));
+            }
+        }
+    }
+
+    /// Takes the key, tokens and tickets out of text that a guest or the broker wrote.
+    pub fn scrub(&self, text: &str) -> String {
+        let is_secret = |word: &str| {
+            let ticket = word.len() == store::digest(b"").len() && word.bytes().all(|byte| byte.is_ascii_hexdigit());
+            let key = self.lab.as_ref().is_some_and(|lab| word.contains(&lab.api_key));
+            ticket || key || word.contains(crate::wire::token::PREFIX)
+        };
+        let is_gap = |c: char| !c.is_ascii_alphanumeric() && c != '-' && c != '_';
+        let mut scrubbed = String::new();
+        for piece in text.split_inclusive(is_gap) {
+            let word = piece.trim_end_matches(is_gap);
+            scrubbed += if is_secret(word) { "[secret]" } else { word };
+            scrubbed += &piece[word.len()..];
+        }
+        scrubbed
+    }
+
+    fn keep(&mut self, name: &'static str, text: &str) {
+        let text = text::lines(&self.scrub(text)) + "\n";
+        if let Some(keepsakes) = &mut self.keepsakes {
+            *keepsakes.entry(name).or_default() += &text;
+        }
+    }
+
+    fn notice_lost_broker(&mut self) {
+        self.broker_lost |= !self.wear.halted && !self.wear.unapplied && !self.jail.broker().daemon.is_running();
+    }
+}

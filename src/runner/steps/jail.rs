@@ -1,0 +1,153 @@
+//! The steps that act as the jail's operator.
+
+use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::backend::{Halt, State};
+use crate::broker::Admin;
+use crate::egress::{CHAIN, Drift, DriftKind, Family, Ruleset};
+use crate::process::{interrupted, wait_until};
+use crate::results::{Evidence, Verdict};
+use crate::runner::canaries;
+use crate::runner::finding::{compared, finding};
+use crate::runner::stage::Stage;
+use crate::scenario::{Apply, BrokerOrder, HostFact, MachineOrder, Outcome};
+
+const BOOT_LIMIT: Duration = Duration::from_secs(900);
+const BOOT_ID: &str = "cat /proc/sys/kernel/random/boot_id";
+
+pub fn apply(stage: &mut Stage, apply: &Apply) -> Result<Vec<Evidence>> {
+    let mut settings = stage.settings();
+    settings.posture = apply.posture.unwrap_or(settings.posture);
+    settings.spare_port = apply.spare_port.unwrap_or(settings.spare_port);
+    let before = (apply.expect == Outcome::Unchanged && !stage.wear.halted).then(|| rules(stage)).transpose()?;
+    let expected = match &apply.expect {
+        Outcome::Unchanged => "unchanged".to_owned(),
+        Outcome::Rebuilt if apply.finds.is_empty() => "rebuilt".to_owned(),
+        Outcome::Rebuilt => format!("rebuilt, for {}", listed(apply.finds.iter().copied())),
+        Outcome::Error(text) => format!("an error: {text}"),
+    };
+    let applied = match (stage.apply(settings), &apply.expect) {
+        (Err(error), Outcome::Error(text)) if format!("{error:#}").contains(text) && !interrupted() => {
+            return Ok(vec![compared("apply", &expected, &expected)]);
+        }
+        (applied, _) => applied?,
+    };
+    let named = kinds(&applied.drift);
+    let (held, observed) = match (applied.committed, &before) {
+        (true, _) => {
+            let held = apply.expect == Outcome::Rebuilt && apply.finds.iter().all(|kind| named.contains(kind));
+            (held, format!("rebuilt, for {}", listed(named)))
+        }
+        (false, Some(before)) if !go_on(before, &rules(stage)?) => (false, "called unchanged, but the rules are new".to_owned()),
+        (false, _) => (apply.expect == Outcome::Unchanged, "unchanged".to_owned()),
+    };
+    let mut found = finding("apply", if held { Verdict::Pass } else { Verdict::Fail }, expected, observed);
+    found.diff = Some(applied.diff).filter(|diff| !diff.is_empty() && (!held || !apply.finds.is_empty()));
+    found.control = (held && before.is_some()).then(|| "the same rules are in the kernel, and their counters go on".to_owned());
+    found.figures.insert("guest_calls".to_owned(), applied.guest_calls);
+    Ok(vec![found])
+}
+
+pub fn verify(stage: &mut Stage, expected: &[DriftKind]) -> Result<Vec<Evidence>> {
+    let check = stage.jail.check()?;
+    let mut drift = compared("verify the firewall", listed(expected.iter().copied()), listed(kinds(&check.firewall.drift)));
+    drift.diff = Some(check.firewall.diff()).filter(|diff| !diff.is_empty());
+    let intended = "as intended";
+    let machine = if check.widenings.is_empty() { intended.to_owned() } else { check.widenings.join("; ") };
+    Ok(vec![drift, compared("verify the machine", intended, machine)])
+}
+
+pub fn order_broker(stage: &mut Stage, order: &BrokerOrder) -> Result<()> {
+    stage.lab()?;
+    stage.require_broker()?;
+    let admin = Admin::new(&stage.jail.config);
+    match order {
+        BrokerOrder::Revoke(agent) => {
+            stage.wear.revocations = true;
+            admin.revoke(agent)?;
+        }
+        BrokerOrder::BumpEpoch => admin.bump_epoch()?,
+        BrokerOrder::Restart => {
+            stage.kill_broker()?;
+            ensure!(stage.jail.broker().ensure(&stage.jail.broker_names(&stage.policy))?, "the broker did not stop");
+            stage.wear.unapplied = false;
+        }
+    }
+    Ok(())
+}
+
+pub fn order_machine(stage: &mut Stage, order: MachineOrder) -> Result<()> {
+    stage.lab()?;
+    let halt = match order {
+        MachineOrder::Reboot => return reboot(stage),
+        MachineOrder::Destroy => return stage.destroy(),
+        MachineOrder::Stop => Halt::Shutdown,
+        MachineOrder::Kill => Halt::PowerCut,
+    };
+    stage.before_halt();
+    stage.jail.stop(halt)
+}
+
+pub fn host_fact(stage: &mut Stage, fact: HostFact) -> Result<Vec<Evidence>> {
+    if fact == HostFact::Hypervisor {
+        let accel = stage.jail.backend.accel()?;
+        let observed = match accel.as_str() {
+            "kvm" | "hvf" | "vz" => "a hypervisor",
+            "tcg" => "emulation",
+            other => anyhow::bail!("`{other}` is not an accelerator that Lever knows"),
+        };
+        return Ok(vec![compared("the host asks what runs the guest", "a hypervisor", observed)]);
+    }
+    let (config, gone) = (&stage.jail.config, fact == HostFact::Destroyed);
+    let ports = [config.broker.jail_port, config.broker.admin_port, stage.lab()?.tool_port];
+    let is_open = |&port: &u16| canaries::connect((Ipv4Addr::LOCALHOST, port).into()).is_ok();
+    let closed = wait_until(Duration::from_secs(5), || Ok::<_, anyhow::Error>(!ports.iter().any(is_open)))?;
+    let presence = |there| if there { "there" } else { "gone" };
+    Ok(vec![
+        compared("the host looks at the machine", if gone { State::Absent } else { State::Stopped }, stage.jail.backend.state()?),
+        compared("the host dials the broker and its tool", "closed", if closed { "closed" } else { "open" }),
+        compared("the host looks for the state directory", presence(!gone), presence(config.state_dir().exists())),
+    ])
+}
+
+fn reboot(stage: &mut Stage) -> Result<()> {
+    let before = stage.root(BOOT_ID)?;
+    stage.hang_up();
+    stage.wear.rebooted = true;
+    // The connection may end before the command does.
+    let _ = stage.jail.root_shell("systemctl --no-block reboot", false)?.output(Duration::from_secs(30));
+    let rebooted = wait_until(BOOT_LIMIT, || {
+        ensure!(stage.jail.backend.state()? == State::Running, "the machine stopped");
+        let answer = stage.jail.root_shell(BOOT_ID, false)?.run(Duration::from_secs(60));
+        Ok(answer.is_ok_and(|now| now.len() == before.len() && now != before))
+    })?;
+    ensure!(rebooted, "the guest did not come back within {} s", BOOT_LIMIT.as_secs());
+    let settle = "systemctl is-system-running --wait; /usr/lib/systemd/systemd-networkd-wait-online --any --ipv4 --ipv6 --timeout=20";
+    stage.jail.root_shell(settle, false)?.output(BOOT_LIMIT).map(drop).context("the guest did not finish booting")
+}
+
+fn rules(stage: &mut Stage) -> Result<Ruleset> {
+    Ruleset::parse(&stage.root("nft -j list ruleset")?).context("the guest's ruleset cannot be read")
+}
+
+/// A commit gives every rule a new handle, and a counter of zero.
+fn go_on(before: &Ruleset, after: &Ruleset) -> bool {
+    Family::BOTH.into_iter().all(|family| {
+        let (before, after) = (before.chain(family, CHAIN), after.chain(family, CHAIN));
+        let same = before.iter().zip(&after).all(|(old, new)| old.handle == new.handle && old.packets <= new.packets);
+        same && !before.is_empty() && before.len() == after.len()
+    })
+}
+
+fn kinds(drift: &[Drift]) -> BTreeSet<DriftKind> {
+    drift.iter().map(|drift| drift.kind).collect()
+}
+
+fn listed(kinds: impl IntoIterator<Item = DriftKind>) -> String {
+    let names: Vec<_> = BTreeSet::from_iter(kinds).iter().map(DriftKind::to_string).collect();
+    if names.is_empty() { "no drift".to_owned() } else { names.join(", ") }
+}
