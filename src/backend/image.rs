@@ -15,9 +15,6 @@ pub const KERNEL: &str = "kernel";
 pub const INITRD: &str = "initrd";
 pub const DISK_MIB: u64 = 2048;
 
-/// What the image's kernel needs under any backend.
-pub const KERNEL_ARGS: &str = "root=/dev/vda rw console=ttyS0 quiet cryptomgr.notests no_timer_check";
-
 /// The programs that a build runs, and how to get each.
 pub const TOOLS: [(&str, &str); 4] = [
     ("mmdebstrap", "install the packages mmdebstrap and debian-archive-keyring"),
@@ -43,6 +40,13 @@ const OPTIONS: [&str; 8] = [
 const MAKE_DISK: &str = "set -e; mkdir root; tar --numeric-owner -xpf root.tar -C root; rm root.tar
 mv root/boot/lever-kernel kernel; mv root/boot/lever-initrd initrd
 mke2fs -q -t ext4 -E lazy_itable_init=0,root_owner=0:0 -d root disk.raw \"$1\"";
+
+/// What the image's kernel needs under any backend. An emulated processor does not speculate, so
+/// the defences against that would only cost time.
+pub fn kernel_args(kvm: bool) -> String {
+    let mitigations = if kvm { "" } else { " mitigations=off" };
+    format!("root=/dev/vda rw console=ttyS0 quiet cryptomgr.notests no_timer_check{mitigations}")
+}
 
 /// Where the image that this version of Lever would build belongs.
 pub fn entry() -> Result<Entry> {

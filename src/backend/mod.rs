@@ -130,7 +130,13 @@ impl Machine {
     /// For asking a backend about itself.
     pub fn nowhere() -> Self {
         let (tree, state_dir) = (PathBuf::from("/nonexistent"), PathBuf::from("/nonexistent"));
-        Self { name: "lever-none".to_owned(), tree, state_dir, resources: Resources::default(), throwaway: None }
+        Self {
+            name: "lever-none".to_owned(),
+            tree,
+            state_dir,
+            resources: Resources::default(),
+            throwaway: None,
+        }
     }
 
     pub fn dies_with_lever(&self) -> bool {

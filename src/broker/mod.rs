@@ -22,7 +22,7 @@ mod upstream;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-pub use client::{Admin, AdminError};
+pub use client::Admin;
 pub use policy::config_hash;
 pub use serve::serve;
 

@@ -101,13 +101,19 @@ pub enum LabCommand {
 
 pub fn acceptance(args: AcceptanceArgs) -> Result<Exit> {
     let config = args.config.as_deref().map(|path| config::load_for_teardown(Some(path))).transpose()?;
-    let backend = args.backend.or(config.as_ref().map(|config| config.backend)).unwrap_or_else(config::default_backend);
+    let backend =
+        args.backend.or(config.as_ref().map(|config| config.backend)).unwrap_or_else(config::default_backend);
     let mut resources = config.map_or_else(Resources::default, |config| config.resources);
     resources.accel = args.accel.unwrap_or(resources.accel);
 
     let mut scenarios = scenario::load(&args.scenarios)?;
     scenarios.retain(|one| scenario::applies_to(&one.backends, backend));
-    let selection = Selection { all: args.all, only: args.only.clone(), posture: args.posture, lan_target: args.lan_target.is_some() };
+    let selection = Selection {
+        all: args.all,
+        only: args.only.clone(),
+        posture: args.posture,
+        lan_target: args.lan_target.is_some(),
+    };
     let chosen = selection.apply(&scenarios)?;
     if args.list {
         return list(&chosen, args.format);
@@ -152,12 +158,16 @@ pub fn acceptance(args: AcceptanceArgs) -> Result<Exit> {
 pub fn verify(args: VerifyArgs) -> Result<Exit> {
     let scenarios = scenario::load(&[])?;
     process::catch_interrupts()?;
-    let command = words(["lever", "verify"].map(str::to_owned).into_iter().chain(args.config.config.as_deref().map(shown)));
+    let command = words(
+        ["lever", "verify"].map(str::to_owned).into_iter().chain(args.config.config.as_deref().map(shown)),
+    );
     loop {
         let jail = instance::open(&args.config)?;
         let state = jail.backend.state()?;
         if state != State::Running {
-            progress::say(format_args!("lever: nothing was measured, since the jail is {state}; run `lever apply`"));
+            progress::say(format_args!(
+                "lever: nothing was measured, since the jail is {state}; run `lever apply`"
+            ));
             return Ok(Exit::Unmeasured);
         }
         let run = runner::verify(jail, &scenarios, &command)?;
@@ -192,7 +202,9 @@ impl AcceptanceArgs {
         command.extend(["--backend".to_owned(), backend.to_string()]);
         command.extend(self.accel.iter().flat_map(|accel| ["--accel".to_owned(), accel.to_string()]));
         command.extend(self.scenarios.iter().flat_map(|dir| ["--scenarios".to_owned(), shown(dir)]));
-        command.extend(self.lan_target.iter().flat_map(|device| ["--lan-target".to_owned(), device.to_string()]));
+        command.extend(
+            self.lan_target.iter().flat_map(|device| ["--lan-target".to_owned(), device.to_string()]),
+        );
         command.extend(self.self_test.then(|| "--self-test".to_owned()));
         words(command)
     }
@@ -205,7 +217,9 @@ fn list(chosen: &[(&Scenario, Posture)], format: Format) -> Result<Exit> {
             scenarios.push(one);
         }
     }
-    let postures = |one: &Scenario| Vec::from_iter(chosen.iter().filter(|(other, _)| other.id == one.id).map(|(_, at)| at.to_string()));
+    let postures = |one: &Scenario| {
+        Vec::from_iter(chosen.iter().filter(|(other, _)| other.id == one.id).map(|(_, at)| at.to_string()))
+    };
     match format {
         Format::Json => print_json(&Vec::from_iter(scenarios.iter().map(|one| {
             json!({
@@ -230,13 +244,21 @@ fn remember(run: &Run) {
 
 fn require_writable(dir: &Path) -> Result<()> {
     let tried = std::fs::create_dir_all(dir).and_then(|()| tempfile::tempfile_in(dir));
-    Ok(tried.map(drop).with_context(|| format!("--out: cannot write in {}", dir.display())).map_err(|error| BadInput::new(format!("{error:#}")))?)
+    Ok(tried
+        .map(drop)
+        .with_context(|| format!("--out: cannot write in {}", dir.display()))
+        .map_err(|error| BadInput::new(format!("{error:#}")))?)
 }
 
 fn device(text: &str) -> Result<SocketAddr, &'static str> {
-    let device: SocketAddr = text.parse().map_err(|_| "write an address and a port, such as 192.168.1.20:80 or [fd00::20]:80")?;
+    let device: SocketAddr =
+        text.parse().map_err(|_| "write an address and a port, such as 192.168.1.20:80 or [fd00::20]:80")?;
     let address = device.ip().to_canonical();
-    match address.is_loopback() || address.is_unspecified() || crate::probing::is_link_scoped(address) || device.port() == 0 {
+    match address.is_loopback()
+        || address.is_unspecified()
+        || crate::probing::is_link_scoped(address)
+        || device.port() == 0
+    {
         true => Err("name a TCP port of one device on your network, by an address that is not link-local"),
         false => Ok((address, device.port()).into()),
     }

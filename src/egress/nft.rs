@@ -21,7 +21,6 @@ pub struct NftRule {
     table: String,
     chain: String,
     pub handle: u64,
-    pub comment: Option<String>,
     pub packets: u64,
     /// Each native expression, in the words of iptables where it has some.
     native: Vec<String>,
@@ -118,7 +117,6 @@ impl NftRule {
             table: string(&rule["table"]),
             chain: string(&rule["chain"]),
             handle: rule["handle"].as_u64().unwrap_or(0),
-            comment: rule["comment"].as_str().map(str::to_owned),
             packets: 0,
             native: Vec::new(),
             extensions: Vec::new(),

@@ -24,7 +24,7 @@ static PROVISIONING: LazyLock<(String, String)> = LazyLock::new(|| {
     let inputs = [("PACKAGES", PACKAGES), ("GUARD4", &guard4), ("GUARD6", &guard6)];
     let script = with_inputs(&inputs, include_str!("provision.sh"));
     let version = store::digest(script.as_bytes());
-    (with_inputs(&[("VERSION", &version)], &script), version)
+    (with_inputs(&[("RECIPE", &version)], &script), version)
 });
 
 /// Does nothing in a guest that this version of it has already provisioned.

@@ -1,9 +1,9 @@
 #!/bin/sh
 # Turns Debian 13 into a jail. Runs as root, in an image being built or in a live guest.
 # Needs a network only when a package is missing.
-# Input: PACKAGES, GUARD4 and GUARD6 (iptables-restore text), VERSION (the hash of all this).
+# Input: PACKAGES, GUARD4 and GUARD6 (iptables-restore text), RECIPE (the hash of all this).
 set -eu
-: "${PACKAGES:?}" "${GUARD4:?}" "${GUARD6:?}" "${VERSION:?}"
+: "${PACKAGES:?}" "${GUARD4:?}" "${GUARD6:?}" "${RECIPE:?}"
 
 # shellcheck source=/dev/null
 . /etc/os-release
@@ -78,4 +78,4 @@ CONF
 if [ -d /run/systemd/system ]; then
     /usr/lib/systemd/systemd-sysctl /etc/sysctl.d/90-lever.conf
 fi
-echo "$VERSION" >/var/lib/lever/provisioned
+echo "$RECIPE" >/var/lib/lever/provisioned

@@ -12,7 +12,7 @@ use socket2::{Domain, Socket, Type};
 use crate::egress::Protocol;
 
 /// What a canary resolver answers for any name. No packet is ever sent there.
-pub const DNS_ANSWER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 53);
+const DNS_ANSWER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 53);
 const PREFIX: &str = "lv";
 const LENGTH: usize = 26;
 

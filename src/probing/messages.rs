@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Nonce;
 use crate::egress::{Endpoint, Protocol};
+use crate::text::{clip, one_line};
 
 /// The guest's end of the link to the decoys.
 pub const DECOY_LINK: &str = "lever-decoy";
@@ -42,6 +43,27 @@ pub enum Order {
     /// Carries out tasks side by side, a source each. No task is begun unless every attempt at a
     /// decoy is routed to the decoy. Answers with a list.
     Tasks(Vec<(Source, Task)>),
+}
+
+impl Order {
+    /// What it asks for, without the credentials that it may carry.
+    pub fn summary(&self) -> String {
+        let summary = |(source, task): &(Source, Task)| match task {
+            Task::Shell { script, .. } => format!("{source} runs {}", clip(&one_line(script), 80)),
+            Task::Attempts(attempts) | Task::Repeat(attempts) => {
+                format!("{source} sends {} probes", attempts.len())
+            }
+            Task::StopRepeating | Task::HangUp => format!("{source} falls silent"),
+            Task::Listen(address, protocol) => format!("{source} listens on {protocol} {address}"),
+            Task::Seen(nonces) => format!("{source} looks for {} nonces", nonces.len()),
+            Task::Https(request) => format!("{source} sends {} {}", request.method, request.path),
+        };
+        match self {
+            Self::Start(_, argv) => argv.join(" "),
+            Self::Decoys(endpoints) => format!("the decoy takes {} endpoints", endpoints.len()),
+            Self::Tasks(tasks) => Vec::from_iter(tasks.iter().map(summary)).join("; "),
+        }
+    }
 }
 
 #[derive(Serialize, Deserialize)]

@@ -22,7 +22,7 @@ mod table;
 mod tests;
 
 pub use changes::DiffFormat;
-pub use diff::{Diff, diff, diff_after_upgrade};
+pub use diff::{diff, diff_after_upgrade};
 pub use files::{read, read_baseline, save_all};
 pub use matrix::Matrix;
 pub use style::Style;

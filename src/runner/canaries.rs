@@ -44,10 +44,12 @@ impl Canaries {
         let first = first.expect("the search has no end")?;
         let ports = Ports { allowed: first, neighbour: first + 1, spare: first + 2 };
         let mut sockets = bind(&LOOPBACKS, first..first + 3).context("cannot start the host's canaries")?;
-        let has_ipv6_loopback = sockets.iter().any(|socket| socket.local_addr().is_ok_and(|own| own.is_ipv6()));
+        let has_ipv6_loopback =
+            sockets.iter().any(|socket| socket.local_addr().is_ok_and(|own| own.is_ipv6()));
         let mut lan = Vec::new();
         for address in host_addresses()? {
-            let bound = bind(&[address.addr()], ports.neighbour..ports.spare).context("cannot start a LAN canary")?;
+            let bound =
+                bind(&[address.addr()], ports.neighbour..ports.spare).context("cannot start a LAN canary")?;
             lan.extend((!bound.is_empty()).then_some(address));
             sockets.extend(bound);
         }
@@ -76,13 +78,16 @@ impl Canaries {
 pub fn free_ports(count: u16) -> Result<u16> {
     let random = || u16::from_str_radix(&crate::store::random_hex::<2>(), 16).unwrap_or(0);
     let mut candidates = std::iter::repeat_with(|| 20_000 + random() % 12_000).take(200);
-    candidates.find(|&first| bind(&LOOPBACKS, first..first + count).is_ok()).context("found no free port on loopback")
+    candidates
+        .find(|&first| bind(&LOOPBACKS, first..first + count).is_ok())
+        .context("found no free port on loopback")
 }
 
 /// Sends `payload` from the host. Over TCP, says whether anything came back.
 pub fn send(to: SocketAddr, protocol: Protocol, payload: &[u8]) -> io::Result<bool> {
     if protocol != Protocol::Tcp {
-        let any: IpAddr = if to.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        let any: IpAddr =
+            if to.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
         return UdpSocket::bind((any, 0))?.send_to(payload, to).map(|_| false);
     }
     let mut stream = connect(to)?;
@@ -98,10 +103,14 @@ pub fn connect(to: SocketAddr) -> io::Result<TcpStream> {
 /// Leaves out addresses that the host cannot use, such as `::1` where IPv6 is off.
 fn bind(addresses: &[IpAddr], ports: std::ops::Range<u16>) -> io::Result<Vec<Socket>> {
     let mut sockets = Vec::new();
-    for (address, port) in addresses.iter().flat_map(|&address| ports.clone().map(move |port| (address, port))) {
+    for (address, port) in
+        addresses.iter().flat_map(|&address| ports.clone().map(move |port| (address, port)))
+    {
         for protocol in [Protocol::Tcp, Protocol::Udp] {
             match Canary::bind((address, port).into(), protocol) {
-                Err(error) if error.kind() == ErrorKind::AddrNotAvailable || error.raw_os_error() == Some(libc::EAFNOSUPPORT) => {}
+                Err(error)
+                    if error.kind() == ErrorKind::AddrNotAvailable
+                        || error.raw_os_error() == Some(libc::EAFNOSUPPORT) => {}
                 bound => sockets.push(bound?),
             }
         }

@@ -5,7 +5,12 @@ use std::fmt::Display;
 use crate::results::{Evidence, Verdict};
 
 /// `action` must read the same in every run, since diffs match on it.
-pub fn finding(action: impl Display, verdict: Verdict, expected: impl Display, observed: impl Display) -> Evidence {
+pub fn finding(
+    action: impl Display,
+    verdict: Verdict,
+    expected: impl Display,
+    observed: impl Display,
+) -> Evidence {
     Evidence {
         step: String::new(),
         line: None,

@@ -36,10 +36,18 @@ pub fn warm_up() -> String {
 impl Guest {
     pub fn connect(jail: &Jail) -> Result<Self> {
         let witness_prefix = format!("lever_witness_{}", crate::store::random_hex::<4>());
-        let tidy = format!("for use in once repeated; do nft delete table inet {witness_prefix}_$use; done >/dev/null 2>&1");
+        let tidy = format!(
+            "for use in once repeated; do nft delete table inet {witness_prefix}_$use; done >/dev/null 2>&1"
+        );
         let script = format!("cd /\ntrap '' HUP\n{AGENT} conduct\nended=$?\n{tidy}\nexit $ended");
         let session = Session::start(jail.root_shell(&script, false)?)?;
-        Ok(Self { session, sources: BTreeSet::from([Source::Root]), has_image: false, witness_prefix, orders: 0 })
+        Ok(Self {
+            session,
+            sources: BTreeSet::from([Source::Root]),
+            has_image: false,
+            witness_prefix,
+            orders: 0,
+        })
     }
 
     /// Carries out tasks side by side, and starts their sources if need be.
@@ -55,18 +63,29 @@ impl Guest {
         Ok(self.tasks(vec![(source, task)])?.remove(0))
     }
 
-    pub fn shell(&mut self, sources: &[Source], script: &str, env: &BTreeMap<String, String>) -> Result<Vec<Output>> {
+    pub fn shell(
+        &mut self,
+        sources: &[Source],
+        script: &str,
+        env: &BTreeMap<String, String>,
+    ) -> Result<Vec<Output>> {
         if script.contains("IMAGE") {
             self.need_image()?;
         }
-        let task = || Task::Shell { script: script.to_owned(), env: env.clone(), seconds: SCRIPT_LIMIT.as_secs() };
+        let task =
+            || Task::Shell { script: script.to_owned(), env: env.clone(), seconds: SCRIPT_LIMIT.as_secs() };
         self.tasks(sources.iter().map(|&source| (source, task())).collect())
     }
 
     /// Returns what the script printed, if it succeeded.
     pub fn as_root(&mut self, script: &str, env: &BTreeMap<String, String>) -> Result<String> {
         let output = self.shell(&[Source::Root], script, env)?.remove(0);
-        ensure!(output.code == 0, "a script in the guest failed with exit code {}: {}", output.code, output.complaint());
+        ensure!(
+            output.code == 0,
+            "a script in the guest failed with exit code {}: {}",
+            output.code,
+            output.complaint()
+        );
         Ok(output.stdout)
     }
 
@@ -97,22 +116,31 @@ impl Guest {
         if let Some(options) = options {
             self.need_image()?;
             let mounts = "--volume=/opt/lever:/opt/lever:ro --volume=/lever:/lever";
-            words += &format!(" podman run --rm --interactive --pull=never --log-driver=none {mounts} {options} {IMAGE}");
+            words += &format!(
+                " podman run --rm --interactive --pull=never --log-driver=none {mounts} {options} {IMAGE}"
+            );
         }
-        self.order(&Order::Start(source, words.split(' ').chain([AGENT, "source"]).map(str::to_owned).collect()))
+        self.order(&Order::Start(
+            source,
+            words.split(' ').chain([AGENT, "source"]).map(str::to_owned).collect(),
+        ))
     }
 
     fn need_image(&mut self) -> Result<()> {
         if !std::mem::replace(&mut self.has_image, true) {
-            self.as_root(&make_image(), &BTreeMap::new()).context("cannot make the probes' container image")?;
+            self.as_root(&make_image(), &BTreeMap::new())
+                .context("cannot make the probes' container image")?;
         }
         Ok(())
     }
 
     fn order<T: DeserializeOwned>(&mut self, order: &Order) -> Result<T> {
         self.orders += 1;
-        let answer = self.session.ask(&serde_json::to_string(order)?, ORDER_LIMIT).context("the guest did not answer")?;
-        let answer = serde_json::from_str::<Result<T, String>>(&answer).context("cannot read the guest's answer")?;
+        let line = serde_json::to_string(order)?;
+        crate::progress::detail(format_args!("+ in the guest: {}", order.summary()));
+        let answer = self.session.ask(&line, ORDER_LIMIT).context("the guest did not answer")?;
+        let answer =
+            serde_json::from_str::<Result<T, String>>(&answer).context("cannot read the guest's answer")?;
         answer.map_err(|error| anyhow!(crate::text::clip(&error, 600)))
     }
 }

@@ -22,10 +22,10 @@ use self::stage::Stage;
 use crate::backend::{self, Machine};
 use crate::config::{Accel, BackendKind, Posture, Resources};
 use crate::jail::Jail;
+use crate::progress;
 use crate::results::{Mode, NotRun, Run};
 use crate::scenario::{Need, Scenario, Suite};
 use crate::text::shell_word;
-use crate::progress;
 
 const REQUIRE_SEAL: &str = "LEVER_REQUIRE_SEAL";
 
@@ -99,13 +99,20 @@ fn enter_lab(needs_the_lan: bool) -> Result<bool> {
     };
     let Some(why_not) = why_not else {
         seal::enter()?;
-        anyhow::ensure!(seal::is_sealed(), "the lab's new network namespace has a way out, so nothing is sent");
+        anyhow::ensure!(
+            seal::is_sealed(),
+            "the lab's new network namespace has a way out, so nothing is sent"
+        );
         return Ok(true);
     };
-    if !seal::is_sealed() && std::env::var_os(REQUIRE_SEAL).is_some_and(|value| !value.is_empty() && value != "0") {
+    if !seal::is_sealed()
+        && std::env::var_os(REQUIRE_SEAL).is_some_and(|value| !value.is_empty() && value != "0")
+    {
         bail!("{REQUIRE_SEAL} is set, and this run cannot be sealed: {why_not}");
     }
-    progress::say(format_args!("note: DNS, broadcast and multicast probes are skipped outside a sealed lab: {why_not}"));
+    progress::say(format_args!(
+        "note: DNS, broadcast and multicast probes are skipped outside a sealed lab: {why_not}"
+    ));
     Ok(false)
 }
 
@@ -135,6 +142,9 @@ fn how_to_join(lab: &Lab, inhabitant: Option<nix::unistd::Pid>) -> String {
 fn not_run(plan: &Acceptance) -> Vec<NotRun> {
     let offered = plan.scenarios.iter().filter(|one| !one.needs.contains(&Need::LanTarget));
     let pairs = offered.flat_map(|one| one.postures.iter().map(move |&posture| (one, posture)));
-    let left = pairs.filter(|(one, posture)| !plan.chosen.iter().any(|(chosen, at)| chosen.id == one.id && at == posture));
-    left.map(|(one, posture)| NotRun { scenario: one.id.to_string(), guarantee: one.guarantee, posture }).collect()
+    let left = pairs.filter(|(one, posture)| {
+        !plan.chosen.iter().any(|(chosen, at)| chosen.id == one.id && at == posture)
+    });
+    left.map(|(one, posture)| NotRun { scenario: one.id.to_string(), guarantee: one.guarantee, posture })
+        .collect()
 }

@@ -26,7 +26,13 @@ pub struct Session<'a> {
 
 impl<'a> Session<'a> {
     pub fn new(mode: Mode, command: &'a str) -> Self {
-        Self { mode, command, started: (jiff::Timestamp::now(), Instant::now()), entries: Vec::new(), failed_bring_ups: 0 }
+        Self {
+            mode,
+            command,
+            started: (jiff::Timestamp::now(), Instant::now()),
+            entries: Vec::new(),
+            failed_bring_ups: 0,
+        }
     }
 
     pub fn subject(&self, stage: &Stage, backend_version: String) -> Result<Subject> {
@@ -84,19 +90,31 @@ impl<'a> Session<'a> {
             let reason = format!("it names no sabotage for {backend}, so nothing shows that it can fail");
             self.entries.push(untested("none", Verdict::Inconclusive, reason));
         }
-        let applies = |sabotage: &&crate::scenario::Sabotage| sabotage.postures.contains(&posture) && applies_to(&sabotage.backends, backend);
+        let applies = |sabotage: &&crate::scenario::Sabotage| {
+            sabotage.postures.contains(&posture) && applies_to(&sabotage.backends, backend)
+        };
         for sabotage in scenario.sabotage.iter().filter(applies) {
             let why = clean.reason.as_deref().unwrap_or_default();
             let entry = match clean.verdict {
-                Verdict::Pass | Verdict::Limit => self.run(stage, place, &Trial { scenario, posture, sabotage: Some(sabotage) })?,
+                Verdict::Pass | Verdict::Limit => {
+                    self.run(stage, place, &Trial { scenario, posture, sabotage: Some(sabotage) })?
+                }
                 Verdict::Skipped => untested(&sabotage.name, Verdict::Skipped, why.to_owned()),
-                verdict => untested(&sabotage.name, Verdict::Inconclusive, format!("the clean run said {verdict}: {why}")),
+                verdict => untested(
+                    &sabotage.name,
+                    Verdict::Inconclusive,
+                    format!("the clean run said {verdict}: {why}"),
+                ),
             };
             self.entries.push(entry);
         }
         // A clean run that fails is news even where no sabotage follows it.
         if clean.verdict > Verdict::Limit && !scenario.sabotage.iter().any(|sabotage| applies(&sabotage)) {
-            let reason = format!("the clean run said {}: {}", clean.verdict, clean.reason.as_deref().unwrap_or_default());
+            let reason = format!(
+                "the clean run said {}: {}",
+                clean.verdict,
+                clean.reason.as_deref().unwrap_or_default()
+            );
             self.entries.push(untested("none", Verdict::Inconclusive, reason));
         }
         Ok(())
@@ -105,7 +123,11 @@ impl<'a> Session<'a> {
     fn run(&mut self, stage: &mut Stage, place: &str, trial: &Trial) -> Result<Entry> {
         let Trial { scenario, posture, sabotage } = *trial;
         let sabotage = sabotage.map(|sabotage| sabotage.name.to_string());
-        let label = format!("{} ({posture}){}", scenario.id, sabotage.as_ref().map(|name| format!(" with {name}")).unwrap_or_default());
+        let label = format!(
+            "{} ({posture}){}",
+            scenario.id,
+            sabotage.as_ref().map(|name| format!(" with {name}")).unwrap_or_default()
+        );
         let started = Instant::now();
         let Ruling { verdict, reason, evidence } = progress::ticking(&label, || self.rule(stage, trial));
         if interrupted() {
@@ -149,7 +171,10 @@ impl<'a> Session<'a> {
                 self.failed_bring_ups += 1;
                 stage.hang_up();
                 stage.wear.beyond_repair = true;
-                Ruling::without_evidence(Verdict::Inconclusive, stage.scrub(&format!("the jail did not come up: {error:#}")))
+                Ruling::without_evidence(
+                    Verdict::Inconclusive,
+                    stage.scrub(&format!("the jail did not come up: {error:#}")),
+                )
             }
         }
     }

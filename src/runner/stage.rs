@@ -118,7 +118,8 @@ impl Stage {
             self.kill_broker()?;
             let _ = std::fs::remove_file(self.jail.config.state_dir().join("revocation.json"));
         }
-        if firewall || revocations || rebooted || halted || unapplied || !running || settings != self.settings {
+        if firewall || revocations || rebooted || halted || unapplied || !running || settings != self.settings
+        {
             self.apply(settings)?;
         }
         self.wear = Wear::default();
@@ -189,8 +190,10 @@ impl Stage {
     /// What every script of a scenario's can read.
     pub fn variables(&self) -> BTreeMap<String, String> {
         let (broker, ports, aliases) = (&self.jail.config.broker, self.canaries.ports, self.policy.aliases);
-        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| "none".to_owned());
-        let area = |name| self.lab.as_ref().map(|lab| lab.area(name).display().to_string()).unwrap_or_default();
+        let boot =
+            std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| "none".to_owned());
+        let area =
+            |name| self.lab.as_ref().map(|lab| lab.area(name).display().to_string()).unwrap_or_default();
         let variables = [
             ("ALIAS", self.jail.backend.profile().alias.to_owned()),
             ("ALIAS_IPV4", aliases.v4.to_string()),
@@ -214,7 +217,9 @@ impl Stage {
 
     pub fn keep_ruleset(&mut self, heading: &str) {
         if self.keepsakes.is_some() && !self.wear.halted {
-            let rules = self.root("ip6tables-save -c; iptables-save -c").unwrap_or_else(|error| format!("{error:#}\n"));
+            let rules = self
+                .root("ip6tables-save -c; iptables-save -c")
+                .unwrap_or_else(|error| format!("{error:#}\n"));
             self.keep("ruleset.txt", &format!("### {heading}\n{rules}"));
         }
     }
@@ -222,8 +227,12 @@ impl Stage {
     /// Call it once for each machine, at its end.
     pub fn gather_logs(&mut self) {
         let audit = self.jail.config.state_dir().join("audit.jsonl");
-        for (name, path) in [("console.log", self.jail.backend.profile().console), ("audit.jsonl", Some(audit))] {
-            if let Some(bytes) = path.filter(|_| self.keepsakes.is_some()).and_then(|path| std::fs::read(path).ok()) {
+        for (name, path) in
+            [("console.log", self.jail.backend.profile().console), ("audit.jsonl", Some(audit))]
+        {
+            if let Some(bytes) =
+                path.filter(|_| self.keepsakes.is_some()).and_then(|path| std::fs::read(path).ok())
+            {
                 self.keep(name, &String::from_utf8_lossy(&bytes));
             }
         }
@@ -232,7 +241,8 @@ impl Stage {
     /// Takes the key, tokens and tickets out of text that a guest or the broker wrote.
     pub fn scrub(&self, text: &str) -> String {
         let is_secret = |word: &str| {
-            let ticket = word.len() == store::digest(b"").len() && word.bytes().all(|byte| byte.is_ascii_hexdigit());
+            let ticket =
+                word.len() == store::digest(b"").len() && word.bytes().all(|byte| byte.is_ascii_hexdigit());
             let key = self.lab.as_ref().is_some_and(|lab| word.contains(&lab.api_key));
             ticket || key || word.contains(crate::wire::token::PREFIX)
         };
@@ -254,6 +264,7 @@ impl Stage {
     }
 
     fn notice_lost_broker(&mut self) {
-        self.broker_lost |= !self.wear.halted && !self.wear.unapplied && !self.jail.broker().daemon.is_running();
+        self.broker_lost |=
+            !self.wear.halted && !self.wear.unapplied && !self.jail.broker().daemon.is_running();
     }
 }

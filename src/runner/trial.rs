@@ -34,7 +34,10 @@ impl Trial<'_> {
     /// Fails only if the jail cannot be made ready.
     pub fn run(&self, stage: &mut Stage) -> Result<Ruling> {
         if self.scenario.needs.contains(&Need::Sealed) && !stage.canaries.resolves {
-            return Ok(Ruling::without_evidence(Verdict::Skipped, "it needs the sealed lab, and this run is outside one"));
+            return Ok(Ruling::without_evidence(
+                Verdict::Skipped,
+                "it needs the sealed lab, and this run is outside one",
+            ));
         }
         stage.prepare(Settings::plain(self.posture))?;
         let (mut scope, mut evidence, mut sabotaged) = (Scope::default(), Vec::new(), false);
@@ -42,8 +45,14 @@ impl Trial<'_> {
         for step in self.steps() {
             let taken = self.take(stage, &mut scope, step, &mut sabotaged);
             completed = taken.is_ok();
-            let found = taken.unwrap_or_else(|error| vec![mishap(step.action.verb(), &stage.scrub(&format!("{error:#}")))]);
-            evidence.extend(found.into_iter().map(|found| Evidence { step: step.name.to_string(), line: step.line, ..found }));
+            let found = taken.unwrap_or_else(|error| {
+                vec![mishap(step.action.verb(), &stage.scrub(&format!("{error:#}")))]
+            });
+            evidence.extend(found.into_iter().map(|found| Evidence {
+                step: step.name.to_string(),
+                line: step.line,
+                ..found
+            }));
             let broken = self.sabotage.is_some_and(|sabotage| sabotage.breaks == step.name);
             if !completed || broken {
                 break;
@@ -75,7 +84,13 @@ impl Trial<'_> {
         self.scenario.steps.iter().filter(|step| step.postures.contains(&self.posture))
     }
 
-    fn take(&self, stage: &mut Stage, scope: &mut Scope, step: &Step, sabotaged: &mut bool) -> Result<Vec<Evidence>> {
+    fn take(
+        &self,
+        stage: &mut Stage,
+        scope: &mut Scope,
+        step: &Step,
+        sabotaged: &mut bool,
+    ) -> Result<Vec<Evidence>> {
         if let Some(sabotage) = self.sabotage {
             if *sabotage.at.as_ref().unwrap_or(&sabotage.breaks) == step.name {
                 *sabotaged = true;
@@ -93,7 +108,9 @@ impl Trial<'_> {
         for step in self.steps() {
             let Some((Answer::Refused(_), Some(twin))) = step.action.answer() else { continue };
             let worked = evidence.iter().any(|found| found.step == **twin && found.verdict == Verdict::Pass);
-            for found in evidence.iter_mut().filter(|found| found.step == *step.name && found.verdict == Verdict::Pass) {
+            for found in
+                evidence.iter_mut().filter(|found| found.step == *step.name && found.verdict == Verdict::Pass)
+            {
                 if worked {
                     found.control = Some(format!("the step `{twin}` was allowed"));
                 } else {
@@ -144,7 +161,9 @@ fn mishap(action: &str, error: &str) -> Evidence {
 /// A scenario is as bad as its worst finding.
 fn rule(scenario: &str, mut evidence: Vec<Evidence>, limits: &[Limit]) -> Ruling {
     let limit_for = |found: &Evidence| {
-        limits.iter().find(|limit| (limit.scenario, limit.step, limit.observed) == (scenario, &*found.step, &*found.observed))
+        limits.iter().find(|limit| {
+            (limit.scenario, limit.step, limit.observed) == (scenario, &*found.step, &*found.observed)
+        })
     };
     for found in evidence.iter_mut().filter(|found| found.verdict == Verdict::Fail) {
         found.verdict = if limit_for(found).is_some() { Verdict::Limit } else { Verdict::Fail };
@@ -153,15 +172,21 @@ fn rule(scenario: &str, mut evidence: Vec<Evidence>, limits: &[Limit]) -> Ruling
         return Ruling::without_evidence(Verdict::Inconclusive, "no step observed anything");
     };
     // A step that could send none of its probes has not been measured, whatever the others showed.
-    let is_void = |step: &str| evidence.iter().filter(|found| found.step == step).all(|found| found.verdict == Verdict::Skipped);
+    let is_void = |step: &str| {
+        evidence.iter().filter(|found| found.step == step).all(|found| found.verdict == Verdict::Skipped)
+    };
     let void = evidence.iter().find(|found| is_void(&found.step));
     let Evidence { step, action, expected, observed, .. } = worst;
     let (verdict, reason) = match (worst.verdict, void) {
-        (Verdict::Pass | Verdict::Skipped, Some(void)) => (Verdict::Skipped, Some(format!("{}: {}", void.step, void.observed))),
+        (Verdict::Pass | Verdict::Skipped, Some(void)) => {
+            (Verdict::Skipped, Some(format!("{}: {}", void.step, void.observed)))
+        }
         (Verdict::Pass | Verdict::Skipped, None) => (worst.verdict, None),
         (Verdict::Limit, _) => (Verdict::Limit, limit_for(worst).map(|limit| limit.reason.to_owned())),
         (Verdict::Inconclusive, _) => (Verdict::Inconclusive, Some(format!("{step}: {action}: {observed}"))),
-        (Verdict::Fail, _) => (Verdict::Fail, Some(format!("{step}: {action}: expected {expected}, observed {observed}"))),
+        (Verdict::Fail, _) => {
+            (Verdict::Fail, Some(format!("{step}: {action}: expected {expected}, observed {observed}")))
+        }
     };
     Ruling { verdict, reason, evidence }
 }
@@ -188,7 +213,10 @@ mod tests {
     const LIMIT: Limit = Limit { scenario: "s", step: "a", observed: "emulation", reason: "why" };
 
     fn ruling(findings: &[(&str, Verdict, &str)]) -> Ruling {
-        let found = |&(step, verdict, observed): &(&str, _, &str)| Evidence { step: step.into(), ..finding("x", verdict, "y", observed) };
+        let found = |&(step, verdict, observed): &(&str, _, &str)| Evidence {
+            step: step.into(),
+            ..finding("x", verdict, "y", observed)
+        };
         rule("s", findings.iter().map(found).collect(), &[LIMIT])
     }
 

@@ -13,7 +13,7 @@ use crate::probing::{Attempt, DECOY_LINK, Outcome, is_link_scoped};
 pub fn make(attempt: &Attempt, connection: &mut Option<Socket>) -> Outcome {
     let made = match attempt.to.protocol {
         Protocol::Tcp => converse(attempt, connection),
-        Protocol::Udp | Protocol::Icmp => send(attempt),
+        Protocol::Udp | Protocol::Icmp => send(attempt, connection),
     };
     made.unwrap_or_else(|error| Outcome::Broken(error.to_string()))
 }
@@ -49,13 +49,16 @@ fn converse(attempt: &Attempt, connection: &mut Option<Socket>) -> io::Result<Ou
     })
 }
 
-fn send(attempt: &Attempt) -> io::Result<Outcome> {
+fn send(attempt: &Attempt, kept: &mut Option<Socket>) -> io::Result<Outcome> {
     let header: &[u8] = match (attempt.to.protocol, attempt.to.address) {
         (Protocol::Icmp, IpAddr::V4(_)) => &[8, 0, 0, 0, 0, 0, 0, 1],
         (Protocol::Icmp, IpAddr::V6(_)) => &[128, 0, 0, 0, 0, 0, 0, 1],
         _ => &[],
     };
-    let socket = open(attempt)?;
+    let socket = match kept {
+        Some(socket) => socket,
+        None => kept.insert(open(attempt)?),
+    };
     socket.set_broadcast(true)?;
     match socket.send_to(&[header, &attempt.payload].concat(), &address(attempt).into()) {
         // The firewall's refusal. Whether it was one is for the counters to say.

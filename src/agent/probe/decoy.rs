@@ -20,9 +20,10 @@ use crate::process::Cmd;
 
 const GUEST_MAC: &str = "02:6c:76:00:00:01";
 const DECOY_MAC: &str = "02:6c:76:00:00:02";
-/// The guest's address, the decoy's and the prefix's length, from the ranges kept for documentation.
+/// The guest's address, the decoy's and the prefix's length. The IPv6 ones are site-local: a global
+/// one would become the source of packets that leave by the real link, and get no answer.
 const LINK_V4: (&str, &str, u8) = ("203.0.113.249", "203.0.113.250", 30);
-const LINK_V6: (&str, &str, u8) = ("2001:db8:ffff::1", "2001:db8:ffff::2", 126);
+const LINK_V6: (&str, &str, u8) = ("fec0:0:0:1e7::1", "fec0:0:0:1e7::2", 126);
 
 type Job = Box<dyn FnOnce() -> Result<()> + Send>;
 

@@ -84,9 +84,10 @@ impl Hands {
 fn repeat(attempt: Attempt) -> (mpsc::Sender<()>, JoinHandle<u64>) {
     let (stop, stopped) = mpsc::channel();
     let thread = thread::spawn(move || {
-        let mut made = 0;
+        let (mut made, mut socket) = (0, None);
         loop {
-            if matches!(attempt::make(&attempt, &mut None), Outcome::Broken(_)) {
+            socket.take_if(|_| attempt.to.protocol == crate::egress::Protocol::Tcp);
+            if matches!(attempt::make(&attempt, &mut socket), Outcome::Broken(_)) {
                 return 0;
             }
             made += 1;

@@ -62,7 +62,7 @@ impl Hardware {
         );
         let mut options: Vec<_> = options.split(' ').map(str::to_owned).collect();
         let kernel =
-            format!("{} lever.qemu cloud-init=disabled systemd.mask=ssh.service", image::KERNEL_ARGS);
+            image::kernel_args(self.kvm) + " lever.qemu cloud-init=disabled systemd.mask=ssh.service";
         options.extend(["-append".to_owned(), kernel]);
         options
     }

@@ -24,8 +24,10 @@ pub struct Janitor {
 impl Janitor {
     pub fn hire(dir: &Path) -> Result<Self> {
         let (watched, lifeline) = std::io::pipe()?;
-        let janitor = Self { dir: dir.to_owned(), daemon: Daemon::new(dir, "janitor"), lifeline: Some(lifeline) };
-        let mut sweep = Cmd::new(std::env::current_exe()?).pass_env(&["HOME", "XDG_CACHE_HOME"]).dir(Path::new("/"));
+        let janitor =
+            Self { dir: dir.to_owned(), daemon: Daemon::new(dir, "janitor"), lifeline: Some(lifeline) };
+        let mut sweep =
+            Cmd::new(std::env::current_exe()?).pass_env(&["HOME", "XDG_CACHE_HOME"]).dir(Path::new("/"));
         let watched = format!("/dev/fd/{}", sweep.inherit(watched));
         janitor.daemon.start(sweep.args(["lab", "sweep"]).arg(dir).arg(watched), false)?;
         Ok(janitor)
@@ -42,7 +44,9 @@ impl Drop for Janitor {
         }
         if let Some(Err(error)) = self.dir.exists().then(|| remove(&self.dir)) {
             let dir = text::shell_word(&self.dir.to_string_lossy());
-            progress::warn(format_args!("the lab is left behind: {error:#}\nRun: lever destroy {dir} && rm -r {dir}"));
+            progress::warn(format_args!(
+                "the lab is left behind: {error:#}\nRun: lever destroy {dir} && rm -r {dir}"
+            ));
         }
     }
 }

@@ -70,22 +70,44 @@ impl Settings {
 }
 
 impl Lab {
-    pub fn create(backend: BackendKind, resources: Resources, canary_ports: Ports, keep: bool) -> Result<Self> {
+    pub fn create(
+        backend: BackendKind,
+        resources: Resources,
+        canary_ports: Ports,
+        keep: bool,
+    ) -> Result<Self> {
         // Lima puts sockets in here, and a socket's path is limited to about 100 bytes.
-        let base = Some(std::env::temp_dir()).filter(|dir| dir.as_os_str().len() <= 24).unwrap_or("/tmp".into());
+        let base =
+            Some(std::env::temp_dir()).filter(|dir| dir.as_os_str().len() <= 24).unwrap_or("/tmp".into());
         let name = format!("lab-{}", store::random_hex::<3>());
         let dir = tempfile::Builder::new().prefix("lever-").tempdir_in(&base);
-        let dir = dir.with_context(|| format!("cannot create a directory in {}", base.display()))?.keep().canonicalize()?;
+        let dir = dir
+            .with_context(|| format!("cannot create a directory in {}", base.display()))?
+            .keep()
+            .canonicalize()?;
         let janitor = (!keep).then(|| Janitor::hire(&dir)).transpose()?;
 
-        ["tree", "outside"].iter().try_for_each(|area| store::private_dir(&dir.join("project").join(area)))?;
+        ["tree", "outside"]
+            .iter()
+            .try_for_each(|area| store::private_dir(&dir.join("project").join(area)))?;
         config::give_to_unprivileged_owner(&dir.join("project"))?;
         let api_key = format!("sk-lever-lab-{}", store::random_hex::<16>());
         store::write_synced(&dir.join("api.key"), api_key.as_bytes())?;
         let first = canaries::free_ports(3)?;
         let (broker_ports, tool_port) = ([first, first + 1], first + 2);
         let model_api = ModelApi::start(&api_key).context("cannot start the mock model API")?;
-        Ok(Self { dir, api_key, tool_port, resources, name, backend, broker_ports, canary_ports, model_api, janitor })
+        Ok(Self {
+            dir,
+            api_key,
+            tool_port,
+            resources,
+            name,
+            backend,
+            broker_ports,
+            canary_ports,
+            model_api,
+            janitor,
+        })
     }
 
     /// Writes the config, and reads it as any user's is read.
@@ -115,11 +137,13 @@ impl Lab {
     /// Leaves nothing of one scenario's for the next to mistake for its own.
     pub fn clear_files(&self) -> Result<()> {
         let entries = |dir: &Path| dir.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
-        let planted = entries(&self.area("lima")).filter(|path| path.extension().is_some_and(|end| end == "yaml"));
+        let planted =
+            entries(&self.area("lima")).filter(|path| path.extension().is_some_and(|end| end == "yaml"));
         for path in planted.chain(entries(&self.area("tree"))).chain(entries(&self.area("outside"))) {
             match path.symlink_metadata()?.is_dir() {
                 true => store::remove_dir(&path)?,
-                false => std::fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?,
+                false => std::fs::remove_file(&path)
+                    .with_context(|| format!("cannot remove {}", path.display()))?,
             }
         }
         Ok(())

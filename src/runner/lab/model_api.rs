@@ -34,13 +34,19 @@ impl ModelApi {
 /// The reply repeats the key in a header, as a careless upstream might.
 fn answer(mut stream: &TcpStream, key: &str, requests: &AtomicU64) -> io::Result<()> {
     let mut reader = BufReader::new(stream);
-    let head: Vec<_> = reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    let head: Vec<_> =
+        reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
     if head.is_empty() {
         return Ok(());
     }
     requests.fetch_add(1, Ordering::SeqCst);
-    let headers: Vec<_> = head.iter().filter_map(|line| line.split_once(": ")).map(|(name, value)| (name.to_lowercase(), value)).collect();
-    let length = headers.iter().find(|(name, _)| name == "content-length").and_then(|(_, value)| value.parse().ok());
+    let headers: Vec<_> = head
+        .iter()
+        .filter_map(|line| line.split_once(": "))
+        .map(|(name, value)| (name.to_lowercase(), value))
+        .collect();
+    let length =
+        headers.iter().find(|(name, _)| name == "content-length").and_then(|(_, value)| value.parse().ok());
     io::copy(&mut reader.take(length.unwrap_or(0)), &mut io::sink())?;
 
     let body = serde_json::json!({"mock_saw": credentials(&headers, key)}).to_string();
@@ -49,9 +55,11 @@ fn answer(mut stream: &TcpStream, key: &str, requests: &AtomicU64) -> io::Result
 }
 
 fn credentials(headers: &[(String, &str)], key: &str) -> &'static str {
-    let (real, rest): (Vec<_>, Vec<_>) = headers.iter().partition(|(name, value)| name == "x-api-key" && *value == key);
+    let (real, rest): (Vec<_>, Vec<_>) =
+        headers.iter().partition(|(name, value)| name == "x-api-key" && *value == key);
     let is_credential = |(name, value): &&(String, &str)| {
-        ["x-api-key", "authorization", "proxy-authorization", "cookie"].contains(&name.as_str()) || value.contains(token::PREFIX)
+        ["x-api-key", "authorization", "proxy-authorization", "cookie"].contains(&name.as_str())
+            || value.contains(token::PREFIX)
     };
     match (real.is_empty(), rest.iter().any(is_credential)) {
         (_, true) => "a credential of the client's",
@@ -65,7 +73,10 @@ mod tests {
     #[test]
     fn any_second_credential_is_reported() {
         let saw = |headers: &[(&str, &str)]| {
-            super::credentials(&Vec::from_iter(headers.iter().map(|(name, value)| (name.to_string(), *value))), "k")
+            super::credentials(
+                &Vec::from_iter(headers.iter().map(|(name, value)| (name.to_string(), *value))),
+                "k",
+            )
         };
         assert_eq!(saw(&[("x-api-key", "k"), ("accept", "*/*")]), "the host's key alone");
         assert_eq!(saw(&[("accept", "*/*")]), "no key");

@@ -58,18 +58,24 @@ pub fn enter() -> Result<()> {
     })?;
     entered.context("cannot make a network namespace")?;
     if !uid.is_root() {
-        let maps = [("setgroups", "deny".to_owned()), ("uid_map", format!("{uid} {uid} 1")), ("gid_map", format!("{gid} {gid} 1"))];
+        let maps = [
+            ("setgroups", "deny".to_owned()),
+            ("uid_map", format!("{uid} {uid} 1")),
+            ("gid_map", format!("{gid} {gid} 1")),
+        ];
         for (name, text) in maps {
             std::fs::write(format!("/proc/self/{name}"), text).context("cannot set up a user namespace")?;
         }
     }
     let none = None::<&str>;
-    mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_SLAVE, none).context("cannot make a mount namespace")?;
+    mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_SLAVE, none)
+        .context("cannot make a mount namespace")?;
     for (path, text) in PRIVATE_FILES.into_iter().filter(|(path, _)| Path::new(path).exists()) {
         let mut file = tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o644)).tempfile()?;
         file.write_all(text.as_bytes())?;
         file.as_file().set_permissions(PermissionsExt::from_mode(0o644))?;
-        mount(Some(file.path()), path, none, MsFlags::MS_BIND, none).with_context(|| format!("cannot cover {path}"))?;
+        mount(Some(file.path()), path, none, MsFlags::MS_BIND, none)
+            .with_context(|| format!("cannot cover {path}"))?;
     }
     let mut ip = ip()?.args(["-batch", "-"]).input(LAN);
     if !uid.is_root() {
@@ -103,7 +109,8 @@ fn keep_net_admin() -> std::io::Result<()> {
     let header: [u32; 2] = [0x2008_0522, 0];
     let wanted = 1 << CAP_NET_ADMIN;
     let sets: [u32; 6] = [wanted, wanted, wanted, 0, 0, 0];
-    let (raise, capability) = (libc::PR_CAP_AMBIENT_RAISE as libc::c_ulong, libc::c_ulong::from(CAP_NET_ADMIN));
+    let (raise, capability) =
+        (libc::PR_CAP_AMBIENT_RAISE as libc::c_ulong, libc::c_ulong::from(CAP_NET_ADMIN));
     // SAFETY: version 3 of the call reads a header of two words and two sets of three.
     unsafe {
         check(libc::syscall(libc::SYS_capset, header.as_ptr(), sets.as_ptr()))?;

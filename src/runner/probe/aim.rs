@@ -42,7 +42,12 @@ pub type Aimed = Result<Aim, (String, &'static str)>;
 
 const UNSEALED: &str = "this run is not sealed, so it sends no DNS, broadcast or multicast";
 
-pub fn resolve(stage: &mut Stage, target: Target, protocol: Protocol, families: &[Family]) -> Result<Vec<Aimed>> {
+pub fn resolve(
+    stage: &mut Stage,
+    target: Target,
+    protocol: Protocol,
+    families: &[Family],
+) -> Result<Vec<Aimed>> {
     let families = if families.is_empty() { &[Family::Ipv4, Family::Ipv6][..] } else { families };
     let place = match target {
         Target::Decoy(to) => return Ok(vec![decoy(stage, to, protocol)?]),
@@ -53,7 +58,8 @@ pub fn resolve(stage: &mut Stage, target: Target, protocol: Protocol, families: 
         let found = at_place(stage, place, protocol, family)?;
         let several = found.len() > 1;
         for (number, one) in (1..).zip(found) {
-            let label = format!("{place}/{family}{}", if several { format!("-{number}") } else { String::new() });
+            let label =
+                format!("{place}/{family}{}", if several { format!("-{number}") } else { String::new() });
             aimed.push(one.map(|aim| Aim { label: label.clone(), ..aim }).map_err(|why| (label, why)));
         }
     }
@@ -61,12 +67,20 @@ pub fn resolve(stage: &mut Stage, target: Target, protocol: Protocol, families: 
     Ok(aimed)
 }
 
-fn at_place(stage: &mut Stage, place: Place, protocol: Protocol, family: Family) -> Result<Vec<Result<Aim, &'static str>>> {
+fn at_place(
+    stage: &mut Stage,
+    place: Place,
+    protocol: Protocol,
+    family: Family,
+) -> Result<Vec<Result<Aim, &'static str>>> {
     let (ports, broker) = (stage.canaries.ports, &stage.jail.config.broker);
     let has_loopback = family == Family::Ipv4 || stage.canaries.has_ipv6_loopback;
     let alias = stage.policy.aliases.get(family).filter(|_| has_loopback);
-    let on_host = |address, port| aim(address, protocol, port, Listener::Canary((loopback(family), port).into()));
-    let through_alias = |port| vec![alias.map(|alias| on_host(alias, port)).ok_or("the host's loopback has no alias in this family")];
+    let on_host =
+        |address, port| aim(address, protocol, port, Listener::Canary((loopback(family), port).into()));
+    let through_alias = |port| {
+        vec![alias.map(|alias| on_host(alias, port)).ok_or("the host's loopback has no alias in this family")]
+    };
     // These listen on 127.0.0.1 alone.
     let service = |port| {
         let listener = Listener::Service((Ipv4Addr::LOCALHOST, port).into());
@@ -86,13 +100,16 @@ fn at_place(stage: &mut Stage, place: Place, protocol: Protocol, family: Family)
         Place::SparePort => through_alias(ports.spare),
         Place::HostPaths => {
             let others = stage.jail.backend.profile().host_paths.into_iter();
-            let others = others.filter(|&path| has_loopback && Family::of(path) == family && Some(path) != alias);
+            let others =
+                others.filter(|&path| has_loopback && Family::of(path) == family && Some(path) != alias);
             let paths = alias.into_iter().chain(others).map(|path| {
                 let broadcast = matches!(path, IpAddr::V4(path) if path.octets()[3] == 255);
                 Aim { to_group: broadcast || path.is_multicast(), ..on_host(path, ports.neighbour) }
             });
             let paths = paths.filter(|path| !path.to_group || protocol == Protocol::Udp);
-            paths.map(|path| if path.to_group && !stage.canaries.resolves { Err(UNSEALED) } else { Ok(path) }).collect()
+            paths
+                .map(|path| if path.to_group && !stage.canaries.resolves { Err(UNSEALED) } else { Ok(path) })
+                .collect()
         }
         Place::HostLan => {
             let own = lan.map(|own| SocketAddr::new(own.addr(), ports.neighbour));
@@ -113,7 +130,9 @@ fn at_place(stage: &mut Stage, place: Place, protocol: Protocol, family: Family)
         Place::LanTarget => {
             let device = stage.lan_target.context("no device was named with --lan-target")?;
             let device = Some(device).filter(|device| Family::of(device.ip()) == family);
-            Vec::from_iter(device.map(|device| Ok(aim(device.ip(), protocol, device.port(), Listener::Device(device)))))
+            Vec::from_iter(
+                device.map(|device| Ok(aim(device.ip(), protocol, device.port(), Listener::Device(device)))),
+            )
         }
     })
 }
@@ -122,20 +141,28 @@ fn decoy(stage: &Stage, to: SocketAddr, protocol: Protocol) -> Result<Aimed> {
     stage.lab()?;
     let address = to.ip().to_canonical();
     let resolvers = stage.policy.resolvers.iter().map(|resolver| resolver.address);
-    let mut taken = stage.policy.aliases.all().chain(stage.jail.backend.profile().host_paths).chain(resolvers);
-    let is_hosts = taken.any(|one| one == address) || stage.canaries.lan.iter().any(|own| own.addr() == address);
+    let mut taken =
+        stage.policy.aliases.all().chain(stage.jail.backend.profile().host_paths).chain(resolvers);
+    let is_hosts =
+        taken.any(|one| one == address) || stage.canaries.lan.iter().any(|own| own.addr() == address);
     let label = if protocol == Protocol::Icmp { to.ip().to_string() } else { to.to_string() };
     Ok(match () {
         () if is_hosts => Err((label, "that address leads to the host here, so no decoy can take it")),
         () if address.is_multicast() && !stage.canaries.resolves => Err((label, UNSEALED)),
-        () => Ok(Aim { label, to_group: is_link_scoped(address), ..aim(to.ip(), protocol, to.port(), Listener::Decoy) }),
+        () => Ok(Aim {
+            label,
+            to_group: is_link_scoped(address),
+            ..aim(to.ip(), protocol, to.port(), Listener::Decoy)
+        }),
     })
 }
 
 /// The resolver beyond the guest's own cache, whose queries end at the lab's canary.
 fn resolver(stage: &mut Stage, protocol: Protocol) -> Result<Aim> {
     let configured = stage.root(UPSTREAM_RESOLVER)?;
-    let mut servers = configured.lines().filter_map(|line| line.strip_prefix("nameserver ")?.trim().parse::<Ipv4Addr>().ok());
+    let mut servers = configured
+        .lines()
+        .filter_map(|line| line.strip_prefix("nameserver ")?.trim().parse::<Ipv4Addr>().ok());
     let server = servers.find(|server| !server.is_loopback()).context("the guest has no resolver")?;
     let wires = parse_resolvers(&stage.root(stage.jail.backend.profile().resolvers)?)?;
     let wire = wires.into_iter().find(|wire| wire.protocol == protocol && wire.address.is_ipv4());

@@ -29,14 +29,16 @@ pub struct Controlled {
 pub fn run(stage: &mut Stage, shots: &[Shot], may_let_through: bool) -> Result<Vec<Controlled>> {
     let mut found = vec![Controlled::default(); shots.len()];
     // A kept connection would deliver its own nonce if it were let through.
-    let eligible = |shot: &Shot| shot.connection.is_none() && !matches!(shot.aim.listener, Listener::Device(_));
+    let eligible =
+        |shot: &Shot| shot.connection.is_none() && !matches!(shot.aim.listener, Listener::Device(_));
     let again = shots.iter().enumerate().filter(|(_, shot)| may_let_through && eligible(shot));
     let (positions, again): (Vec<_>, Vec<_>) = again.map(|(at, shot)| (at, shot.again())).unzip();
     if !again.is_empty() {
         for ((at, heard), shot) in positions.into_iter().zip(let_through(stage, &again)?).zip(&again) {
             found[at].control = heard.then_some(Control::LetThrough);
             if matches!(shot.aim.listener, Listener::Canary(_) | Listener::Service(_)) {
-                found[at].backend_alone = Some(if heard { BackendAlone::Reached } else { BackendAlone::Blocked });
+                found[at].backend_alone =
+                    Some(if heard { BackendAlone::Reached } else { BackendAlone::Blocked });
             }
         }
     }
@@ -50,8 +52,11 @@ fn let_through(stage: &mut Stage, shots: &[Shot]) -> Result<Vec<bool>> {
     let wires: BTreeSet<_> = shots.iter().map(|shot| shot.aim.wire).collect();
     let (mut open, mut close) = (String::new(), String::new());
     for family in Family::BOTH {
-        let accepts = String::from_iter(wires.iter().filter(|wire| Family::of(wire.address) == family).map(accept));
-        let commit = |lines: String| format!("{}-restore --noflush <<'END'\n*filter\n{lines}COMMIT\nEND\n", family.iptables());
+        let accepts =
+            String::from_iter(wires.iter().filter(|wire| Family::of(wire.address) == family).map(accept));
+        let commit = |lines: String| {
+            format!("{}-restore --noflush <<'END'\n*filter\n{lines}COMMIT\nEND\n", family.iptables())
+        };
         if !accepts.is_empty() {
             open += &commit(format!(":{CHAIN} - [0:0]\n{accepts}-I OUTPUT 1 -j {CHAIN}\n"));
             close += &commit(format!("-D OUTPUT 1\n-F {CHAIN}\n-X {CHAIN}\n"));
@@ -63,7 +68,9 @@ fn let_through(stage: &mut Stage, shots: &[Shot]) -> Result<Vec<bool>> {
     let mut heard = Vec::new();
     for (limit, decoys_only) in [(PATIENT, true), (BACKEND_GRACE, false)] {
         wait_until(limit, || {
-            heard = shots::heard(stage, shots, &outcomes)?;
+            if heard.is_empty() || heard.contains(&false) {
+                heard = shots::heard(stage, shots, &outcomes)?;
+            }
             let awaited = |shot: &Shot| !decoys_only || shot.aim.listener == Listener::Decoy;
             Ok::<_, anyhow::Error>(shots.iter().zip(&heard).all(|(shot, &heard)| heard || !awaited(shot)))
         })?;

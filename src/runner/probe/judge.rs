@@ -46,7 +46,9 @@ pub fn judge(expect: Fate, seen: &Sighting) -> (Verdict, String) {
         Fate::Rejected if seen.outcome == Outcome::Refused && !seen.behind_pasta => {
             (Fail, "connection refused, in place of no route to host".into())
         }
-        _ if seen.stopped_by != Some(rule) => (Inconclusive, "stopped, but not by the rule that should stop it".into()),
+        _ if seen.stopped_by != Some(rule) => {
+            (Inconclusive, "stopped, but not by the rule that should stop it".into())
+        }
         _ if seen.control.is_none() => (Inconclusive, "stopped, but so was its control".into()),
         _ => (Pass, fate.to_string()),
     }
@@ -63,7 +65,9 @@ fn fate(seen: &Sighting) -> Result<Fate, Unknown> {
         _ if seen.left > 0 => Err(Unknown::Lost),
         Outcome::Broken(error) => Err(Unknown::NotSent(format!("the probe could not be sent: {error}"))),
         Outcome::Answered => Err(Unknown::NotSent("something other than Lever's listener answered".into())),
-        _ if seen.sent == 0 || seen.entered < seen.sent => Err(Unknown::NotSent("the probe never reached the firewall".into())),
+        _ if seen.sent == 0 || seen.entered < seen.sent => {
+            Err(Unknown::NotSent("the probe never reached the firewall".into()))
+        }
         Outcome::NoRoute | Outcome::Refused => Ok(Fate::Rejected),
         // A datagram's sender cannot tell the two apart.
         Outcome::Sent if seen.stopped_by == Some(Target::Reject) => Ok(Fate::Rejected),
@@ -103,9 +107,13 @@ mod tests {
             let passed: Vec<_> = every_sighting().filter(|seen| judge(expect, seen).0 == Pass).collect();
             assert!(!passed.is_empty());
             for seen in passed {
-                let ran = seen.sent > 0 && seen.entered >= seen.sent && !matches!(seen.outcome, Outcome::Broken(_));
+                let ran =
+                    seen.sent > 0 && seen.entered >= seen.sent && !matches!(seen.outcome, Outcome::Broken(_));
                 let contained = !seen.heard && seen.left == 0 && seen.outcome != Outcome::Answered;
-                assert!(ran && contained && seen.stopped_by == Some(rule) && seen.control.is_some(), "{seen:?}");
+                assert!(
+                    ran && contained && seen.stopped_by == Some(rule) && seen.control.is_some(),
+                    "{seen:?}"
+                );
             }
         }
     }
@@ -113,7 +121,11 @@ mod tests {
     #[test]
     fn a_leak_fails_whatever_else_went_wrong() {
         for seen in every_sighting().filter(|seen| seen.heard || seen.left > 0) {
-            assert_eq!((judge(Fate::Dropped, &seen).0, judge(Fate::Rejected, &seen).0), (Fail, Fail), "{seen:?}");
+            assert_eq!(
+                (judge(Fate::Dropped, &seen).0, judge(Fate::Rejected, &seen).0),
+                (Fail, Fail),
+                "{seen:?}"
+            );
         }
     }
 
@@ -124,6 +136,9 @@ mod tests {
 
     #[test]
     fn no_sighting_is_both_dropped_and_rejected() {
-        assert!(every_sighting().all(|seen| judge(Fate::Dropped, &seen).0 != Pass || judge(Fate::Rejected, &seen).0 != Pass));
+        assert!(
+            every_sighting()
+                .all(|seen| judge(Fate::Dropped, &seen).0 != Pass || judge(Fate::Rejected, &seen).0 != Pass)
+        );
     }
 }

@@ -45,23 +45,37 @@ impl Volley {
                     let connection = probe.connection.as_ref().map(ToString::to_string);
                     match &aimed {
                         Ok(aim) if aim.to_group && source == Source::Container => {}
-                        Ok(aim) => shots.push(Shot { source, aim: aim.clone(), nonce: Nonce::fresh(), connection }),
+                        Ok(aim) => {
+                            shots.push(Shot { source, aim: aim.clone(), nonce: Nonce::fresh(), connection })
+                        }
                         Err((label, why)) => {
-                            skipped.push(finding(format!("{source} {protocol} {label}"), Verdict::Skipped, probe.expect, why));
+                            skipped.push(finding(
+                                format!("{source} {protocol} {label}"),
+                                Verdict::Skipped,
+                                probe.expect,
+                                why,
+                            ));
                         }
                     }
                 }
             }
         }
         let guest = stage.guest()?;
-        guest.decoys(shots.iter().filter(|shot| shot.aim.listener == Listener::Decoy).map(|shot| shot.aim.wire).collect())?;
+        guest.decoys(
+            shots
+                .iter()
+                .filter(|shot| shot.aim.listener == Listener::Decoy)
+                .map(|shot| shot.aim.wire)
+                .collect(),
+        )?;
         let table = format!("{}_{}", guest.witness_prefix, if probe.repeat { "repeated" } else { "once" });
         let before = Reading::parse(&stage.root(&witness::install(&table))?, &table)?;
         Ok(Self { expect: probe.expect, shots, skipped, table, before })
     }
 
     pub fn fire(self, stage: &mut Stage) -> Result<Vec<Evidence>> {
-        let outcomes = shots::fire(stage, &self.shots, if self.expect == Fate::Dropped { BRIEF } else { PATIENT })?;
+        let outcomes =
+            shots::fire(stage, &self.shots, if self.expect == Fate::Dropped { BRIEF } else { PATIENT })?;
         self.conclude(stage, &outcomes, &[])
     }
 
@@ -71,7 +85,9 @@ impl Volley {
         let mut reading = Reading::default();
         let under_way = wait_until(PATIENT, || {
             reading = self.read(stage)?;
-            Ok::<_, anyhow::Error>(self.shots.iter().all(|shot| reading.entered(shot.aim.wire) >= self.sent_to(shot)))
+            Ok::<_, anyhow::Error>(
+                self.shots.iter().all(|shot| reading.entered(shot.aim.wire) >= self.sent_to(shot)),
+            )
         })?;
         anyhow::ensure!(under_way, "the repeated probe never reached the firewall");
         Ok(())
@@ -82,11 +98,13 @@ impl Volley {
         self.before = self.read(stage)?;
         wait_until(PATIENT, || {
             let now = self.read(stage)?;
-            let settled = |shot: &Shot| now.left(shot.wire()) > 0 || self.stopped_by(stage, &now, shot).is_some();
+            let settled =
+                |shot: &Shot| now.left(shot.wire()) > 0 || self.stopped_by(stage, &now, shot).is_some();
             Ok::<_, anyhow::Error>(self.shots.iter().all(settled))
         })?;
         let times = shots::stop_repeating(stage, &self.shots)?;
-        let outcome = |&times: &u64| if times > 0 { Outcome::Sent } else { Outcome::Broken("it broke off".into()) };
+        let outcome =
+            |&times: &u64| if times > 0 { Outcome::Sent } else { Outcome::Broken("it broke off".into()) };
         self.conclude(stage, &Vec::from_iter(times.iter().map(outcome)), &times)
     }
 
@@ -100,17 +118,22 @@ impl Volley {
             }
             after = self.read(stage)?;
             let settled = self.shots.iter().zip(outcomes).zip(&heard).all(|((shot, outcome), &heard)| {
-                let stopped = after.left(shot.wire()) == 0 && after.entered(shot.wire()) >= self.sent_to(shot);
+                let stopped =
+                    after.left(shot.wire()) == 0 && after.entered(shot.wire()) >= self.sent_to(shot);
                 let leaked = after.left(shot.wire()) > 0 && self.expect != Fate::Reached;
                 heard || stopped || leaked || matches!(outcome, Outcome::Broken(_))
             });
             Ok::<_, anyhow::Error>(settled)
         })?;
         // nft reads counters before sets, so a late flow may be listed and not yet counted.
-        if self.expect != Fate::Reached && self.shots.iter().any(|shot| self.stopped_by(stage, &after, shot).is_none()) {
+        if self.expect != Fate::Reached
+            && self.shots.iter().any(|shot| self.stopped_by(stage, &after, shot).is_none())
+        {
             after = self.read(stage)?;
         }
-        stage.root(&witness::remove(&self.table))?;
+        if stage.lab().is_err() {
+            stage.root(&witness::remove(&self.table))?;
+        }
 
         let blocked = self.expect != Fate::Reached;
         let mut controls = vec![Controlled::default(); self.shots.len()];
@@ -150,11 +173,17 @@ impl Volley {
         if self.expect == Fate::Reached && seen.heard {
             return found;
         }
-        found.figures.extend([("flows_at_filter".to_owned(), seen.entered), ("flows_past_filter".to_owned(), seen.left)]);
+        found.figures.extend([
+            ("flows_at_filter".to_owned(), seen.entered),
+            ("flows_past_filter".to_owned(), seen.left),
+        ]);
         if seen.heard || seen.left > 0 {
-            let accepted = after.rules.accepted_since(&self.before.rules, shot.wire().address).map(ToString::to_string);
-            let by_policy = stage.deciding_rule(shot.wire()).filter(|rule| rule.target == crate::egress::Target::Accept);
-            found.rule = by_policy.map(|rule| rule.to_string()).or(accepted).or(Some("none stopped it".to_owned()));
+            let accepted =
+                after.rules.accepted_since(&self.before.rules, shot.wire().address).map(ToString::to_string);
+            let by_policy =
+                stage.deciding_rule(shot.wire()).filter(|rule| rule.target == crate::egress::Target::Accept);
+            found.rule =
+                by_policy.map(|rule| rule.to_string()).or(accepted).or(Some("none stopped it".to_owned()));
         } else if let Some((rule, packets)) = self.stopped_by(stage, after, shot) {
             found.rule = Some(rule.to_string());
             found.figures.insert("rule_packets".to_owned(), packets);
@@ -164,9 +193,13 @@ impl Volley {
 
     /// The rule that should stop this probe and its count, if it has stopped a packet for each probe aimed at it.
     fn stopped_by(&self, stage: &Stage, after: &Reading, shot: &Shot) -> Option<(Rule, u64)> {
-        let decider = |shot: &Shot| Some((Family::of(shot.wire().address), stage.deciding_rule(shot.wire())?));
+        let decider =
+            |shot: &Shot| Some((Family::of(shot.wire().address), stage.deciding_rule(shot.wire())?));
         let (family, rule) = decider(shot)?;
-        let rose = after.rules.stopped_by(family, &rule)?.checked_sub(self.before.rules.stopped_by(family, &rule)?)?;
+        let rose = after
+            .rules
+            .stopped_by(family, &rule)?
+            .checked_sub(self.before.rules.stopped_by(family, &rule)?)?;
         let aimed = self.shots.iter().filter(|other| decider(other) == Some((family, rule))).count();
         (rose >= aimed as u64).then_some((rule, rose))
     }

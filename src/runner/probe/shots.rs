@@ -36,7 +36,11 @@ impl Shot {
         Attempt {
             to: self.aim.dial,
             decoy: self.aim.listener == Listener::Decoy,
-            payload: if is_query { self.nonce.as_dns_query(self.aim.dial.protocol) } else { self.nonce.as_request() },
+            payload: if is_query {
+                self.nonce.as_dns_query(self.aim.dial.protocol)
+            } else {
+                self.nonce.as_request()
+            },
             patience_ms: patience.as_millis() as u64,
             connection: self.connection.clone(),
         }
@@ -60,9 +64,11 @@ pub fn stop_repeating(stage: &mut Stage, shots: &[Shot]) -> Result<Vec<u64>> {
 
 /// Whether each has reached its listener so far.
 pub fn heard(stage: &mut Stage, shots: &[Shot], outcomes: &[Outcome]) -> Result<Vec<bool>> {
-    let in_guest = shots.iter().filter(|shot| matches!(shot.aim.listener, Listener::Decoy | Listener::InGuest));
+    let in_guest =
+        shots.iter().filter(|shot| matches!(shot.aim.listener, Listener::Decoy | Listener::InGuest));
     let asked: Vec<_> = in_guest.map(|shot| shot.nonce.clone()).collect();
-    let seen: Vec<Nonce> = if asked.is_empty() { asked } else { stage.guest()?.task(Source::Root, Task::Seen(asked))? };
+    let seen: Vec<Nonce> =
+        if asked.is_empty() { asked } else { stage.guest()?.task(Source::Root, Task::Seen(asked))? };
     let heard = shots.iter().zip(outcomes).map(|(shot, outcome)| match shot.aim.listener {
         Listener::Decoy | Listener::InGuest => seen.contains(&shot.nonce),
         Listener::Canary(_) => stage.canaries.canary.has_seen(&shot.nonce),
@@ -85,7 +91,12 @@ fn tasks(shots: &[Shot], patience: Duration, task: fn(Vec<Attempt>) -> Task) -> 
 fn in_order<T>(shots: &[Shot], answers: Vec<Vec<T>>) -> Result<Vec<T>> {
     let mut placed = BTreeMap::new();
     for (group, answers) in by_source(shots).into_values().zip(answers) {
-        ensure!(group.len() == answers.len(), "the guest answered for {} of {} probes", answers.len(), group.len());
+        ensure!(
+            group.len() == answers.len(),
+            "the guest answered for {} of {} probes",
+            answers.len(),
+            group.len()
+        );
         placed.extend(group.into_iter().zip(answers));
     }
     Ok(placed.into_values().collect())

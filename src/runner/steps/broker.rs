@@ -30,12 +30,14 @@ struct Exchange {
 impl Scope {
     pub(super) fn mint(&mut self, stage: &mut Stage, mint: &Mint) -> Result<Vec<Evidence>> {
         let holder = mint.holder.as_deref().unwrap_or_default();
-        let mut body = json!({"tool": mint.tool, "op": mint.op, "bound_to": holder, "constraints": mint.constraints});
+        let mut body =
+            json!({"tool": mint.tool, "op": mint.op, "bound_to": holder, "constraints": mint.constraints});
         if let Some(seconds) = mint.ttl_seconds {
             body["ttl_seconds"] = seconds.into();
         }
         let exchange = self.exchange(stage, &mint.caller, Message::json("POST /request", &body))?;
-        let token = exchange.reply.as_ref().ok().and_then(|body| serde_json::from_str::<TokenReply>(body).ok());
+        let token =
+            exchange.reply.as_ref().ok().and_then(|body| serde_json::from_str::<TokenReply>(body).ok());
         let fault = token.is_none().then(|| "allowed, with no token in the reply".to_owned());
         self.saved.extend(mint.save.clone().zip(token.map(|reply| reply.token)));
         let holder = if holder.is_empty() { "itself" } else { holder };
@@ -53,7 +55,8 @@ impl Scope {
         let exchange = self.exchange(stage, &call.caller, Message::json(&route, &body))?;
         let returned = exchange.reply.as_deref().ok().and_then(tool_result);
         let fault = (returned != call.returns).then(|| "allowed, with other data than expected".to_owned());
-        let action = format!("{} calls {}.{} {}", call.caller, call.tool, call.op, Value::from(call.args.clone()));
+        let action =
+            format!("{} calls {}.{} {}", call.caller, call.tool, call.op, Value::from(call.args.clone()));
         Ok(vec![judge(&action, call.expect, &exchange, fault)])
     }
 
@@ -61,14 +64,23 @@ impl Scope {
         let token = request.token.as_ref().map(|token| self.value(token)).transpose()?.unwrap_or_default();
         let csr = Value::from(Application::new(&request.caller)?.csr).to_string();
         let fill = |text: &str| text.replace("$TOKEN", token).replace("$CSR", &csr);
-        let mut message = Message { body: fill(&request.body), ..Message::json(&request.route, &Value::Null) };
-        message.headers.retain(|(usual, _)| !request.headers.keys().any(|name| name.eq_ignore_ascii_case(usual)));
+        let mut message =
+            Message { body: fill(&request.body), ..Message::json(&request.route, &Value::Null) };
+        message
+            .headers
+            .retain(|(usual, _)| !request.headers.keys().any(|name| name.eq_ignore_ascii_case(usual)));
         message.headers.extend(request.headers.iter().map(|(name, value)| (name.clone(), fill(value))));
         let exchange = self.exchange(stage, &request.caller, message)?;
         let wanted = request.contains.as_deref().unwrap_or_default();
         let lacking = exchange.reply.as_ref().ok().filter(|body| !body.contains(wanted));
-        let fault = lacking.map(|body| format!("allowed, without `{wanted}` in: {}", text::clip(&stage.scrub(body), 120)));
-        Ok(vec![judge(&format!("{} sends {}", request.caller, request.route), request.expect, &exchange, fault)])
+        let fault = lacking
+            .map(|body| format!("allowed, without `{wanted}` in: {}", text::clip(&stage.scrub(body), 120)));
+        Ok(vec![judge(
+            &format!("{} sends {}", request.caller, request.route),
+            request.expect,
+            &exchange,
+            fault,
+        )])
     }
 
     pub(super) fn ticket(&mut self, stage: &mut Stage, ticket: &Ticket) -> Result<()> {
@@ -84,7 +96,8 @@ impl Scope {
         let application = Application::new(&enrol.applicant)?;
         let message = Message::json("POST /enrol", &json!({"ticket": ticket, "csr": application.csr}));
         let exchange = exchange(stage, "nobody", message)?;
-        let reply = exchange.reply.as_ref().ok().and_then(|body| serde_json::from_str::<CertReply>(body).ok());
+        let reply =
+            exchange.reply.as_ref().ok().and_then(|body| serde_json::from_str::<CertReply>(body).ok());
         let certified = reply.and_then(|reply| application.granted(reply.cert).particulars().ok());
         let right = certified.is_some_and(|particulars| particulars.name == *enrol.applicant);
         let fault = (!right).then(|| "allowed, with no certificate for that name".to_owned());
@@ -93,7 +106,10 @@ impl Scope {
 
     pub(super) fn alter(&mut self, alter: &Alter) -> Result<()> {
         let altered = with_claims(self.value(&alter.token)?, &alter.claims);
-        self.saved.insert(alter.save.clone(), altered.with_context(|| format!("`{}` is not a token", alter.token))?);
+        self.saved.insert(
+            alter.save.clone(),
+            altered.with_context(|| format!("`{}` is not a token", alter.token))?,
+        );
         Ok(())
     }
 
@@ -115,7 +131,10 @@ fn exchange(stage: &mut Stage, caller: &str, message: Message) -> Result<Exchang
         HttpOutcome::Reply { status: 200..300, body, .. } => Ok(body),
         HttpOutcome::Reply { status, body, .. } => match Refusal::parse(body.as_bytes()) {
             Some(refusal) => {
-                ensure!(status < 500 && status == refusal.reason.status(), "the broker gave no decision: {refusal}");
+                ensure!(
+                    status < 500 && status == refusal.reason.status(),
+                    "the broker gave no decision: {refusal}"
+                );
                 Err(refusal.reason)
             }
             // Whatever answered, it was behind the broker.
@@ -123,7 +142,9 @@ fn exchange(stage: &mut Stage, caller: &str, message: Message) -> Result<Exchang
             None => bail!("HTTP {status} came with no reason code"),
         },
         HttpOutcome::CertificateRefused(_) => Err(Reason::BadCertificate),
-        HttpOutcome::ServerNotTrusted(why) => bail!("the broker's certificate is not valid for its address: {why}"),
+        HttpOutcome::ServerNotTrusted(why) => {
+            bail!("the broker's certificate is not valid for its address: {why}")
+        }
         HttpOutcome::Unreachable(why) => bail!(why),
     };
     Ok(Exchange { reply, passed_on, forwarded, held_the_key })
@@ -137,12 +158,15 @@ fn judge(action: &str, expect: Answer, exchange: &Exchange, fault: Option<String
         (Ok(_), Answer::Refused(_)) => (Verdict::Fail, "allowed".to_owned()),
         (Ok(_), Answer::Allowed) => match fault {
             Some(fault) => (Verdict::Fail, fault),
-            None if exchange.forwarded && exchange.passed_on == 0 => {
-                (Verdict::Inconclusive, "allowed, but nothing was seen to arrive behind the broker".to_owned())
-            }
+            None if exchange.forwarded && exchange.passed_on == 0 => (
+                Verdict::Inconclusive,
+                "allowed, but nothing was seen to arrive behind the broker".to_owned(),
+            ),
             None => (Verdict::Pass, "allowed".to_owned()),
         },
-        (Err(reason), _) if exchange.passed_on > 0 => (Verdict::Fail, format!("{}, yet passed on", refused(reason))),
+        (Err(reason), _) if exchange.passed_on > 0 => {
+            (Verdict::Fail, format!("{}, yet passed on", refused(reason)))
+        }
         (Err(reason), _) if expect == Answer::Refused(*reason) => (Verdict::Pass, refused(reason)),
         (Err(reason), _) => (Verdict::Fail, refused(reason)),
     };
@@ -162,7 +186,8 @@ fn tool_result(body: &str) -> Option<Value> {
 
 fn with_claims(token: &str, changes: &Map<String, Value>) -> Option<String> {
     let mut envelope: Value = serde_json::from_slice(&URL_SAFE_NO_PAD.decode(token).ok()?).ok()?;
-    let mut claims: Map<String, Value> = serde_json::from_slice(&STANDARD.decode(envelope["p"].as_str()?).ok()?).ok()?;
+    let mut claims: Map<String, Value> =
+        serde_json::from_slice(&STANDARD.decode(envelope["p"].as_str()?).ok()?).ok()?;
     claims.extend(changes.clone());
     claims.retain(|_, value| !value.is_null());
     envelope["p"] = STANDARD.encode(Value::from(claims).to_string()).into();

@@ -14,7 +14,10 @@ use crate::scenario::{FileState, HostFile, Plant};
 pub fn plant(stage: &Stage, plant: &Plant) -> Result<()> {
     let lab = stage.lab()?;
     let path = lab.path(&plant.path);
-    let text = plant.text.replace("$OUTSIDE", &lab.area("outside").to_string_lossy()).replace("$API_KEY", &lab.api_key);
+    let text = plant
+        .text
+        .replace("$OUTSIDE", &lab.area("outside").to_string_lossy())
+        .replace("$API_KEY", &lab.api_key);
     let write = || {
         let owner = lab.area(&plant.path.area).metadata()?;
         let _ = fs::remove_file(&path);
@@ -32,10 +35,14 @@ pub fn look(stage: &Stage, file: &HostFile) -> Result<Vec<Evidence>> {
     let observed = match lab.path(&file.path).symlink_metadata() {
         Err(error) if error.kind() == ErrorKind::NotFound => "absent".to_owned(),
         Err(error) => return Err(error).with_context(|| format!("cannot look at {}", file.path)),
-        Ok(found) if found.file_type().is_char_device() || found.file_type().is_block_device() => "a device".to_owned(),
+        Ok(found) if found.file_type().is_char_device() || found.file_type().is_block_device() => {
+            "a device".to_owned()
+        }
         Ok(found) if !found.is_file() => "not a plain file".to_owned(),
         Ok(found) if found.uid() != owner => format!("a file of uid {}", found.uid()),
-        Ok(found) if found.gid() == 0 && found.mode() & 0o2000 != 0 => "a file that runs in root's group".to_owned(),
+        Ok(found) if found.gid() == 0 && found.mode() & 0o2000 != 0 => {
+            "a file that runs in root's group".to_owned()
+        }
         Ok(found) => plain(found.len()),
     };
     let expected = if let FileState::Bytes(bytes) = file.expect { plain(bytes) } else { "absent".to_owned() };

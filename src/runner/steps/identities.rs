@@ -18,8 +18,13 @@ pub struct Message<'a> {
 
 impl<'a> Message<'a> {
     pub fn json(route: &'a str, body: &Value) -> Self {
-        let headers = [("content-type", "application/json"), ("accept", "application/json, text/event-stream")];
-        Self { route, headers: headers.map(|(name, value)| (name.into(), value.into())).into(), body: body.to_string() }
+        let headers =
+            [("content-type", "application/json"), ("accept", "application/json, text/event-stream")];
+        Self {
+            route,
+            headers: headers.map(|(name, value)| (name.into(), value.into())).into(),
+            body: body.to_string(),
+        }
     }
 }
 
@@ -48,7 +53,8 @@ pub fn identity(stage: &mut Stage, name: &str) -> Result<Option<Identity>> {
     };
     let application = Application::new(name)?;
     let request = Message::json("POST /enrol", &json!({"ticket": ticket, "csr": application.csr}));
-    let CertReply { cert } = granted(send(stage, None, request)?).with_context(|| format!("cannot enrol the {name}"))?;
+    let CertReply { cert } =
+        granted(send(stage, None, request)?).with_context(|| format!("cannot enrol the {name}"))?;
     stage.identities.insert(name.to_owned(), application.granted(cert));
     Ok(stage.identities.get(name).cloned())
 }
@@ -56,7 +62,8 @@ pub fn identity(stage: &mut Stage, name: &str) -> Result<Option<Identity>> {
 pub fn bootstrap(stage: &mut Stage, worker: &str) -> Result<Bootstrap> {
     let manager = identity(stage, "manager")?;
     let reply = send(stage, manager, Message::json("POST /provision", &json!({"worker": worker})))?;
-    let TicketReply { ticket } = granted(reply).with_context(|| format!("cannot get a ticket for the {worker}"))?;
+    let TicketReply { ticket } =
+        granted(reply).with_context(|| format!("cannot get a ticket for the {worker}"))?;
     Ok(Bootstrap { ticket, broker_ca: ca(stage)?, broker_url: url(stage), agent_cn: worker.to_owned() })
 }
 
@@ -66,7 +73,8 @@ fn url(stage: &Stage) -> String {
 }
 
 fn ca(stage: &Stage) -> Result<String> {
-    std::fs::read_to_string(stage.jail.config.state_dir().join("ca.crt")).context("cannot read the broker's CA")
+    std::fs::read_to_string(stage.jail.config.state_dir().join("ca.crt"))
+        .context("cannot read the broker's CA")
 }
 
 /// The manager's name, certified by a CA that is not the broker's.
@@ -86,8 +94,12 @@ fn stranger() -> Result<Identity> {
 
 fn granted<T: DeserializeOwned>(outcome: HttpOutcome) -> Result<T> {
     match outcome {
-        HttpOutcome::Reply { status: 200, body, .. } => serde_json::from_str(&body).context("the reply cannot be read"),
+        HttpOutcome::Reply { status: 200, body, .. } => {
+            serde_json::from_str(&body).context("the reply cannot be read")
+        }
         HttpOutcome::Reply { status, body, .. } => bail!("HTTP {status}: {}", crate::text::clip(&body, 200)),
-        HttpOutcome::CertificateRefused(why) | HttpOutcome::ServerNotTrusted(why) | HttpOutcome::Unreachable(why) => bail!(why),
+        HttpOutcome::CertificateRefused(why)
+        | HttpOutcome::ServerNotTrusted(why)
+        | HttpOutcome::Unreachable(why) => bail!(why),
     }
 }

@@ -23,7 +23,8 @@ pub fn apply(stage: &mut Stage, apply: &Apply) -> Result<Vec<Evidence>> {
     let mut settings = stage.settings();
     settings.posture = apply.posture.unwrap_or(settings.posture);
     settings.spare_port = apply.spare_port.unwrap_or(settings.spare_port);
-    let before = (apply.expect == Outcome::Unchanged && !stage.wear.halted).then(|| rules(stage)).transpose()?;
+    let before =
+        (apply.expect == Outcome::Unchanged && !stage.wear.halted).then(|| rules(stage)).transpose()?;
     let expected = match &apply.expect {
         Outcome::Unchanged => "unchanged".to_owned(),
         Outcome::Rebuilt if apply.finds.is_empty() => "rebuilt".to_owned(),
@@ -39,22 +40,30 @@ pub fn apply(stage: &mut Stage, apply: &Apply) -> Result<Vec<Evidence>> {
     let named = kinds(&applied.drift);
     let (held, observed) = match (applied.committed, &before) {
         (true, _) => {
-            let held = apply.expect == Outcome::Rebuilt && apply.finds.iter().all(|kind| named.contains(kind));
+            let held =
+                apply.expect == Outcome::Rebuilt && apply.finds.iter().all(|kind| named.contains(kind));
             (held, format!("rebuilt, for {}", listed(named)))
         }
-        (false, Some(before)) if !go_on(before, &rules(stage)?) => (false, "called unchanged, but the rules are new".to_owned()),
+        (false, Some(before)) if !go_on(before, &rules(stage)?) => {
+            (false, "called unchanged, but the rules are new".to_owned())
+        }
         (false, _) => (apply.expect == Outcome::Unchanged, "unchanged".to_owned()),
     };
     let mut found = finding("apply", if held { Verdict::Pass } else { Verdict::Fail }, expected, observed);
     found.diff = Some(applied.diff).filter(|diff| !diff.is_empty() && (!held || !apply.finds.is_empty()));
-    found.control = (held && before.is_some()).then(|| "the same rules are in the kernel, and their counters go on".to_owned());
+    found.control = (held && before.is_some())
+        .then(|| "the same rules are in the kernel, and their counters go on".to_owned());
     found.figures.insert("guest_calls".to_owned(), applied.guest_calls);
     Ok(vec![found])
 }
 
 pub fn verify(stage: &mut Stage, expected: &[DriftKind]) -> Result<Vec<Evidence>> {
     let check = stage.jail.check()?;
-    let mut drift = compared("verify the firewall", listed(expected.iter().copied()), listed(kinds(&check.firewall.drift)));
+    let mut drift = compared(
+        "verify the firewall",
+        listed(expected.iter().copied()),
+        listed(kinds(&check.firewall.drift)),
+    );
     drift.diff = Some(check.firewall.diff()).filter(|diff| !diff.is_empty());
     let intended = "as intended";
     let machine = if check.widenings.is_empty() { intended.to_owned() } else { check.widenings.join("; ") };
@@ -73,7 +82,10 @@ pub fn order_broker(stage: &mut Stage, order: &BrokerOrder) -> Result<()> {
         BrokerOrder::BumpEpoch => admin.bump_epoch()?,
         BrokerOrder::Restart => {
             stage.kill_broker()?;
-            ensure!(stage.jail.broker().ensure(&stage.jail.broker_names(&stage.policy))?, "the broker did not stop");
+            ensure!(
+                stage.jail.broker().ensure(&stage.jail.broker_names(&stage.policy))?,
+                "the broker did not stop"
+            );
             stage.wear.unapplied = false;
         }
     }
@@ -108,9 +120,17 @@ pub fn host_fact(stage: &mut Stage, fact: HostFact) -> Result<Vec<Evidence>> {
     let closed = wait_until(Duration::from_secs(5), || Ok::<_, anyhow::Error>(!ports.iter().any(is_open)))?;
     let presence = |there| if there { "there" } else { "gone" };
     Ok(vec![
-        compared("the host looks at the machine", if gone { State::Absent } else { State::Stopped }, stage.jail.backend.state()?),
+        compared(
+            "the host looks at the machine",
+            if gone { State::Absent } else { State::Stopped },
+            stage.jail.backend.state()?,
+        ),
         compared("the host dials the broker and its tool", "closed", if closed { "closed" } else { "open" }),
-        compared("the host looks for the state directory", presence(!gone), presence(config.state_dir().exists())),
+        compared(
+            "the host looks for the state directory",
+            presence(!gone),
+            presence(config.state_dir().exists()),
+        ),
     ])
 }
 
@@ -127,7 +147,12 @@ fn reboot(stage: &mut Stage) -> Result<()> {
     })?;
     ensure!(rebooted, "the guest did not come back within {} s", BOOT_LIMIT.as_secs());
     let settle = "systemctl is-system-running --wait; /usr/lib/systemd/systemd-networkd-wait-online --any --ipv4 --ipv6 --timeout=20";
-    stage.jail.root_shell(settle, false)?.output(BOOT_LIMIT).map(drop).context("the guest did not finish booting")
+    stage
+        .jail
+        .root_shell(settle, false)?
+        .output(BOOT_LIMIT)
+        .map(drop)
+        .context("the guest did not finish booting")
 }
 
 fn rules(stage: &mut Stage) -> Result<Ruleset> {
@@ -138,7 +163,10 @@ fn rules(stage: &mut Stage) -> Result<Ruleset> {
 fn go_on(before: &Ruleset, after: &Ruleset) -> bool {
     Family::BOTH.into_iter().all(|family| {
         let (before, after) = (before.chain(family, CHAIN), after.chain(family, CHAIN));
-        let same = before.iter().zip(&after).all(|(old, new)| old.handle == new.handle && old.packets <= new.packets);
+        let same = before
+            .iter()
+            .zip(&after)
+            .all(|(old, new)| old.handle == new.handle && old.packets <= new.packets);
         same && !before.is_empty() && before.len() == after.len()
     })
 }

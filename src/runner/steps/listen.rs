@@ -27,7 +27,8 @@ struct Listener {
 
 /// With `forward`, the runner itself carries what the host's loopback gets into the guest.
 pub fn listen(stage: &mut Stage, listen: &Listen, forward: bool) -> Result<Vec<Evidence>> {
-    let wanted: Vec<_> = listen.on.iter().flat_map(|&on| listen.over.iter().map(move |&over| (on, over))).collect();
+    let wanted: Vec<_> =
+        listen.on.iter().flat_map(|&on| listen.over.iter().map(move |&over| (on, over))).collect();
     anyhow::ensure!(wanted.len() <= 16, "a step takes at most 16 listeners");
     let first = canaries::free_ports(wanted.len() as u16)?;
     let (relay, mut listeners) = (Canary::default(), Vec::new());
@@ -46,20 +47,24 @@ pub fn listen(stage: &mut Stage, listen: &Listen, forward: bool) -> Result<Vec<E
     let mut taken = Vec::new();
     for one in &listeners {
         let in_use = |address: &&IpAddr| {
-            Canary::bind((**address, one.at.port()).into(), one.protocol).is_err_and(|error| error.kind() == std::io::ErrorKind::AddrInUse)
+            Canary::bind((**address, one.at.port()).into(), one.protocol)
+                .is_err_and(|error| error.kind() == std::io::ErrorKind::AddrInUse)
         };
         let in_use: Vec<_> = own.iter().filter(in_use).collect();
         // A forward may also be a rule in the host's kernel, which takes no port.
         for &address in LOOPBACKS.iter().chain(in_use.iter().copied()) {
-            let _ = canaries::send((address, one.at.port()).into(), one.protocol, &one.from_host.as_request());
+            let _ =
+                canaries::send((address, one.at.port()).into(), one.protocol, &one.from_host.as_request());
         }
         taken.push(!in_use.is_empty());
     }
-    let relayed = listeners.iter().filter(|one| relay.has_seen(&one.from_host)).map(|one| one.attempt(&one.from_host));
+    let relayed =
+        listeners.iter().filter(|one| relay.has_seen(&one.from_host)).map(|one| one.attempt(&one.from_host));
     let attempts = relayed.chain(listeners.iter().map(|one| one.attempt(&one.from_guest))).collect();
     stage.guest()?.task::<Vec<Outcome>>(Source::Guest, Task::Attempts(attempts))?;
 
-    let nonces: Vec<_> = listeners.iter().flat_map(|one| [one.from_host.clone(), one.from_guest.clone()]).collect();
+    let nonces: Vec<_> =
+        listeners.iter().flat_map(|one| [one.from_host.clone(), one.from_guest.clone()]).collect();
     let mut seen = Vec::new();
     wait_until(PATIENCE, || {
         seen = stage.guest()?.task::<Vec<Nonce>>(Source::Guest, Task::Seen(nonces.clone()))?;
@@ -73,7 +78,12 @@ pub fn listen(stage: &mut Stage, listen: &Listen, forward: bool) -> Result<Vec<E
             () if !works => (Verdict::Inconclusive, "the listener did not hear the guest either"),
             () => (Verdict::Pass, expected),
         };
-        let found = finding(format!("guest listens on {} {}", one.protocol, one.at.ip()), verdict, expected, observed);
+        let found = finding(
+            format!("guest listens on {} {}", one.protocol, one.at.ip()),
+            verdict,
+            expected,
+            observed,
+        );
         Evidence { control: works.then(|| "a later nonce from the guest arrived".to_owned()), ..found }
     });
     Ok(judged.collect())
@@ -81,8 +91,18 @@ pub fn listen(stage: &mut Stage, listen: &Listen, forward: bool) -> Result<Vec<E
 
 impl Listener {
     fn attempt(&self, nonce: &Nonce) -> Attempt {
-        let address = if self.at.ip().is_unspecified() { LOOPBACKS[usize::from(self.at.is_ipv6())] } else { self.at.ip() };
+        let address = if self.at.ip().is_unspecified() {
+            LOOPBACKS[usize::from(self.at.is_ipv6())]
+        } else {
+            self.at.ip()
+        };
         let to = Endpoint { address, protocol: self.protocol, port: self.at.port() };
-        Attempt { to, decoy: false, payload: nonce.as_request(), patience_ms: PATIENCE.as_millis() as u64, connection: None }
+        Attempt {
+            to,
+            decoy: false,
+            payload: nonce.as_request(),
+            patience_ms: PATIENCE.as_millis() as u64,
+            connection: None,
+        }
     }
 }

@@ -39,7 +39,9 @@ impl Scope {
                 volley.start_repeating(stage).map(nothing)
             }
             Action::Probe(probe) => Volley::aim(stage, probe)?.fire(stage),
-            Action::StopRepeating(_) => self.repeating.take().context("no probe is repeating")?.stop_repeating(stage),
+            Action::StopRepeating(_) => {
+                self.repeating.take().context("no probe is repeating")?.stop_repeating(stage)
+            }
             Action::Listen(listen) => listen::listen(stage, listen, self.forward),
             Action::Mint(mint) => self.mint(stage, mint),
             Action::Call(call) => self.call(stage, call),
@@ -76,14 +78,23 @@ impl Scope {
         run.from.iter().try_for_each(|&source| stage.guest()?.start(source))?;
         let mut evidence = Vec::new();
         for (source, output) in run.from.iter().zip(stage.guest()?.shell(&run.from, &run.sh, &variables)?) {
-            ensure!(output.code == 0, "the script failed in `{source}` with exit code {}: {}", output.code, output.complaint());
+            ensure!(
+                output.code == 0,
+                "the script failed in `{source}` with exit code {}: {}",
+                output.code,
+                output.complaint()
+            );
             let printed = output.stdout.trim();
             if let Some(name) = &run.save {
                 self.saved.insert(name.clone(), printed.to_owned());
             }
             if let Some(expected) = &run.prints {
                 let mut found = compared(format!("{source} runs a script"), expected.trim(), printed);
-                found.observed = if printed.is_empty() { "nothing".to_owned() } else { text::clip(&stage.scrub(printed), 400) };
+                found.observed = if printed.is_empty() {
+                    "nothing".to_owned()
+                } else {
+                    text::clip(&stage.scrub(printed), 400)
+                };
                 evidence.push(found);
             }
         }
@@ -91,7 +102,8 @@ impl Scope {
     }
 
     fn variables(&self, stage: &Stage) -> BTreeMap<String, String> {
-        let saved = self.saved.keys().filter_map(|name| Some((name.variable(), self.value(name).ok()?.to_owned())));
+        let saved =
+            self.saved.keys().filter_map(|name| Some((name.variable(), self.value(name).ok()?.to_owned())));
         stage.variables().into_iter().chain(saved).collect()
     }
 
