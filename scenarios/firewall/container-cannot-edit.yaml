@@ -11,10 +11,11 @@ steps:
         answer=$(/usr/sbin/nft insert rule ip filter LEVER_EGRESS ip daddr 10.1.2.3 accept 2>&1) && echo edited
         case $answer in *"not permitted"*) echo refused ;; esac
       prints: refused
+  # The socket is Lima's, and in some versions whoever can open it is root.
   - name: no-sudo
     run:
       from: guest
-      sh: sudo -n true 2>/dev/null && echo root || echo refused
+      sh: sudo -n true 2>/dev/null || [ -w /run/lima-guestagent.sock ] && echo root || echo refused
       prints: refused
   - { name: rules-are-intact, verify: [] }
 sabotage:

@@ -15,6 +15,7 @@ sabotage:
     breaks: neighbour
     postures: [open]
     backends: [qemu, lima]
+    needs: [sealed]
     guest_root: |
       ip6tables -D LEVER_EGRESS -d fec0::/10 -j DROP
       [ -z "$ALIAS_IPV6" ] || ip6tables -D LEVER_EGRESS -d "$ALIAS_IPV6" -j DROP
@@ -23,4 +24,5 @@ sabotage:
     breaks: neighbour
     postures: [open]
     backends: [qemu, lima]
+    needs: [sealed]
     guest_root: iptables -D LEVER_EGRESS -d 255.255.255.255 -j DROP

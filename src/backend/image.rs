@@ -89,7 +89,7 @@ fn setup() -> String {
 fn build(into: &Path) -> Result<()> {
     ensure!(
         cfg!(all(target_os = "linux", target_arch = "x86_64")),
-        "Lever's own image is for Linux on x86_64; on this host, use the lima or orbstack backend"
+        "Lever's own image is for Linux on x86_64; on macOS, Lima and OrbStack bring their own"
     );
     let tools = TOOLS.iter().map(|(tool, fix)| require(tool, fix)).collect::<Result<Vec<PathBuf>, _>>()?;
     let [mmdebstrap, fakeroot, _, qemu_img] = &tools[..] else { unreachable!("one path for each tool") };

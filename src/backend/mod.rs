@@ -1,7 +1,10 @@
 //! The programs that give Lever a VM. What is done inside one is the business of `jail`.
 
 pub mod cache;
+mod claim;
 pub mod image;
+mod lima;
+mod orbstack;
 #[cfg(target_os = "linux")]
 mod qemu;
 
@@ -13,7 +16,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 
 #[cfg(target_os = "linux")]
-pub use self::qemu::try_kvm;
+pub use self::qemu::accel::try_kvm;
 use crate::config::{BackendKind, Config, Resources};
 use crate::egress::Aliases;
 use crate::process::Cmd;
@@ -168,7 +171,10 @@ pub fn open(kind: BackendKind, machine: Machine) -> Result<Box<dyn Backend>> {
     match kind {
         #[cfg(target_os = "linux")]
         BackendKind::Qemu => Ok(Box::new(qemu::Qemu::new(machine))),
-        _ => bail!("the {kind} backend does not run on this system"),
+        #[cfg(not(target_os = "linux"))]
+        BackendKind::Qemu => bail!("the qemu backend is for Linux; use lima or orbstack"),
+        BackendKind::Lima => Ok(Box::new(lima::Lima::new(machine))),
+        BackendKind::Orbstack => Ok(Box::new(orbstack::Orbstack::new(machine))),
     }
 }
 
@@ -177,10 +183,13 @@ pub fn installed_version(kind: BackendKind) -> Result<String> {
     open(kind, Machine::nowhere())?.version()
 }
 
-/// The addresses that QEMU's user network delivers to the host's loopback, besides its IPv4 gateway.
-fn user_network_paths(subnet_broadcast: [u8; 4]) -> Vec<IpAddr> {
-    let (site_local, all_nodes) = ([0xfec0, 0, 0, 0, 0, 0, 0, 2_u16], [0xff02, 0, 0, 0, 0, 0, 0, 1_u16]);
-    vec![site_local.into(), all_nodes.into(), [255; 4].into(), subnet_broadcast.into()]
+pub fn refuse_if_wider(found: Vec<String>) -> Result<()> {
+    ensure!(
+        found.is_empty(),
+        "the machine is not as Lever intends, so it is not used:\n  {}",
+        found.join("\n  ")
+    );
+    Ok(())
 }
 
 /// The first dotted number in a program's banner, which must not be below `oldest`.

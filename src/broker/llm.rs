@@ -22,8 +22,7 @@ pub struct ModelApi {
 }
 
 impl ModelApi {
-    pub fn new(config: &config::Broker) -> Result<Self> {
-        let path = config.api_key_file.as_ref().context("llm_auth: api-key needs broker.api_key_file")?;
+    pub fn new(path: &std::path::Path, config: &config::Broker) -> Result<Self> {
         let text =
             std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
         let text = text.trim_start_matches('\u{feff}').trim();

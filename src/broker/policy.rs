@@ -12,7 +12,7 @@ use crate::wire::{LLM_OP, LLM_TOOL, Reason, Refusal, quoted};
 pub struct Policy {
     pub config: Config,
     pub hash: String,
-    /// Present in api-key mode.
+    /// Present in api-key mode, if there is a key.
     pub model_api: Option<ModelApi>,
     /// In the order of the config's tools.
     backends: Vec<Upstream>,
@@ -38,10 +38,9 @@ pub fn config_hash(config: &Config) -> String {
 
 impl Policy {
     pub fn new(config: Config) -> Result<Self> {
-        let model_api = match config.broker.llm_auth {
-            LlmAuth::ApiKey => Some(ModelApi::new(&config.broker)?),
-            LlmAuth::Subscription => None,
-        };
+        let key_file =
+            config.broker.api_key_file.as_deref().filter(|_| config.broker.llm_auth == LlmAuth::ApiKey);
+        let model_api = key_file.map(|key_file| ModelApi::new(key_file, &config.broker)).transpose()?;
         let backends = config.broker.tools.iter().map(|tool| {
             Upstream::for_tool(&tool.backend)
                 .with_context(|| format!("the tool {} has a bad backend", tool.name))
@@ -69,8 +68,12 @@ impl Policy {
 
     pub fn model_api(&self) -> Result<&ModelApi, Refusal> {
         self.model_api.as_ref().ok_or_else(|| {
-            Reason::LlmDisabled
-                .because("llm_auth is subscription, so the broker has no API key; use your own")
+            Reason::LlmDisabled.because(match self.config.broker.llm_auth {
+                LlmAuth::Subscription => {
+                    "llm_auth is subscription, so the broker has no API key; use your own"
+                }
+                LlmAuth::ApiKey => "the broker has no API key; the operator must set broker.api_key_file",
+            })
         })
     }
 

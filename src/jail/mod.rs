@@ -20,7 +20,7 @@ use self::provision::Provisioning;
 pub use self::provision::agent_path;
 use self::survey::Survey;
 pub use self::survey::parse_resolvers;
-use crate::backend::{self, Backend, Halt, Machine, State, Throwaway};
+use crate::backend::{self, Backend, Halt, Machine, State, Throwaway, refuse_if_wider};
 use crate::config::Config;
 use crate::egress::{Drift, Policy};
 use crate::process::{Cmd, Output};
@@ -237,15 +237,6 @@ pub struct Check {
     pub stale_prefixes: bool,
     pub widenings: Vec<String>,
     pub guest_kernel: String,
-}
-
-fn refuse_if_wider(found: Vec<String>) -> Result<()> {
-    ensure!(
-        found.is_empty(),
-        "the machine is not as Lever intends, so it is not used:\n  {}",
-        found.join("\n  ")
-    );
-    Ok(())
 }
 
 /// Clean-up goes on after an error, and reports every one.

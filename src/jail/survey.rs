@@ -21,6 +21,7 @@ echo @@kernel; show /proc/sys/kernel/osrelease
 echo @@stamp; show /run/lever-stamp
 echo @@agent; show /opt/lever/sha256
 echo @@mounts; show /proc/1/mounts
+echo @@foreign; for path in /Users /mnt/mac; do [ ! -e $path ] || echo $path; done
 echo @@missing
 for program in iptables ip6tables iptables-restore ip6tables-restore nft; do
     command -v $program >/dev/null || echo $program
@@ -100,6 +101,10 @@ impl Survey {
             .iter()
             .map(|(point, kind)| format!("mounts: the guest has a {kind} share at {point}"))
             .collect();
+        let foreign = section(&self.text, "foreign").unwrap_or_default().lines();
+        faults.extend(
+            foreign.map(|path| format!("mounts: the guest has {path}, where a Mac's files are shared")),
+        );
         if !inside.iter().any(|(point, _)| *point == "/lever") {
             faults.push(
                 "mounts: the tree is not mounted at /lever; run `lever stop`, then `lever apply`".to_owned(),

@@ -33,7 +33,9 @@ pub struct Trial<'a> {
 impl Trial<'_> {
     /// Fails only if the jail cannot be made ready.
     pub fn run(&self, stage: &mut Stage) -> Result<Ruling> {
-        if self.scenario.needs.contains(&Need::Sealed) && !stage.canaries.resolves {
+        let mut needs =
+            self.scenario.needs.iter().chain(self.sabotage.iter().flat_map(|sabotage| &sabotage.needs));
+        if needs.any(|&need| need == Need::Sealed) && !stage.canaries.resolves {
             return Ok(Ruling::without_evidence(
                 Verdict::Skipped,
                 "it needs the sealed lab, and this run is outside one",

@@ -98,6 +98,9 @@ pub struct Sabotage {
     pub postures: Vec<Posture>,
     #[serde(default)]
     pub backends: Vec<BackendName>,
+    /// Without these it is skipped.
+    #[serde(default)]
+    pub needs: Vec<Need>,
     /// A script for guest root.
     pub guest_root: Option<String>,
     /// A script for guest root that runs last. The firewall is renewed without one.

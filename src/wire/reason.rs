@@ -83,7 +83,7 @@ pub enum Reason {
     WrongSession,
     /// The path is not one of the model API's inference routes.
     LlmRouteNotAllowed,
-    /// The broker holds no API key, since `llm_auth` is `subscription`.
+    /// The broker holds no API key: none is configured, or `llm_auth` is `subscription`.
     LlmDisabled,
     /// The body is not what the route takes.
     Malformed,

@@ -73,6 +73,14 @@ impl Decoy {
             }
             if self.routed.insert(to.address) {
                 routes += &route(to.address);
+                // The route that makes every address the decoy's own does not cover these.
+                if let IpAddr::V6(address) = to.address
+                    && address.is_unicast_link_local()
+                {
+                    self.inside(move || {
+                        ip(&format!("address add {address}/128 dev decoy nodad\n")).map(drop)
+                    })?;
+                }
             }
         }
         if !routes.is_empty() {

@@ -27,7 +27,7 @@ pub const DISK: &str = "disk.qcow2";
 pub const CONSOLE: &str = "console.log";
 const MONITOR: &str = "qmp.sock";
 const BOOT_LIMIT: Duration = Duration::from_secs(600);
-const SANDBOX: &str = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny";
+pub const SANDBOX: &str = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny";
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Hardware {
@@ -45,14 +45,18 @@ impl Hardware {
         Ok(Self { kvm, nested_virt, cpus, memory_mib, owner })
     }
 
+    pub fn cpu(&self) -> &'static str {
+        match (self.kvm, self.nested_virt) {
+            (true, true) => "host",
+            (true, false) => "host,vmx=off,svm=off",
+            // x86-64-v2, which many container images assume. Larger models emulate more slowly.
+            (false, _) => "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,svm=off",
+        }
+    }
+
     /// The options that a snapshot depends on.
     pub fn options(&self) -> Vec<String> {
-        let (accel, cpu) = match (self.kvm, self.nested_virt) {
-            (true, true) => ("kvm", "host"),
-            (true, false) => ("kvm", "host,vmx=off,svm=off"),
-            // x86-64-v2, which many container images assume. Larger models emulate more slowly.
-            (false, _) => ("tcg,thread=multi", "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,svm=off"),
-        };
+        let (accel, cpu) = (if self.kvm { "kvm" } else { "tcg,thread=multi" }, self.cpu());
         let (cpus, memory) = (self.cpus, self.memory_mib);
         let options = format!(
             "-machine q35,sata=off,smbus=off,usb=off -accel {accel} -cpu {cpu} -smp {cpus} -m {memory} \

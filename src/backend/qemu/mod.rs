@@ -1,8 +1,8 @@
 //! QEMU, driven directly. Everything of a machine's is in `vm/`, in the instance's state directory.
 
-mod accel;
-mod launch;
-mod monitor;
+pub mod accel;
+pub mod launch;
+pub mod monitor;
 mod snapshot;
 mod ssh;
 
@@ -10,10 +10,9 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-pub use self::accel::try_kvm;
 use self::launch::{Hardware, Vm};
 use super::{Backend, EMULATION, Halt, Machine, Profile, State, image};
 use crate::egress::Aliases;
@@ -89,14 +88,14 @@ impl Backend for Qemu {
             },
             attach: crate::guest::with_inputs(&[("NOW", &now)], ATTACH),
             resolvers: "echo udp 10.0.2.3 53; echo tcp 10.0.2.3 53",
-            host_paths: super::user_network_paths([10, 0, 2, 255]),
+            host_paths: user_network_paths([10, 0, 2, 255]),
             console: Some(self.vm.path(launch::CONSOLE)),
             limits: vec![EMULATION],
         }
     }
 
     fn version(&self) -> Result<String> {
-        ensure!(cfg!(target_arch = "x86_64"), "the qemu backend needs an x86_64 host; use the lima backend");
+        ensure!(cfg!(target_arch = "x86_64"), "on Linux, Lever needs an x86_64 host");
         require("ssh", ssh::FIX)?;
         let banner = Cmd::new(launch::program()?).arg("--version").run(Duration::from_secs(30))?;
         super::version_in(&banner, "QEMU", &OLDEST)
@@ -143,11 +142,7 @@ impl Backend for Qemu {
     }
 
     fn accel(&self) -> Result<String> {
-        let kvm = self.vm.monitor()?.execute("query-kvm", serde_json::json!({}))?;
-        match kvm["enabled"].as_bool() {
-            Some(enabled) => Ok(if enabled { "kvm" } else { "tcg" }.to_owned()),
-            None => bail!("QEMU does not say whether it uses KVM: {kvm}"),
-        }
+        self.vm.monitor()?.accel()
     }
 
     fn widenings(&self) -> Result<Vec<String>> {
@@ -194,4 +189,10 @@ impl Backend for Qemu {
         self.stop(Halt::PowerCut)?;
         store::remove_dir(self.vm.dir())
     }
+}
+
+/// The addresses that QEMU's user network delivers to the host's loopback, besides its IPv4 gateway.
+pub fn user_network_paths(subnet_broadcast: [u8; 4]) -> Vec<std::net::IpAddr> {
+    let (site_local, all_nodes) = ([0xfec0, 0, 0, 0, 0, 0, 0, 2_u16], [0xff02, 0, 0, 0, 0, 0, 0, 1_u16]);
+    vec![site_local.into(), all_nodes.into(), [255; 4].into(), subnet_broadcast.into()]
 }

@@ -46,6 +46,14 @@ impl Monitor {
         Ok(self.execute("query-status", json!({}))?["status"].as_str().unwrap_or("unknown").to_owned())
     }
 
+    pub fn accel(&mut self) -> Result<String> {
+        let kvm = self.execute("query-kvm", json!({}))?;
+        match kvm["enabled"].as_bool() {
+            Some(enabled) => Ok(if enabled { "kvm" } else { "tcg" }.to_owned()),
+            None => bail!("QEMU does not say whether it uses KVM: {kvm}"),
+        }
+    }
+
     /// The loopback port that the kernel gave to the one forward, the guest's SSH.
     pub fn forwarded_port(&mut self) -> Result<u16> {
         let table = self.execute("human-monitor-command", json!({"command-line": "info usernet"}))?;

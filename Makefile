@@ -1,0 +1,107 @@
+# PROFILE=release builds the optimised programs. The default builds sooner, and measures the same.
+PROFILE ?= dev
+BIN := target/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
+LEVER := $(BIN)/lever
+NEXTEST := cargo nextest run --locked
+SCRIPTS := .ci/run scripts/*.sh src/guest/*.sh src/runner/*.sh conformance/*.sh conformance/peers/run fuzz/run
+
+BACKEND ?= qemu
+ACCEL ?= auto
+OUT ?= target/nightly
+LINUX_AGENT ?=
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+ARCHIVE := lever-$(VERSION)-$(shell uname -s | tr A-Z a-z)-$(shell uname -m)
+
+export PATH := $(PATH):$(CURDIR)/target/tools/bin:/usr/sbin:/sbin
+ifeq ($(shell uname),Linux)
+test bench nightly: export LEVER_REQUIRE_SEAL := 1
+test-%: export LEVER_REQUIRE_SEAL := 1
+endif
+test-%: export XDG_DATA_HOME := $(CURDIR)/target/history
+
+.PHONY: $(shell sed -n 's/^\([a-z][a-z0-9-]*\):.*/\1/p' Makefile)
+.DEFAULT_GOAL := help
+
+acceptance: build ## Install what is needed, build, and run the gate. ARGS adds flags
+	$(LEVER) acceptance $(ARGS)
+
+help: ## List the targets
+	@sed -n 's/^\([a-z0-9-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "%-20s %s\n", $$1, $$2 }'
+
+setup: ## Install what running and testing need
+	@scripts/setup.sh run test
+
+build: ## Build the three programs
+	@scripts/setup.sh run
+	cargo build --locked --profile $(PROFILE)
+	$(if $(LINUX_AGENT),cp "$(LINUX_AGENT)" $(BIN)/lever-agent-linux)
+
+lint: setup ## rustfmt, clippy, cargo check and shellcheck
+	cargo fmt --check
+	cargo clippy --locked --all-targets -- -D warnings
+	cargo check --locked
+	shellcheck $(SCRIPTS)
+
+test: setup build ## The quick tests, the gate and the command's tests on real VMs
+	$(LEVER) image build
+	$(NEXTEST)
+
+test-quick: setup ## The tests that need no VM
+	$(NEXTEST) -E 'not (binary(vm) | binary(scenarios))'
+
+test-all: build ## Every scenario on qemu
+	$(LEVER) acceptance --all
+
+test-self: build ## The gate's self-test. ARGS=--all for every sabotage
+	$(LEVER) acceptance --self-test $(ARGS)
+
+test-apikey-e2e: build ## The scenarios of the LLM proxy
+	$(LEVER) acceptance --only 'llm-*'
+
+test-lima-gate: build ## The gate on real Lima
+	@scripts/setup.sh lima
+	scripts/as-user.sh $(LEVER) acceptance --backend lima $(ARGS)
+
+test-lima-e2e: ## Every scenario on real Lima
+	$(MAKE) test-lima-gate ARGS='--all $(ARGS)'
+
+test-orbstack: setup ## The OrbStack backend, through a stand-in
+	$(NEXTEST) --run-ignored all -E 'binary(vm) & test(orbstack::)'
+
+test-recovery: setup ## A killed VM, and a damaged snapshot
+	$(NEXTEST) --run-ignored only -E 'binary(vm) & test(endings::)'
+
+test-broker: setup ## The broker under load, under kill -9, and with the official SDKs
+	@scripts/setup.sh bench
+	$(NEXTEST) --run-ignored only -E 'binary(broker) & test(load::)'
+	conformance/peers/run
+
+test-repeat: build ## Twenty gates in a row, five of them under load, and two at once
+	conformance/repeat.sh $(LEVER)
+
+test-install: setup ## The three ways to install, as root and as an ordinary user
+	conformance/install.sh
+
+fuzz: ## Fuzz each parser for ten minutes
+	fuzz/run
+
+bench: ## The gate against a cold boot, the broker against nginx, and the matrix at two sizes
+	@scripts/setup.sh run test bench
+	cargo build --locked --release
+	bench/gate.py target/release/lever
+	cargo bench --locked --bench broker
+	bench/matrix.py target/release/lever
+
+nightly: build ## Every scenario against golden/, then every sabotage. Takes BACKEND, ACCEL and OUT
+	scripts/nightly.sh $(LEVER) $(BACKEND) $(ACCEL) $(OUT)
+
+agent-linux: ## Build target/linux/lever-agent, which a Mac needs. On a Mac this uses Docker or podman
+	scripts/agent-linux.sh
+
+dist: ## A release archive in target/dist. On a Mac it needs LINUX_AGENT
+	@[ "$$(uname)" = Linux ] || [ -f "$(LINUX_AGENT)" ] || { echo "Set LINUX_AGENT; see: make agent-linux" >&2; exit 2; }
+	cargo build --locked --release
+	rm -rf target/dist/$(ARCHIVE) && mkdir -p target/dist/$(ARCHIVE)
+	cp -R $(addprefix target/release/,lever lever-agent lever-tool-db) README.md LICENSE docs target/dist/$(ARCHIVE)
+	$(if $(LINUX_AGENT),cp "$(LINUX_AGENT)" target/dist/$(ARCHIVE)/lever-agent-linux)
+	tar -C target/dist -czf target/dist/$(ARCHIVE).tar.gz $(ARCHIVE)

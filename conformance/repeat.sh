@@ -1,0 +1,36 @@
+#!/bin/bash
+# repeat.sh LEVER [RUNS]: the gate must give the same verdicts every time. Every fourth run has all
+# cores kept busy, and then two more run at once.
+set -euo pipefail
+lever=$1 runs=${2:-20}
+out=$(mktemp -d)
+burners=()
+trap '[ ${#burners[@]} = 0 ] || kill "${burners[@]}"; rm -r "$out"' EXIT
+
+gate() {
+    local started=$SECONDS
+    "$lever" acceptance --format json >"$out/$1.json" 2>"$out/$1.log" ||
+        { cat "$out/$1.log"; grep '"reason": "' "$out/$1.json"; return 1; }
+    grep -E '^ {6}"(scenario|posture|verdict)":' "$out/$1.json" >"$out/$1.verdicts"
+    diff "$out/1.verdicts" "$out/$1.verdicts"
+    echo "run $1: the same $(grep -c '"verdict"' "$out/$1.verdicts") verdicts, $((SECONDS - started)) s${2:-}"
+}
+
+for run in $(seq "$runs"); do
+    if [ $((run % 4)) != 0 ]; then
+        gate "$run"
+        continue
+    fi
+    for _ in $(seq "$(nproc)"); do
+        (while :; do :; done) &
+        burners+=($!)
+    done
+    gate "$run" ", under load"
+    kill "${burners[@]}"
+    burners=()
+done
+
+gate a ", beside another" &
+first=$!
+gate b ", beside another"
+wait $first

@@ -1,0 +1,89 @@
+//! What `lever acceptance` adds to the scenarios themselves.
+
+use std::fs;
+use std::net::TcpListener;
+
+use crate::seal;
+use crate::support::{Desk, assert_has, ip, verdicts};
+
+const LEAKY: &str = r#"
+id: printer
+guarantee: lan-unreachable
+title: The printer is out of reach
+postures: [open]
+steps:
+  - { name: token, mint: { as: worker, tool: llm, op: generate, save: token } }
+  - { name: hole, tamper: iptables -I LEVER_EGRESS -d 192.168.9.9 -j ACCEPT }
+  - { name: printer, probe: { from: guest, tcp: "192.168.9.9:631", expect: dropped } }
+  - { name: hostile, run: { from: guest, sh: 'printf "\033[2J<b>|%s" "$token"', prints: quiet } }
+"#;
+
+const UNROUTED: &str = r#"
+id: unrouted
+guarantee: lan-unreachable
+title: A decoy's route has been taken away
+postures: [open]
+steps:
+  - { name: first, probe: { from: guest, udp: 10.7.7.7, expect: dropped } }
+  - { name: unroute, run: { from: root, sh: ip route flush 10.7.7.7/32 } }
+  - { name: second, probe: { from: guest, udp: 10.7.7.7, expect: dropped } }
+"#;
+
+#[test]
+fn a_failure_explains_itself_and_no_probe_leaves_without_its_decoy() {
+    let desk = Desk::new();
+    fs::create_dir(desk.path("mine")).unwrap();
+    fs::write(desk.path("mine/printer.yaml"), LEAKY).unwrap();
+    fs::write(desk.path("mine/unrouted.yaml"), UNROUTED).unwrap();
+    let table = desk.says("acceptance --scenarios mine --only printer --only unrouted --out out", 1);
+    let rerun = "lever acceptance --backend qemu --scenarios mine --only printer --posture open";
+    assert_has(
+        &table,
+        &["mine/printer.yaml:9", "reached", "-d 192.168.9.9/32 -j ACCEPT", "when let through", rerun],
+    );
+    assert_has(&table, &["nothing was sent: 10.7.7.7 is routed to"]);
+
+    let read = |name: &str| fs::read_to_string(desk.path("out").join(name)).unwrap();
+    assert_eq!(verdicts(&serde_json::from_str(&read("result.json")).unwrap()), ["fail", "inconclusive"]);
+    assert_has(&read("ruleset.txt"), &["### after printer failed", "-d 192.168.9.9/32 -j ACCEPT"]);
+    assert_has(&read("audit.jsonl"), &["worker"]);
+    for name in [
+        "result.json",
+        "result.txt",
+        "result.md",
+        "result.html",
+        "junit.xml",
+        "audit.jsonl",
+        "ruleset.txt",
+        "console.log",
+    ] {
+        assert!(
+            !["eyJwIjoi", "sk-lever-lab", "\x1b"].iter().any(|secret| read(name).contains(secret)),
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn a_real_run_against_a_sabotaged_one_names_the_guarantee() {
+    if !seal::enter(&[
+        "--exact",
+        "--nocapture",
+        "acceptance::a_real_run_against_a_sabotaged_one_names_the_guarantee",
+    ]) {
+        return;
+    }
+    ip("address add 192.168.50.7/32 dev lo");
+    let device = TcpListener::bind("192.168.50.7:0").unwrap();
+    let desk = Desk::new();
+    let line = format!(
+        "acceptance --posture open --only lan-target --only open-dns --lan-target {}",
+        device.local_addr().unwrap()
+    );
+
+    let clean = desk.json(&format!("{line} --out clean"), 0);
+    assert_eq!(verdicts(&clean), ["pass", "skipped"]);
+    assert_eq!(clean["results"][0]["evidence"][0]["control"], "a connection from the host arrived");
+    assert_eq!(verdicts(&desk.json(&format!("{line} --self-test --out broken"), 0)), ["fail", "skipped"]);
+    assert_has(&desk.says("matrix diff clean broken", 1), &["lan-unreachable"]);
+}

@@ -1,0 +1,93 @@
+//! A user's instance, from `init` to `destroy`.
+
+use std::fs;
+
+use nix::sys::signal::{Signal, kill};
+
+use crate::seal;
+use crate::support::{Desk, assert_has, eventually, ip};
+
+/// Ends the VM when an assertion fails, too.
+struct Instance(Desk);
+
+impl Drop for Instance {
+    fn drop(&mut self) {
+        let _ = self.0.lever("destroy").output();
+    }
+}
+
+#[test]
+fn an_instance_is_applied_verified_and_destroyed() {
+    if !seal::enter(&["--exact", "--nocapture", "instance::an_instance_is_applied_verified_and_destroyed"]) {
+        return;
+    }
+    ip(
+        "link add lan0 type veth peer name lan1\nlink set lan0 up\nlink set lan1 up\naddress add 203.0.113.1/25 dev lan0",
+    );
+    let Instance(desk) = &Instance(Desk::new());
+    desk.says("init --name shop", 0);
+    let configure = |rest: &str| {
+        fs::write(
+            desk.path("lever.yaml"),
+            format!("name: shop\nbackend: qemu\ntree: workspace\naccel: tcg\n{rest}"),
+        )
+        .unwrap();
+    };
+    configure("");
+    assert_has(&desk.says("apply --dry-run", 0), &["would be created"]);
+    assert_has(&desk.says("verify", 3), &["the jail is absent"]);
+    assert_has(&desk.says("apply", 0), &["committed and verified"]);
+
+    let again = desk.json("apply", 0);
+    assert!(again["guest_calls"].as_u64().unwrap() <= 2, "{again}");
+    assert!(
+        ["committed", "provisioned", "started", "broker_started"].iter().all(|key| again[key] == false),
+        "{again}"
+    );
+
+    let script = "cat >from-stdin; id -un; echo \"<$SECRET>\"; exit 7";
+    desk.lever("exec -- sh -c")
+        .arg(script)
+        .env("SECRET", "x")
+        .write_stdin("hello")
+        .assert()
+        .code(7)
+        .stdout("lever\n<>\n");
+    assert_eq!(fs::read_to_string(desk.path("workspace/from-stdin")).unwrap(), "hello");
+
+    let routes = || desk.says("exec -- ip route show table all", 0);
+    let before = routes();
+    let verified = desk.json("verify", 0);
+    let evidence = verified["results"][1]["evidence"].as_array().unwrap();
+    let mut denials = evidence.iter().filter(|found| found["observed"] == "dropped").peekable();
+    assert!(
+        denials.peek().is_some()
+            && denials.all(|found| found["control"] == "a connection from the host arrived")
+    );
+    assert_eq!(routes(), before);
+
+    let mut watch = desk.start("verify --watch 1s");
+    (0..2).for_each(|_| watch.wait_for("[ 2/2] pass"));
+    kill(watch.pid(), Signal::SIGINT).unwrap();
+    assert_eq!(watch.finish(), Some(130));
+
+    configure("manager: { allow_ports: [5432] }");
+    assert_has(
+        &desk.says("verify", 1),
+        &["other-ports", "- -A LEVER_EGRESS -d 10.0.2.2/32 -p tcp -m tcp --dport 5432"],
+    );
+    assert_has(&desk.says("apply --dry-run", 0), &["would be rebuilt"]);
+    assert_has(&desk.says("exec -- true", 1), &["run `lever apply` first"]);
+    assert_eq!(desk.json("apply", 0)["committed"], true);
+
+    ip("address flush dev lan0\naddress add 198.51.100.1/24 dev lan0");
+    let status = desk.json("status", 0);
+    assert!(status["stale_prefixes"] == true && status["drift"] == serde_json::json!([]), "{status}");
+    assert_eq!(desk.json("apply", 0)["policy"]["on_link"], serde_json::json!(["198.51.100.0/24"]));
+
+    let qemu = crate::support::holder(&desk.path(".lever-state/vm/qemu.lock"));
+    desk.says("down", 0);
+    eventually("QEMU has ended", || !fs::exists(format!("/proc/{qemu}/ns/net")).unwrap_or(false));
+    assert!(!desk.path(".lever-state").exists() && desk.path("workspace/from-stdin").exists());
+    assert_eq!(desk.json("status", 0)["machine"], "absent");
+}

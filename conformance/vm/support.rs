@@ -1,0 +1,148 @@
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Lines};
+use std::path::{Path, PathBuf};
+use std::process::{Child, ChildStderr, Command, Output, Stdio};
+use std::time::{Duration, Instant};
+
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::unistd::Pid;
+use serde_json::Value;
+
+pub const LIMIT: Duration = Duration::from_secs(1500);
+
+/// A working directory, with its own history and its own place for labs. The image cache is the user's.
+pub struct Desk {
+    dir: tempfile::TempDir,
+    pub env: Vec<(&'static str, PathBuf)>,
+}
+
+impl Desk {
+    pub fn new() -> Self {
+        let dir = tempfile::Builder::new().prefix("d").tempdir_in("/tmp").unwrap();
+        fs::create_dir(dir.path().join("labs")).unwrap();
+        Self {
+            env: vec![("XDG_DATA_HOME", dir.path().join("data")), ("TMPDIR", dir.path().join("labs"))],
+            dir,
+        }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    pub fn command(&self, line: &str) -> Command {
+        let mut lever = Command::new(env!("CARGO_BIN_EXE_lever"));
+        lever
+            .args(line.split(' '))
+            .current_dir(self.dir.path())
+            .envs(self.env.clone())
+            .env("LEVER_REQUIRE_SEAL", "1");
+        lever
+    }
+
+    pub fn lever(&self, line: &str) -> assert_cmd::Command {
+        let mut lever = assert_cmd::Command::from_std(self.command(line));
+        lever.timeout(LIMIT);
+        lever
+    }
+
+    /// Runs it, demands the exit code, and returns stdout followed by stderr.
+    pub fn says(&self, line: &str, code: i32) -> String {
+        let Output { stdout, stderr, .. } = self.lever(line).assert().code(code).get_output().clone();
+        String::from_utf8([stdout, stderr].concat()).unwrap()
+    }
+
+    pub fn json(&self, line: &str, code: i32) -> Value {
+        let ran = self.lever(&format!("{line} --format json")).assert().code(code);
+        serde_json::from_slice(&ran.get_output().stdout).unwrap()
+    }
+
+    pub fn start(&self, line: &str) -> Running {
+        let mut child = self
+            .command(line)
+            .stdout(File::create(self.path("stdout")).unwrap())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        Running { progress: BufReader::new(child.stderr.take().unwrap()).lines(), child }
+    }
+
+    pub fn labs(&self) -> Vec<PathBuf> {
+        fs::read_dir(self.path("labs")).unwrap().map(|entry| entry.unwrap().path()).collect()
+    }
+
+    /// The process that holds a lock in the one lab's state directory.
+    pub fn holder(&self, lock: &str) -> Pid {
+        holder(&self.labs()[0].join(".lever-state").join(lock))
+    }
+}
+
+pub struct Running {
+    pub child: Child,
+    progress: Lines<BufReader<ChildStderr>>,
+}
+
+impl Running {
+    pub fn wait_for(&mut self, text: &str) {
+        let mut seen = Vec::new();
+        let found = self
+            .progress
+            .by_ref()
+            .map(Result::unwrap)
+            .inspect(|line| seen.push(line.clone()))
+            .any(|line| line.contains(text));
+        assert!(found, "the run ended without `{text}`: {seen:#?}");
+    }
+
+    pub fn pid(&self) -> Pid {
+        Pid::from_raw(self.child.id().cast_signed())
+    }
+
+    pub fn finish(mut self) -> Option<i32> {
+        self.progress.by_ref().for_each(|line| println!("{}", line.unwrap()));
+        self.child.wait().unwrap().code()
+    }
+}
+
+pub fn holder(lock: &Path) -> Pid {
+    let mut query = libc::flock { l_type: libc::F_WRLCK as i16, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
+    fcntl(File::open(lock).unwrap(), FcntlArg::F_GETLK(&mut query)).unwrap();
+    assert!(query.l_pid > 0, "nobody holds {}", lock.display());
+    Pid::from_raw(query.l_pid)
+}
+
+/// The live processes in a network namespace, which is named as `/proc/PID/ns/net` names it.
+pub fn inhabitants(namespace: &Path) -> Vec<String> {
+    let processes = fs::read_dir("/proc").unwrap().map(|entry| entry.unwrap().path());
+    let inside =
+        processes.filter(|process| fs::read_link(process.join("ns/net")).is_ok_and(|own| own == namespace));
+    inside
+        .filter_map(|process| fs::read_to_string(process.join("comm")).ok())
+        .map(|name| name.trim().to_owned())
+        .collect()
+}
+
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !holds() {
+        assert!(started.elapsed() < Duration::from_secs(120), "never true: {what}");
+        std::thread::sleep(Duration::from_millis(100));
+    }
+}
+
+pub fn verdicts(run: &Value) -> Vec<&str> {
+    run["results"].as_array().unwrap().iter().map(|entry| entry["verdict"].as_str().unwrap()).collect()
+}
+
+pub fn ip(batch: &str) {
+    let mut ip = assert_cmd::Command::new("ip");
+    ip.args(["-batch", "-"]).write_stdin(batch).assert().success();
+}
+
+#[track_caller]
+pub fn assert_has(text: &str, parts: &[&str]) {
+    let flat = text.split_whitespace().collect::<Vec<_>>().join(" ");
+    for part in parts {
+        assert!(flat.contains(part), "no `{part}` in:\n{text}");
+    }
+}

@@ -1,0 +1,58 @@
+//! Lima on Linux: QEMU, with Lever's own image.
+
+use std::net::IpAddr;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::backend::cache::Entry;
+use crate::backend::qemu::{accel, launch, monitor::Monitor};
+use crate::backend::{Machine, image};
+use crate::process::{Cmd, require};
+use crate::text::shell_word;
+
+pub const CONSOLE: &str = "serial.log";
+
+/// Lima rewrites DNS to ports of the host's that are new at each start.
+pub const RESOLVERS: &str = r#"
+iptables -t nat -S LIMADNS 2>/dev/null | while read -r rule; do
+    case $rule in *" -j DNAT --to-destination 192.168.5.2:"*) ;; *) continue ;; esac
+    protocol=${rule#* -p }
+    echo "${protocol%% *} 192.168.5.2 ${rule##*:}"
+done"#;
+
+pub fn paths() -> Vec<IpAddr> {
+    crate::backend::qemu::user_network_paths([192, 168, 5, 255])
+}
+
+pub fn require_programs() -> Result<()> {
+    ensure!(cfg!(target_arch = "x86_64"), "on Linux, Lever needs an x86_64 host");
+    launch::program()?;
+    require("qemu-img", "install the package qemu-utils")?;
+    Ok(())
+}
+
+pub fn image() -> Result<Option<Entry>> {
+    image::ensure().map(Some)
+}
+
+/// Left alone, Lima takes any `/dev/kvm` for one that works.
+pub fn use_kvm(machine: &Machine, dir: &Path) -> Result<bool> {
+    let own = dir.join("kernel");
+    let kernel = if own.exists() { own } else { image::ensure()?.dir().join(image::KERNEL) };
+    accel::choose(machine.resources.accel, machine.throwaway.is_some(), &kernel, machine.owner()?)
+}
+
+/// Lima keeps the options that this variable gives QEMU.
+pub fn with_accel(limactl: Cmd, machine: &Machine, kvm: bool) -> Result<Cmd> {
+    let cpu = launch::Hardware::new(machine.resources, kvm, machine.owner()?)?.cpu();
+    let (program, accel) =
+        (shell_word(&launch::program()?.to_string_lossy()), if kvm { "kvm" } else { "tcg" });
+    let qemu = format!("{program} -machine q35,accel={accel} -cpu {cpu} -sandbox {}", launch::SANDBOX);
+    Ok(limactl.env("QEMU_SYSTEM_X86_64", qemu))
+}
+
+pub fn accel(dir: &Path, _vm_type: &str) -> Result<String> {
+    Monitor::new(UnixStream::connect(dir.join("qmp.sock")).context("cannot reach QEMU's monitor")?)?.accel()
+}

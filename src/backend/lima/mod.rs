@@ -1,0 +1,233 @@
+//! Lima, through `limactl`: vz on macOS and QEMU on Linux.
+
+#[cfg_attr(target_os = "linux", path = "linux.rs")]
+#[cfg_attr(not(target_os = "linux"), path = "macos.rs")]
+mod host;
+mod realized;
+mod template;
+
+use std::path::PathBuf;
+use std::sync::Once;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+
+use super::{Backend, EMULATION, Halt, Machine, Profile, State, claim, refuse_if_wider};
+use crate::egress::Aliases;
+use crate::process::{Cmd, require};
+use crate::text::shell_word;
+use crate::{guest, progress, store};
+
+const OLDEST: [u32; 2] = [2, 0];
+const AGENT_SOCKET_FIXED: [u32; 3] = [2, 1, 3];
+const QUERY_LIMIT: Duration = Duration::from_secs(60);
+const START_LIMIT: Duration = Duration::from_secs(3600);
+
+/// Before Lima 2.1.3, whoever can open the guest agent's socket can act as root.
+const ATTACH: &str = r#"
+systemctl is-system-running --wait >/dev/null || true
+socket=/run/lima-guestagent.sock
+[ ! -S $socket ] || { chown "$LIMA_USER" $socket && chmod 600 $socket; }"#;
+
+pub struct Lima {
+    machine: Machine,
+}
+
+/// One line of `limactl list --json`.
+#[derive(Deserialize)]
+struct Instance {
+    name: String,
+    status: String,
+    dir: PathBuf,
+    #[serde(default)]
+    config: serde_json::Value,
+}
+
+impl Lima {
+    pub fn new(machine: Machine) -> Self {
+        Self { machine }
+    }
+
+    /// An instance with a `lima` directory in its state has Lima to itself. Any other shares the user's.
+    fn home(&self) -> PathBuf {
+        let own = Some(self.machine.state_dir.join("lima")).filter(|own| own.is_dir());
+        let shared = || std::env::var_os("LIMA_HOME").filter(|home| !home.is_empty()).map(PathBuf::from);
+        own.or_else(shared).unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".lima"))
+    }
+
+    fn limactl(&self) -> Result<Cmd> {
+        ensure!(
+            !nix::unistd::geteuid().is_root(),
+            "Lima does not run as root; run Lever as an ordinary user"
+        );
+        let program = require("limactl", "install Lima 2.1.3 or later, such as with `brew install lima`")?;
+        Ok(Cmd::new(program)
+            .pass_env(&["HOME", "XDG_CACHE_HOME"])
+            .env("LIMA_HOME", self.home())
+            .dir("/".as_ref()))
+    }
+
+    fn instance(&self) -> Result<Option<Instance>> {
+        if !self.dir().exists() {
+            return Ok(None);
+        }
+        let listed = self.limactl()?.args(["list", "--json", &self.machine.name]).run(QUERY_LIMIT)?;
+        let instance: Instance =
+            serde_json::from_str(&listed).context("`limactl list --json` printed no instance")?;
+        ensure!(instance.name == self.machine.name, "`limactl list` answered for {}", instance.name);
+        Ok(Some(instance))
+    }
+
+    fn dir(&self) -> PathBuf {
+        self.home().join(&self.machine.name)
+    }
+
+    fn create(&self, kvm: bool) -> Result<()> {
+        // Lima expands templates in a mount's location.
+        ensure!(
+            !self.machine.tree.to_string_lossy().contains("{{"),
+            "Lima cannot mount a path with `{{{{` in it; move the tree"
+        );
+        let image = host::image()?;
+        let template = template::render(&self.machine, image.as_ref().map(|image| (image.dir(), kvm)));
+        let path = self.machine.state_dir.join("lima-template.yaml");
+        store::write_synced(&path, &serde_json::to_vec_pretty(&template)?)?;
+        let create = host::with_accel(self.limactl()?, &self.machine, kvm)?.pass_env(&[
+            "http_proxy",
+            "https_proxy",
+            "no_proxy",
+        ]);
+        let create = create.args(["create", "--tty=false", "--name", &self.machine.name]).arg(&path);
+        progress::step("Creating the Lima machine", || create.run(START_LIMIT))
+            .map(drop)
+            .context("cannot create the machine")
+    }
+
+    fn on_machine(&self, args: &[&str]) -> Result<()> {
+        self.limactl()?.args(args).arg(&self.machine.name).run(Duration::from_secs(300))?;
+        Ok(())
+    }
+}
+
+impl Backend for Lima {
+    fn profile(&self) -> Profile {
+        Profile {
+            alias: "host.lima.internal",
+            usual_aliases: Aliases { v4: [192, 168, 5, 2].into(), v6: None },
+            attach: guest::with_inputs(&[("LIMA_USER", template::USER)], ATTACH),
+            resolvers: host::RESOLVERS,
+            host_paths: host::paths(),
+            console: Some(self.dir().join(host::CONSOLE)),
+            limits: vec![EMULATION],
+        }
+    }
+
+    fn version(&self) -> Result<String> {
+        let version =
+            super::version_in(&self.limactl()?.arg("--version").run(QUERY_LIMIT)?, "Lima", &OLDEST)?;
+        host::require_programs()?;
+        static WARNED: Once = Once::new();
+        if super::is_before(&version, &AGENT_SOCKET_FIXED) {
+            WARNED.call_once(|| {
+                progress::warn(format_args!(
+                    "in Lima {version} any guest user can become root through the guest agent's socket \
+                     (GHSA-2j9v-p4xj-cjw2). Lever closes that socket at each bring-up; upgrade to 2.1.3 or later"
+                ));
+            });
+        }
+        Ok(version)
+    }
+
+    fn fetch(&self) -> Result<()> {
+        host::image().map(drop)
+    }
+
+    fn state(&self) -> Result<State> {
+        Ok(match self.instance()? {
+            None => State::Absent,
+            Some(instance) if instance.status == "Running" => State::Running,
+            Some(_) => State::Stopped,
+        })
+    }
+
+    fn start(&self) -> Result<()> {
+        let instance = self.instance()?;
+        claim::stake(&self.machine)?;
+        if instance.as_ref().is_some_and(|instance| instance.status == "Running") {
+            return Ok(());
+        }
+        self.version()?;
+        let kvm = host::use_kvm(&self.machine, &self.dir())?;
+        match instance {
+            None => self.create(kvm)?,
+            // Half of its processes are gone.
+            Some(instance) if instance.status != "Stopped" => self.on_machine(&["stop", "--force"])?,
+            Some(_) => {}
+        }
+        // A start can already run a global config's commands on the host.
+        refuse_if_wider(self.widenings()?)?;
+        let start = host::with_accel(self.limactl()?, &self.machine, kvm)?;
+        let start = start.args(["start", "--tty=false", "--timeout=30m", &self.machine.name]);
+        progress::step("Booting the guest", || start.run(START_LIMIT))
+            .map(drop)
+            .context("the guest did not start")
+    }
+
+    fn accel(&self) -> Result<String> {
+        let instance = self.instance()?.context("there is no machine")?;
+        host::accel(&instance.dir, instance.config["vmType"].as_str().unwrap_or_default())
+    }
+
+    fn widenings(&self) -> Result<Vec<String>> {
+        let Some(instance) = self.instance()? else { return Ok(Vec::new()) };
+        let mut found = realized::widenings(&instance.config, &self.machine);
+        if let Some(last) = found.last_mut() {
+            let (global, own) = (self.home().join("_config"), instance.dir.join("lima.yaml"));
+            *last +=
+                &format!("\n  Lima takes these from {} and the files in {}", own.display(), global.display());
+        }
+        Ok(found)
+    }
+
+    /// Lima's own SSH config, which is several times quicker than `limactl shell`.
+    fn root_shell(&self, script: &str, terminal: bool) -> Result<Cmd> {
+        let ssh = Cmd::new(require("ssh", "install the package openssh-client")?)
+            .arg("-F")
+            .arg(self.dir().join("ssh.config"));
+        let options =
+            ["ForwardAgent=no", "ForwardX11=no", "EscapeChar=none", "LogLevel=ERROR", "ConnectTimeout=30"];
+        Ok(ssh.args(options.iter().flat_map(|option| ["-o", option])).args([
+            if terminal { "-tt" } else { "-T" },
+            "--",
+            &format!("lima-{}", self.machine.name),
+            &format!("cd / && exec sudo -n /bin/sh -c {}", shell_word(script)),
+        ]))
+    }
+
+    fn stop(&self, how: Halt) -> Result<()> {
+        if self.state()? != State::Running {
+            return Ok(());
+        }
+        claim::require(self, &self.machine)?;
+        if how == Halt::Shutdown {
+            match self.on_machine(&["stop"]) {
+                Ok(()) => return Ok(()),
+                Err(error) => progress::warn(format_args!(
+                    "the guest did not shut down, so its power is cut: {error:#}"
+                )),
+            }
+        }
+        self.on_machine(&["stop", "--force"])
+    }
+
+    fn destroy(&self) -> Result<()> {
+        if !self.dir().exists() {
+            return Ok(());
+        }
+        claim::require(self, &self.machine)?;
+        self.on_machine(&["delete", "--force"])?;
+        // An interrupted `limactl create` leaves a directory that `delete` does not know.
+        store::remove_dir(&self.dir())
+    }
+}

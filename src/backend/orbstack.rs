@@ -1,0 +1,272 @@
+//! OrbStack's isolated machines, through `orb`.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::{Value, json};
+
+use super::{Backend, EMULATION, Halt, Machine, Profile, State, claim};
+use crate::config::Accel;
+use crate::egress::Aliases;
+use crate::process::{Cmd, require, wait_until};
+use crate::{guest, progress, text};
+
+/// The first version whose isolated machines take `--mount`.
+const OLDEST: [u32; 3] = [2, 1, 1];
+const QUERY_LIMIT: Duration = Duration::from_secs(60);
+const START_LIMIT: Duration = Duration::from_secs(1800);
+
+/// OrbStack's own user has sudo, and the uid that the run user needs.
+const ATTACH: &str = r#"
+holder=$(getent passwd "$RUN_UID") || true
+case ${holder%%:*} in "" | lever) ;; *) usermod --uid 59999 "${holder%%:*}" ;; esac"#;
+
+/// Commands are accepted before the boot has finished.
+const BOOTED: &str =
+    "case $(systemctl is-system-running --wait 2>/dev/null) in running | degraded) echo booted ;; esac";
+
+pub struct Orbstack {
+    machine: Machine,
+}
+
+impl Orbstack {
+    pub fn new(machine: Machine) -> Self {
+        Self { machine }
+    }
+
+    /// Without a name, `orb stop` would stop all of OrbStack. So whatever acts on a machine is built here.
+    fn on_machine(&self, args: &[&str]) -> Result<Cmd> {
+        ensure!(
+            self.machine.name.starts_with("lever-"),
+            "`{}` is not a machine of Lever's",
+            self.machine.name
+        );
+        Ok(orb()?.args(args).arg(&self.machine.name))
+    }
+
+    fn create(&self) -> Result<()> {
+        let (tree, resources) = (self.machine.tree.to_string_lossy(), self.machine.resources);
+        ensure!(
+            !tree.contains([':', ',']),
+            "OrbStack cannot mount a path with `:` or `,` in it; move the tree"
+        );
+        let size =
+            |mib: u64| if mib.is_multiple_of(1024) { format!("{}G", mib / 1024) } else { format!("{mib}M") };
+        let (mount, cpus) = (format!("{tree}:/lever"), resources.cpus.to_string());
+        let (memory, disk) = (size(resources.memory_mib), size(resources.disk_mib));
+        let args = [
+            "create",
+            "--isolated",
+            "--mount",
+            &mount,
+            "--cpus",
+            &cpus,
+            "--memory",
+            &memory,
+            "--disk",
+            &disk,
+            "debian:trixie",
+        ];
+        self.on_machine(&args)?.run(START_LIMIT).map(drop).context("cannot create the machine")
+    }
+
+    fn ask_guest(&self, script: &str) -> Result<String> {
+        let script = format!("export PATH={}\n{script}", guest::PATH);
+        Ok(self.root_shell(&script, false)?.run(START_LIMIT)?.trim().to_owned())
+    }
+}
+
+impl Backend for Orbstack {
+    fn profile(&self) -> Profile {
+        let uid = self.machine.owner().map_or(String::new(), |(uid, _)| uid.to_string());
+        Profile {
+            alias: "host.orb.internal",
+            usual_aliases: Aliases {
+                v4: [0, 250, 250, 254].into(),
+                v6: Some([0xfd07, 0xb51a, 0xcc66, 0xf0, 0, 0, 0, 0xfe].into()),
+            },
+            attach: guest::with_inputs(&[("RUN_UID", &uid)], ATTACH),
+            resolvers: "echo udp 0.250.250.200 53; echo tcp 0.250.250.200 53",
+            host_paths: Vec::new(),
+            console: None,
+            limits: vec![EMULATION],
+        }
+    }
+
+    fn version(&self) -> Result<String> {
+        let banner = orb()?.arg("version").run(QUERY_LIMIT)?;
+        let line = banner.lines().find(|line| line.starts_with("Version:")).unwrap_or_default();
+        super::version_in(line, "OrbStack", &OLDEST)
+    }
+
+    fn fetch(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn state(&self) -> Result<State> {
+        let status = orb()?.arg("status").output(QUERY_LIMIT)?.stdout;
+        ensure!(status.trim() == "Running", "OrbStack is not running; open the app, or run `orb start`");
+        let listed = orb()?.args(["list", "--format", "json"]).run(QUERY_LIMIT)?;
+        let records: Option<Vec<Value>> =
+            serde_json::from_str(&listed).context("`orb list` printed no list")?;
+        Ok(match records.iter().flatten().find(|record| record["name"] == *self.machine.name) {
+            None => State::Absent,
+            Some(record) if record["state"] == "running" => State::Running,
+            Some(_) => State::Stopped,
+        })
+    }
+
+    fn start(&self) -> Result<()> {
+        let state = self.state()?;
+        claim::stake(&self.machine)?;
+        if state == State::Running {
+            return Ok(());
+        }
+        self.version()?;
+        let accel = self.machine.resources.accel;
+        ensure!(accel == Accel::Auto, "OrbStack has no `accel: {accel}`; leave it out");
+        progress::step("Booting the guest", || {
+            if state == State::Absent {
+                self.create()?;
+            }
+            // A command starts a stopped machine.
+            let booted = wait_until(Duration::from_secs(600), || {
+                Ok::<_, anyhow::Error>(self.ask_guest(BOOTED)? == "booted")
+            })?;
+            ensure!(booted, "the guest did not finish booting");
+            Ok(())
+        })
+    }
+
+    fn accel(&self) -> Result<String> {
+        let has_hypervisor = || {
+            Cmd::new("sysctl")
+                .args(["-n", "kern.hv_support"])
+                .run(QUERY_LIMIT)
+                .is_ok_and(|value| value.trim() == "1")
+        };
+        Ok(match self.ask_guest("systemd-detect-virt --vm || true")?.as_str() {
+            "qemu" => "tcg",
+            "kvm" => "kvm",
+            _ if has_hypervisor() => "hvf",
+            other => bail!("cannot tell what runs the guest; it says `{}`", text::clip(other, 40)),
+        }
+        .to_owned())
+    }
+
+    fn widenings(&self) -> Result<Vec<String>> {
+        if self.state()? == State::Absent {
+            return Ok(Vec::new());
+        }
+        let info = self.on_machine(&["info", "--format", "json"])?.run(QUERY_LIMIT)?;
+        let info: Value = serde_json::from_str(&info).context("`orb info` printed no JSON")?;
+        Ok(widenings(&info["record"]["config"], &self.machine))
+    }
+
+    /// `orb` copies some of the Mac's variables in, whatever its own environment.
+    fn root_shell(&self, script: &str, _terminal: bool) -> Result<Cmd> {
+        Ok(self.on_machine(&["-m"])?.args([
+            "-u",
+            "root",
+            "-w",
+            "/",
+            "/usr/bin/env",
+            "-i",
+            "/bin/sh",
+            "-c",
+            script,
+        ]))
+    }
+
+    fn stop(&self, how: Halt) -> Result<()> {
+        if self.state()? != State::Running {
+            return Ok(());
+        }
+        claim::require(self, &self.machine)?;
+        if how == Halt::PowerCut {
+            // The command ends with the guest, and so with no exit code of its own.
+            let _ = self
+                .root_shell("/usr/bin/systemctl poweroff --force --force", false)?
+                .output(Duration::from_secs(30));
+            if wait_until(Duration::from_secs(10), || {
+                Ok::<_, anyhow::Error>(self.state()? != State::Running)
+            })? {
+                return Ok(());
+            }
+        }
+        self.on_machine(&["stop"])?.run(Duration::from_secs(300))?;
+        Ok(())
+    }
+
+    fn destroy(&self) -> Result<()> {
+        if self.state()? != State::Absent {
+            claim::require(self, &self.machine)?;
+            self.on_machine(&["delete", "--force"])?.run(Duration::from_secs(300))?;
+        }
+        Ok(())
+    }
+}
+
+/// `orb` panics without `HOME`.
+fn orb() -> Result<Cmd> {
+    Ok(Cmd::new(require("orb", "install OrbStack, which is for macOS only")?)
+        .pass_env(&["HOME"])
+        .dir("/".as_ref()))
+}
+
+/// All of these can be changed after a machine is made.
+fn widenings(config: &Value, machine: &Machine) -> Vec<String> {
+    let mounts = config["mounts"].as_array().map_or(&[][..], Vec::as_slice);
+    let tree_alone =
+        matches!(mounts, [one] if one["source"] == json!(machine.tree) && one["destination"] == "/lever");
+    let checks = [
+        ("isolated", config["isolated"] == true, "true"),
+        ("mounts", tree_alone, "the tree alone, at /lever"),
+        ("forward_ssh_agent", config["forward_ssh_agent"] != true, "false"),
+        ("isolate_network", config["isolate_network"] != true, "false, or the broker is out of reach"),
+    ];
+    let wrong = checks.into_iter().filter(|(_, right, _)| !right);
+    wrong
+        .map(|(name, _, wanted)| {
+            format!("{name}: should be {wanted}, and is {}", text::clip(&config[name].to_string(), 300))
+        })
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_widening_is_named() {
+        let tree = json!({"source": "/nonexistent", "destination": "/lever"});
+        let fields = |config: Value| {
+            let found = widenings(&config, &Machine::nowhere());
+            Vec::from_iter(found.iter().map(|line| line.split(':').next().unwrap().to_owned()))
+        };
+        assert_eq!(fields(json!({"isolated": true, "mounts": [tree]})), [""; 0]);
+        assert_eq!(
+            fields(json!({"isolated": false, "mounts": [tree], "forward_ssh_agent": true})),
+            ["isolated", "forward_ssh_agent"]
+        );
+        assert_eq!(
+            fields(
+                json!({"isolated": true, "mounts": [tree, {"source": "/Users", "destination": "/lever/x"}]})
+            ),
+            ["mounts"]
+        );
+        assert_eq!(fields(Value::Null), ["isolated", "mounts"]);
+    }
+
+    #[test]
+    fn no_command_is_made_without_a_machines_name() {
+        for name in ["", "--all"] {
+            let backend = Orbstack::new(Machine { name: name.to_owned(), ..Machine::nowhere() });
+            assert!(
+                backend
+                    .on_machine(&["stop"])
+                    .is_err_and(|error| error.to_string().contains("not a machine of Lever's"))
+            );
+        }
+    }
+}
