@@ -185,7 +185,7 @@ fn endpoints(policy: &Policy, random: &mut fastrand::Rng) -> Vec<Endpoint> {
     for (address, protocol) in
         addresses.into_iter().filter(sendable).flat_map(|to| [(to, Protocol::Tcp), (to, Protocol::Udp)])
     {
-        let port = random.choice([53, 5432, 8443, 8444, random.u16(1..)]).unwrap();
+        let port = [53, 5432, 8443, 8444, random.u16(1..)][random.usize(..5)];
         endpoints.insert(Endpoint { address, protocol, port });
     }
     endpoints.into_iter().collect()
