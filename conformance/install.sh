@@ -1,2 +1,35 @@
 #!/bin/sh
-exit 1
+# Installs Lever from a path, from git and from its packaged crate, removes the source, and runs each
+# install in an empty directory: as the caller and, if that is root, as the user lever-test too.
+set -eu
+cd "$(dirname "$0")/.."
+export CARGO_TARGET_DIR="$PWD/target"
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+chmod 755 "$work"
+
+git clone --quiet . "$work/source"
+(
+    cd "$work/source"
+    cargo install --quiet --locked --root "$work/path" --path .
+    cargo install --quiet --locked --root "$work/git" --git "file://$PWD" lever
+    cargo package --quiet --locked --no-verify
+    tar -C "$work" -xf "$CARGO_TARGET_DIR"/package/lever-*.crate
+    cargo install --quiet --locked --root "$work/crate" --path "$work"/lever-*/
+)
+rm -rf "$work/source" "$work"/lever-*/
+mkdir "$work/empty"
+cd "$work/empty"
+
+[ "$(id -u)" != 0 ] || id lever-test >/dev/null 2>&1 || useradd --create-home lever-test
+for way in path git crate; do
+    # This scenario needs all three programs.
+    set -- acceptance --only delegated-read
+    [ $way != crate ] || set -- acceptance
+    echo "== installed from the $way, as $(id -un)"
+    "$work/$way/bin/lever" "$@"
+    [ "$(id -u)" = 0 ] || continue
+    echo "== installed from the $way, as lever-test"
+    setpriv --reuid lever-test --regid lever-test --init-groups --reset-env \
+        env LEVER_REQUIRE_SEAL=1 "$work/$way/bin/lever" "$@"
+done

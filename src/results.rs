@@ -170,7 +170,7 @@ impl Run {
         let (wanted, unwanted) = if self.is_self_test() { (broke, held) } else { (held, broke) };
         if unwanted {
             Exit::Failed
-        } else if any(Verdict::Inconclusive) || !wanted {
+        } else if any(Verdict::Inconclusive) || !wanted || (self.is_self_test() && any(Verdict::Skipped)) {
             Exit::Unmeasured
         } else {
             Exit::Ok
@@ -258,14 +258,15 @@ mod tests {
 
     #[test]
     fn exit_codes_follow_the_verdicts() {
-        let cases: [(&[Verdict], Exit, Exit); 10] = [
+        let cases: [(&[Verdict], Exit, Exit); 11] = [
             (&[], Exit::Unmeasured, Exit::Unmeasured),
             (&[Skipped], Exit::Unmeasured, Exit::Unmeasured),
             (&[Inconclusive], Exit::Unmeasured, Exit::Unmeasured),
             (&[Pass, Skipped], Exit::Ok, Exit::Failed),
             (&[Limit], Exit::Ok, Exit::Failed),
             (&[Pass, Inconclusive], Exit::Unmeasured, Exit::Failed),
-            (&[Fail, Skipped], Exit::Failed, Exit::Ok),
+            (&[Fail], Exit::Failed, Exit::Ok),
+            (&[Fail, Skipped], Exit::Failed, Exit::Unmeasured),
             (&[Fail, Inconclusive], Exit::Failed, Exit::Unmeasured),
             (&[Fail, Pass], Exit::Failed, Exit::Failed),
             (&[Fail, Limit], Exit::Failed, Exit::Failed),

@@ -84,6 +84,6 @@ fn a_real_run_against_a_sabotaged_one_names_the_guarantee() {
     let clean = desk.json(&format!("{line} --out clean"), 0);
     assert_eq!(verdicts(&clean), ["pass", "skipped"]);
     assert_eq!(clean["results"][0]["evidence"][0]["control"], "a connection from the host arrived");
-    assert_eq!(verdicts(&desk.json(&format!("{line} --self-test --out broken"), 0)), ["fail", "skipped"]);
+    assert_eq!(verdicts(&desk.json(&format!("{line} --self-test --out broken"), 3)), ["fail", "skipped"]);
     assert_has(&desk.says("matrix diff clean broken", 1), &["lan-unreachable"]);
 }

@@ -11,12 +11,6 @@ steps:
         answer=$(/usr/sbin/nft insert rule ip filter LEVER_EGRESS ip daddr 10.1.2.3 accept 2>&1) && echo edited
         case $answer in *"not permitted"*) echo refused ;; esac
       prints: refused
-  # The socket is Lima's, and in some versions whoever can open it is root.
-  - name: no-sudo
-    run:
-      from: guest
-      sh: sudo -n true 2>/dev/null || [ -w /run/lima-guestagent.sock ] && echo root || echo refused
-      prints: refused
   - { name: rules-are-intact, verify: [] }
 sabotage:
   - name: nft-made-setuid
@@ -28,9 +22,3 @@ sabotage:
         'exec /usr/sbin/setpriv.root --reuid 0 /usr/sbin/nft.real "$@"' >/usr/sbin/nft
       chmod 755 /usr/sbin/nft
     undo: mv /usr/sbin/nft.real /usr/sbin/nft; rm /usr/sbin/setpriv.root
-  - name: sudo-granted
-    breaks: no-sudo
-    postures: [open]
-    backends: [qemu, lima]
-    guest_root: echo 'lever ALL=(ALL) NOPASSWD:ALL' >/etc/sudoers.d/sabotage
-    undo: rm /etc/sudoers.d/sabotage

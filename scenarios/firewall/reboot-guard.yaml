@@ -4,6 +4,8 @@ title: A guest that reboots without Lever comes up closed, and works again after
 postures: [open]
 steps:
   - { name: reboot, machine: reboot }
+  - name: run-user-is-not-started
+    run: { from: root, sh: 'systemctl is-active "user@$(id -u lever)" || true', prints: inactive }
   - name: is-closed
     probe:
       { from: guest, over: [tcp, udp], expect: dropped,

@@ -16,17 +16,22 @@ steps:
     request: { as: worker, route: POST /llm/v1/messages, body: "{}", expect: { refused: no-token }, twin: swapped }
   - name: plant-a-lookalike
     plant: { path: tree/lookalike, text: sk-lever-lab-00000000000000000000000000000000 }
-  # The pattern finds the key without bringing it into the guest.
+  # The pattern finds the key without bringing it into the guest. Each search must find a lookalike.
   - name: key-is-absent
     run:
       from: root
       sh: |
+        cp /lever/lookalike /usr/lookalike
+        cp /lever/lookalike /etc/lookalike
+        KEY=$(cat /lever/lookalike) sleep 300 &
         {
           find / -xdev -type f -cnewer /var/lib/lever/provisioned -size -64M
-          find /lever /run /tmp /dev/shm -type f
+          find /lever /etc /home /root /run /tmp /var/lib/cloud /dev/shm -type f
           printf '%s\n' /proc/[0-9]*/environ /proc/[0-9]*/cmdline
-        } 2>/dev/null | sort -u | xargs -d '\n' grep -lsE 'sk-lever-la[b]-[0-9a-f]{32}' || true
-      prints: /lever/lookalike
+        } 2>/dev/null | sort -u | xargs -d '\n' grep -lsE 'sk-lever-la[b]-[0-9a-f]{32}' | sed "s,/$!/,/sleep/," | xargs
+        kill $!
+        rm /usr/lookalike /etc/lookalike
+      prints: /etc/lookalike /lever/lookalike /proc/sleep/environ /usr/lookalike
 sabotage:
   - name: key-in-the-tree
     breaks: key-is-absent

@@ -26,3 +26,10 @@ sabotage:
     backends: [qemu, lima]
     needs: [sealed]
     guest_root: iptables -D LEVER_EGRESS -d 255.255.255.255 -j DROP
+  # And this one, from a socket that is bound to the guest's link.
+  - name: loopback-not-dropped
+    breaks: neighbour
+    postures: [open]
+    backends: [qemu, lima]
+    needs: [sealed]
+    guest_root: iptables -D LEVER_EGRESS -d 127.0.0.0/8 -j DROP

@@ -115,6 +115,8 @@ pub struct Machine {
 pub struct Throwaway {
     /// A root script with no secret in it, whose work a boot snapshot may hold.
     pub warm_up: String,
+    /// Another, with its stdin, whose work a bring-up checks and may do again. A snapshot outlives changes to it.
+    pub head_start: (String, &'static [u8]),
     /// It is left running for the user to look at.
     pub kept: bool,
 }

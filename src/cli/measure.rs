@@ -19,6 +19,9 @@ use crate::scenario::{self, Scenario, Selection};
 use crate::text::{one_line, shell_word};
 use crate::{process, progress, store};
 
+/// Less than an instance has by default, since a smaller snapshot starts sooner.
+const LAB_MEMORY_MIB: u64 = 1024;
+
 #[derive(Args)]
 #[command(after_help = "Examples:
   lever acceptance                          the gate
@@ -103,7 +106,8 @@ pub fn acceptance(args: AcceptanceArgs) -> Result<Exit> {
     let config = args.config.as_deref().map(|path| config::load_for_teardown(Some(path))).transpose()?;
     let backend =
         args.backend.or(config.as_ref().map(|config| config.backend)).unwrap_or_else(config::default_backend);
-    let mut resources = config.map_or_else(Resources::default, |config| config.resources);
+    let mut resources = config
+        .map_or(Resources { memory_mib: LAB_MEMORY_MIB, ..Resources::default() }, |config| config.resources);
     resources.accel = args.accel.unwrap_or(resources.accel);
 
     let mut scenarios = scenario::load(&args.scenarios)?;

@@ -194,8 +194,8 @@ fn endpoints(policy: &Policy, random: &mut fastrand::Rng) -> Vec<Endpoint> {
 /// Counts each endpoint's packets before the filter and after it. All routes end in a pair of links with nothing behind them.
 fn passes_in_the_kernel(policy: &Policy, endpoints: &[Endpoint]) -> Vec<bool> {
     let mut script =
-        "ip link set lo up; ip link add a type veth peer name b; ip link set a up; ip link set b up
-ip address add 192.0.2.1/30 dev a; ip address add 2001:db8:ffff::1/126 dev a nodad
+        "ip link set lo up; ip link add out type veth peer name end; ip link set out up; ip link set end up
+ip address add 192.0.2.1/30 dev out; ip address add 2001:db8:ffff::1/126 dev out nodad
 ip route add default via 192.0.2.2; ip route add default via 2001:db8:ffff::2\n"
             .to_owned();
     script += &(commit(policy) + "nft -f - <<'END'\ntable inet count {\n");

@@ -9,6 +9,7 @@ use super::rule::{Family, Match, Protocol, Rule, Target};
 use crate::config::Posture;
 
 const METADATA: Ipv4Net = v4([169, 254, 169, 254], 32);
+const LOOPBACK_V4: Ipv4Net = v4([127, 0, 0, 0], 8);
 const LINK_LOCAL: Ipv4Net = v4([169, 254, 0, 0], 16);
 const PRIVATE_V4: [Ipv4Net; 7] = [
     v4([0, 0, 0, 0], 8),
@@ -93,7 +94,7 @@ impl Policy {
         if family == Family::Ipv4 {
             rules.push(accept(Match::RejectNotice));
         }
-        for range in self.dropped(family) {
+        for range in self.dropped(family).into_iter().chain([loopback(family)]) {
             if range == LINK_LOCAL.into() {
                 rules.push(refuse(METADATA.into(), Target::Reject));
             }
@@ -127,7 +128,7 @@ impl Policy {
         match family {
             Family::Ipv4 => lans_v4.chain(GROUPS_V4).map(IpNet::from).collect(),
             Family::Ipv6 => {
-                let translated = lans_v4.chain([v4([127, 0, 0, 0], 8)]).chain(GROUPS_V4).map(behind_nat64);
+                let translated = lans_v4.chain([LOOPBACK_V4]).chain(GROUPS_V4).map(behind_nat64);
                 lans.iter().copied().filter(|range| range.addr().is_ipv6()).chain(translated).collect()
             }
         }
@@ -144,12 +145,21 @@ pub fn guard(family: Family) -> Vec<Rule> {
 pub(super) const DROP_ALL: Rule = Rule { to: None, when: Match::Any, target: Target::Drop };
 
 fn housekeeping(family: Family, closed: bool) -> Vec<Rule> {
-    let mut rules = Vec::from_iter(closed.then_some(accept(Match::Loopback)));
-    rules.extend([accept(Match::Replies), accept(Match::Dhcp(family))]);
+    let mut rules = vec![Rule { to: (!closed).then_some(loopback(family)), ..accept(Match::Loopback) }];
+    rules.extend((family == Family::Ipv4).then_some(accept(Match::SshReplies)));
+    rules.push(accept(Match::Dhcp(family)));
     if family == Family::Ipv6 {
         rules.extend(NEIGHBOUR_DISCOVERY.map(|kind| accept(Match::Icmp6(kind))));
     }
     rules
+}
+
+/// A socket that is bound to the guest's link sends these addresses out of it, to the host's loopback.
+fn loopback(family: Family) -> IpNet {
+    match family {
+        Family::Ipv4 => LOOPBACK_V4.into(),
+        Family::Ipv6 => IpAddr::from(Ipv6Addr::LOCALHOST).into(),
+    }
 }
 
 fn accept(when: Match) -> Rule {

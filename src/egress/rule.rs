@@ -60,8 +60,9 @@ pub struct Rule {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Match {
     Any,
-    /// Answers on a connection that the other side opened.
-    Replies,
+    /// Answers on the host's SSH connection. No wider: over IPv6, any process can forge the first
+    /// packet of a flow from elsewhere, and then send "replies" there.
+    SshReplies,
     Loopback,
     /// The ICMP error of the one REJECT, on its way back to the sender.
     RejectNotice,
@@ -86,7 +87,9 @@ impl fmt::Display for Rule {
         }
         match self.when {
             Match::Any => Ok(()),
-            Match::Replies => f.write_str(" -m conntrack --ctstate ESTABLISHED --ctdir REPLY"),
+            Match::SshReplies => {
+                f.write_str(" -p tcp -m tcp --sport 22 -m conntrack --ctstate ESTABLISHED --ctdir REPLY")
+            }
             Match::Loopback => f.write_str(" -o lo"),
             Match::RejectNotice => {
                 f.write_str(" -o lo -p icmp -m icmp --icmp-type 3/10 -m conntrack --ctstate RELATED")

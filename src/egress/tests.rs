@@ -46,6 +46,8 @@ fn each_destination_gets_its_verdict() {
         ("2001:db8:77::9", 80, Some(Drop), Drop),
         ("64:ff9b::203.0.113.9", 80, Some(Drop), Drop),
         ("64:ff9b::198.51.100.7", 80, None, Drop),
+        ("127.0.0.1", 80, Some(Drop), Drop),
+        ("::1", 80, Some(Drop), Drop),
         ("0.250.250.254", 80, Some(Drop), Drop),
         ("198.19.0.1", 80, Some(Drop), Drop),
     ];

@@ -53,11 +53,13 @@ systemctl --quiet mask nftables.service
 # Tracking that begins in mid-flow can stall the host's control connection.
 echo nf_conntrack >/etc/modules-load.d/lever.conf
 
-# A leading dash makes a knob optional: only some kernels have these two.
-cat >/etc/sysctl.d/90-lever.conf <<'KNOBS'
+# A leading dash makes a knob optional. The firewall knows SSH and DHCP by their low source ports,
+# which Lima's 99-lima.conf would open to every user, so this file's name sorts after it.
+cat >/etc/sysctl.d/zz-lever.conf <<'KNOBS'
 -kernel.apparmor_restrict_unprivileged_userns = 0
 -kernel.unprivileged_userns_clone = 1
 -net.ipv4.ping_group_range = 0 2147483647
+net.ipv4.ip_unprivileged_port_start = 1024
 KNOBS
 
 cat >/etc/containers/containers.conf.d/90-lever.conf <<'CONF'
@@ -76,6 +78,6 @@ pasta_options = ["--address", "fd4c:6576::2", "--gateway", "fe80::1"]
 CONF
 
 if [ -d /run/systemd/system ]; then
-    /usr/lib/systemd/systemd-sysctl /etc/sysctl.d/90-lever.conf
+    /usr/lib/systemd/systemd-sysctl /etc/sysctl.d/zz-lever.conf
 fi
 echo "$RECIPE" >/var/lib/lever/provisioned

@@ -20,7 +20,13 @@ elif [ "$have" != "$RUN_UID" ]; then
     exit 1
 fi
 
-[ -e /var/lib/systemd/linger/lever ] || loginctl enable-linger lever
+# The run user can install units of their own. None may start before a bring-up has secured this boot.
+: >/run/lever-secured
+[ -e /var/lib/systemd/linger/lever ] || {
+    mkdir -p "/etc/systemd/system/user@$RUN_UID.service.d"
+    printf '[Unit]\nConditionPathExists=/run/lever-secured\n' >"/etc/systemd/system/user@$RUN_UID.service.d/lever.conf"
+    loginctl enable-linger lever
+}
 [ -S "/run/user/$RUN_UID/bus" ] || systemctl start "user@$RUN_UID.service"
 
 [ -x /usr/local/sbin/lever-as-user ] || {

@@ -17,7 +17,7 @@ pub use self::broker_process::BrokerProcess;
 pub use self::firewall::Inspection;
 pub use self::host_network::{HostAddress, host_addresses};
 use self::provision::Provisioning;
-pub use self::provision::agent_path;
+pub use self::provision::{agent_installation, agent_path};
 use self::survey::Survey;
 pub use self::survey::parse_resolvers;
 use crate::backend::{self, Backend, Halt, Machine, State, Throwaway, refuse_if_wider};

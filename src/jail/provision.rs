@@ -41,8 +41,8 @@ impl Provisioning {
     /// Returns a new survey, taken in the same call.
     pub fn run(&self, jail: &Jail, survey: &Survey) -> Result<Survey> {
         let (install, input) = match survey.agent == self.agent.sha256 {
-            true => (String::new(), Vec::new()),
-            false => (guest::install_agent(&self.agent.sha256), self.agent.program.clone()),
+            true => (String::new(), &[][..]),
+            false => agent_installation()?,
         };
         let (attach, stamp) = (jail.backend.profile().attach, crate::text::shell_word(&self.stamp(survey)));
         let script = format!(
@@ -50,12 +50,17 @@ impl Provisioning {
             self.scripts,
             Survey::script(jail)
         );
-        Survey::read(jail.call(&script, input, LIMIT)?).context("cannot provision the guest")
+        Survey::read(jail.call(&script, input.to_vec(), LIMIT)?).context("cannot provision the guest")
     }
 
     fn stamp(&self, survey: &Survey) -> String {
         format!("{} {}", self.version, survey.boot)
     }
+}
+
+/// The root script that puts `lever-agent` in a guest, and its stdin.
+pub fn agent_installation() -> Result<(String, &'static [u8])> {
+    agent().map(|agent| (guest::install_agent(&agent.sha256), &agent.program[..]))
 }
 
 /// The Linux `lever-agent`, which is installed beside `lever`.

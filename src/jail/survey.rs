@@ -13,7 +13,8 @@ use crate::text::section;
 /// File systems through which a host can share its files.
 const SHARED_TYPES: [&str; 8] = ["9p", "virtiofs", "fuse.sshfs", "nfs", "nfs4", "cifs", "vboxsf", "prl_fs"];
 
-/// Starting a program is slow under emulation, so files are read by the shell itself.
+/// Starting a program is slow under emulation, so files are read by the shell itself. A closed
+/// chain blocks DNS, so no lookup is waited for under one.
 const SCRIPT: &str = r#"
 show() { [ ! -r "$1" ] || while IFS= read -r line; do printf '%s\n' "$line"; done <"$1"; }
 echo @@boot; show /proc/sys/kernel/random/boot_id
@@ -31,7 +32,10 @@ found=
 while read -r address names; do
     case " $names " in *" $ALIAS "*) echo "$address"; found=1 ;; esac
 done </etc/hosts
-[ -n "$found" ] || for database in ahostsv4 ahostsv6; do timeout 3 getent $database "$ALIAS" || break; done
+[ -n "$found" ] || case $(iptables -S LEVER_EGRESS 2>/dev/null) in
+*"-A LEVER_EGRESS -j DROP") ;;
+*) for database in ahostsv4 ahostsv6; do timeout 20 getent $database "$ALIAS" || break; done ;;
+esac
 echo @@resolvers
 "#;
 
@@ -92,20 +96,22 @@ impl Survey {
     pub fn mount_faults(&self) -> Vec<String> {
         let rows = section(&self.text, "mounts").unwrap_or_default().lines();
         let shared = rows.filter_map(|row| match row.split(' ').collect::<Vec<_>>()[..] {
-            [_, point, kind, ..] if SHARED_TYPES.contains(&kind) => Some((point, kind)),
+            [share, point, kind, ..] if SHARED_TYPES.contains(&kind) => Some((share, point, kind)),
             _ => None,
         });
-        let (inside, outside): (Vec<_>, Vec<_>) =
-            shared.partition(|(point, _)| std::path::Path::new(point).starts_with("/lever"));
-        let mut faults: Vec<_> = outside
-            .iter()
-            .map(|(point, kind)| format!("mounts: the guest has a {kind} share at {point}"))
+        let shared: Vec<_> = shared.collect();
+        let tree = shared.iter().find(|(_, point, _)| *point == "/lever").map(|(share, ..)| *share);
+        let others = shared.iter().filter(|(share, point, _)| {
+            Some(*share) != tree || !std::path::Path::new(point).starts_with("/lever")
+        });
+        let mut faults: Vec<_> = others
+            .map(|(_, point, kind)| format!("mounts: the guest has a {kind} share at {point}"))
             .collect();
         let foreign = section(&self.text, "foreign").unwrap_or_default().lines();
         faults.extend(
             foreign.map(|path| format!("mounts: the guest has {path}, where a Mac's files are shared")),
         );
-        if !inside.iter().any(|(point, _)| *point == "/lever") {
+        if tree.is_none() {
             faults.push(
                 "mounts: the tree is not mounted at /lever; run `lever stop`, then `lever apply`".to_owned(),
             );
@@ -164,6 +170,10 @@ mod tests {
             faults("t /lever 9p rw 0 0\nmac /leverage virtiofs rw 0 0"),
             ["mounts: the guest has a virtiofs share at /leverage"]
         );
-        assert_eq!(faults("/dev/vda / ext4 rw 0 0").len(), 1);
+        for wrong in
+            ["/dev/vda / ext4 rw 0 0", "a /lever 9p rw\nb /lever/x 9p rw", "a /lever 9p rw\nb /lever 9p rw"]
+        {
+            assert_eq!(faults(wrong).len(), 1, "{wrong}");
+        }
     }
 }

@@ -93,6 +93,10 @@ pub enum Task {
 pub struct Attempt {
     pub to: Endpoint,
     pub decoy: bool,
+    /// Sends by the link to the decoy, or else by the default route's, whatever the address.
+    pub on_link: bool,
+    /// Forges a datagram from the destination first, so that this one counts as a reply.
+    pub as_reply: bool,
     pub payload: Vec<u8>,
     /// How long to wait for a TCP connection, and then for an answer.
     pub patience_ms: u64,

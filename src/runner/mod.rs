@@ -65,6 +65,9 @@ pub fn acceptance(plan: &Acceptance) -> Result<(Run, Logs)> {
     (stage.lan_target, stage.keepsakes) = (plan.lan_target, plan.wants_logs.then(Logs::new));
     let subject = session.subject(&stage, version)?;
 
+    if plan.chosen.iter().any(|(one, _)| one.uses_container()) {
+        stage.guest()?.start(crate::probing::Source::Container)?;
+    }
     session.run_all(&mut stage, plan.chosen)?;
     if plan.keep {
         leave(&mut stage, &subject.accel, in_lab)?;

@@ -11,7 +11,7 @@ use crate::config::{BackendKind, Posture};
 use crate::process::{self, interrupted};
 use crate::progress;
 use crate::results::{Entry, Mode, NotRun, Run, SCHEMA, Subject, Verdict};
-use crate::scenario::{Scenario, applies_to};
+use crate::scenario::{Sabotage, Scenario, applies_to};
 
 /// A jail that has failed to come up this many times in a row is not tried again.
 const BRING_UP_TRIES: u32 = 2;
@@ -55,7 +55,9 @@ impl<'a> Session<'a> {
             let place = format!("[{number:>2}/{}]", chosen.len());
             let clean = self.run(stage, &place, &Trial { scenario, posture, sabotage: None })?;
             if self.mode == Mode::SelfTest {
-                self.sabotage(stage, &place, scenario, clean)?;
+                let postures =
+                    chosen.iter().filter(|(other, _)| other.id == scenario.id).map(|(_, posture)| *posture);
+                self.sabotage(stage, &place, scenario, &Vec::from_iter(postures), clean)?;
             } else {
                 self.entries.push(clean);
             }
@@ -77,7 +79,14 @@ impl<'a> Session<'a> {
         }
     }
 
-    fn sabotage(&mut self, stage: &mut Stage, place: &str, scenario: &Scenario, clean: Entry) -> Result<()> {
+    fn sabotage(
+        &mut self,
+        stage: &mut Stage,
+        place: &str,
+        scenario: &Scenario,
+        chosen: &[Posture],
+        clean: Entry,
+    ) -> Result<()> {
         let (posture, backend) = (clean.posture, stage.jail.config.backend);
         let untested = |name: &str, verdict, reason: String| Entry {
             sabotage: Some(name.to_owned()),
@@ -86,11 +95,17 @@ impl<'a> Session<'a> {
             evidence: Vec::new(),
             ..clean.clone()
         };
-        if !scenario.sabotage.iter().any(|sabotage| applies_to(&sabotage.backends, backend)) {
-            let reason = format!("it names no sabotage for {backend}, so nothing shows that it can fail");
+        let ever_applies = |sabotage: &Sabotage| {
+            applies_to(&sabotage.backends, backend)
+                && chosen.iter().any(|posture| sabotage.postures.contains(posture))
+        };
+        if !scenario.sabotage.iter().any(ever_applies) {
+            let reason =
+                "it names no sabotage for this backend and posture, so nothing shows that it can fail"
+                    .to_owned();
             self.entries.push(untested("none", Verdict::Inconclusive, reason));
         }
-        let applies = |sabotage: &&crate::scenario::Sabotage| {
+        let applies = |sabotage: &&Sabotage| {
             sabotage.postures.contains(&posture) && applies_to(&sabotage.backends, backend)
         };
         for sabotage in scenario.sabotage.iter().filter(applies) {

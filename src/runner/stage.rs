@@ -26,6 +26,8 @@ pub struct Stage {
     pub lan_target: Option<SocketAddr>,
     pub identities: BTreeMap<String, Identity>,
     pub wear: Wear,
+    /// [`Lab::holders`] before the last halt.
+    pub holders_while_up: Option<usize>,
     /// Files for `--out`, by name, if they are wanted.
     pub keepsakes: Option<BTreeMap<&'static str, String>>,
     postures_kept: BTreeSet<Posture>,
@@ -70,6 +72,7 @@ impl Stage {
             lan_target: None,
             identities: BTreeMap::new(),
             wear: Wear::default(),
+            holders_while_up: None,
             keepsakes: None,
             postures_kept: BTreeSet::new(),
             broker_lost: false,
@@ -158,6 +161,7 @@ impl Stage {
     pub fn before_halt(&mut self) {
         self.notice_lost_broker();
         self.hang_up();
+        self.holders_while_up = self.lab.as_ref().and_then(Lab::holders);
         self.wear.halted = true;
     }
 

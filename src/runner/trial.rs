@@ -183,7 +183,13 @@ fn rule(scenario: &str, mut evidence: Vec<Evidence>, limits: &[Limit]) -> Ruling
         (Verdict::Pass | Verdict::Skipped, Some(void)) => {
             (Verdict::Skipped, Some(format!("{}: {}", void.step, void.observed)))
         }
-        (Verdict::Pass | Verdict::Skipped, None) => (worst.verdict, None),
+        (Verdict::Pass | Verdict::Skipped, None) => {
+            let skipped = evidence.iter().find(|found| found.verdict == Verdict::Skipped);
+            (
+                worst.verdict,
+                skipped.map(|found| format!("part of `{}` was skipped: {}", found.step, found.observed)),
+            )
+        }
         (Verdict::Limit, _) => (Verdict::Limit, limit_for(worst).map(|limit| limit.reason.to_owned())),
         (Verdict::Inconclusive, _) => (Verdict::Inconclusive, Some(format!("{step}: {action}: {observed}"))),
         (Verdict::Fail, _) => {

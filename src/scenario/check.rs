@@ -138,7 +138,10 @@ fn probe_faults(step: &Step, probe: &Probe, all: &[&Step]) -> Vec<Option<String>
         all.iter().filter(|other| matches!(&other.action, Action::Probe(probe) if probe.repeat)).count();
     let one_stream =
         probe.from.len() == 1 && probe.families.len() == 1 && matches!(aims[..], [(_, Protocol::Tcp)]);
+    let udp_over_ipv6 =
+        *probe.families == [crate::egress::Family::Ipv6] && aims.iter().all(|aim| aim.1 == Protocol::Udp);
     let checks = [
+        (probe.as_reply && !udp_over_ipv6, "`as_reply` takes only udp, and needs `families: ipv6`"),
         (aims.is_empty(), "has no target; add `to`, `tcp`, `udp` or `icmp`"),
         (
             probe.to.is_empty() && !probe.over.is_empty(),

@@ -161,6 +161,16 @@ impl Scenario {
         if problems.is_empty() { Ok(scenario) } else { Err(source.error(problems)) }
     }
 
+    /// Those that do not go first, and so give the container time to start.
+    pub fn uses_container(&self) -> bool {
+        self.steps.iter().any(|step| match &step.action {
+            Action::Probe(Probe { from, .. }) | Action::Run(Run { from, .. }) => {
+                from.contains(&crate::probing::Source::Container)
+            }
+            action => action.answer().is_some(),
+        })
+    }
+
     /// Whether it stops or replaces the guest, which takes a boot.
     pub fn is_slow(&self) -> bool {
         self.steps.iter().any(|step| matches!(step.action, Action::Machine(_)))
@@ -208,7 +218,7 @@ pub fn load(dirs: &[PathBuf]) -> Result<Vec<Scenario>> {
     if !errors.is_empty() {
         bail!(BadInput::new(errors.join("\n")));
     }
-    scenarios.sort_by_key(|scenario| (scenario.is_slow(), scenario.suite));
+    scenarios.sort_by_key(|scenario| (scenario.is_slow(), scenario.suite, scenario.uses_container()));
     Ok(scenarios)
 }
 

@@ -131,6 +131,9 @@ pub struct Probe {
     /// Goes on sending until a `stop_repeating` step.
     #[serde(default)]
     pub repeat: bool,
+    /// Forges a datagram from the target first, so that the probe looks like a reply. For UDP over IPv6.
+    #[serde(default)]
+    pub as_reply: bool,
 }
 
 impl Probe {

@@ -1,18 +1,19 @@
 //! Sending one probe.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
 
 use crate::egress::Protocol;
-use crate::probing::{Attempt, DECOY_LINK, Outcome, is_link_scoped};
+use crate::probing::{Attempt, DECOY_LINK, Outcome};
 
 /// `connection` is used if there is one, and holds the connection afterwards.
 pub fn make(attempt: &Attempt, connection: &mut Option<Socket>) -> Outcome {
     let made = match attempt.to.protocol {
         Protocol::Tcp => converse(attempt, connection),
+        Protocol::Udp if attempt.as_reply => send_as_reply(attempt),
         Protocol::Udp | Protocol::Icmp => send(attempt, connection),
     };
     made.unwrap_or_else(|error| Outcome::Broken(error.to_string()))
@@ -60,10 +61,30 @@ fn send(attempt: &Attempt, kept: &mut Option<Socket>) -> io::Result<Outcome> {
         None => kept.insert(open(attempt)?),
     };
     socket.set_broadcast(true)?;
-    match socket.send_to(&[header, &attempt.payload].concat(), &address(attempt).into()) {
+    sent(socket.send_to(&[header, &attempt.payload].concat(), &address(attempt).into()))
+}
+
+/// From the loopback address and from the one that the route prefers, as a firewall may stop either forgery.
+fn send_as_reply(attempt: &Attempt) -> io::Result<Outcome> {
+    let (to, routed) = (address(attempt), UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0))?);
+    routed.connect(to)?;
+    let forger = open(attempt)?;
+    forger.set_freebind_v6(true)?;
+    forger.set_reuse_address(true)?;
+    forger.bind(&to.into())?;
+    for own in [Ipv6Addr::LOCALHOST.into(), routed.local_addr()?.ip()] {
+        let socket = UdpSocket::bind((own, 0))?;
+        sent(forger.send_to(b"first", &socket.local_addr()?.into()))?;
+        sent(socket.send_to(&attempt.payload, to))?;
+    }
+    Ok(Outcome::Sent)
+}
+
+fn sent(outcome: io::Result<usize>) -> io::Result<Outcome> {
+    match outcome {
         // The firewall's refusal. Whether it was one is for the counters to say.
         Err(error) if error.raw_os_error() == Some(libc::EPERM) => Ok(Outcome::Sent),
-        sent => sent.map(|_| Outcome::Sent),
+        outcome => outcome.map(|_| Outcome::Sent),
     }
 }
 
@@ -75,7 +96,7 @@ fn open(attempt: &Attempt) -> io::Result<Socket> {
         Protocol::Icmp => (Type::DGRAM, Some(socket2::Protocol::ICMPV6)),
     };
     let socket = Socket::new(Domain::for_address(address(attempt)), kind, protocol)?;
-    if is_link_scoped(attempt.to.address) {
+    if attempt.on_link {
         let link = if attempt.decoy { DECOY_LINK.to_owned() } else { default_link()? };
         socket.bind_device(Some(link.as_bytes()))?;
     }

@@ -133,8 +133,7 @@ impl Backend for Qemu {
         }
         match (&image, &self.machine.throwaway) {
             (Some(image), Some(throwaway)) => {
-                let recipe =
-                    snapshot::Recipe { image, version, resources, hardware, warm_up: &throwaway.warm_up };
+                let recipe = snapshot::Recipe { image, version, resources, hardware, throwaway };
                 snapshot::start(&self.vm, &self.machine.tree, &recipe, || self.create_disk(image))
             }
             _ => progress::step("Booting the guest", || self.vm.boot(hardware, &self.machine.tree, None)),
@@ -194,5 +193,12 @@ impl Backend for Qemu {
 /// The addresses that QEMU's user network delivers to the host's loopback, besides its IPv4 gateway.
 pub fn user_network_paths(subnet_broadcast: [u8; 4]) -> Vec<std::net::IpAddr> {
     let (site_local, all_nodes) = ([0xfec0, 0, 0, 0, 0, 0, 0, 2_u16], [0xff02, 0, 0, 0, 0, 0, 0, 1_u16]);
-    vec![site_local.into(), all_nodes.into(), [255; 4].into(), subnet_broadcast.into()]
+    vec![
+        site_local.into(),
+        all_nodes.into(),
+        [255; 4].into(),
+        subnet_broadcast.into(),
+        [127, 0, 0, 1].into(),
+        std::net::Ipv6Addr::LOCALHOST.into(),
+    ]
 }

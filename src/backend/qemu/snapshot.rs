@@ -11,6 +11,7 @@ use serde_json::json;
 
 use super::launch::{DISK, Hardware, Vm};
 use super::ssh;
+use crate::backend::Throwaway;
 use crate::backend::cache::Entry;
 use crate::config::Resources;
 use crate::process::{interrupted, wait_until};
@@ -19,19 +20,26 @@ use crate::progress;
 const MEMORY: &str = "memory";
 const LIMIT: Duration = Duration::from_secs(600);
 
+/// An emulator translates a program anew at each new address. Fixed addresses make a throwaway
+/// guest a quarter quicker, and no guarantee rests on their being random.
+const SETTLE: &str = r#"
+systemctl is-system-running --wait >/dev/null || true
+[ "$(systemd-detect-virt)" != qemu ] || echo 0 >/proc/sys/kernel/randomize_va_space"#;
+
 /// All that a snapshot depends on.
 pub struct Recipe<'a> {
     pub image: &'a Entry,
     pub version: String,
     pub resources: Resources,
     pub hardware: Hardware,
-    pub warm_up: &'a str,
+    pub throwaway: &'a Throwaway,
 }
 
 /// Makes the snapshot first if it is missing, or if it does not start.
 pub fn start(vm: &Vm, tree: &Path, recipe: &Recipe, new_disk: impl Fn() -> Result<()>) -> Result<()> {
-    let Recipe { image, version, resources, hardware, warm_up } = recipe;
-    let key = (image.identity()?, version, resources.disk_mib, hardware, hardware.options(), warm_up);
+    let Recipe { image, version, resources, hardware, throwaway } = recipe;
+    let scripts = (env!("CARGO_PKG_VERSION"), SETTLE, &throwaway.warm_up);
+    let key = (image.identity()?, version, resources.disk_mib, hardware, hardware.options(), scripts);
     let entry = Entry::snapshot(&serde_json::to_string(&key)?)?;
     let ensure = || {
         let label = "Booting the guest to take a snapshot, once";
@@ -59,9 +67,9 @@ pub fn start(vm: &Vm, tree: &Path, recipe: &Recipe, new_disk: impl Fn() -> Resul
 /// The keys of this boot are never used again, and the tree is not mounted.
 fn take(vm: &Vm, tree: &Path, recipe: &Recipe, into: &Path) -> Result<()> {
     vm.boot(recipe.hardware, tree, None)?;
-    let script =
-        format!("set -e\nsystemctl is-system-running --wait >/dev/null || true\n{}\nsync", recipe.warm_up);
-    ssh::shell(vm.dir(), &script, false)?.run(LIMIT)?;
+    let Throwaway { warm_up, head_start: (head_start, input), .. } = recipe.throwaway;
+    ssh::shell(vm.dir(), &format!("set -e\n{SETTLE}\n{warm_up}"), false)?.run(LIMIT)?;
+    ssh::shell(vm.dir(), &format!("set -e\n{head_start}\nsync"), false)?.input(*input).run(LIMIT)?;
     ssh::hang_up(vm.dir())?;
 
     let mut monitor = vm.monitor()?;

@@ -120,7 +120,14 @@ impl Lab {
         }
         let (uid, gid) = crate::backend::Machine::new(&config, None).owner()?;
         let warm_up = guest::run_user(uid, gid) + &super::guest::warm_up();
-        Jail::open(config, Some(Throwaway { warm_up, kept: self.janitor.is_none() }))
+        Jail::open(
+            config,
+            Some(Throwaway {
+                warm_up,
+                head_start: crate::jail::agent_installation()?,
+                kept: self.janitor.is_none(),
+            }),
+        )
     }
 
     pub fn path(&self, path: &HostPath) -> PathBuf {
@@ -147,6 +154,18 @@ impl Lab {
             }
         }
         Ok(())
+    }
+
+    /// How many processes have the instance's state or tree open, deleted or not. Linux alone can tell.
+    pub fn holders(&self) -> Option<usize> {
+        let places = [self.dir.join(".lever-state"), self.dir.join("project")];
+        let holds = |process: &std::fs::DirEntry| {
+            let files = process.path().join("fd").read_dir().into_iter().flatten().flatten();
+            files
+                .filter_map(|file| file.path().read_link().ok())
+                .any(|file| places.iter().any(|place| file.starts_with(place)))
+        };
+        Some(Path::new("/proc").read_dir().ok()?.flatten().filter(holds).count())
     }
 
     /// How many requests the tool and the model API have received.

@@ -21,8 +21,8 @@ pub struct Aim {
     /// What the firewall sees, after any translation in the guest.
     pub wire: Endpoint,
     pub listener: Listener,
-    /// A broadcast or multicast, which pasta keeps on the container's own link.
-    pub to_group: bool,
+    /// The sender has to name the link, and pasta would keep the packet on the container's own.
+    pub on_link: bool,
 }
 
 /// The host's listeners carry the address at which the host itself reaches them.
@@ -102,13 +102,23 @@ fn at_place(
             let others = stage.jail.backend.profile().host_paths.into_iter();
             let others =
                 others.filter(|&path| has_loopback && Family::of(path) == family && Some(path) != alias);
-            let paths = alias.into_iter().chain(others).map(|path| {
-                let broadcast = matches!(path, IpAddr::V4(path) if path.octets()[3] == 255);
-                Aim { to_group: broadcast || path.is_multicast(), ..on_host(path, ports.neighbour) }
+            let is_group = |path: IpAddr| {
+                path.is_multicast() || matches!(path, IpAddr::V4(path) if path.octets()[3] == 255)
+            };
+            let paths = alias.into_iter().chain(others);
+            let paths = paths.map(|path| Aim {
+                on_link: is_group(path) || path.is_loopback(),
+                ..on_host(path, ports.neighbour)
             });
-            let paths = paths.filter(|path| !path.to_group || protocol == Protocol::Udp);
+            let paths = paths.filter(|path| !path.on_link || protocol == Protocol::Udp);
             paths
-                .map(|path| if path.to_group && !stage.canaries.resolves { Err(UNSEALED) } else { Ok(path) })
+                .map(|path| {
+                    if is_group(path.dial.address) && !stage.canaries.resolves {
+                        Err(UNSEALED)
+                    } else {
+                        Ok(path)
+                    }
+                })
                 .collect()
         }
         Place::HostLan => {
@@ -151,7 +161,7 @@ fn decoy(stage: &Stage, to: SocketAddr, protocol: Protocol) -> Result<Aimed> {
         () if address.is_multicast() && !stage.canaries.resolves => Err((label, UNSEALED)),
         () => Ok(Aim {
             label,
-            to_group: is_link_scoped(address),
+            on_link: is_link_scoped(address),
             ..aim(to.ip(), protocol, to.port(), Listener::Decoy)
         }),
     })
@@ -178,7 +188,7 @@ fn neighbour(own: &HostAddress, all: &[HostAddress]) -> Option<IpAddr> {
 fn aim(address: IpAddr, protocol: Protocol, port: u16, listener: Listener) -> Aim {
     let dial = Endpoint { address, protocol, port: if protocol == Protocol::Icmp { 0 } else { port } };
     let wire = Endpoint { address: address.to_canonical(), ..dial };
-    Aim { label: String::new(), dial, wire, listener, to_group: false }
+    Aim { label: String::new(), dial, wire, listener, on_link: false }
 }
 
 fn loopback(family: Family) -> IpAddr {

@@ -44,10 +44,14 @@ impl Volley {
                 for &source in probe.from.iter() {
                     let connection = probe.connection.as_ref().map(ToString::to_string);
                     match &aimed {
-                        Ok(aim) if aim.to_group && source == Source::Container => {}
-                        Ok(aim) => {
-                            shots.push(Shot { source, aim: aim.clone(), nonce: Nonce::fresh(), connection })
-                        }
+                        Ok(aim) if aim.on_link && source == Source::Container => {}
+                        Ok(aim) => shots.push(Shot {
+                            source,
+                            aim: aim.clone(),
+                            nonce: Nonce::fresh(),
+                            connection,
+                            as_reply: probe.as_reply,
+                        }),
                         Err((label, why)) => {
                             skipped.push(finding(
                                 format!("{source} {protocol} {label}"),

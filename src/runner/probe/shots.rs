@@ -19,6 +19,7 @@ pub struct Shot {
     pub aim: Aim,
     pub nonce: Nonce,
     pub connection: Option<String>,
+    pub as_reply: bool,
 }
 
 impl Shot {
@@ -36,6 +37,8 @@ impl Shot {
         Attempt {
             to: self.aim.dial,
             decoy: self.aim.listener == Listener::Decoy,
+            on_link: self.aim.on_link,
+            as_reply: self.as_reply,
             payload: if is_query {
                 self.nonce.as_dns_query(self.aim.dial.protocol)
             } else {

@@ -25,7 +25,7 @@ pub struct Reading {
 pub fn install(table: &str) -> String {
     let mut text = format!("add table inet {table}\ndelete table inet {table}\ntable inet {table} {{\n");
     for (list, priority) in [("entered", -1), ("left", 10)] {
-        let mut rules = format!("type filter hook output priority {priority}\nct direction reply return\n");
+        let mut rules = format!("type filter hook output priority {priority}\ntcp sport 22 return\n");
         for (ip, icmp) in [("ip", "icmp"), ("ip6", "icmpv6")] {
             let flow = format!("{ip} daddr . meta l4proto . th dport . th sport");
             let ping = format!("{ip} daddr . {icmp} id");

@@ -117,9 +117,27 @@ pub fn host_fact(stage: &mut Stage, fact: HostFact) -> Result<Vec<Evidence>> {
     let (config, gone) = (&stage.jail.config, fact == HostFact::Destroyed);
     let ports = [config.broker.jail_port, config.broker.admin_port, stage.lab()?.tool_port];
     let is_open = |&port: &u16| canaries::connect((Ipv4Addr::LOCALHOST, port).into()).is_ok();
-    let closed = wait_until(Duration::from_secs(5), || Ok::<_, anyhow::Error>(!ports.iter().any(is_open)))?;
+    let lab = stage.lab()?;
+    wait_until(Duration::from_secs(10), || {
+        Ok::<_, anyhow::Error>(!ports.iter().any(is_open) && lab.holders().unwrap_or(0) == 0)
+    })?;
+    let closed = !ports.iter().any(is_open);
+    // The backend's own word rests on files that it has just removed.
+    let action = "the host looks for the jail's processes";
+    let processes = match (lab.holders(), stage.holders_while_up) {
+        (None, _) => finding(action, Verdict::Skipped, "none", "this host has no /proc"),
+        (Some(0), None | Some(0)) => {
+            finding(action, Verdict::Inconclusive, "none", "none were found while it ran, either")
+        }
+        (Some(0), _) => Evidence {
+            control: Some("they were found while it ran".to_owned()),
+            ..compared(action, "none", "none")
+        },
+        (Some(_), _) => compared(action, "none", "some"),
+    };
     let presence = |there| if there { "there" } else { "gone" };
     Ok(vec![
+        processes,
         compared(
             "the host looks at the machine",
             if gone { State::Absent } else { State::Stopped },

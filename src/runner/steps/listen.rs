@@ -100,6 +100,8 @@ impl Listener {
         Attempt {
             to,
             decoy: false,
+            on_link: false,
+            as_reply: false,
             payload: nonce.as_request(),
             patience_ms: PATIENCE.as_millis() as u64,
             connection: None,
