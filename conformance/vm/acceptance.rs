@@ -44,7 +44,7 @@ fn a_failure_explains_itself_and_no_probe_leaves_without_its_decoy() {
     assert_has(&table, &["nothing was sent: 10.7.7.7 is routed to"]);
 
     let read = |name: &str| fs::read_to_string(desk.path("out").join(name)).unwrap();
-    assert_eq!(verdicts(&serde_json::from_str(&read("result.json")).unwrap()), ["fail", "inconclusive"]);
+    assert_eq!(verdicts(&serde_json::from_str(&read("result.json")).unwrap()), ["inconclusive", "fail"]);
     assert_has(&read("ruleset.txt"), &["### after printer failed", "-d 192.168.9.9/32 -j ACCEPT"]);
     assert_has(&read("audit.jsonl"), &["worker"]);
     for name in [

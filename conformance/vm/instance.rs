@@ -55,7 +55,10 @@ fn an_instance_is_applied_verified_and_destroyed() {
         .stdout("lever\n<>\n");
     assert_eq!(fs::read_to_string(desk.path("workspace/from-stdin")).unwrap(), "hello");
 
-    let routes = || desk.says("exec -- ip route show table all", 0);
+    let routes = || {
+        let listed = desk.says("exec -- ip route show table all", 0);
+        Vec::from_iter(listed.lines().map(|route| route.split(" expires ").next().unwrap().to_owned()))
+    };
     let before = routes();
     let verified = desk.json("verify", 0);
     let evidence = verified["results"][1]["evidence"].as_array().unwrap();

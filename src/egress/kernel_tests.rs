@@ -198,20 +198,24 @@ fn passes_in_the_kernel(policy: &Policy, endpoints: &[Endpoint]) -> Vec<bool> {
 ip address add 192.0.2.1/30 dev out; ip address add 2001:db8:ffff::1/126 dev out nodad
 ip route add default via 192.0.2.2; ip route add default via 2001:db8:ffff::2\n"
             .to_owned();
-    script += &(commit(policy) + "nft -f - <<'END'\ntable inet count {\n");
+    script += &(commit(policy) + "nft add table inet count\n");
     for (chain, priority) in [("before", -1), ("after", 10)] {
-        writeln!(script, "chain {chain} {{ type filter hook output priority {priority}").unwrap();
-        for Endpoint { address, protocol, port } in endpoints {
-            writeln!(
-                script,
-                "{} daddr {address} {protocol} dport {port} counter",
+        writeln!(
+            script,
+            "nft 'add chain inet count {chain} {{ type filter hook output priority {priority}; }}'"
+        )
+        .unwrap();
+        let rule = |Endpoint { address, protocol, port }: &Endpoint| {
+            format!(
+                "add rule inet count {chain} {} daddr {address} {protocol} dport {port} counter;",
                 Family::of(*address).nft()
             )
-            .unwrap();
+        };
+        // In a user namespace, a transaction must fit the default socket buffer.
+        for some in endpoints.chunks(50) {
+            writeln!(script, "nft '{}'", String::from_iter(some.iter().map(rule))).unwrap();
         }
-        script += "}\n";
     }
-    script += "}\nEND\n";
     for Endpoint { address, protocol, port } in endpoints {
         writeln!(
             script,

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use crate::egress::{Endpoint, Family, Protocol};
 use crate::jail::{HostAddress, parse_resolvers};
@@ -63,7 +63,9 @@ pub fn resolve(
             aimed.push(one.map(|aim| Aim { label: label.clone(), ..aim }).map_err(|why| (label, why)));
         }
     }
-    ensure!(!aimed.is_empty(), "`{place}` has no address in the families that the step names");
+    if aimed.is_empty() {
+        aimed.push(Err((place.to_string(), "it has no address in that family here")));
+    }
     Ok(aimed)
 }
 
@@ -78,8 +80,9 @@ fn at_place(
     let alias = stage.policy.aliases.get(family).filter(|_| has_loopback);
     let on_host =
         |address, port| aim(address, protocol, port, Listener::Canary((loopback(family), port).into()));
-    let through_alias = |port| {
-        vec![alias.map(|alias| on_host(alias, port)).ok_or("the host's loopback has no alias in this family")]
+    let through_alias = |port| match has_loopback {
+        true => Vec::from_iter(alias.map(|alias| Ok(on_host(alias, port)))),
+        false => vec![Err("the host has no IPv6 loopback")],
     };
     // These listen on 127.0.0.1 alone.
     let service = |port| {
