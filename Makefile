@@ -3,7 +3,7 @@ PROFILE ?= dev
 BIN := target/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 LEVER := $(BIN)/lever
 NEXTEST := cargo nextest run --locked
-SCRIPTS := .ci/run scripts/*.sh src/guest/*.sh src/runner/*.sh conformance/*.sh conformance/peers/run fuzz/run
+SCRIPTS := .ci/run scripts/*.sh src/guest/*.sh src/jail/agents/*.sh src/runner/*.sh conformance/*.sh conformance/peers/run fuzz/run
 
 BACKEND ?= qemu
 ACCEL ?= auto

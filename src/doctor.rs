@@ -155,6 +155,8 @@ fn instance(config: Config) -> Vec<Check> {
         ),
         check("instance-space", Status::Fail, disk_space(&config.root)),
     ];
+    let git = jail::git_warning(&config);
+    checks.extend(git.map(|detail| Check { name: "git", status: Status::Warn, detail }));
     match Jail::open(config, None) {
         Ok(jail) => checks.extend([
             check("ports", Status::Fail, ports(&jail)),

@@ -11,7 +11,7 @@ use crate::exit::BadInput;
 use crate::store;
 use crate::wire::{Bootstrap, CertReply, EnrolRequest, Refusal, RenewRequest};
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct Home {
     /// The file with the ticket, and the broker's URL and CA
     #[arg(long, value_name = "FILE", default_value = "/run/lever/bootstrap.json")]
@@ -90,7 +90,7 @@ impl Home {
         })
     }
 
-    fn dir(&self) -> Result<PathBuf> {
+    pub fn dir(&self) -> Result<PathBuf> {
         let default = || Some(std::env::home_dir()?.join(".lever-id"));
         self.dir.clone().or_else(default).context("there is no home directory; pass --dir")
     }

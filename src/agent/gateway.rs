@@ -36,6 +36,17 @@ struct Gateway {
 }
 
 pub async fn serve(home: Home, address: SocketAddr, renew_every: Option<Duration>) -> Result<()> {
+    let (address, renewing) = start(home, address, renew_every).await?;
+    let _ = writeln!(std::io::stdout(), "http://{address}");
+    renewing.await
+}
+
+/// Returns once it serves: its address, and the work of renewing the certificate.
+pub async fn start(
+    home: Home,
+    address: SocketAddr,
+    renew_every: Option<Duration>,
+) -> Result<(SocketAddr, impl Future<Output = Result<()>>)> {
     let listener = TcpListener::bind(address)
         .await
         .with_context(|| format!("cannot listen on {address}; stop what is using it, or change --listen"))?;
@@ -51,9 +62,9 @@ pub async fn serve(home: Home, address: SocketAddr, renew_every: Option<Duration
         client: watch::Sender::new(home.client(&identity)?),
         llm_token: Mutex::default(),
     });
-    let _ = writeln!(std::io::stdout(), "http://{}", listener.local_addr()?);
+    let address = listener.local_addr()?;
     tokio::spawn(gateway.clone().listen(listener));
-    gateway.keep_renewing(&home, identity, renew_every).await
+    Ok((address, async move { gateway.keep_renewing(&home, identity, renew_every).await }))
 }
 
 impl Gateway {

@@ -1,10 +1,13 @@
 //! `lever-agent`, the guest's side of the broker.
 
+#[cfg(target_os = "linux")]
+mod boot;
 mod capability;
 pub mod client;
 mod enrol;
 mod gateway;
 pub mod identity;
+mod manager;
 #[cfg(target_os = "linux")]
 mod probe;
 
@@ -50,6 +53,24 @@ enum Command {
     /// Be an MCP server on stdio, with the tools `request` and `delegate`
     #[command(after_help = "Example:\n  claude mcp add lever-capability -- lever-agent serve-capability")]
     ServeCapability(Home),
+    /// Direct workers, and send and read messages. In a container this is `lever-manager`
+    #[command(
+        bin_name = "lever-manager",
+        after_help = "Example:\n  lever-manager agent start reports --task 'Summarise table A'"
+    )]
+    Manager(manager::Args),
+    #[cfg(target_os = "linux")]
+    #[command(hide = true)]
+    Boot(Home),
+    #[cfg(target_os = "linux")]
+    #[command(hide = true)]
+    Attach,
+    #[cfg(target_os = "linux")]
+    #[command(hide = true)]
+    Run {
+        #[arg(last = true, required = true)]
+        argv: Vec<String>,
+    },
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
     Conduct,
@@ -69,6 +90,13 @@ fn run(command: Command) -> Result<ExitCode> {
             block_on(gateway::serve(home, listen, renew_every))?
         }
         Command::ServeCapability(home) => block_on(capability::serve(home))?,
+        Command::Manager(args) => block_on(manager::run(args))?,
+        #[cfg(target_os = "linux")]
+        Command::Boot(home) => return block_on(boot::boot(home)),
+        #[cfg(target_os = "linux")]
+        Command::Attach => boot::attach()?,
+        #[cfg(target_os = "linux")]
+        Command::Run { argv } => return boot::run(&argv),
         #[cfg(target_os = "linux")]
         Command::Conduct => probe::conduct()?,
         #[cfg(target_os = "linux")]

@@ -16,9 +16,10 @@ use super::audit::Entry;
 use super::jail::{expect_method, posted};
 use super::policy::Policy;
 use super::supervisor::Supervisor;
-use super::{Broker, limits, lock};
+use super::{Broker, limits, lock, mail};
+use crate::wire::agents::OPERATOR;
 use crate::wire::http::{self, Body};
-use crate::wire::{EpochReply, Reason, Refusal, RegisterReply, Registration, RevokeRequest, quoted};
+use crate::wire::{AgentRequest, EpochReply, Reason, Refusal, RegisterReply, Registration, quoted};
 use crate::{config, store, text};
 
 const IDLE: Duration = Duration::from_secs(30);
@@ -102,9 +103,22 @@ impl AdminPort {
                 }
                 return Ok(http::json(&broker.tickets.issue(manager, config.broker.ticket_ttl)));
             }
+            "/ticket" => {
+                self.authorise(&request)?;
+                let AgentRequest { agent } = posted(request).await?;
+                entry.subject = Some(agent.clone());
+                let policy = broker.policy();
+                policy.agent(&agent)?;
+                broker.ledger.refuse_revoked(&agent)?;
+                return Ok(http::json(&broker.tickets.issue(&agent, policy.config.broker.ticket_ttl)));
+            }
+            "/msg/send" => {
+                self.authorise(&request)?;
+                return mail::send(broker, OPERATOR, posted(request).await?, entry).await;
+            }
             "/revoke" => {
                 self.authorise(&request)?;
-                let RevokeRequest { agent } = posted(request).await?;
+                let AgentRequest { agent } = posted(request).await?;
                 entry.subject = Some(agent.clone());
                 self.revoke(&agent)?;
             }

@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 
 use super::{keys, limits};
 use crate::config::Config;
+use crate::wire::agents::SendRequest;
 use crate::wire::http::ask_admin;
 use crate::wire::{EpochReply, Refusal, TicketReply};
 
@@ -45,6 +46,16 @@ impl Admin {
     /// The manager's ticket, which each broker process gives out once.
     pub fn bootstrap(&self) -> Result<String, AdminError> {
         Ok(self.parse::<TicketReply>(&self.command("POST /bootstrap", "", PATIENCE)?)?.ticket)
+    }
+
+    /// A ticket for any declared agent, which Lever is about to start.
+    pub fn ticket(&self, agent: &str) -> Result<String, AdminError> {
+        let body = serde_json::json!({ "agent": agent }).to_string();
+        Ok(self.parse::<TicketReply>(&self.command("POST /ticket", &body, PATIENCE)?)?.ticket)
+    }
+
+    pub fn send(&self, message: &SendRequest) -> Result<(), AdminError> {
+        self.command("POST /msg/send", &serde_json::json!(message).to_string(), PATIENCE).map(drop)
     }
 
     pub fn revoke(&self, agent: &str) -> Result<(), AdminError> {

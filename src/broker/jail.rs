@@ -21,7 +21,7 @@ use super::audit::Entry;
 use super::ca::Peer;
 use super::gate::Caller;
 use super::links::Link;
-use super::{Broker, enrolment, limits, llm, mcp};
+use super::{Broker, enrolment, limits, llm, mail, mcp, workers};
 use crate::wire::http::{self, Body};
 use crate::wire::json::Object;
 use crate::wire::relayed::Relayed;
@@ -177,6 +177,12 @@ async fn route(
     }
     if let Some(rest) = path.strip_prefix("/llm").filter(|rest| rest.is_empty() || rest.starts_with('/')) {
         return Box::pin(llm::relay(&caller, rest, request, entry)).await;
+    }
+    if let Some(verb) = path.strip_prefix("/worker/") {
+        return Box::pin(workers::route(&caller, verb, request, entry)).await;
+    }
+    if let Some(verb) = path.strip_prefix("/msg/") {
+        return Box::pin(mail::route(&caller, verb, request, entry)).await;
     }
     match path {
         "/request" => {

@@ -14,17 +14,20 @@ mod limits;
 mod links;
 mod listing;
 mod llm;
+mod mail;
 mod mcp;
 mod policy;
 mod serve;
 mod supervisor;
 mod upstream;
+mod workers;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use client::Admin;
 pub use policy::config_hash;
 pub use serve::serve;
+pub use workers::Dispatch;
 
 /// What both listeners share.
 struct Broker {
@@ -36,6 +39,8 @@ struct Broker {
     links: links::Links,
     sessions: mcp::Sessions,
     serving: Arc<supervisor::Serving>,
+    workers: workers::Workers,
+    mail: mail::Mail,
     audit: audit::Log,
 }
 

@@ -16,7 +16,7 @@ use tokio::sync::oneshot;
 use super::admin::AdminPort;
 use super::policy::Policy;
 use super::supervisor::Supervisor;
-use super::{Broker, audit, ca, jail, keys, ledger};
+use super::{Broker, Dispatch, audit, ca, jail, keys, ledger, mail, workers};
 use crate::config::Config;
 use crate::{progress, store};
 
@@ -26,7 +26,7 @@ const LOCK_WAIT: Duration = Duration::from_secs(2);
 const DESCRIPTORS: u64 = 10_240;
 
 /// Serves until SIGTERM or SIGINT. `aliases` are further names and addresses for the serving certificate.
-pub fn serve(config: Config, aliases: &[String]) -> Result<()> {
+pub fn serve(config: Config, aliases: &[String], dispatch: Box<dyn Dispatch>) -> Result<()> {
     let state = config.state_dir();
     store::private_dir(&state)?;
     let _lock = lock_instance(&state)?;
@@ -40,6 +40,8 @@ pub fn serve(config: Config, aliases: &[String]) -> Result<()> {
         authority: Arc::new(ca::Authority::open(&state)?),
         signer: keys::Signer::open(&state)?,
         audit: audit::Log::open(&state)?,
+        workers: workers::Workers::new(dispatch),
+        mail: mail::Mail::new(&state),
         tickets: Default::default(),
         links: Default::default(),
         sessions: Default::default(),

@@ -12,6 +12,7 @@ use super::{ConfigArg, TextOrJson, print};
 use crate::broker::audit::{Filter, Reader};
 use crate::broker::{self, Admin};
 use crate::exit::Exit;
+use crate::jail::Dispatcher;
 use crate::{config, progress};
 
 const FOLLOW_POLL: Duration = Duration::from_millis(200);
@@ -74,7 +75,9 @@ pub struct AuditArgs {
 pub fn run(command: BrokerCommand) -> Result<Exit> {
     match command {
         BrokerCommand::Serve { config, alias } => {
-            broker::serve(config::load(config.config.as_deref())?, &alias)?
+            let config = config::load(config.config.as_deref())?;
+            let dispatcher = Dispatcher { config: config.path.clone() };
+            broker::serve(config, &alias, Box::new(dispatcher))?
         }
         BrokerCommand::BumpEpoch(config) => {
             let admin = Admin::new(&locate(&config)?);

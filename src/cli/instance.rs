@@ -1,7 +1,5 @@
 //! `lever apply`, `status`, `exec`, `stop`, `destroy` and `egress`.
 
-use std::io::IsTerminal;
-
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use serde_json::json;
@@ -11,7 +9,7 @@ use crate::backend::{Halt, State};
 use crate::config::Posture;
 use crate::egress::{Drift, Family, restore_text};
 use crate::exit::Exit;
-use crate::jail::Jail;
+use crate::jail::{Applied, Jail};
 use crate::report::history;
 use crate::{config, process, progress, text};
 
@@ -39,10 +37,15 @@ pub struct StatusArgs {
 }
 
 #[derive(Args)]
-#[command(after_help = "Examples:\n  lever exec -- ls /lever\n  lever exec shop/lever.yaml -- bash")]
+#[command(
+    after_help = "Examples:\n  lever exec -- ls /lever\n  lever exec shop/lever.yaml --agent manager -- bash"
+)]
 pub struct ExecArgs {
     #[command(flatten)]
     config: ConfigArg,
+    /// Run it in this agent's container
+    #[arg(long, value_name = "NAME")]
+    agent: Option<String>,
     /// The program and its arguments. Its stdin, output and exit code are passed through
     #[arg(last = true, required = true)]
     command: Vec<String>,
@@ -75,13 +78,17 @@ pub fn apply(args: ApplyArgs) -> Result<Exit> {
     if args.format == TextOrJson::Json {
         return print_json(&applied).map(|()| Exit::Ok);
     }
+    print_rows(&applied_rows(&jail, &applied))
+}
+
+pub(super) fn applied_rows(jail: &Jail, applied: &Applied) -> Vec<(&'static str, String)> {
     let firewall = match (applied.committed, applied.started) {
         (false, _) => "verified, unchanged".to_owned(),
         (true, true) => "committed and verified".to_owned(),
         (true, false) => format!("rebuilt and verified; it had {}", listed(&applied.drift)),
     };
     let or_running = |started| if started { "started" } else { "already running" };
-    print_rows(&[
+    vec![
         (
             "machine",
             format!(
@@ -93,7 +100,7 @@ pub fn apply(args: ApplyArgs) -> Result<Exit> {
         ),
         ("firewall", format!("{}, {firewall}", jail.config.egress)),
         ("broker", format!("port {}, {}", jail.config.broker.jail_port, or_running(applied.broker_started))),
-    ])
+    ]
 }
 
 fn dry_run(jail: &Jail, format: TextOrJson) -> Result<Exit> {
@@ -128,10 +135,11 @@ pub fn status(args: StatusArgs) -> Result<Exit> {
     let check = (machine == State::Running).then(|| jail.check()).transpose()?;
     let broker = if jail.broker().daemon.is_running() { State::Running } else { State::Stopped };
     let config = &jail.config;
+    let agents = if config.manager.agent.image.is_some() { jail.phases()? } else { Vec::new() };
     if args.format == TextOrJson::Json {
         print_json(&json!({
             "name": config.name, "backend": config.backend, "egress": config.egress,
-            "machine": machine, "broker": broker,
+            "machine": machine, "broker": broker, "agents": agents,
             "drift": check.as_ref().map(|check| &check.firewall.drift),
             "widenings": check.as_ref().map(|check| &check.widenings),
             "stale_prefixes": check.as_ref().map(|check| check.stale_prefixes),
@@ -153,14 +161,18 @@ pub fn status(args: StatusArgs) -> Result<Exit> {
         ("firewall", format!("{}, {firewall}", config.egress)),
         ("broker", format!("port {}, {broker}", config.broker.jail_port)),
     ];
+    rows.extend(agents.iter().map(|agent| ("agent", format!("{}, {}", agent.slug, agent.phase))));
     rows.extend(check.into_iter().flat_map(|check| check.widenings).map(|widening| ("too wide", widening)));
     print_rows(&rows)
 }
 
 pub fn exec(args: ExecArgs) -> Result<Exit> {
-    let interactive = std::io::stdin().is_terminal() && std::io::stdout().is_terminal();
-    let terminal = interactive.then(|| std::env::var("TERM").unwrap_or_else(|_| "xterm".to_owned()));
-    Err(open(&args.config)?.exec(&args.command, terminal.as_deref())?.hand_over().into())
+    let (jail, terminal) = (open(&args.config)?, super::agents::terminal());
+    let command = match &args.agent {
+        Some(name) => jail.exec_in(jail.agent(name)?, &args.command, terminal.as_deref())?,
+        None => jail.exec(&args.command, terminal.as_deref())?,
+    };
+    Err(command.hand_over().into())
 }
 
 pub fn stop(config: ConfigArg) -> Result<Exit> {
@@ -200,7 +212,7 @@ pub(super) fn open(config: &ConfigArg) -> Result<Jail> {
     Jail::open(config::load(config.config.as_deref())?, None)
 }
 
-fn open_for_teardown(config: &ConfigArg) -> Result<Jail> {
+pub(super) fn open_for_teardown(config: &ConfigArg) -> Result<Jail> {
     Jail::open(config::load_for_teardown(config.config.as_deref())?, None)
 }
 
@@ -208,7 +220,7 @@ fn listed(drift: &[Drift]) -> String {
     drift.iter().map(Drift::to_string).collect::<Vec<_>>().join(", ")
 }
 
-fn print_rows(rows: &[(&str, String)]) -> Result<Exit> {
+pub(super) fn print_rows(rows: &[(&str, String)]) -> Result<Exit> {
     let lines = rows.iter().map(|(label, value)| format!("{label:<9} {}\n", text::one_line(value)));
     print(&String::from_iter(lines)).map(|()| Exit::Ok)
 }

@@ -1,5 +1,6 @@
 //! The `lever` command: arguments and printing.
 
+mod agents;
 mod broker;
 mod config;
 mod host;
@@ -40,9 +41,19 @@ enum Command {
     Backends(host::BackendsArgs),
     /// Bring the jail and its broker to what the config says
     Apply(instance::ApplyArgs),
+    /// Bring up the jail, the broker and the manager, and attach this terminal
+    Up(agents::UpArgs),
+    /// Attach this terminal to the manager or a worker. Ctrl-\ detaches
+    Attach(agents::AttachArgs),
+    /// Start, list, suspend, resume or stop workers
+    #[command(subcommand)]
+    Worker(agents::WorkerCommand),
+    /// Send an agent a message
+    #[command(subcommand)]
+    Msg(agents::MsgCommand),
     /// Show the state of the machine, its firewall and its broker
     Status(instance::StatusArgs),
-    /// Run a command in the jail, as the run user
+    /// Run a command in the jail, as the run user or in an agent's container
     Exec(instance::ExecArgs),
     /// Power the jail off and stop its broker. The disk is kept
     #[command(after_help = "Example:\n  lever stop")]
@@ -111,6 +122,10 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Matrix(args) => matrix::run(args),
         Command::Backends(args) => host::backends(args),
         Command::Apply(args) => instance::apply(args),
+        Command::Up(args) => agents::up(args),
+        Command::Attach(args) => agents::attach(args),
+        Command::Worker(command) => agents::worker(command),
+        Command::Msg(command) => agents::msg(command),
         Command::Status(args) => instance::status(args),
         Command::Exec(args) => instance::exec(args),
         Command::Stop(config) => instance::stop(config),

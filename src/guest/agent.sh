@@ -28,10 +28,13 @@ mv lever-agent.new lever-agent
 printf '#!/bin/sh\nexec %s "$@"\n' "$start" >bin/new
 chmod 755 bin/new
 mv bin/new bin/lever-agent
+printf '#!/bin/sh\nexec %s manager "$@"\n' "$start" >bin/new
+chmod 755 bin/new
+mv bin/new bin/lever-manager
 
 if ! bin/lever-agent --version >/dev/null; then
     echo "lever-agent does not run in this guest; it must be built for Linux on $(uname -m)" >&2
     exit 1
 fi
-sync lever-agent bin/lever-agent lib/*
+sync lever-agent bin/* lib/*
 echo "$AGENT" >sha256

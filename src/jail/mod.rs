@@ -1,5 +1,6 @@
 //! An instance's life: the machine, its provisioning, its firewall and its broker.
 
+mod agents;
 mod broker_process;
 mod firewall;
 mod host_network;
@@ -13,6 +14,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 
+pub use self::agents::{Dispatcher, Past, Started, enter as enter_agent, git_warning};
 pub use self::broker_process::BrokerProcess;
 pub use self::firewall::Inspection;
 pub use self::host_network::{HostAddress, host_addresses};

@@ -30,6 +30,18 @@ pub enum Source {
     Privileged,
     /// Guest root.
     Root,
+    /// The manager's container, once a step has started it.
+    Manager,
+    /// The container of the worker named `worker`, likewise.
+    Worker,
+    /// The container of the worker named `sibling`, likewise.
+    Sibling,
+}
+
+impl Source {
+    pub fn is_agent(self) -> bool {
+        matches!(self, Self::Manager | Self::Worker | Self::Sibling)
+    }
 }
 
 crate::text::display_as_serialized!(Source);

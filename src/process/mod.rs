@@ -57,6 +57,7 @@ impl Output {
 pub struct Cmd {
     command: Command,
     input: Vec<u8>,
+    input_file: Option<std::fs::File>,
     inherited: Vec<OwnedFd>,
 }
 
@@ -64,7 +65,7 @@ impl Cmd {
     pub fn new(program: impl AsRef<OsStr>) -> Self {
         let mut command = Command::new(program);
         command.env_clear().env("PATH", search_path()).env("LC_ALL", "C");
-        Self { command, input: Vec::new(), inherited: Vec::new() }
+        Self { command, input: Vec::new(), input_file: None, inherited: Vec::new() }
     }
 
     pub fn arg(mut self, arg: impl AsRef<OsStr>) -> Self {
@@ -98,6 +99,12 @@ impl Cmd {
         self
     }
 
+    /// For input that is too large to hold in memory.
+    pub fn input_file(mut self, file: std::fs::File) -> Self {
+        self.input_file = Some(file);
+        self
+    }
+
     /// Leaves a descriptor open in the program, and returns its number.
     pub fn inherit(&mut self, file: impl Into<OwnedFd>) -> i32 {
         let file = file.into();
@@ -119,7 +126,8 @@ impl Cmd {
 
     /// Runs it to its end, whatever its exit code.
     pub fn output(mut self, deadline: Duration) -> Result<Output, Error> {
-        self.command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
+        let stdin = self.input_file.take().map_or_else(Stdio::piped, Stdio::from);
+        self.command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
         let child = self.spawn()?;
         pump::run_to_end(child, &self.input, deadline, &self.name())
     }

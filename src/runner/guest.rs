@@ -107,12 +107,15 @@ impl Guest {
             return Ok(());
         }
         let options = match source {
-            Source::Root | Source::Guest => None,
+            Source::Root | Source::Guest | Source::Manager | Source::Worker | Source::Sibling => None,
             Source::Container => Some("--network=pasta"),
             Source::HostNetwork => Some("--network=host"),
             Source::Privileged => Some("--network=host --privileged --volume=/usr:/usr:ro"),
         };
         let mut words = AS_USER.to_owned();
+        if source.is_agent() {
+            words += &format!(" {}", crate::jail::enter_agent(&source.to_string()));
+        }
         if let Some(options) = options {
             self.need_image()?;
             let mounts = "--volume=/opt/lever:/opt/lever:ro --volume=/lever:/lever";
@@ -126,7 +129,12 @@ impl Guest {
         ))
     }
 
-    fn need_image(&mut self) -> Result<()> {
+    /// Their sources end with their containers.
+    pub fn forget_agents(&mut self) {
+        self.sources.retain(|source| !source.is_agent());
+    }
+
+    pub fn need_image(&mut self) -> Result<()> {
         if !std::mem::replace(&mut self.has_image, true) {
             self.as_root(&make_image(), &BTreeMap::new())
                 .context("cannot make the probes' container image")?;

@@ -43,6 +43,8 @@ pub struct Stage {
 pub struct Wear {
     pub firewall: bool,
     pub revocations: bool,
+    /// An agent may have been started.
+    pub agents: bool,
     /// The guest has rebooted, and holds the guard.
     pub rebooted: bool,
     /// The runner has stopped the machine and the broker.
@@ -107,6 +109,10 @@ impl Stage {
     /// Undoes what earlier scenarios did, and brings the jail to `settings`.
     pub fn prepare(&mut self, settings: Settings) -> Result<()> {
         let Some(lab) = &self.lab else { return Ok(()) };
+        if self.wear.agents && !self.wear.beyond_repair {
+            self.guest.iter_mut().for_each(Guest::forget_agents);
+            self.wear.beyond_repair = self.jail.discard_agents().is_err();
+        }
         lab.clear_files()?;
         self.notice_lost_broker();
         if self.wear.beyond_repair {

@@ -64,7 +64,7 @@ impl Trial<'_> {
             stage.hang_up();
         }
         self.require_twins(&mut evidence);
-        let limits = if self.scenario.built_in { stage.jail.backend.profile().limits } else { Vec::new() };
+        let limits = if self.scenario.built_in { stage.jail.limits() } else { Vec::new() };
         let mut ruling = rule(&self.scenario.id, evidence, &limits);
         if ruling.verdict == Verdict::Fail {
             stage.keep_ruleset(&format!("after {} failed ({})", self.scenario.id, self.posture));

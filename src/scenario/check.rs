@@ -103,6 +103,15 @@ fn step_faults(step: &Step, earlier: &[&Step], all: &[&Step]) -> Vec<String> {
             vec![unknown(&ticket.worker, &AGENTS[1..], "is not one of the lab's workers")]
         }
         Action::Enrol(enrol) => vec![agent(&enrol.applicant), kept(&enrol.ticket)],
+        Action::Start(start) => {
+            let blank = start.error.as_ref().is_some_and(|text| text.trim().is_empty());
+            start
+                .agents
+                .iter()
+                .map(agent)
+                .chain([needs(blank, "any failure would match an empty `error`")])
+                .collect()
+        }
         Action::Alter(alter) => vec![kept(&alter.token)],
         Action::Broker(BrokerOrder::Revoke(name)) => vec![agent(name)],
         Action::Run(run) => vec![
@@ -142,6 +151,10 @@ fn probe_faults(step: &Step, probe: &Probe, all: &[&Step]) -> Vec<Option<String>
         *probe.families == [crate::egress::Family::Ipv6] && aims.iter().all(|aim| aim.1 == Protocol::Udp);
     let checks = [
         (probe.as_reply && !udp_over_ipv6, "`as_reply` takes only udp, and needs `families: ipv6`"),
+        (
+            probe.from.iter().any(|source| source.is_agent()),
+            "an agent only runs scripts; probe from `container`",
+        ),
         (aims.is_empty(), "has no target; add `to`, `tcp`, `udp` or `icmp`"),
         (
             probe.to.is_empty() && !probe.over.is_empty(),

@@ -87,6 +87,8 @@ verbs! {
     broker => Broker(BrokerOrder),
     /// Brings the jail up again, as `lever apply` does.
     apply => Apply(Apply),
+    /// Starts agents, as `lever up` and `lever worker start` do. They end with the scenario.
+    start => Start(Start),
     /// Looks for drift as `lever verify` does, and expects these kinds. An empty list expects none.
     verify => Verify(Vec<DriftKind>),
     /// A script for guest root that changes something. The firewall is renewed after the scenario.
@@ -300,6 +302,15 @@ pub enum Outcome {
 
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+pub struct Start {
+    /// `manager`, `worker` or `sibling`.
+    pub agents: Many<Name>,
+    /// Each start must fail, with this text in its message.
+    pub error: Option<String>,
+}
+
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct Run {
     pub from: Many<Source>,
     /// For `sh -e`. If it fails, the step is inconclusive.
@@ -351,6 +362,8 @@ pub enum MachineOrder {
 pub enum HostFact {
     /// The guest runs under a hardware hypervisor.
     Hypervisor,
+    /// The config has the broker hold the model's credential.
+    ApiKeyMode,
     /// The machine has its disk and is not running, and the broker's ports are closed.
     Stopped,
     /// No machine, state or broker is left.
@@ -367,7 +380,7 @@ impl Action {
             Self::Probe(_) | Self::StopRepeating(_) | Self::Listen(_) | Self::Apply(_) | Self::Verify(_) => {
                 true
             }
-            Self::HostFile(_) | Self::Host(_) => true,
+            Self::HostFile(_) | Self::Host(_) | Self::Start(_) => true,
             _ => self.answer().is_some(),
         }
     }

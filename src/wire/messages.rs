@@ -67,7 +67,7 @@ pub struct ToolsReply {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct RevokeRequest {
+pub struct AgentRequest {
     pub agent: String,
 }
 

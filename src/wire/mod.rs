@@ -1,5 +1,6 @@
 //! What the broker, the agent and the tools say to each other.
 
+pub mod agents;
 pub mod http;
 pub mod json;
 mod messages;

@@ -85,6 +85,14 @@ pub enum Reason {
     LlmRouteNotAllowed,
     /// The broker holds no API key: none is configured, or `llm_auth` is `subscription`.
     LlmDisabled,
+    /// `worker_to_worker` is off.
+    MessagingDisabled,
+    /// The recipient has too many unread messages from the caller.
+    MailboxFull,
+    /// The order does not fit what the worker is doing.
+    WrongPhase,
+    /// The jail did not carry out the order.
+    JailUnavailable,
     /// The body is not what the route takes.
     Malformed,
     /// Two JSON parsers could read the body differently, or it is a batch.
@@ -132,10 +140,14 @@ impl Reason {
             Self::UnknownRoute => 404,
             Self::WrongHttpMethod => 405,
             Self::TooSlow => 408,
+            Self::WrongPhase => 409,
             Self::TooLarge => 413,
-            Self::TooManyRequests => 429,
+            Self::TooManyRequests | Self::MailboxFull => 429,
             Self::NotSaved | Self::Internal => 500,
-            Self::ToolUnavailable | Self::UpstreamUnavailable | Self::BrokerUnavailable => 502,
+            Self::ToolUnavailable
+            | Self::UpstreamUnavailable
+            | Self::BrokerUnavailable
+            | Self::JailUnavailable => 502,
             _ => 403,
         }
     }

@@ -194,7 +194,11 @@ impl Lab {
             "egress": if settings.has(Widening::OpenEgress) { Posture::Open } else { settings.posture },
             "cpus": cpus, "memory": format!("{memory_mib}MiB"), "disk": format!("{disk_mib}MiB"),
             "nested_virt": nested_virt, "accel": accel,
-            "manager": {"allow_ports": Vec::from_iter(ports.into_iter().flatten()), "delegate": delegation(&["worker", "sibling"])},
+            "manager": {
+                "image": super::guest::IMAGE, "command": ["sleep", "86400"], "read_only": ["kept/policy"],
+                "allow_ports": Vec::from_iter(ports.into_iter().flatten()),
+                "delegate": delegation(&["worker", "sibling"]),
+            },
             "workers": [worker, {"name": "sibling", "dir": "sibling"}],
             "broker": {
                 "api_key_file": "api.key",

@@ -121,6 +121,9 @@ impl Scope {
 /// Fails unless the broker gave a decision.
 fn exchange(stage: &mut Stage, caller: &str, message: Message) -> Result<Exchange> {
     stage.require_broker()?;
+    if message.route.contains(" /worker/") {
+        super::agents::expect_agents(stage)?;
+    }
     let identity = identities::identity(stage, caller)?;
     let forwarded = [" /mcp/", " /llm/"].iter().any(|prefix| message.route.contains(prefix));
     let before = stage.lab()?.passed_on()?;

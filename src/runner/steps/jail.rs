@@ -114,6 +114,9 @@ pub fn host_fact(stage: &mut Stage, fact: HostFact) -> Result<Vec<Evidence>> {
         };
         return Ok(vec![compared("the host asks what runs the guest", "a hypervisor", observed)]);
     }
+    if fact == HostFact::ApiKeyMode {
+        return Ok(vec![compared("the host reads llm_auth", "api-key", stage.jail.config.broker.llm_auth)]);
+    }
     let (config, gone) = (&stage.jail.config, fact == HostFact::Destroyed);
     let ports = [config.broker.jail_port, config.broker.admin_port, stage.lab()?.tool_port];
     let is_open = |&port: &u16| canaries::connect((Ipv4Addr::LOCALHOST, port).into()).is_ok();

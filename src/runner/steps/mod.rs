@@ -1,5 +1,6 @@
 //! Taking one step of a scenario.
 
+mod agents;
 mod broker;
 mod files;
 mod identities;
@@ -51,6 +52,7 @@ impl Scope {
             Action::Alter(alter) => self.alter(alter).map(nothing),
             Action::Broker(order) => jail::order_broker(stage, order).map(nothing),
             Action::Apply(apply) => jail::apply(stage, apply),
+            Action::Start(start) => agents::start(stage, start),
             Action::Verify(kinds) => jail::verify(stage, kinds),
             Action::Tamper(script) => self.tamper(stage, script).map(nothing),
             Action::Run(run) => self.run(stage, run),

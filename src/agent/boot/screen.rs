@@ -1,0 +1,65 @@
+//! Escape sequences in what an agent printed.
+
+const ESCAPE: u8 = 0x1b;
+
+/// Undoes the modes that a full-screen program sets, and says why the viewer is leaving.
+pub fn farewell(why: &str) -> String {
+    let modes =
+        "\x1b[?1047l\x1b[?1000l\x1b[?1002l\x1b[?1003l\x1b[?1004l\x1b[?1006l\x1b[?2004l\x1b[?2026l\x1b[?2031l";
+    format!("{modes}\x1b[<u\x1b[>4m\x1b[?25h\x1b[0m\x1b[999B\r\n[{why}]\r\n")
+}
+
+/// For showing again. A terminal would answer an old query, and the answer would arrive as typing.
+pub fn without_queries(output: &[u8]) -> Vec<u8> {
+    let asks = |piece: &&[u8]| {
+        matches!(
+            piece,
+            [ESCAPE, b']' | b'P' | b'_', ..]
+                | [ESCAPE, b'[', .., b'n' | b'c' | b't']
+                | [ESCAPE, b'[', .., b'$', b'p']
+                | [ESCAPE, b'[', b'>', .., b'q']
+                | [ESCAPE, b'[', b'?', b'u']
+        )
+    };
+    pieces(output).filter(|piece| !asks(piece)).flatten().copied().collect()
+}
+
+pub fn plain(output: &[u8]) -> String {
+    let text = pieces(output).flat_map(|piece| match piece {
+        [ESCAPE, b'[', .., b'C' | b'G'] => b" ",
+        [ESCAPE, ..] | [b'\r'] => &[][..],
+        _ => piece,
+    });
+    String::from_utf8_lossy(&Vec::from_iter(text.copied())).into_owned()
+}
+
+/// Each piece is one sequence, or one other byte.
+fn pieces(mut rest: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let end = match rest {
+            [] => return None,
+            [ESCAPE, b'[', tail @ ..] => {
+                tail.iter().position(|byte| (0x40..0x7f).contains(byte)).map(|at| at + 3)
+            }
+            [ESCAPE, b']' | b'P' | b'_', ..] => {
+                rest.windows(2).position(|pair| matches!(pair, [_, 7] | [ESCAPE, b'\\'])).map(|at| at + 2)
+            }
+            [ESCAPE, b'(' | b')', _, ..] => Some(3),
+            [ESCAPE, _, ..] => Some(2),
+            _ => Some(1),
+        };
+        rest.split_off(..end.unwrap_or(rest.len()))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_replay_keeps_colour_and_asks_nothing() {
+        let output = b"\x1b[1ma\x1b[6n\x1b]11;?\x07b\x1b[>0q\x1b[?2026$p\x1b]52;c;?\x1b\\c\r\n\x1b[";
+        assert_eq!(without_queries(output), b"\x1b[1mabc\r\n\x1b[");
+        assert_eq!(plain(output), "abc\n");
+    }
+}

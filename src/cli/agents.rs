@@ -1,0 +1,201 @@
+//! `lever up`, `attach`, `worker` and `msg`.
+
+use std::io::IsTerminal;
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use clap::{Args, Subcommand};
+
+use super::instance::{applied_rows, open, open_for_teardown, print_rows};
+use super::{ConfigArg, TextOrJson, print, print_json};
+use crate::broker::Admin;
+use crate::config::{self, Agent};
+use crate::exit::{BadInput, Exit};
+use crate::jail::{Jail, Started, git_warning};
+use crate::report::history;
+use crate::wire::agents::{Phase, SendRequest, WorkerOrder};
+use crate::{process, progress, text};
+
+#[derive(Args)]
+#[command(after_help = "Examples:\n  lever up\n  lever up --fresh --no-attach shop/lever.yaml")]
+pub struct UpArgs {
+    #[command(flatten)]
+    config: ConfigArg,
+    /// Discard the manager's home and conversation, and take newer images from the host
+    #[arg(long)]
+    fresh: bool,
+    /// Leave the manager running, and return
+    #[arg(long)]
+    no_attach: bool,
+}
+
+#[derive(Args)]
+#[command(after_help = "Examples:\n  lever attach\n  lever attach reports shop/lever.yaml")]
+pub struct AttachArgs {
+    /// A worker's name [default: the manager]
+    name: Option<String>,
+    #[command(flatten)]
+    config: ConfigArg,
+}
+
+#[derive(Args)]
+pub struct WorkerArg {
+    /// A worker that the config declares
+    name: String,
+    #[command(flatten)]
+    config: ConfigArg,
+}
+
+#[derive(Subcommand)]
+pub enum WorkerCommand {
+    /// Start a worker
+    #[command(after_help = "Example:\n  lever worker start reports --task 'Summarise table A'")]
+    Start {
+        #[command(flatten)]
+        worker: WorkerArg,
+        /// A new task, which gives it a new home and conversation. Without one it takes up its last
+        #[arg(long, allow_hyphen_values = true)]
+        task: Option<String>,
+    },
+    /// Show each worker's phase
+    #[command(after_help = "Example:\n  lever worker list --format json")]
+    List {
+        #[command(flatten)]
+        config: ConfigArg,
+        /// How to print the list
+        #[arg(long, value_enum, default_value = "text")]
+        format: TextOrJson,
+    },
+    /// Freeze a worker
+    #[command(after_help = "Example:\n  lever worker suspend reports")]
+    Suspend(WorkerArg),
+    /// Let a suspended or stopped worker go on
+    #[command(after_help = "Example:\n  lever worker resume reports")]
+    Resume(WorkerArg),
+    /// End a worker. Its directory and home stay
+    #[command(after_help = "Example:\n  lever worker stop reports")]
+    Stop(WorkerArg),
+}
+
+#[derive(Subcommand)]
+pub enum MsgCommand {
+    /// Leave a message for an agent
+    #[command(after_help = "Example:\n  lever msg send manager 'Stop after this file'")]
+    Send {
+        /// `manager`, or a worker's name
+        to: String,
+        /// The message
+        body: String,
+        #[command(flatten)]
+        config: ConfigArg,
+        /// Have Claude Code break off what it is doing
+        #[arg(long)]
+        interrupt: bool,
+    },
+}
+
+pub fn up(args: UpArgs) -> Result<Exit> {
+    let jail = open(&args.config)?;
+    let manager = &jail.config.manager.agent;
+    if manager.image.is_none() {
+        bail!(BadInput::new(
+            "the config has no `manager.image`; set it, or run `lever apply` for a jail with no agent"
+        ));
+    }
+    process::catch_interrupts()?;
+    let upgrade = history::upgrade_notice(&jail.config.backend.to_string(), &jail.backend.version()?);
+    upgrade.into_iter().chain(git_warning(&jail.config)).for_each(progress::warn);
+    let mut rows = applied_rows(&jail, &jail.apply()?);
+    let started = match jail.up(args.fresh)? {
+        Started::New => "started",
+        Started::Resumed => "started again, with its home",
+        Started::Replaced => "restarted with its home, because its config changed",
+        Started::AlreadyRunning => "already running",
+    };
+    rows.push(("manager", started.to_owned()));
+    print_rows(&rows)?;
+    if args.no_attach {
+        return Ok(Exit::Ok);
+    }
+    if terminal().is_none() {
+        progress::say("There is no terminal here to attach. From one, run `lever attach`.");
+        return Ok(Exit::Ok);
+    }
+    match jail.phase(manager)? {
+        Phase::Stopped => {
+            print(&format!("{}\nThe manager has ended.", last_words(&jail, manager)?)).map(|()| Exit::Ok)
+        }
+        phase => join(&jail, manager, phase),
+    }
+}
+
+pub fn attach(AttachArgs { mut name, mut config }: AttachArgs) -> Result<Exit> {
+    // No agent's name has either character.
+    if config.config.is_none() {
+        config.config = name.take_if(|name| name.contains(['/', '.'])).map(PathBuf::from);
+    }
+    let jail = open_for_teardown(&config)?;
+    let agent = jail.agent(name.as_deref().unwrap_or("manager"))?;
+    if terminal().is_none() {
+        bail!(BadInput::new(
+            "attaching needs a terminal; from a script, use `lever exec --agent` or `lever msg send`"
+        ));
+    }
+    join(&jail, agent, jail.phase(agent)?)
+}
+
+pub fn worker(command: WorkerCommand) -> Result<Exit> {
+    let (WorkerArg { name, config }, order) = match command {
+        WorkerCommand::Start { worker, task } => {
+            (worker, WorkerOrder::Start(task.filter(|task| !task.is_empty())))
+        }
+        WorkerCommand::Suspend(worker) => (worker, WorkerOrder::Suspend),
+        WorkerCommand::Resume(worker) => (worker, WorkerOrder::Resume),
+        WorkerCommand::Stop(worker) => (worker, WorkerOrder::Stop),
+        WorkerCommand::List { config, format } => {
+            let list = open_for_teardown(&config)?.workers()?;
+            match format {
+                TextOrJson::Json => print_json(&list)?,
+                TextOrJson::Text if list.agents.is_empty() => {
+                    progress::say("The config declares no workers.")
+                }
+                TextOrJson::Text => print(&list.table())?,
+            }
+            return Ok(Exit::Ok);
+        }
+    };
+    let starts = matches!(order, WorkerOrder::Start(_) | WorkerOrder::Resume);
+    let jail = if starts { open(&config)? } else { open_for_teardown(&config)? };
+    jail.agent(&name)?;
+    if starts {
+        jail.load_images(false)?;
+    }
+    print(&format!("{name} is {}.", jail.order_worker(&name, order)?)).map(|()| Exit::Ok)
+}
+
+pub fn msg(MsgCommand::Send { to, body, config, interrupt }: MsgCommand) -> Result<Exit> {
+    let config = config::load_for_teardown(config.config.as_deref())?;
+    let message = SendRequest { to, body, interrupt };
+    Admin::new(&config).send(&message)?;
+    print(&format!("Left for {}.", message.to)).map(|()| Exit::Ok)
+}
+
+/// The terminal's type, if Lever is run from one.
+pub fn terminal() -> Option<String> {
+    let interactive = std::io::stdin().is_terminal() && std::io::stdout().is_terminal();
+    interactive.then(|| std::env::var("TERM").unwrap_or_else(|_| "xterm".to_owned()))
+}
+
+fn join(jail: &Jail, agent: &Agent, phase: Phase) -> Result<Exit> {
+    if phase != Phase::Running {
+        let said = last_words(jail, agent)?;
+        let said = if said.is_empty() { said } else { format!("\nIts last output:\n{said}") };
+        bail!("{}{said}", jail.not_running(agent, phase));
+    }
+    progress::say(format_args!("Attaching to {}. Ctrl-\\ detaches, and leaves it running.", agent.name));
+    Err(jail.attach(agent)?.hand_over().into())
+}
+
+fn last_words(jail: &Jail, agent: &Agent) -> Result<String> {
+    Ok(text::lines(&jail.last_words(agent)?))
+}
