@@ -3,7 +3,7 @@ PROFILE ?= dev
 BIN := target/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 LEVER := $(BIN)/lever
 NEXTEST := cargo nextest run --locked
-SCRIPTS := .ci/run scripts/*.sh src/guest/*.sh src/jail/agents/*.sh src/runner/*.sh conformance/*.sh conformance/peers/run fuzz/run
+SCRIPTS := .ci/run scripts/*.sh src/guest/*.sh src/jail/agents/*.sh src/runner/*.sh conformance/*.sh conformance/claude/*.sh examples/team/workspace/image/*.sh conformance/peers/run fuzz/run
 
 BACKEND ?= qemu
 ACCEL ?= auto
@@ -70,6 +70,15 @@ test-orbstack: setup ## The OrbStack backend, through a stand-in
 
 test-recovery: setup ## A killed VM, and a damaged snapshot
 	$(NEXTEST) --run-ignored only -E 'binary(vm) & test(endings::)'
+
+test-agents: setup build ## The example, a session in tmux, kill -9 during `up`, and two instances. Needs tmux
+	$(LEVER) image build
+	$(NEXTEST) --run-ignored only -E 'binary(vm) & test(agents::) & not test(claude::)'
+
+test-claude: setup build ## The real Claude Code as a manager, against a scripted model. Needs tmux and Node 20
+	$(LEVER) image build
+	cd conformance/claude && npm ci --no-audit --no-fund
+	$(NEXTEST) --run-ignored only --no-capture -E 'binary(vm) & test(agents::claude::)'
 
 test-broker: setup ## The broker under load, under kill -9, and with the official SDKs
 	@scripts/setup.sh bench

@@ -9,6 +9,7 @@ mod llm;
 #[cfg(target_os = "linux")]
 mod load;
 mod mcp;
+mod messages;
 mod peers;
 #[cfg(target_os = "linux")]
 mod soak;

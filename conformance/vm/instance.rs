@@ -70,7 +70,7 @@ fn an_instance_is_applied_verified_and_destroyed() {
     assert_eq!(routes(), before);
 
     let mut watch = desk.start("verify --watch 1s");
-    (0..2).for_each(|_| watch.wait_for("[ 2/2] pass"));
+    (0..2).for_each(|_| watch.wait_for("[ 3/3] pass"));
     kill(watch.pid(), Signal::SIGINT).unwrap();
     assert_eq!(watch.finish(), Some(130));
 

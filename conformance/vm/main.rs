@@ -2,6 +2,7 @@
 #![cfg(target_os = "linux")]
 
 mod acceptance;
+mod agents;
 mod endings;
 mod instance;
 mod orbstack;

@@ -32,7 +32,7 @@ const MCP_CONFIG: &str = "/run/lever-mcp.json";
 /// Less than the time that the runtime allows.
 const GRACE: Duration = Duration::from_secs(5);
 
-/// The first line of stdout tells the host that the agent runs. The rest is the end of its output.
+/// The line `ready` on stdout tells the host that the agent runs. What follows is the end of its output.
 pub async fn boot(home: Home) -> Result<ExitCode> {
     let launch = launch()?;
     let mountinfo = fs::read_to_string("/proc/self/mountinfo").context("cannot read the mounts")?;

@@ -18,6 +18,13 @@ finish() {
     exit 0
 }
 
+is_ready() {
+    while read -r _ _ _ said; do
+        [ "$said" != ready ] || return 0
+    done <"$own/log"
+    return 1
+}
+
 IFS= read -r bootstrap
 IFS= read -r token
 IFS= read -r launch
@@ -103,7 +110,7 @@ podman run --detach --replace --name="$CONTAINER" --hostname="$NAME" --label=lev
 
 read -r pid <"$own/pid" || true
 tries=0
-until read -r _ _ _ said <"$own/log" && [ "$said" = ready ]; do
+until is_ready; do
     tries=$((tries + 1))
     [ -e "/proc/$pid" ] || [ $tries -gt 600 ] || tries=600
     if [ $tries -gt 603 ]; then

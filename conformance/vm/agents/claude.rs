@@ -1,0 +1,79 @@
+//! The real Claude Code as the manager of a closed jail, against a scripted model.
+
+use std::fs::{self, File};
+use std::process::{Child, Command};
+
+use super::terminal::Terminal;
+use super::{Team, inside, read, sealed, write_secret};
+use crate::support::{assert_has, eventually};
+
+const KIT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/conformance/claude");
+const KEY: &str = "sk-fake-0123456789";
+const CONFIG: &str = r#"
+name: claude
+backend: qemu
+accel: tcg
+tree: workspace
+egress: closed
+manager:
+  image: localhost/claude-code
+  image_tar: claude.tar
+  prompt_file: prompt.md
+  obtain: [{ tool: db, op: read }]
+broker:
+  api_key_file: key
+  llm_upstream: http://127.0.0.1:3300
+  tools:
+    - { name: db, command: [lever-tool-db, -dsn, "file:ref.db"], backend: "127.0.0.1:3201", operations: [{ name: read }] }
+"#;
+
+struct Model(Child);
+
+impl Drop for Model {
+    fn drop(&mut self) {
+        let _ = (self.0.kill(), self.0.wait());
+    }
+}
+
+#[test]
+#[ignore = "needs Claude Code from npm; run `make test-claude`"]
+fn it_reads_rows_before_and_after_its_credentials_rotate() {
+    if !sealed("claude::it_reads_rows_before_and_after_its_credentials_rotate") {
+        return;
+    }
+    let Team(desk) = &Team::new();
+    fs::write(desk.path("lever.yaml"), CONFIG).unwrap();
+    fs::write(desk.path("prompt.md"), "Save the rows of alice").unwrap();
+    write_secret(&desk.path("key"), KEY);
+    assert!(Command::new(format!("{KIT}/image.sh")).arg(desk.path("claude.tar")).status().unwrap().success());
+    let mut model = Command::new("node");
+    model
+        .args([&format!("{KIT}/model.js"), "3300", KEY])
+        .stdout(File::create(desk.path("model.log")).unwrap());
+    let _model = Model(model.spawn().unwrap());
+
+    let terminal = Terminal::open(desk);
+    terminal.enter("lever up");
+    terminal.wait_for("Attaching");
+    terminal.wait_for("Saved so far: alice.");
+    let rows = |owner: &str| read(&desk.path(&format!("workspace/{owner}.json")));
+    assert_eq!(rows("alice"), r#"[{"id":1,"owner":"alice"},{"id":2,"owner":"alice"}]"#);
+
+    let certificate = || inside(desk, "manager", "cat ~/.lever-id/identity.json", 0);
+    let before = certificate();
+    desk.says("broker bump-epoch", 0);
+    eventually("the certificate is renewed", || certificate() != before);
+    desk.lever("msg send manager").arg("Save the rows of bob").assert().success();
+    terminal.wait_for("Saved so far: alice+bob.");
+    assert_eq!(rows("bob"), r#"[{"id":3,"owner":"bob"}]"#);
+    assert_has(&desk.says("audit", 0), &["/renew", "stale-epoch", "manager /mcp/db/ db.read"]);
+    terminal.detach();
+
+    desk.says("stop", 0);
+    assert!(!desk.says("up --no-attach", 0).contains("Loading"));
+    terminal.enter("clear; lever attach");
+    terminal.wait_for("Saved so far: alice+bob.");
+    terminal.enter("Save the rows of carol");
+    terminal.wait_for("Saved so far: alice+bob+carol.");
+    assert!(!read(&desk.path("model.log")).contains("wrong credentials"));
+}
