@@ -12,7 +12,7 @@ git clone --quiet . "$work/source"
 (
     cd "$work/source"
     cargo install --quiet --locked --root "$work/path" --path .
-    cargo install --quiet --locked --root "$work/git" --git "file://$PWD" lever
+    cargo install --quiet --locked --root "$work/git" --git "file://$PWD"
     cargo package --quiet --locked --no-verify
     tar -C "$work" -xf "$CARGO_TARGET_DIR"/package/lever-*.crate
     cargo install --quiet --locked --root "$work/crate" --path "$work"/lever-*/

@@ -41,7 +41,7 @@ for part; do
             debian-archive-keyring fakeroot e2fsprogs uidmap iproute2 openssh-client
         ;;
     test)
-        [ "$(uname)" != Linux ] || debian iptables nftables python3 shellcheck
+        [ "$(uname)" != Linux ] || debian iptables nftables procps python3 shellcheck
         have cargo-nextest || conda_forge cargo-nextest || cargo install --locked --root "$tools" cargo-nextest
         cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
         cargo clippy --version >/dev/null 2>&1 || rustup component add clippy

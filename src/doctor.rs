@@ -133,11 +133,9 @@ fn namespaces() -> Result<String> {
 }
 
 fn disk_space(path: &Path) -> Result<String> {
-    let existing = path.ancestors().find(|dir| dir.exists()).unwrap_or(path);
-    let found = nix::sys::statvfs::statvfs(existing)?;
-    let free = (u128::from(found.blocks_available()) * u128::from(found.fragment_size())) >> 30;
+    let free = store::free_mib(path)? >> 10;
     ensure!(
-        free >= NEEDED_GIB.into(),
+        free >= NEEDED_GIB,
         "{} has {free} GiB free, and a jail needs {NEEDED_GIB}; free some, or run `lever image prune`",
         path.display()
     );

@@ -76,6 +76,23 @@ pub fn lock(path: &Path, busy: &str) -> Result<File> {
     Ok(file)
 }
 
+/// The space left on the disk that holds `path`, or would.
+pub fn free_mib(path: &Path) -> Result<u64> {
+    let found = nix::sys::statvfs::statvfs(path.ancestors().find(|dir| dir.exists()).unwrap_or(path))?;
+    Ok(((u128::from(found.blocks_available()) * u128::from(found.fragment_size())) >> 20) as u64)
+}
+
+/// A full disk shows as anything from a failed download to a guest that has fallen silent.
+pub fn blame_full_disk(path: &Path, error: anyhow::Error) -> anyhow::Error {
+    match free_mib(path) {
+        Ok(0..32) => error.context(format!(
+            "the disk that holds {} is full; free some space (see `lever image prune`), and try again",
+            path.display()
+        )),
+        _ => error,
+    }
+}
+
 /// SHA-256 in hex.
 pub fn digest(bytes: &[u8]) -> String {
     hex::encode(ring::digest::digest(&ring::digest::SHA256, bytes))

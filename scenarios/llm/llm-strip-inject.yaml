@@ -25,8 +25,8 @@ steps:
         cp /lever/lookalike /etc/lookalike
         KEY=$(cat /lever/lookalike) sleep 300 &
         {
-          find / -xdev -type f -cnewer /var/lib/lever/provisioned -size -64M
-          find /lever /etc /home /root /run /tmp /var/lib/cloud /dev/shm -type f
+          find / -xdev -type f -cnewer /var/lib/lever/provisioned -size -64M || true
+          find /lever /etc /home /root /run /tmp /var/lib/cloud /dev/shm -type f || true
           printf '%s\n' /proc/[0-9]*/environ /proc/[0-9]*/cmdline
         } 2>/dev/null | sort -u | xargs -d '\n' grep -lsE 'sk-lever-la[b]-[0-9a-f]{32}' | sed "s,/$!/,/sleep/," | xargs
         kill $!

@@ -124,6 +124,7 @@ impl Entry {
         store::remove_dir(&partial)?;
         store::private_dir(&partial)?;
         let built = build(&partial).and_then(|()| seal(&partial, parent.map(Self::identity).transpose()?));
+        let built = built.map_err(|error| store::blame_full_disk(&partial, error));
         if built.is_err() {
             let _ = store::remove_dir(&partial);
         }

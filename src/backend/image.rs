@@ -98,6 +98,12 @@ fn build(into: &Path) -> Result<()> {
     let [mmdebstrap, fakeroot, _, qemu_img] = &tools[..] else { unreachable!("one path for each tool") };
     let scratch = tempfile::tempdir_in(into)?;
     let work = scratch.path();
+    let free = crate::store::free_mib(work)? >> 10;
+    ensure!(
+        free >= 3,
+        "building the image takes 3 GiB, and the disk that holds {} has {free}; free some space",
+        into.display()
+    );
     fs::write(work.join("setup.sh"), setup())?;
 
     progress::step("Building the guest image, once; this downloads Debian and takes a few minutes", || {

@@ -73,6 +73,10 @@ impl Jail {
 
     /// Brings the jail and its broker to what the config says, and changes only what differs.
     pub fn apply(&self) -> Result<Applied> {
+        self.bring_up().map_err(|error| store::blame_full_disk(&self.config.root, error))
+    }
+
+    fn bring_up(&self) -> Result<Applied> {
         let calls_before = self.guest_calls();
         let provisioning = Provisioning::new(&self.machine)?;
         let _lock = self.lock()?;

@@ -116,6 +116,7 @@ impl Backend for Qemu {
     fn start(&self) -> Result<()> {
         let state = self.state()?;
         if state == State::Running {
+            self.vm.monitor()?.resume_after_full_disk()?;
             // An earlier Lever may have been killed while it waited for this boot.
             return self.vm.finish_starting();
         }

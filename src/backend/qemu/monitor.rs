@@ -46,6 +46,14 @@ impl Monitor {
         Ok(self.execute("query-status", json!({}))?["status"].as_str().unwrap_or("unknown").to_owned())
     }
 
+    /// QEMU pauses a guest whose disk cannot grow, and loses nothing.
+    pub fn resume_after_full_disk(&mut self) -> Result<()> {
+        if self.status()? == "io-error" {
+            self.execute("cont", json!({}))?;
+        }
+        Ok(())
+    }
+
     pub fn accel(&mut self) -> Result<String> {
         let kvm = self.execute("query-kvm", json!({}))?;
         match kvm["enabled"].as_bool() {
