@@ -42,7 +42,7 @@ for part; do
         ;;
     test)
         [ "$(uname)" != Linux ] || debian iptables nftables procps python3 shellcheck
-        have cargo-nextest || conda_forge cargo-nextest || cargo install --locked --root "$tools" cargo-nextest
+        have cargo-nextest || conda_forge cargo-nextest || cargo install --debug --locked --root "$tools" cargo-nextest
         cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
         cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
         ;;

@@ -2,6 +2,9 @@
 //!
 //! The product is its three programs. This library only holds their entry points.
 
+// The guest side and the qemu backend are for Linux alone, and so is much of what they use.
+#![cfg_attr(not(target_os = "linux"), allow(dead_code, unused_imports))]
+
 mod agent;
 mod backend;
 mod broker;
