@@ -125,6 +125,7 @@ fn workers_obey_and_a_subscription_shows_as_a_limit() {
     let said =
         inside(desk, "reader-a", "echo kept >~/note; lever-manager msg list; lever-manager agent list", 1);
     assert_has(&said, &["user:operator: hello", "not-manager"]);
+    desk.says("worker suspend reader-a", 0);
     desk.says("worker stop reader-a", 0);
     desk.says("worker resume reader-a", 0);
     assert_eq!(inside(desk, "reader-a", "echo $LEVER_TASK $LEVER_RESUMED $(cat ~/note)", 0), "one 1 kept\n");

@@ -103,8 +103,7 @@ fn a_session_outlives_its_terminal_and_a_stop() {
 
     desk.says("apply", 0);
     let agents = desk.json("status", 0)["agents"].clone();
-    assert!(agents.as_array().unwrap().iter().all(|agent| agent["phase"] != "running"), "{agents}");
-    println!("{agents}");
+    assert!(agents.as_array().unwrap().iter().all(|agent| agent["phase"] == "stopped"), "{agents}");
     terminal.enter("clear; lever up");
     terminal.wait_for("/workspace #");
     terminal.enter("cat ~/note | tee kept; exit 3");

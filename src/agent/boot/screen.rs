@@ -6,7 +6,7 @@ const ESCAPE: u8 = 0x1b;
 pub fn farewell(why: &str) -> String {
     let modes =
         "\x1b[?1047l\x1b[?1000l\x1b[?1002l\x1b[?1003l\x1b[?1004l\x1b[?1006l\x1b[?2004l\x1b[?2026l\x1b[?2031l";
-    format!("{modes}\x1b[<u\x1b[>4m\x1b[?25h\x1b[0m\x1b[999B\r\n[{why}]\r\n")
+    format!("{modes}\x1b[<u\x1b[>4m\x1b[?25h\x1b[0m\r\n\x1b[J[{why}]\r\n")
 }
 
 /// For showing again. A terminal would answer an old query, and the answer would arrive as typing.

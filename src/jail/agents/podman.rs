@@ -127,8 +127,14 @@ pub fn start(jail: &Jail, container: &Container, past: Past, handover: &Handover
 
 pub fn list(jail: &Jail) -> Result<Vec<Listed>> {
     let format = r#"{{.Names}} {{.State}} {{.ExitCode}} {{index .Labels "lever.digest"}}"#;
-    let script =
-        format!("[ ! -d \"$HOMES\" ] || podman ps --all --filter label=lever.digest --format '{format}'");
+    // The tickets go with the boot. What ended with the machine has not failed, whatever its exit code.
+    let script = format!(
+        r#"[ ! -d "$HOMES" ] || all=$(podman ps --all --filter label=lever.digest --format '{format}')
+echo "${{all-}}" | while read -r name state code digest; do
+    [ -d "$TICKETS/${{name#{PREFIX}}}" ] || code=0
+    echo "$name $state $code $digest"
+done"#
+    );
     // Before its first provisioning a guest has no run user.
     let script = format!("[ -x {AS_USER} ] || {{ echo @@done; exit; }}\n{}", as_user(&script));
     Ok(answer(jail.root_shell(&script, false)?.output(LIMIT)?)?.lines().filter_map(listed).collect())
