@@ -25,7 +25,6 @@ pub const SIZE: u8 = 1;
 const KEPT_BYTES: usize = 64 << 10;
 /// A viewer that reads nothing for this long is dropped, so that it cannot hold the agent up.
 const STALL: Duration = Duration::from_secs(10);
-const PASTES_ON: &[u8] = b"\x1b[?2004h";
 
 #[derive(Clone)]
 pub struct Console {
@@ -37,7 +36,7 @@ pub struct Console {
 struct Shown {
     recent: VecDeque<u8>,
     viewer: Option<UnixStream>,
-    takes_pastes: bool,
+    modes: screen::Modes,
 }
 
 /// An abstract name belongs to one network namespace, and so to one agent.
@@ -95,7 +94,7 @@ impl Console {
 
     /// Whether the command has asked for bracketed paste, as it does once it has a prompt.
     pub fn takes_pastes(&self) -> bool {
-        self.shown().takes_pastes
+        self.shown().modes.takes_pastes()
     }
 
     /// Tells the viewer why, and returns the end of the output as plain text.
@@ -113,6 +112,7 @@ impl Console {
         {
             let mut shown = self.shown();
             shown.dismiss("attached from another terminal");
+            viewer.write_all(shown.modes.sequences().as_bytes())?;
             viewer.write_all(&screen::without_queries(shown.recent.make_contiguous()))?;
             shown.viewer = Some(viewer.try_clone()?);
         }
@@ -142,7 +142,7 @@ impl Console {
 
 impl Shown {
     fn add(&mut self, bytes: &[u8]) {
-        self.takes_pastes |= bytes.windows(PASTES_ON.len()).any(|window| window == PASTES_ON);
+        self.modes.note(bytes);
         self.recent.extend(bytes);
         self.recent.drain(..self.recent.len().saturating_sub(KEPT_BYTES));
         if let Some(viewer) = self.viewer.take_if(|viewer| viewer.write_all(bytes).is_err()) {

@@ -1,11 +1,41 @@
 //! Escape sequences in what an agent printed.
 
+use std::collections::BTreeMap;
+
 const ESCAPE: u8 = 0x1b;
+const BRACKETED_PASTE: u16 = 2004;
+/// Cursor keys, the cursor, the mouse, focus, the alternate screen and pasting.
+const MODES: [u16; 9] = [1, 25, 1000, 1002, 1003, 1004, 1006, 1049, BRACKETED_PASTE];
+
+/// What a program set once, perhaps long before the output that is kept.
+#[derive(Default)]
+pub struct Modes(BTreeMap<u16, char>);
+
+impl Modes {
+    pub fn note(&mut self, output: &[u8]) {
+        for piece in pieces(output) {
+            if let [ESCAPE, b'[', b'?', numbers @ .., state @ (b'h' | b'l')] = piece {
+                let numbers = str::from_utf8(numbers).unwrap_or_default().split(';').flat_map(str::parse);
+                self.0.extend(
+                    numbers.filter(|mode| MODES.contains(mode)).map(|mode| (mode, char::from(*state))),
+                );
+            }
+        }
+    }
+
+    pub fn takes_pastes(&self) -> bool {
+        self.0.get(&BRACKETED_PASTE) == Some(&'h')
+    }
+
+    pub fn sequences(&self) -> String {
+        let differs = |(mode, state): &(&u16, &char)| (**state == 'h') != (**mode == 25);
+        self.0.iter().filter(differs).map(|(mode, state)| format!("\x1b[?{mode}{state}")).collect()
+    }
+}
 
 /// Undoes the modes that a full-screen program sets, and says why the viewer is leaving.
 pub fn farewell(why: &str) -> String {
-    let modes =
-        "\x1b[?1047l\x1b[?1000l\x1b[?1002l\x1b[?1003l\x1b[?1004l\x1b[?1006l\x1b[?2004l\x1b[?2026l\x1b[?2031l";
+    let modes = "\x1b[?1l\x1b[?1047l\x1b[?1000l\x1b[?1002l\x1b[?1003l\x1b[?1004l\x1b[?1006l\x1b[?2004l\x1b[?2026l\x1b[?2031l";
     format!("{modes}\x1b[<u\x1b[>4m\x1b[?25h\x1b[0m\r\n\x1b[J[{why}]\r\n")
 }
 
@@ -55,6 +85,14 @@ fn pieces(mut rest: &[u8]) -> impl Iterator<Item = &[u8]> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_modes_that_are_still_set_are_set_again() {
+        let mut modes = Modes::default();
+        modes.note(b"\x1b[?1049;2004h\x1b[?25l\x1b[?9999h");
+        modes.note(b"a\x1b[?1049l");
+        assert_eq!((modes.sequences().as_str(), modes.takes_pastes()), ("\x1b[?25l\x1b[?2004h", true));
+    }
 
     #[test]
     fn a_replay_keeps_colour_and_asks_nothing() {
