@@ -14,6 +14,9 @@ use crate::{guest, store};
 /// Installing packages in a stock guest, under emulation.
 const LIMIT: Duration = Duration::from_secs(2400);
 
+/// A guest call outlives a Lever that was killed, and may still be at work.
+const TAKE_TURN: &str = "exec 9>/run/lever-provisioning.lock; flock 9";
+
 pub struct Provisioning {
     agent: &'static Agent,
     scripts: String,
@@ -46,7 +49,7 @@ impl Provisioning {
         };
         let (attach, stamp) = (jail.backend.profile().attach, crate::text::shell_word(&self.stamp(survey)));
         let script = format!(
-            "set -e\numask 022\n{{\n{attach}\n{}\n}} </dev/null >&2\n{install}echo {stamp} >/run/lever-stamp\n{}",
+            "set -e\n{TAKE_TURN}\numask 022\n{{\n{attach}\n{}\n}} </dev/null >&2\n{install}echo {stamp} >/run/lever-stamp\n{}",
             self.scripts,
             Survey::script(jail)
         );

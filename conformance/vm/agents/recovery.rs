@@ -46,7 +46,7 @@ fn a_killed_up_is_healed_by_the_next() {
         assert_has(&inside(desk, "manager", "wget -qO- $LEVER_GATEWAY/tools", 0), &["db"]);
     };
     for (step, delay) in
-        [("Starting the manager", 0), ("agents.lock", 0), ("agents.lock", 20), ("agents.lock", 45)]
+        [("Starting the manager", 0), ("agents.lock", 0), ("agents.lock", 12), ("agents.lock", 25)]
     {
         kill_up(desk, step, moment * delay);
         heals();
