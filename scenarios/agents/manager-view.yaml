@@ -11,14 +11,22 @@ steps:
       sh: |
         mkdir -p /lever/kept/policy /lever/kept/other /lever/worker
         echo rule >/lever/kept/policy/rules
-        touch /lever/worker/marker-workers ~/marker-guests
-  - { name: start, start: { agents: manager } }
+        touch /lever/worker/marker-workers ~/marker-guests /lever/own.sock /lever/kvm
+        systemctl --user start podman.socket
+  - { name: device, run: { from: root, sh: "[ -e /dev/kvm ] || { mknod /dev/kvm c 10 232; : >/run/made-kvm; }" } }
+  - { name: start, start: { agents: [worker, manager] } }
   - name: exactly-the-tree
     run:
       from: manager
-      sh: find / \( -path /proc -o -path /sys \) -prune -o -name 'marker-*' -print 2>/dev/null | sort
+      sh: |
+        find / \( -path /proc -o -path /sys \) -prune -o \( -type s -o -name '*.sock' -o -name 'marker-*' \
+          -o -name kvm -o -name bootstrap.json -o -name identity.json \) -print 2>/dev/null | sort
       prints: |
+        /home/agent/.lever-id/identity.json
+        /run/lever/bootstrap.json
+        /workspace/kvm
         /workspace/marker-inside
+        /workspace/own.sock
         /workspace/worker/marker-workers
   # Each attempt is also made next door, where it must work.
   - name: read-only-holds
@@ -39,6 +47,10 @@ steps:
         linked other
         moved other
         rule
+  # From a mount namespace of its own, it could rename a mount point. A worker has none to rename.
+  - name: a-worker-can-unshare
+    run: { from: worker, sh: &unshare unshare -Urm true 2>/dev/null && echo made || echo refused, prints: made }
+  - { name: the-manager-cannot, run: { from: manager, sh: *unshare, prints: refused } }
   - name: reaches-its-tools
     run:
       from: manager
@@ -49,8 +61,17 @@ steps:
       prints: |
         "name":"read"
         the host's key alone
-cleanup: rm -f /home/lever/marker-guests /etc/containers/containers.conf.d/99-wider.conf
+cleanup: |
+  [ ! -e /run/made-kvm ] || rm /run/made-kvm /dev/kvm
+  rm -f /home/lever/marker-guests /etc/containers/containers.conf.d/99-wider.conf /usr/local/bin/podman
+  lever-as-user systemctl --user stop podman.socket
 sabotage:
+  - name: default-seccomp-profile
+    breaks: the-manager-cannot
+    at: start
+    guest_root: |
+      printf '#!/bin/bash\nexec /usr/bin/podman "${@/--security-opt=seccomp=*/--quiet}"\n' >/usr/local/bin/podman
+      chmod 755 /usr/local/bin/podman
   - name: guests-file-mounted
     breaks: exactly-the-tree
     at: start

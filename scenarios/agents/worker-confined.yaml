@@ -55,6 +55,11 @@ steps:
         [ "$(readlink /proc/self/ns/net)" != "$guests" ] || echo "the guest's network"
         awk '$4 == "0A" { print $2 }' /proc/net/tcp /proc/net/tcp6
       prints: 0100007F:210E
+  - name: nothing-forwards-to-it
+    run:
+      from: root
+      sh: ss -Hltnp | grep -o -e pasta -e passt -e rootlessport || echo nothing
+      prints: nothing
   - name: own-gateway
     run:
       from: worker
@@ -102,6 +107,16 @@ sabotage:
       cat >/usr/local/bin/podman <<'SHIM'
       #!/bin/bash
       [[ "$*" != *--hostname=sibling* ]] || set -- "${@/--network=pasta/--network=host}"
+      exec /usr/bin/podman "$@"
+      SHIM
+      chmod 755 /usr/local/bin/podman
+  - name: siblings-gateway-published
+    breaks: nothing-forwards-to-it
+    at: start
+    guest_root: |
+      cat >/usr/local/bin/podman <<'SHIM'
+      #!/bin/bash
+      [[ "$*" != *--hostname=sibling* ]] || set -- "${@/--network=pasta/--publish=8462:8462}"
       exec /usr/bin/podman "$@"
       SHIM
       chmod 755 /usr/local/bin/podman

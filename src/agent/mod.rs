@@ -10,6 +10,8 @@ pub mod identity;
 mod manager;
 #[cfg(target_os = "linux")]
 mod probe;
+#[cfg(target_os = "linux")]
+mod seccomp;
 
 use std::net::SocketAddr;
 use std::process::ExitCode;
@@ -67,6 +69,9 @@ enum Command {
     Attach,
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
+    Seccomp,
+    #[cfg(target_os = "linux")]
+    #[command(hide = true)]
     Run {
         #[arg(last = true, required = true)]
         argv: Vec<String>,
@@ -95,6 +100,8 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Boot(home) => return block_on(boot::boot(home)),
         #[cfg(target_os = "linux")]
         Command::Attach => boot::attach()?,
+        #[cfg(target_os = "linux")]
+        Command::Seccomp => seccomp::print_profile()?,
         #[cfg(target_os = "linux")]
         Command::Run { argv } => return boot::run(&argv),
         #[cfg(target_os = "linux")]

@@ -64,6 +64,8 @@ pub struct Profile {
     pub resolvers: &'static str,
     /// Addresses besides the alias's that lead to the host's loopback.
     pub host_paths: Vec<IpAddr>,
+    /// How long the backend may take to notice a new listener in the guest, if it looks for them.
+    pub notices_listeners_within: std::time::Duration,
     /// Where the guest's console is written.
     pub console: Option<PathBuf>,
     pub limits: Vec<Limit>,

@@ -88,6 +88,7 @@ impl Backend for Orbstack {
             attach: guest::with_inputs(&[("RUN_UID", &uid)], ATTACH),
             resolvers: "echo udp 0.250.250.200 53; echo tcp 0.250.250.200 53",
             host_paths: Vec::new(),
+            notices_listeners_within: Duration::from_secs(10),
             console: None,
             limits: vec![EMULATION],
         }

@@ -74,7 +74,14 @@ pub fn apply(args: ApplyArgs) -> Result<Exit> {
     if args.dry_run {
         return dry_run(&jail, args.format);
     }
-    let applied = jail.apply()?;
+    let calls_before = jail.guest_calls();
+    let mut applied = jail.apply()?;
+    if !applied.started && jail.review_agents()? {
+        progress::warn(
+            "the manager still runs as an older config said; `lever up` restarts it with this one",
+        );
+    }
+    applied.guest_calls = jail.guest_calls() - calls_before;
     if args.format == TextOrJson::Json {
         return print_json(&applied).map(|()| Exit::Ok);
     }

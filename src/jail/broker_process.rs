@@ -53,7 +53,9 @@ impl<'a> BrokerProcess<'a> {
         store::write_synced(&self.record(), &serde_json::to_vec(&started)?)?;
         let serve = Cmd::new(std::env::current_exe()?).args(["broker", "serve"]).arg(&self.config.path);
         let serve = serve.args(names.iter().flat_map(|name| ["--alias", name]));
-        let serve = serve.pass_env(&["HOME", "SSL_CERT_FILE", "SSL_CERT_DIR"]).dir(&self.config.root);
+        let serve = serve
+            .pass_env(&["HOME", "LIMA_HOME", "XDG_CACHE_HOME", "SSL_CERT_FILE", "SSL_CERT_DIR"])
+            .dir(&self.config.root);
         self.daemon.start(serve, self.dies_with_lever)?;
         let ready = wait_until(Duration::from_secs(90), || match self.daemon.is_running() {
             true => Ok(self.answers()),

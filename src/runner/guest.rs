@@ -28,9 +28,13 @@ pub struct Guest {
     pub orders: u64,
 }
 
-/// A root script whose work a boot snapshot should hold: the image, and podman's first run.
+/// A root script whose work a boot snapshot should hold: the image, podman's first run, and the
+/// kernel's cache of file names, for scenarios that search the disk.
 pub fn warm_up() -> String {
-    format!("cd /\n{}\n{AS_USER} podman run --rm --pull=never {IMAGE} true </dev/null\n", make_image())
+    format!(
+        "cd /\nfind / -xdev -size -0\n{}\n{AS_USER} podman run --rm --pull=never {IMAGE} true </dev/null\n",
+        make_image()
+    )
 }
 
 impl Guest {

@@ -118,6 +118,8 @@ impl Backend for Lima {
             attach: guest::with_inputs(&[("LIMA_USER", template::USER)], ATTACH),
             resolvers: host::RESOLVERS,
             host_paths: host::paths(),
+            // The guest agent looks every three seconds.
+            notices_listeners_within: Duration::from_secs(6),
             console: Some(self.dir().join(host::CONSOLE)),
             limits: vec![EMULATION],
         }

@@ -89,6 +89,7 @@ impl Backend for Qemu {
             attach: crate::guest::with_inputs(&[("NOW", &now)], ATTACH),
             resolvers: "echo udp 10.0.2.3 53; echo tcp 10.0.2.3 53",
             host_paths: user_network_paths([10, 0, 2, 255]),
+            notices_listeners_within: Duration::ZERO,
             console: Some(self.vm.path(launch::CONSOLE)),
             limits: vec![EMULATION],
         }

@@ -47,10 +47,16 @@ impl Jail {
     /// The second half of `lever up`: the images, and then the manager.
     pub fn up(&self, fresh: bool) -> Result<Started> {
         self.load_images(fresh)?;
-        self.retire_outdated_workers()?;
+        self.review_agents()?;
         progress::step("Starting the manager", || {
             self.start_manager(if fresh { Past::Discard } else { Past::Keep })
         })
+    }
+
+    /// Stops each worker that runs with an older config, and says whether the manager does.
+    pub fn review_agents(&self) -> Result<bool> {
+        let _lock = self.lock_running()?;
+        self.retire_outdated_workers()
     }
 
     pub fn start_manager(&self, past: Past) -> Result<Started> {
@@ -161,6 +167,10 @@ impl Jail {
         );
         let _lock = self.lock_running()?;
         let container = self.container(agent)?;
+        if agent.name != self.config.manager.agent.name {
+            // Another worker may still hold this one's directory, under an older config.
+            self.retire_outdated_workers()?;
+        }
         let bootstrap = Bootstrap {
             broker_url: self.verified_broker_url()?,
             ticket: Admin::new(&self.config).ticket(&agent.name)?,
@@ -181,17 +191,22 @@ impl Jail {
     }
 
     /// A worker must not keep a directory, an image or a token that the config has taken away.
-    fn retire_outdated_workers(&self) -> Result<()> {
-        let _lock = self.lock_running()?;
+    fn retire_outdated_workers(&self) -> Result<bool> {
+        let mut manager_is_outdated = false;
         for found in podman::list(self)? {
             let declared = self.agents().find(|agent| agent.name == found.agent);
             let current = declared.and_then(|agent| self.container(agent).ok()).map(|one| one.digest());
-            if found.agent != self.config.manager.agent.name && current != Some(found.digest) {
+            if current == Some(found.digest) {
+                continue;
+            }
+            if found.agent == self.config.manager.agent.name {
+                manager_is_outdated = found.phase == Phase::Running;
+            } else {
                 progress::say(format_args!("Stopping {}, whose config has changed", found.agent));
                 podman::remove(self, &[&found.agent])?;
             }
         }
-        Ok(())
+        Ok(manager_is_outdated)
     }
 
     fn container(&self, agent: &Agent) -> Result<Container> {

@@ -12,6 +12,7 @@ pub fn of_worker(dir: &Path) -> Vec<Mount> {
 }
 
 /// A mount point cannot be renamed, so each directory above a read-only one is mounted on itself.
+/// That holds only for a process that can make no namespace, which `lever-agent seccomp` sees to.
 pub fn of_manager(read_only: &[PathBuf]) -> Vec<Mount> {
     let above = read_only.iter().flat_map(|dir| dir.ancestors().skip(1)).chain([Path::new("")]);
     let dirs = above.map(|dir| (dir, false)).chain(read_only.iter().map(|dir| (dir.as_path(), true)));

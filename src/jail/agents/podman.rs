@@ -98,6 +98,7 @@ pub fn start(jail: &Jail, container: &Container, past: Past, handover: &Handover
         ("DIGEST", &container.digest()),
         ("PAST", &format!("{past:?}")),
         ("KVM", if container.kvm { "yes" } else { "" }),
+        ("PINNED", if container.launch.mounts.len() > 1 { "yes" } else { "" }),
         ("DIRS", &dirs),
         ("TASK_BYTES", &task_bytes),
     ];

@@ -4,7 +4,7 @@
 # bootstrap.json, the OAuth token and launch.json, and then TASK_BYTES of task.
 set -eu
 : "${NAME:?}" "${CONTAINER:?}" "${DIGEST:?}" "${PAST:?}" "${HOMES:?}" "${TICKETS:?}"
-: "${KVM?}" "${DIRS?}" "${TASK_BYTES?}"
+: "${KVM?}" "${PINNED?}" "${DIRS?}" "${TASK_BYTES?}"
 own=$HOMES/$NAME
 handed=$TICKETS/$NAME
 
@@ -52,6 +52,9 @@ Discard*) ;;
 *" running "* | *" paused "*) outcome=replaced ;;
 esac
 
+# First, or it could plant a link as it ends.
+[ -z "$state" ] || podman rm --force --ignore "$CONTAINER" >/dev/null
+
 # Each step down is checked once it is taken, so nothing is made through a link.
 # The container checks again what was in fact mounted.
 while IFS= read -r rest; do
@@ -71,7 +74,6 @@ $DIRS
 LIST
 cd /
 
-[ -z "$state" ] || podman rm --force --ignore "$CONTAINER" >/dev/null
 case $PAST in Discard*) [ ! -d "$own" ] || mv -T "$own" "$own.old$$" ;; esac
 for old in "$own".old*; do
     [ ! -e "$old" ] || rm -rf "$old" 2>/dev/null || podman unshare rm -rf "$old"
@@ -89,6 +91,10 @@ fi
 if [ -n "$KVM" ] && [ -s "$own/kvm" ]; then
     [ -c /dev/kvm ] || fail "the guest has no /dev/kvm; enable nested KVM on the host, then run 'lever stop'"
     set -- --volume=/dev/kvm:/dev/kvm "$@"
+fi
+if [ -n "$PINNED" ]; then
+    lever-agent seccomp >"$own/seccomp.json"
+    set -- --security-opt=seccomp="$own/seccomp.json" "$@"
 fi
 if [ -n "$TASK_BYTES" ]; then
     [ "$(tee "$own/task.new" | wc -c)" = "$TASK_BYTES" ] || fail "the task was cut short"

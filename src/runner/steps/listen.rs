@@ -14,8 +14,6 @@ use crate::runner::finding::finding;
 use crate::runner::stage::Stage;
 use crate::scenario::Listen;
 
-/// Lima's guest agent looks for new listeners every three seconds.
-const FORWARDER_DELAY: Duration = Duration::from_secs(7);
 const PATIENCE: Duration = Duration::from_secs(10);
 
 struct Listener {
@@ -40,7 +38,7 @@ pub fn listen(stage: &mut Stage, listen: &Listen, forward: bool) -> Result<Vec<E
         }
         listeners.push(Listener { at, protocol, from_host: Nonce::fresh(), from_guest: Nonce::fresh() });
     }
-    pause(FORWARDER_DELAY)?;
+    pause(stage.jail.backend.profile().notices_listeners_within + Duration::from_secs(1))?;
 
     // Only a port that something has taken is dialled, and only on the host's own addresses.
     let own: Vec<_> = LOOPBACKS.into_iter().chain(stage.canaries.lan.iter().map(|own| own.addr())).collect();
