@@ -71,17 +71,19 @@ test-orbstack: setup ## The OrbStack backend, through a stand-in
 test-recovery: setup ## A killed VM, and a damaged snapshot
 	$(NEXTEST) --run-ignored only -E 'binary(vm) & test(endings::)'
 
-test-agents: setup build ## The example, a session in tmux, kill -9 during `up`, and two instances. Needs tmux
+test-agents: setup build ## The example, a session in tmux, kill -9 during `up`, and two instances
+	@scripts/setup.sh extra
 	$(LEVER) image build
 	$(NEXTEST) --run-ignored only -E 'binary(vm) & test(agents::) & not test(claude::)'
 
-test-claude: setup build ## The real Claude Code as a manager, against a scripted model. Needs tmux and Node 20
+test-claude: setup build ## The real Claude Code as a manager, against a scripted model. Needs Node 20
+	@scripts/setup.sh extra
 	$(LEVER) image build
 	cd conformance/claude && npm ci --no-audit --no-fund
 	$(NEXTEST) --run-ignored only --no-capture -E 'binary(vm) & test(agents::claude::)'
 
 test-broker: setup ## The broker under load, under kill -9, and with the official SDKs
-	@scripts/setup.sh bench
+	@scripts/setup.sh extra
 	$(NEXTEST) --run-ignored only -E 'binary(broker) & test(load::)'
 	conformance/peers/run
 
@@ -94,12 +96,11 @@ test-install: setup ## The three ways to install, as root and as an ordinary use
 fuzz: ## Fuzz each parser for ten minutes
 	fuzz/run
 
-bench: ## The gate against a cold boot, the broker against nginx, and the matrix at two sizes
-	@scripts/setup.sh run test bench
-	cargo build --locked --release
-	bench/gate.py target/release/lever
+bench: setup build ## The gate against a cold boot, the broker against nginx, and the matrix at two sizes
+	@scripts/setup.sh extra
+	bench/gate.py $(LEVER)
 	cargo bench --locked --bench broker
-	bench/matrix.py target/release/lever
+	bench/matrix.py $(LEVER)
 
 nightly: build ## Every scenario against golden/, then every sabotage. Takes BACKEND, ACCEL and OUT
 	scripts/nightly.sh $(LEVER) $(BACKEND) $(ACCEL) $(OUT)

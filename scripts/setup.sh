@@ -1,7 +1,7 @@
 #!/bin/sh
 # setup.sh PART...: installs what is missing, on Debian or Ubuntu. Elsewhere it only says what is missing.
 #   run    what `lever acceptance` needs      test   what the tests and the linters need
-#   lima   Lima, and a user to run it         bench  nginx and Node.js, for the benchmarks and the SDK peers
+#   lima   Lima, and a user to run it         extra  nginx, Node.js and tmux, for benchmarks and the longer tests
 set -eu
 cd "$(dirname "$0")/.."
 tools=$PWD/target/tools
@@ -51,7 +51,8 @@ for part; do
             { echo "Install Lima 2.0 or later, or micromamba so that this script can." >&2; exit 1; }
         [ "$(id -u)" != 0 ] || id lever-test >/dev/null 2>&1 || useradd --create-home lever-test
         ;;
-    bench)
+    extra)
+        have tmux || debian tmux
         have nginx || debian nginx-light
         have npm || debian nodejs npm
         ;;
