@@ -88,6 +88,7 @@ fn a_revoked_manager_cannot_come_back_with_a_workers_ticket() {
     enrol(first).ok();
     instance.revoke("manager");
     enrol(second).refused(403, "delegator-revoked");
+    enrol(instance.admin("POST /ticket", json!({ "agent": "worker" })).field("ticket")).ok();
 }
 
 #[test]

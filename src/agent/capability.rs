@@ -55,12 +55,7 @@ async fn answer(home: &Home, line: &[u8]) -> Option<String> {
 
 async fn mint(home: &Home, call: &Call<'_>) -> Result<String> {
     let wanted = read_arguments(call)?;
-    // Read for each call, since the gateway renews it.
-    let identity = match home.saved_identity()? {
-        Some(saved) => saved,
-        None => home.ensure_identity().await?,
-    };
-    let TokenReply { token } = home.client(&identity)?.post("/request", &wanted).await?;
+    let TokenReply { token } = home.current_client().await?.post("/request", &wanted).await?;
     Ok(token)
 }
 

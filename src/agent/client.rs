@@ -113,11 +113,7 @@ impl Client {
     pub async fn post<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T> {
         let headers = [("content-type", "application/json")];
         let reply = self.send("POST", path, &headers, serde_json::to_vec(body)?).await?;
-        if reply.status != 200 {
-            let unexplained = || anyhow!("the broker answered {path} with HTTP {}", reply.status);
-            return Err(Refusal::parse(&reply.body).map_or_else(unexplained, anyhow::Error::new));
-        }
-        serde_json::from_slice(&reply.body).with_context(|| format!("cannot read the reply to {path}"))
+        decode(path, reply.status, &reply.body)
     }
 
     /// Returns when the reply begins. Only connecting has a deadline.
@@ -144,6 +140,15 @@ impl Client {
             }
         }
     }
+}
+
+/// The JSON of a reply, or its [`Refusal`].
+pub fn decode<T: DeserializeOwned>(path: &str, status: u16, body: &[u8]) -> Result<T> {
+    if status != 200 {
+        let unexplained = || anyhow!("the broker answered {path} with HTTP {status}");
+        return Err(Refusal::parse(body).map_or_else(unexplained, anyhow::Error::new));
+    }
+    serde_json::from_slice(body).with_context(|| format!("cannot read the reply to {path}"))
 }
 
 fn classify(error: &(dyn Error + 'static)) -> ClientError {

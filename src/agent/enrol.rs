@@ -1,6 +1,6 @@
 //! Getting and renewing the identity that an agent keeps on disk.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
@@ -8,8 +8,8 @@ use anyhow::{Context, Result};
 use super::client::{Client, ClientError};
 use super::identity::{Application, Identity};
 use crate::exit::BadInput;
-use crate::store;
 use crate::wire::{Bootstrap, CertReply, EnrolRequest, Refusal, RenewRequest};
+use crate::{progress, store};
 
 #[derive(Clone, clap::Args)]
 pub struct Home {
@@ -39,6 +39,8 @@ impl Home {
                 Err(error) => return Err(error.into()),
             }
         }
+        let room = store::write_synced(&dir.join("room"), &[0; 8192]);
+        room.and_then(|()| Ok(fs::remove_file(dir.join("room"))?)).context("the ticket is not spent")?;
         let application = Application::new(&bootstrap.agent_cn)?;
         let request = EnrolRequest { ticket: bootstrap.ticket, csr: application.csr.clone() };
         let client = Client::new(&bootstrap.broker_url, &bootstrap.broker_ca, None)?;
@@ -46,6 +48,14 @@ impl Home {
         let identity = application.granted(cert);
         identity.save(&dir)?;
         Ok(identity)
+    }
+
+    /// A client with the identity on disk, which the gateway renews. Enrols if there is none.
+    pub async fn current_client(&self) -> Result<Client> {
+        match self.saved_identity()? {
+            Some(saved) => self.client(&saved),
+            None => self.client(&self.ensure_identity().await?),
+        }
     }
 
     /// The saved identity, if it is this agent's.
@@ -63,7 +73,10 @@ impl Home {
         match self.client(current)?.post("/renew", &request).await {
             Ok(CertReply { cert }) => {
                 let identity = application.granted(cert);
-                identity.save(&self.dir()?)?;
+                // The gateway must not lose the broker to a full disk.
+                if let Err(error) = identity.save(&self.dir()?) {
+                    progress::warn(format_args!("the new certificate is only in memory: {error:#}"));
+                }
                 Ok(identity)
             }
             // The certificate has lapsed, or the CA is new. The host may have left another ticket.
@@ -80,7 +93,7 @@ impl Home {
     }
 
     fn bootstrap(&self) -> Result<Bootstrap> {
-        let read = || -> Result<Bootstrap> { Ok(serde_json::from_slice(&std::fs::read(&self.bootstrap)?)?) };
+        let read = || -> Result<Bootstrap> { Ok(serde_json::from_slice(&fs::read(&self.bootstrap)?)?) };
         read().map_err(|error| {
             let path = self.bootstrap.display();
             BadInput::new(format!(

@@ -2,19 +2,20 @@
 
 use std::io::Write;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use clap::Subcommand;
 use http_body_util::BodyExt;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use super::client::decode;
 use super::enrol::Home;
 use crate::text;
 use crate::wire::agents::{
     Events, ListRequest, SendRequest, WaitRequest, WorkerList, WorkerReply, WorkerRequest,
 };
-use crate::wire::{Refusal, http};
+use crate::wire::http;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -118,16 +119,8 @@ pub async fn run(Args { home, json, command }: Args) -> Result<()> {
 
 /// Has no deadline, since a worker's start and a wait for mail have their own in the broker.
 pub async fn ask<T: DeserializeOwned>(home: &Home, path: &str, body: &impl Serialize) -> Result<T> {
-    let identity = match home.saved_identity()? {
-        Some(saved) => saved,
-        None => home.ensure_identity().await?,
-    };
     let request = hyper::Request::post(path).body(http::full(serde_json::to_vec(body)?))?;
-    let (head, body) = home.client(&identity)?.open(request).await?.into_parts();
+    let (head, body) = home.current_client().await?.open(request).await?.into_parts();
     let body = body.collect().await.context("the broker's reply broke off")?.to_bytes();
-    if !head.status.is_success() {
-        let unexplained = || anyhow!("the broker answered {path} with HTTP {}", head.status);
-        return Err(Refusal::parse(&body).map_or_else(unexplained, anyhow::Error::new));
-    }
-    serde_json::from_slice(&body).with_context(|| format!("cannot read the reply to {path}"))
+    decode(path, head.status.as_u16(), &body)
 }

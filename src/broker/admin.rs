@@ -13,8 +13,8 @@ use tokio::net::TcpListener;
 use tokio::sync::{Mutex, watch};
 
 use super::audit::Entry;
-use super::jail::{expect_method, posted};
 use super::policy::Policy;
+use super::request::{expect_method, posted};
 use super::supervisor::Supervisor;
 use super::{Broker, limits, lock, mail};
 use crate::wire::agents::OPERATOR;
@@ -101,7 +101,7 @@ impl AdminPort {
                     return Err(Reason::AlreadyBootstrapped
                         .because("the manager's ticket has been issued; restart the broker for another"));
                 }
-                return Ok(http::json(&broker.tickets.issue(manager, config.broker.ticket_ttl)));
+                return Ok(http::json(&broker.tickets.issue(manager, None, config.broker.ticket_ttl)));
             }
             "/ticket" => {
                 self.authorise(&request)?;
@@ -110,7 +110,7 @@ impl AdminPort {
                 let policy = broker.policy();
                 policy.agent(&agent)?;
                 broker.ledger.refuse_revoked(&agent)?;
-                return Ok(http::json(&broker.tickets.issue(&agent, policy.config.broker.ticket_ttl)));
+                return Ok(http::json(&broker.tickets.issue(&agent, None, policy.config.broker.ticket_ttl)));
             }
             "/msg/send" => {
                 self.authorise(&request)?;

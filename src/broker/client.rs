@@ -13,7 +13,8 @@ use crate::wire::agents::SendRequest;
 use crate::wire::http::ask_admin;
 use crate::wire::{EpochReply, Refusal, TicketReply};
 
-const PATIENCE: Duration = Duration::from_secs(15);
+/// A broker that is still starting answers once its tools are up.
+const PATIENCE: Duration = limits::TOOL_START.saturating_add(Duration::from_secs(10));
 
 pub struct Admin {
     address: SocketAddr,
@@ -38,7 +39,6 @@ impl Admin {
         }
     }
 
-    /// A broker that is still starting answers once it is ready.
     pub fn epoch(&self) -> Result<EpochReply, AdminError> {
         self.parse(&self.ask("GET /epoch", None, "", PATIENCE)?)
     }

@@ -22,13 +22,15 @@ pub struct Tickets(Mutex<HashMap<String, Ticket>>);
 
 struct Ticket {
     agent: String,
+    /// The manager that asked for it, unless the operator did.
+    asked_by: Option<String>,
     issued: SystemTime,
     life: Duration,
     spent: bool,
 }
 
 impl Tickets {
-    pub fn issue(&self, agent: &str, life: Duration) -> TicketReply {
+    pub fn issue(&self, agent: &str, asked_by: Option<&str>, life: Duration) -> TicketReply {
         let mut tickets = lock(&self.0);
         let own = || tickets.iter().filter(|(_, ticket)| ticket.agent == agent);
         if own().count() >= TICKETS_PER_AGENT
@@ -37,13 +39,19 @@ impl Tickets {
             tickets.remove(&oldest);
         }
         let ticket = store::random_hex::<32>();
-        let record = Ticket { agent: agent.to_owned(), issued: SystemTime::now(), life, spent: false };
+        let asked_by = asked_by.map(str::to_owned);
+        let record =
+            Ticket { agent: agent.to_owned(), asked_by, issued: SystemTime::now(), life, spent: false };
         tickets.insert(store::digest(ticket.as_bytes()), record);
         TicketReply { ticket }
     }
 
-    /// Spends a ticket, but only if `issue` succeeds for its agent.
-    fn redeem<T>(&self, ticket: &str, issue: impl FnOnce(&str) -> Result<T, Refusal>) -> Result<T, Refusal> {
+    /// Spends a ticket, but only if `issue` succeeds.
+    fn redeem<T>(
+        &self,
+        ticket: &str,
+        issue: impl FnOnce(&Ticket) -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
         let refuse =
             |reason: Reason, problem| Err(reason.because(format!("the ticket {problem}; get a new one")));
         match lock(&self.0).get_mut(&store::digest(ticket.as_bytes())) {
@@ -52,7 +60,7 @@ impl Tickets {
             Some(ticket) if ticket.issued.elapsed().is_ok_and(|age| age >= ticket.life) => {
                 refuse(Reason::TicketExpired, "has expired")
             }
-            Some(ticket) => issue(&ticket.agent).inspect(|_| ticket.spent = true),
+            Some(ticket) => issue(ticket).inspect(|_| ticket.spent = true),
         }
     }
 }
@@ -67,12 +75,9 @@ pub fn provision(
     if caller.agent.name != config.manager.agent.name {
         return Err(Reason::NotManager.because("only the manager can provision a worker; ask it to"));
     }
-    if !config.workers.iter().any(|worker| worker.agent.name == request.worker) {
-        let worker = quoted(&request.worker);
-        return Err(Reason::UnknownAgent.because(format!("lever.yaml declares no worker {worker}")));
-    }
+    caller.policy.worker(&request.worker)?;
     broker.ledger.refuse_revoked(&request.worker)?;
-    Ok(broker.tickets.issue(&request.worker, config.broker.ticket_ttl))
+    Ok(broker.tickets.issue(&request.worker, Some(&caller.agent.name), config.broker.ticket_ttl))
 }
 
 pub async fn enrol(
@@ -80,19 +85,17 @@ pub async fn enrol(
     request: EnrolRequest,
     entry: &mut Entry,
 ) -> Result<CertReply, Refusal> {
-    let (cert, is_new) = broker.tickets.redeem(&request.ticket, |agent| {
-        entry.agent = Some(agent.to_owned());
+    let (cert, is_new) = broker.tickets.redeem(&request.ticket, |Ticket { agent, asked_by, .. }| {
+        entry.agent = Some(agent.clone());
         broker.ledger.refuse_revoked(agent)?;
-        let policy = broker.policy();
-        policy.agent(agent)?;
-        // The manager asked for every worker's ticket, and could use one to come back under that name.
-        let manager = &policy.config.manager.agent.name;
-        if broker.ledger.is_revoked(manager) {
+        broker.policy().agent(agent)?;
+        // A manager could use a worker's ticket to come back under that name.
+        if let Some(manager) = asked_by.as_ref().filter(|manager| broker.ledger.is_revoked(manager)) {
             return Err(Reason::DelegatorRevoked
                 .because(format!("{manager} got this ticket and is now revoked; ask the operator")));
         }
         let applicant = Applicant::parse(&request.csr)?;
-        if applicant.name != agent {
+        if applicant.name != *agent {
             let asked = quoted(&applicant.name);
             return Err(Reason::CnMismatch.because(format!(
                 "the ticket is for {agent}, but the CSR names {asked}; send one for {agent}"

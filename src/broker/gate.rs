@@ -176,7 +176,7 @@ impl<'a> Caller<'a> {
 
 /// The op that a token must name in order to call `name`, and what the config says of `name`.
 fn operation<'a>(tool: &'a Tool, name: &str) -> Result<(&'a str, Option<&'a Operation>), Refusal> {
-    let declared = tool.operations.iter().find(|operation| operation.name == name && name != ANY_OP);
+    let declared = tool.operations.iter().find(|operation| operation.name == name);
     match (tool.gate, declared) {
         (Gate::Coarse, _) => Ok((ANY_OP, declared)),
         (Gate::Fine, Some(operation)) => Ok((&operation.name, declared)),

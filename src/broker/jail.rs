@@ -11,7 +11,6 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Request, Response};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use serde::de::DeserializeOwned;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
@@ -21,9 +20,9 @@ use super::audit::Entry;
 use super::ca::Peer;
 use super::gate::Caller;
 use super::links::Link;
+use super::request::{expect_method, posted};
 use super::{Broker, enrolment, limits, llm, mail, mcp, workers};
 use crate::wire::http::{self, Body};
-use crate::wire::json::Object;
 use crate::wire::relayed::Relayed;
 use crate::wire::{Reason, Refusal, ToolsReply, quoted};
 
@@ -38,24 +37,6 @@ pub async fn listen(broker: Arc<Broker>, listener: TcpListener, tls: TlsAcceptor
         // A flood of new connections takes turns with the ones being served.
         tokio::task::yield_now().await;
     }
-}
-
-pub fn expect_method(request: &Request<Incoming>, method: Method) -> Result<(), Refusal> {
-    if request.method() != method {
-        return Err(Reason::WrongHttpMethod.because(format!("use {method} for this route")));
-    }
-    Ok(())
-}
-
-/// Reads the small JSON body of a POST.
-pub async fn posted<T: DeserializeOwned>(request: Request<Incoming>) -> Result<T, Refusal> {
-    expect_method(&request, Method::POST)?;
-    let body = http::read(request.into_body(), limits::SMALL_BODY).await?;
-    Object::parse(&body, &["constraints"])?;
-    serde_json::from_slice(&body).map_err(|error| {
-        Reason::Malformed
-            .because(format!("the body does not fit: {}", crate::text::clip(&error.to_string(), 200)))
-    })
 }
 
 async fn connection(broker: Arc<Broker>, stream: TcpStream, tls: TlsAcceptor) {

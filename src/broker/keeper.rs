@@ -4,6 +4,7 @@
 //! ends, the pipe closes, and the keeper ends the group: the tool and whatever the tool started.
 
 use std::ffi::OsString;
+use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
@@ -38,7 +39,7 @@ pub fn keep(program: OsString, arguments: Vec<OsString>) -> Result<()> {
         let _ = killpg(group, Signal::SIGKILL);
     });
     if let Ok(status) = tool.wait()
-        && status.code().is_some()
+        && status.signal() != Some(libc::SIGTERM)
     {
         progress::say(format_args!("{} ended with {status}", program.display()));
     }

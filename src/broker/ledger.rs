@@ -12,6 +12,7 @@ use super::lock;
 use crate::store;
 use crate::wire::{Reason, Refusal};
 
+pub const LEDGER_FILE: &str = "revocation.json";
 const VERSION: u32 = 1;
 
 pub struct Ledger {
@@ -34,7 +35,7 @@ struct Record {
 
 impl Ledger {
     pub fn open(state: &Path) -> Result<Self> {
-        let path = state.join("revocation.json");
+        let path = state.join(LEDGER_FILE);
         let mut record: Record = match read_optional(&path)? {
             None => Record::default(),
             Some(text) => serde_json::from_str(&text).with_context(|| {

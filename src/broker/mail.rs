@@ -13,7 +13,7 @@ use tokio::sync::{Mutex, watch};
 use super::Broker;
 use super::audit::Entry;
 use super::gate::Caller;
-use super::jail::posted;
+use super::request::posted;
 use crate::wire::agents::{Event, Events, ListRequest, OPERATOR, SendRequest, WaitRequest};
 use crate::wire::http::{self, Body};
 use crate::wire::{Reason, Refusal};

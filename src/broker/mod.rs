@@ -17,6 +17,7 @@ mod llm;
 mod mail;
 mod mcp;
 mod policy;
+mod request;
 mod serve;
 mod supervisor;
 mod upstream;
@@ -24,6 +25,7 @@ mod workers;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+pub use self::ledger::LEDGER_FILE;
 pub use client::Admin;
 pub use policy::config_hash;
 pub use serve::serve;

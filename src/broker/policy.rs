@@ -59,6 +59,13 @@ impl Policy {
         })
     }
 
+    pub fn worker(&self, name: &str) -> Result<&Agent, Refusal> {
+        let found = self.config.workers.iter().map(|worker| &worker.agent).find(|agent| agent.name == name);
+        found.ok_or_else(|| {
+            Reason::UnknownAgent.because(format!("lever.yaml declares no worker {}", quoted(name)))
+        })
+    }
+
     pub fn tool(&self, name: &str) -> Result<(&Tool, &Upstream), Refusal> {
         let found = self.config.broker.tools.iter().zip(&self.backends).find(|(tool, _)| tool.name == name);
         found.ok_or_else(|| {

@@ -115,12 +115,12 @@ impl Upstream {
     async fn connect(&self) -> Result<SendRequest<Body>> {
         let stream = TcpStream::connect((self.host.as_str(), self.port)).await?;
         stream.set_nodelay(true)?;
-        if !self.tls {
-            return handshake(stream).await;
-        }
         // Replies have no deadline, so only the kernel can notice a peer that has vanished.
         let probes = socket2::TcpKeepalive::new().with_time(Duration::from_secs(60));
         socket2::SockRef::from(&stream).set_tcp_keepalive(&probes)?;
+        if !self.tls {
+            return handshake(stream).await;
+        }
         static CONNECTOR: OnceCell<TlsConnector> = OnceCell::const_new();
         let connector =
             CONNECTOR.get_or_try_init(|| async { tokio::task::spawn_blocking(system_trust).await? });

@@ -8,10 +8,10 @@ use tokio::sync::Mutex;
 
 use super::audit::Entry;
 use super::gate::Caller;
-use super::jail::posted;
+use super::request::posted;
 use crate::wire::agents::{Phase, WorkerList, WorkerOrder, WorkerReply, WorkerRequest};
 use crate::wire::http::{self, Body};
-use crate::wire::{Reason, Refusal, quoted};
+use crate::wire::{Reason, Refusal};
 
 /// Whatever runs the workers. Its calls block.
 pub trait Dispatch: Send + Sync {
@@ -57,11 +57,7 @@ pub async fn route(
     };
     let WorkerRequest { worker, task } = posted(request).await?;
     entry.subject = Some(worker.clone());
-    if !config.workers.iter().any(|declared| declared.agent.name == worker) {
-        return Err(
-            Reason::UnknownAgent.because(format!("lever.yaml declares no worker {}", quoted(&worker)))
-        );
-    }
+    caller.policy.worker(&worker)?;
     let order = match (order, task.filter(|task| !task.is_empty())) {
         (order, None) => order,
         (WorkerOrder::Start(_), Some(task)) if !task.contains('\0') => WorkerOrder::Start(Some(task)),

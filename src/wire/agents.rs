@@ -4,6 +4,8 @@ use serde::{Deserialize, Serialize};
 
 /// Where an agent's part of the tree is, in its container.
 pub const WORKSPACE: &str = "/workspace";
+/// Where `lever-agent` is, in the guest and in every container.
+pub const AGENT_PATH: &str = "/opt/lever/bin/lever-agent";
 
 /// The sender of what `lever msg send` sends. No agent's name has a colon.
 pub const OPERATOR: &str = "user:operator";

@@ -77,7 +77,7 @@ pub enum Reason {
     DelegatorRevoked,
     /// The config no longer has the grant that the token was minted under.
     GrantWithdrawn,
-    /// The gateway does not pass that MCP method.
+    /// The broker does not pass that MCP method.
     MethodNotAllowed,
     /// The MCP session belongs to another agent.
     WrongSession,

@@ -8,6 +8,7 @@ mod mounts;
 mod screen;
 
 use std::fs;
+use std::io::{Write, stdout};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
@@ -24,7 +25,7 @@ use self::console::Console;
 use super::enrol::Home;
 use super::gateway;
 use crate::store;
-use crate::wire::agents::Launch;
+use crate::wire::agents::{AGENT_PATH, Launch};
 
 const HANDED: &str = "/run/lever";
 const GATEWAY: &str = "127.0.0.1:8462";
@@ -56,7 +57,7 @@ pub async fn boot(home: Home) -> Result<ExitCode> {
     let mut child = console.spawn(command).with_context(|| {
         format!("cannot run `{}`; install it in the image, or set `command` to a program that is", argv[0])
     })?;
-    println!("ready");
+    writeln!(stdout(), "ready").context("cannot tell the host")?;
     if launch.command.is_empty() {
         tokio::spawn(claude::announce_messages(home, console.clone()));
     }
@@ -75,7 +76,7 @@ pub async fn boot(home: Home) -> Result<ExitCode> {
             0
         }
     };
-    println!("{}", console.close(&format!("{} ended with exit code {code}", launch.agent)));
+    let _ = writeln!(stdout(), "{}", console.close(&format!("{} ended with exit code {code}", launch.agent)));
     // The runtime would wait for a command that ignores its signals.
     std::process::exit(code)
 }
@@ -122,8 +123,11 @@ fn mcp_config(launch: &Launch) -> String {
         (tool.clone(), json!({"type": "http", "url": format!("http://{GATEWAY}/mcp/{tool}/")}))
     };
     let mut servers: Map<_, _> = launch.tools.iter().map(server).collect();
-    let capability = json!({"command": "/opt/lever/bin/lever-agent", "args": ["serve-capability"]});
-    servers.insert("lever-capability".to_owned(), capability);
+    let capability = json!({"command": AGENT_PATH, "args": ["serve-capability"]});
+    if let Some(tool) = servers.insert("lever-capability".to_owned(), capability) {
+        // A tool's name cannot start with `_`.
+        servers.insert("_lever-capability".to_owned(), tool);
+    }
     json!({"mcpServers": servers}).to_string()
 }
 

@@ -9,14 +9,22 @@ const MODES: [u16; 9] = [1, 25, 1000, 1002, 1003, 1004, 1006, 1049, BRACKETED_PA
 
 /// What a program set once, perhaps long before the output that is kept.
 #[derive(Default)]
-pub struct Modes(BTreeMap<u16, char>);
+pub struct Modes {
+    set: BTreeMap<u16, char>,
+    /// The start of a sequence that the next read will finish.
+    unfinished: Vec<u8>,
+}
 
 impl Modes {
     pub fn note(&mut self, output: &[u8]) {
-        for piece in pieces(output) {
+        let output = [&std::mem::take(&mut self.unfinished), output].concat();
+        for piece in pieces(&output) {
+            if matches!(piece, [ESCAPE] | [ESCAPE, b'['] | [ESCAPE, b'[', .., ..0x40]) && piece.len() < 64 {
+                self.unfinished = piece.to_vec();
+            }
             if let [ESCAPE, b'[', b'?', numbers @ .., state @ (b'h' | b'l')] = piece {
                 let numbers = str::from_utf8(numbers).unwrap_or_default().split(';').flat_map(str::parse);
-                self.0.extend(
+                self.set.extend(
                     numbers.filter(|mode| MODES.contains(mode)).map(|mode| (mode, char::from(*state))),
                 );
             }
@@ -24,12 +32,12 @@ impl Modes {
     }
 
     pub fn takes_pastes(&self) -> bool {
-        self.0.get(&BRACKETED_PASTE) == Some(&'h')
+        self.set.get(&BRACKETED_PASTE) == Some(&'h')
     }
 
     pub fn sequences(&self) -> String {
         let differs = |(mode, state): &(&u16, &char)| (**state == 'h') != (**mode == 25);
-        self.0.iter().filter(differs).map(|(mode, state)| format!("\x1b[?{mode}{state}")).collect()
+        self.set.iter().filter(differs).map(|(mode, state)| format!("\x1b[?{mode}{state}")).collect()
     }
 }
 
@@ -92,6 +100,17 @@ mod tests {
         modes.note(b"\x1b[?1049;2004h\x1b[?25l\x1b[?9999h");
         modes.note(b"a\x1b[?1049l");
         assert_eq!((modes.sequences().as_str(), modes.takes_pastes()), ("\x1b[?25l\x1b[?2004h", true));
+    }
+
+    #[test]
+    fn a_mode_is_noted_wherever_a_read_splits_it() {
+        let output = b"a\x1b[?2004hb";
+        for at in 0..output.len() {
+            let mut modes = Modes::default();
+            modes.note(&output[..at]);
+            modes.note(&output[at..]);
+            assert!(modes.takes_pastes(), "{at}");
+        }
     }
 
     #[test]

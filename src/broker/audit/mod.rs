@@ -89,6 +89,6 @@ impl fmt::Display for Entry {
 }
 
 /// Generation 0 is the file being written.
-fn file_path(state: &Path, generation: usize) -> PathBuf {
+pub fn file_path(state: &Path, generation: usize) -> PathBuf {
     state.join(if generation == 0 { "audit.jsonl".to_owned() } else { format!("audit.{generation}.jsonl") })
 }

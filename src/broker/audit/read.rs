@@ -6,9 +6,9 @@ use std::io::{self, BufRead, BufReader};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
-use super::{Entry, OLD_FILES, Outcome, file_path};
+use super::{Entry, OLD_FILES, Outcome, VERSION, file_path};
 use crate::progress;
 
 pub struct Filter {
@@ -25,6 +25,11 @@ pub struct Reader {
     line: Vec<u8>,
 }
 
+#[derive(serde::Deserialize)]
+struct Versioned {
+    v: u32,
+}
+
 impl Reader {
     pub fn new(state: &Path, filter: Filter) -> Self {
         Self { state: state.to_owned(), filter, files: VecDeque::new(), line: Vec::new() }
@@ -35,6 +40,10 @@ impl Reader {
         let state = self.state.clone();
         while self.read_line().with_context(|| format!("cannot read the audit log in {}", state.display()))? {
             let line = std::mem::take(&mut self.line);
+            ensure!(
+                serde_json::from_slice(&line).ok().is_none_or(|Versioned { v }| v <= VERSION),
+                "the audit log was written by a newer Lever; upgrade this one"
+            );
             match serde_json::from_slice(&line) {
                 Ok(entry) if self.filter.passes(&entry) => return Ok(Some(entry)),
                 Err(error) if line != b"\n" => {

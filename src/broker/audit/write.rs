@@ -34,6 +34,8 @@ struct Writer {
     line: Vec<u8>,
     /// The file may end in part of a line.
     torn: bool,
+    /// The last write failed, and that has been said.
+    warned: bool,
 }
 
 impl Log {
@@ -43,7 +45,14 @@ impl Log {
             let size = file.metadata()?.len();
             let mut last = [b'\n'];
             file.read_at(&mut last, size.saturating_sub(1))?;
-            Ok(Writer { state: state.to_owned(), file, size, line: Vec::new(), torn: last != [b'\n'] })
+            Ok(Writer {
+                state: state.to_owned(),
+                file,
+                size,
+                line: Vec::new(),
+                torn: last != [b'\n'],
+                warned: false,
+            })
         };
         let writer = open().with_context(|| format!("cannot open {}", file_path(state, 0).display()))?;
         Ok(Self(Mutex::new(writer)))
@@ -87,10 +96,10 @@ impl Drop for Record<'_> {
         }
         let mut writer = lock(&self.log.0);
         let written = writer.write(entry);
-        if let (Err(error), false) = (&written, writer.torn) {
+        if let (Err(error), false) = (&written, writer.warned) {
             progress::warn(format_args!("cannot write the audit log, so entries are being lost: {error}"));
         }
-        writer.torn = written.is_err();
+        (writer.torn, writer.warned) = (written.is_err(), written.is_err());
     }
 }
 
