@@ -103,6 +103,13 @@ fn an_external_tool_may_be_elsewhere_with_consent() {
 }
 
 #[test]
+fn a_pinned_image_meets_the_demand_for_a_digest() {
+    let pinned = format!("localhost/agent@sha256:{}", "a".repeat(64));
+    let instance = shop().edit("localhost/agent", &pinned).edit("digest: false", "digest: true");
+    assert_eq!(instance.effective()["manager"]["image"], pinned);
+}
+
+#[test]
 fn a_subscription_goes_with_open_egress() {
     let instance =
         shop().edit("closed", "open").edit("api-key", "subscription").edit("  api_key_file: ~/key\n", "");

@@ -127,7 +127,14 @@ refused! {
         "a program in the tree" => "inside the tree": shop().edit("lever-tool-db", "./workspace/tool");
         "a program on a PATH in the tree" => "inside the tree": shop().file("workspace/lever-tool-db", "").link("bin", "workspace");
         "a script in the tree" => "inside the tree": shop().edit("lever-tool-db", "env, A=1, python3.12, -u, workspace/tool");
+        "a module in the tree" => "inside the tree": shop().edit("lever-tool-db", "python3, -m, workspace.tool");
+        "a key of 65 KiB" => "over 64 KiB": shop().file("../key", "k".repeat(65 << 10));
+        "two archives of one image" => "another archive": second_worker("name: b, dir: b, image: localhost/agent, image_tar: b.tar").edit("manager:", "manager:\n  image_tar: a.tar").file("a.tar", "a").file("b.tar", "b");
         "a shell line into the tree" => "inside the tree": shop().edit("lever-tool-db", "sh, -c, 'exec workspace/tool --serve'");
+    }
+    counts {
+        "257 workers" => "256": shop().edit("workers:\n", &format!("workers:\n{}", numbered("  - { name: wN, dir: wN }\n")));
+        "257 read-only directories" => "256": shop().edit("[policy]", &format!("[{}policy]", numbered("pN, ")));
     }
     ports {
         "the admin port" => "admin port": shop().edit("5432", "5432, 8444");
@@ -153,6 +160,10 @@ refused! {
         "coarse, with limits" => "2 problems": shop().edit("coarse", "coarse, operations: [{ name: a }], allowed_values: { a: [b] }");
         "fine, with no operations" => "no operation": shop().edit("coarse", "fine");
         "fine, with a wildcard" => "pattern": shop().edit("operations: [", "operations: [{ name: '*' }, ");
+        "with an operation twice" => "twice": shop().edit("operations: [", "operations: [{ name: read }, ");
+        "with a limit on the token" => "_capability": shop().edit("table: [A, B]", "_capability: [A]");
+        "first-party, with a path" => "path": shop().edit(":3201", ":3201/mcp");
+        "257 of them" => "256": shop().edit("security:", &format!("{}security:", numbered("    - { name: tN, external: true, gate: coarse, backend: '127.0.0.1:4N' }\n")));
         "with no allowed value" => "no value": shop().edit("[A, B]", "[]");
         "with a misspelt limit" => "`table`": shop().edit("table: [A, B]", "tabel: [A, B]");
     }
@@ -190,6 +201,11 @@ fn broker(line: &str) -> Instance {
 
 fn second_worker(keys: &str) -> Instance {
     shop().edit("broker:", &format!("  - {{ {keys} }}\nbroker:"))
+}
+
+/// The text 256 times, with a new number for each `N`.
+fn numbered(text: &str) -> String {
+    (100..356).map(|number| text.replace('N', &number.to_string())).collect()
 }
 
 fn subscription() -> Instance {

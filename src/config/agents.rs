@@ -2,10 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use super::findings::{Findings, choose_from, quoted};
+use super::findings::{Findings, quoted};
 use super::model::{Agent, Broker, Delegation, Gate, Grant, LlmAuth, Manager, Security, Worker};
-use super::names::{self, ANY_OP, LLM_OP, LLM_TOOL};
+use super::names;
 use super::{paths, raw, units};
+use crate::wire::{ANY_OP, LLM_OP, LLM_TOOL};
+use crate::yaml::suggest;
 
 /// The limit on workers, and on read-only directories.
 const MAX_MOUNTS: usize = 256;
@@ -191,7 +193,7 @@ impl Context<'_> {
             None => {
                 tools.retain(|name| !name.is_empty());
                 let fix =
-                    if tools.is_empty() { "declare it there".to_owned() } else { choose_from(tool, &tools) };
+                    if tools.is_empty() { "declare it there".to_owned() } else { suggest(tool, &tools) };
                 let message = format!("{} is not in `broker.tools`; {fix}", quoted(tool));
                 return findings.refuse(&format!("{key}.tool"), message);
             }
@@ -200,7 +202,7 @@ impl Context<'_> {
         if !operations.is_empty() && !operations.contains(&op) {
             let fix = match operations[..] {
                 [ANY_OP] => "a coarse tool is granted whole, so write `op: \"*\"`".to_owned(),
-                _ => choose_from(op, &operations),
+                _ => suggest(op, &operations),
             };
             findings.refuse(
                 &format!("{key}.op"),
@@ -219,7 +221,7 @@ impl Context<'_> {
         for (index, name) in
             recipients.iter().enumerate().filter(|(_, name)| !self.agents.contains(&name.as_str()))
         {
-            let message = format!("there is no agent {}; {}", quoted(name), choose_from(name, &self.agents));
+            let message = format!("there is no agent {}; {}", quoted(name), suggest(name, &self.agents));
             findings.refuse(&format!("{key}.{index}"), message);
         }
     }

@@ -212,6 +212,8 @@ fn code_of(command: &[String], root: &Path) -> Vec<PathBuf> {
             .find(|path| path.is_file());
         code = found.into_iter().collect();
     }
+    let modules = arguments.windows(2).filter(|pair| is_launcher(program) && pair[0] == "-m");
+    code.extend(modules.flat_map(|pair| paths::on_host(&pair[1].replace('.', "/"), root)));
     let mut launching = is_launcher(program);
     for argument in arguments {
         // An argument may be a path with spaces, a line of shell, or a flag with its value.

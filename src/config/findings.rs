@@ -68,11 +68,3 @@ impl<'a> Findings<'a> {
 pub fn quoted(text: &str) -> String {
     format!("`{}`", crate::text::clip(text, 80))
 }
-
-/// The fix for a word that is not one of `known`.
-pub fn choose_from(word: &str, known: &[&str]) -> String {
-    match crate::text::nearest(&crate::text::clip(word, 80), known.iter().copied()) {
-        Some(nearest) => format!("did you mean `{nearest}`?"),
-        None => format!("use one of: {}", known.join(", ")),
-    }
-}

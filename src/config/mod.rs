@@ -27,6 +27,7 @@ pub use init::{default_backend, init};
 pub use keys::schema;
 pub use model::*;
 pub use owner::{give_to_unprivileged_owner, unprivileged_owner};
+pub use paths::STATE_DIR;
 pub use units::parse_duration;
 
 use crate::exit::BadInput;
@@ -41,7 +42,7 @@ pub fn load(path: Option<&Path>) -> Result<Config> {
 }
 
 /// As [`load`], but looks at nothing except the file's text, so that it works after the tree, the key
-/// or the prompt has gone or been tampered with. The result must not be used to start anything.
+/// or the prompt has gone or been tampered with. Its paths are unchecked, so no agent or tool may be started from it.
 pub fn load_for_teardown(path: Option<&Path>) -> Result<Config> {
     Ok(read(path, Checks::Text).map_err(BadInput::new)?)
 }

@@ -2,15 +2,12 @@
 
 use std::fmt::Display;
 
-use super::findings::{choose_from, quoted};
+use super::findings::quoted;
+use crate::wire::LLM_TOOL;
+use crate::yaml::suggest;
 
 pub const NAME_PATTERN: &str = "^[a-z0-9][a-z0-9-]{0,62}$";
 pub const TOOL_PATTERN: &str = "^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$";
-/// The broker's own tool and its one operation, which stand for the model.
-pub const LLM_TOOL: &str = "llm";
-pub const LLM_OP: &str = "generate";
-/// The operation that covers the whole of a coarse tool.
-pub const ANY_OP: &str = "*";
 
 /// The name of an instance or an agent.
 pub fn name(text: &str) -> Result<String, String> {
@@ -75,7 +72,7 @@ pub fn choice<T: Copy + Display>(text: &str, choices: &[T]) -> Result<T, String>
         Some(index) => Ok(choices[index]),
         None => {
             let words: Vec<&str> = words.iter().map(String::as_str).collect();
-            Err(format!("{} is not known; {}", quoted(text), choose_from(text, &words)))
+            Err(format!("{} is not known; {}", quoted(text), suggest(text, &words)))
         }
     }
 }

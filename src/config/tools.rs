@@ -4,9 +4,10 @@ use std::collections::HashSet;
 use std::net::{IpAddr, Ipv6Addr};
 use std::path::Path;
 
-use super::findings::{Findings, choose_from, quoted};
+use super::findings::{Findings, quoted};
 use super::model::{Gate, Operation, Tool, ToolBackend};
 use super::{names, paths, raw, units};
+use crate::yaml::suggest;
 
 const MAX_TOOLS: usize = 256;
 
@@ -208,7 +209,7 @@ fn check_allowed_values(tool: &raw::Tool, key: &str, findings: &mut Findings) {
             && (all_declared || declared.iter().any(|known| near(name, known)))
         {
             let message = "no operation has this key in its `params` or `caveat_param`";
-            findings.refuse(&key, format_args!("{message}; {}", choose_from(name, &declared)));
+            findings.refuse(&key, format_args!("{message}; {}", suggest(name, &declared)));
         }
     }
 }

@@ -19,6 +19,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use error::{Error, Problem};
+pub use fault::suggest;
 use tree::Node;
 
 /// The text of one YAML file, and the name that errors give it.
