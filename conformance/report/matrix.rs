@@ -50,6 +50,22 @@ fn a_guarantee_is_partly_run_until_the_rest_has_run() {
 }
 
 #[test]
+fn a_skipped_scenario_leaves_its_guarantee_partly_run() {
+    let user = User::new();
+    let file = user.file(run(1, &[entry("a", "pass"), entry("b", "skipped")]));
+    assert_eq!(lan(&user.columns(&[&file])[0])["partly_run"], true);
+}
+
+#[test]
+fn a_pass_under_an_older_lever_does_not_complete_a_newer_ones_run() {
+    let user = User::new();
+    user.remember(run(1, &[entry("a", "pass"), entry("b", "pass")]));
+    let left = json!([{"scenario": "b", "guarantee": "lan-unreachable", "posture": "open"}]);
+    user.remember(with(with(run(2, &[entry("a", "pass")]), "not_run", left), "lever_version", "99.0.0"));
+    assert_eq!(lan(&user.columns(&[])[0])["partly_run"], true);
+}
+
+#[test]
 fn only_a_new_measurement_clears_a_failure() {
     let later = [
         (entry("other", "pass"), "fail"),

@@ -138,9 +138,12 @@ impl<'a> Cell<'a> {
 
     pub fn part(&self, posture: Posture) -> Part {
         let entries = self.entries.iter().filter(|entry| entry.posture == posture);
-        let worst = entries.map(|entry| Standing::of(entry.verdict, self.self_test)).max();
-        let worst = worst.filter(|worst| *worst != Standing::Skipped);
-        let partly_run = worst.is_some() && self.not_run.iter().any(|left| left.posture == posture);
+        let (skipped, measured): (Vec<_>, Vec<_>) = entries
+            .map(|entry| Standing::of(entry.verdict, self.self_test))
+            .partition(|standing| *standing == Standing::Skipped);
+        let worst = measured.into_iter().max();
+        let left_out = !skipped.is_empty() || self.not_run.iter().any(|left| left.posture == posture);
+        let partly_run = worst.is_some() && left_out;
         Part { posture: Some(posture), standing: worst.unwrap_or(Standing::NotMeasured), partly_run }
     }
 }
@@ -191,7 +194,10 @@ impl Outcome {
 }
 
 pub fn run_all(run: &Run) -> String {
-    format!("lever acceptance --backend {} --all", crate::text::shell_word(&run.subject.backend))
+    let subject = &run.subject;
+    // On a host with KVM, the rest would otherwise land in another column.
+    let accel = if subject.accel == "tcg" && !subject.stand_in { " --accel tcg" } else { "" };
+    format!("lever acceptance --backend {}{accel} --all", crate::text::shell_word(&subject.backend))
 }
 
 pub fn setting(run: &Run) -> String {

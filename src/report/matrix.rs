@@ -225,4 +225,21 @@ mod tests {
             assert!(result.get("fixture").is_none(), "{path} is a test fixture");
         }
     }
+
+    #[test]
+    fn a_shipped_result_lacks_no_scenario() {
+        use crate::scenario::{self, Selection};
+        for run in shipped().unwrap() {
+            let backend = BackendKind::from_str(&run.subject.backend, false).unwrap();
+            let mut scenarios = scenario::load(&[]).unwrap();
+            scenarios.retain(|one| scenario::applies_to(&one.backends, backend));
+            let ran = run.results.iter().map(|entry| (&*entry.scenario, entry.posture));
+            let known: Vec<_> =
+                ran.chain(run.not_run.iter().map(|left| (&*left.scenario, left.posture))).collect();
+            for (one, posture) in (Selection { all: true, ..Selection::default() }).apply(&scenarios).unwrap()
+            {
+                assert!(known.contains(&(&*one.id, posture)), "{backend} lacks {}; see docs/ci.md", one.id);
+            }
+        }
+    }
 }

@@ -32,13 +32,13 @@ pub fn merge(mut runs: Vec<Run>, keep: Keep) -> Option<Run> {
             let slot = (key(&entry), entry.sabotage.clone());
             let stands = match entries.get(&slot) {
                 None => true,
-                Some((when, old)) if keep == Keep::Latest && *when < run.started_at => {
+                Some((when, _, old)) if keep == Keep::Latest && *when < run.started_at => {
                     supersedes(&entry, old)
                 }
-                Some((_, old)) => badness(&entry) >= badness(old),
+                Some((_, _, old)) => badness(&entry) >= badness(old),
             };
             if stands {
-                entries.insert(slot, (run.started_at, entry));
+                entries.insert(slot, (run.started_at, run.lever_version == version, entry));
             }
         }
         // Another version of Lever may list scenarios that no longer exist.
@@ -47,18 +47,19 @@ pub fn merge(mut runs: Vec<Run>, keep: Keep) -> Option<Run> {
             not_run.extend(left.map(|left| ((left.guarantee, left.scenario.clone(), left.posture), left)));
         }
     }
-    for (key, _) in entries.keys() {
+    // What an older Lever measured is shown, and is still left for this one to run.
+    for ((key, _), _) in entries.iter().filter(|(_, (_, is_current, _))| *is_current) {
         not_run.remove(key);
     }
     let sealed = runs.iter().all(|run| run.subject.sealed);
     let mut merged = runs.pop()?;
     merged.subject.sealed = sealed;
-    merged.results = entries.into_values().map(|(_, entry)| entry).collect();
+    merged.results = entries.into_values().map(|(_, _, entry)| entry).collect();
     merged.not_run = not_run.into_values().collect();
     Some(merged)
 }
 
-/// A failure or a limit is cleared only by a run that measured the steps that showed it.
+/// A run that skipped the steps which showed a failure or a limit does not clear it.
 fn supersedes(new: &Entry, old: &Entry) -> bool {
     match (old.verdict, new.verdict) {
         (old, Verdict::Skipped) => old == Verdict::Skipped,

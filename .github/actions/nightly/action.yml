@@ -30,11 +30,12 @@ runs:
       run: |
         {
           if [ "$OUTCOME" != success ]; then
-            echo '**This job failed.** Its log has the comparison with the baseline.'
+            echo '**This job failed.**'
           fi
           for run in all self-test; do
             printf '\n## %s\n\n' "$run"
             cat "target/nightly/$run/result.md" || echo 'No result was written.'
+            [ ! -f "target/nightly/$run/diff.md" ] || { echo; cat "target/nightly/$run/diff.md"; }
           done
         } >> "$GITHUB_STEP_SUMMARY"
     - uses: actions/upload-artifact@v4
