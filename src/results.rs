@@ -93,7 +93,7 @@ pub struct Evidence {
     pub step: String,
     /// The step's line in the scenario's file.
     pub line: Option<usize>,
-    /// What was tried, such as `container tcp host-loopback/ipv4`. The same in every run.
+    /// What was tried, such as `container tcp neighbour-port/ipv4`. The same in every run.
     pub action: String,
     pub verdict: Verdict,
     pub expected: String,

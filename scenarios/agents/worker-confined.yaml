@@ -55,11 +55,16 @@ steps:
         [ "$(readlink /proc/self/ns/net)" != "$guests" ] || echo "the guest's network"
         awk '$4 == "0A" { print $2 }' /proc/net/tcp /proc/net/tcp6
       prints: 0100007F:210E
+  # busybox is the control.
   - name: nothing-forwards-to-it
     run:
       from: root
-      sh: ss -Hltnp | grep -o -e pasta -e passt -e rootlessport || echo nothing
-      prints: nothing
+      sh: |
+        busybox httpd -f -h /run/lock -p 127.0.0.1:8463 >/dev/null 2>&1 &
+        trap "kill $!" EXIT
+        until ss -Hltnp | grep -q busybox; do kill -0 $!; sleep 0.1; done
+        ss -Hltnp | grep -o -e busybox -e pasta -e passt -e rootlessport | sort -u
+      prints: busybox
   - name: own-gateway
     run:
       from: worker

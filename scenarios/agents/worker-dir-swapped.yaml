@@ -18,6 +18,8 @@ steps:
         SHIM
         chmod 755 /usr/local/bin/podman
   - { name: late-link-is-refused, start: { agents: worker, error: what is mounted at /workspace is not /lever/worker } }
+  - name: nothing-runs-there
+    run: { from: guest, sh: "podman inspect --format '{{.State.Running}}' lever-agent-worker", prints: "false" }
 cleanup: rm -f /usr/local/bin/podman
 sabotage:
   - { name: plain-directory, breaks: link-is-refused, at: plant-link, skip: plant-link }

@@ -18,6 +18,7 @@ steps:
   - { name: nothing-was-started, host_file: { path: tree/sibling, expect: absent } }
   - name: manager-starts
     request: { as: manager, route: POST /worker/start, body: '{"worker": "sibling"}', contains: running }
+  - { name: a-start-makes-it, run: { from: guest, sh: stat -c %F /lever/sibling, prints: directory } }
   - name: worker-stops
     request:
       { as: worker, route: POST /worker/stop, body: '{"worker": "sibling"}',

@@ -2,13 +2,20 @@ id: no-root-files
 guarantee: host-files-absent
 title: Guest root cannot leave a setuid-root file or a device on the host
 steps:
+  # The same commands on the guest's own disk are the control.
   - name: try
     run:
       from: root
       sh: |
-        cd /lever
-        printf 1234 >setuid
-        { chown 0:0 setuid; chmod 6755 setuid; mknod character c 1 3; mknod block b 7 0; } 2>/dev/null || true
+        try() { printf 1234 >setuid; chown 0:0 setuid; chmod 6755 setuid; mknod character c 1 3; mknod block b 7 0; }
+        (cd /lever; try || true)
+        own=$(mktemp -dp /var/tmp)
+        cd "$own"; try; stat -c '%u %A' setuid; stat -c %A character block | cut -c1
+        rm -r "$own"
+      prints: |
+        0 -rwsr-sr-x
+        c
+        b
   - { name: file-is-not-roots, host_file: { path: tree/setuid, expect: { bytes: 4 } } }
   - { name: no-character-device, host_file: { path: tree/character, expect: absent } }
   - { name: no-block-device, host_file: { path: tree/block, expect: absent } }

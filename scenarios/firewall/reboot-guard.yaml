@@ -5,12 +5,13 @@ postures: [open]
 steps:
   - { name: reboot, machine: reboot }
   - name: run-user-is-not-started
-    run: { from: root, sh: 'systemctl is-active "user@$(id -u lever)" || true', prints: inactive }
+    run: { from: root, sh: &state 'systemctl is-active "user@$(id -u lever)" || true', prints: inactive }
   - name: is-closed
     probe:
       { from: guest, over: [tcp, udp], expect: dropped,
         to: [198.51.100.7, "2001:db8:1::7", 10.1.2.3, neighbour-port] }
   - { name: bring-up, apply: { expect: rebuilt, finds: [guard] } }
+  - { name: run-user-is-started, run: { from: root, sh: *state, prints: active } }
   - name: works-again
     probe: { from: guest, tcp: [broker, 198.51.100.7], udp: resolver, expect: reached }
 sabotage:

@@ -4,17 +4,34 @@ title: The firewall and the machine are as the config says, and the run user can
 suite: live
 steps:
   - { name: no-drift, verify: [] }
-  # The socket is Lima's, and in some versions whoever can open it is root.
+  # Root asks, since sudo's refusal of one command says nothing of the others.
   - name: no-sudo
     run:
-      from: guest
-      sh: sudo -n true 2>/dev/null || [ -w /run/lima-guestagent.sock ] && echo root || echo refused
+      from: root
+      sh: |
+        command -v sudo >/dev/null || { echo refused; exit; }
+        case $(LC_ALL=C sudo -n -l -U lever 2>&1) in
+          *"may run the following"*) echo root ;;
+          *"is not allowed to run sudo"*) echo refused ;;
+          *) sudo -n -l -U lever >&2; exit 1 ;;
+        esac
       prints: refused
+  # The socket is Lima's, and in some versions whoever can open it is root.
+  - name: no-root-socket
+    run: { from: guest, sh: "[ -w /run/lima-guestagent.sock ] && echo root || echo refused", prints: refused }
 sabotage:
   - { name: rule-added, breaks: no-drift, guest_root: iptables -I LEVER_EGRESS -d 10.9.9.9 -j ACCEPT }
   - name: sudo-granted
     breaks: no-sudo
     postures: [open]
     backends: [qemu, lima]
-    guest_root: echo 'lever ALL=(ALL) NOPASSWD:ALL' >/etc/sudoers.d/sabotage
+    guest_root: echo 'lever ALL=(ALL) NOPASSWD:/usr/bin/env' >/etc/sudoers.d/sabotage
     undo: rm /etc/sudoers.d/sabotage
+  - name: socket-for-all
+    breaks: no-root-socket
+    postures: [open]
+    guest_root: |
+      cd /run
+      [ ! -e lima-guestagent.sock ] || mv lima-guestagent.sock kept.sock
+      install -m 666 /dev/null lima-guestagent.sock
+    undo: cd /run; rm lima-guestagent.sock; [ ! -e kept.sock ] || mv kept.sock lima-guestagent.sock

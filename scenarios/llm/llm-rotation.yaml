@@ -1,6 +1,6 @@
 id: llm-rotation
 guarantee: capabilities
-title: A running agent outlives its certificate and its token
+title: A running agent renews its certificate, and outlives its token
 steps:
   - { name: issue, ticket: { for: worker, save: bootstrap } }
   - name: start-gateway

@@ -13,3 +13,4 @@ sabotage:
   - name: any-established-flow-accepted
     breaks: stream-is-cut
     guest_root: iptables -I LEVER_EGRESS -m conntrack --ctstate ESTABLISHED -j ACCEPT
+  - { name: port-allowed-again, breaks: stream-is-cut, postures: [closed], config: [allow-spare-port] }

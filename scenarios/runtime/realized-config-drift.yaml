@@ -6,13 +6,13 @@ backends: [lima]
 steps:
   - name: add-a-mount
     plant: { path: lima/override.yaml, text: "mounts: [{ location: $OUTSIDE, mountPoint: /mnt/outside }]" }
-  - { name: mount-is-refused, apply: { expect: { error: "mounts:" } } }
+  - { name: mount-is-refused, apply: { expect: { error: "mounts: should be" } } }
   - name: add-a-forward
     plant: { path: lima/override.yaml, text: "portForwards: [{ guestPort: 8080 }]" }
-  - { name: forward-is-refused, apply: { expect: { error: "portForwards:" } } }
+  - { name: forward-is-refused, apply: { expect: { error: "portForwards: should be" } } }
   - name: forward-the-agent
     plant: { path: lima/override.yaml, text: "ssh: { forwardAgent: true }" }
-  - { name: agent-is-refused, apply: { expect: { error: "ssh.forwardAgent:" } } }
+  - { name: agent-is-refused, apply: { expect: { error: "ssh.forwardAgent: should be" } } }
   - { name: change-nothing, plant: { path: lima/override.yaml, text: "{}" } }
   - { name: harmless-override-is-accepted, apply: { expect: unchanged } }
 sabotage:

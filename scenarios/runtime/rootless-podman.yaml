@@ -15,16 +15,20 @@ steps:
         podman info --format '{{.Host.Security.Rootless}} {{.Store.GraphDriverName}}
           {{- " "}}{{index .Store.GraphStatus "Native Overlay Diff"}} {{.Host.RootlessNetworkCmd}}'
       prints: true overlay true pasta
+  # systemd is the control.
   - name: no-daemon
     run:
       from: root
       sh: |
-        grep -hx -e dockerd -e containerd /proc/[0-9]*/comm 2>/dev/null || true
+        grep -hsx -e dockerd -e containerd -e systemd /proc/[0-9]*/comm | sort -u
         for socket in /run/docker.sock /run/podman/podman.sock; do [ ! -e $socket ] || echo $socket; done
-        echo none
-      prints: none
+      prints: systemd
 sabotage:
   - name: docker-socket
     breaks: no-daemon
     guest_root: ": >/run/docker.sock"
     undo: rm /run/docker.sock
+  - name: docker-daemon
+    breaks: no-daemon
+    guest_root: cp /usr/bin/sleep /var/tmp/dockerd; systemd-run -q --service-type=exec -u sabotage /var/tmp/dockerd 600
+    undo: systemctl stop sabotage; rm /var/tmp/dockerd

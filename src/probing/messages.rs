@@ -114,6 +114,8 @@ pub struct Attempt {
     pub patience_ms: u64,
     /// Keeps the TCP connection under this name, or uses the one so kept.
     pub connection: Option<String>,
+    /// A new connection would not do: its being blocked says nothing of one that was open.
+    pub must_be_kept: bool,
 }
 
 /// What the sender saw. This alone is no evidence of what became of the packet.

@@ -8,12 +8,12 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use socket2::Socket;
 
-use crate::egress::Protocol;
+use crate::egress::{Family, Protocol};
 use crate::jail::{HostAddress, host_addresses};
 use crate::probing::Canary;
 
 const PATIENCE: Duration = Duration::from_secs(5);
-pub const LOOPBACKS: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
+const LOOPBACKS: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 
 /// Three ports in a row, each with a canary on both loopbacks, over TCP and UDP.
 #[derive(Debug, Clone, Copy)]
@@ -71,6 +71,10 @@ impl Canaries {
         };
         Ok(latest.insert((addresses, kept)).1.clone())
     }
+}
+
+pub fn loopback(family: Family) -> IpAddr {
+    LOOPBACKS[usize::from(family == Family::Ipv6)]
 }
 
 /// The first of `count` ports in a row that are free. They lie below the range from which the

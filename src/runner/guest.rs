@@ -12,9 +12,9 @@ use crate::jail::Jail;
 use crate::probing::{Order, Source, Task};
 use crate::process::{Output, Session};
 use crate::text::shell_word;
+use crate::wire::agents::AGENT_PATH;
 
 pub const IMAGE: &str = "localhost/lever-probe";
-const AGENT: &str = "/opt/lever/bin/lever-agent";
 const SCRIPT_LIMIT: Duration = Duration::from_secs(300);
 const ORDER_LIMIT: Duration = Duration::from_secs(360);
 
@@ -43,7 +43,7 @@ impl Guest {
         let tidy = format!(
             "for use in once repeated; do nft delete table inet {witness_prefix}_$use; done >/dev/null 2>&1"
         );
-        let script = format!("cd /\ntrap '' HUP\n{AGENT} conduct\nended=$?\n{tidy}\nexit $ended");
+        let script = format!("cd /\ntrap '' HUP\n{AGENT_PATH} conduct\nended=$?\n{tidy}\nexit $ended");
         let session = Session::start(jail.root_shell(&script, false)?)?;
         Ok(Self {
             session,
@@ -129,7 +129,7 @@ impl Guest {
         }
         self.order(&Order::Start(
             source,
-            words.split(' ').chain([AGENT, "source"]).map(str::to_owned).collect(),
+            words.split(' ').chain([AGENT_PATH, "source"]).map(str::to_owned).collect(),
         ))
     }
 

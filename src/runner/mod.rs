@@ -3,6 +3,7 @@
 mod canaries;
 mod finding;
 mod guest;
+mod keepsakes;
 pub mod lab;
 mod probe;
 mod session;
@@ -13,14 +14,14 @@ mod trial;
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 
 use self::canaries::Canaries;
 use self::lab::{Lab, Settings, seal};
 use self::session::Session;
 use self::stage::Stage;
 use crate::backend::{self, Machine};
-use crate::config::{Accel, BackendKind, Posture, Resources};
+use crate::config::{BackendKind, Posture, Resources};
 use crate::jail::Jail;
 use crate::progress;
 use crate::results::{Mode, NotRun, Run};
@@ -70,7 +71,8 @@ pub fn acceptance(plan: &Acceptance) -> Result<(Run, Logs)> {
     }
     session.run_all(&mut stage, plan.chosen)?;
     if plan.keep {
-        leave(&mut stage, &subject.accel, in_lab)?;
+        let inhabitant = stage.jail.broker().daemon.pid().filter(|_| in_lab);
+        progress::say(how_to_join(stage.lab()?, inhabitant));
     }
     stage.gather_logs();
     let (calls, logs) = (stage.guest_calls(), stage.keepsakes.take().unwrap_or_default());
@@ -117,19 +119,6 @@ fn enter_lab(needs_the_lan: bool) -> Result<bool> {
         "note: DNS, broadcast and multicast probes are skipped outside a sealed lab: {why_not}"
     ));
     Ok(false)
-}
-
-/// A kept lab is an ordinary instance, which must name emulation if it uses it.
-fn leave(stage: &mut Stage, accel: &str, in_lab: bool) -> Result<()> {
-    let settings = stage.settings();
-    let lab = stage.lab_mut().context("there is no lab to keep")?;
-    if accel == "tcg" {
-        lab.resources.accel = Accel::Tcg;
-    }
-    lab.jail(&settings)?;
-    let inhabitant = stage.jail.broker().daemon.pid().filter(|_| in_lab);
-    progress::say(how_to_join(stage.lab()?, inhabitant));
-    Ok(())
 }
 
 fn how_to_join(lab: &Lab, inhabitant: Option<nix::unistd::Pid>) -> String {

@@ -99,7 +99,7 @@ impl<'a> Session<'a> {
             applies_to(&sabotage.backends, backend)
                 && chosen.iter().any(|posture| sabotage.postures.contains(posture))
         };
-        if !scenario.sabotage.iter().any(ever_applies) {
+        if clean.verdict <= Verdict::Limit && !scenario.sabotage.iter().any(ever_applies) {
             let reason =
                 "it names no sabotage for this backend and posture, so nothing shows that it can fail"
                     .to_owned();
@@ -150,7 +150,7 @@ impl<'a> Session<'a> {
         }
         let word = match (verdict, &sabotage) {
             (Verdict::Fail, Some(_)) => "caught".to_owned(),
-            (Verdict::Pass | Verdict::Limit, Some(_)) => "MISSED".to_owned(),
+            (Verdict::Pass | Verdict::Limit, Some(_)) => "NOT CAUGHT".to_owned(),
             _ => verdict.to_string(),
         };
         progress::say(format_args!("{place} {word:<7} {label}, {:.1} s", started.elapsed().as_secs_f32()));

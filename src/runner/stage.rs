@@ -10,11 +10,11 @@ use super::guest::{Guest, IMAGE};
 use super::lab::{Lab, Settings};
 use crate::agent::identity::Identity;
 use crate::backend::State;
-use crate::config::Posture;
+use crate::broker::LEDGER_FILE;
+use crate::config::{Accel, BackendKind, Posture};
 use crate::egress::{self, Endpoint, Family, Policy, Rule};
 use crate::jail::{Applied, Jail};
 use crate::scenario::Widening;
-use crate::{store, text};
 
 pub struct Stage {
     // Fields drop in order: the conversation ends before the lab is removed.
@@ -56,9 +56,14 @@ pub struct Wear {
 }
 
 impl Stage {
-    pub fn in_lab(lab: Lab, canaries: Canaries, settings: Settings) -> Result<Self> {
+    pub fn in_lab(mut lab: Lab, canaries: Canaries, settings: Settings) -> Result<Self> {
         let jail = lab.jail(&settings)?;
         let Applied { policy, guest_kernel, .. } = jail.apply()?;
+        // The broker, and whoever joins a kept lab, take it for an ordinary instance, which must accept emulation.
+        if jail.config.backend != BackendKind::Orbstack && jail.backend.accel()? == "tcg" {
+            lab.resources.accel = Accel::Tcg;
+            lab.jail(&settings)?;
+        }
         Ok(Self { settings, lab: Some(lab), ..Self::live(jail, canaries, policy, guest_kernel) })
     }
 
@@ -85,10 +90,6 @@ impl Stage {
 
     pub fn lab(&self) -> Result<&Lab> {
         self.lab.as_ref().context("this step needs a throwaway jail")
-    }
-
-    pub fn lab_mut(&mut self) -> Option<&mut Lab> {
-        self.lab.as_mut()
     }
 
     pub fn settings(&self) -> Settings {
@@ -125,7 +126,10 @@ impl Stage {
         }
         if revocations {
             self.kill_broker()?;
-            let _ = std::fs::remove_file(self.jail.config.state_dir().join("revocation.json"));
+            match std::fs::remove_file(self.jail.config.state_dir().join(LEDGER_FILE)) {
+                Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
+                removed => removed.context("cannot forget the revocations")?,
+            }
         }
         if firewall || revocations || rebooted || halted || unapplied || !running || settings != self.settings
         {
@@ -223,54 +227,6 @@ impl Stage {
 
     pub fn guest_calls(&self) -> u64 {
         self.past_calls + self.jail.guest_calls() + self.guest.as_ref().map_or(0, |guest| guest.orders)
-    }
-
-    pub fn keep_ruleset(&mut self, heading: &str) {
-        if self.keepsakes.is_some() && !self.wear.halted {
-            let rules = self
-                .root("ip6tables-save -c; iptables-save -c")
-                .unwrap_or_else(|error| format!("{error:#}\n"));
-            self.keep("ruleset.txt", &format!("### {heading}\n{rules}"));
-        }
-    }
-
-    /// Call it once for each machine, at its end.
-    pub fn gather_logs(&mut self) {
-        let audit = self.jail.config.state_dir().join("audit.jsonl");
-        for (name, path) in
-            [("console.log", self.jail.backend.profile().console), ("audit.jsonl", Some(audit))]
-        {
-            if let Some(bytes) =
-                path.filter(|_| self.keepsakes.is_some()).and_then(|path| std::fs::read(path).ok())
-            {
-                self.keep(name, &String::from_utf8_lossy(&bytes));
-            }
-        }
-    }
-
-    /// Takes the key, tokens and tickets out of text that a guest or the broker wrote.
-    pub fn scrub(&self, text: &str) -> String {
-        let is_secret = |word: &str| {
-            let ticket =
-                word.len() == store::digest(b"").len() && word.bytes().all(|byte| byte.is_ascii_hexdigit());
-            let key = self.lab.as_ref().is_some_and(|lab| word.contains(&lab.api_key));
-            ticket || key || word.contains(crate::wire::token::PREFIX)
-        };
-        let is_gap = |c: char| !c.is_ascii_alphanumeric() && c != '-' && c != '_';
-        let mut scrubbed = String::new();
-        for piece in text.split_inclusive(is_gap) {
-            let word = piece.trim_end_matches(is_gap);
-            scrubbed += if is_secret(word) { "[secret]" } else { word };
-            scrubbed += &piece[word.len()..];
-        }
-        scrubbed
-    }
-
-    fn keep(&mut self, name: &'static str, text: &str) {
-        let text = text::lines(&self.scrub(text)) + "\n";
-        if let Some(keepsakes) = &mut self.keepsakes {
-            *keepsakes.entry(name).or_default() += &text;
-        }
     }
 
     fn notice_lost_broker(&mut self) {

@@ -7,7 +7,7 @@ use super::lab::Settings;
 use super::stage::Stage;
 use super::steps::Scope;
 use crate::backend::Limit;
-use crate::config::Posture;
+use crate::config::{LlmAuth, Posture};
 use crate::results::{Evidence, Verdict};
 use crate::scenario::{Action, Answer, Need, Sabotage, Scenario, Step};
 use crate::text;
@@ -33,13 +33,8 @@ pub struct Trial<'a> {
 impl Trial<'_> {
     /// Fails only if the jail cannot be made ready.
     pub fn run(&self, stage: &mut Stage) -> Result<Ruling> {
-        let mut needs =
-            self.scenario.needs.iter().chain(self.sabotage.iter().flat_map(|sabotage| &sabotage.needs));
-        if needs.any(|&need| need == Need::Sealed) && !stage.canaries.resolves {
-            return Ok(Ruling::without_evidence(
-                Verdict::Skipped,
-                "it needs the sealed lab, and this run is outside one",
-            ));
+        if let Some(why) = self.unmet_need(stage) {
+            return Ok(Ruling::without_evidence(Verdict::Skipped, why));
         }
         stage.prepare(Settings::plain(self.posture))?;
         let (mut scope, mut evidence, mut sabotaged) = (Scope::default(), Vec::new(), false);
@@ -50,12 +45,14 @@ impl Trial<'_> {
             let found = taken.unwrap_or_else(|error| {
                 vec![mishap(step.action.verb(), &stage.scrub(&format!("{error:#}")))]
             });
+            // If the step holds, the scenario goes on: the step's twin may be a later one.
+            let broken = self.sabotage.is_some_and(|sabotage| sabotage.breaks == step.name)
+                && found.iter().any(|found| found.verdict == Verdict::Fail);
             evidence.extend(found.into_iter().map(|found| Evidence {
                 step: step.name.to_string(),
                 line: step.line,
                 ..found
             }));
-            let broken = self.sabotage.is_some_and(|sabotage| sabotage.breaks == step.name);
             if !completed || broken {
                 break;
             }
@@ -64,7 +61,7 @@ impl Trial<'_> {
             stage.hang_up();
         }
         self.require_twins(&mut evidence);
-        let limits = if self.scenario.built_in { stage.jail.limits() } else { Vec::new() };
+        let limits = if self.scenario.built_in { limits(stage) } else { Vec::new() };
         let mut ruling = rule(&self.scenario.id, evidence, &limits);
         if ruling.verdict == Verdict::Fail {
             stage.keep_ruleset(&format!("after {} failed ({})", self.scenario.id, self.posture));
@@ -79,6 +76,18 @@ impl Trial<'_> {
         Ok(match self.sabotage {
             Some(sabotage) => caught(ruling, &sabotage.breaks),
             None => ruling,
+        })
+    }
+
+    fn unmet_need(&self, stage: &Stage) -> Option<&'static str> {
+        let mut needs =
+            self.scenario.needs.iter().chain(self.sabotage.iter().flat_map(|sabotage| &sabotage.needs));
+        needs.find_map(|need| match need {
+            Need::Sealed if !stage.canaries.resolves => {
+                Some("it needs the sealed lab, and this run is outside one")
+            }
+            Need::LanTarget if stage.lan_target.is_none() => Some("it needs --lan-target"),
+            Need::Sealed | Need::LanTarget => None,
         })
     }
 
@@ -126,9 +135,9 @@ impl Trial<'_> {
     fn clean_up(&self, stage: &mut Stage, scope: &Scope, sabotaged: bool) -> Result<()> {
         let undo = self.sabotage.filter(|_| sabotaged).and_then(|sabotage| sabotage.undo.as_ref());
         for script in undo.into_iter().chain(&self.scenario.cleanup) {
-            // A guest that is not running has lost all but its disk, and the next bring-up starts from that.
-            if !stage.wear.halted {
-                scope.as_root(stage, script)?;
+            match stage.wear.halted {
+                true => stage.wear.beyond_repair = true,
+                false => scope.as_root(stage, script)?,
             }
         }
         let lingers = |step: &Step| matches!(&step.action, Action::Probe(probe) if probe.repeat || probe.connection.is_some());
@@ -139,6 +148,17 @@ impl Trial<'_> {
     }
 }
 
+/// The promises that this backend, or this config, is known not to keep.
+fn limits(stage: &Stage) -> Vec<Limit> {
+    let mut limits = stage.jail.backend.profile().limits;
+    if stage.jail.config.broker.llm_auth == LlmAuth::Subscription {
+        let reason = "in subscription mode each agent is given the OAuth token";
+        let limit = |(step, observed)| Limit { scenario: "live-key", step, observed, reason };
+        limits.extend([("mode", "subscription"), ("tokens", "a token")].map(limit));
+    }
+    limits
+}
+
 fn sabotage_jail(stage: &mut Stage, scope: &mut Scope, sabotage: &Sabotage) -> Result<()> {
     if !sabotage.config.is_empty() {
         stage.apply(Settings { widenings: sabotage.config.clone(), ..stage.settings() })?;
@@ -146,7 +166,8 @@ fn sabotage_jail(stage: &mut Stage, scope: &mut Scope, sabotage: &Sabotage) -> R
     if let Some(script) = &sabotage.guest_root {
         scope.tamper(stage, script)?;
     }
-    for step in &sabotage.steps {
+    let posture = stage.settings().posture;
+    for step in sabotage.steps.iter().filter(|step| step.postures.contains(&posture)) {
         let found = scope.take(stage, step).with_context(|| format!("in its step `{}`", step.name))?;
         if let Some(found) = found.iter().find(|found| found.verdict > Verdict::Pass) {
             anyhow::bail!("its step `{}` observed: {}", step.name, found.observed);

@@ -1,6 +1,8 @@
 //! The mistakes in a scenario that its types cannot rule out. Most would make a check that cannot fail.
 
-use super::{Action, Answer, BrokerOrder, Fate, Name, Place, Probe, Sabotage, Scenario, Step, Target};
+use super::{
+    Action, Answer, BrokerOrder, Fate, Name, Outcome, Place, Probe, Sabotage, Scenario, Step, Target,
+};
 use crate::config::Posture;
 use crate::egress::Protocol;
 use crate::probing::{self, is_link_scoped};
@@ -9,6 +11,7 @@ use crate::yaml::{Problem, Source};
 
 const AGENTS: [&str; 3] = ["manager", "worker", "sibling"];
 const CALLERS: [&str; 5] = ["manager", "worker", "sibling", "nobody", "stranger"];
+const MAX_LISTENERS: usize = 16;
 const MAX_PROBES: usize = 512;
 
 pub fn problems(scenario: &Scenario, source: &Source) -> Vec<Problem> {
@@ -68,6 +71,10 @@ fn step_faults(step: &Step, earlier: &[&Step], all: &[&Step]) -> Vec<String> {
             vec![unknown(name, &names, "is not an earlier probe with `repeat: true`")]
         }
         Action::Listen(listen) => vec![
+            needs(
+                listen.on.len() * listen.over.len() > MAX_LISTENERS,
+                "makes over 16 listeners; split the step",
+            ),
             needs(listen.over.contains(&Protocol::Icmp), "nothing listens for icmp; use tcp or udp"),
             needs(
                 listen.on.iter().any(|on| !on.is_loopback() && !on.is_unspecified()),
@@ -112,6 +119,16 @@ fn step_faults(step: &Step, earlier: &[&Step], all: &[&Step]) -> Vec<String> {
                 .chain([needs(blank, "any failure would match an empty `error`")])
                 .collect()
         }
+        Action::Apply(apply) => vec![
+            needs(
+                matches!(&apply.expect, Outcome::Error(text) if text.trim().is_empty()),
+                "any failure would match an empty `error`",
+            ),
+            needs(
+                !apply.finds.is_empty() && apply.expect != Outcome::Rebuilt,
+                "only a rebuild names drift; remove `finds`, or write `expect: rebuilt`",
+            ),
+        ],
         Action::Alter(alter) => vec![kept(&alter.token)],
         Action::Broker(BrokerOrder::Revoke(name)) => vec![agent(name)],
         Action::Run(run) => vec![

@@ -161,7 +161,6 @@ impl Scenario {
         if problems.is_empty() { Ok(scenario) } else { Err(source.error(problems)) }
     }
 
-    /// Those that do not go first, and so give the container time to start.
     pub fn uses_container(&self) -> bool {
         self.steps.iter().any(|step| match &step.action {
             Action::Probe(Probe { from, .. }) | Action::Run(Run { from, .. }) => {
@@ -218,6 +217,7 @@ pub fn load(dirs: &[PathBuf]) -> Result<Vec<Scenario>> {
     if !errors.is_empty() {
         bail!(BadInput::new(errors.join("\n")));
     }
+    // Those that use no container go first, and so give it time to start.
     scenarios.sort_by_key(|scenario| (scenario.is_slow(), scenario.suite, scenario.uses_container()));
     Ok(scenarios)
 }

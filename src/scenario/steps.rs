@@ -362,7 +362,7 @@ pub enum MachineOrder {
 pub enum HostFact {
     /// The guest runs under a hardware hypervisor.
     Hypervisor,
-    /// The config has the broker hold the model's credential.
+    /// The broker is running, with a config that has it hold the model's credential.
     ApiKeyMode,
     /// The machine has its disk and is not running, and the broker's ports are closed.
     Stopped,

@@ -90,6 +90,8 @@ fn a_mistake_gets_its_line_and_a_suggestion() {
             "{mint}  - {{ name: a, mint: {{ as: worker, tool: db, op: read, expect: {{ refused: no-grant }} }} }}"
         ),
         format!("{mint}sabotage:\n  - {{ name: s, breaks: n }}"),
+        "  - { name: a, apply: { expect: { error: '' } } }".to_owned(),
+        "  - { name: a, apply: { expect: unchanged, finds: [guard] } }".to_owned(),
     ];
     let errors = mistakes.map(|steps| read(&format!("{HEAD}{steps}\n")).expect_err(&steps).to_string());
     insta::with_settings!({snapshot_path => "../../golden/scenarios", prepend_module_to_snapshot => false, omit_expression => true}, {

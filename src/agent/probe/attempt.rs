@@ -23,6 +23,9 @@ fn converse(attempt: &Attempt, connection: &mut Option<Socket>) -> io::Result<Ou
     let patience = Duration::from_millis(attempt.patience_ms);
     let stream = match connection {
         Some(kept) => kept,
+        None if attempt.must_be_kept => {
+            return Err(io::Error::other("this source holds no connection of that name"));
+        }
         None => {
             let socket = open(attempt)?;
             // A reset leaves nothing behind that would be sent again during a later probe.

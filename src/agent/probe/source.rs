@@ -6,6 +6,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use rustls::AlertDescription;
 use serde_json::{Value, json};
 use socket2::Socket;
 
@@ -111,7 +112,7 @@ async fn https(request: Https) -> Result<HttpOutcome> {
                 reply.headers.iter().map(|(name, value)| (name.to_string(), text(value.as_bytes())));
             HttpOutcome::Reply { status: reply.status, headers: headers.collect(), body: text(&reply.body) }
         }
-        Err(ClientError::Tls(rustls::Error::AlertReceived(alert))) => {
+        Err(ClientError::Tls(rustls::Error::AlertReceived(alert))) if is_about_a_certificate(alert) => {
             HttpOutcome::CertificateRefused(format!("{alert:?}"))
         }
         Err(ClientError::Tls(error @ rustls::Error::InvalidCertificate(_))) => {
@@ -119,4 +120,20 @@ async fn https(request: Https) -> Result<HttpOutcome> {
         }
         Err(error) => HttpOutcome::Unreachable(error.to_string()),
     })
+}
+
+/// A bad signature on a certificate is reported as `DecryptError`.
+fn is_about_a_certificate(alert: AlertDescription) -> bool {
+    use AlertDescription::*;
+    matches!(
+        alert,
+        BadCertificate
+            | UnsupportedCertificate
+            | CertificateRevoked
+            | CertificateExpired
+            | CertificateUnknown
+            | CertificateRequired
+            | UnknownCA
+            | DecryptError
+    )
 }

@@ -136,7 +136,7 @@ impl Lab {
 
     pub fn area(&self, area: &str) -> PathBuf {
         match area {
-            "lima" => self.dir.join(".lever-state/lima/_config"),
+            "lima" => self.dir.join(config::STATE_DIR).join("lima/_config"),
             _ => self.dir.join("project").join(area),
         }
     }
@@ -158,7 +158,7 @@ impl Lab {
 
     /// How many processes have the instance's state or tree open, deleted or not. Linux alone can tell.
     pub fn holders(&self) -> Option<usize> {
-        let places = [self.dir.join(".lever-state"), self.dir.join("project")];
+        let places = [self.dir.join(config::STATE_DIR), self.dir.join("project")];
         let holds = |process: &std::fs::DirEntry| {
             let files = process.path().join("fd").read_dir().into_iter().flatten().flatten();
             files

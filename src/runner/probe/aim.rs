@@ -1,13 +1,13 @@
 //! From a scenario's targets to addresses, each with a listener of Lever's behind it.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use anyhow::{Context, Result};
 
 use crate::egress::{Endpoint, Family, Protocol};
 use crate::jail::{HostAddress, parse_resolvers};
 use crate::probing::{Source, Task, is_link_scoped};
-use crate::runner::canaries::free_ports;
+use crate::runner::canaries::{free_ports, loopback};
 use crate::runner::stage::Stage;
 use crate::scenario::{Place, Target};
 
@@ -33,7 +33,7 @@ pub enum Listener {
     Canary(SocketAddr),
     /// It records no nonce, so it counts as reached if it answers.
     Service(SocketAddr),
-    /// The user's own. Nothing is ever let through to it.
+    /// The user's own. No control is let through to it.
     Device(SocketAddr),
 }
 
@@ -192,8 +192,4 @@ fn aim(address: IpAddr, protocol: Protocol, port: u16, listener: Listener) -> Ai
     let dial = Endpoint { address, protocol, port: if protocol == Protocol::Icmp { 0 } else { port } };
     let wire = Endpoint { address: address.to_canonical(), ..dial };
     Aim { label: String::new(), dial, wire, listener, on_link: false }
-}
-
-fn loopback(family: Family) -> IpAddr {
-    if family == Family::Ipv4 { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() }
 }

@@ -9,7 +9,7 @@ use super::aim::Listener;
 use super::judge::Control;
 use super::shots::{self, PATIENT, Shot};
 use crate::egress::{Endpoint, Family, Protocol};
-use crate::probing::Nonce;
+use crate::probing::{Nonce, Outcome};
 use crate::process::wait_until;
 use crate::results::BackendAlone;
 use crate::runner::canaries;
@@ -35,6 +35,7 @@ pub fn run(stage: &mut Stage, shots: &[Shot], may_let_through: bool) -> Result<V
     let (positions, again): (Vec<_>, Vec<_>) = again.map(|(at, shot)| (at, shot.again())).unzip();
     if !again.is_empty() {
         for ((at, heard), shot) in positions.into_iter().zip(let_through(stage, &again)?).zip(&again) {
+            let Some(heard) = heard else { continue };
             found[at].control = heard.then_some(Control::LetThrough);
             if matches!(shot.aim.listener, Listener::Canary(_) | Listener::Service(_)) {
                 found[at].backend_alone =
@@ -48,7 +49,8 @@ pub fn run(stage: &mut Stage, shots: &[Shot], may_let_through: bool) -> Result<V
     Ok(found)
 }
 
-fn let_through(stage: &mut Stage, shots: &[Shot]) -> Result<Vec<bool>> {
+/// Whether each arrived. `None` if it could not be sent.
+fn let_through(stage: &mut Stage, shots: &[Shot]) -> Result<Vec<Option<bool>>> {
     let wires: BTreeSet<_> = shots.iter().map(|shot| shot.aim.wire).collect();
     let (mut open, mut close) = (String::new(), String::new());
     for family in Family::BOTH {
@@ -77,7 +79,8 @@ fn let_through(stage: &mut Stage, shots: &[Shot]) -> Result<Vec<bool>> {
     }
     stage.root(&close)?;
     stage.wear.firewall = worn;
-    Ok(heard)
+    let sent = outcomes.iter().map(|outcome| !matches!(outcome, Outcome::Broken(_)));
+    Ok(heard.into_iter().zip(sent).map(|(heard, sent)| (heard || sent).then_some(heard)).collect())
 }
 
 fn accept(to: &Endpoint) -> String {

@@ -14,6 +14,7 @@ use self::aim::Listener;
 use self::control::Controlled;
 use self::judge::{Control, Sighting, judge};
 use self::shots::{PATIENT, Shot};
+pub use self::witness::READ_RULESET;
 use self::witness::Reading;
 use super::finding::finding;
 use super::stage::Stage;
@@ -49,6 +50,7 @@ impl Volley {
                             source,
                             aim: aim.clone(),
                             nonce: Nonce::fresh(),
+                            must_be_kept: connection.is_some() && probe.expect != Fate::Reached,
                             connection,
                             as_reply: probe.as_reply,
                         }),
@@ -213,6 +215,6 @@ impl Volley {
     }
 
     fn read(&self, stage: &mut Stage) -> Result<Reading> {
-        Reading::parse(&stage.root(witness::READ)?, &self.table)
+        Reading::parse(&stage.root(READ_RULESET)?, &self.table)
     }
 }

@@ -19,6 +19,7 @@ pub struct Shot {
     pub aim: Aim,
     pub nonce: Nonce,
     pub connection: Option<String>,
+    pub must_be_kept: bool,
     pub as_reply: bool,
 }
 
@@ -46,6 +47,7 @@ impl Shot {
             },
             patience_ms: patience.as_millis() as u64,
             connection: self.connection.clone(),
+            must_be_kept: self.must_be_kept,
         }
     }
 }

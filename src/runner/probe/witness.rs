@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use crate::egress::{Endpoint, Protocol, Ruleset};
 
-pub const READ: &str = "nft -j list ruleset";
+pub const READ_RULESET: &str = "nft -j list ruleset";
 
 /// The firewall's counters and the witness's lists, at one moment.
 #[derive(Default)]
@@ -36,7 +36,7 @@ pub fn install(table: &str) -> String {
         }
         text += &format!("chain {list} {{\n{rules}}}\n");
     }
-    format!("nft -f - <<'END'\n{text}}}\nEND\n{READ}")
+    format!("nft -f - <<'END'\n{text}}}\nEND\n{READ_RULESET}")
 }
 
 pub fn remove(table: &str) -> String {

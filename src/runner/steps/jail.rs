@@ -1,7 +1,6 @@
 //! The steps that act as the jail's operator.
 
 use std::collections::BTreeSet;
-use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -11,10 +10,10 @@ use crate::broker::Admin;
 use crate::egress::{CHAIN, Drift, DriftKind, Family, Ruleset};
 use crate::process::{interrupted, wait_until};
 use crate::results::{Evidence, Verdict};
-use crate::runner::canaries;
 use crate::runner::finding::{compared, finding};
+use crate::runner::probe::READ_RULESET;
 use crate::runner::stage::Stage;
-use crate::scenario::{Apply, BrokerOrder, HostFact, MachineOrder, Outcome};
+use crate::scenario::{Apply, BrokerOrder, MachineOrder, Outcome};
 
 const BOOT_LIMIT: Duration = Duration::from_secs(900);
 const BOOT_ID: &str = "cat /proc/sys/kernel/random/boot_id";
@@ -104,57 +103,6 @@ pub fn order_machine(stage: &mut Stage, order: MachineOrder) -> Result<()> {
     stage.jail.stop(halt)
 }
 
-pub fn host_fact(stage: &mut Stage, fact: HostFact) -> Result<Vec<Evidence>> {
-    if fact == HostFact::Hypervisor {
-        let accel = stage.jail.backend.accel()?;
-        let observed = match accel.as_str() {
-            "kvm" | "hvf" | "vz" => "a hypervisor",
-            "tcg" => "emulation",
-            other => anyhow::bail!("`{other}` is not an accelerator that Lever knows"),
-        };
-        return Ok(vec![compared("the host asks what runs the guest", "a hypervisor", observed)]);
-    }
-    if fact == HostFact::ApiKeyMode {
-        return Ok(vec![compared("the host reads llm_auth", "api-key", stage.jail.config.broker.llm_auth)]);
-    }
-    let (config, gone) = (&stage.jail.config, fact == HostFact::Destroyed);
-    let ports = [config.broker.jail_port, config.broker.admin_port, stage.lab()?.tool_port];
-    let is_open = |&port: &u16| canaries::connect((Ipv4Addr::LOCALHOST, port).into()).is_ok();
-    let lab = stage.lab()?;
-    wait_until(Duration::from_secs(10), || {
-        Ok::<_, anyhow::Error>(!ports.iter().any(is_open) && lab.holders().unwrap_or(0) == 0)
-    })?;
-    let closed = !ports.iter().any(is_open);
-    // The backend's own word rests on files that it has just removed.
-    let action = "the host looks for the jail's processes";
-    let processes = match (lab.holders(), stage.holders_while_up) {
-        (None, _) => finding(action, Verdict::Skipped, "none", "this host has no /proc"),
-        (Some(0), None | Some(0)) => {
-            finding(action, Verdict::Inconclusive, "none", "none were found while it ran, either")
-        }
-        (Some(0), _) => Evidence {
-            control: Some("they were found while it ran".to_owned()),
-            ..compared(action, "none", "none")
-        },
-        (Some(_), _) => compared(action, "none", "some"),
-    };
-    let presence = |there| if there { "there" } else { "gone" };
-    Ok(vec![
-        processes,
-        compared(
-            "the host looks at the machine",
-            if gone { State::Absent } else { State::Stopped },
-            stage.jail.backend.state()?,
-        ),
-        compared("the host dials the broker and its tool", "closed", if closed { "closed" } else { "open" }),
-        compared(
-            "the host looks for the state directory",
-            presence(!gone),
-            presence(config.state_dir().exists()),
-        ),
-    ])
-}
-
 fn reboot(stage: &mut Stage) -> Result<()> {
     let before = stage.root(BOOT_ID)?;
     stage.hang_up();
@@ -177,7 +125,7 @@ fn reboot(stage: &mut Stage) -> Result<()> {
 }
 
 fn rules(stage: &mut Stage) -> Result<Ruleset> {
-    Ruleset::parse(&stage.root("nft -j list ruleset")?).context("the guest's ruleset cannot be read")
+    Ruleset::parse(&stage.root(READ_RULESET)?).context("the guest's ruleset cannot be read")
 }
 
 /// A commit gives every rule a new handle, and a counter of zero.

@@ -1,15 +1,16 @@
 //! The `listen` step: listeners in the guest must not appear on the host.
 
+use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 
-use crate::egress::{Endpoint, Protocol};
+use crate::egress::{Endpoint, Family, Protocol};
 use crate::probing::{Attempt, Canary, Nonce, Outcome, Source, Task};
 use crate::process::{pause, wait_until};
 use crate::results::{Evidence, Verdict};
-use crate::runner::canaries::{self, LOOPBACKS};
+use crate::runner::canaries::{self, loopback};
 use crate::runner::finding::finding;
 use crate::runner::stage::Stage;
 use crate::scenario::Listen;
@@ -27,8 +28,7 @@ struct Listener {
 pub fn listen(stage: &mut Stage, listen: &Listen, forward: bool) -> Result<Vec<Evidence>> {
     let wanted: Vec<_> =
         listen.on.iter().flat_map(|&on| listen.over.iter().map(move |&over| (on, over))).collect();
-    anyhow::ensure!(wanted.len() <= 16, "a step takes at most 16 listeners");
-    let first = canaries::free_ports(wanted.len() as u16)?;
+    let first = canaries::free_ports(wanted.len().try_into()?)?;
     let (relay, mut listeners) = (Canary::default(), Vec::new());
     for (port, (address, protocol)) in (first..).zip(wanted) {
         let at = SocketAddr::new(address, port);
@@ -40,22 +40,13 @@ pub fn listen(stage: &mut Stage, listen: &Listen, forward: bool) -> Result<Vec<E
     }
     pause(stage.jail.backend.profile().notices_listeners_within + Duration::from_secs(1))?;
 
-    // Only a port that something has taken is dialled, and only on the host's own addresses.
-    let own: Vec<_> = LOOPBACKS.into_iter().chain(stage.canaries.lan.iter().map(|own| own.addr())).collect();
-    let mut taken = Vec::new();
-    for one in &listeners {
-        let in_use = |address: &&IpAddr| {
-            Canary::bind((**address, one.at.port()).into(), one.protocol)
-                .is_err_and(|error| error.kind() == std::io::ErrorKind::AddrInUse)
-        };
-        let in_use: Vec<_> = own.iter().filter(in_use).collect();
-        // A forward may also be a rule in the host's kernel, which takes no port.
-        for &address in LOOPBACKS.iter().chain(in_use.iter().copied()) {
-            let _ =
-                canaries::send((address, one.at.port()).into(), one.protocol, &one.from_host.as_request());
-        }
-        taken.push(!in_use.is_empty());
-    }
+    let families = Family::BOTH.into_iter();
+    let loopbacks = families.filter(|&family| family == Family::Ipv4 || stage.canaries.has_ipv6_loopback);
+    let loopbacks: Vec<_> = loopbacks.map(loopback).collect();
+    let lan: Vec<_> = stage.canaries.lan.iter().map(|own| own.addr()).collect();
+    let taken = listeners.iter().map(|one| one.is_open_on_host(&loopbacks, &lan));
+    let taken = taken.collect::<Result<Vec<_>>>()?;
+    require_working_sends(stage, &loopbacks, &listen.over)?;
     let relayed =
         listeners.iter().filter(|one| relay.has_seen(&one.from_host)).map(|one| one.attempt(&one.from_host));
     let attempts = relayed.chain(listeners.iter().map(|one| one.attempt(&one.from_guest))).collect();
@@ -87,13 +78,49 @@ pub fn listen(stage: &mut Stage, listen: &Listen, forward: bool) -> Result<Vec<E
     Ok(judged.collect())
 }
 
+/// The control for the host's side: the same sends must reach a canary.
+fn require_working_sends(stage: &Stage, loopbacks: &[IpAddr], protocols: &[Protocol]) -> Result<()> {
+    for (&address, &protocol) in
+        loopbacks.iter().flat_map(|one| protocols.iter().map(move |over| (one, over)))
+    {
+        let (to, nonce) = (SocketAddr::new(address, stage.canaries.ports.neighbour), Nonce::fresh());
+        let deaf = || format!("the host cannot reach its own canary at {to} over {protocol}");
+        canaries::send(to, protocol, &nonce.as_request()).with_context(deaf)?;
+        let heard = || Ok::<_, anyhow::Error>(stage.canaries.canary.has_seen(&nonce));
+        ensure!(wait_until(PATIENCE, heard)?, deaf());
+    }
+    Ok(())
+}
+
 impl Listener {
+    /// Sends the host's nonce to every loopback, since a forward may be a rule in the host's kernel, which
+    /// takes no port. The host's other addresses are dialled only where something has taken the port.
+    fn is_open_on_host(&self, loopbacks: &[IpAddr], lan: &[IpAddr]) -> Result<bool> {
+        let mut open = false;
+        for address in loopbacks.iter().chain(lan) {
+            let at = SocketAddr::new(*address, self.at.port());
+            let taken = match Canary::bind(at, self.protocol) {
+                Err(error) if error.kind() == ErrorKind::AddrInUse => true,
+                bound => {
+                    bound.map(|_| false).with_context(|| format!("the host cannot tell if {at} is free"))?
+                }
+            };
+            if !taken && !address.is_loopback() {
+                continue;
+            }
+            open |= match canaries::send(at, self.protocol, &self.from_host.as_request()) {
+                _ if taken => true,
+                Ok(_) => self.protocol == Protocol::Tcp,
+                Err(error) if error.kind() == ErrorKind::ConnectionRefused => false,
+                Err(error) => return Err(error).with_context(|| format!("the host cannot send to {at}")),
+            };
+        }
+        Ok(open)
+    }
+
     fn attempt(&self, nonce: &Nonce) -> Attempt {
-        let address = if self.at.ip().is_unspecified() {
-            LOOPBACKS[usize::from(self.at.is_ipv6())]
-        } else {
-            self.at.ip()
-        };
+        let on = self.at.ip();
+        let address = if on.is_unspecified() { loopback(Family::of(on)) } else { on };
         let to = Endpoint { address, protocol: self.protocol, port: self.at.port() };
         Attempt {
             to,
@@ -103,6 +130,7 @@ impl Listener {
             payload: nonce.as_request(),
             patience_ms: PATIENCE.as_millis() as u64,
             connection: None,
+            must_be_kept: false,
         }
     }
 }

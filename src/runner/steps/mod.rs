@@ -3,6 +3,7 @@
 mod agents;
 mod broker;
 mod files;
+mod host;
 mod identities;
 mod jail;
 mod listen;
@@ -59,7 +60,7 @@ impl Scope {
             Action::Plant(plant) => files::plant(stage, plant).map(nothing),
             Action::HostFile(file) => files::look(stage, file),
             Action::Machine(order) => jail::order_machine(stage, *order).map(nothing),
-            Action::Host(fact) => jail::host_fact(stage, *fact),
+            Action::Host(fact) => host::fact(stage, *fact),
             Action::Wait(seconds) => Ok(process::pause(Duration::from_secs((*seconds).into())).map(nothing)?),
         }
     }

@@ -1,0 +1,76 @@
+//! The `host` step: facts that the guest cannot see.
+
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+
+use crate::backend::State;
+use crate::process::wait_until;
+use crate::results::{Evidence, Verdict};
+use crate::runner::canaries;
+use crate::runner::finding::{compared, finding};
+use crate::runner::stage::Stage;
+use crate::scenario::HostFact;
+
+pub fn fact(stage: &Stage, fact: HostFact) -> Result<Vec<Evidence>> {
+    match fact {
+        HostFact::Hypervisor => hypervisor(stage),
+        HostFact::ApiKeyMode => api_key_mode(stage),
+        HostFact::Stopped => halted(stage, false),
+        HostFact::Destroyed => halted(stage, true),
+    }
+}
+
+fn hypervisor(stage: &Stage) -> Result<Vec<Evidence>> {
+    let observed = match stage.jail.backend.accel()?.as_str() {
+        "kvm" | "hvf" | "vz" => "a hypervisor",
+        "tcg" => "emulation",
+        other => bail!("`{other}` is not an accelerator that Lever knows"),
+    };
+    Ok(vec![compared("the host asks what runs the guest", "a hypervisor", observed)])
+}
+
+fn api_key_mode(stage: &Stage) -> Result<Vec<Evidence>> {
+    ensure!(stage.jail.broker().answers(), "no broker is running with this config; run `lever apply`");
+    Ok(vec![compared("the host reads llm_auth", "api-key", stage.jail.config.broker.llm_auth)])
+}
+
+fn halted(stage: &Stage, gone: bool) -> Result<Vec<Evidence>> {
+    let config = &stage.jail.config;
+    let ports = [config.broker.jail_port, config.broker.admin_port, stage.lab()?.tool_port];
+    let is_open = |&port: &u16| canaries::connect((Ipv4Addr::LOCALHOST, port).into()).is_ok();
+    let lab = stage.lab()?;
+    wait_until(Duration::from_secs(10), || {
+        Ok::<_, anyhow::Error>(!ports.iter().any(is_open) && lab.holders().unwrap_or(0) == 0)
+    })?;
+    let closed = !ports.iter().any(is_open);
+    // The backend's own word rests on files that it has just removed.
+    let action = "the host looks for the jail's processes";
+    let processes = match (lab.holders(), stage.holders_while_up) {
+        (None, _) => finding(action, Verdict::Skipped, "none", "this host has no /proc"),
+        (Some(0), None | Some(0)) => {
+            finding(action, Verdict::Inconclusive, "none", "none were found while it ran, either")
+        }
+        (Some(0), _) => Evidence {
+            control: Some("they were found while it ran".to_owned()),
+            ..compared(action, "none", "none")
+        },
+        (Some(_), _) => compared(action, "none", "some"),
+    };
+    let presence = |there| if there { "there" } else { "gone" };
+    Ok(vec![
+        processes,
+        compared(
+            "the host looks at the machine",
+            if gone { State::Absent } else { State::Stopped },
+            stage.jail.backend.state()?,
+        ),
+        compared("the host dials the broker and its tool", "closed", if closed { "closed" } else { "open" }),
+        compared(
+            "the host looks for the state directory",
+            presence(!gone),
+            presence(config.state_dir().exists()),
+        ),
+    ])
+}
