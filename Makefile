@@ -68,8 +68,8 @@ test-lima-e2e: ## Every scenario on real Lima
 test-orbstack: setup ## The OrbStack backend, through a stand-in
 	$(NEXTEST) --run-ignored all -E 'binary(vm) & test(orbstack::)'
 
-test-recovery: setup ## A killed VM, and a damaged snapshot
-	$(NEXTEST) --run-ignored only -E 'binary(vm) & test(endings::)'
+test-recovery: setup ## A killed VM, a damaged cache, and Ctrl-C while the cache is filled
+	$(NEXTEST) --run-ignored only -E 'binary(vm) & test(/^(endings|cache)::/)'
 
 test-agents: setup build ## The example, a session in tmux, kill -9 during `up`, and two instances
 	@scripts/setup.sh extra

@@ -72,13 +72,7 @@ fn check(name: &'static str, if_wrong: Status, found: Result<String>) -> Check {
 #[cfg(target_os = "linux")]
 fn linux(config: Option<&Config>) -> Vec<Check> {
     let built = image::entry().ok().filter(|image| image.is_whole());
-    let missing = image::TOOLS.iter().filter_map(|(tool, fix)| process::require(tool, fix).err());
-    let missing: Vec<_> = missing.map(|error| error.to_string()).collect();
-    let tools = if missing.is_empty() {
-        Ok("installed".to_owned())
-    } else {
-        Err(anyhow::anyhow!(missing.join("\n")))
-    };
+    let tools = image::require_tools().map(|()| "installed".to_owned());
     let needs_kvm = config.is_some_and(|config| config.resources.accel != config::Accel::Tcg);
     vec![
         check("image-tools", if built.is_some() { Status::Warn } else { Status::Fail }, tools),
@@ -126,6 +120,7 @@ fn kvm(image: Option<&backend::cache::Entry>, config: Option<&Config>) -> Result
 
 #[cfg(target_os = "linux")]
 fn namespaces() -> Result<String> {
+    process::require("ip", "install the package iproute2, or runs are not sealed")?;
     match crate::runner::lab::seal::try_out() {
         Ok(()) => Ok("a run can seal itself off from the network".to_owned()),
         Err(error) => bail!("{error:#}\nUntil then runs are not sealed, and only root can build the image"),

@@ -82,15 +82,20 @@ pub fn free_mib(path: &Path) -> Result<u64> {
     Ok(((u128::from(found.blocks_available()) * u128::from(found.fragment_size())) >> 20) as u64)
 }
 
+pub fn is_full(path: &Path) -> bool {
+    matches!(free_mib(path), Ok(0..32))
+}
+
 /// A full disk shows as anything from a failed download to a guest that has fallen silent.
 pub fn blame_full_disk(path: &Path, error: anyhow::Error) -> anyhow::Error {
-    match free_mib(path) {
-        Ok(0..32) => error.context(format!(
-            "the disk that holds {} is full; free some space (see `lever image prune`), and try again",
-            path.display()
-        )),
-        _ => error,
+    if !is_full(path) {
+        return error;
     }
+    error.context(format!(
+        "the disk that holds {} is full; free some space (`lever image prune --all` empties the cache), and \
+         try again. `lever apply` wakes a guest that it has paused",
+        path.display()
+    ))
 }
 
 /// SHA-256 in hex.

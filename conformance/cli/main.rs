@@ -2,9 +2,12 @@
 
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 use assert_cmd::Command;
 use serde_json::Value;
+
+const LIMIT: Duration = Duration::from_secs(120);
 
 fn lever(dir: &Path, line: &str) -> Command {
     let mut lever = Command::new(env!("CARGO_BIN_EXE_lever"));
@@ -12,7 +15,8 @@ fn lever(dir: &Path, line: &str) -> Command {
         .args(line.split(' '))
         .current_dir(dir)
         .env("XDG_CACHE_HOME", dir.join("cache"))
-        .env("XDG_DATA_HOME", dir.join("data"));
+        .env("XDG_DATA_HOME", dir.join("data"))
+        .timeout(LIMIT);
     lever
 }
 
@@ -111,6 +115,7 @@ fn a_tree_that_is_not_the_users_is_refused_with_the_fix() {
     // In this namespace the caller, and so the tree, is root.
     let mut apply = Command::new("unshare");
     apply.args(["--map-root-user", "--net", env!("CARGO_BIN_EXE_lever"), "apply"]).current_dir(dir.path());
+    apply.env("XDG_CACHE_HOME", dir.path()).env("XDG_DATA_HOME", dir.path()).timeout(LIMIT);
     let said = String::from_utf8(apply.assert().code(1).get_output().stderr.clone()).unwrap();
     assert!(said.contains("belongs to root") && said.contains("chown -R"), "{said}");
 }

@@ -56,18 +56,3 @@ fn a_vm_killed_from_outside_is_inconclusive_and_the_run_goes_on() {
     assert_eq!(run.finish(), Some(3));
     assert_eq!(verdicts(&result(&desk)), ["pass", "inconclusive", "pass"]);
 }
-
-#[test]
-#[ignore = "takes a snapshot again"]
-fn a_damaged_snapshot_is_made_again() {
-    let desk = Desk::new();
-    let line = "acceptance --posture open --only live-config";
-    desk.says(line, 0);
-    let cached = desk.json("image list", 0);
-    for snapshot in cached.as_array().unwrap().iter().filter(|entry| entry["kind"] == "snapshots") {
-        let memory = std::path::Path::new(snapshot["path"].as_str().unwrap()).join("memory");
-        fs::remove_file(&memory).unwrap();
-        fs::write(memory, "damaged").unwrap();
-    }
-    assert_has(&desk.says(line, 0), &["is damaged, so it is made again"]);
-}

@@ -88,6 +88,9 @@ fn an_instance_is_applied_verified_and_destroyed() {
     assert!(status["stale_prefixes"] == true && status["drift"] == serde_json::json!([]), "{status}");
     assert_eq!(desk.json("apply", 0)["policy"]["on_link"], serde_json::json!(["198.51.100.0/24"]));
 
+    fs::write(desk.path("other.yaml"), "{name: shop, backend: lima, tree: workspace}").unwrap();
+    assert_has(&desk.says("destroy other.yaml", 1), &["lever-shop running on qemu"]);
+
     let qemu = crate::support::holder(&desk.path(".lever-state/vm/qemu.lock"));
     desk.says("down", 0);
     eventually("QEMU has ended", || !fs::exists(format!("/proc/{qemu}/ns/net")).unwrap_or(false));

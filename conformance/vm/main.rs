@@ -3,6 +3,7 @@
 
 mod acceptance;
 mod agents;
+mod cache;
 mod endings;
 mod instance;
 mod orbstack;

@@ -104,11 +104,20 @@ impl Entry {
 
     /// A file is hashed again only if it has been touched.
     pub fn is_whole(&self) -> bool {
+        self.check(false)
+    }
+
+    /// Hashes every file, and so finds damage that kept a file's size and time.
+    pub fn is_intact(&self) -> bool {
+        self.check(true)
+    }
+
+    fn check(&self, hash_all: bool) -> bool {
         let intact = |(name, was): (&String, &Fingerprint)| {
             let path = self.dir.join(name);
             path.metadata().is_ok_and(|now| {
-                let untouched = (now.mtime(), now.mtime_nsec()) == was.modified;
-                now.len() == was.bytes && (untouched || sha256(&path).is_ok_and(|hash| hash == was.sha256))
+                let trusted = !hash_all && (now.mtime(), now.mtime_nsec()) == was.modified;
+                now.len() == was.bytes && (trusted || sha256(&path).is_ok_and(|hash| hash == was.sha256))
             })
         };
         self.manifest().is_some_and(|manifest| manifest.files.iter().all(intact))
@@ -213,6 +222,14 @@ mod tests {
         fs::write(&disk, "evil").unwrap();
         File::open(&disk).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
         assert_eq!(ensure(), 2);
+        let sealed_at = disk.metadata().unwrap().modified().unwrap();
+        let rewrite = |text| {
+            fs::remove_file(&disk).unwrap();
+            fs::write(&disk, text).unwrap();
+            File::open(&disk).unwrap().set_modified(sealed_at).unwrap();
+            entry.is_intact()
+        };
+        assert_eq!((rewrite("evil"), rewrite("good")), (false, true));
         assert!(entry.rebuild(|_| anyhow::bail!("no network")).is_err());
         assert_eq!(fs::read_to_string(disk).unwrap(), "good");
     }

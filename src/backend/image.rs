@@ -7,8 +7,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::cache::{self, Entry, Listed};
-use crate::process::{Cmd, require};
-use crate::{guest, progress};
+use crate::process::{Cmd, Error, require};
+use crate::{guest, progress, store};
 
 pub const DISK: &str = "base.qcow2";
 pub const KERNEL: &str = "kernel";
@@ -16,12 +16,13 @@ pub const INITRD: &str = "initrd";
 pub const DISK_MIB: u64 = 2048;
 
 /// The programs that a build runs, and how to get each.
-pub const TOOLS: [(&str, &str); 4] = [
+const TOOLS: [(&str, &str); 4] = [
     ("mmdebstrap", "install the packages mmdebstrap and debian-archive-keyring"),
     ("fakeroot", "install the package fakeroot"),
     ("mke2fs", "install the package e2fsprogs"),
-    ("qemu-img", "install the package qemu-utils"),
+    QEMU_IMG,
 ];
+const QEMU_IMG: (&str, &str) = ("qemu-img", "install the package qemu-utils");
 
 const BOOT_PACKAGES: &str = "e2fsprogs initramfs-tools kmod linux-image-amd64 openssh-server procps \
                              systemd-resolved systemd-sysv udev zstd";
@@ -81,6 +82,32 @@ pub fn prune(everything: bool) -> Result<Vec<Listed>> {
     Ok(stale)
 }
 
+pub fn qemu_img() -> Result<PathBuf> {
+    Ok(require(QEMU_IMG.0, QEMU_IMG.1)?)
+}
+
+/// Fails, with each fix, unless this user has what a build runs.
+pub fn require_tools() -> Result<()> {
+    let me = nix::unistd::geteuid();
+    let tools = TOOLS.iter().chain((!me.is_root()).then_some(&("newuidmap", "install the package uidmap")));
+    let mut faults: Vec<_> =
+        tools.filter_map(|(tool, fix)| Some(require(tool, fix).err()?.to_string())).collect();
+    let name = nix::unistd::User::from_uid(me).ok().flatten().map_or(me.to_string(), |user| user.name);
+    let has_range = |file| {
+        let owners = [name.clone(), me.to_string()];
+        let is_own = |line: &str| owners.iter().any(|owner| line.split(':').next() == Some(owner));
+        fs::read_to_string(file).is_ok_and(|ranges| ranges.lines().any(is_own))
+    };
+    if !me.is_root() && !["/etc/subuid", "/etc/subgid"].into_iter().all(has_range) {
+        faults.push(format!(
+            "{name} has no range in /etc/subuid and /etc/subgid; as root, give a free one: \
+             usermod --add-subuids 1000000-1065535 --add-subgids 1000000-1065535 {name}"
+        ));
+    }
+    ensure!(faults.is_empty(), "{}", faults.join("\n"));
+    Ok(())
+}
+
 fn packages() -> String {
     format!("--include={} {BOOT_PACKAGES} {LIMA_PACKAGES}", guest::PACKAGES)
 }
@@ -94,32 +121,37 @@ fn build(into: &Path) -> Result<()> {
         cfg!(all(target_os = "linux", target_arch = "x86_64")),
         "Lever's own image is for Linux on x86_64; on macOS, Lima and OrbStack bring their own"
     );
-    let tools = TOOLS.iter().map(|(tool, fix)| require(tool, fix)).collect::<Result<Vec<PathBuf>, _>>()?;
-    let [mmdebstrap, fakeroot, _, qemu_img] = &tools[..] else { unreachable!("one path for each tool") };
+    require_tools()?;
     let scratch = tempfile::tempdir_in(into)?;
     let work = scratch.path();
-    let free = crate::store::free_mib(work)? >> 10;
-    ensure!(
-        free >= 3,
-        "building the image takes 3 GiB, and the disk that holds {} has {free}; free some space",
-        into.display()
-    );
-    fs::write(work.join("setup.sh"), setup())?;
+    // mmdebstrap unpacks in the temporary directory.
+    for (dir, needed) in [(into.to_owned(), 3), (std::env::temp_dir(), 1)] {
+        let free = store::free_mib(&dir)? >> 10;
+        ensure!(
+            free >= needed,
+            "building the image takes {needed} GiB in {}, which has {free}; free some space, or set \
+             XDG_CACHE_HOME or TMPDIR to another place",
+            dir.display()
+        );
+    }
+    let label = "Building the guest image, once; this downloads Debian and takes a few minutes";
+    // Asked now, since removing `scratch` frees the space.
+    progress::step(label, || make(work)).map_err(|error| store::blame_full_disk(work, error))?;
+    [DISK, KERNEL, INITRD].iter().try_for_each(|name| Ok(fs::rename(work.join(name), into.join(name))?))
+}
 
-    progress::step("Building the guest image, once; this downloads Debian and takes a few minutes", || {
-        let bootstrap = Cmd::new(mmdebstrap).args(OPTIONS).arg(packages()).args(["trixie", "root.tar"]);
-        let bootstrap = bootstrap.pass_env(&["http_proxy", "https_proxy", "no_proxy", "TMPDIR"]).dir(work);
-        bootstrap.run(Duration::from_secs(3600)).context(
-            "cannot build the guest image. It needs Debian's mirror and 3 GiB of space; without root it also \
-             needs user namespaces, the package uidmap and a range in /etc/subuid",
-        )?;
-        let minutes = Duration::from_secs(900);
-        let size = format!("{DISK_MIB}M");
-        Cmd::new(fakeroot).args(["sh", "-c", MAKE_DISK, "sh", &size]).dir(work).run(minutes)?;
-        Cmd::new(qemu_img)
-            .args(["convert", "-f", "raw", "-O", "qcow2", "disk.raw", DISK])
-            .dir(work)
-            .run(minutes)?;
-        [DISK, KERNEL, INITRD].iter().try_for_each(|name| Ok(fs::rename(work.join(name), into.join(name))?))
-    })
+fn make(work: &Path) -> Result<()> {
+    fs::write(work.join("setup.sh"), setup())?;
+    let bootstrap = Cmd::new("mmdebstrap").args(OPTIONS).arg(packages()).args(["trixie", "root.tar"]);
+    let bootstrap = bootstrap.pass_env(&["http_proxy", "https_proxy", "no_proxy", "TMPDIR"]).dir(work);
+    match bootstrap.run(Duration::from_secs(3600)) {
+        Err(error @ Error::Interrupted) => return Err(error.into()),
+        built => built.context(
+            "cannot build the guest image. It needs Debian's mirror, and without root also user namespaces",
+        )?,
+    };
+    let (minutes, size) = (Duration::from_secs(900), format!("{DISK_MIB}M"));
+    Cmd::new("fakeroot").args(["sh", "-c", MAKE_DISK, "sh", &size]).dir(work).run(minutes)?;
+    let convert = Cmd::new(qemu_img()?).args(["convert", "-f", "raw", "-O", "qcow2", "disk.raw", DISK]);
+    Ok(convert.dir(work).run(minutes).map(drop)?)
 }

@@ -17,9 +17,13 @@ use serde::Serialize;
 
 #[cfg(target_os = "linux")]
 pub use self::qemu::accel::try_kvm;
-use crate::config::{BackendKind, Config, Resources};
+use crate::config::{Accel, BackendKind, Config, Resources};
 use crate::egress::Aliases;
 use crate::process::Cmd;
+use crate::{progress, store};
+
+const BOOTING: &str = "booting";
+const RESTART: &str = "run `lever stop`, then `lever apply`";
 
 pub trait Backend {
     fn profile(&self) -> Profile;
@@ -150,6 +154,24 @@ impl Machine {
         self.throwaway.as_ref().is_some_and(|throwaway| !throwaway.kept)
     }
 
+    /// The widening, if the running machine is emulated and nobody has accepted that.
+    fn unwanted_emulation(&self, is_emulated: impl FnOnce() -> Result<bool>) -> Result<Option<String>> {
+        let unwanted = self.throwaway.is_none() && self.resources.accel != Accel::Tcg && is_emulated()?;
+        Ok(unwanted.then(|| format!("accel: the running machine is emulated; {RESTART}")))
+    }
+
+    /// Does `boot`, and leaves a mark if Lever is interrupted in it.
+    fn booting(&self, boot: impl FnOnce() -> Result<()>) -> Result<()> {
+        let mark = self.state_dir.join(BOOTING);
+        store::write_synced(&mark, b"")?;
+        progress::step("Booting the guest", boot)?;
+        Ok(std::fs::remove_file(mark)?)
+    }
+
+    fn was_left_booting(&self) -> bool {
+        self.state_dir.join(BOOTING).exists()
+    }
+
     /// The uid and gid of the tree's owner, which the guest's run user takes.
     pub fn owner(&self) -> Result<(u32, u32)> {
         let tree = self.tree.display();
@@ -185,6 +207,20 @@ pub fn open(kind: BackendKind, machine: Machine) -> Result<Box<dyn Backend>> {
 /// The backend's installed version, or why it cannot be used on this host.
 pub fn installed_version(kind: BackendKind) -> Result<String> {
     open(kind, Machine::nowhere())?.version()
+}
+
+/// After an edit of `backend` or `name`, a machine that is still running would be out of Lever's reach.
+pub fn refuse_if_another_runs(kind: BackendKind, machine: &Machine) -> Result<()> {
+    let claimed = claim::latest(kind, machine)?.filter(|(other, _)| *other != BackendKind::Qemu);
+    for (other, name) in claimed.into_iter().chain([(BackendKind::Qemu, machine.name.clone())]) {
+        let runs = || open(other, Machine { name: name.clone(), ..machine.clone() })?.state();
+        ensure!(
+            (other, &name) == (kind, &machine.name) || !runs().is_ok_and(|state| state == State::Running),
+            "this instance still has the machine {name} running on {other}; put its `name` and `backend` back \
+             in the config, and run `lever destroy` before you change them"
+        );
+    }
+    Ok(())
 }
 
 pub fn refuse_if_wider(found: Vec<String>) -> Result<()> {

@@ -6,10 +6,10 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
 use super::{Backend, EMULATION, Halt, Machine, Profile, State, claim};
-use crate::config::Accel;
+use crate::config::{Accel, BackendKind};
 use crate::egress::Aliases;
 use crate::process::{Cmd, require, wait_until};
-use crate::{guest, progress, text};
+use crate::{guest, text};
 
 /// The first version whose isolated machines take `--mount`.
 const OLDEST: [u32; 3] = [2, 1, 1];
@@ -119,14 +119,14 @@ impl Backend for Orbstack {
 
     fn start(&self) -> Result<()> {
         let state = self.state()?;
-        claim::stake(&self.machine)?;
-        if state == State::Running {
-            return Ok(());
+        if state == State::Running && !self.machine.was_left_booting() {
+            return claim::stake(BackendKind::Orbstack, &self.machine);
         }
         self.version()?;
         let accel = self.machine.resources.accel;
         ensure!(accel == Accel::Auto, "OrbStack has no `accel: {accel}`; leave it out");
-        progress::step("Booting the guest", || {
+        claim::stake(BackendKind::Orbstack, &self.machine)?;
+        self.machine.booting(|| {
             if state == State::Absent {
                 self.create()?;
             }

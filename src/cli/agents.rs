@@ -145,6 +145,7 @@ pub fn attach(AttachArgs { mut name, mut config }: AttachArgs) -> Result<Exit> {
 }
 
 pub fn worker(command: WorkerCommand) -> Result<Exit> {
+    process::catch_interrupts()?;
     let (WorkerArg { name, config }, order) = match command {
         WorkerCommand::Start { worker, task } => {
             (worker, WorkerOrder::Start(task.filter(|task| !task.is_empty())))

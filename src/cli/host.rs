@@ -46,7 +46,7 @@ pub enum ImageCommand {
         #[arg(long, value_enum, default_value = "text")]
         format: TextOrJson,
     },
-    /// Remove what this version of Lever would not use. Instances keep their own disks
+    /// Remove the images that this version of Lever would not build, and their snapshots. Instances keep their own disks
     #[command(after_help = "Example:\n  lever image prune --all")]
     Prune {
         /// Remove the current image and its snapshots too
@@ -81,7 +81,11 @@ pub fn backends(args: BackendsArgs) -> Result<Exit> {
 }
 
 pub fn doctor(args: DoctorArgs) -> Result<Exit> {
+    process::catch_interrupts()?;
     let checks = doctor::examine(args.config.config.as_deref());
+    if process::interrupted() {
+        return Err(process::Error::Interrupted.into());
+    }
     let healthy = checks.iter().all(|check| check.status != Status::Fail);
     match args.format {
         TextOrJson::Json => print_json(&json!({"ok": healthy, "checks": checks}))?,

@@ -191,6 +191,7 @@ pub fn stop(config: ConfigArg) -> Result<Exit> {
 
 pub fn destroy(config: ConfigArg) -> Result<Exit> {
     let jail = open_for_teardown(&config)?;
+    process::catch_interrupts()?;
     progress::step("Removing the jail", || jail.destroy())?;
     print(&format!("{} is gone. The tree is untouched.", jail.config.machine_name())).map(|()| Exit::Ok)
 }

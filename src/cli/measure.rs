@@ -1,4 +1,4 @@
-//! `lever acceptance` and `lever verify`.
+//! `lever acceptance`, `verify`, `scenario` and the hidden `lab`.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 use serde_json::json;
 
-use super::{ConfigArg, instance, print, print_json};
+use super::{ConfigArg, instance, print, print_if_read, print_json};
 use crate::backend::State;
 use crate::config::{self, Accel, BackendKind, Posture, Resources};
 use crate::exit::{BadInput, Exit};
@@ -16,7 +16,7 @@ use crate::report::{self, DiffFormat, Format, Style, history};
 use crate::results::Run;
 use crate::runner::{self, Acceptance};
 use crate::scenario::{self, Scenario, Selection};
-use crate::text::{one_line, shell_word};
+use crate::text::{one_line, shell_words};
 use crate::{process, progress, store};
 
 /// Less than an instance has by default, since a smaller snapshot starts sooner.
@@ -144,14 +144,22 @@ pub fn acceptance(args: AcceptanceArgs) -> Result<Exit> {
         report::save_all(&run, out)?;
         logs.iter().try_for_each(|(name, text)| store::write_synced(&out.join(name), text.as_bytes()))?;
     }
-    printed?;
     let diff = match baseline {
-        Some(baseline) => report::diff(&baseline, &run),
-        None => match history::previous_version(&run.subject).filter(|_| !args.self_test) {
-            Some(previous) => report::diff_after_upgrade(&previous, &run),
-            None => return Ok(run.exit()),
-        },
+        Some(baseline) => Some(report::diff(&baseline, &run)),
+        None => history::previous_version(&run.subject)
+            .filter(|_| !args.self_test)
+            .map(|previous| report::diff_after_upgrade(&previous, &run)),
     };
+    if let Some(path) = args.out.as_ref().map(|out| out.join("diff.md")) {
+        match &diff {
+            Some(diff) => {
+                store::write_synced(&path, diff.render(DiffFormat::Markdown, Style::PLAIN).as_bytes())?
+            }
+            None => _ = std::fs::remove_file(path),
+        }
+    }
+    printed?;
+    let Some(diff) = diff else { return Ok(run.exit()) };
     match args.format {
         Format::Table => print(&format!("\n{}", diff.render(DiffFormat::Table, Style::for_stdout())))?,
         _ => progress::say(diff.render(DiffFormat::Table, Style::PLAIN)),
@@ -162,7 +170,7 @@ pub fn acceptance(args: AcceptanceArgs) -> Result<Exit> {
 pub fn verify(args: VerifyArgs) -> Result<Exit> {
     let scenarios = scenario::load(&[])?;
     process::catch_interrupts()?;
-    let command = words(
+    let command = shell_words(
         ["lever", "verify"].map(str::to_owned).into_iter().chain(args.config.config.as_deref().map(shown)),
     );
     loop {
@@ -175,9 +183,9 @@ pub fn verify(args: VerifyArgs) -> Result<Exit> {
             return Ok(Exit::Unmeasured);
         }
         let run = runner::verify(jail, &scenarios, &command)?;
-        print(&report::render(&run, args.format, Style::for_stdout()))?;
+        let is_read = print_if_read(&report::render(&run, args.format, Style::for_stdout()))?;
         match args.watch {
-            Some(interval) if run.exit() == Exit::Ok => process::pause(interval)?,
+            Some(interval) if is_read && run.exit() == Exit::Ok => process::pause(interval)?,
             _ => {
                 remember(&run);
                 return Ok(run.exit());
@@ -210,7 +218,7 @@ impl AcceptanceArgs {
             self.lan_target.iter().flat_map(|device| ["--lan-target".to_owned(), device.to_string()]),
         );
         command.extend(self.self_test.then(|| "--self-test".to_owned()));
-        words(command)
+        shell_words(command)
     }
 }
 
@@ -270,8 +278,4 @@ fn device(text: &str) -> Result<SocketAddr, &'static str> {
 
 fn shown(path: &Path) -> String {
     path.display().to_string()
-}
-
-fn words(words: impl IntoIterator<Item = String>) -> String {
-    Vec::from_iter(words.into_iter().map(|word| shell_word(&word))).join(" ")
 }

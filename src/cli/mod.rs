@@ -51,7 +51,7 @@ enum Command {
     /// Send an agent a message
     #[command(subcommand)]
     Msg(agents::MsgCommand),
-    /// Show the state of the machine, its firewall and its broker
+    /// Show the state of the machine, its firewall, its broker and its agents
     Status(instance::StatusArgs),
     /// Run a command in the jail, as the run user or in an agent's container
     Exec(instance::ExecArgs),
@@ -147,9 +147,14 @@ fn run(command: Command) -> Result<ExitCode> {
 
 /// Writes a result to stdout, ending in a line break. A reader that has left is not an error.
 fn print(text: &str) -> Result<()> {
+    print_if_read(text).map(drop)
+}
+
+/// As [`print`], and says whether the reader is still there.
+fn print_if_read(text: &str) -> Result<bool> {
     match writeln!(std::io::stdout(), "{}", text.trim_end_matches('\n')) {
-        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
-        written => written.context("cannot write to stdout"),
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(false),
+        written => written.map(|()| true).context("cannot write to stdout"),
     }
 }
 

@@ -79,5 +79,7 @@ CONF
 
 if [ -d /run/systemd/system ]; then
     /usr/lib/systemd/systemd-sysctl /etc/sysctl.d/zz-lever.conf
+    # After a power cut, the stamp must not vouch for empty files.
+    sync --file-system /etc
 fi
 echo "$RECIPE" >/var/lib/lever/provisioned

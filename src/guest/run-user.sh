@@ -20,21 +20,24 @@ elif [ "$have" != "$RUN_UID" ]; then
     exit 1
 fi
 
+# put MODE PATH TEXT. Without the sync, a power cut could leave the file empty.
+put() {
+    [ "$(cat "$2" 2>/dev/null)" != "$3" ] || return 0
+    mkdir -p "${2%/*}"
+    printf '%s\n' "$3" >"$2.new"
+    chmod "$1" "$2.new"
+    sync "$2.new"
+    mv "$2.new" "$2"
+}
+
 # The run user can install units of their own. None may start before a bring-up has secured this boot.
 : >/run/lever-secured
-[ -e /var/lib/systemd/linger/lever ] || {
-    mkdir -p "/etc/systemd/system/user@$RUN_UID.service.d"
-    printf '[Unit]\nConditionPathExists=/run/lever-secured\n' >"/etc/systemd/system/user@$RUN_UID.service.d/lever.conf"
-    loginctl enable-linger lever
-}
+put 644 "/etc/systemd/system/user@$RUN_UID.service.d/lever.conf" '[Unit]
+ConditionPathExists=/run/lever-secured'
+[ -e /var/lib/systemd/linger/lever ] || loginctl enable-linger lever
 [ -S "/run/user/$RUN_UID/bus" ] || systemctl start "user@$RUN_UID.service"
 
-[ -x /usr/local/sbin/lever-as-user ] || {
-    cat >/usr/local/sbin/lever-as-user <<SCRIPT
-#!/bin/sh
+put 755 /usr/local/sbin/lever-as-user "#!/bin/sh
 exec setpriv --reuid $RUN_UID --regid $(id -g lever) --clear-groups \\
     env -i HOME=/home/lever USER=lever LANG=C.UTF-8 PATH=/usr/local/bin:/usr/bin:/usr/sbin:/opt/lever/bin \\
-    XDG_RUNTIME_DIR=/run/user/$RUN_UID DBUS_SESSION_BUS_ADDRESS=unix:path=/run/user/$RUN_UID/bus "\$@"
-SCRIPT
-    chmod 755 /usr/local/sbin/lever-as-user
-}
+    XDG_RUNTIME_DIR=/run/user/$RUN_UID DBUS_SESSION_BUS_ADDRESS=unix:path=/run/user/$RUN_UID/bus \"\$@\""

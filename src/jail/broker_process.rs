@@ -37,6 +37,11 @@ impl<'a> BrokerProcess<'a> {
         self.daemon.is_running() && started.is_some_and(|started| started.names == names) && self.answers()
     }
 
+    /// Whether a broker with this config is on the admin port.
+    pub fn answers(&self) -> bool {
+        Admin::new(self.config).epoch().is_ok_and(|reply| reply.config_hash == config_hash(self.config))
+    }
+
     /// Returns whether it had to be started.
     pub fn ensure(&self, names: &[String]) -> Result<bool> {
         if self.is_current(names) {
@@ -63,10 +68,6 @@ impl<'a> BrokerProcess<'a> {
         })?;
         ensure!(ready, "the broker does not answer on port {port}: {}", self.daemon.last_words());
         Ok(true)
-    }
-
-    fn answers(&self) -> bool {
-        Admin::new(self.config).epoch().is_ok_and(|reply| reply.config_hash == config_hash(self.config))
     }
 
     fn record(&self) -> PathBuf {

@@ -73,13 +73,13 @@ impl Jail {
 
     /// Brings the jail and its broker to what the config says, and changes only what differs.
     pub fn apply(&self) -> Result<Applied> {
-        self.bring_up().map_err(|error| store::blame_full_disk(&self.config.root, error))
+        self.bring_up().map_err(|error| self.blame_full_disk(error))
     }
 
     fn bring_up(&self) -> Result<Applied> {
         let calls_before = self.guest_calls();
         let provisioning = Provisioning::new(&self.machine)?;
-        let _lock = self.lock()?;
+        let _lock = self.lock_own_machine()?;
         let started = self.backend.state()? != State::Running;
         refuse_if_wider(self.backend.widenings()?)?;
         self.backend.start()?;
@@ -139,7 +139,7 @@ impl Jail {
     /// Compares the running jail with its config, and changes nothing.
     pub fn check(&self) -> Result<Check> {
         self.require_running()?;
-        let survey = Survey::take(self)?;
+        let survey = Survey::take(self).map_err(|error| self.blame_full_disk(error))?;
         let mut widenings = self.backend.widenings()?;
         widenings.extend(survey.mount_faults());
         let (firewall, stale_prefixes) = firewall::inspect_as_committed(self, &survey)?;
@@ -148,32 +148,27 @@ impl Jail {
 
     /// A command that runs `argv` as the run user, in the tree, once the firewall has been verified.
     pub fn exec(&self, argv: &[String], terminal: Option<&str>) -> Result<Cmd> {
-        let _lock = self.lock()?;
-        let check = self.check()?;
-        refuse_if_wider(check.widenings)?;
-        if let Some(drift) = check.firewall.drift.first() {
-            bail!("the firewall is not as the config says: {drift}; run `lever apply` first");
-        }
-        let words: Vec<_> = argv.iter().map(|word| crate::text::shell_word(word)).collect();
+        let _lock = self.lock_running()?;
+        self.verified_policy()?;
         let term = crate::text::shell_word(terminal.unwrap_or("dumb"));
         let script = format!(
             "cd /lever && exec {} TERM={term} sh -c 'exec \"$@\"' lever {}",
             guest::AS_USER,
-            words.join(" ")
+            crate::text::shell_words(argv)
         );
         self.root_shell(&script, terminal.is_some())
     }
 
     /// Keeps the disk, the keys and the revocations.
     pub fn stop(&self, how: Halt) -> Result<()> {
-        let _lock = self.lock()?;
+        let _lock = self.lock_own_machine()?;
         let grace = if how == Halt::Shutdown { broker_process::GRACE } else { Duration::ZERO };
         all_of([self.broker().daemon.stop(grace), self.backend.stop(how)])
     }
 
     /// Leaves the tree and the config.
     pub fn destroy(&self) -> Result<()> {
-        let _lock = self.lock()?;
+        let _lock = self.lock_own_machine()?;
         all_of([self.broker().daemon.stop(broker_process::GRACE), self.backend.destroy()])?;
         store::remove_dir(&self.config.state_dir())
     }
@@ -212,6 +207,20 @@ impl Jail {
         self.backend.root_shell(&format!("export PATH={} LC_ALL=C\n{script}", guest::PATH), terminal)
     }
 
+    /// The policy in force. Fails unless the machine and its firewall are as the config says.
+    fn verified_policy(&self) -> Result<Policy> {
+        let Check { firewall, widenings, .. } = self.check()?;
+        refuse_if_wider(widenings)?;
+        if let Some(drift) = firewall.drift.first() {
+            bail!("the firewall is not as the config says: {drift}; run `lever apply` first");
+        }
+        Ok(firewall.policy)
+    }
+
+    fn blame_full_disk(&self, error: anyhow::Error) -> anyhow::Error {
+        store::blame_full_disk(&self.config.root, error)
+    }
+
     fn call(&self, script: &str, input: Vec<u8>, limit: Duration) -> Result<Output> {
         self.root_shell(script, false)?.input(input).output(limit).context("the guest did not answer")
     }
@@ -220,6 +229,18 @@ impl Jail {
         let state = self.backend.state()?;
         ensure!(state == State::Running, "the jail {} is {state}; run `lever apply`", self.config.name);
         Ok(())
+    }
+
+    fn lock_running(&self) -> Result<File> {
+        // Taking the lock would make a state directory for a jail that has none.
+        self.require_running()?;
+        let lock = self.lock()?;
+        self.require_running().map(|()| lock)
+    }
+
+    fn lock_own_machine(&self) -> Result<File> {
+        let lock = self.lock()?;
+        backend::refuse_if_another_runs(self.config.backend, &self.machine).map(|()| lock)
     }
 
     /// A lock that was waited for may be on a file that `destroy` has since removed.

@@ -4,6 +4,7 @@ use std::fs::{File, OpenOptions};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -19,11 +20,17 @@ use crate::text;
 pub struct Daemon {
     lock: PathBuf,
     log: PathBuf,
+    /// Where in the log the run that this value started begins.
+    log_start: AtomicU64,
 }
 
 impl Daemon {
     pub fn new(dir: &Path, name: &str) -> Self {
-        Self { lock: dir.join(format!("{name}.lock")), log: dir.join(format!("{name}.log")) }
+        Self {
+            lock: dir.join(format!("{name}.lock")),
+            log: dir.join(format!("{name}.log")),
+            log_start: AtomicU64::new(0),
+        }
     }
 
     /// With `tied`, on Linux, the program also dies with the calling thread.
@@ -33,6 +40,7 @@ impl Daemon {
             file.with_context(|| format!("cannot open {}", path.display()))
         };
         let log = open(&self.log)?;
+        self.log_start.store(log.metadata()?.len(), Ordering::Relaxed);
         cmd.command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
         let lock = cmd.inherit(open(&self.lock)?);
         // SAFETY: only system calls, on a descriptor that `cmd` keeps open.
@@ -87,7 +95,9 @@ impl Daemon {
 
     /// The last lines that it printed.
     pub fn last_words(&self) -> String {
-        text::tail(&String::from_utf8_lossy(&std::fs::read(&self.log).unwrap_or_default()), 4)
+        let log = std::fs::read(&self.log).unwrap_or_default();
+        let own = log.get(self.log_start.load(Ordering::Relaxed) as usize..).unwrap_or(&log);
+        text::tail(&String::from_utf8_lossy(own), 4)
     }
 }
 

@@ -1,4 +1,4 @@
-//! The one way in which Lever runs another program: an argv, a cleared environment and a deadline.
+//! Running another program: an argv, a cleared environment and a deadline.
 
 mod daemon;
 mod interrupt;

@@ -16,7 +16,7 @@ use super::{Error, Output, exit_code, interrupted};
 /// A guest decides how much it prints.
 pub const OUTPUT_LIMIT: usize = 16 << 20;
 
-/// A child that leads its own process group, with all three streams piped.
+/// A child that leads its own process group, with its output piped.
 pub struct Pump {
     child: Child,
     program: String,

@@ -130,6 +130,10 @@ fn workers_obey_and_a_subscription_shows_as_a_limit() {
     desk.says("worker resume reader-a", 0);
     assert_eq!(inside(desk, "reader-a", "echo $LEVER_TASK $LEVER_RESUMED $(cat ~/note)", 0), "one 1 kept\n");
 
+    edit(desk, "\naccel: tcg", "\n#accel: tcg");
+    assert_has(&desk.says("worker start reader-b", 1), &["the running machine is emulated"]);
+    edit(desk, "#accel: tcg", "accel: tcg");
+
     // The guest's rules no longer match this config, so nothing may start.
     edit(desk, "egress: closed", "egress: open");
     assert_has(&desk.says("worker start reader-b", 1), &["run `lever apply` first"]);
@@ -147,6 +151,7 @@ fn workers_obey_and_a_subscription_shows_as_a_limit() {
     let verified = desk.json("verify", 0);
     let key = &verified["results"][2];
     assert_eq!(json!([key["guarantee"], key["verdict"]]), json!(["key-stays-on-host", "limit"]));
+    assert_eq!(key["evidence"][1]["observed"], "a token", "the scenario looks where tokens are put");
 
     inside(desk, "manager", ": >~/note", 0);
     desk.says("up --fresh --no-attach", 0);

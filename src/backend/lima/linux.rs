@@ -4,12 +4,13 @@ use std::net::IpAddr;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use crate::backend::cache::Entry;
+pub use crate::backend::qemu::launch::require_programs;
 use crate::backend::qemu::{accel, launch, monitor::Monitor};
 use crate::backend::{Machine, image};
-use crate::process::{Cmd, require};
+use crate::process::Cmd;
 use crate::text::shell_word;
 
 pub const CONSOLE: &str = "serial.log";
@@ -24,13 +25,6 @@ done"#;
 
 pub fn paths() -> Vec<IpAddr> {
     crate::backend::qemu::user_network_paths([192, 168, 5, 255])
-}
-
-pub fn require_programs() -> Result<()> {
-    ensure!(cfg!(target_arch = "x86_64"), "on Linux, Lever needs an x86_64 host");
-    launch::program()?;
-    require("qemu-img", "install the package qemu-utils")?;
-    Ok(())
 }
 
 pub fn image() -> Result<Option<Entry>> {

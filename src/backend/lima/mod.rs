@@ -13,9 +13,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
-use super::{Backend, EMULATION, Halt, Machine, Profile, State, claim, refuse_if_wider};
+use super::{Backend, EMULATION, Halt, Machine, Profile, RESTART, State, claim, refuse_if_wider};
+use crate::config::BackendKind;
 use crate::egress::Aliases;
-use crate::process::{Cmd, require};
+use crate::process::{Cmd, interrupted, require, wait_until};
 use crate::text::shell_word;
 use crate::{guest, progress, store};
 
@@ -104,6 +105,18 @@ impl Lima {
             .context("cannot create the machine")
     }
 
+    fn await_guest(&self) -> Result<()> {
+        let answers = || {
+            ensure!(
+                self.state()? == State::Running,
+                "the machine stopped while it booted; run `lever apply`"
+            );
+            Ok(self.root_shell("true", false)?.run(QUERY_LIMIT).is_ok())
+        };
+        ensure!(wait_until(Duration::from_secs(600), answers)?, "the guest does not answer; {RESTART}");
+        Ok(())
+    }
+
     fn on_machine(&self, args: &[&str]) -> Result<()> {
         self.limactl()?.args(args).arg(&self.machine.name).run(Duration::from_secs(300))?;
         Ok(())
@@ -155,12 +168,17 @@ impl Backend for Lima {
 
     fn start(&self) -> Result<()> {
         let instance = self.instance()?;
-        claim::stake(&self.machine)?;
         if instance.as_ref().is_some_and(|instance| instance.status == "Running") {
-            return Ok(());
+            claim::stake(BackendKind::Lima, &self.machine)?;
+            return if self.machine.was_left_booting() {
+                self.machine.booting(|| self.await_guest())
+            } else {
+                Ok(())
+            };
         }
         self.version()?;
         let kvm = host::use_kvm(&self.machine, &self.dir())?;
+        claim::stake(BackendKind::Lima, &self.machine)?;
         match instance {
             None => self.create(kvm)?,
             // Half of its processes are gone.
@@ -171,9 +189,7 @@ impl Backend for Lima {
         refuse_if_wider(self.widenings()?)?;
         let start = host::with_accel(self.limactl()?, &self.machine, kvm)?;
         let start = start.args(["start", "--tty=false", "--timeout=30m", &self.machine.name]);
-        progress::step("Booting the guest", || start.run(START_LIMIT))
-            .map(drop)
-            .context("the guest did not start")
+        self.machine.booting(|| start.run(START_LIMIT).map(drop).context("the guest did not start"))
     }
 
     fn accel(&self) -> Result<String> {
@@ -188,6 +204,9 @@ impl Backend for Lima {
             let (global, own) = (self.home().join("_config"), instance.dir.join("lima.yaml"));
             *last +=
                 &format!("\n  Lima takes these from {} and the files in {}", own.display(), global.display());
+        }
+        if instance.status == "Running" {
+            found.extend(self.machine.unwanted_emulation(|| Ok(self.accel()? == "tcg"))?);
         }
         Ok(found)
     }
@@ -208,13 +227,15 @@ impl Backend for Lima {
     }
 
     fn stop(&self, how: Halt) -> Result<()> {
-        if self.state()? != State::Running {
+        // Any other status means that half of its processes are gone.
+        let Some(instance) = self.instance()?.filter(|instance| instance.status != "Stopped") else {
             return Ok(());
-        }
+        };
         claim::require(self, &self.machine)?;
-        if how == Halt::Shutdown {
+        if how == Halt::Shutdown && instance.status == "Running" {
             match self.on_machine(&["stop"]) {
                 Ok(()) => return Ok(()),
+                Err(error) if interrupted() => return Err(error),
                 Err(error) => progress::warn(format_args!(
                     "the guest did not shut down, so its power is cut: {error:#}"
                 )),

@@ -36,7 +36,9 @@ pub fn render(machine: &Machine, own_image: Option<(&Path, bool)>) -> Value {
     match own_image {
         None => template["base"] = json!(["template:_images/debian-13"]),
         Some((dir, kvm)) => {
-            let cmdline = image::kernel_args(kvm) + " ds=nocloud cc: {ssh_genkeytypes: [ed25519]} end_cc";
+            // Lima keeps these arguments, and a lasting machine may later boot under KVM.
+            let cmdline = image::kernel_args(kvm || machine.throwaway.is_none())
+                + " ds=nocloud cc: {ssh_genkeytypes: [ed25519]} end_cc";
             template["firmware"] = json!({"legacyBIOS": true});
             template["images"] = json!([{
                 "location": dir.join(image::DISK),

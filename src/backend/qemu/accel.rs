@@ -9,6 +9,7 @@ use anyhow::{Result, bail, ensure};
 
 use super::launch;
 use crate::config::Accel;
+use crate::process::{Error, interrupted};
 use crate::progress;
 
 /// True for KVM. Only a throwaway jail falls back to emulation unasked.
@@ -21,6 +22,9 @@ pub fn choose(asked: Accel, throwaway: bool, kernel: &Path, owner: (u32, u32)) -
     let Err(why) = TRIED.get_or_init(|| try_kvm(kernel, owner).map_err(|error| format!("{error:#}"))) else {
         return Ok(true);
     };
+    if interrupted() {
+        return Err(Error::Interrupted.into());
+    }
     ensure!(asked == Accel::Auto, "KVM was asked for and does not work: {why}");
     ensure!(
         throwaway,
@@ -49,7 +53,7 @@ pub fn try_kvm(kernel: &Path, owner: (u32, u32)) -> Result<()> {
             )
         }
         Ok(ran) => bail!("a test kernel did not run under it ({})", crate::text::tail(&ran.stderr, 1)),
-        Err(crate::process::Error::TimedOut { .. }) => bail!("a test kernel hung under it"),
+        Err(Error::TimedOut { .. }) => bail!("a test kernel hung under it"),
         Err(error) => Err(error.into()),
     }
 }

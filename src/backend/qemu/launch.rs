@@ -11,7 +11,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -27,6 +27,8 @@ pub const DISK: &str = "disk.qcow2";
 pub const CONSOLE: &str = "console.log";
 const MONITOR: &str = "qmp.sock";
 const BOOT_LIMIT: Duration = Duration::from_secs(600);
+const REMEDY: &str = "Run `lever stop` and try again. If it recurs, the disk may be damaged: \
+                      run `lever image build --force` and `lever destroy`";
 pub const SANDBOX: &str = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny";
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -135,10 +137,13 @@ impl Vm {
         if ssh::is_ready(&self.dir) {
             return Ok(());
         }
-        self.wait_for_guest().with_context(|| {
+        self.wait_for_guest().map_err(|error| {
+            if process::interrupted() {
+                return error;
+            }
             let console = fs::read(self.path(CONSOLE)).unwrap_or_default();
             let said = [self.process.last_words(), text::tail(&String::from_utf8_lossy(&console), 5)];
-            format!("the guest did not start\n{}", said.join("\n").trim())
+            anyhow!("the guest did not start: {error:#}\n{}\n{REMEDY}", said.join("\n").trim())
         })
     }
 
@@ -174,6 +179,15 @@ impl Vm {
         }
         Ok(file.into())
     }
+}
+
+/// What a machine needs on Linux, under this backend or under Lima.
+pub fn require_programs() -> Result<()> {
+    ensure!(cfg!(target_arch = "x86_64"), "on Linux, Lever needs an x86_64 host");
+    program()?;
+    image::qemu_img()?;
+    require("ssh", ssh::FIX)?;
+    Ok(())
 }
 
 pub fn program() -> Result<PathBuf, process::Error> {

@@ -10,13 +10,13 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use self::launch::{Hardware, Vm};
-use super::{Backend, EMULATION, Halt, Machine, Profile, State, image};
+use super::{Backend, EMULATION, Halt, Machine, Profile, RESTART, State, image};
 use crate::egress::Aliases;
-use crate::process::{Cmd, require};
+use crate::process::{Cmd, interrupted};
 use crate::{progress, store};
 
 const RECORD: &str = "machine.json";
@@ -69,7 +69,7 @@ impl Qemu {
             linked.with_context(|| format!("cannot copy the image to {}", to.display()))?;
         }
         let size = format!("{}M", self.machine.resources.disk_mib.max(image::DISK_MIB));
-        let create = Cmd::new(require("qemu-img", "install the package qemu-utils")?);
+        let create = Cmd::new(image::qemu_img()?);
         let create =
             create.args(["create", "-q", "-f", "qcow2", "-F", "qcow2", "-b", image::DISK, "disk.new", &size]);
         create.dir(self.vm.dir()).run(Duration::from_secs(60))?;
@@ -96,8 +96,7 @@ impl Backend for Qemu {
     }
 
     fn version(&self) -> Result<String> {
-        ensure!(cfg!(target_arch = "x86_64"), "on Linux, Lever needs an x86_64 host");
-        require("ssh", ssh::FIX)?;
+        launch::require_programs()?;
         let banner = Cmd::new(launch::program()?).arg("--version").run(Duration::from_secs(30))?;
         super::version_in(&banner, "QEMU", &OLDEST)
     }
@@ -133,12 +132,20 @@ impl Backend for Qemu {
         if let Some(image) = &image {
             self.create_disk(image)?;
         }
-        match (&image, &self.machine.throwaway) {
+        let booted = match (&image, &self.machine.throwaway) {
             (Some(image), Some(throwaway)) => {
                 let recipe = snapshot::Recipe { image, version, resources, hardware, throwaway };
                 snapshot::start(&self.vm, &self.machine.tree, &recipe, || self.create_disk(image))
             }
             _ => progress::step("Booting the guest", || self.vm.boot(hardware, &self.machine.tree, None)),
+        };
+        match (booted, image) {
+            (Err(error), Some(image)) if !interrupted() && !image.is_intact() => {
+                self.destroy()?;
+                image.remove()?;
+                Err(error.context("the cached image was damaged, and is removed; run this again to build it"))
+            }
+            (booted, _) => booted,
         }
     }
 
@@ -151,20 +158,14 @@ impl Backend for Qemu {
             return Ok(Vec::new());
         }
         let (record, wanted) = (self.record()?, &self.machine);
-        let restart = "run `lever stop`, then `lever apply`";
         let mut found = Vec::new();
         if record.tree != wanted.tree {
-            found.push(format!("tree: the running machine mounts {}; {restart}", record.tree.display()));
+            found.push(format!("tree: the running machine mounts {}; {RESTART}", record.tree.display()));
         }
         if record.hardware.nested_virt && !wanted.resources.nested_virt {
-            found.push(format!("nested_virt: the running machine has it; {restart}"));
+            found.push(format!("nested_virt: the running machine has it; {RESTART}"));
         }
-        if !record.hardware.kvm
-            && wanted.throwaway.is_none()
-            && wanted.resources.accel != crate::config::Accel::Tcg
-        {
-            found.push(format!("accel: the running machine is emulated; {restart}"));
-        }
+        found.extend(wanted.unwanted_emulation(|| Ok(!record.hardware.kvm))?);
         Ok(found)
     }
 
@@ -174,10 +175,10 @@ impl Backend for Qemu {
 
     fn stop(&self, how: Halt) -> Result<()> {
         if how == Halt::Shutdown && self.vm.process.is_running() {
-            let pressed = self
-                .vm
-                .monitor()
-                .and_then(|mut qemu| qemu.execute("system_powerdown", serde_json::json!({})));
+            let pressed = self.vm.monitor().and_then(|mut qemu| {
+                qemu.resume_after_full_disk()?;
+                qemu.execute("system_powerdown", serde_json::json!({}))
+            });
             if pressed.is_err() || !self.vm.process.ends_within(Duration::from_secs(120))? {
                 progress::warn("the guest did not shut down, so its power is cut");
                 self.vm.process.stop(Duration::from_secs(10))?;

@@ -15,7 +15,7 @@ use crate::backend::Throwaway;
 use crate::backend::cache::Entry;
 use crate::config::Resources;
 use crate::process::{interrupted, wait_until};
-use crate::progress;
+use crate::{progress, store};
 
 const MEMORY: &str = "memory";
 const LIMIT: Duration = Duration::from_secs(600);
@@ -52,7 +52,7 @@ pub fn start(vm: &Vm, tree: &Path, recipe: &Recipe, new_disk: impl Fn() -> Resul
     };
     ensure()?;
     match progress::step("Starting the jail", restore) {
-        Err(error) if !interrupted() => {
+        Err(error) if !interrupted() && !store::is_full(vm.dir()) => {
             progress::warn(format_args!("the boot snapshot is made again: {error:#}"));
             vm.process.stop(Duration::ZERO)?;
             entry.remove()?;

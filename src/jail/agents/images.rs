@@ -116,7 +116,12 @@ impl Jail {
     fn load(&self, name: &str, archive: &Path) -> Result<Vec<Loaded>> {
         let file = File::open(archive).with_context(|| format!("cannot read {}", archive.display()))?;
         progress::step(&format!("Loading {name} into the jail"), || podman::load(self, file)).with_context(
-            || format!("cannot load {}; make it with `podman save` or `docker save`", archive.display()),
+            || {
+                format!(
+                    "cannot load {}, which must be from `podman save` or `docker save`",
+                    archive.display()
+                )
+            },
         )
     }
 

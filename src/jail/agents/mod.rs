@@ -6,7 +6,7 @@ mod images;
 mod mounts;
 mod podman;
 
-use std::fs::{self, File};
+use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -15,8 +15,8 @@ pub use self::dispatch::Dispatcher;
 pub use self::mounts::git_warning;
 use self::podman::{Container, Handover};
 pub use self::podman::{Started, enter};
-use super::{Jail, Survey, firewall};
-use crate::backend::{Limit, State, refuse_if_wider};
+use super::Jail;
+use crate::backend::State;
 use crate::broker::Admin;
 use crate::config::{Agent, LlmAuth};
 use crate::exit::BadInput;
@@ -27,8 +27,6 @@ use crate::{progress, text};
 
 /// A task reaches its command as one argument or variable, and Linux limits those to 128 KiB.
 const TASK_BYTES: usize = 120 << 10;
-
-const SUBSCRIPTION: &str = "in subscription mode each agent is given the OAuth token";
 
 /// What becomes of an agent's earlier life when it is started.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -46,7 +44,7 @@ pub enum Past {
 impl Jail {
     /// The second half of `lever up`: the images, and then the manager.
     pub fn up(&self, fresh: bool) -> Result<Started> {
-        self.load_images(fresh)?;
+        self.load_images(fresh).map_err(|error| self.blame_full_disk(error))?;
         self.review_agents()?;
         progress::step("Starting the manager", || {
             self.start_manager(if fresh { Past::Discard } else { Past::Keep })
@@ -123,7 +121,7 @@ impl Jail {
     /// A command that runs `argv` in a running agent's container, with that agent's environment.
     pub fn exec_in(&self, agent: &Agent, argv: &[String], terminal: Option<&str>) -> Result<Cmd> {
         let _lock = self.lock_running()?;
-        self.verified_broker_url()?;
+        self.verified_policy()?;
         let phase = self.phase(agent)?;
         ensure!(phase == Phase::Running, "{}", self.not_running(agent, phase));
         let words: Vec<_> = ["run", "--"].into_iter().chain(argv.iter().map(String::as_str)).collect();
@@ -148,17 +146,6 @@ impl Jail {
         podman::discard_all(self)
     }
 
-    /// The promises that this backend, or this config, is known not to keep.
-    pub fn limits(&self) -> Vec<Limit> {
-        let mut limits = self.backend.profile().limits;
-        if self.config.broker.llm_auth == LlmAuth::Subscription {
-            let limit =
-                |(step, observed)| Limit { scenario: "live-key", step, observed, reason: SUBSCRIPTION };
-            limits.extend([("mode", "subscription"), ("tokens", "a token")].map(limit));
-        }
-        limits
-    }
-
     fn start(&self, agent: &Agent, past: Past, task: Option<String>) -> Result<Started> {
         ensure!(
             task.as_ref().is_none_or(|task| task.len() <= TASK_BYTES && !task.contains('\0')),
@@ -172,7 +159,12 @@ impl Jail {
             self.retire_outdated_workers()?;
         }
         let bootstrap = Bootstrap {
-            broker_url: self.verified_broker_url()?,
+            // By address, since the closed posture has no DNS.
+            broker_url: format!(
+                "https://{}:{}",
+                self.verified_policy()?.aliases.v4,
+                self.config.broker.jail_port
+            ),
             ticket: Admin::new(&self.config).ticket(&agent.name)?,
             broker_ca: read_text(&self.config.state_dir().join("ca.crt"))?,
             agent_cn: agent.name.clone(),
@@ -191,18 +183,20 @@ impl Jail {
     }
 
     /// A worker must not keep a directory, an image or a token that the config has taken away.
+    /// Returns whether the manager, which is left alone, runs with such a config.
     fn retire_outdated_workers(&self) -> Result<bool> {
         let mut manager_is_outdated = false;
         for found in podman::list(self)? {
             let declared = self.agents().find(|agent| agent.name == found.agent);
-            let current = declared.and_then(|agent| self.container(agent).ok()).map(|one| one.digest());
-            if current == Some(found.digest) {
-                continue;
-            }
+            let why = match declared.map(|agent| self.container(agent)) {
+                Some(Ok(current)) if current.digest() == found.digest => continue,
+                Some(Err(error)) => format!("whose config cannot be used: {error:#}"),
+                _ => "whose config has changed".to_owned(),
+            };
             if found.agent == self.config.manager.agent.name {
                 manager_is_outdated = found.phase == Phase::Running;
             } else {
-                progress::say(format_args!("Stopping {}, whose config has changed", found.agent));
+                progress::say(format_args!("Stopping {}, {why}", found.agent));
                 podman::remove(self, &[&found.agent])?;
             }
         }
@@ -239,24 +233,6 @@ impl Jail {
             kvm,
             broker_port: config.broker.jail_port,
         })
-    }
-
-    /// By address, since the closed posture has no DNS. Fails unless the guest is as the config says.
-    fn verified_broker_url(&self) -> Result<String> {
-        let survey = Survey::take(self)?;
-        refuse_if_wider(survey.mount_faults())?;
-        let (found, _) = firewall::inspect_as_committed(self, &survey)?;
-        if let Some(drift) = found.drift.first() {
-            bail!("the firewall is not as the config says: {drift}; run `lever apply` first");
-        }
-        Ok(format!("https://{}:{}", found.policy.aliases.v4, self.config.broker.jail_port))
-    }
-
-    fn lock_running(&self) -> Result<File> {
-        // Taking the lock would make a state directory for a jail that has none.
-        self.require_running()?;
-        let lock = self.lock()?;
-        self.require_running().map(|()| lock)
     }
 
     fn agents(&self) -> impl Iterator<Item = &Agent> + Clone {

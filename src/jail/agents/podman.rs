@@ -10,14 +10,13 @@ use super::{Jail, Past};
 use crate::guest::{AS_USER, with_inputs};
 use crate::process::{Cmd, Output};
 use crate::store;
-use crate::text::{self, section, shell_word};
-use crate::wire::agents::{Launch, Phase, WORKSPACE};
+use crate::text::{self, section, shell_word, shell_words};
+use crate::wire::agents::{AGENT_PATH, Launch, Phase, WORKSPACE};
 use crate::wire::{Bootstrap, Reason};
 
 pub const LOAD_LIMIT: Duration = Duration::from_secs(3600);
 const LIMIT: Duration = Duration::from_secs(300);
 const PREFIX: &str = "lever-agent-";
-const AGENT: &str = "/opt/lever/bin/lever-agent";
 /// Each agent has a directory in both: one on the guest's disk, and one in the run user's tmpfs.
 const PLACES: &str = "HOMES=$HOME/agents-v1 TICKETS=$XDG_RUNTIME_DIR/lever";
 
@@ -71,8 +70,8 @@ impl Container {
         let fixed = format!(
             "--pull=never --init --network=pasta --user=0:0 --security-opt=no-new-privileges --restart=no \
              --no-healthcheck --image-volume=ignore --systemd=false --stop-timeout=10 --stop-signal=TERM \
-             --env=HOME=/home/agent --workdir={WORKSPACE} --entrypoint={AGENT} --volume=/opt/lever:/opt/lever:ro \
-             --volume={AGENT}:/usr/local/bin/lever-agent:ro \
+             --env=HOME=/home/agent --workdir={WORKSPACE} --entrypoint={AGENT_PATH} --volume=/opt/lever:/opt/lever:ro \
+             --volume={AGENT_PATH}:/usr/local/bin/lever-agent:ro \
              --volume=/opt/lever/bin/lever-manager:/usr/local/bin/lever-manager:ro"
         );
         let mounts = self.launch.mounts.iter().map(|mount| {
@@ -102,8 +101,11 @@ pub fn start(jail: &Jail, container: &Container, past: Past, handover: &Handover
         ("DIRS", &dirs),
         ("TASK_BYTES", &task_bytes),
     ];
-    let script =
-        format!("set -- {}\n{}", words(&container.options()), with_inputs(&inputs, include_str!("start.sh")));
+    let script = format!(
+        "set -- {}\n{}",
+        shell_words(container.options()),
+        with_inputs(&inputs, include_str!("start.sh"))
+    );
     let input = format!(
         "{}\n{}\n{}\n{}",
         serde_json::to_string(&handover.bootstrap)?,
@@ -173,8 +175,8 @@ pub fn enter(agent: &str) -> String {
 
 pub fn lever_agent(jail: &Jail, agent: &str, arguments: &[&str], terminal: Option<&str>) -> Result<Cmd> {
     let tty = terminal.map(|term| format!("--tty --env=TERM={}", shell_word(term))).unwrap_or_default();
-    let exec = format!("podman exec --interactive --detach-keys= {tty} {PREFIX}{agent} {AGENT}");
-    jail.root_shell(&format!("cd / && exec {AS_USER} {exec} {}", words(arguments)), terminal.is_some())
+    let exec = format!("podman exec --interactive --detach-keys= {tty} {PREFIX}{agent} {AGENT_PATH}");
+    jail.root_shell(&format!("cd / && exec {AS_USER} {exec} {}", shell_words(arguments)), terminal.is_some())
 }
 
 pub fn has_image(jail: &Jail, image: &str) -> Result<bool> {
@@ -226,10 +228,6 @@ fn answer(output: Output) -> Result<String> {
         }
     });
     Ok(section(&output.stdout, "answer").unwrap_or_default().to_owned())
-}
-
-fn words(words: &[impl AsRef<str>]) -> String {
-    Vec::from_iter(words.iter().map(|word| shell_word(word.as_ref()))).join(" ")
 }
 
 fn listed(line: &str) -> Option<Listed> {

@@ -1,0 +1,109 @@
+//! Damage to the image cache, and Ctrl-C while it is filled. Each test has a cache of its own.
+
+use std::fs::{self, File};
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use nix::sys::signal::{SIGINT, kill};
+
+use crate::support::{Desk, assert_has, eventually};
+
+const SMALL_RUN: &str = "acceptance --posture open --only live-config";
+
+fn with_empty_cache() -> Desk {
+    let mut desk = Desk::new();
+    // Without root, mmdebstrap works in the temporary directory under other uids.
+    fs::set_permissions(desk.path(""), fs::Permissions::from_mode(0o711)).unwrap();
+    fs::set_permissions(desk.path("labs"), fs::Permissions::from_mode(0o1777)).unwrap();
+    desk.env.push(("XDG_CACHE_HOME", desk.path("cache")));
+    desk
+}
+
+fn with_a_copy_of_the_image() -> Desk {
+    let (image, desk) = (Desk::new().says("image build", 0), with_empty_cache());
+    let images = desk.path("cache/lever/images");
+    fs::create_dir_all(&images).unwrap();
+    assert!(
+        Command::new("cp")
+            .args(["-a", image.lines().next().unwrap()])
+            .arg(images)
+            .status()
+            .unwrap()
+            .success()
+    );
+    desk
+}
+
+fn cached(desk: &Desk, kind: &str) -> Vec<PathBuf> {
+    let listed = desk.json("image list", 0);
+    let entries = listed.as_array().unwrap().iter().filter(|entry| entry["kind"] == kind);
+    entries.map(|entry| entry["path"].as_str().unwrap().into()).collect()
+}
+
+/// Overwrites the start of a file, and keeps its size and time.
+fn rot(path: &Path) {
+    fs::set_permissions(path, fs::Permissions::from_mode(0o644)).unwrap();
+    let file = File::options().write(true).open(path).unwrap();
+    let modified = file.metadata().unwrap().modified().unwrap();
+    file.write_all_at(&[0x55; 4096], 0).unwrap();
+    file.set_modified(modified).unwrap();
+}
+
+/// The names of the processes that were started with this desk's temporary directory.
+fn processes(desk: &Desk) -> Vec<String> {
+    let mark = format!("TMPDIR={}", desk.path("labs").display());
+    let all = fs::read_dir("/proc").unwrap().map(|entry| entry.unwrap().path());
+    all.filter(|process| fs::read_to_string(process.join("environ")).is_ok_and(|own| own.contains(&mark)))
+        .filter_map(|process| Some(fs::read_to_string(process.join("comm")).ok()?.trim().to_owned()))
+        .collect()
+}
+
+#[test]
+#[ignore = "needs Debian's mirror"]
+fn ctrl_c_in_the_image_build_leaves_nothing() {
+    let desk = with_empty_cache();
+    for program in ["apt-get", "dpkg"] {
+        let mut run = desk.start("image build");
+        run.wait_for("Building the guest image");
+        eventually(program, || {
+            !desk.labs().is_empty() && processes(&desk).iter().any(|name| name == program)
+        });
+        kill(run.pid(), SIGINT).unwrap();
+        assert_eq!(run.finish(), Some(130));
+        eventually("its programs have ended", || processes(&desk).is_empty());
+        assert_eq!((desk.labs(), cached(&desk, "images")), (vec![], vec![]), "in {program}");
+    }
+}
+
+#[test]
+#[ignore = "takes snapshots"]
+fn a_snapshot_is_made_again_after_ctrl_c_and_after_damage() {
+    let desk = with_a_copy_of_the_image();
+    let is_being_saved = || cached(&desk, "snapshots").iter().any(|partial| partial.join("memory").exists());
+    for moment in [&(|| true) as &dyn Fn() -> bool, &is_being_saved] {
+        let mut run = desk.start(SMALL_RUN);
+        run.wait_for("to take a snapshot");
+        eventually("the moment has come", moment);
+        kill(run.pid(), SIGINT).unwrap();
+        assert_eq!(run.finish(), Some(130));
+        assert_eq!((desk.labs(), cached(&desk, "snapshots")), (vec![], vec![]));
+    }
+    desk.says(SMALL_RUN, 0);
+
+    let memory = cached(&desk, "snapshots")[0].join("memory");
+    fs::remove_file(&memory).unwrap();
+    fs::write(&memory, "damaged").unwrap();
+    assert_has(&desk.says(SMALL_RUN, 0), &["is damaged, so it is made again"]);
+    rot(&memory);
+    assert_has(&desk.says(SMALL_RUN, 0), &["the boot snapshot is made again"]);
+}
+
+#[test]
+#[ignore = "copies the image"]
+fn an_image_that_has_rotted_is_named_and_removed() {
+    let desk = with_a_copy_of_the_image();
+    rot(&cached(&desk, "images")[0].join("base.qcow2"));
+    assert_has(&desk.says(SMALL_RUN, 1), &["the cached image was damaged"]);
+    assert!(cached(&desk, "images").is_empty());
+}
