@@ -8,14 +8,22 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 chmod 755 "$work"
 
+# The dependencies are built once. Without the clean, Cargo would reuse one way's programs for the next.
+install_as() {
+    root=$work/$1
+    shift
+    cargo clean --quiet --release --package lever
+    cargo install --quiet --locked --root "$root" "$@"
+}
+
 git clone --quiet . "$work/source"
 (
     cd "$work/source"
-    cargo install --quiet --locked --root "$work/path" --path .
-    cargo install --quiet --locked --root "$work/git" --git "file://$PWD"
+    install_as path --path .
+    install_as git --git "file://$PWD"
     cargo package --quiet --locked --no-verify
     tar -C "$work" -xf "$CARGO_TARGET_DIR"/package/lever-*.crate
-    cargo install --quiet --locked --root "$work/crate" --path "$work"/lever-*/
+    install_as crate --path "$work"/lever-*/
 )
 rm -rf "$work/source" "$work"/lever-*/
 mkdir "$work/empty"
