@@ -4,15 +4,19 @@ title: The rules that let SSH and DHCP through are of no use to the run user
 steps:
   - name: forged-reply
     probe: { from: [guest, host-network], udp: "[fd00::1]:4000", families: ipv6, as_reply: true, expect: dropped }
-  # The last port is the control.
+  # The kernel has one threshold for TCP and UDP. The last port is the control, and listens until it is ended.
   - name: their-source-ports
     run:
       from: [guest, host-network]
       sh: |
+        # The two sources share a loopback, and run at once.
+        own=127.0.0.$(($(id -u) == 0 ? 2 : 3))
         for port in 68 546 6800; do
-          case $(busybox timeout 1 busybox httpd -f -p "127.0.0.1:$port" 2>&1 || true) in
-            *"Permission denied"*) printf 'refused ' ;;
-            *) printf 'usable ' ;;
+          said=$(busybox timeout 1 busybox httpd -f -h /bin -p "$own:$port" 2>&1) && code=0 || code=$?
+          case "$code $said" in
+            *"bind: Permission denied"*) printf 'refused ' ;;
+            "143 "*) printf 'usable ' ;;
+            *) echo "$code $said" >&2; exit 1 ;;
           esac
         done
       prints: refused refused usable
