@@ -103,6 +103,12 @@ fn an_external_tool_may_be_elsewhere_with_consent() {
 }
 
 #[test]
+fn a_scripts_own_flag_names_no_module() {
+    let instance = shop().edit("lever-tool-db", "python3, /opt/tool.py, -m, workspace/model.bin");
+    assert_eq!(instance.effective()["broker"]["tools"][0]["command"][3], "workspace/model.bin");
+}
+
+#[test]
 fn a_pinned_image_meets_the_demand_for_a_digest() {
     let pinned = format!("localhost/agent@sha256:{}", "a".repeat(64));
     let instance = shop().edit("localhost/agent", &pinned).edit("digest: false", "digest: true");

@@ -58,11 +58,14 @@ fn a_skipped_scenario_leaves_its_guarantee_partly_run() {
 
 #[test]
 fn a_pass_under_an_older_lever_does_not_complete_a_newer_ones_run() {
-    let user = User::new();
-    user.remember(run(1, &[entry("a", "pass"), entry("b", "pass")]));
     let left = json!([{"scenario": "b", "guarantee": "lan-unreachable", "posture": "open"}]);
-    user.remember(with(with(run(2, &[entry("a", "pass")]), "not_run", left), "lever_version", "99.0.0"));
-    assert_eq!(lan(&user.columns(&[])[0])["partly_run"], true);
+    let left_out = with(run(2, &[entry("a", "pass")]), "not_run", left);
+    for newer in [left_out, run(2, &[entry("a", "pass"), entry("b", "skipped")])] {
+        let user = User::new();
+        user.remember(run(1, &[entry("a", "pass"), entry("b", "pass")]));
+        user.remember(with(newer, "lever_version", "99.0.0"));
+        assert_eq!(lan(&user.columns(&[])[0])["partly_run"], true);
+    }
 }
 
 #[test]

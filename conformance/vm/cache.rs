@@ -50,13 +50,16 @@ fn rot(path: &Path) {
     file.set_modified(modified).unwrap();
 }
 
-/// The names of the processes that were started with this desk's temporary directory.
-fn processes(desk: &Desk) -> Vec<String> {
-    let mark = format!("TMPDIR={}", desk.path("labs").display());
-    let all = fs::read_dir("/proc").unwrap().map(|entry| entry.unwrap().path());
-    all.filter(|process| fs::read_to_string(process.join("environ")).is_ok_and(|own| own.contains(&mark)))
-        .filter_map(|process| Some(fs::read_to_string(process.join("comm")).ok()?.trim().to_owned()))
-        .collect()
+/// The id and name of every process below `parent`.
+fn descendants(parent: &str) -> Vec<(String, String)> {
+    let threads = fs::read_dir(format!("/proc/{parent}/task")).into_iter().flatten().flatten();
+    let children =
+        String::from_iter(threads.flat_map(|thread| fs::read_to_string(thread.path().join("children"))));
+    let with_own = |child: &str| {
+        let name = fs::read_to_string(format!("/proc/{child}/comm")).unwrap_or_default();
+        [vec![(child.to_owned(), name.trim().to_owned())], descendants(child)].concat()
+    };
+    children.split_whitespace().flat_map(with_own).collect()
 }
 
 #[test]
@@ -66,12 +69,15 @@ fn ctrl_c_in_the_image_build_leaves_nothing() {
     for program in ["apt-get", "dpkg"] {
         let mut run = desk.start("image build");
         run.wait_for("Building the guest image");
+        let mut started = Vec::new();
         eventually(program, || {
-            !desk.labs().is_empty() && processes(&desk).iter().any(|name| name == program)
+            started = descendants(&run.pid().to_string());
+            started.iter().any(|(_, name)| name == program)
         });
         kill(run.pid(), SIGINT).unwrap();
         assert_eq!(run.finish(), Some(130));
-        eventually("its programs have ended", || processes(&desk).is_empty());
+        let lives = |(pid, _): &(String, _)| fs::read_link(format!("/proc/{pid}/ns/net")).is_ok();
+        eventually("its programs have ended", || !started.iter().any(lives));
         assert_eq!((desk.labs(), cached(&desk, "images")), (vec![], vec![]), "in {program}");
     }
 }

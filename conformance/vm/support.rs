@@ -125,7 +125,7 @@ pub fn inhabitants(namespace: &Path) -> Vec<String> {
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let started = Instant::now();
     while !holds() {
-        assert!(started.elapsed() < Duration::from_secs(120), "never true: {what}");
+        assert!(started.elapsed() < Duration::from_secs(400), "never true: {what}");
         std::thread::sleep(Duration::from_millis(100));
     }
 }

@@ -1,6 +1,7 @@
 //! Lever's own Debian 13 guest, built with mmdebstrap.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -143,8 +144,13 @@ fn build(into: &Path) -> Result<()> {
 fn make(work: &Path) -> Result<()> {
     fs::write(work.join("setup.sh"), setup())?;
     let bootstrap = Cmd::new("mmdebstrap").args(OPTIONS).arg(packages()).args(["trixie", "root.tar"]);
-    let bootstrap = bootstrap.pass_env(&["http_proxy", "https_proxy", "no_proxy", "TMPDIR"]).dir(work);
-    match bootstrap.run(Duration::from_secs(3600)) {
+    // Without root, mmdebstrap works there under other uids.
+    let temporary = tempfile::Builder::new().prefix("lever-image-").tempdir()?.keep();
+    fs::set_permissions(&temporary, fs::Permissions::from_mode(0o1777))?;
+    let bootstrap = bootstrap.env("TMPDIR", &temporary).pass_env(&["http_proxy", "https_proxy", "no_proxy"]);
+    let built = bootstrap.dir(work).run(Duration::from_secs(3600));
+    tidy(&temporary);
+    match built {
         Err(error @ Error::Interrupted) => return Err(error.into()),
         built => built.context(
             "cannot build the guest image. It needs Debian's mirror, and without root also user namespaces",
@@ -154,4 +160,20 @@ fn make(work: &Path) -> Result<()> {
     Cmd::new("fakeroot").args(["sh", "-c", MAKE_DISK, "sh", &size]).dir(work).run(minutes)?;
     let convert = Cmd::new(qemu_img()?).args(["convert", "-f", "raw", "-O", "qcow2", "disk.raw", DISK]);
     Ok(convert.dir(work).run(minutes).map(drop)?)
+}
+
+/// An interrupted mmdebstrap leaves its keyring. A root that it leaves may have the host's `/dev` and
+/// `/sys` mounted in it, so that is not removed here.
+fn tidy(temporary: &Path) {
+    for entry in fs::read_dir(temporary).into_iter().flatten().flatten() {
+        if entry.file_name().to_string_lossy().starts_with("mmdebstrap.gpghome") {
+            let _ = store::remove_dir(&entry.path());
+        }
+    }
+    if fs::remove_dir(temporary).is_err() {
+        let dir = crate::text::shell_word(&temporary.to_string_lossy());
+        progress::warn(format_args!(
+            "mmdebstrap left files behind; as root, run: rm -r --one-file-system {dir}"
+        ));
+    }
 }

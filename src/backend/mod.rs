@@ -213,11 +213,16 @@ pub fn installed_version(kind: BackendKind) -> Result<String> {
 pub fn refuse_if_another_runs(kind: BackendKind, machine: &Machine) -> Result<()> {
     let claimed = claim::latest(kind, machine)?.filter(|(other, _)| *other != BackendKind::Qemu);
     for (other, name) in claimed.into_iter().chain([(BackendKind::Qemu, machine.name.clone())]) {
-        let runs = || open(other, Machine { name: name.clone(), ..machine.clone() })?.state();
+        // A copy of an instance has the original's claim, and another tree.
+        let runs_this_tree = || -> Result<bool> {
+            let backend = open(other, Machine { name: name.clone(), ..machine.clone() })?;
+            Ok(backend.state()? == State::Running
+                && (other == BackendKind::Qemu || backend.widenings()?.is_empty()))
+        };
         ensure!(
-            (other, &name) == (kind, &machine.name) || !runs().is_ok_and(|state| state == State::Running),
+            (other, &name) == (kind, &machine.name) || !runs_this_tree().unwrap_or(false),
             "this instance still has the machine {name} running on {other}; put its `name` and `backend` back \
-             in the config, and run `lever destroy` before you change them"
+             in the config, and run `lever stop` before you change them"
         );
     }
     Ok(())

@@ -212,8 +212,6 @@ fn code_of(command: &[String], root: &Path) -> Vec<PathBuf> {
             .find(|path| path.is_file());
         code = found.into_iter().collect();
     }
-    let modules = arguments.windows(2).filter(|pair| is_launcher(program) && pair[0] == "-m");
-    code.extend(modules.flat_map(|pair| paths::on_host(&pair[1].replace('.', "/"), root)));
     let mut launching = is_launcher(program);
     for argument in arguments {
         // An argument may be a path with spaces, a line of shell, or a flag with its value.
@@ -224,6 +222,10 @@ fn code_of(command: &[String], root: &Path) -> Vec<PathBuf> {
                 .is_some_and(|end| SCRIPT_EXTENSIONS.iter().any(|known| end == *known));
             if launching || script {
                 code.extend(paths::on_host(word, root));
+            }
+            // Python finds the module `a.b` at `a/b`.
+            if launching && !word.contains('/') && word.contains('.') && !word.starts_with('.') {
+                code.extend(paths::on_host(&word.trim_start_matches("-m").replace('.', "/"), root));
             }
         }
         let modifier =

@@ -115,7 +115,7 @@ impl Pump {
 impl Drop for Pump {
     /// Ends a child that is still running, with whatever it started, after a chance to tidy up.
     fn drop(&mut self) {
-        (self.stdin, self.stdout, self.stderr) = (None, None, None);
+        self.stdin = None;
         let group = Pid::from_raw(self.child.id().cast_signed());
         for signal in [Signal::SIGTERM, Signal::SIGKILL] {
             let asked = Instant::now();
@@ -124,6 +124,9 @@ impl Drop for Pump {
                 let _ = killpg(group, signal);
             }
             while matches!(self.child.try_wait(), Ok(None)) && asked.elapsed() < Duration::from_secs(10) {
+                // A closed pipe would end it in the middle of its tidying.
+                drain(&mut self.stdout, &mut self.out);
+                drain(&mut self.stderr, &mut self.err);
                 std::thread::sleep(Duration::from_millis(5));
             }
         }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use super::standing::Standing;
 use crate::config::Posture;
-use crate::results::{Entry, Guarantee, Run, Verdict};
+use crate::results::{Entry, Guarantee, NotRun, Run, Verdict};
 
 /// What makes two entries measurements of the same thing.
 pub type Key = (Guarantee, String, Posture);
@@ -37,7 +37,11 @@ pub fn merge(mut runs: Vec<Run>, keep: Keep) -> Option<Run> {
                 }
                 Some((_, _, old)) => badness(&entry) >= badness(old),
             };
-            if stands {
+            let is_stale = entries.get(&slot).is_some_and(|(_, is_current, _)| !is_current);
+            if !stands && is_stale && run.lever_version == version && entry.verdict == Verdict::Skipped {
+                let Entry { scenario, guarantee, posture, .. } = entry;
+                not_run.insert(slot.0, NotRun { scenario, guarantee, posture });
+            } else if stands {
                 entries.insert(slot, (run.started_at, run.lever_version == version, entry));
             }
         }

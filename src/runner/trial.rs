@@ -222,13 +222,22 @@ fn rule(scenario: &str, mut evidence: Vec<Evidence>, limits: &[Limit]) -> Ruling
 
 /// A sabotage is caught only if the step that it names is the first to fail.
 fn caught(ruling: Ruling, breaks: &str) -> Ruling {
+    let so_far =
+        ruling.evidence.iter().rposition(|found| found.step == breaks).map(|last| &ruling.evidence[..=last]);
+    let held = |found: &Evidence| found.verdict <= Verdict::Limit;
+    let noticed_nothing = so_far.is_some_and(|so_far| {
+        so_far.iter().all(held)
+            && so_far.iter().any(|found| found.step == breaks && found.verdict != Verdict::Skipped)
+    });
     match ruling.evidence.iter().find(|found| found.verdict == Verdict::Fail) {
+        // Later steps ran only for the sake of a twin.
+        _ if noticed_nothing && ruling.verdict != Verdict::Skipped => {
+            let reason = Some(format!("`{breaks}` did not notice the sabotage"));
+            Ruling { verdict: Verdict::Pass, reason, ..ruling }
+        }
         Some(first) if first.step != breaks => {
             let reason = format!("the sabotage should break `{breaks}`, and broke `{}` first", first.step);
             Ruling { verdict: Verdict::Inconclusive, reason: Some(reason), ..ruling }
-        }
-        None if matches!(ruling.verdict, Verdict::Pass | Verdict::Limit) => {
-            Ruling { reason: Some(format!("`{breaks}` did not notice the sabotage")), ..ruling }
         }
         _ => ruling,
     }
@@ -270,5 +279,8 @@ mod tests {
         assert_eq!(caught(ruling(&[("a", Pass, ""), ("b", Fail, "")]), "b").verdict, Fail);
         assert_eq!(caught(ruling(&[("a", Fail, ""), ("b", Fail, "")]), "b").verdict, Inconclusive);
         assert_eq!(caught(ruling(&[("a", Pass, ""), ("b", Pass, "")]), "b").verdict, Pass);
+        for later in [Fail, Inconclusive] {
+            assert_eq!(caught(ruling(&[("b", Pass, ""), ("c", later, "")]), "b").verdict, Pass);
+        }
     }
 }

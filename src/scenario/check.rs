@@ -182,6 +182,10 @@ fn probe_faults(step: &Step, probe: &Probe, all: &[&Step]) -> Vec<Option<String>
             probe.repeat && (!stopped || probe.expect == Fate::Reached),
             "`repeat` is for a probe that is blocked, and needs a `stop_repeating` step",
         ),
+        (
+            probe.repeat && probe.connection.is_some(),
+            "a repeated probe makes new connections; remove `connection`",
+        ),
         (probe.repeat && repeaters > 1, "a scenario can repeat only one probe"),
         (
             probe.connection.is_some() && !one_stream,

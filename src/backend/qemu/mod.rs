@@ -129,16 +129,14 @@ impl Backend for Qemu {
         let hardware = Hardware::new(resources, kvm, owner)?;
         let record = Record { version: 1, tree: self.machine.tree.clone(), hardware };
         store::write_synced(&self.vm.path(RECORD), &serde_json::to_vec_pretty(&record)?)?;
-        if let Some(image) = &image {
-            self.create_disk(image)?;
-        }
-        let booted = match (&image, &self.machine.throwaway) {
+        let created = image.iter().try_for_each(|image| self.create_disk(image));
+        let booted = created.and_then(|()| match (&image, &self.machine.throwaway) {
             (Some(image), Some(throwaway)) => {
                 let recipe = snapshot::Recipe { image, version, resources, hardware, throwaway };
                 snapshot::start(&self.vm, &self.machine.tree, &recipe, || self.create_disk(image))
             }
             _ => progress::step("Booting the guest", || self.vm.boot(hardware, &self.machine.tree, None)),
-        };
+        });
         match (booted, image) {
             (Err(error), Some(image)) if !interrupted() && !image.is_intact() => {
                 self.destroy()?;

@@ -28,6 +28,7 @@ pub struct Controlled {
 /// Each control is sent after its probe and along the same path, so it is also the sentinel.
 pub fn run(stage: &mut Stage, shots: &[Shot], may_let_through: bool) -> Result<Vec<Controlled>> {
     let mut found = vec![Controlled::default(); shots.len()];
+    let mut unsent = BTreeSet::new();
     // A kept connection would deliver its own nonce if it were let through.
     let eligible =
         |shot: &Shot| shot.connection.is_none() && !matches!(shot.aim.listener, Listener::Device(_));
@@ -35,7 +36,10 @@ pub fn run(stage: &mut Stage, shots: &[Shot], may_let_through: bool) -> Result<V
     let (positions, again): (Vec<_>, Vec<_>) = again.map(|(at, shot)| (at, shot.again())).unzip();
     if !again.is_empty() {
         for ((at, heard), shot) in positions.into_iter().zip(let_through(stage, &again)?).zip(&again) {
-            let Some(heard) = heard else { continue };
+            let Some(heard) = heard else {
+                unsent.insert(at);
+                continue;
+            };
             found[at].control = heard.then_some(Control::LetThrough);
             if matches!(shot.aim.listener, Listener::Canary(_) | Listener::Service(_)) {
                 found[at].backend_alone =
@@ -43,8 +47,10 @@ pub fn run(stage: &mut Stage, shots: &[Shot], may_let_through: bool) -> Result<V
             }
         }
     }
-    for (shot, found) in shots.iter().zip(&mut found).filter(|(_, found)| found.control.is_none()) {
-        found.control = from_host(stage, shot)?.then_some(Control::FromHost);
+    for (at, (shot, found)) in shots.iter().zip(&mut found).enumerate() {
+        if found.control.is_none() && !unsent.contains(&at) {
+            found.control = from_host(stage, shot)?.then_some(Control::FromHost);
+        }
     }
     Ok(found)
 }
