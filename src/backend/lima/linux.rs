@@ -38,12 +38,13 @@ pub fn use_kvm(machine: &Machine, dir: &Path) -> Result<bool> {
     accel::choose(machine.resources.accel, machine.throwaway.is_some(), &kernel, machine.owner()?)
 }
 
-/// Lima keeps the options that this variable gives QEMU.
+/// Lima keeps the options that this variable gives QEMU, and leaves out its own of the same name. With no
+/// `/dev/kvm` it has an `-accel`, which QEMU refuses beside `-machine accel=`.
 pub fn with_accel(limactl: Cmd, machine: &Machine, kvm: bool) -> Result<Cmd> {
     let cpu = launch::Hardware::new(machine.resources, kvm, machine.owner()?)?.cpu();
     let (program, accel) =
         (shell_word(&launch::program()?.to_string_lossy()), if kvm { "kvm" } else { "tcg" });
-    let qemu = format!("{program} -machine q35,accel={accel} -cpu {cpu} -sandbox {}", launch::SANDBOX);
+    let qemu = format!("{program} -machine q35 -accel {accel} -cpu {cpu} -sandbox {}", launch::SANDBOX);
     Ok(limactl.env("QEMU_SYSTEM_X86_64", qemu))
 }
 
