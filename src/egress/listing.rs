@@ -8,12 +8,16 @@ use super::rule::{CHAIN, Family, Rule};
 use crate::text::section;
 
 /// Prints what [`Listing::parse`] reads. A chain that cannot be listed leaves its section empty.
-pub const LISTING_SCRIPT: &str = "\
-echo @@ipv4; iptables -S LEVER_EGRESS 2>/dev/null || true
-echo @@ipv6; ip6tables -S LEVER_EGRESS 2>/dev/null || true
-echo @@nft; nft -j list ruleset
-echo @@end
-";
+/// Starting a program is slow under emulation, so `nft` runs beside the other two.
+pub const LISTING_SCRIPT: &str = r#"
+{
+    echo @@ipv4; iptables -S LEVER_EGRESS 2>/dev/null || true
+    echo @@ipv6; ip6tables -S LEVER_EGRESS 2>/dev/null || true
+} &
+ruleset=$(nft -j list ruleset)
+wait $!
+printf '@@nft\n%s\n@@end\n' "$ruleset"
+"#;
 
 #[derive(Debug, Clone)]
 pub struct Listing {

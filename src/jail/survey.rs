@@ -57,7 +57,7 @@ impl Survey {
 
     pub fn script(jail: &Jail) -> String {
         let profile = jail.backend.profile();
-        let script = format!("set +e\n{SCRIPT}{}\n{LISTING_SCRIPT}", profile.resolvers);
+        let script = format!("set +e\n{SCRIPT}{}{LISTING_SCRIPT}", profile.resolvers);
         guest::with_inputs(&[("ALIAS", profile.alias)], &script)
     }
 
