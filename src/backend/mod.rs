@@ -23,7 +23,7 @@ use crate::process::Cmd;
 use crate::{progress, store};
 
 const BOOTING: &str = "booting";
-const RESTART: &str = "run `lever stop`, then `lever apply`";
+pub const RESTART: &str = "run `lever stop`, then `lever apply`";
 
 pub trait Backend {
     fn profile(&self) -> Profile;

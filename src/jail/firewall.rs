@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::survey::Survey;
 use super::{CALL_LIMIT, Jail, host_network};
+use crate::backend::RESTART;
 use crate::config::{Config, Posture};
 use crate::egress::{self, Aliases, Drift, Endpoint, Family, LISTING_SCRIPT, Listing, Policy, restore_text};
 use crate::text::{section, shell_word};
@@ -117,8 +118,7 @@ fn aliases(jail: &Jail, survey: &Survey, listing: &Listing) -> Result<Aliases> {
         return Ok(resolved);
     }
     let name = jail.backend.profile().alias;
-    let restart = "run `lever stop`, then `lever apply`";
-    ensure!(listing.is_closed(Family::Ipv4), "the guest cannot resolve {name}; {restart}");
+    ensure!(listing.is_closed(Family::Ipv4), "the guest cannot resolve {name}; {RESTART}");
     if let Some(saved) = load(&jail.config)? {
         return Ok(saved.aliases);
     }

@@ -10,7 +10,8 @@ use socket2::Socket;
 
 use crate::egress::{Family, Protocol};
 use crate::jail::{HostAddress, host_addresses};
-use crate::probing::Canary;
+use crate::probing::{Canary, Nonce};
+use crate::process::wait_until;
 
 const PATIENCE: Duration = Duration::from_secs(5);
 const LOOPBACKS: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
@@ -58,6 +59,13 @@ impl Canaries {
         }
         sockets.into_iter().try_for_each(|socket| canary.serve(socket))?;
         Ok(Self { canary, ports, lan, has_ipv6_loopback, resolves: as_resolver })
+    }
+
+    /// Whether a nonce from the host reaches the canary at `at`.
+    pub fn hear_the_host(&self, at: SocketAddr, protocol: Protocol, patience: Duration) -> Result<bool> {
+        let nonce = Nonce::fresh();
+        let heard = || Ok::<_, anyhow::Error>(self.canary.has_seen(&nonce));
+        Ok(send(at, protocol, &nonce.as_request()).is_ok() && wait_until(patience, heard)?)
     }
 
     /// Listeners last as long as the process, so a watch keeps one set until it no longer suits.

@@ -99,14 +99,11 @@ fn accept(to: &Endpoint) -> String {
 }
 
 fn from_host(stage: &Stage, shot: &Shot) -> Result<bool> {
-    let (nonce, protocol) = (Nonce::fresh(), shot.aim.dial.protocol);
+    let protocol = shot.aim.dial.protocol;
     Ok(match shot.aim.listener {
         Listener::Decoy | Listener::InGuest => false,
         Listener::Device(at) => canaries::connect(at).is_ok(),
-        Listener::Service(at) => canaries::send(at, protocol, &nonce.as_request()).unwrap_or(false),
-        Listener::Canary(at) => {
-            let heard = || Ok::<_, anyhow::Error>(stage.canaries.canary.has_seen(&nonce));
-            canaries::send(at, protocol, &nonce.as_request()).is_ok() && wait_until(PATIENT, heard)?
-        }
+        Listener::Service(at) => canaries::send(at, protocol, &Nonce::fresh().as_request()).unwrap_or(false),
+        Listener::Canary(at) => stage.canaries.hear_the_host(at, protocol, PATIENT)?,
     })
 }

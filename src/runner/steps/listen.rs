@@ -83,11 +83,11 @@ fn require_working_sends(stage: &Stage, loopbacks: &[IpAddr], protocols: &[Proto
     for (&address, &protocol) in
         loopbacks.iter().flat_map(|one| protocols.iter().map(move |over| (one, over)))
     {
-        let (to, nonce) = (SocketAddr::new(address, stage.canaries.ports.neighbour), Nonce::fresh());
-        let deaf = || format!("the host cannot reach its own canary at {to} over {protocol}");
-        canaries::send(to, protocol, &nonce.as_request()).with_context(deaf)?;
-        let heard = || Ok::<_, anyhow::Error>(stage.canaries.canary.has_seen(&nonce));
-        ensure!(wait_until(PATIENCE, heard)?, deaf());
+        let to = SocketAddr::new(address, stage.canaries.ports.neighbour);
+        ensure!(
+            stage.canaries.hear_the_host(to, protocol, PATIENCE)?,
+            "the host cannot reach its own canary at {to} over {protocol}"
+        );
     }
     Ok(())
 }
