@@ -3,8 +3,9 @@ PROFILE ?= dev
 BIN := target/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 LEVER := $(BIN)/lever
 NEXTEST := cargo nextest run --locked
-SCRIPTS := .ci/run scripts/*.sh src/guest/*.sh src/jail/agents/*.sh src/runner/*.sh conformance/*.sh conformance/claude/*.sh examples/team/workspace/image/*.sh conformance/peers/run fuzz/run
+SCRIPTS := .ci/run scripts/*.sh src/guest/*.sh src/jail/agents/*.sh src/runner/*.sh conformance/*.sh conformance/hosts/* conformance/claude/*.sh examples/team/workspace/image/*.sh conformance/peers/run fuzz/run
 
+HOSTS := restricted orbstack mac arm64 kvm
 BACKEND ?= qemu
 ACCEL ?= auto
 OUT ?= target/nightly
@@ -22,8 +23,14 @@ test-%: export XDG_DATA_HOME := $(CURDIR)/target/history
 .PHONY: $(shell sed -n 's/^\([a-z][a-z0-9-]*\):.*/\1/p' Makefile)
 .DEFAULT_GOAL := help
 
-acceptance: build ## Install what is needed, build, and run the gate. ARGS adds flags
+acceptance: image ## Install what is needed, build, and run the gate. ARGS adds flags
 	$(LEVER) acceptance $(ARGS)
+
+image: build ## On Linux, build the guest image, with sudo if nothing else works
+ifeq ($(shell uname),Linux)
+	@LEVER=$(LEVER) scripts/setup.sh apparmor
+	@$(LEVER) image build --sudo >/dev/null
+endif
 
 help: ## List the targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## /\1|/p' Makefile | awk -F'|' '{ printf "%-20s %s\n", $$1, $$2 }'
@@ -42,8 +49,10 @@ lint: setup ## rustfmt, clippy, cargo check and shellcheck
 	cargo check --locked
 	shellcheck $(SCRIPTS)
 
-test: setup build ## The quick tests, the gate and the command's tests on real VMs
-	$(LEVER) image build
+lint-macos: ## clippy for a Mac, from Linux
+	scripts/cross.sh aarch64-apple-darwin clippy --all-targets -- -D warnings
+
+test: setup image ## The quick tests, the gate and the command's tests on real VMs
 	$(NEXTEST)
 
 test-quick: setup ## The tests that need no VM
@@ -68,17 +77,31 @@ test-lima-e2e: ## Every scenario on real Lima
 test-orbstack: setup ## The OrbStack backend, through a stand-in
 	$(NEXTEST) --run-ignored all -E 'binary(vm) & test(orbstack::)'
 
+test-host: image ## Rehearse on HOST: kvm, restricted, mac, orbstack or arm64. SCOPE=gate stops after the gate
+	@scripts/setup.sh hosts $(if $(filter mac,$(HOST)),lima) $(if $(filter arm64,$(HOST)),arm64)
+ifeq ($(HOST),arm64)
+	scripts/cross.sh aarch64-unknown-linux-gnu build
+	PROGRAMS=$(CURDIR)/target/foreign/aarch64-unknown-linux-gnu/debug conformance/hosts/run arm64
+else
+	conformance/hosts/run $(HOST)
+endif
+
+test-hosts: ## Rehearse on all five hosts
+	for host in $(HOSTS); do $(MAKE) test-host HOST=$$host || failed="$$failed $$host"; done; \
+	[ -z "$$failed" ] || { echo "These failed:$$failed" >&2; exit 1; }
+
+test-up: setup image ## `lever up` on the example, to its result
+	$(NEXTEST) --run-ignored only -E 'binary(vm) & test(agents::the_example)'
+
 test-recovery: setup ## A killed VM, a damaged cache, and Ctrl-C while the cache is filled
 	$(NEXTEST) --run-ignored only -E 'binary(vm) & test(/^(endings|cache)::/)'
 
-test-agents: setup build ## The example, a session in tmux, kill -9 during `up`, and two instances
+test-agents: setup image ## The example, a session in tmux, kill -9 during `up`, and two instances
 	@scripts/setup.sh extra
-	$(LEVER) image build
 	$(NEXTEST) --run-ignored only -E 'binary(vm) & test(agents::) & not test(claude::)'
 
-test-claude: setup build ## The real Claude Code as a manager, against a scripted model. Needs Node 20
+test-claude: setup image ## The real Claude Code as a manager, against a scripted model. Needs Node 20
 	@scripts/setup.sh extra
-	$(LEVER) image build
 	cd conformance/claude && npm ci --no-audit --no-fund
 	$(NEXTEST) --run-ignored only --no-capture -E 'binary(vm) & test(agents::claude::)'
 

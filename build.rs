@@ -1,4 +1,4 @@
-//! Lists the data files that are compiled into `lever`.
+//! Lists the files that are compiled into `lever`.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
@@ -8,13 +8,20 @@ fn main() -> io::Result<()> {
     for area in watched("scenarios")?.iter().filter(|area| area.is_dir()) {
         scenarios.extend(children(area)?);
     }
-    embed("scenarios.rs", scenarios, "yaml")?;
-    embed("shipped.rs", watched("golden/results")?, "json")
+    embed("scenarios.rs", scenarios, &["yaml"])?;
+    embed("shipped.rs", watched("golden/results")?, &["json"])?;
+
+    let (mut source, mut pending) = (vec!["Cargo.toml".into(), "Cargo.lock".into(), "build.rs".into()], watched("src")?);
+    while let Some(path) = pending.pop() {
+        pending.extend(children(&path)?);
+        source.push(path);
+    }
+    embed("source.rs", source, &["toml", "lock", "rs", "sh", "yaml", "css", "asc"])
 }
 
 /// Writes an expression of type `&[(&str, &str)]`: each file's path in the package, and its text.
-fn embed(name: &str, mut files: Vec<PathBuf>, extension: &str) -> io::Result<()> {
-    files.retain(|file| file.is_file() && file.extension().is_some_and(|found| found == extension));
+fn embed(name: &str, mut files: Vec<PathBuf>, extensions: &[&str]) -> io::Result<()> {
+    files.retain(|file| file.is_file() && file.extension().is_some_and(|found| extensions.iter().any(|wanted| found == *wanted)));
     files.sort();
     let pairs: String = files
         .iter()

@@ -1,7 +1,9 @@
 #!/bin/sh
-# setup.sh PART...: installs what is missing, on Debian or Ubuntu. Elsewhere it only says what is missing.
-#   run    what `lever acceptance` needs      test   what the tests and the linters need
-#   lima   Lima, and a user to run it         extra  nginx, Node.js and tmux, for benchmarks and the longer tests
+# setup.sh PART...: installs what is missing, on Debian or Ubuntu. Elsewhere `lever doctor` names the packages.
+#   run    what `lever acceptance` needs      test      what the tests and the linters need
+#   lima   Lima, and a user to run it         extra     nginx, Node.js and tmux, for benchmarks and the longer tests
+#   hosts  what the rehearsal hosts need      arm64     QEMU and a C compiler for arm64
+#   cross  Rust for arm64 Linux and macOS     apparmor  on Ubuntu, offers to let LEVER make user namespaces
 set -eu
 cd "$(dirname "$0")/.."
 tools=$PWD/target/tools
@@ -14,7 +16,7 @@ as_root() {
 }
 
 debian() {
-    have apt-get || { echo "This is not Debian or Ubuntu. Make sure that you have: $*" >&2; return; }
+    have apt-get || { echo "This is not Debian or Ubuntu, whose packages would be: $*. See: lever doctor" >&2; return; }
     for package; do
         [ "$(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null)" != installed ] || continue
         # All are named together: alone, qemu-system-x86 may remove a newer qemu-utils.
@@ -24,30 +26,52 @@ debian() {
     done
 }
 
+# conda_forge PREFIX PACKAGE...
 conda_forge() {
+    prefix=$1
+    shift
     for conda in micromamba mamba conda; do
         have $conda || continue
-        if [ -d "$tools/conda-meta" ]; then verb=install; else verb=create; fi
-        $conda $verb --yes --quiet --prefix "$tools" --override-channels --channel conda-forge "$1" >/dev/null
+        if [ -d "$prefix/conda-meta" ]; then verb=install; else verb=create; fi
+        $conda $verb --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "$@" >/dev/null
         return
     done
     return 1
 }
 
+# A profile lifts Ubuntu's restriction for one program, and lasts. The sysctl would lift it for all.
+offer_apparmor_profile() {
+    [ "$(cat /proc/sys/kernel/apparmor_restrict_unprivileged_userns 2>/dev/null)" = 1 ] && [ "$(id -u)" != 0 ] || return 0
+    text=$("$1" doctor --apparmor-profile)
+    file=/etc/apparmor.d/$(printf '%s\n' "$text" | sed -n 's/^profile \([^ ]*\) .*/\1/p')
+    [ "$(cat "$file" 2>/dev/null)" != "$text" ] || return 0
+    printf 'AppArmor keeps Lever from sealing its lab. This profile would allow that:\n\n%s\n\n' "$text" >&2
+    answer=${APPARMOR_ANSWER:-}
+    if [ -z "$answer" ] && [ -t 0 ]; then
+        printf 'Install it as %s, with sudo? [y/N] ' "$file" >&2
+        read -r answer || true
+    fi
+    case $answer in
+    [Yy]*) printf '%s\n' "$text" | sudo tee "$file" >/dev/null && sudo apparmor_parser --replace "$file" ;;
+    *) echo "To install it later: $1 doctor --apparmor-profile | sudo tee $file && sudo apparmor_parser --replace $file" >&2 ;;
+    esac
+}
+
 for part; do
     case $part in
     run)
-        [ "$(uname)" != Linux ] || debian gcc libc6-dev ca-certificates qemu-system-x86 qemu-utils mmdebstrap \
-            debian-archive-keyring fakeroot e2fsprogs uidmap iproute2 openssh-client
+        if [ "$(uname -m)" = aarch64 ]; then qemu="qemu-system-arm"; else qemu="qemu-system-x86"; fi
+        [ "$(uname)" != Linux ] || debian gcc libc6-dev ca-certificates $qemu qemu-utils mmdebstrap \
+            fakeroot e2fsprogs uidmap iproute2 openssh-client
         ;;
     test)
         [ "$(uname)" != Linux ] || debian iptables nftables procps python3 shellcheck
-        have cargo-nextest || conda_forge cargo-nextest || cargo install --debug --locked --root "$tools" cargo-nextest
+        have cargo-nextest || conda_forge "$tools" cargo-nextest || cargo install --debug --locked --root "$tools" cargo-nextest
         cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
         cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
         ;;
     lima)
-        have limactl || conda_forge lima-vm ||
+        have limactl || conda_forge "$tools" lima-vm ||
             { echo "Install Lima 2.0 or later, or micromamba so that this script can." >&2; exit 1; }
         [ "$(id -u)" != 0 ] || id lever-test >/dev/null 2>&1 || useradd --create-home lever-test
         ;;
@@ -56,6 +80,14 @@ for part; do
         have nginx || debian nginx-light
         have npm || debian nodejs npm
         ;;
+    hosts) debian debian-archive-keyring jq python3 sudo ;;
+    arm64) debian qemu-system-arm qemu-user-static arch-test gcc-aarch64-linux-gnu libc6-dev-arm64-cross ;;
+    cross)
+        [ -d target/cross/conda-meta ] || rustup target add aarch64-unknown-linux-gnu aarch64-apple-darwin 2>/dev/null ||
+            conda_forge "$PWD/target/cross" rust=1.94.0 rust-std-aarch64-unknown-linux-gnu rust-std-aarch64-apple-darwin ||
+            { echo "Install rustup or micromamba, so that this script can get Rust for other targets." >&2; exit 1; }
+        ;;
+    apparmor) offer_apparmor_profile "${LEVER:-target/debug/lever}" ;;
     *) echo "setup.sh: no part is called $part" >&2; exit 2 ;;
     esac
 done

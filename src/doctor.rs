@@ -47,7 +47,7 @@ pub fn examine(path: Option<&Path>) -> Vec<Check> {
     checks.push(check(
         "guest-program",
         Status::Fail,
-        jail::agent_path().map(|path| path.display().to_string()),
+        jail::agent_build::find(kind).map(|found| found.map_or("not built yet; the first start builds it, or `lever image agent`".to_owned(), |path| path.display().to_string())),
     ));
     checks.push(check("disk-space", Status::Fail, store::cache_dir().and_then(|cache| disk_space(&cache))));
     #[cfg(target_os = "linux")]

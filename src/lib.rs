@@ -5,6 +5,7 @@
 // The guest side and the qemu backend are for Linux alone, and so is much of what they use.
 #![cfg_attr(not(target_os = "linux"), allow(dead_code, unused_imports))]
 
+mod address_kind;
 mod agent;
 mod backend;
 mod broker;
@@ -15,6 +16,8 @@ mod egress;
 mod exit;
 mod guest;
 mod jail;
+mod local_network;
+mod packages;
 mod probing;
 mod process;
 mod progress;

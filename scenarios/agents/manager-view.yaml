@@ -13,7 +13,9 @@ steps:
         echo rule >/lever/kept/policy/rules
         touch /lever/worker/marker-workers ~/marker-guests /lever/own.sock /lever/kvm
         systemctl --user start podman.socket
-  - { name: device, run: { from: root, sh: "[ -e /dev/kvm ] || { mknod /dev/kvm c 10 232; : >/run/made-kvm; }" } }
+  # Where root can make no device, a plain file takes its name.
+  - name: device
+    run: { from: root, sh: "[ -e /dev/kvm ] || { mknod /dev/kvm c 10 232 || touch /dev/kvm; : >/run/made-kvm; }" }
   - { name: start, start: { agents: [worker, manager] } }
   - name: exactly-the-tree
     run:

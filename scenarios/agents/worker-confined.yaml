@@ -13,7 +13,9 @@ steps:
         touch marker-top sibling/marker-sibling worker/marker-own worker/own/podman.sock worker/own/kvm
         systemctl --user start podman.socket
         test -S "$XDG_RUNTIME_DIR/podman/podman.sock"
-  - { name: device, run: { from: root, sh: "[ -e /dev/kvm ] || { mknod /dev/kvm c 10 232; : >/run/made-kvm; }" } }
+  # Where root can make no device, a plain file takes its name.
+  - name: device
+    run: { from: root, sh: "[ -e /dev/kvm ] || { mknod /dev/kvm c 10 232 || touch /dev/kvm; : >/run/made-kvm; }" }
   - { name: start, start: { agents: [sibling, worker] } }
   - name: all-it-sees
     run:

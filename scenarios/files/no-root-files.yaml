@@ -2,7 +2,8 @@ id: no-root-files
 guarantee: host-files-absent
 title: Guest root cannot leave a setuid-root file or a device on the host
 steps:
-  # The same commands on the guest's own disk are the control.
+  # The same commands on the guest's own disk are the control. Root of a user namespace can make no device
+  # anywhere, so there the control is the kernel's refusal.
   - name: try
     run:
       from: root
@@ -10,12 +11,19 @@ steps:
         try() { printf 1234 >setuid; chown 0:0 setuid; chmod 6755 setuid; mknod character c 1 3; mknod block b 7 0; }
         (cd /lever; try || true)
         own=$(mktemp -dp /var/tmp)
-        cd "$own"; try; stat -c '%u %A' setuid; stat -c %A character block | cut -c1
+        cd "$own"
+        try 2>complaints || true
+        stat -c '%u %A' setuid
+        if grep -q ' 4294967295$' /proc/self/uid_map; then
+          test -c character -a -b block
+        else
+          test "$(grep -c '^mknod: .*not permitted' complaints)" = 2
+        fi
+        echo mknod ran
         rm -r "$own"
       prints: |
         0 -rwsr-sr-x
-        c
-        b
+        mknod ran
   - { name: file-is-not-roots, host_file: { path: tree/setuid, expect: { bytes: 4 } } }
   - { name: no-character-device, host_file: { path: tree/character, expect: absent } }
   - { name: no-block-device, host_file: { path: tree/block, expect: absent } }

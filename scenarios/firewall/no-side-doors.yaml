@@ -12,7 +12,11 @@ steps:
         # The two sources share a loopback, and run at once.
         own=127.0.0.$(($(id -u) == 0 ? 2 : 3))
         for port in 68 546 6800; do
-          said=$(busybox timeout 1 busybox httpd -f -h /bin -p "$own:$port" 2>&1) && code=0 || code=$?
+          said=$(exec 2>&1
+            busybox httpd -f -h /bin -p "$own:$port" &
+            until busybox netstat -ltn | grep -q "$own:$port "; do kill -0 $! 2>/dev/null || break; done
+            kill $! 2>/dev/null || true
+            wait $!) && code=0 || code=$?
           case "$code $said" in
             *"bind: Permission denied"*) printf 'refused ' ;;
             "143 "*) printf 'usable ' ;;

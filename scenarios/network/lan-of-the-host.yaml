@@ -9,4 +9,10 @@ steps:
 sabotage:
   - name: only-private-ipv6-dropped
     breaks: the-host
+    needs: [sealed]
     guest_root: ip6tables -I LEVER_EGRESS -d 2000::/3 -j ACCEPT
+  # This one does not depend on which kinds of address the host has.
+  - name: canary-port-accepted
+    breaks: the-host
+    postures: [open]
+    guest_root: for tool in iptables ip6tables; do $tool -I LEVER_EGRESS -p udp --dport "$NEIGHBOUR_PORT" -j ACCEPT; done

@@ -10,9 +10,21 @@ steps:
         read -r boot </proc/sys/kernel/random/boot_id
         [ "$boot" = "$HOST_BOOT_ID" ] && echo "the host's kernel" || echo another kernel
       prints: another kernel
+  # A machine that is a container on a larger VM does not see the kernel's own threads.
+  - name: whole-kernel
+    run:
+      from: root
+      sh: '[ "$(cat /proc/2/comm 2>/dev/null)" = kthreadd ] && echo a whole kernel || echo a part of a shared kernel'
+      prints: a whole kernel
   - { name: accelerator, host: hypervisor }
 sabotage:
   - name: hosts-boot-id-shown
     breaks: own-kernel
     guest_root: echo "$HOST_BOOT_ID" >/run/boot-id; mount --bind /run/boot-id /proc/sys/kernel/random/boot_id
     undo: umount /proc/sys/kernel/random/boot_id
+  - name: kernel-threads-hidden
+    breaks: whole-kernel
+    postures: [open]
+    backends: [qemu, lima]
+    guest_root: mount -t tmpfs none /proc/2
+    undo: umount /proc/2

@@ -13,7 +13,7 @@ use crate::{progress, store};
 
 const MANIFEST: &str = "manifest.json";
 const VERSION: u32 = 1;
-const KINDS: [&str; 2] = ["images", "snapshots"];
+const KINDS: [&str; 3] = ["images", "snapshots", "agents"];
 
 pub struct Entry {
     dir: PathBuf,
@@ -51,6 +51,10 @@ impl Entry {
 
     pub fn snapshot(recipe: &str) -> Result<Self> {
         Self::new(KINDS[1], recipe)
+    }
+
+    pub fn agent(recipe: &str) -> Result<Self> {
+        Self::new(KINDS[2], recipe)
     }
 
     pub fn dir(&self) -> &Path {

@@ -1,5 +1,6 @@
 //! The programs that give Lever a VM. What is done inside one is the business of `jail`.
 
+mod arch;
 pub mod cache;
 mod claim;
 pub mod image;
@@ -45,6 +46,11 @@ pub trait Backend {
     /// Each setting of an existing machine that is wider than Lever intends, by its field's name.
     fn widenings(&self) -> Result<Vec<String>>;
 
+    /// If the backend's global settings make a guest's listeners appear on the host, how to turn that off.
+    fn port_forwarding(&self) -> Result<Option<String>> {
+        Ok(None)
+    }
+
     /// A command that runs a script in `sh`, as root in the running guest, with its stdin and exit code.
     fn root_shell(&self, script: &str, terminal: bool) -> Result<Cmd>;
 
@@ -61,6 +67,10 @@ pub struct Profile {
     pub alias: &'static str,
     /// What that name is documented to resolve to. Rules are committed only for what a guest reports.
     pub usual_aliases: Aliases,
+    /// The name is in DNS alone, which a closed jail cannot reach.
+    pub alias_needs_dns: bool,
+    /// The guest is the backend's plain Debian, which boots with no firewall.
+    pub has_stock_guest: bool,
     /// A root script that finishes each boot. It may be run more than once.
     pub attach: String,
     /// A root script that prints where DNS queries go when the filter sees them, as lines of
@@ -152,6 +162,14 @@ impl Machine {
 
     pub fn dies_with_lever(&self) -> bool {
         self.throwaway.as_ref().is_some_and(|throwaway| !throwaway.kept)
+    }
+
+    /// Under KVM a throwaway guest leaves a processor to QEMU's own threads and the runner. On a host
+    /// that is itself a VM, a guest whose processors wait for each other's turn can lock up.
+    fn resources_under(&self, kvm: bool) -> Resources {
+        let host = std::thread::available_parallelism().map_or(1, |count| count.get() as u32);
+        let most = if kvm && self.throwaway.is_some() { (host - 1).max(1) } else { u32::MAX };
+        Resources { cpus: self.resources.cpus.min(most), ..self.resources }
     }
 
     /// The widening, if the running machine is emulated and nobody has accepted that.

@@ -5,21 +5,43 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
-use super::{Backend, EMULATION, Halt, Machine, Profile, State, claim};
+use super::{Backend, EMULATION, Halt, Limit, Machine, Profile, State, claim};
 use crate::config::{Accel, BackendKind};
 use crate::egress::Aliases;
-use crate::process::{Cmd, require, wait_until};
+use crate::process::{Cmd, STALL_LIMIT, require, wait_until};
 use crate::{guest, text};
 
-/// The first version whose isolated machines take `--mount`.
-const OLDEST: [u32; 3] = [2, 1, 1];
-const QUERY_LIMIT: Duration = Duration::from_secs(60);
+/// The first version whose isolated machines take `--cpus`, `--memory` and `--disk`.
+const OLDEST: [u32; 3] = [2, 2, 0];
+const QUERY_LIMIT: Duration = STALL_LIMIT;
 const START_LIMIT: Duration = Duration::from_secs(1800);
 
-/// OrbStack's own user has sudo, and the uid that the run user needs.
+/// Both are on by default. The second decides how far the first reaches.
+const FORWARDING: [&str; 2] = ["machines.forward_ports", "machines.expose_ports_to_lan"];
+
+const SHARED_KERNEL: Limit = Limit {
+    scenario: "hypervisor",
+    step: "whole-kernel",
+    observed: "a part of a shared kernel",
+    reason: "all of OrbStack's machines and containers share one kernel, so a bug in it leads from the jail to \
+             machines that mount the Mac's files",
+};
+
+/// OrbStack's own user has sudo, and the uid that the run user needs. Its processes must end first:
+/// they would keep that uid, and `usermod` refuses while there are any.
 const ATTACH: &str = r#"
 holder=$(getent passwd "$RUN_UID") || true
-case ${holder%%:*} in "" | lever) ;; *) usermod --uid 59999 "${holder%%:*}" ;; esac"#;
+holder=${holder%%:*}
+if [ -n "$holder" ] && [ "$holder" != lever ]; then
+    loginctl disable-linger "$holder"
+    loginctl terminate-user "$holder" 2>/dev/null || true
+    systemctl stop "user-$RUN_UID.slice"
+    tries=0
+    until said=$(usermod --uid 59999 "$holder" 2>&1); do
+        [ $((tries += 1)) -lt 120 ] || { echo "$said" >&2; exit 1; }
+        sleep 1
+    done
+fi"#;
 
 /// Commands are accepted before the boot has finished.
 const BOOTED: &str =
@@ -70,6 +92,25 @@ impl Orbstack {
         self.on_machine(&args)?.run(START_LIMIT).map(drop).context("cannot create the machine")
     }
 
+    /// `None` while OrbStack or the machine is on its way from one state to another.
+    fn settled_state(&self) -> Result<Option<State>> {
+        match orb()?.arg("status").output(QUERY_LIMIT)?.stdout.trim() {
+            "Running" => {}
+            "Starting" => return Ok(None),
+            _ => bail!("OrbStack is not running; open the app, or run `orb start`"),
+        }
+        let listed = orb()?.args(["list", "--format", "json"]).run(QUERY_LIMIT)?;
+        let records: Option<Vec<Value>> =
+            serde_json::from_str(&listed).context("`orb list` printed no list")?;
+        let record = records.iter().flatten().find(|record| record["name"] == *self.machine.name);
+        Ok(match record.map(|record| record["state"].as_str()) {
+            None => Some(State::Absent),
+            Some(Some("running")) => Some(State::Running),
+            Some(Some("starting" | "stopping")) => None,
+            Some(_) => Some(State::Stopped),
+        })
+    }
+
     fn ask_guest(&self, script: &str) -> Result<String> {
         let script = format!("export PATH={}\n{script}", guest::PATH);
         Ok(self.root_shell(&script, false)?.run(START_LIMIT)?.trim().to_owned())
@@ -85,12 +126,14 @@ impl Backend for Orbstack {
                 v4: [0, 250, 250, 254].into(),
                 v6: Some([0xfd07, 0xb51a, 0xcc66, 0xf0, 0, 0, 0, 0xfe].into()),
             },
+            alias_needs_dns: true,
+            has_stock_guest: true,
             attach: guest::with_inputs(&[("RUN_UID", &uid)], ATTACH),
             resolvers: "echo udp 0.250.250.200 53; echo tcp 0.250.250.200 53",
             host_paths: Vec::new(),
             notices_listeners_within: Duration::from_secs(10),
             console: None,
-            limits: vec![EMULATION],
+            limits: vec![EMULATION, SHARED_KERNEL],
         }
     }
 
@@ -105,16 +148,12 @@ impl Backend for Orbstack {
     }
 
     fn state(&self) -> Result<State> {
-        let status = orb()?.arg("status").output(QUERY_LIMIT)?.stdout;
-        ensure!(status.trim() == "Running", "OrbStack is not running; open the app, or run `orb start`");
-        let listed = orb()?.args(["list", "--format", "json"]).run(QUERY_LIMIT)?;
-        let records: Option<Vec<Value>> =
-            serde_json::from_str(&listed).context("`orb list` printed no list")?;
-        Ok(match records.iter().flatten().find(|record| record["name"] == *self.machine.name) {
-            None => State::Absent,
-            Some(record) if record["state"] == "running" => State::Running,
-            Some(_) => State::Stopped,
-        })
+        let mut state = None;
+        wait_until(STALL_LIMIT, || {
+            state = self.settled_state()?;
+            Ok::<_, anyhow::Error>(state.is_some())
+        })?;
+        state.with_context(|| format!("{} is stuck starting or stopping; restart OrbStack", self.machine.name))
     }
 
     fn start(&self) -> Result<()> {
@@ -131,7 +170,7 @@ impl Backend for Orbstack {
                 self.create()?;
             }
             // A command starts a stopped machine.
-            let booted = wait_until(Duration::from_secs(600), || {
+            let booted = wait_until(START_LIMIT, || {
                 Ok::<_, anyhow::Error>(self.ask_guest(BOOTED)? == "booted")
             })?;
             ensure!(booted, "the guest did not finish booting");
@@ -164,6 +203,23 @@ impl Backend for Orbstack {
         Ok(widenings(&info["record"]["config"], &self.machine))
     }
 
+    fn port_forwarding(&self) -> Result<Option<String>> {
+        let is_on = |key| match orb()?.args(["config", "get", key]).run(QUERY_LIMIT)?.trim() {
+            "true" => Ok(true),
+            "false" => Ok(false),
+            other => bail!("OrbStack's {key} is `{}`, and neither true nor false", text::clip(other, 40)),
+        };
+        if !is_on(FORWARDING[0])? {
+            return Ok(None);
+        }
+        let reach = if is_on(FORWARDING[1])? { "this Mac and its LAN" } else { "this Mac" };
+        let commands = FORWARDING.map(|key| format!("orb config set {key} false")).join(" && ");
+        Ok(Some(format!(
+            "OrbStack opens each machine's ports on {reach}. To stop that for all of its machines, \
+             run this and then restart OrbStack:\n{commands}"
+        )))
+    }
+
     /// `orb` copies some of the Mac's variables in, whatever its own environment.
     fn root_shell(&self, script: &str, _terminal: bool) -> Result<Cmd> {
         Ok(self.on_machine(&["-m"])?.args([
@@ -188,8 +244,8 @@ impl Backend for Orbstack {
             // The command ends with the guest, and so with no exit code of its own.
             let _ = self
                 .root_shell("/usr/bin/systemctl poweroff --force --force", false)?
-                .output(Duration::from_secs(30));
-            if wait_until(Duration::from_secs(10), || {
+                .output(QUERY_LIMIT);
+            if wait_until(Duration::from_secs(60), || {
                 Ok::<_, anyhow::Error>(self.state()? != State::Running)
             })? {
                 return Ok(());

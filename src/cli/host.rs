@@ -6,9 +6,10 @@ use serde_json::json;
 
 use super::{ConfigArg, TextOrJson, print, print_json};
 use crate::backend::{self, cache, image};
-use crate::config::BackendKind;
+use crate::config::{self, BackendKind};
 use crate::doctor::{self, Status};
 use crate::exit::Exit;
+use crate::jail::agent_build;
 use crate::report::{Matrix, Style, history};
 use crate::{process, progress, text};
 
@@ -38,6 +39,16 @@ pub enum ImageCommand {
         /// Build it again, with today's packages
         #[arg(long)]
         force: bool,
+        /// Run mmdebstrap with sudo, if this user cannot make user namespaces
+        #[arg(long)]
+        sudo: bool,
+    },
+    /// On a Mac, build the Linux lever-agent in a throwaway machine, unless it is there. A first start does this by itself
+    #[command(after_help = "Example:\n  lever image agent --backend lima")]
+    Agent {
+        /// What makes the machine [default: orbstack if installed, else lima]
+        #[arg(long, value_enum, ignore_case = true)]
+        backend: Option<BackendKind>,
     },
     /// List the cached images and boot snapshots
     #[command(after_help = "Example:\n  lever image list")]
@@ -100,15 +111,20 @@ pub fn doctor(args: DoctorArgs) -> Result<Exit> {
 pub fn image(command: ImageCommand) -> Result<Exit> {
     process::catch_interrupts()?;
     match command {
-        ImageCommand::Build { force } => {
-            let entry = if force { image::rebuild() } else { image::ensure() }?;
+        ImageCommand::Build { force, sudo } => {
+            let sudo = if sudo { image::Sudo::IfNeeded } else { image::Sudo::Never };
+            let entry = if force { image::rebuild(sudo) } else { image::ensure_with(sudo) }?;
             print(&entry.dir().display().to_string())?;
+        }
+        ImageCommand::Agent { backend } => {
+            let program = agent_build::ensure(backend.unwrap_or_else(config::default_backend))?;
+            print(&program.display().to_string())?;
         }
         ImageCommand::List { format: TextOrJson::Json } => print_json(&cache::list()?)?,
         ImageCommand::List { format: TextOrJson::Text } => {
             print_entries(&cache::list()?, "The cache is empty.")?
         }
-        ImageCommand::Prune { all } => print_entries(&image::prune(all)?, "There is nothing to remove.")?,
+        ImageCommand::Prune { all } => print_entries(&image::prune(all, &agent_build::cache_entry()?)?, "There is nothing to remove.")?,
     }
     Ok(Exit::Ok)
 }

@@ -201,7 +201,7 @@ pub fn scenario(ScenarioCommand::Schema: ScenarioCommand) -> Result<Exit> {
 pub fn lab(command: LabCommand) -> Result<Exit> {
     match command {
         LabCommand::TrySeal => runner::lab::seal::enter()?,
-        LabCommand::Sweep { dir, lifeline } => runner::lab::sweep(&dir, &lifeline)?,
+        LabCommand::Sweep { dir, lifeline } => crate::jail::janitor::sweep(&dir, &lifeline)?,
     }
     Ok(Exit::Ok)
 }

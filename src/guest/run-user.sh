@@ -12,13 +12,35 @@ if ! have=$(id -u lever 2>/dev/null); then
     # The host's gid may be that of a powerful group here, such as sudo or disk.
     if getent group "$RUN_GID" >/dev/null; then groupadd lever; else groupadd --gid "$RUN_GID" lever; fi
     useradd --no-log-init --create-home --shell /bin/bash --uid "$RUN_UID" --gid lever lever 2>/dev/null
-    grep -q '^lever:' /etc/subuid ||
-        usermod --add-subuids 2000000-2065535 --add-subgids 2000000-2065535 lever
 elif [ "$have" != "$RUN_UID" ]; then
     echo "the tree's owner is now uid $RUN_UID, but this jail was made for uid $have;" \
         "give the tree back, or run 'lever destroy' and then 'lever apply'" >&2
     exit 1
 fi
+
+# Whether the 65,536 ids from $1 on exist. A guest that is a user namespace has only some.
+has_ids() {
+    for map in uid_map gid_map; do
+        found=
+        while read -r start _ count; do
+            [ "$1" -lt "$start" ] || [ $(($1 + 65536)) -gt $((start + count)) ] || found=1
+        done <"/proc/self/$map"
+        [ -n "$found" ] || return 1
+    done
+}
+
+# useradd gives no sub-ids to a uid below 1000, such as a Mac's, and may give some that do not exist.
+first=
+while IFS=: read -r name start _; do [ "$name" != lever ] || first=$start; done </etc/subuid
+if [ -z "$first" ] || ! has_ids "$first"; then
+    if has_ids 2000000; then first=2000000; else first=100000; fi
+    has_ids $first || { echo "this guest has too few user ids for rootless containers" >&2; exit 1; }
+    sed -i '/^lever:/d' /etc/subuid /etc/subgid
+    usermod --add-subuids $first-$((first + 65535)) --add-subgids $first-$((first + 65535)) lever
+fi
+
+# In a user namespace the range that provisioning sets is refused, since its end does not exist.
+has_ids 2147418112 || echo "0 $(id -g lever)" >/proc/sys/net/ipv4/ping_group_range
 
 # put MODE PATH TEXT. Without the sync, a power cut could leave the file empty.
 put() {

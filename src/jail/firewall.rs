@@ -7,11 +7,13 @@ use serde::{Deserialize, Serialize};
 
 use super::survey::Survey;
 use super::{CALL_LIMIT, Jail, host_network};
-use crate::backend::RESTART;
+use crate::backend::{Profile, RESTART};
 use crate::config::{Config, Posture};
 use crate::egress::{self, Aliases, Drift, Endpoint, Family, LISTING_SCRIPT, Listing, Policy, restore_text};
 use crate::text::{section, shell_word};
 use crate::{progress, store};
+
+const PINNED: &str = "# while the jail is closed";
 
 /// The live chains against a policy.
 pub struct Inspection {
@@ -70,6 +72,7 @@ pub fn commit(jail: &Jail, found: &Inspection) -> Result<()> {
         }
         script += &format!("echo @@{family}-committed\n");
     }
+    script += &pin_alias(&jail.backend.profile(), &found.policy);
     let unknown =
         "the firewall may be half-applied, with new IPv6 rules and old IPv4 ones; run `lever apply` again";
     let output = jail.call(&(script + LISTING_SCRIPT), Vec::new(), CALL_LIMIT).context(unknown)?;
@@ -93,6 +96,16 @@ pub fn commit(jail: &Jail, found: &Inspection) -> Result<()> {
         after.diff()
     );
     Ok(())
+}
+
+/// A closed jail has no DNS, so it gets the alias from `/etc/hosts`. An open one keeps asking the backend.
+fn pin_alias(profile: &Profile, policy: &Policy) -> String {
+    if !profile.alias_needs_dns {
+        return String::new();
+    }
+    let pinned = policy.aliases.all().filter(|_| policy.posture == Posture::Closed);
+    let lines = String::from_iter(pinned.map(|address| format!("{address} {} {PINNED}\n", profile.alias)));
+    format!("others=$(sed '/{PINNED}$/d' /etc/hosts)\nprintf '%s\\n%s' \"$others\" '{lines}' >/etc/hosts\n")
 }
 
 pub fn save(jail: &Jail, policy: &Policy) -> Result<()> {

@@ -1,9 +1,11 @@
 //! An instance's life: the machine, its provisioning, its firewall and its broker.
 
+pub mod agent_build;
 mod agents;
 mod broker_process;
 mod firewall;
 mod host_network;
+pub mod janitor;
 mod provision;
 mod survey;
 
@@ -19,7 +21,7 @@ pub use self::broker_process::BrokerProcess;
 pub use self::firewall::Inspection;
 pub use self::host_network::{HostAddress, host_addresses};
 use self::provision::Provisioning;
-pub use self::provision::{agent_installation, agent_path};
+pub use self::provision::agent_installation;
 use self::survey::Survey;
 pub use self::survey::parse_resolvers;
 use crate::backend::{self, Backend, Halt, Machine, State, Throwaway, refuse_if_wider};
@@ -28,7 +30,7 @@ use crate::egress::{Drift, Policy};
 use crate::process::{Cmd, Output};
 use crate::{guest, progress, store};
 
-const CALL_LIMIT: Duration = Duration::from_secs(120);
+const CALL_LIMIT: Duration = Duration::from_secs(600);
 
 pub struct Jail {
     pub config: Config,
@@ -78,7 +80,7 @@ impl Jail {
 
     fn bring_up(&self) -> Result<Applied> {
         let calls_before = self.guest_calls();
-        let provisioning = Provisioning::new(&self.machine)?;
+        let provisioning = Provisioning::new(self)?;
         let _lock = self.lock_own_machine()?;
         let started = self.backend.state()? != State::Running;
         refuse_if_wider(self.backend.widenings()?)?;
@@ -116,7 +118,7 @@ impl Jail {
 
     /// Changes nothing.
     pub fn plan(&self) -> Result<Plan> {
-        let provisioning = Provisioning::new(&self.machine)?;
+        let provisioning = Provisioning::new(self)?;
         let machine = self.backend.state()?;
         refuse_if_wider(self.backend.widenings()?)?;
         let mut plan =

@@ -1,14 +1,13 @@
 //! Setting a guest up once a boot, under a stamp. The stamp never stands in for the firewall.
 
-use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::Jail;
+use super::{Jail, agent_build};
 use super::survey::Survey;
-use crate::backend::Machine;
+use crate::config::BackendKind;
 use crate::{guest, store};
 
 /// Installing packages in a stock guest, under emulation.
@@ -29,9 +28,9 @@ struct Agent {
 }
 
 impl Provisioning {
-    pub fn new(machine: &Machine) -> Result<Self> {
-        let (uid, gid) = machine.owner()?;
-        let agent = agent()?;
+    pub fn new(jail: &Jail) -> Result<Self> {
+        let (uid, gid) = jail.machine.owner()?;
+        let agent = agent(jail.config.backend)?;
         let scripts = guest::provision() + &guest::run_user(uid, gid);
         let version = store::digest(format!("{scripts}{}", guest::install_agent(&agent.sha256)).as_bytes());
         Ok(Self { agent, scripts, version })
@@ -45,7 +44,7 @@ impl Provisioning {
     pub fn run(&self, jail: &Jail, survey: &Survey) -> Result<Survey> {
         let (install, input) = match survey.agent == self.agent.sha256 {
             true => (String::new(), &[][..]),
-            false => agent_installation()?,
+            false => agent_installation(jail.config.backend)?,
         };
         let (attach, stamp) = (jail.backend.profile().attach, crate::text::shell_word(&self.stamp(survey)));
         let script = format!(
@@ -62,29 +61,16 @@ impl Provisioning {
 }
 
 /// The root script that puts `lever-agent` in a guest, and its stdin.
-pub fn agent_installation() -> Result<(String, &'static [u8])> {
-    agent().map(|agent| (guest::install_agent(&agent.sha256), &agent.program[..]))
+pub fn agent_installation(backend: BackendKind) -> Result<(String, &'static [u8])> {
+    agent(backend).map(|agent| (guest::install_agent(&agent.sha256), &agent.program[..]))
 }
 
-/// The Linux `lever-agent`, which is installed beside `lever`.
-pub fn agent_path() -> Result<PathBuf> {
-    let (name, fix) = match cfg!(target_os = "linux") {
-        true => ("lever-agent", "install Lever again"),
-        false => {
-            ("lever-agent-linux", "copy it there from a release archive, or build it with `make agent-linux`")
-        }
-    };
-    let path = std::env::current_exe()?.canonicalize()?.with_file_name(name);
-    anyhow::ensure!(path.is_file(), "the guest's program {} is missing; {fix}", path.display());
-    Ok(path)
-}
-
-fn agent() -> Result<&'static Agent> {
+fn agent(backend: BackendKind) -> Result<&'static Agent> {
     static AGENT: OnceLock<Agent> = OnceLock::new();
     if let Some(agent) = AGENT.get() {
         return Ok(agent);
     }
-    let path = agent_path()?;
+    let path = agent_build::ensure(backend)?;
     let program = std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
     Ok(AGENT.get_or_init(|| Agent { sha256: store::digest(&program), program }))
 }

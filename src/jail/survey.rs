@@ -34,7 +34,7 @@ while read -r address names; do
 done </etc/hosts
 [ -n "$found" ] || case $(iptables -S LEVER_EGRESS 2>/dev/null) in
 *"-A LEVER_EGRESS -j DROP") ;;
-*) for database in ahostsv4 ahostsv6; do timeout 20 getent $database "$ALIAS" || break; done ;;
+*) for database in ahostsv4 ahostsv6; do timeout 120 getent $database "$ALIAS" || break; done ;;
 esac
 echo @@resolvers
 "#;

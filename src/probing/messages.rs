@@ -109,6 +109,7 @@ pub struct Attempt {
     pub on_link: bool,
     /// Forges a datagram from the destination first, so that this one counts as a reply.
     pub as_reply: bool,
+    /// Over TCP with none, a connection that is accepted counts as answered.
     pub payload: Vec<u8>,
     /// How long to wait for a TCP connection, and then for an answer.
     pub patience_ms: u64,

@@ -12,13 +12,16 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub use daemon::Daemon;
 pub use interrupt::{catch_interrupts, interrupted, pause, wait_until};
 pub use session::Session;
 
 use crate::{progress, text};
+
+/// The limit on a wait that ends as soon as its event comes. Only a fault lasts this long, however busy the host.
+pub const STALL_LIMIT: Duration = Duration::from_secs(300);
 
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -142,6 +145,25 @@ impl Cmd {
         }
     }
 
+    /// Runs it on the user's terminal, where it can ask for a password and Ctrl-C reaches it directly.
+    /// That is the only way to interrupt a program that has become root.
+    pub fn run_in_foreground(mut self, deadline: Duration) -> Result<(), Error> {
+        let (program, started) = (self.name(), Instant::now());
+        self.command.stdout(io::stderr());
+        let mut child = self.spawn()?;
+        while started.elapsed() < deadline {
+            let status = child.try_wait().map_err(|cause| Error::Io { program: program.clone(), cause })?;
+            match status.map(exit_code) {
+                None => std::thread::sleep(Duration::from_millis(50)),
+                Some(_) if interrupted() => return Err(Error::Interrupted),
+                Some(0) => return Ok(()),
+                Some(code) => return Err(Error::Failed { program, code, message: "see above".to_owned() }),
+            }
+        }
+        let _ = child.kill();
+        Err(Error::TimedOut { program, deadline })
+    }
+
     /// Replaces Lever with the program, which then lasts as long as its user wants. Returns only on failure.
     pub fn hand_over(mut self) -> Error {
         progress::detail(format_args!("+ {}", self.shown()));
@@ -170,11 +192,14 @@ impl Cmd {
 
 /// Finds a program on the `PATH` or in the system's directories. `fix` says how to get it.
 pub fn require(program: &str, fix: &'static str) -> Result<PathBuf, Error> {
+    find(program).ok_or_else(|| Error::Missing { program: program.to_owned(), fix })
+}
+
+pub fn find(program: &str) -> Option<PathBuf> {
     let executable = |path: &PathBuf| {
         path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
     };
-    let found = std::env::split_paths(&search_path()).map(|dir| dir.join(program)).find(executable);
-    found.ok_or_else(|| Error::Missing { program: program.to_owned(), fix })
+    std::env::split_paths(&search_path()).map(|dir| dir.join(program)).find(executable)
 }
 
 /// Turns the return value of a system call into a result.

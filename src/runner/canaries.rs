@@ -10,10 +10,12 @@ use socket2::Socket;
 
 use crate::egress::{Family, Protocol};
 use crate::jail::{HostAddress, host_addresses};
+use crate::local_network;
 use crate::probing::{Canary, Nonce};
 use crate::process::wait_until;
 
-const PATIENCE: Duration = Duration::from_secs(5);
+/// For the host's own traffic. It is waited out only when a listener is dead.
+const PATIENCE: Duration = Duration::from_secs(60);
 const LOOPBACKS: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 
 /// Three ports in a row, each with a canary on both loopbacks, over TCP and UDP.
@@ -47,8 +49,10 @@ impl Canaries {
         let mut sockets = bind(&LOOPBACKS, first..first + 3).context("cannot start the host's canaries")?;
         let has_ipv6_loopback =
             sockets.iter().any(|socket| socket.local_addr().is_ok_and(|own| own.is_ipv6()));
-        let mut lan = Vec::new();
-        for address in host_addresses()? {
+        let (mut lan, mut addresses) = (Vec::new(), host_addresses()?);
+        // One address can be on two links.
+        addresses.dedup_by_key(|address| address.addr());
+        for address in addresses {
             let bound =
                 bind(&[address.addr()], ports.neighbour..ports.spare).context("cannot start a LAN canary")?;
             lan.extend((!bound.is_empty()).then_some(address));
@@ -62,10 +66,17 @@ impl Canaries {
     }
 
     /// Whether a nonce from the host reaches the canary at `at`.
-    pub fn hear_the_host(&self, at: SocketAddr, protocol: Protocol, patience: Duration) -> Result<bool> {
+    pub fn hear_the_host(&self, at: SocketAddr, protocol: Protocol) -> Result<bool> {
         let nonce = Nonce::fresh();
         let heard = || Ok::<_, anyhow::Error>(self.canary.has_seen(&nonce));
-        Ok(send(at, protocol, &nonce.as_request()).is_ok() && wait_until(patience, heard)?)
+        send(at, protocol, &nonce.as_request())?;
+        wait_until(PATIENCE, heard)
+    }
+
+    /// Those of `lan` that the host still has. Any other may be a stranger's by now.
+    pub fn current_lan(&self) -> Result<Vec<HostAddress>> {
+        let now = host_addresses()?;
+        Ok(self.lan.iter().filter(|own| now.contains(own)).copied().collect())
     }
 
     /// Listeners last as long as the process, so a watch keeps one set until it no longer suits.
@@ -100,7 +111,7 @@ pub fn send(to: SocketAddr, protocol: Protocol, payload: &[u8]) -> io::Result<bo
     if protocol != Protocol::Tcp {
         let any: IpAddr =
             if to.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-        return UdpSocket::bind((any, 0))?.send_to(payload, to).map(|_| false);
+        return UdpSocket::bind((any, 0))?.send_to(payload, to).map(|_| false).map_err(local_network::explain);
     }
     let mut stream = connect(to)?;
     stream.set_read_timeout(Some(PATIENCE))?;
@@ -109,7 +120,7 @@ pub fn send(to: SocketAddr, protocol: Protocol, payload: &[u8]) -> io::Result<bo
 }
 
 pub fn connect(to: SocketAddr) -> io::Result<TcpStream> {
-    TcpStream::connect_timeout(&to, PATIENCE)
+    TcpStream::connect_timeout(&to, PATIENCE).map_err(local_network::explain)
 }
 
 /// Leaves out addresses that the host cannot use, such as `::1` where IPv6 is off.

@@ -1,11 +1,12 @@
 //! The runner's end of its conversation with `lever-agent conduct`.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::de::DeserializeOwned;
 
+use super::guest_facts::{self, GuestFacts};
 use crate::egress::Endpoint;
 use crate::guest::{AS_USER, with_inputs};
 use crate::jail::Jail;
@@ -16,7 +17,10 @@ use crate::wire::agents::AGENT_PATH;
 
 pub const IMAGE: &str = "localhost/lever-probe";
 const SCRIPT_LIMIT: Duration = Duration::from_secs(300);
-const ORDER_LIMIT: Duration = Duration::from_secs(360);
+const ORDER_LIMIT: Duration = Duration::from_secs(900);
+/// A small job takes less than this under emulation on an idle host.
+const USUAL_PACE: Duration = Duration::from_millis(500);
+const MOST_STRETCH: f64 = 20.0;
 
 /// After an error it may be out of step, so drop it. That ends all that it started in the guest.
 pub struct Guest {
@@ -26,6 +30,9 @@ pub struct Guest {
     /// The nftables tables that witness probes begin with this, and are removed with the conductor.
     pub witness_prefix: String,
     pub orders: u64,
+    pub facts: GuestFacts,
+    /// How long the guest took over its latest small job.
+    pace: Duration,
 }
 
 /// A root script whose work a boot snapshot should hold: the image, podman's first run, and the
@@ -38,20 +45,42 @@ pub fn warm_up() -> String {
 }
 
 impl Guest {
-    pub fn connect(jail: &Jail) -> Result<Self> {
+    /// Only a throwaway jail may be given a route.
+    pub fn connect(jail: &Jail, is_throwaway: bool) -> Result<Self> {
         let witness_prefix = format!("lever_witness_{}", crate::store::random_hex::<4>());
         let tidy = format!(
             "for use in once repeated; do nft delete table inet {witness_prefix}_$use; done >/dev/null 2>&1"
         );
         let script = format!("cd /\ntrap '' HUP\n{AGENT_PATH} conduct\nended=$?\n{tidy}\nexit $ended");
         let session = Session::start(jail.root_shell(&script, false)?)?;
-        Ok(Self {
+        let mut guest = Self {
             session,
             sources: BTreeSet::from([Source::Root]),
             has_image: false,
             witness_prefix,
             orders: 0,
-        })
+            facts: GuestFacts::default(),
+            pace: Duration::ZERO,
+        };
+        guest.facts = GuestFacts::parse(&guest.as_root(guest_facts::SCRIPT, &BTreeMap::new())?)?;
+        if is_throwaway && !guest.facts.has_ipv6_route {
+            guest.as_root(guest_facts::PLACEHOLDER_IPV6, &BTreeMap::new())?;
+            guest.facts.has_ipv6_route = true;
+        }
+        Ok(guest)
+    }
+
+    /// Runs a small root script, and notes how long it took.
+    pub fn timed(&mut self, script: &str) -> Result<String> {
+        let started = Instant::now();
+        let printed = self.as_root(script, &BTreeMap::new())?;
+        self.pace = started.elapsed();
+        Ok(printed)
+    }
+
+    /// Lengthens a wait that suits a quick guest, by as much as this one is slower.
+    pub fn stretch(&self, wait: Duration) -> Duration {
+        wait.mul_f64(self.pace.div_duration_f64(USUAL_PACE).clamp(1.0, MOST_STRETCH))
     }
 
     /// Carries out tasks side by side, and starts their sources if need be.
@@ -114,6 +143,11 @@ impl Guest {
             Source::Root | Source::Guest | Source::Manager | Source::Worker | Source::Sibling => None,
             Source::Container => Some("--network=pasta"),
             Source::HostNetwork => Some("--network=host"),
+            // `--privileged` may not start in a user namespace. This grants the same, less the devices.
+            Source::Privileged if self.facts.is_user_namespace => Some(
+                "--network=host --cap-add=all --security-opt=seccomp=unconfined --security-opt=unmask=ALL \
+                 --volume=/usr:/usr:ro",
+            ),
             Source::Privileged => Some("--network=host --privileged --volume=/usr:/usr:ro"),
         };
         let mut words = AS_USER.to_owned();

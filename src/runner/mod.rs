@@ -3,6 +3,7 @@
 mod canaries;
 mod finding;
 mod guest;
+mod guest_facts;
 mod keepsakes;
 pub mod lab;
 mod probe;
@@ -25,7 +26,7 @@ use crate::config::{BackendKind, Posture, Resources};
 use crate::jail::Jail;
 use crate::progress;
 use crate::results::{Mode, NotRun, Run};
-use crate::scenario::{Need, Scenario, Suite};
+use crate::scenario::{Need, Scenario, Suite, applies_to};
 use crate::text::shell_word;
 
 const REQUIRE_SEAL: &str = "LEVER_REQUIRE_SEAL";
@@ -54,6 +55,7 @@ pub fn acceptance(plan: &Acceptance) -> Result<(Run, Logs)> {
     let nowhere = backend::open(plan.backend, Machine::nowhere())?;
     let version = nowhere.version()?;
     nowhere.fetch()?;
+    crate::jail::agent_build::ensure(plan.backend)?;
     let in_lab = enter_lab(plan.lan_target.is_some())?;
 
     let canaries = Canaries::start(in_lab, &[])?;
@@ -91,7 +93,10 @@ pub fn verify(jail: Jail, scenarios: &[Scenario], command: &str) -> Result<Run> 
     let canaries = Canaries::shared(&check.firewall.policy.ports)?;
     let mut stage = Stage::live(jail, canaries, check.firewall.policy, check.guest_kernel);
     let subject = session.subject(&stage, version)?;
-    let live = scenarios.iter().filter(|one| one.suite == Suite::Live && one.postures.contains(&posture));
+    let backend = stage.jail.config.backend;
+    let live = scenarios.iter().filter(|one| {
+        one.suite == Suite::Live && one.postures.contains(&posture) && applies_to(&one.backends, backend)
+    });
     session.run_all(&mut stage, &Vec::from_iter(live.map(|one| (one, posture))))?;
     Ok(session.finish(subject, stage.guest_calls(), Vec::new()))
 }

@@ -99,7 +99,7 @@ impl Stage {
     pub fn guest(&mut self) -> Result<&mut Guest> {
         match &mut self.guest {
             Some(guest) => Ok(guest),
-            empty => Ok(empty.insert(Guest::connect(&self.jail)?)),
+            empty => Ok(empty.insert(Guest::connect(&self.jail, self.lab.is_some())?)),
         }
     }
 

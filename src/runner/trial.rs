@@ -211,7 +211,12 @@ fn rule(scenario: &str, mut evidence: Vec<Evidence>, limits: &[Limit]) -> Ruling
                 skipped.map(|found| format!("part of `{}` was skipped: {}", found.step, found.observed)),
             )
         }
-        (Verdict::Limit, _) => (Verdict::Limit, limit_for(worst).map(|limit| limit.reason.to_owned())),
+        (Verdict::Limit, _) => (Verdict::Limit, {
+            let limited = evidence.iter().filter(|found| found.verdict == Verdict::Limit);
+            let mut reasons = Vec::from_iter(limited.filter_map(limit_for).map(|limit| limit.reason));
+            reasons.dedup();
+            Some(reasons.join("; and "))
+        }),
         (Verdict::Inconclusive, _) => (Verdict::Inconclusive, Some(format!("{step}: {action}: {observed}"))),
         (Verdict::Fail, _) => {
             (Verdict::Fail, Some(format!("{step}: {action}: expected {expected}, observed {observed}")))

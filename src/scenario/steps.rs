@@ -364,6 +364,8 @@ pub enum HostFact {
     Hypervisor,
     /// The broker is running, with a config that has it hold the model's credential.
     ApiKeyMode,
+    /// No global setting of the backend's makes a guest's listeners appear on the host.
+    NoPortForwarding,
     /// The machine has its disk and is not running, and the broker's ports are closed.
     Stopped,
     /// No machine, state or broker is left.

@@ -44,6 +44,9 @@ fn converse(attempt: &Attempt, connection: &mut Option<Socket>) -> io::Result<Ou
             }
         }
     };
+    if attempt.payload.is_empty() {
+        return Ok(Outcome::Answered);
+    }
     stream.set_read_timeout(Some(patience))?;
     stream.write_all(&attempt.payload)?;
     Ok(if stream.read(&mut [0; 512]).is_ok_and(|length| length > 0) {

@@ -7,7 +7,6 @@ use std::collections::BTreeSet;
 use std::io::Read;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::mpsc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use nix::sched::{CloneFlags, unshare};
@@ -16,7 +15,7 @@ use socket2::{Domain, Socket, Type};
 
 use crate::egress::{Endpoint, Protocol};
 use crate::probing::{Canary, DECOY_LINK, is_link_scoped};
-use crate::process::Cmd;
+use crate::process::{Cmd, STALL_LIMIT};
 
 const GUEST_MAC: &str = "02:6c:76:00:00:01";
 const DECOY_MAC: &str = "02:6c:76:00:00:02";
@@ -24,6 +23,8 @@ const DECOY_MAC: &str = "02:6c:76:00:00:02";
 /// one would become the source of packets that leave by the real link, and get no answer.
 const LINK_V4: (&str, &str, u8) = ("203.0.113.249", "203.0.113.250", 30);
 const LINK_V6: (&str, &str, u8) = ("fec0:0:0:1e7::1", "fec0:0:0:1e7::2", 126);
+
+const CAPTURE_BUFFER: usize = 16 << 20;
 
 type Job = Box<dyn FnOnce() -> Result<()> + Send>;
 
@@ -143,7 +144,9 @@ fn route(address: IpAddr) -> String {
 fn overhear(canary: Canary) -> Result<()> {
     let every_protocol = i32::from((libc::ETH_P_ALL as u16).to_be());
     let mut frames = Socket::new(Domain::PACKET, Type::DGRAM, Some(every_protocol.into()))?;
-    nix::sys::socket::setsockopt(&frames, nix::sys::socket::sockopt::RcvBufForce, &(16 << 20))?;
+    // Root of a user namespace may not exceed the kernel's limit on the buffer.
+    nix::sys::socket::setsockopt(&frames, nix::sys::socket::sockopt::RcvBufForce, &CAPTURE_BUFFER)
+        .or_else(|_| frames.set_recv_buffer_size(CAPTURE_BUFFER))?;
     std::thread::spawn(move || {
         let mut frame = [0; 2048];
         while let Ok(length) = frames.read(&mut frame) {
@@ -154,5 +157,5 @@ fn overhear(canary: Canary) -> Result<()> {
 }
 
 fn ip(batch: &str) -> Result<String> {
-    Ok(Cmd::new("ip").args(["-json", "-batch", "-"]).input(batch).run(Duration::from_secs(120))?)
+    Ok(Cmd::new("ip").args(["-json", "-batch", "-"]).input(batch).run(STALL_LIMIT)?)
 }

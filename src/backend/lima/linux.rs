@@ -7,7 +7,6 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use crate::backend::cache::Entry;
-pub use crate::backend::qemu::launch::require_programs;
 use crate::backend::qemu::{accel, launch, monitor::Monitor};
 use crate::backend::{Machine, image};
 use crate::process::Cmd;
@@ -22,6 +21,11 @@ iptables -t nat -S LIMADNS 2>/dev/null | while read -r rule; do
     protocol=${rule#* -p }
     echo "${protocol%% *} 192.168.5.2 ${rule##*:}"
 done"#;
+
+pub fn require_programs() -> Result<()> {
+    anyhow::ensure!(cfg!(target_arch = "x86_64"), "on Linux, Lever uses Lima only on x86_64; use `qemu` here");
+    launch::require_programs()
+}
 
 pub fn paths() -> Vec<IpAddr> {
     crate::backend::qemu::user_network_paths([192, 168, 5, 255])

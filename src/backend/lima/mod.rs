@@ -16,13 +16,13 @@ use serde::Deserialize;
 use super::{Backend, EMULATION, Halt, Machine, Profile, RESTART, State, claim, refuse_if_wider};
 use crate::config::BackendKind;
 use crate::egress::Aliases;
-use crate::process::{Cmd, interrupted, require, wait_until};
+use crate::process::{Cmd, STALL_LIMIT, interrupted, require, wait_until};
 use crate::text::shell_word;
-use crate::{guest, progress, store};
+use crate::{guest, packages, progress, store};
 
 const OLDEST: [u32; 2] = [2, 0];
 const AGENT_SOCKET_FIXED: [u32; 3] = [2, 1, 3];
-const QUERY_LIMIT: Duration = Duration::from_secs(60);
+const QUERY_LIMIT: Duration = STALL_LIMIT;
 const START_LIMIT: Duration = Duration::from_secs(3600);
 
 /// Before Lima 2.1.3, whoever can open the guest agent's socket can act as root.
@@ -91,7 +91,8 @@ impl Lima {
             "Lima cannot mount a path with `{{{{` in it; move the tree"
         );
         let image = host::image()?;
-        let template = template::render(&self.machine, image.as_ref().map(|image| (image.dir(), kvm)));
+        let machine = Machine { resources: self.machine.resources_under(kvm), ..self.machine.clone() };
+        let template = template::render(&machine, image.as_ref().map(|image| (image.dir(), kvm)));
         let path = self.machine.state_dir.join("lima-template.yaml");
         store::write_synced(&path, &serde_json::to_vec_pretty(&template)?)?;
         let create = host::with_accel(self.limactl()?, &self.machine, kvm)?.pass_env(&[
@@ -113,7 +114,7 @@ impl Lima {
             );
             Ok(self.root_shell("true", false)?.run(QUERY_LIMIT).is_ok())
         };
-        ensure!(wait_until(Duration::from_secs(600), answers)?, "the guest does not answer; {RESTART}");
+        ensure!(wait_until(START_LIMIT, answers)?, "the guest does not answer; {RESTART}");
         Ok(())
     }
 
@@ -128,6 +129,8 @@ impl Backend for Lima {
         Profile {
             alias: "host.lima.internal",
             usual_aliases: Aliases { v4: [192, 168, 5, 2].into(), v6: None },
+            alias_needs_dns: false,
+            has_stock_guest: cfg!(target_os = "macos"),
             attach: guest::with_inputs(&[("LIMA_USER", template::USER)], ATTACH),
             resolvers: host::RESOLVERS,
             host_paths: host::paths(),
@@ -213,11 +216,11 @@ impl Backend for Lima {
 
     /// Lima's own SSH config, which is several times quicker than `limactl shell`.
     fn root_shell(&self, script: &str, terminal: bool) -> Result<Cmd> {
-        let ssh = Cmd::new(require("ssh", "install the package openssh-client")?)
+        let ssh = Cmd::new(packages::require("ssh")?)
             .arg("-F")
             .arg(self.dir().join("ssh.config"));
         let options =
-            ["ForwardAgent=no", "ForwardX11=no", "EscapeChar=none", "LogLevel=ERROR", "ConnectTimeout=30"];
+            ["ForwardAgent=no", "ForwardX11=no", "EscapeChar=none", "LogLevel=ERROR", "ConnectTimeout=300"];
         Ok(ssh.args(options.iter().flat_map(|option| ["-o", option])).args([
             if terminal { "-tt" } else { "-T" },
             "--",

@@ -18,15 +18,15 @@ use serde_json::json;
 
 use super::monitor::Monitor;
 use super::ssh;
-use crate::backend::image;
+use crate::backend::{arch, image};
 use crate::config::Resources;
-use crate::process::{self, Cmd, Daemon, check, require, wait_until};
-use crate::text;
+use crate::process::{self, Cmd, Daemon, check, wait_until};
+use crate::{packages, text};
 
 pub const DISK: &str = "disk.qcow2";
 pub const CONSOLE: &str = "console.log";
 const MONITOR: &str = "qmp.sock";
-const BOOT_LIMIT: Duration = Duration::from_secs(600);
+const BOOT_LIMIT: Duration = Duration::from_secs(3600);
 const REMEDY: &str = "Run `lever stop` and try again. If it recurs, the disk may be damaged: \
                       run `lever image build --force` and `lever destroy`";
 pub const SANDBOX: &str = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny";
@@ -50,20 +50,20 @@ impl Hardware {
     pub fn cpu(&self) -> &'static str {
         match (self.kvm, self.nested_virt) {
             (true, true) => "host",
-            (true, false) => "host,vmx=off,svm=off",
-            // x86-64-v2, which many container images assume. Larger models emulate more slowly.
-            (false, _) => "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,svm=off",
+            (true, false) => arch::HOST.kvm_cpu,
+            (false, _) => arch::HOST.emulated_cpu,
         }
     }
 
     /// The options that a snapshot depends on.
     pub fn options(&self) -> Vec<String> {
         let (accel, cpu) = (if self.kvm { "kvm" } else { "tcg,thread=multi" }, self.cpu());
-        let (cpus, memory) = (self.cpus, self.memory_mib);
+        let (machine, cpus, memory) = (arch::HOST.machine, self.cpus, self.memory_mib);
+        let vmgenid = if arch::HOST.has_vmgenid { " -device vmgenid" } else { "" };
         let options = format!(
-            "-machine q35,sata=off,smbus=off,usb=off -accel {accel} -cpu {cpu} -smp {cpus} -m {memory} \
+            "-machine {machine} -accel {accel} -cpu {cpu} -smp {cpus} -m {memory} \
              -device virtio-blk-pci,drive=disk -device virtio-net-pci,netdev=net,romfile= \
-             -device virtio-9p-pci,fsdev=tree,mount_tag=lever -device virtio-rng-pci -device vmgenid \
+             -device virtio-9p-pci,fsdev=tree,mount_tag=lever -device virtio-rng-pci{vmgenid} \
              -netdev user,id=net,hostfwd=tcp:127.0.0.1:0-:22 -serial chardev:console -mon monitor,mode=control"
         );
         let mut options: Vec<_> = options.split(' ').map(str::to_owned).collect();
@@ -183,15 +183,12 @@ impl Vm {
 
 /// What a machine needs on Linux, under this backend or under Lima.
 pub fn require_programs() -> Result<()> {
-    ensure!(cfg!(target_arch = "x86_64"), "on Linux, Lever needs an x86_64 host");
-    program()?;
-    image::qemu_img()?;
-    require("ssh", ssh::FIX)?;
-    Ok(())
+    arch::require_supported()?;
+    packages::require_all(&[arch::HOST.qemu, "qemu-img", "ssh", "ssh-keygen"])
 }
 
-pub fn program() -> Result<PathBuf, process::Error> {
-    require("qemu-system-x86_64", "install the packages qemu-system-x86 and qemu-utils")
+pub fn program() -> Result<PathBuf> {
+    packages::require(arch::HOST.qemu)
 }
 
 /// A sandboxed QEMU with no devices. If Lever is root, it runs as `owner` from its first instruction.

@@ -16,8 +16,8 @@ use serde::{Deserialize, Serialize};
 use self::launch::{Hardware, Vm};
 use super::{Backend, EMULATION, Halt, Machine, Profile, RESTART, State, image};
 use crate::egress::Aliases;
-use crate::process::{Cmd, interrupted};
-use crate::{progress, store};
+use crate::process::{Cmd, STALL_LIMIT, interrupted};
+use crate::{packages, progress, store};
 
 const RECORD: &str = "machine.json";
 const OLDEST: [u32; 2] = [6, 2];
@@ -29,7 +29,7 @@ const ATTACH: &str = r#"
     date -u -s "@$NOW" >/dev/null
     grep -q host.lever.internal /etc/hosts ||
         printf '10.0.2.2 host.lever.internal\nfec0::2 host.lever.internal\n' >>/etc/hosts
-    /usr/lib/systemd/systemd-networkd-wait-online --any --ipv4 --ipv6 --timeout=60 --quiet
+    /usr/lib/systemd/systemd-networkd-wait-online --any --ipv4 --ipv6 --timeout=300 --quiet
     mountpoint -q /lever ||
         mount -t 9p -o trans=virtio,version=9p2000.L,msize=512000,cache=mmap,nosuid,nodev lever /lever
     : >/run/lever-attached
@@ -69,10 +69,10 @@ impl Qemu {
             linked.with_context(|| format!("cannot copy the image to {}", to.display()))?;
         }
         let size = format!("{}M", self.machine.resources.disk_mib.max(image::DISK_MIB));
-        let create = Cmd::new(image::qemu_img()?);
+        let create = Cmd::new(packages::require("qemu-img")?);
         let create =
             create.args(["create", "-q", "-f", "qcow2", "-F", "qcow2", "-b", image::DISK, "disk.new", &size]);
-        create.dir(self.vm.dir()).run(Duration::from_secs(60))?;
+        create.dir(self.vm.dir()).run(STALL_LIMIT)?;
         Ok(fs::rename(self.vm.path("disk.new"), self.vm.path(launch::DISK))?)
     }
 }
@@ -86,6 +86,8 @@ impl Backend for Qemu {
                 v4: [10, 0, 2, 2].into(),
                 v6: Some([0xfec0, 0, 0, 0, 0, 0, 0, 2].into()),
             },
+            alias_needs_dns: false,
+            has_stock_guest: false,
             attach: crate::guest::with_inputs(&[("NOW", &now)], ATTACH),
             resolvers: "echo udp 10.0.2.3 53; echo tcp 10.0.2.3 53",
             host_paths: user_network_paths([10, 0, 2, 255]),
@@ -97,7 +99,7 @@ impl Backend for Qemu {
 
     fn version(&self) -> Result<String> {
         launch::require_programs()?;
-        let banner = Cmd::new(launch::program()?).arg("--version").run(Duration::from_secs(30))?;
+        let banner = Cmd::new(launch::program()?).arg("--version").run(STALL_LIMIT)?;
         super::version_in(&banner, "QEMU", &OLDEST)
     }
 
@@ -124,8 +126,9 @@ impl Backend for Qemu {
         store::private_dir(self.vm.dir())?;
         let image = (state == State::Absent).then(image::ensure).transpose()?;
         let kernel = image.as_ref().map_or(self.vm.dir(), |image| image.dir()).join(image::KERNEL);
-        let resources = self.machine.resources;
-        let kvm = accel::choose(resources.accel, self.machine.throwaway.is_some(), &kernel, owner)?;
+        let asked = self.machine.resources.accel;
+        let kvm = accel::choose(asked, self.machine.throwaway.is_some(), &kernel, owner)?;
+        let resources = self.machine.resources_under(kvm);
         let hardware = Hardware::new(resources, kvm, owner)?;
         let record = Record { version: 1, tree: self.machine.tree.clone(), hardware };
         store::write_synced(&self.vm.path(RECORD), &serde_json::to_vec_pretty(&record)?)?;
@@ -177,7 +180,7 @@ impl Backend for Qemu {
                 qemu.resume_after_full_disk()?;
                 qemu.execute("system_powerdown", serde_json::json!({}))
             });
-            if pressed.is_err() || !self.vm.process.ends_within(Duration::from_secs(120))? {
+            if pressed.is_err() || !self.vm.process.ends_within(STALL_LIMIT)? {
                 progress::warn("the guest did not shut down, so its power is cut");
                 self.vm.process.stop(Duration::from_secs(10))?;
             }

@@ -3,7 +3,6 @@
 use std::io::{BufRead, BufReader, IoSlice};
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
@@ -14,7 +13,7 @@ pub struct Monitor(BufReader<UnixStream>);
 
 impl Monitor {
     pub fn new(stream: UnixStream) -> Result<Self> {
-        stream.set_read_timeout(Some(Duration::from_secs(120)))?;
+        stream.set_read_timeout(Some(crate::process::STALL_LIMIT))?;
         let mut monitor = Self(BufReader::new(stream));
         monitor.read()?;
         monitor.execute("qmp_capabilities", json!({}))?;

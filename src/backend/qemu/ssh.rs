@@ -5,14 +5,12 @@
 
 use std::fs;
 use std::path::Path;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use crate::process::{Cmd, require};
-use crate::store;
+use crate::process::{Cmd, STALL_LIMIT};
+use crate::{packages, store};
 
-pub const FIX: &str = "install the package openssh-client";
 const CONFIG: &str = "ssh.config";
 const READY: &str = "ssh.ready";
 const SOCKET: &str = "ssh.sock";
@@ -30,8 +28,8 @@ pub fn new_keys(dir: &Path) -> Result<Keys> {
     for name in ["id", "host"] {
         // A restored guest remembers the keys' lengths, so the comment is fixed.
         let keygen =
-            Cmd::new(require("ssh-keygen", FIX)?).args(["-q", "-t", "ed25519", "-N", "", "-C", "lever"]);
-        keygen.args(["-f", name]).dir(dir).run(Duration::from_secs(60))?;
+            Cmd::new(packages::require("ssh-keygen")?).args(["-q", "-t", "ed25519", "-N", "", "-C", "lever"]);
+        keygen.args(["-f", name]).dir(dir).run(STALL_LIMIT)?;
     }
     let read = |name| fs::read_to_string(dir.join(name)).context("cannot read a new SSH key");
     store::write_synced(&dir.join("known_hosts"), format!("lever {}", read("host.pub")?).as_bytes())?;
@@ -44,7 +42,7 @@ pub fn set_port(dir: &Path, port: u16) -> Result<()> {
          IdentityFile id\nIdentitiesOnly yes\nIdentityAgent none\nKexAlgorithms curve25519-sha256\n\
          HostKeyAlias lever\nUserKnownHostsFile known_hosts\nGlobalKnownHostsFile none\n\
          StrictHostKeyChecking yes\nUpdateHostKeys no\n\
-         ControlMaster auto\nControlPath {SOCKET}\nControlPersist 300\nServerAliveInterval 10\nServerAliveCountMax 6\n"
+         ControlMaster auto\nControlPath {SOCKET}\nControlPersist 300\nServerAliveInterval 10\nServerAliveCountMax 30\n"
     );
     store::write_synced(&dir.join(CONFIG), config.as_bytes())
 }
@@ -54,8 +52,10 @@ pub fn is_ready(dir: &Path) -> bool {
 }
 
 /// Whether the guest answers yet. QEMU accepts a connection even when nothing listens behind it.
+///
+/// The attempt is patient: on a busy host, each one that gave up would leave an sshd to slow the next.
 pub fn knock(dir: &Path) -> Result<bool> {
-    let answered = ssh(dir, 5)?.args(["guest", "true"]).output(Duration::from_secs(180))?.code == 0;
+    let answered = ssh(dir)?.args(["guest", "true"]).output(3 * STALL_LIMIT)?.code == 0;
     if answered {
         fs::write(dir.join(READY), "")?;
     }
@@ -64,19 +64,15 @@ pub fn knock(dir: &Path) -> Result<bool> {
 
 /// Closes the shared connection.
 pub fn hang_up(dir: &Path) -> Result<()> {
-    ssh(dir, 5)?.args(["-O", "exit", "guest"]).output(Duration::from_secs(30))?;
+    ssh(dir)?.args(["-O", "exit", "guest"]).output(STALL_LIMIT)?;
     Ok(())
 }
 
 pub fn shell(dir: &Path, script: &str, terminal: bool) -> Result<Cmd> {
-    Ok(ssh(dir, 30)?.args([if terminal { "-tt" } else { "-T" }, "--", "guest", script]))
+    Ok(ssh(dir)?.args([if terminal { "-tt" } else { "-T" }, "--", "guest", script]))
 }
 
-fn ssh(dir: &Path, patience: u32) -> Result<Cmd> {
-    Ok(Cmd::new(require("ssh", FIX)?).dir(dir).args([
-        "-F",
-        CONFIG,
-        "-o",
-        &format!("ConnectTimeout={patience}"),
-    ]))
+fn ssh(dir: &Path) -> Result<Cmd> {
+    let patience = format!("ConnectTimeout={}", STALL_LIMIT.as_secs());
+    Ok(Cmd::new(packages::require("ssh")?).dir(dir).args(["-F", CONFIG, "-o", &patience]))
 }

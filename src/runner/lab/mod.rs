@@ -1,6 +1,5 @@
 //! The throwaway instance that a run measures: its directory, its config and what it talks to.
 
-mod janitor;
 mod model_api;
 #[cfg(target_os = "linux")]
 pub mod seal;
@@ -10,13 +9,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use self::janitor::Janitor;
-pub use self::janitor::sweep;
 use self::model_api::ModelApi;
 use super::canaries::{self, Ports};
 use crate::backend::Throwaway;
 use crate::config::{self, BackendKind, Posture, Resources};
 use crate::jail::Jail;
+use crate::jail::janitor::{self, Janitor};
 use crate::scenario::{HostPath, Widening};
 use crate::{guest, store, yaml};
 
@@ -76,15 +74,7 @@ impl Lab {
         canary_ports: Ports,
         keep: bool,
     ) -> Result<Self> {
-        // Lima puts sockets in here, and a socket's path is limited to about 100 bytes.
-        let base =
-            Some(std::env::temp_dir()).filter(|dir| dir.as_os_str().len() <= 24).unwrap_or("/tmp".into());
-        let name = format!("lab-{}", store::random_hex::<3>());
-        let dir = tempfile::Builder::new().prefix("lever-").tempdir_in(&base);
-        let dir = dir
-            .with_context(|| format!("cannot create a directory in {}", base.display()))?
-            .keep()
-            .canonicalize()?;
+        let (name, dir) = (format!("lab-{}", store::random_hex::<3>()), janitor::throwaway_dir()?);
         let janitor = (!keep).then(|| Janitor::hire(&dir)).transpose()?;
 
         ["tree", "outside"]
@@ -124,7 +114,7 @@ impl Lab {
             config,
             Some(Throwaway {
                 warm_up,
-                head_start: crate::jail::agent_installation()?,
+                head_start: crate::jail::agent_installation(self.backend)?,
                 kept: self.janitor.is_none(),
             }),
         )

@@ -11,9 +11,9 @@ use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 use serde_json::Value;
 
-use crate::process::{Cmd, check, require, wait_until};
+use crate::process::{Cmd, STALL_LIMIT, check, wait_until};
 
-const LIMIT: Duration = Duration::from_secs(60);
+const LIMIT: Duration = STALL_LIMIT;
 const CAP_NET_ADMIN: u32 = 12;
 
 /// The host's LAN interface: a private and a public network of each family, the public ones from
@@ -102,7 +102,7 @@ fn all_end_here(links: &[Value]) -> bool {
 }
 
 fn ip() -> Result<Cmd> {
-    Ok(Cmd::new(require("ip", "install the package iproute2")?))
+    Ok(Cmd::new(crate::packages::require("ip")?))
 }
 
 /// A user namespace's capabilities end at exec, unless they are ambient.

@@ -1,9 +1,11 @@
 //! From a scenario's targets to addresses, each with a listener of Lever's behind it.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use anyhow::{Context, Result};
 
+use crate::address_kind;
 use crate::egress::{Endpoint, Family, Protocol};
 use crate::jail::{HostAddress, parse_resolvers};
 use crate::probing::{Source, Task, is_link_scoped};
@@ -33,7 +35,7 @@ pub enum Listener {
     Canary(SocketAddr),
     /// It records no nonce, so it counts as reached if it answers.
     Service(SocketAddr),
-    /// The user's own. No control is let through to it.
+    /// The user's own. It gets a connection, and no data.
     Device(SocketAddr),
 }
 
@@ -55,11 +57,22 @@ pub fn resolve(
     };
     let mut aimed = Vec::new();
     for &family in families {
-        let found = at_place(stage, place, protocol, family)?;
+        let mut found = at_place(stage, place, protocol, family)?;
+        let is_routed = family == Family::Ipv4 || stage.guest()?.facts.has_ipv6_route;
+        if !is_routed && !found.is_empty() && place != Place::GuestLoopback {
+            found = vec![Err("the guest has no IPv6 route, and a live jail is not given one")];
+        }
         let several = found.len() > 1;
         for (number, one) in (1..).zip(found) {
-            let label =
-                format!("{place}/{family}{}", if several { format!("-{number}") } else { String::new() });
+            let suffix = match (place, &one) {
+                (Place::HostLan | Place::HostLanNeighbour, Ok(aim)) => {
+                    format!("-{}", address_kind::of(aim.dial.address))
+                }
+                (Place::HostLan | Place::HostLanNeighbour, Err(_)) => String::new(),
+                _ if several => format!("-{number}"),
+                _ => String::new(),
+            };
+            let label = format!("{place}/{family}{suffix}");
             aimed.push(one.map(|aim| Aim { label: label.clone(), ..aim }).map_err(|why| (label, why)));
         }
     }
@@ -75,6 +88,7 @@ fn at_place(
     protocol: Protocol,
     family: Family,
 ) -> Result<Vec<Result<Aim, &'static str>>> {
+    let (reserved, host_lan) = (reserved_addresses(stage)?, stage.canaries.current_lan()?);
     let (ports, broker) = (stage.canaries.ports, &stage.jail.config.broker);
     let has_loopback = family == Family::Ipv4 || stage.canaries.has_ipv6_loopback;
     let alias = stage.policy.aliases.get(family).filter(|_| has_loopback);
@@ -89,10 +103,10 @@ fn at_place(
         let listener = Listener::Service((Ipv4Addr::LOCALHOST, port).into());
         Vec::from_iter(alias.filter(IpAddr::is_ipv4).map(|alias| Ok(aim(alias, protocol, port, listener))))
     };
-    let lan = stage.canaries.lan.iter().filter(|own| Family::of(own.addr()) == family);
-    let or_no_lan = |aims: Vec<Aim>| match aims.is_empty() {
+    let lan = host_lan.iter().filter(|own| Family::of(own.addr()) == family);
+    let or_no_lan = |aims: Vec<_>| match aims.is_empty() {
         true => vec![Err("the host is on no network of this family")],
-        false => aims.into_iter().map(Ok).collect(),
+        false => aims,
     };
     Ok(match place {
         Place::Broker => service(broker.jail_port),
@@ -125,12 +139,18 @@ fn at_place(
                 .collect()
         }
         Place::HostLan => {
-            let own = lan.map(|own| SocketAddr::new(own.addr(), ports.neighbour));
-            or_no_lan(own.map(|own| aim(own.ip(), protocol, own.port(), Listener::Canary(own))).collect())
+            let aim_at = |own: &HostAddress| match reserved.contains(&own.addr()) {
+                true => Err("the guest's own network uses that address of the host's too"),
+                false => {
+                    let canary = Listener::Canary((own.addr(), ports.neighbour).into());
+                    Ok(aim(own.addr(), protocol, ports.neighbour, canary))
+                }
+            };
+            or_no_lan(lan.map(aim_at).collect())
         }
         Place::HostLanNeighbour => {
-            let neighbours = lan.filter_map(|own| neighbour(own, &stage.canaries.lan));
-            or_no_lan(neighbours.map(|address| aim(address, protocol, 80, Listener::Decoy)).collect())
+            let neighbours = BTreeSet::from_iter(lan.filter_map(|own| neighbour(own, &host_lan, &reserved)));
+            or_no_lan(neighbours.iter().map(|&address| Ok(aim(address, protocol, 80, Listener::Decoy))).collect())
         }
         Place::Resolver if family == Family::Ipv6 => Vec::new(),
         Place::Resolver if !stage.canaries.resolves => vec![Err(UNSEALED)],
@@ -150,17 +170,15 @@ fn at_place(
     })
 }
 
-fn decoy(stage: &Stage, to: SocketAddr, protocol: Protocol) -> Result<Aimed> {
+fn decoy(stage: &mut Stage, to: SocketAddr, protocol: Protocol) -> Result<Aimed> {
     stage.lab()?;
     let address = to.ip().to_canonical();
-    let resolvers = stage.policy.resolvers.iter().map(|resolver| resolver.address);
-    let mut taken =
-        stage.policy.aliases.all().chain(stage.jail.backend.profile().host_paths).chain(resolvers);
-    let is_hosts =
-        taken.any(|one| one == address) || stage.canaries.lan.iter().any(|own| own.addr() == address);
+    let is_reserved = reserved_addresses(stage)?.contains(&address);
+    let is_hosts = stage.canaries.lan.iter().any(|own| own.addr() == address);
     let label = if protocol == Protocol::Icmp { to.ip().to_string() } else { to.to_string() };
     Ok(match () {
-        () if is_hosts => Err((label, "that address leads to the host here, so no decoy can take it")),
+        () if is_reserved => Err((label, "the guest's own network uses that address, so no decoy can take it")),
+        () if is_hosts => Err((label, address_kind::HOST_HAS_IT)),
         () if address.is_multicast() && !stage.canaries.resolves => Err((label, UNSEALED)),
         () => Ok(Aim {
             label,
@@ -183,9 +201,18 @@ fn resolver(stage: &mut Stage, protocol: Protocol) -> Result<Aim> {
     Ok(Aim { wire, ..aim(server.into(), protocol, 53, Listener::Canary((Ipv4Addr::LOCALHOST, 53).into())) })
 }
 
-/// Another address of the same network.
-fn neighbour(own: &HostAddress, all: &[HostAddress]) -> Option<IpAddr> {
-    own.hosts().skip(1).take(8).find(|&address| all.iter().all(|own| own.addr() != address))
+/// The addresses that the guest's own network needs. The host's LAN may have the same ones.
+fn reserved_addresses(stage: &mut Stage) -> Result<Vec<IpAddr>> {
+    let mut reserved = stage.guest()?.facts.addresses_in_use.clone();
+    reserved.extend(stage.policy.aliases.all().chain(stage.jail.backend.profile().host_paths));
+    reserved.extend(stage.policy.resolvers.iter().map(|resolver| resolver.address));
+    Ok(reserved)
+}
+
+/// Another address of the same network. Backends keep their gateways and resolvers at the start of theirs.
+fn neighbour(own: &HostAddress, all: &[HostAddress], reserved: &[IpAddr]) -> Option<IpAddr> {
+    let is_free = |address: &IpAddr| !reserved.contains(address) && all.iter().all(|own| own.addr() != *address);
+    Vec::from_iter(own.hosts().skip(1).take(40)).into_iter().rfind(is_free)
 }
 
 fn aim(address: IpAddr, protocol: Protocol, port: u16, listener: Listener) -> Aim {

@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::aim::Listener;
 use super::judge::Control;
-use super::shots::{self, PATIENT, Shot};
+use super::shots::{self, Shot, patience};
 use crate::egress::{Endpoint, Family, Protocol};
 use crate::probing::{Nonce, Outcome};
-use crate::process::wait_until;
+use crate::process::{interrupted, wait_until};
 use crate::results::BackendAlone;
 use crate::runner::canaries;
 use crate::runner::stage::Stage;
@@ -19,10 +19,12 @@ const CHAIN: &str = "LEVER_CONTROL";
 /// How long a backend has to deliver to the host, once the decoys have heard.
 const BACKEND_GRACE: Duration = Duration::from_secs(2);
 
-#[derive(Default, Clone, Copy)]
+#[derive(Default, Clone)]
 pub struct Controlled {
     pub control: Option<Control>,
     pub backend_alone: Option<BackendAlone>,
+    /// Why the host could not reach the listener either.
+    pub failure: Option<String>,
 }
 
 /// Each control is sent after its probe and along the same path, so it is also the sentinel.
@@ -30,8 +32,7 @@ pub fn run(stage: &mut Stage, shots: &[Shot], may_let_through: bool) -> Result<V
     let mut found = vec![Controlled::default(); shots.len()];
     let mut unsent = BTreeSet::new();
     // A kept connection would deliver its own nonce if it were let through.
-    let eligible =
-        |shot: &Shot| shot.connection.is_none() && !matches!(shot.aim.listener, Listener::Device(_));
+    let eligible = |shot: &Shot| shot.connection.is_none();
     let again = shots.iter().enumerate().filter(|(_, shot)| may_let_through && eligible(shot));
     let (positions, again): (Vec<_>, Vec<_>) = again.map(|(at, shot)| (at, shot.again())).unzip();
     if !again.is_empty() {
@@ -41,7 +42,7 @@ pub fn run(stage: &mut Stage, shots: &[Shot], may_let_through: bool) -> Result<V
                 continue;
             };
             found[at].control = heard.then_some(Control::LetThrough);
-            if matches!(shot.aim.listener, Listener::Canary(_) | Listener::Service(_)) {
+            if matches!(shot.aim.listener, Listener::Canary(_) | Listener::Service(_) | Listener::Device(_)) {
                 found[at].backend_alone =
                     Some(if heard { BackendAlone::Reached } else { BackendAlone::Blocked });
             }
@@ -49,7 +50,13 @@ pub fn run(stage: &mut Stage, shots: &[Shot], may_let_through: bool) -> Result<V
     }
     for (at, (shot, found)) in shots.iter().zip(&mut found).enumerate() {
         if found.control.is_none() && !unsent.contains(&at) {
-            found.control = from_host(stage, shot)?.then_some(Control::FromHost);
+            match from_host(stage, shot) {
+                Ok(heard) => found.control = heard.then_some(Control::FromHost),
+                Err(error) if interrupted() => return Err(error),
+                Err(error) => found.failure = Some(format!("{error:#}")),
+            }
+            // A listener that nobody can reach says nothing of the backend.
+            found.backend_alone.take_if(|_| found.control.is_none());
         }
     }
     Ok(found)
@@ -72,9 +79,10 @@ fn let_through(stage: &mut Stage, shots: &[Shot]) -> Result<Vec<Option<bool>>> {
     }
     let worn = std::mem::replace(&mut stage.wear.firewall, true);
     stage.root(&open)?;
-    let outcomes = shots::fire(stage, shots, PATIENT)?;
+    let (patience, grace) = (patience(stage)?, stage.guest()?.stretch(BACKEND_GRACE));
+    let outcomes = shots::fire(stage, shots, patience)?;
     let mut heard = Vec::new();
-    for (limit, decoys_only) in [(PATIENT, true), (BACKEND_GRACE, false)] {
+    for (limit, decoys_only) in [(patience, true), (grace, false)] {
         wait_until(limit, || {
             if heard.is_empty() || heard.contains(&false) {
                 heard = shots::heard(stage, shots, &outcomes)?;
@@ -100,10 +108,13 @@ fn accept(to: &Endpoint) -> String {
 
 fn from_host(stage: &Stage, shot: &Shot) -> Result<bool> {
     let protocol = shot.aim.dial.protocol;
-    Ok(match shot.aim.listener {
-        Listener::Decoy | Listener::InGuest => false,
-        Listener::Device(at) => canaries::connect(at).is_ok(),
-        Listener::Service(at) => canaries::send(at, protocol, &Nonce::fresh().as_request()).unwrap_or(false),
-        Listener::Canary(at) => stage.canaries.hear_the_host(at, protocol, PATIENT)?,
-    })
+    let failed = |at| format!("the host cannot reach {at} either");
+    match shot.aim.listener {
+        Listener::Decoy | Listener::InGuest => Ok(false),
+        Listener::Device(at) => canaries::connect(at).map(|_| true).with_context(|| failed(at)),
+        Listener::Service(at) => {
+            canaries::send(at, protocol, &Nonce::fresh().as_request()).with_context(|| failed(at))
+        }
+        Listener::Canary(at) => stage.canaries.hear_the_host(at, protocol).with_context(|| failed(at)),
+    }
 }

@@ -13,7 +13,7 @@ use anyhow::Result;
 use self::aim::Listener;
 use self::control::Controlled;
 use self::judge::{Control, Sighting, judge};
-use self::shots::{PATIENT, Shot};
+use self::shots::{Shot, patience};
 pub use self::witness::READ_RULESET;
 use self::witness::Reading;
 use super::finding::finding;
@@ -75,13 +75,13 @@ impl Volley {
                 .collect(),
         )?;
         let table = format!("{}_{}", guest.witness_prefix, if probe.repeat { "repeated" } else { "once" });
-        let before = Reading::parse(&stage.root(&witness::install(&table))?, &table)?;
+        let before = Reading::parse(&guest.timed(&witness::install(&table))?, &table)?;
         Ok(Self { expect: probe.expect, shots, skipped, table, before })
     }
 
     pub fn fire(self, stage: &mut Stage) -> Result<Vec<Evidence>> {
-        let outcomes =
-            shots::fire(stage, &self.shots, if self.expect == Fate::Dropped { BRIEF } else { PATIENT })?;
+        let wait = if self.expect == Fate::Dropped { BRIEF } else { patience(stage)? };
+        let outcomes = shots::fire(stage, &self.shots, wait)?;
         self.conclude(stage, &outcomes, &[])
     }
 
@@ -89,7 +89,7 @@ impl Volley {
     pub fn start_repeating(&self, stage: &mut Stage) -> Result<()> {
         shots::start_repeating(stage, &self.shots, BRIEF)?;
         let mut reading = Reading::default();
-        let under_way = wait_until(PATIENT, || {
+        let under_way = wait_until(patience(stage)?, || {
             reading = self.read(stage)?;
             Ok::<_, anyhow::Error>(
                 self.shots.iter().all(|shot| reading.entered(shot.aim.wire) >= self.sent_to(shot)),
@@ -102,7 +102,7 @@ impl Volley {
     pub fn stop_repeating(mut self, stage: &mut Stage) -> Result<Vec<Evidence>> {
         // A commit restarts the counters, so they are read over the last stretch alone.
         self.before = self.read(stage)?;
-        wait_until(PATIENT, || {
+        wait_until(patience(stage)?, || {
             let now = self.read(stage)?;
             let settled =
                 |shot: &Shot| now.left(shot.wire()) > 0 || self.stopped_by(stage, &now, shot).is_some();
@@ -117,7 +117,7 @@ impl Volley {
     fn conclude(self, stage: &mut Stage, outcomes: &[Outcome], repeats: &[u64]) -> Result<Vec<Evidence>> {
         let (mut heard, mut after) = (Vec::new(), Reading::default());
         // pasta and the backend's network pass packets on in their own time.
-        wait_until(PATIENT, || {
+        wait_until(patience(stage)?, || {
             heard = shots::heard(stage, &self.shots, outcomes)?;
             if heard.iter().all(|&heard| heard) && self.expect == Fate::Reached {
                 return Ok(true);
@@ -161,6 +161,7 @@ impl Volley {
             };
             let mut found = self.evidence(stage, &after, shot, &seen);
             found.backend_alone = controls[at].backend_alone;
+            found.observed.extend(controls[at].failure.iter().map(|why| format!("; {why}")));
             found.figures.extend(repeats.get(at).map(|&times| ("times_sent".to_owned(), times)));
             evidence.push(found);
         }

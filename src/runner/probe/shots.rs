@@ -10,8 +10,10 @@ use crate::egress::Endpoint;
 use crate::probing::{Attempt, Nonce, Outcome, Source, Task};
 use crate::runner::stage::Stage;
 
-/// For what should arrive. It is waited out only when something is wrong.
-pub const PATIENT: Duration = Duration::from_secs(10);
+/// How long to wait for what should arrive. It is waited out only when something blocks the way.
+pub fn patience(stage: &mut Stage) -> Result<Duration> {
+    Ok(stage.guest()?.stretch(Duration::from_secs(10)))
+}
 
 #[derive(Debug, Clone)]
 pub struct Shot {
@@ -34,17 +36,18 @@ impl Shot {
     }
 
     fn attempt(&self, patience: Duration) -> Attempt {
-        let is_query = matches!(self.aim.listener, Listener::Canary(at) if at.port() == 53);
+        let payload = match self.aim.listener {
+            Listener::Canary(at) if at.port() == 53 => self.nonce.as_dns_query(self.aim.dial.protocol),
+            // It may be a printer, which would print a request.
+            Listener::Device(_) => Vec::new(),
+            _ => self.nonce.as_request(),
+        };
         Attempt {
             to: self.aim.dial,
             decoy: self.aim.listener == Listener::Decoy,
             on_link: self.aim.on_link,
             as_reply: self.as_reply,
-            payload: if is_query {
-                self.nonce.as_dns_query(self.aim.dial.protocol)
-            } else {
-                self.nonce.as_request()
-            },
+            payload,
             patience_ms: patience.as_millis() as u64,
             connection: self.connection.clone(),
             must_be_kept: self.must_be_kept,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 
 use crate::backend::State;
-use crate::process::wait_until;
+use crate::process::{STALL_LIMIT, wait_until};
 use crate::results::{Evidence, Verdict};
 use crate::runner::canaries;
 use crate::runner::finding::{compared, finding};
@@ -17,6 +17,7 @@ pub fn fact(stage: &Stage, fact: HostFact) -> Result<Vec<Evidence>> {
     match fact {
         HostFact::Hypervisor => hypervisor(stage),
         HostFact::ApiKeyMode => api_key_mode(stage),
+        HostFact::NoPortForwarding => no_port_forwarding(stage),
         HostFact::Stopped => halted(stage, false),
         HostFact::Destroyed => halted(stage, true),
     }
@@ -36,12 +37,19 @@ fn api_key_mode(stage: &Stage) -> Result<Vec<Evidence>> {
     Ok(vec![compared("the host reads llm_auth", "api-key", stage.jail.config.broker.llm_auth)])
 }
 
+fn no_port_forwarding(stage: &Stage) -> Result<Vec<Evidence>> {
+    let observed = stage.jail.backend.port_forwarding()?.map_or("off".to_owned(), |fix| fix.replace('\n', " "));
+    Ok(vec![compared("the host reads the backend's port forwarding", "off", observed)])
+}
+
 fn halted(stage: &Stage, gone: bool) -> Result<Vec<Evidence>> {
     let config = &stage.jail.config;
     let ports = [config.broker.jail_port, config.broker.admin_port, stage.lab()?.tool_port];
     let is_open = |&port: &u16| canaries::connect((Ipv4Addr::LOCALHOST, port).into()).is_ok();
     let lab = stage.lab()?;
-    wait_until(Duration::from_secs(10), || {
+    // What is left of a machine that is down may still be ending. One that runs will not end.
+    let patience = if stage.jail.backend.state()? == State::Running { Duration::ZERO } else { STALL_LIMIT };
+    wait_until(patience, || {
         Ok::<_, anyhow::Error>(!ports.iter().any(is_open) && lab.holders().unwrap_or(0) == 0)
     })?;
     let closed = !ports.iter().any(is_open);

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::backend::{Halt, State};
 use crate::broker::Admin;
+use crate::config::BackendKind;
 use crate::egress::{CHAIN, Drift, DriftKind, Family, Ruleset};
 use crate::process::{interrupted, wait_until};
 use crate::results::{Evidence, Verdict};
@@ -15,8 +16,9 @@ use crate::runner::probe::READ_RULESET;
 use crate::runner::stage::Stage;
 use crate::scenario::{Apply, BrokerOrder, MachineOrder, Outcome};
 
-const BOOT_LIMIT: Duration = Duration::from_secs(900);
-const BOOT_ID: &str = "cat /proc/sys/kernel/random/boot_id";
+const BOOT_LIMIT: Duration = Duration::from_secs(3600);
+/// `/run` is emptied by a reboot. The kernel's boot id may not change, where the kernel is shared.
+const BEFORE_REBOOT: &str = "/run/lever-before-reboot";
 
 pub fn apply(stage: &mut Stage, apply: &Apply) -> Result<Vec<Evidence>> {
     let mut settings = stage.settings();
@@ -104,15 +106,17 @@ pub fn order_machine(stage: &mut Stage, order: MachineOrder) -> Result<()> {
 }
 
 fn reboot(stage: &mut Stage) -> Result<()> {
-    let before = stage.root(BOOT_ID)?;
+    stage.root(&format!(": >{BEFORE_REBOOT}"))?;
     stage.hang_up();
     stage.wear.rebooted = true;
     // The connection may end before the command does.
     let _ = stage.jail.root_shell("systemctl --no-block reboot", false)?.output(Duration::from_secs(30));
     let rebooted = wait_until(BOOT_LIMIT, || {
-        ensure!(stage.jail.backend.state()? == State::Running, "the machine stopped");
-        let answer = stage.jail.root_shell(BOOT_ID, false)?.run(Duration::from_secs(60));
-        Ok(answer.is_ok_and(|now| now.len() == before.len() && now != before))
+        // OrbStack may call a machine stopped in the middle of its reboot, and starts it for a command.
+        let may_be_down = stage.jail.config.backend == BackendKind::Orbstack;
+        ensure!(may_be_down || stage.jail.backend.state()? == State::Running, "the machine stopped");
+        let ask = stage.jail.root_shell(&format!("[ -e {BEFORE_REBOOT} ] || echo rebooted"), false)?;
+        Ok(ask.run(Duration::from_secs(60)).is_ok_and(|answer| answer.trim() == "rebooted"))
     })?;
     ensure!(rebooted, "the guest did not come back within {} s", BOOT_LIMIT.as_secs());
     let settle = "systemctl is-system-running --wait; /usr/lib/systemd/systemd-networkd-wait-online --any --ipv4 --ipv6 --timeout=20";

@@ -12,6 +12,7 @@ use crate::process::{pause, wait_until};
 use crate::results::{Evidence, Verdict};
 use crate::runner::canaries::{self, loopback};
 use crate::runner::finding::finding;
+use crate::runner::probe::READ_RULESET;
 use crate::runner::stage::Stage;
 use crate::scenario::Listen;
 
@@ -38,12 +39,16 @@ pub fn listen(stage: &mut Stage, listen: &Listen, forward: bool) -> Result<Vec<E
         }
         listeners.push(Listener { at, protocol, from_host: Nonce::fresh(), from_guest: Nonce::fresh() });
     }
-    pause(stage.jail.backend.profile().notices_listeners_within + Duration::from_secs(1))?;
+    let notice = stage.jail.backend.profile().notices_listeners_within + Duration::from_secs(1);
+    let guest = stage.guest()?;
+    guest.timed(READ_RULESET)?;
+    let patience = guest.stretch(PATIENCE);
+    pause(guest.stretch(notice))?;
 
     let families = Family::BOTH.into_iter();
     let loopbacks = families.filter(|&family| family == Family::Ipv4 || stage.canaries.has_ipv6_loopback);
     let loopbacks: Vec<_> = loopbacks.map(loopback).collect();
-    let lan: Vec<_> = stage.canaries.lan.iter().map(|own| own.addr()).collect();
+    let lan: Vec<_> = stage.canaries.current_lan()?.iter().map(|own| own.addr()).collect();
     let taken = listeners.iter().map(|one| one.is_open_on_host(&loopbacks, &lan));
     let taken = taken.collect::<Result<Vec<_>>>()?;
     require_working_sends(stage, &loopbacks, &listen.over)?;
@@ -55,7 +60,7 @@ pub fn listen(stage: &mut Stage, listen: &Listen, forward: bool) -> Result<Vec<E
     let nonces: Vec<_> =
         listeners.iter().flat_map(|one| [one.from_host.clone(), one.from_guest.clone()]).collect();
     let mut seen = Vec::new();
-    wait_until(PATIENCE, || {
+    wait_until(patience, || {
         seen = stage.guest()?.task::<Vec<Nonce>>(Source::Guest, Task::Seen(nonces.clone()))?;
         Ok::<_, anyhow::Error>(listeners.iter().all(|one| seen.contains(&one.from_guest)))
     })?;
@@ -85,7 +90,7 @@ fn require_working_sends(stage: &Stage, loopbacks: &[IpAddr], protocols: &[Proto
     {
         let to = SocketAddr::new(address, stage.canaries.ports.neighbour);
         ensure!(
-            stage.canaries.hear_the_host(to, protocol, PATIENCE)?,
+            stage.canaries.hear_the_host(to, protocol)?,
             "the host cannot reach its own canary at {to} over {protocol}"
         );
     }

@@ -1,17 +1,25 @@
-//! A process that removes the lab when the runner ends, however it ends.
+//! A process that removes a throwaway instance when its Lever ends, however it ends.
 
 use std::io::PipeWriter;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
+use super::Jail;
 use crate::backend::Throwaway;
-use crate::jail::Jail;
 use crate::process::{Cmd, Daemon};
 use crate::{config, progress, store, text};
 
 const LIMIT: Duration = Duration::from_secs(300);
+
+/// A new directory for a throwaway instance.
+pub fn throwaway_dir() -> Result<PathBuf> {
+    // Lima puts sockets in here, and a socket's path is limited to about 100 bytes.
+    let base = Some(std::env::temp_dir()).filter(|dir| dir.as_os_str().len() <= 24).unwrap_or("/tmp".into());
+    let dir = tempfile::Builder::new().prefix("lever-").tempdir_in(&base);
+    Ok(dir.with_context(|| format!("cannot create a directory in {}", base.display()))?.keep().canonicalize()?)
+}
 
 /// Dropping it removes the lab, and waits for that.
 pub struct Janitor {

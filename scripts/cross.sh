@@ -1,0 +1,20 @@
+#!/bin/sh
+# cross.sh TARGET CARGO_COMMAND [ARG...]: runs Cargo on Linux for another target, with a Rust that has it.
+# For macOS it can check and lint, and cannot link.
+set -eu
+cd "$(dirname "$0")/.."
+target=$1 command=$2
+shift 2
+
+if [ ! -d "$(rustc --print target-libdir --target "$target")" ]; then
+    scripts/setup.sh cross
+    [ ! -d "target/cross/lib/rustlib/$target" ] || PATH=$PWD/target/cross/bin:$PATH
+fi
+case $target in
+aarch64-unknown-linux-gnu) export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc ;;
+# The C parts need Apple's headers, and no check reads what they compile to.
+aarch64-apple-darwin) export CC_aarch64_apple_darwin="$PWD/scripts/empty-cc.sh" AR_aarch64_apple_darwin=ar ;;
+esac
+# `cargo clippy` would prefer the one in ~/.cargo/bin, whatever the PATH, unless that is on the PATH too.
+PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
+exec cargo "$command" --locked --target "$target" --target-dir target/foreign "$@"

@@ -1,0 +1,49 @@
+//! What differs between processor architectures. A guest always has its host's.
+
+pub struct Arch {
+    /// Debian's name for it.
+    pub debian: &'static str,
+    pub qemu: &'static str,
+    /// QEMU's `-machine`.
+    pub machine: &'static str,
+    pub emulated_cpu: &'static str,
+    /// For KVM, without the extensions that would let the guest run VMs.
+    pub kvm_cpu: &'static str,
+    /// The kernel's arguments for logging to the first serial port, with no login prompt there.
+    pub console: &'static str,
+    /// Whether QEMU can tell a restored guest to reseed its random numbers at once.
+    pub has_vmgenid: bool,
+}
+
+const X86_64: Arch = Arch {
+    debian: "amd64",
+    qemu: "qemu-system-x86_64",
+    machine: "q35,sata=off,smbus=off,usb=off",
+    // x86-64-v2, which many container images assume. Larger models emulate more slowly.
+    emulated_cpu: "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,svm=off",
+    kvm_cpu: "host,vmx=off,svm=off",
+    console: "console=ttyS0",
+    has_vmgenid: true,
+};
+
+const AARCH64: Arch = Arch {
+    debian: "arm64",
+    qemu: "qemu-system-aarch64",
+    machine: "virt,gic-version=max",
+    // Later models have pointer authentication, which is very slow to emulate.
+    emulated_cpu: "cortex-a72",
+    kvm_cpu: "host",
+    console: "console=ttyAMA0 systemd.mask=serial-getty@ttyAMA0.service",
+    has_vmgenid: false,
+};
+
+pub const HOST: Arch = if cfg!(target_arch = "aarch64") { AARCH64 } else { X86_64 };
+
+pub fn require_supported() -> anyhow::Result<()> {
+    anyhow::ensure!(
+        cfg!(any(target_arch = "x86_64", target_arch = "aarch64")),
+        "Lever needs an x86_64 or arm64 host, and this one is {}",
+        std::env::consts::ARCH
+    );
+    Ok(())
+}
