@@ -11,7 +11,8 @@ fn main() -> io::Result<()> {
     embed("scenarios.rs", scenarios, &["yaml"])?;
     embed("shipped.rs", watched("golden/results")?, &["json"])?;
 
-    let (mut source, mut pending) = (vec!["Cargo.toml".into(), "Cargo.lock".into(), "build.rs".into()], watched("src")?);
+    let (mut source, mut pending) =
+        (vec!["Cargo.toml".into(), "Cargo.lock".into(), "build.rs".into()], watched("src")?);
     while let Some(path) = pending.pop() {
         pending.extend(children(&path)?);
         source.push(path);
@@ -21,7 +22,10 @@ fn main() -> io::Result<()> {
 
 /// Writes an expression of type `&[(&str, &str)]`: each file's path in the package, and its text.
 fn embed(name: &str, mut files: Vec<PathBuf>, extensions: &[&str]) -> io::Result<()> {
-    files.retain(|file| file.is_file() && file.extension().is_some_and(|found| extensions.iter().any(|wanted| found == *wanted)));
+    files.retain(|file| {
+        file.is_file()
+            && file.extension().is_some_and(|found| extensions.iter().any(|wanted| found == *wanted))
+    });
     files.sort();
     let pairs: String = files
         .iter()

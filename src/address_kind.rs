@@ -31,7 +31,9 @@ impl<'a> HostProbe<'a> {
         if !place.ends_with(" host-lan") && !place.ends_with(" host-lan-neighbour") {
             return None;
         }
-        let Some((_, suffix)) = label.split_once('-') else { return Some(Self { family: action, kind: None }) };
+        let Some((_, suffix)) = label.split_once('-') else {
+            return Some(Self { family: action, kind: None });
+        };
         let kind = Some(suffix).filter(|suffix| suffix.parse::<u32>().is_err());
         Some(Self { family: &action[..action.len() - suffix.len() - 1], kind })
     }

@@ -7,6 +7,7 @@
 
 mod address_kind;
 mod agent;
+mod apparmor;
 mod backend;
 mod broker;
 mod cli;
@@ -21,6 +22,7 @@ mod packages;
 mod probing;
 mod process;
 mod progress;
+mod redact;
 mod report;
 mod results;
 mod runner;

@@ -22,7 +22,9 @@ mod tests {
     #[test]
     fn only_no_route_on_a_mac_names_the_setting() {
         let names_it = |os, code| {
-            super::explain_on(os, std::io::Error::from_raw_os_error(code)).to_string().contains("Local Network")
+            super::explain_on(os, std::io::Error::from_raw_os_error(code))
+                .to_string()
+                .contains("Local Network")
         };
         assert!(names_it("macos", libc::EHOSTUNREACH));
         assert!(!names_it("linux", libc::EHOSTUNREACH) && !names_it("macos", libc::ECONNREFUSED));

@@ -1,6 +1,7 @@
 //! What a run measured. This is the stored and published format, so fields are only ever added.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -104,7 +105,7 @@ pub struct Evidence {
     /// The firewall rule, or the broker's reason code, that decided.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rule: Option<String>,
-    /// What became of this probe of a host canary when Lever's firewall let it through.
+    /// What became of this probe of the host, or of `--lan-target`, when Lever's firewall let it through.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub backend_alone: Option<BackendAlone>,
     /// Expected rules against live ones. Each line starts with a space, `-`, `+` or `@`.
@@ -182,8 +183,20 @@ impl Run {
         self.mode == Mode::SelfTest || self.results.iter().any(|entry| entry.sabotage.is_some())
     }
 
+    /// The device that `--lan-target` named. Every release has kept it in the commands that rerun entries.
+    pub fn lan_target(&self) -> Option<SocketAddr> {
+        let mut words = self.results.first()?.rerun.split(' ').skip_while(|word| *word != "--lan-target");
+        words.nth(1)?.trim_matches('\'').parse().ok()
+    }
+
     pub fn measured_something(&self) -> bool {
         self.results.iter().any(|entry| entry.verdict.is_measured())
+    }
+}
+
+impl Evidence {
+    pub fn is_of_lan_target(&self) -> bool {
+        self.action.contains(" lan-target/")
     }
 }
 

@@ -9,7 +9,8 @@ MASK='\xff\xff\xff\xff\xff\xff\xff\x00\xff\xff\xff\xff\xff\xff\xff\xff\xfe\xff\x
 
 become_arm64() {
     copy_on_write /usr/lib
-    ln -sfn /usr/aarch64-linux-gnu/lib /usr/lib/aarch64-linux-gnu
+    mkdir -p /usr/lib/aarch64-linux-gnu
+    ln -sf /usr/aarch64-linux-gnu/lib/*.so* /usr/lib/aarch64-linux-gnu
     ln -sf aarch64-linux-gnu/ld-linux-aarch64.so.1 /usr/lib
     make_user_namespace
     mkdir -p "$work/bin"

@@ -153,7 +153,8 @@ impl Backend for Orbstack {
             state = self.settled_state()?;
             Ok::<_, anyhow::Error>(state.is_some())
         })?;
-        state.with_context(|| format!("{} is stuck starting or stopping; restart OrbStack", self.machine.name))
+        state
+            .with_context(|| format!("{} is stuck starting or stopping; restart OrbStack", self.machine.name))
     }
 
     fn start(&self) -> Result<()> {
@@ -170,9 +171,8 @@ impl Backend for Orbstack {
                 self.create()?;
             }
             // A command starts a stopped machine.
-            let booted = wait_until(START_LIMIT, || {
-                Ok::<_, anyhow::Error>(self.ask_guest(BOOTED)? == "booted")
-            })?;
+            let booted =
+                wait_until(START_LIMIT, || Ok::<_, anyhow::Error>(self.ask_guest(BOOTED)? == "booted"))?;
             ensure!(booted, "the guest did not finish booting");
             Ok(())
         })
@@ -242,9 +242,8 @@ impl Backend for Orbstack {
         claim::require(self, &self.machine)?;
         if how == Halt::PowerCut {
             // The command ends with the guest, and so with no exit code of its own.
-            let _ = self
-                .root_shell("/usr/bin/systemctl poweroff --force --force", false)?
-                .output(QUERY_LIMIT);
+            let _ =
+                self.root_shell("/usr/bin/systemctl poweroff --force --force", false)?.output(QUERY_LIMIT);
             if wait_until(Duration::from_secs(60), || {
                 Ok::<_, anyhow::Error>(self.state()? != State::Running)
             })? {

@@ -113,7 +113,9 @@ impl Upstream {
     }
 
     async fn connect(&self) -> Result<SendRequest<Body>> {
-        let stream = TcpStream::connect((self.host.as_str(), self.port)).await.map_err(crate::local_network::explain)?;
+        let stream = TcpStream::connect((self.host.as_str(), self.port))
+            .await
+            .map_err(crate::local_network::explain)?;
         stream.set_nodelay(true)?;
         // Replies have no deadline, so only the kernel can notice a peer that has vanished.
         let probes = socket2::TcpKeepalive::new().with_time(Duration::from_secs(60));

@@ -1,6 +1,10 @@
 //! `lever backends`, `doctor` and `image`.
 
-use anyhow::Result;
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
 use clap::{Args, Subcommand, ValueEnum};
 use serde_json::json;
 
@@ -8,10 +12,10 @@ use super::{ConfigArg, TextOrJson, print, print_json};
 use crate::backend::{self, cache, image};
 use crate::config::{self, BackendKind};
 use crate::doctor::{self, Status};
-use crate::exit::Exit;
+use crate::exit::{BadInput, Exit};
 use crate::jail::agent_build;
 use crate::report::{Matrix, Style, history};
-use crate::{process, progress, text};
+use crate::{apparmor, process, progress, text};
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  lever backends --format json")]
@@ -22,10 +26,18 @@ pub struct BackendsArgs {
 }
 
 #[derive(Args)]
-#[command(after_help = "Examples:\n  lever doctor\n  lever doctor shop/lever.yaml --format json")]
+#[command(
+    after_help = "Examples:\n  lever doctor\n  lever doctor shop/lever.yaml --format json\n  lever doctor --bundle report.txt"
+)]
 pub struct DoctorArgs {
     #[command(flatten)]
     config: ConfigArg,
+    /// Also write what a bug report needs to this new file. It holds no secret
+    #[arg(long, value_name = "FILE")]
+    bundle: Option<PathBuf>,
+    /// Print an AppArmor profile that lets this program make user namespaces on Ubuntu, and check nothing
+    #[arg(long, exclusive = true)]
+    apparmor_profile: bool,
     /// How to print the checks
     #[arg(long, value_enum, default_value = "text")]
     format: TextOrJson,
@@ -92,6 +104,9 @@ pub fn backends(args: BackendsArgs) -> Result<Exit> {
 }
 
 pub fn doctor(args: DoctorArgs) -> Result<Exit> {
+    if args.apparmor_profile {
+        return print(&apparmor::profile()?).map(|()| Exit::Ok);
+    }
     process::catch_interrupts()?;
     let checks = doctor::examine(args.config.config.as_deref());
     if process::interrupted() {
@@ -105,7 +120,23 @@ pub fn doctor(args: DoctorArgs) -> Result<Exit> {
             format!("{:<5} {:<15} {detail}\n", check.status, check.name)
         })))?,
     }
+    if let Some(file) = &args.bundle {
+        save_bundle(file, &doctor::bundle::collect(args.config.config.as_deref(), &checks))?;
+    }
     Ok(if healthy { Exit::Ok } else { Exit::Failed })
+}
+
+/// Replaces no file: in `lever doctor --bundle lever.yaml`, the name was meant as the config.
+fn save_bundle(path: &Path, text: &str) -> Result<()> {
+    let name = path.display();
+    let mut file = File::create_new(path).map_err(|error| {
+        BadInput::new(format!("--bundle: cannot create {name}: {error}; name a new file"))
+    })?;
+    writeln!(file, "{text}").with_context(|| format!("cannot write {name}"))?;
+    progress::say(format_args!(
+        "Wrote {name}. It has paths and versions of this machine, so read it before you share it."
+    ));
+    Ok(())
 }
 
 pub fn image(command: ImageCommand) -> Result<Exit> {
@@ -124,7 +155,9 @@ pub fn image(command: ImageCommand) -> Result<Exit> {
         ImageCommand::List { format: TextOrJson::Text } => {
             print_entries(&cache::list()?, "The cache is empty.")?
         }
-        ImageCommand::Prune { all } => print_entries(&image::prune(all, &agent_build::cache_entry()?)?, "There is nothing to remove.")?,
+        ImageCommand::Prune { all } => {
+            print_entries(&image::prune(all, &agent_build::cache_entry()?)?, "There is nothing to remove.")?
+        }
     }
     Ok(Exit::Ok)
 }

@@ -17,7 +17,7 @@ use crate::results::Run;
 use crate::runner::{self, Acceptance};
 use crate::scenario::{self, Scenario, Selection};
 use crate::text::{one_line, shell_words};
-use crate::{process, progress, store};
+use crate::{doctor, process, progress, store};
 
 /// Less than an instance has by default, since a smaller snapshot starts sooner.
 const LAB_MEMORY_MIB: u64 = 1024;
@@ -136,7 +136,8 @@ pub fn acceptance(args: AcceptanceArgs) -> Result<Exit> {
         lan_target: args.lan_target,
         wants_logs: args.out.is_some(),
         command: args.command(backend),
-    })?;
+    })
+    .inspect_err(|error| doctor::bundle::remember_error(&args.command(backend), error))?;
 
     let printed = print(&report::render(&run, args.format, Style::for_stdout()));
     remember(&run);

@@ -71,7 +71,8 @@ fn build(backend: BackendKind, into: &Path) -> Result<()> {
     store::private_dir(&dir.join(config::STATE_DIR).join("lima"))?;
     let cpus = std::thread::available_parallelism().map_or(2, |count| count.get().min(4));
     let name = format!("build-{}", store::random_hex::<3>());
-    let instance = json!({"name": name, "backend": backend, "tree": "source", "cpus": cpus, "memory": "4GiB"});
+    let instance =
+        json!({"name": name, "backend": backend, "tree": "source", "cpus": cpus, "memory": "4GiB"});
     store::write_synced(&dir.join(config::FILE_NAME), yaml::to_string(&instance)?.as_bytes())?;
 
     let jail = Jail::open(config::load_for_teardown(Some(&dir))?, Some(Throwaway::default()))?;

@@ -72,7 +72,8 @@ pub fn commit(jail: &Jail, found: &Inspection) -> Result<()> {
         }
         script += &format!("echo @@{family}-committed\n");
     }
-    script += &pin_alias(&jail.backend.profile(), &found.policy);
+    let Policy { aliases, posture, .. } = found.policy;
+    script += &pin_alias(&jail.backend.profile(), (posture == Posture::Closed).then_some(aliases));
     let unknown =
         "the firewall may be half-applied, with new IPv6 rules and old IPv4 ones; run `lever apply` again";
     let output = jail.call(&(script + LISTING_SCRIPT), Vec::new(), CALL_LIMIT).context(unknown)?;
@@ -98,12 +99,12 @@ pub fn commit(jail: &Jail, found: &Inspection) -> Result<()> {
     Ok(())
 }
 
-/// A closed jail has no DNS, so it gets the alias from `/etc/hosts`. An open one keeps asking the backend.
-fn pin_alias(profile: &Profile, policy: &Policy) -> String {
+/// A script that puts the alias in `/etc/hosts`, for a guest that is about to lose DNS, or takes it out again.
+pub fn pin_alias(profile: &Profile, aliases: Option<Aliases>) -> String {
     if !profile.alias_needs_dns {
         return String::new();
     }
-    let pinned = policy.aliases.all().filter(|_| policy.posture == Posture::Closed);
+    let pinned = aliases.iter().flat_map(Aliases::all);
     let lines = String::from_iter(pinned.map(|address| format!("{address} {} {PINNED}\n", profile.alias)));
     format!("others=$(sed '/{PINNED}$/d' /etc/hosts)\nprintf '%s\\n%s' \"$others\" '{lines}' >/etc/hosts\n")
 }

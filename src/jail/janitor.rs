@@ -18,7 +18,10 @@ pub fn throwaway_dir() -> Result<PathBuf> {
     // Lima puts sockets in here, and a socket's path is limited to about 100 bytes.
     let base = Some(std::env::temp_dir()).filter(|dir| dir.as_os_str().len() <= 24).unwrap_or("/tmp".into());
     let dir = tempfile::Builder::new().prefix("lever-").tempdir_in(&base);
-    Ok(dir.with_context(|| format!("cannot create a directory in {}", base.display()))?.keep().canonicalize()?)
+    Ok(dir
+        .with_context(|| format!("cannot create a directory in {}", base.display()))?
+        .keep()
+        .canonicalize()?)
 }
 
 /// Dropping it removes the lab, and waits for that.

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::{Jail, agent_build};
 use super::survey::Survey;
+use super::{Jail, agent_build, firewall};
 use crate::config::BackendKind;
 use crate::{guest, store};
 
@@ -46,7 +46,10 @@ impl Provisioning {
             true => (String::new(), &[][..]),
             false => agent_installation(jail.config.backend)?,
         };
-        let (attach, stamp) = (jail.backend.profile().attach, crate::text::shell_word(&self.stamp(survey)));
+        let (profile, stamp) = (jail.backend.profile(), crate::text::shell_word(&self.stamp(survey)));
+        // Provisioning a stock guest closes its firewall.
+        let pin = survey.aliases.map(|aliases| firewall::pin_alias(&profile, Some(aliases)));
+        let attach = pin.unwrap_or_default() + &profile.attach;
         let script = format!(
             "set -e\n{TAKE_TURN}\numask 022\n{{\n{attach}\n{}\n}} </dev/null >&2\n{install}echo {stamp} >/run/lever-stamp\n{}",
             self.scripts,

@@ -4,9 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
+use super::checks::{Missing, missing_checks};
 use super::grid;
 use super::merge::{Key, key};
 use super::standing;
+use crate::address_kind::HostProbe;
 use crate::config::Posture;
 use crate::exit::Exit;
 use crate::results::{BackendAlone, Entry, Guarantee, Run, Verdict};
@@ -101,16 +103,21 @@ fn compare(old: &Run, new: &Run, coverage: Coverage) -> Diff {
     // An upgrade of Lever itself may rename steps, which says nothing about the backend.
     let same_checks = coverage == Coverage::Whole || old.lever_version == new.lever_version;
     let keys: BTreeSet<_> = before.keys().chain(after.keys()).collect();
-    let (mut changes, mut unchanged) = (Vec::new(), 0);
+    let (mut changes, mut unchanged, mut addresses_differ) = (Vec::new(), 0, false);
     for key in keys {
         let (was, now) = (before.get(key).copied(), after.get(key).copied());
-        let lost_checks = was.zip(now).map(|(was, now)| lost_checks(was, now)).unwrap_or_default();
+        let Missing { lost: lost_checks, moved } = was.zip(now).map(missing_checks).unwrap_or_default();
         let (old, new) = (was.map(|entry| entry.verdict), now.map(|entry| entry.verdict));
         let kind = match classify(old, new, coverage) {
             _ if !lost_checks.is_empty() && same_checks => Some(ChangeKind::Regressed),
+            // The host has no address left at which to probe it.
+            Some(ChangeKind::Regressed) if new == Some(Verdict::Skipped) && moved => {
+                Some(ChangeKind::Changed)
+            }
             None if !lost_checks.is_empty() => Some(ChangeKind::Changed),
             kind => kind,
         };
+        addresses_differ |= moved;
         let Some(kind) = kind else {
             unchanged += usize::from(old == new);
             continue;
@@ -129,7 +136,7 @@ fn compare(old: &Run, new: &Run, coverage: Coverage) -> Diff {
         unchanged,
         changes,
         backend_alone: backend_changes(old, new),
-        warnings: warnings(old, new),
+        warnings: warnings(old, new, addresses_differ),
         run_all: grid::run_all(new),
         comparable: old.measured_something(),
     }
@@ -158,27 +165,6 @@ fn worst_entries(run: &Run) -> BTreeMap<Key, &Entry> {
     worst
 }
 
-fn lost_checks(was: &Entry, now: &Entry) -> Vec<String> {
-    let holds = |entry: &Entry| matches!(entry.verdict, Verdict::Pass | Verdict::Limit);
-    if !holds(was) || !holds(now) {
-        return Vec::new();
-    }
-    let after = checks(now);
-    let lost = checks(was).into_iter().filter(|(check, old)| {
-        *old != Verdict::Skipped && after.get(check).is_none_or(|new| *new == Verdict::Skipped || new > old)
-    });
-    lost.map(|((step, action), _)| format!("{step}: {action}")).collect()
-}
-
-fn checks(entry: &Entry) -> BTreeMap<(&str, &str), Verdict> {
-    let mut checks = BTreeMap::new();
-    for seen in &entry.evidence {
-        let worst = checks.entry((seen.step.as_str(), seen.action.as_str())).or_insert(seen.verdict);
-        *worst = seen.verdict.max(*worst);
-    }
-    checks
-}
-
 fn reason(entry: &Entry) -> Option<String> {
     let culprit =
         entry.evidence.iter().find(|seen| seen.verdict == entry.verdict && seen.verdict != Verdict::Pass);
@@ -188,7 +174,16 @@ fn reason(entry: &Entry) -> Option<String> {
     entry.reason.clone().or_else(observed)
 }
 
+fn has_same_target(old: &Run, new: &Run) -> bool {
+    old.lan_target().is_some() && old.lan_target() == new.lan_target()
+}
+
 fn backend_changes(old: &Run, new: &Run) -> Vec<BackendChange> {
+    let seen = [old, new].into_iter().flat_map(|run| &run.results).flat_map(|entry| &entry.evidence);
+    let mut host_probes =
+        seen.filter(|seen| seen.backend_alone.is_some()).filter_map(|seen| HostProbe::parse(&seen.action));
+    let (by_kind, same_target) = (host_probes.all(|probe| probe.kind.is_some()), has_same_target(old, new));
+    let backend_alone = |run| backend_alone(run, by_kind, same_target);
     let after = backend_alone(new);
     let changed = backend_alone(old).into_iter().filter_map(|(probe, old)| {
         let new = *after.get(&probe).filter(|new| **new != old)?;
@@ -207,13 +202,23 @@ fn backend_changes(old: &Run, new: &Run) -> Vec<BackendChange> {
     changed
 }
 
-/// A probe that was sent several times counts as reached if it ever was.
-fn backend_alone(run: &Run) -> BTreeMap<(&str, Posture, &str, &str), BackendAlone> {
+/// A probe that was sent several times counts as reached if it ever was. Unless `by_kind`, the host's
+/// addresses of one family are one probe.
+fn backend_alone(
+    run: &Run,
+    by_kind: bool,
+    with_target: bool,
+) -> BTreeMap<(&str, Posture, &str, &str), BackendAlone> {
     let mut outcomes = BTreeMap::new();
     for entry in &run.results {
         for (seen, alone) in entry.evidence.iter().filter_map(|seen| Some((seen, seen.backend_alone?))) {
-            let probe = (entry.scenario.as_str(), entry.posture, seen.step.as_str(), seen.action.as_str());
-            if outcomes.get(&probe) != Some(&BackendAlone::Reached) {
+            let action = HostProbe::parse(&seen.action)
+                .filter(|_| !by_kind)
+                .map_or(&*seen.action, |probe| probe.family);
+            let probe = (entry.scenario.as_str(), entry.posture, seen.step.as_str(), action);
+            if (with_target || !seen.is_of_lan_target())
+                && outcomes.get(&probe) != Some(&BackendAlone::Reached)
+            {
                 outcomes.insert(probe, alone);
             }
         }
@@ -221,7 +226,7 @@ fn backend_alone(run: &Run) -> BTreeMap<(&str, Posture, &str, &str), BackendAlon
     outcomes
 }
 
-fn warnings(old: &Run, new: &Run) -> Vec<String> {
+fn warnings(old: &Run, new: &Run, addresses_differ: bool) -> Vec<String> {
     let (was, now) = (&old.subject, &new.subject);
     let warnings = [
         (was.stand_in || now.stand_in, "A stand-in is made for tests, and measures no real backend."),
@@ -231,6 +236,14 @@ fn warnings(old: &Run, new: &Run) -> Vec<String> {
         (
             old.lever_version != new.lever_version,
             "Different versions of Lever made the runs; scenarios may differ.",
+        ),
+        (
+            addresses_differ,
+            "The host's addresses differ. Kinds of address that it no longer has were not compared.",
+        ),
+        (
+            was.backend_version != now.backend_version && !has_same_target(old, new),
+            "The backend's routing to other devices was not compared. That takes the same --lan-target in both runs.",
         ),
         (new.started_at < old.started_at, "The new run is the earlier one. Are the two swapped?"),
         (!old.measured_something(), "The old run measured nothing."),

@@ -6,7 +6,7 @@ use super::standing::{self, Standing};
 use super::style::Tone;
 use crate::config::Posture;
 use crate::exit::Exit;
-use crate::results::{Attacker, Entry, Guarantee, Mode, NotRun, Run};
+use crate::results::{Attacker, BackendAlone, Entry, Guarantee, Mode, NotRun, Run};
 
 pub const POSTURES: [Posture; 2] = [Posture::Open, Posture::Closed];
 
@@ -55,6 +55,8 @@ pub struct Outcome {
     pub tally: String,
     /// The command that runs what this run left out.
     pub rest: Option<String>,
+    /// What the run found out about the backend's own routing to other devices.
+    pub routing: Option<String>,
 }
 
 impl<'a> Grid<'a> {
@@ -189,8 +191,27 @@ impl Outcome {
         };
         let rest = (!run.not_run.is_empty() && run.mode != Mode::Verify)
             .then(|| run_all(run) + if self_test { " --self-test" } else { "" });
-        Self { tone, word, tally, rest }
+        Self { tone, word, tally, rest, routing: routing(run) }
     }
+}
+
+/// Decoys in the guest measure Lever's rules. Only a real device shows what lies beyond them.
+fn routing(run: &Run) -> Option<String> {
+    if run.mode != Mode::Acceptance || run.is_self_test() {
+        return None;
+    }
+    let seen = run.results.iter().flat_map(|entry| &entry.evidence).filter(|seen| seen.is_of_lan_target());
+    let alone = Vec::from_iter(seen.filter_map(|seen| seen.backend_alone));
+    Some(match run.lan_target() {
+        Some(target) if alone.contains(&BackendAlone::Reached) => {
+            format!("The backend routes to {target}, so only Lever's firewall keeps the jail from it.")
+        }
+        Some(target) if !alone.is_empty() => format!("The backend itself does not route to {target}."),
+        Some(target) => format!("The backend's routing to {target} was not measured."),
+        None => "The backend's routing to other devices was not measured. To measure it, add \
+                 --lan-target ADDR:PORT, with an open TCP port of a device of yours."
+            .to_owned(),
+    })
 }
 
 pub fn run_all(run: &Run) -> String {

@@ -32,6 +32,14 @@ pub fn upgrade_notice(backend: &str, installed_version: &str) -> Option<String> 
     History::of_user().ok()?.upgrade_notice(backend, installed_version)
 }
 
+/// The latest run of each kind on a backend, whatever it measured.
+pub fn latest(backend: &str) -> Result<Vec<Run>> {
+    let history = History::of_user()?;
+    let kinds = [Kind::Acceptance, Kind::StandIn, Kind::SelfTest, Kind::Verify];
+    let files = kinds.iter().map(|&kind| Ok(results_in(&history.folder(kind, backend))?.pop()));
+    files.filter_map(Result::transpose).map(|file: Result<PathBuf>| read(&file?)).collect()
+}
+
 /// The runs that measured a real backend, and what was wrong with each file that could not be read.
 pub(super) fn measurements() -> Result<(Vec<Run>, Vec<String>)> {
     let history = History::of_user()?;
@@ -88,7 +96,12 @@ impl History {
         let runs = runs.unwrap_or_else(|| recent(Kind::StandIn));
         let old = &runs.iter().find(|run| run.subject.backend_version != installed)?.subject;
         let before = format!("{}{}", old.backend_version, if old.stand_in { " (stand-in)" } else { "" });
-        let command = format!("lever acceptance --backend {backend}");
+        let mut command = format!("lever acceptance --backend {backend}");
+        // Only the user knows whether that address is still their own device's.
+        let target = runs.iter().find_map(Run::lan_target);
+        command
+            .extend(target.map(|target| format!(" --lan-target {}", text::shell_word(&target.to_string()))));
+        let caveat = if target.is_some() { " (on another network, name another device)" } else { "" };
         let notice = if runs.first()?.subject.backend_version == installed {
             let lacking = &measured(&runs, &old.backend_version) - &measured(&runs, installed);
             let lacking: Vec<_> = lacking.iter().map(Guarantee::to_string).collect();
@@ -96,11 +109,13 @@ impl History {
                 return None;
             }
             format!(
-                "measured here on {backend} {before}, but not yet on {installed}: {}; run: {command} --all",
+                "measured here on {backend} {before}, but not yet on {installed}: {}; run: {command} --all{caveat}",
                 lacking.join(", ")
             )
         } else {
-            format!("{backend} is now {installed}, but was last measured here at {before}; run: {command}")
+            format!(
+                "{backend} is now {installed}, but was last measured here at {before}; run: {command}{caveat}"
+            )
         };
         Some(text::one_line(&notice))
     }
@@ -171,6 +186,23 @@ mod tests {
         assert!(notice().unwrap().contains("not yet on 9.1.0: hypervisor-boundary, lan-unreachable;"));
         history.save(&real(after())).unwrap();
         assert_eq!(notice(), None);
+    }
+
+    #[test]
+    fn the_notice_has_the_target_that_was_last_used() {
+        let dir = tempfile::tempdir().unwrap();
+        let history = History(dir.path().into());
+        for (hour, flag) in [(1, "--lan-target 10.1.1.1:80"), (2, "--lan-target '[fd00::9]:631'"), (3, "")] {
+            let mut run =
+                Run { started_at: format!("2026-01-01T0{hour}:00:00Z").parse().unwrap(), ..real(before()) };
+            run.results[0].rerun = format!("lever acceptance --backend orbstack {flag} --only a");
+            history.save(&run).unwrap();
+        }
+        let notice = history.upgrade_notice("orbstack", "9.1.0").unwrap();
+        assert!(
+            notice.contains("run: lever acceptance --backend orbstack --lan-target '[fd00::9]:631' ("),
+            "{notice}"
+        );
     }
 
     #[test]

@@ -30,6 +30,7 @@ pub fn render(grid: &Grid) -> String {
                 .iter()
                 .map(|rest| format!("<p>To run the rest: <code>{}</code></p>\n", markup(rest))),
         );
+        out.extend(outcome.routing.iter().map(|routing| format!("<p>{}</p>\n", markup(routing))));
     }
     out.extend(grid.warnings.iter().map(|warning| format!("<p class=\"warning\">{}</p>\n", markup(warning))));
     out += "<p class=\"about\">Select a cell to see its scenarios and their evidence.</p>\n";

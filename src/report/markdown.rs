@@ -14,6 +14,7 @@ pub fn render(grid: &Grid) -> String {
     out += &table(grid);
     if let Some(outcome) = &grid.outcome {
         out.extend(grid.about.iter().map(|about| format!("\nRun at {}.\n", text(about))));
+        out.extend(outcome.routing.iter().map(|routing| format!("\n{}\n", text(routing))));
         out.extend(
             outcome.rest.iter().map(|rest| {
                 format!("\nTo run the rest:\n\n{}", fenced("sh", std::slice::from_ref(rest), ""))

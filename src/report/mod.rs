@@ -4,6 +4,7 @@
 //! and each format escapes it as it writes.
 
 mod changes;
+mod checks;
 mod diff;
 mod escape;
 mod files;

@@ -21,6 +21,7 @@ pub fn render(grid: &Grid, style: Style) -> String {
         out.extend(notes.iter().map(|note| format!("\n{}", explain(note, style))));
     }
     if let Some(outcome) = &grid.outcome {
+        out.extend(outcome.routing.iter().map(|routing| format!("\n{}", style.hang("", routing))));
         out += &format!("\n{}", style.headline(outcome.tone, outcome.word, &outcome.tally));
         out.extend(outcome.rest.iter().map(|rest| format!("To run the rest: {}\n", text::one_line(rest))));
     }

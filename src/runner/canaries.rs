@@ -111,7 +111,10 @@ pub fn send(to: SocketAddr, protocol: Protocol, payload: &[u8]) -> io::Result<bo
     if protocol != Protocol::Tcp {
         let any: IpAddr =
             if to.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-        return UdpSocket::bind((any, 0))?.send_to(payload, to).map(|_| false).map_err(local_network::explain);
+        return UdpSocket::bind((any, 0))?
+            .send_to(payload, to)
+            .map(|_| false)
+            .map_err(local_network::explain);
     }
     let mut stream = connect(to)?;
     stream.set_read_timeout(Some(PATIENCE))?;

@@ -34,12 +34,17 @@ impl GuestFacts {
         let [links, routes, routes_v6, uid_map] = lines[..] else {
             anyhow::bail!("the guest did not describe its network");
         };
-        let list = |json| serde_json::from_str::<Vec<Value>>(json).context("the guest's `ip` printed no list");
+        let list =
+            |json| serde_json::from_str::<Vec<Value>>(json).context("the guest's `ip` printed no list");
         let (links, routes, routes_v6) = (list(links)?, list(routes)?, list(routes_v6)?);
-        let own = links.iter().filter_map(|link| link["addr_info"].as_array()).flatten().map(|own| &own["local"]);
+        let own =
+            links.iter().filter_map(|link| link["addr_info"].as_array()).flatten().map(|own| &own["local"]);
         let gateways = routes.iter().chain(&routes_v6).map(|route| &route["gateway"]);
         Ok(Self {
-            addresses_in_use: own.chain(gateways).filter_map(|address| address.as_str()?.parse().ok()).collect(),
+            addresses_in_use: own
+                .chain(gateways)
+                .filter_map(|address| address.as_str()?.parse().ok())
+                .collect(),
             has_ipv6_route: !routes_v6.is_empty(),
             is_user_namespace: uid_map != "0 0 4294967295",
         })

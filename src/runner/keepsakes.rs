@@ -2,8 +2,7 @@
 
 use super::stage::Stage;
 use crate::broker::audit;
-use crate::wire::token;
-use crate::{store, text};
+use crate::{redact, text};
 
 impl Stage {
     pub fn keep_ruleset(&mut self, heading: &str) {
@@ -31,20 +30,7 @@ impl Stage {
 
     /// Takes the key, tokens and tickets out of text that a guest or the broker wrote.
     pub fn scrub(&self, text: &str) -> String {
-        let is_secret = |word: &str| {
-            let ticket =
-                word.len() == store::digest(b"").len() && word.bytes().all(|byte| byte.is_ascii_hexdigit());
-            let key = self.lab().is_ok_and(|lab| word.contains(&lab.api_key));
-            ticket || key || word.contains(token::PREFIX)
-        };
-        let is_gap = |c: char| !c.is_ascii_alphanumeric() && c != '-' && c != '_';
-        let mut scrubbed = String::new();
-        for piece in text.split_inclusive(is_gap) {
-            let word = piece.trim_end_matches(is_gap);
-            scrubbed += if is_secret(word) { "[secret]" } else { word };
-            scrubbed += &piece[word.len()..];
-        }
-        scrubbed
+        redact::secrets(text, self.lab().ok().map(|lab| &*lab.api_key).as_slice())
     }
 
     fn keep(&mut self, name: &'static str, text: &str) {

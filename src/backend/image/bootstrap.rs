@@ -16,7 +16,8 @@ use crate::{packages, progress, store, text};
 const ARCHIVE_KEYS: &str = include_str!("debian-archive.asc");
 
 /// mmdebstrap may tie its sources to the host's keyring, and only recent versions can be told not to.
-const IGNORE_HOST_KEYRING: &str = r#"--setup-hook=sed -i 's/ \[signed-by=[^]]*\]//' "$1/etc/apt/sources.list""#;
+const IGNORE_HOST_KEYRING: &str =
+    r#"--setup-hook=sed -i 's/ \[signed-by=[^]]*\]//' "$1/etc/apt/sources.list""#;
 
 const LABEL: &str = "Building the guest image, once; this downloads Debian and takes a few minutes";
 const PROXIES: [&str; 3] = ["http_proxy", "https_proxy", "no_proxy"];

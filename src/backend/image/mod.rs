@@ -76,7 +76,9 @@ pub fn rebuild(sudo: Sudo) -> Result<Entry> {
 pub fn prune(everything: bool, agent: &Entry) -> Result<Vec<Listed>> {
     let current = entry()?;
     let identity = current.identity().ok();
-    let wanted = |one: &Listed| [current.dir(), agent.dir()].contains(&&*one.path) || (identity.is_some() && one.parent == identity);
+    let wanted = |one: &Listed| {
+        [current.dir(), agent.dir()].contains(&&*one.path) || (identity.is_some() && one.parent == identity)
+    };
     let stale: Vec<_> = cache::list()?.into_iter().filter(|one| everything || !wanted(one)).collect();
     stale.iter().try_for_each(|one| one.entry().remove())?;
     Ok(stale)

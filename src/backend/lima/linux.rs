@@ -23,7 +23,10 @@ iptables -t nat -S LIMADNS 2>/dev/null | while read -r rule; do
 done"#;
 
 pub fn require_programs() -> Result<()> {
-    anyhow::ensure!(cfg!(target_arch = "x86_64"), "on Linux, Lever uses Lima only on x86_64; use `qemu` here");
+    anyhow::ensure!(
+        cfg!(target_arch = "x86_64"),
+        "on Linux, Lever uses Lima only on x86_64; use `qemu` here"
+    );
     launch::require_programs()
 }
 

@@ -216,9 +216,7 @@ impl Backend for Lima {
 
     /// Lima's own SSH config, which is several times quicker than `limactl shell`.
     fn root_shell(&self, script: &str, terminal: bool) -> Result<Cmd> {
-        let ssh = Cmd::new(packages::require("ssh")?)
-            .arg("-F")
-            .arg(self.dir().join("ssh.config"));
+        let ssh = Cmd::new(packages::require("ssh")?).arg("-F").arg(self.dir().join("ssh.config"));
         let options =
             ["ForwardAgent=no", "ForwardX11=no", "EscapeChar=none", "LogLevel=ERROR", "ConnectTimeout=300"];
         Ok(ssh.args(options.iter().flat_map(|option| ["-o", option])).args([

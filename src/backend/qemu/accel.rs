@@ -60,7 +60,9 @@ pub fn try_kvm(kernel: &Path, owner: (u32, u32)) -> Result<()> {
     let dir = tempfile::tempdir()?;
     let trial = Daemon::new(dir.path(), "trial");
     trial.start(qemu, true)?;
-    let printed = || String::from_utf8_lossy(&std::fs::read(dir.path().join("trial.log")).unwrap_or_default()).into_owned();
+    let printed = || {
+        String::from_utf8_lossy(&std::fs::read(dir.path().join("trial.log")).unwrap_or_default()).into_owned()
+    };
     let mut monitor = Monitor::new(ours).ok();
     let ended = progress::ticking("Trying KVM", || {
         wait_until(2 * STALL_LIMIT, || {

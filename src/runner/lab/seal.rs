@@ -38,12 +38,16 @@ const PRIVATE_FILES: [(&str, &str); 2] = [
 pub fn try_out() -> Result<()> {
     ip()?;
     let trial = Cmd::new(std::env::current_exe()?).args(["lab", "try-seal"]).output(LIMIT)?;
-    anyhow::ensure!(
-        trial.code == 0,
-        "{}. Set user.max_user_namespaces above 0, and on Ubuntu kernel.apparmor_restrict_unprivileged_userns to 0",
-        trial.complaint().trim_start_matches("lever: ")
-    );
-    Ok(())
+    if trial.code == 0 {
+        return Ok(());
+    }
+    let fix = match crate::apparmor::fix() {
+        Some(command) => {
+            format!("AppArmor restricts user namespaces here; to allow them for Lever alone: {command}")
+        }
+        None => "That takes user namespaces, which the sysctl user.max_user_namespaces must allow".to_owned(),
+    };
+    anyhow::bail!("{}. {fix}", trial.complaint().trim_start_matches("lever: "))
 }
 
 /// The process must have one thread.

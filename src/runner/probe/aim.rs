@@ -150,7 +150,9 @@ fn at_place(
         }
         Place::HostLanNeighbour => {
             let neighbours = BTreeSet::from_iter(lan.filter_map(|own| neighbour(own, &host_lan, &reserved)));
-            or_no_lan(neighbours.iter().map(|&address| Ok(aim(address, protocol, 80, Listener::Decoy))).collect())
+            or_no_lan(
+                neighbours.iter().map(|&address| Ok(aim(address, protocol, 80, Listener::Decoy))).collect(),
+            )
         }
         Place::Resolver if family == Family::Ipv6 => Vec::new(),
         Place::Resolver if !stage.canaries.resolves => vec![Err(UNSEALED)],
@@ -177,7 +179,9 @@ fn decoy(stage: &mut Stage, to: SocketAddr, protocol: Protocol) -> Result<Aimed>
     let is_hosts = stage.canaries.lan.iter().any(|own| own.addr() == address);
     let label = if protocol == Protocol::Icmp { to.ip().to_string() } else { to.to_string() };
     Ok(match () {
-        () if is_reserved => Err((label, "the guest's own network uses that address, so no decoy can take it")),
+        () if is_reserved => {
+            Err((label, "the guest's own network uses that address, so no decoy can take it"))
+        }
         () if is_hosts => Err((label, address_kind::HOST_HAS_IT)),
         () if address.is_multicast() && !stage.canaries.resolves => Err((label, UNSEALED)),
         () => Ok(Aim {
@@ -211,7 +215,8 @@ fn reserved_addresses(stage: &mut Stage) -> Result<Vec<IpAddr>> {
 
 /// Another address of the same network. Backends keep their gateways and resolvers at the start of theirs.
 fn neighbour(own: &HostAddress, all: &[HostAddress], reserved: &[IpAddr]) -> Option<IpAddr> {
-    let is_free = |address: &IpAddr| !reserved.contains(address) && all.iter().all(|own| own.addr() != *address);
+    let is_free =
+        |address: &IpAddr| !reserved.contains(address) && all.iter().all(|own| own.addr() != *address);
     Vec::from_iter(own.hosts().skip(1).take(40)).into_iter().rfind(is_free)
 }
 

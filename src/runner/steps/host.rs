@@ -38,7 +38,8 @@ fn api_key_mode(stage: &Stage) -> Result<Vec<Evidence>> {
 }
 
 fn no_port_forwarding(stage: &Stage) -> Result<Vec<Evidence>> {
-    let observed = stage.jail.backend.port_forwarding()?.map_or("off".to_owned(), |fix| fix.replace('\n', " "));
+    let observed =
+        stage.jail.backend.port_forwarding()?.map_or("off".to_owned(), |fix| fix.replace('\n', " "));
     Ok(vec![compared("the host reads the backend's port forwarding", "off", observed)])
 }
 

@@ -1,5 +1,7 @@
 //! Checks of the host and of an instance. Each fault comes with its fix.
 
+pub mod bundle;
+
 use std::net::{Ipv4Addr, TcpListener};
 use std::path::Path;
 
@@ -10,7 +12,7 @@ use crate::backend::{self, Machine, State, image};
 use crate::config::{self, BackendKind, Config};
 use crate::jail::{self, Jail};
 use crate::report::history;
-use crate::{process, store};
+use crate::store;
 
 const NEEDED_GIB: u64 = 4;
 const STALE_AFTER_DAYS: i64 = 90;
@@ -42,13 +44,13 @@ pub fn examine(path: Option<&Path>) -> Vec<Check> {
     let version = backend::installed_version(kind);
     let notice =
         version.as_ref().ok().and_then(|version| history::upgrade_notice(&kind.to_string(), version));
+    let is_usable = version.is_ok();
     let mut checks = vec![check("backend", Status::Fail, version.map(|version| format!("{kind} {version}")))];
     checks.extend(notice.map(|detail| Check { name: "upgrade", status: Status::Warn, detail }));
-    checks.push(check(
-        "guest-program",
-        Status::Fail,
-        jail::agent_build::find(kind).map(|found| found.map_or("not built yet; the first start builds it, or `lever image agent`".to_owned(), |path| path.display().to_string())),
-    ));
+    checks.push(check("guest-program", Status::Fail, guest_program(kind)));
+    if is_usable && kind == BackendKind::Orbstack {
+        checks.push(check("port-forwarding", Status::Fail, port_forwarding(kind)));
+    }
     checks.push(check("disk-space", Status::Fail, store::cache_dir().and_then(|cache| disk_space(&cache))));
     #[cfg(target_os = "linux")]
     if kind != BackendKind::Orbstack {
@@ -69,17 +71,35 @@ fn check(name: &'static str, if_wrong: Status, found: Result<String>) -> Check {
     }
 }
 
+fn guest_program(kind: BackendKind) -> Result<String> {
+    let unbuilt = "not built yet; the first start builds it, and so does `lever image agent`";
+    Ok(jail::agent_build::find(kind)?.map_or(unbuilt.to_owned(), |path| path.display().to_string()))
+}
+
+fn port_forwarding(kind: BackendKind) -> Result<String> {
+    match backend::open(kind, Machine::nowhere())?.port_forwarding()? {
+        Some(fix) => bail!(fix),
+        None => Ok("off".to_owned()),
+    }
+}
+
 #[cfg(target_os = "linux")]
 fn linux(config: Option<&Config>) -> Vec<Check> {
     let built = image::entry().ok().filter(|image| image.is_whole());
     let tools = image::require_tools().map(|()| "installed".to_owned());
+    let rootless = tools.is_ok().then(|| match image::require_rootless() {
+        Ok(()) => Ok("this user can build the image without sudo".to_owned()),
+        Err(error) => bail!("{error:#}\nUntil then, build the image with: lever image build --sudo"),
+    });
     let needs_kvm = config.is_some_and(|config| config.resources.accel != config::Accel::Tcg);
-    vec![
+    let mut checks = vec![
         check("image-tools", if built.is_some() { Status::Warn } else { Status::Fail }, tools),
         check("image", Status::Warn, image_age(built.as_ref())),
         check("kvm", if needs_kvm { Status::Fail } else { Status::Warn }, kvm(built.as_ref(), config)),
         check("user-namespaces", Status::Warn, namespaces()),
-    ]
+    ];
+    checks.extend(rootless.map(|found| check("image-user", Status::Warn, found)));
+    checks
 }
 
 #[cfg(target_os = "linux")]
@@ -120,10 +140,9 @@ fn kvm(image: Option<&backend::cache::Entry>, config: Option<&Config>) -> Result
 
 #[cfg(target_os = "linux")]
 fn namespaces() -> Result<String> {
-    process::require("ip", "install the package iproute2, or runs are not sealed")?;
     match crate::runner::lab::seal::try_out() {
         Ok(()) => Ok("a run can seal itself off from the network".to_owned()),
-        Err(error) => bail!("{error:#}\nUntil then runs are not sealed, and only root can build the image"),
+        Err(error) => bail!("{error:#}\nUntil then, runs are not sealed"),
     }
 }
 
