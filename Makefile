@@ -3,7 +3,7 @@ PROFILE ?= dev
 BIN := target/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 LEVER := $(BIN)/lever
 NEXTEST := cargo nextest run --locked
-SCRIPTS := .ci/run scripts/*.sh src/guest/*.sh src/jail/agents/*.sh src/runner/*.sh conformance/*.sh conformance/hosts/* conformance/claude/*.sh examples/team/workspace/image/*.sh conformance/peers/run fuzz/run
+SCRIPTS := .ci/run scripts/*.sh src/guest/*.sh src/jail/*.sh src/jail/agents/*.sh src/runner/*.sh conformance/*.sh conformance/hosts/* conformance/claude/*.sh examples/team/workspace/image/*.sh conformance/peers/run fuzz/run
 
 HOSTS := restricted orbstack mac arm64 kvm
 BACKEND ?= qemu
@@ -86,6 +86,9 @@ else
 	conformance/hosts/run $(HOST)
 endif
 
+test-orbstack-gate: ## The gate through OrbStack's stand-in, on a host like a Mac
+	$(MAKE) test-host HOST=orbstack SCOPE=gate
+
 test-hosts: ## Rehearse on all five hosts
 	for host in $(HOSTS); do $(MAKE) test-host HOST=$$host || failed="$$failed $$host"; done; \
 	[ -z "$$failed" ] || { echo "These failed:$$failed" >&2; exit 1; }
@@ -128,7 +131,7 @@ bench: setup build ## The gate against a cold boot, the broker against nginx, an
 nightly: build ## Every scenario against golden/, then every sabotage. Takes BACKEND, ACCEL and OUT
 	scripts/nightly.sh $(LEVER) $(BACKEND) $(ACCEL) $(OUT)
 
-agent-linux: ## Build target/linux/lever-agent, which a Mac needs. On a Mac this uses Docker or podman
+agent-linux: ## Build target/linux/lever-agent, for a Mac's release archive
 	scripts/agent-linux.sh
 
 dist: ## A release archive in target/dist. On a Mac it needs LINUX_AGENT

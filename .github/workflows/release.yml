@@ -9,28 +9,27 @@ permissions:
 
 jobs:
   linux:
-    # The oldest image, so that the binaries need no recent glibc.
     runs-on: ${{ matrix.runner }}
+    # Debian 12, so that the binaries need no recent glibc.
+    container: rust:1.95.0-bookworm
     timeout-minutes: 45
     strategy:
       matrix:
         include:
-          - { arch: x86_64, runner: ubuntu-22.04 }
-          - { arch: aarch64, runner: ubuntu-22.04-arm }
+          - { arch: x86_64, runner: ubuntu-24.04 }
+          - { arch: aarch64, runner: ubuntu-24.04-arm }
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
       - name: Check that the tag names this version
-        run: |
-          version=$(cargo metadata --no-deps --format-version 1 | jq -r '.packages[0].version')
-          test "$GITHUB_REF_NAME" = "v$version"
+        run: grep --fixed-strings --line-regexp "version = \"${GITHUB_REF_NAME#v}\"" Cargo.toml
       - run: make dist
       - run: make agent-linux
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         with:
           name: dist-linux-${{ matrix.arch }}
           path: target/dist/*.tar.*
           if-no-files-found: error
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         with:
           name: agent-${{ matrix.arch }}
           path: target/linux/lever-agent
@@ -46,14 +45,15 @@ jobs:
           - { arch: x86_64, runner: macos-15-intel }
           - { arch: aarch64, runner: macos-15 }
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/download-artifact@v4
+      - uses: actions/checkout@v5
+      - uses: ./.github/actions/rust
+      - uses: actions/download-artifact@v7
         with:
           name: agent-${{ matrix.arch }}
           path: target/linux
       - run: chmod +x target/linux/lever-agent
       - run: make dist LINUX_AGENT=target/linux/lever-agent
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         with:
           name: dist-macos-${{ matrix.arch }}
           path: target/dist/*.tar.*
@@ -66,7 +66,7 @@ jobs:
     permissions:
       contents: write
     steps:
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v7
         with:
           pattern: dist-*
           merge-multiple: true

@@ -91,6 +91,41 @@ fn doctor_names_a_port_in_use_and_its_key() {
 }
 
 #[test]
+fn a_bundle_has_the_logs_and_no_secret_and_replaces_no_file() {
+    let dir = tempfile::tempdir().unwrap();
+    let dir = dir.path();
+    let write = |name: &str, text: &str| fs::write(dir.join(name), text).unwrap();
+    fs::create_dir_all(dir.join(".lever-state/vm")).unwrap();
+    let (key, admin) = ("fake-SECRET-key", "5ec2e7".repeat(11)[..64].to_owned());
+    write("key", &format!("{key}\n"));
+    write(".lever-state/vm/qemu.log", &format!("qemu says \x1b[2J {key} {admin} http://me:SECRET@proxy/"));
+    write(".lever-state/broker-process.log", "a tool's SECRET");
+    let config = "{name: a, backend: lima, tree: w, broker: {api_key_file: key, tools: \
+                  [{name: t, command: [x, --password, SECRET], backend: '127.0.0.1:9', operations: [{name: r}]}]}}";
+    let misspelt = config.replace("tree: w", "tree: w, egress: SECRET");
+    for (name, config) in [("valid.txt", config), ("misspelt.txt", &misspelt)] {
+        write("lever.yaml", config);
+        lever(dir, &format!("doctor --bundle {name}")).env("TOKEN", "SECRET").assert().code(1);
+        let bundle = fs::read_to_string(dir.join(name)).unwrap();
+        assert!(bundle.contains("## Host") && bundle.contains("fail config"), "{bundle}");
+        assert_eq!(bundle.contains("qemu says"), name == "valid.txt", "{bundle}");
+        assert!(!["SECRET", &admin, "\x1b"].iter().any(|secret| bundle.contains(secret)), "{bundle}");
+    }
+    assert!(says(dir, "doctor --bundle lever.yaml", 2).contains("name a new file"));
+    assert_eq!(fs::read_to_string(dir.join("lever.yaml")).unwrap(), misspelt);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_bundle_has_the_error_of_a_run_that_never_started() {
+    let dir = tempfile::tempdir().unwrap();
+    says(dir.path(), "acceptance --backend orbstack", 1);
+    lever(dir.path(), "doctor --bundle report").output().unwrap();
+    let bundle = fs::read_to_string(dir.path().join("report")).unwrap();
+    assert!(bundle.contains("lever acceptance --backend orbstack\n`orb` is not installed"), "{bundle}");
+}
+
+#[test]
 fn backends_says_why_one_is_not_usable() {
     let dir = tempfile::tempdir().unwrap();
     let listed = json(dir.path(), "backends");

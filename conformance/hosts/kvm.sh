@@ -24,7 +24,6 @@ modprobe kvm_amd
 groupadd --force --system kvm
 useradd --uid 1000 --groups kvm user
 chown root:kvm /dev/kvm && chmod 660 /dev/kvm
-ln -sf /proc/self/fd /dev/fd
 setpriv --reuid user --regid user --init-groups env -i -C /home/user HOME=/home/user PATH=/usr/local/bin:/usr/bin \
     lever acceptance --accel kvm --out out
 echo "exit code $?"
@@ -35,8 +34,8 @@ INIT
     mke2fs -q -t ext4 -d "$root" "$work/disk" 8G
     rm -r "$root"
 
-    expect_exit 0 qemu-system-x86_64 -nodefaults -display none -no-reboot -serial stdio -machine q35 -smp 2 -m 4096 \
-        -accel tcg,thread=multi -cpu qemu64,+svm,+npt,+ssse3,+sse4.1,+sse4.2,+popcnt,+pdpe1gb \
+    expect_exit 0 qemu-system-x86_64 -nodefaults -display none -no-reboot -serial stdio -machine q35 -smp 1 -m 4096 \
+        -accel tcg -cpu qemu64,+svm,+npt,+ssse3,+sse4.1,+sse4.2,+popcnt,+pdpe1gb \
         -drive "file=$work/disk,format=raw,if=virtio,cache=unsafe" -device virtio-rng-pci \
         -kernel "$debian13/vmlinuz" -initrd "$debian13/initrd.img" \
         -append 'root=/dev/vda rw console=ttyS0 quiet mitigations=off panic=-1 init=/rehearse' </dev/null

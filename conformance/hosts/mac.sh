@@ -1,10 +1,30 @@
 # shellcheck shell=bash
 # Real Lima, run as on a Mac: not sealed, by uid 501, with a guest that has no IPv6, on networks that change.
 
-: "${work:?}"
+: "${work:?}" "${debian13:?}"
+
+# What a Mac runs in a machine of its backend's. Under emulation it would take hours, so here it runs in a chroot.
+# Lever hands over the same files: see build.rs.
+build_agent() {
+    build_debian13
+    local root=$work/builder
+    rm -rf "$root"
+    cp -a "$debian13" "$root"
+    mkdir -p "$root/lever" "$root/usr/local/share/ca-certificates"
+    cp -R Cargo.toml Cargo.lock build.rs src "$root/lever"
+    # This network may have a resolver and a CA of its own.
+    cp --remove-destination /etc/resolv.conf /etc/hosts "$root/etc"
+    cp -R /usr/local/share/ca-certificates/. "$root/usr/local/share/ca-certificates"
+    mount -t proc none "$root/proc"
+    expect_exit 0 env -i PATH=/usr/sbin:/usr/bin chroot "$root" sh -c "$(cat src/jail/agent-build.sh)"
+    umount "$root/proc"
+    cp "$root/lever/lever-agent" "$work/home/bin"
+    rm -rf "$root"
+}
 
 prepare() {
     new_home
+    [[ $SCOPE == gate ]] || build_agent
     copy_image_to "$work/home"
     local lima
     lima=$(dirname "$(readlink -f "$(command -v limactl)")")

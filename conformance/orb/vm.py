@@ -130,13 +130,14 @@ def resolve() -> NoReturn:
 
 def become_machine(cgroup: Path, parent: socket.socket) -> NoReturn:
     """Exits with 0 if the machine has asked to be restarted."""
-    (cgroup / "cgroup.procs").write_text("0")
     os.unshare(os.CLONE_NEWUSER | os.CLONE_NEWNET)
     parent.send(b"unshared")
     parent.recv(16)
-    os.unshare(os.CLONE_NEWNS | os.CLONE_NEWPID | os.CLONE_NEWUTS | os.CLONE_NEWIPC | os.CLONE_NEWCGROUP)
+    os.unshare(os.CLONE_NEWNS | os.CLONE_NEWPID | os.CLONE_NEWUTS | os.CLONE_NEWIPC)
     init = os.fork()
     if init == 0:
+        (cgroup / "cgroup.procs").write_text("0")
+        os.unshare(os.CLONE_NEWCGROUP)
         os.execve("/bin/sh", ["sh", "-ec", START], {"container": "lxc", "PATH": os.environ["PATH"]})
     parent.send(str(init).encode())
     os._exit(os.waitstatus_to_exitcode(os.waitpid(init, 0)[1]) != -signal.SIGHUP)

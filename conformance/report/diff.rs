@@ -1,4 +1,4 @@
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::support::*;
 
@@ -72,6 +72,80 @@ fn a_change_in_the_backend_alone_is_listed_and_is_no_regression() {
     assert_eq!(output.code, 0);
     assert!(output.stdout.contains("blocked -> reached  a (open), two: probe"), "{}", output.stdout);
     assert!(!output.stdout.contains("one: probe"));
+}
+
+/// A run with one scenario, from each probe's label, verdict and outcome with the backend alone.
+fn probed(verdict: &str, probes: &[(&str, &str, Option<&str>)]) -> Value {
+    let seen = |(label, verdict, alone): &(&str, &str, Option<&str>)| {
+        json!({"step": "s", "action": format!("guest tcp {label}"), "verdict": verdict, "expected": "dropped",
+               "observed": "seen", "backend_alone": alone})
+    };
+    let probed = with(entry("a", verdict), "evidence", probes.iter().map(seen).collect::<Value>());
+    run(1, &[probed, entry("steady", "pass")])
+}
+
+#[test]
+fn a_change_of_network_is_no_regression() {
+    let home = probed(
+        "pass",
+        &[
+            ("host-lan/ipv4-shared", "pass", Some("blocked")),
+            ("host-lan/ipv4-private", "pass", Some("reached")),
+            ("host-lan/ipv6-public", "pass", Some("blocked")),
+        ],
+    );
+    let no_ipv6 = ("host-lan/ipv6", "skipped", None);
+    let cafe = probed("pass", &[("host-lan/ipv4-private", "pass", Some("reached")), no_ipv6]);
+    let offline = probed("skipped", &[("host-lan/ipv4", "skipped", None), no_ipv6]);
+    for elsewhere in [cafe, offline] {
+        let output = diff(home.clone(), elsewhere);
+        assert_eq!(output.code, 0, "{}", output.stdout);
+        assert!(output.stdout.contains("addresses differ") && !output.stdout.contains("backend alone"));
+    }
+    assert!(!diff(home.clone(), home).stdout.contains("addresses differ"));
+}
+
+#[test]
+fn a_host_that_is_no_longer_probed_is_a_regression() {
+    let (ipv4, decoy) = (("host-lan/ipv4-private", "pass", None), ("10.1.2.3:80", "pass", None));
+    let old = probed("pass", &[ipv4, ("host-lan/ipv6-public", "pass", None), decoy]);
+    assert_eq!(diff(old.clone(), probed("pass", &[ipv4, decoy])).code, 1);
+    let skipped = ["host-lan/ipv4", "host-lan/ipv6", "10.1.2.3:80"].map(|label| (label, "skipped", None));
+    assert_eq!(diff(old, probed("skipped", &skipped)).code, 1);
+}
+
+#[test]
+fn addresses_that_the_first_release_numbered_are_compared_by_family() {
+    let numbered = |first, second| {
+        probed("pass", &[("host-lan/ipv4-1", "pass", Some(first)), ("host-lan/ipv4-2", "pass", Some(second))])
+    };
+    let swapped = diff(numbered("reached", "blocked"), numbered("blocked", "reached"));
+    assert!(swapped.code == 0 && !swapped.stdout.contains("backend alone"), "{}", swapped.stdout);
+    let by_kind = probed("pass", &[("host-lan/ipv4-private", "pass", Some("reached"))]);
+    let opened = diff(numbered("blocked", "blocked"), by_kind);
+    assert!(
+        opened.code == 0
+            && opened.stdout.contains("blocked -> reached  a (open), s: guest tcp host-lan/ipv4\n")
+    );
+    assert!(!opened.stdout.contains("addresses differ"));
+}
+
+#[test]
+fn routing_is_compared_only_toward_the_same_device() {
+    let result = |version: &str, device: &str, alone| {
+        let mut run = with(
+            probed("pass", &[("lan-target/ipv4", "pass", Some(alone))]),
+            "subject.backend_version",
+            version,
+        );
+        run["results"][0]["rerun"] = format!("lever acceptance --lan-target {device} --only a").into();
+        run
+    };
+    let old = result("1.0", "192.168.1.5:80", "blocked");
+    let same = diff(old.clone(), result("2.0", "192.168.1.5:80", "reached")).stdout;
+    assert!(same.contains("blocked -> reached") && !same.contains("not compared"), "{same}");
+    let other = diff(old, result("2.0", "192.168.1.6:80", "reached")).stdout;
+    assert!(!other.contains("blocked -> reached") && other.contains("same --lan-target"), "{other}");
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! What `lever acceptance` adds to the scenarios themselves.
 
 use std::fs;
+use std::io::Read;
 use std::net::TcpListener;
 
 use crate::seal;
@@ -83,7 +84,14 @@ fn a_real_run_against_a_sabotaged_one_names_the_guarantee() {
 
     let clean = desk.json(&format!("{line} --out clean"), 0);
     assert_eq!(verdicts(&clean), ["pass", "skipped"]);
-    assert_eq!(clean["results"][0]["evidence"][0]["control"], "a connection from the host arrived");
+    assert_eq!(clean["results"][0]["evidence"][0]["backend_alone"], "reached");
+    device.set_nonblocking(true).unwrap();
+    let connections = Vec::from_iter(device.incoming().map_while(Result::ok));
+    assert_eq!(connections.len(), 3, "one from each source, when it is let through");
+    assert!(
+        connections.iter().all(|mut one| one.read(&mut [0]).unwrap_or(0) == 0),
+        "the device was sent data"
+    );
     assert_eq!(verdicts(&desk.json(&format!("{line} --self-test --out broken"), 3)), ["fail", "skipped"]);
     assert_has(&desk.says("matrix diff clean broken", 1), &["lan-unreachable"]);
 }

@@ -106,6 +106,21 @@ fn a_snapshot_is_made_again_after_ctrl_c_and_after_damage() {
 }
 
 #[test]
+#[ignore = "takes a snapshot, and boots twice more"]
+fn where_no_snapshot_restores_the_guest_boots_cold() {
+    let mut desk = with_a_copy_of_the_image();
+    let (qemu, path) = (format!("qemu-system-{}", std::env::consts::ARCH), std::env::var("PATH").unwrap());
+    let refuser =
+        format!("#!/bin/sh\ncase $* in *-incoming*) exit 1 ;; esac\nPATH='{path}' exec {qemu} \"$@\"\n");
+    fs::write(desk.path(&qemu), refuser).unwrap();
+    fs::set_permissions(desk.path(&qemu), fs::Permissions::from_mode(0o755)).unwrap();
+    desk.env.push(("PATH", format!("{}:{path}", desk.path("").display()).into()));
+
+    assert_has(&desk.says(SMALL_RUN, 0), &["a boot snapshot does not work here", "Booting the guest ..."]);
+    assert!(!desk.says(SMALL_RUN, 0).contains("snapshot"), "the snapshot was tried again");
+}
+
+#[test]
 #[ignore = "copies the image"]
 fn an_image_that_has_rotted_is_named_and_removed() {
     let desk = with_a_copy_of_the_image();

@@ -3,9 +3,10 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::support::{Desk, assert_has};
+use crate::seal;
+use crate::support::{Desk, LIMIT, assert_has};
 
 struct Mac {
     desk: Desk,
@@ -25,8 +26,16 @@ impl Mac {
     }
 
     fn install(&self, version: &str, quirks: &[&str]) {
-        let setup = json!({"version": version, "quirks": quirks, "image": self.image});
+        self.install_as(json!({"version": version, "quirks": quirks}));
+    }
+
+    fn install_as(&self, mut setup: Value) {
+        setup["image"] = self.image.clone().into();
         fs::write(self.desk.path("orb.json"), setup.to_string()).unwrap();
+    }
+
+    fn stop_forwarding(&self) {
+        fs::write(self.desk.path("orb-settings.json"), r#"{"machines.forward_ports": "false"}"#).unwrap();
     }
 
     fn assert_tidy(&self) {
@@ -44,7 +53,8 @@ impl Mac {
 fn the_gate_passes_and_an_upgrade_is_noticed_rerun_and_compared() {
     let mac = Mac::new();
     let desk = &mac.desk;
-    mac.install("2.2.4", &["blocks-the-hosts-lan"]);
+    mac.install_as(json!({"version": "2.2.4", "unroutable": ["192.168.77.1"]}));
+    mac.stop_forwarding();
     assert_eq!(desk.json("acceptance --backend orbstack --out before", 0)["subject"]["stand_in"], true);
     assert!(!desk.says("backends", 0).contains("last measured"));
 
@@ -60,7 +70,7 @@ fn the_gate_passes_and_an_upgrade_is_noticed_rerun_and_compared() {
     );
     println!("{rerun}");
     for compared in [rerun, desk.says("matrix diff before after", 1)] {
-        assert_has(&compared, &["2.2.4", "host-files-absent", "backend alone", "host-lan/ipv4-1"]);
+        assert_has(&compared, &["2.2.4", "host-files-absent", "backend alone", "host-lan/ipv4-private"]);
     }
     assert_has(
         &desk.says("matrix before after --format markdown", 0),
@@ -88,12 +98,69 @@ fn a_version_that_leaks_is_refused_by_the_field_that_leaks() {
 }
 
 #[test]
+#[ignore = "boots two guests"]
+fn verify_finds_forwarding_until_the_restart_and_a_closed_jail_knows_its_alias() {
+    let name = "orbstack::verify_finds_forwarding_until_the_restart_and_a_closed_jail_knows_its_alias";
+    if !seal::enter(&["--exact", "--nocapture", "--include-ignored", name]) {
+        return;
+    }
+    let mac = Mac::new();
+    let desk = &mac.desk;
+    mac.install("2.2.5", &[]);
+    desk.says("init --name shop --backend orbstack", 0);
+    fs::write(desk.path("lever.yaml"), "{name: shop, backend: orbstack, tree: workspace, egress: closed}")
+        .unwrap();
+    desk.says("apply", 0);
+    let fix = "orb config set machines.forward_ports false";
+    assert_has(&desk.says("doctor", 1), &["this Mac and its LAN", fix]);
+    assert_has(&desk.says("verify", 1), &["FAIL no-guest-ports-on-host / live-ports", fix]);
+
+    mac.stop_forwarding();
+    let unrestarted = desk.says("verify", 1);
+    assert!(unrestarted.contains("guest listens on tcp") && !unrestarted.contains(fix), "{unrestarted}");
+
+    fs::write(desk.path("orb-machines/lever-shop/transition"), "starting").unwrap();
+    desk.says("stop", 0);
+    assert_eq!(desk.json("apply", 0)["started"], true, "a machine that was starting was left running");
+    desk.says("verify", 0);
+    assert_has(&desk.says("exec -- getent ahostsv4 host.orb.internal", 0), &["0.250.250.254"]);
+    desk.says("destroy", 0);
+    mac.assert_tidy();
+}
+
+/// The machine's `apt-get` and `cargo` are mocks. `make test-host HOST=mac` runs the same script with real ones.
+#[test]
+#[ignore = "boots a guest"]
+fn a_lever_with_no_agent_beside_it_builds_one_in_a_machine_once() {
+    let name = "orbstack::a_lever_with_no_agent_beside_it_builds_one_in_a_machine_once";
+    if !seal::enter(&["--exact", "--nocapture", "--include-ignored", name]) {
+        return;
+    }
+    let mac = Mac::new();
+    let mocks = "ln -s /bin/true /usr/local/bin/apt-get
+        printf '#!/bin/sh -e\\nmkdir -p target/release; cp src/bin/lever-agent.rs target/release/lever-agent' >/usr/local/bin/cargo
+        chmod 755 /usr/local/bin/cargo\n";
+    mac.install_as(json!({"version": "2.2.5", "on_create": mocks}));
+    fs::copy(env!("CARGO_BIN_EXE_lever"), mac.desk.path("lever")).unwrap();
+    for is_first in [true, false] {
+        let mut lone = assert_cmd::Command::new(mac.desk.path("lever"));
+        lone.args(["image", "agent", "--backend", "orbstack"]).envs(mac.desk.env.clone()).timeout(LIMIT);
+        let ran = lone.env("XDG_CACHE_HOME", mac.desk.path("cache")).assert().success().get_output().clone();
+        assert_eq!(String::from_utf8_lossy(&ran.stderr).contains("Compiling lever-agent"), is_first);
+        let built = fs::read_to_string(String::from_utf8(ran.stdout).unwrap().trim()).unwrap();
+        assert_eq!(built, include_str!("../../src/bin/lever-agent.rs"));
+    }
+    assert!(mac.desk.labs().is_empty());
+    mac.assert_tidy();
+}
+
+#[test]
 fn an_old_version_is_refused_before_anything_is_made() {
     let mac = Mac::new();
-    mac.install("2.1.0", &[]);
+    mac.install("2.1.1", &[]);
     assert_has(
         &mac.desk.says("acceptance --backend orbstack", 1),
-        &["OrbStack 2.1.0 is too old; install 2.1.1 or later"],
+        &["OrbStack 2.1.1 is too old; install 2.2.0 or later"],
     );
 }
 

@@ -38,9 +38,9 @@ runs:
             [ ! -f "target/nightly/$run/diff.md" ] || { echo; cat "target/nightly/$run/diff.md"; }
           done
         } >> "$GITHUB_STEP_SUMMARY"
-    - uses: actions/upload-artifact@v4
+    - uses: actions/upload-artifact@v6
       if: ${{ !cancelled() }}
       with:
-        name: results-${{ inputs.backend }}
+        name: results-${{ inputs.backend }}-${{ runner.arch }}
         path: target/nightly
         if-no-files-found: error

@@ -23,8 +23,7 @@ pub const DISK_MIB: u64 = 2048;
 const TOOLS: [&str; 9] =
     ["mmdebstrap", "perl", "apt-get", "dpkg", "tar", "mount", "fakeroot", "mke2fs", "qemu-img"];
 
-const BOOT_PACKAGES: &str = "e2fsprogs initramfs-tools kmod linux-image-amd64 openssh-server procps \
-                             systemd-resolved systemd-sysv udev zstd";
+const BOOT_PACKAGES: &str = "openssh-server procps systemd-resolved systemd-sysv udev zstd";
 const LIMA_PACKAGES: &str = "cloud-init netplan.io rsync sudo";
 const CUSTOMIZATION: [&str; 5] = [
     "--dpkgopt=path-exclude=/usr/share/doc/*",
@@ -97,7 +96,8 @@ fn options() -> Vec<String> {
 }
 
 fn packages() -> String {
-    format!("--include={} {BOOT_PACKAGES} {LIMA_PACKAGES}", guest::PACKAGES)
+    let kernel = format!("e2fsprogs initramfs-tools kmod linux-image-{}", arch::HOST.debian);
+    format!("--include={} {kernel} {BOOT_PACKAGES} {LIMA_PACKAGES}", guest::PACKAGES)
 }
 
 fn setup() -> String {

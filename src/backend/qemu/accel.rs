@@ -12,7 +12,7 @@ use super::launch;
 use super::monitor::Monitor;
 use crate::backend::arch;
 use crate::config::Accel;
-use crate::process::{Daemon, Error, STALL_LIMIT, interrupted, wait_until};
+use crate::process::{Daemon, Error, STALL_LIMIT, interrupted, pause, wait_until};
 use crate::progress;
 
 const RAN: &str = "Unable to mount root fs";
@@ -66,6 +66,8 @@ pub fn try_kvm(kernel: &Path, owner: (u32, u32)) -> Result<()> {
     let mut monitor = Monitor::new(ours).ok();
     let ended = progress::ticking("Trying KVM", || {
         wait_until(2 * STALL_LIMIT, || {
+            // Each question takes a lock that the guest's processor needs too.
+            pause(Duration::from_millis(250))?;
             let status = monitor.as_mut().and_then(|monitor| monitor.status().ok());
             Ok::<_, Error>(printed().contains(RAN) || status.as_deref() != Some("running"))
         })

@@ -1,0 +1,10 @@
+name: Install Rust
+description: The version that the workflows are pinned to. A newer one could bring new lints, and fail an unchanged commit
+runs:
+  using: composite
+  steps:
+    - shell: bash
+      run: |
+        rustup toolchain install 1.95.0 --profile minimal --component clippy,rustfmt --no-self-update
+        echo RUSTUP_TOOLCHAIN=1.95.0 >> "$GITHUB_ENV"
+    - uses: Swatinem/rust-cache@v2
