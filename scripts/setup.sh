@@ -42,12 +42,12 @@ conda_forge() {
 # A profile lifts Ubuntu's restriction for one program, and lasts. The sysctl would lift it for all.
 offer_apparmor_profile() {
     [ "$(cat /proc/sys/kernel/apparmor_restrict_unprivileged_userns 2>/dev/null)" = 1 ] && [ "$(id -u)" != 0 ] || return 0
-    text=$("$1" doctor --apparmor-profile)
+    text=$("$1" doctor --apparmor-profile) || return 0
     file=/etc/apparmor.d/$(printf '%s\n' "$text" | sed -n 's/^profile \([^ ]*\) .*/\1/p')
     [ "$(cat "$file" 2>/dev/null)" != "$text" ] || return 0
     printf 'AppArmor keeps Lever from sealing its lab. This profile would allow that:\n\n%s\n\n' "$text" >&2
-    answer=${APPARMOR_ANSWER:-}
-    if [ -z "$answer" ] && [ -t 0 ]; then
+    answer=
+    if [ -t 0 ]; then
         printf 'Install it as %s, with sudo? [y/N] ' "$file" >&2
         read -r answer || true
     fi

@@ -5,6 +5,9 @@ use std::net::IpAddr;
 /// Why a probe of a fixed address was skipped, which may be so on one network and not on the next.
 pub const HOST_HAS_IT: &str = "that address leads to the host here, so no decoy can take it";
 
+/// A reason for a skip that is the backend's doing, whatever addresses the host has.
+pub const NO_IPV6_ROUTE: &str = "the guest has no IPv6 route, and a live jail is not given one";
+
 /// Such as `private`. It follows the family in a probe's label: `host-lan/ipv4-private`.
 pub fn of(address: IpAddr) -> &'static str {
     match address {

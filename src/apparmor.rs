@@ -30,11 +30,11 @@ fn name(program: &Path) -> String {
 
 fn profile_for(program: &Path) -> Result<String> {
     // AppArmor reads other characters as patterns or variables, and the profile would cover other programs.
-    let is_literal = |path: &&str| path.chars().all(|c| c.is_alphanumeric() || "/-_.+ ".contains(c));
+    let is_literal = |path: &&str| path.chars().all(|c| c.is_alphanumeric() || "/-_.+@ ".contains(c));
     let path = program.to_str().filter(is_literal).unwrap_or_default();
     ensure!(
         !path.is_empty(),
-        "AppArmor cannot name {} literally; move Lever to a path of letters, digits and -_.+",
+        "AppArmor cannot name {} literally; move Lever to a path of letters, digits and -_.+@",
         program.display()
     );
     Ok(format!(

@@ -185,8 +185,18 @@ impl Run {
 
     /// The device that `--lan-target` named. Every release has kept it in the commands that rerun entries.
     pub fn lan_target(&self) -> Option<SocketAddr> {
-        let mut words = self.results.first()?.rerun.split(' ').skip_while(|word| *word != "--lan-target");
+        // A run that was merged from several may have other commands in its other entries.
+        let probed = self.results.iter().find(|entry| entry.evidence.iter().any(Evidence::is_of_lan_target));
+        let mut words =
+            probed.or(self.results.first())?.rerun.split(' ').skip_while(|word| *word != "--lan-target");
         words.nth(1)?.trim_matches('\'').parse().ok()
+    }
+
+    /// Whether the backend alone, without Lever's firewall, delivered to that device.
+    pub fn routing(&self) -> Option<BackendAlone> {
+        let seen =
+            self.results.iter().flat_map(|entry| &entry.evidence).filter(|seen| seen.is_of_lan_target());
+        seen.filter_map(|seen| seen.backend_alone).max_by_key(|&alone| alone == BackendAlone::Reached)
     }
 
     pub fn measured_something(&self) -> bool {

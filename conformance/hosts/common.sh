@@ -78,7 +78,7 @@ in_user_namespace() {
 }
 
 new_home() {
-    rm -rf "$work/home"
+    rm -rf "${work:?}/home"
     mkdir -p "$work/home/bin"
     cp "$PROGRAMS"/{lever,lever-agent,lever-tool-db} "$work/home/bin"
 }

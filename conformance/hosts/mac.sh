@@ -67,4 +67,6 @@ rehearse() {
         | length > 0 and all(.verdict == "pass")'
     expect_exit 0 as_user lever matrix diff cafe home
     expect_text "No regression" "The host's addresses differ"
+
+    expect_exit 0 as_user lever acceptance --backend lima --self-test
 }

@@ -144,6 +144,12 @@ fn routing_is_compared_only_toward_the_same_device() {
     let old = result("1.0", "192.168.1.5:80", "blocked");
     let same = diff(old.clone(), result("2.0", "192.168.1.5:80", "reached")).stdout;
     assert!(same.contains("blocked -> reached") && !same.contains("not compared"), "{same}");
+    let mut merged = old.clone();
+    merged["results"].as_array_mut().unwrap().reverse();
+    assert!(diff(merged, result("2.0", "192.168.1.5:80", "reached")).stdout.contains("blocked -> reached"));
+    let mut unmeasured = old.clone();
+    unmeasured["results"][0]["evidence"][0]["backend_alone"].take();
+    assert!(diff(unmeasured, result("2.0", "192.168.1.5:80", "reached")).stdout.contains("not compared"));
     let other = diff(old, result("2.0", "192.168.1.6:80", "reached")).stdout;
     assert!(!other.contains("blocked -> reached") && other.contains("same --lan-target"), "{other}");
 }

@@ -165,6 +165,20 @@ fn an_old_version_is_refused_before_anything_is_made() {
 }
 
 #[test]
+fn a_machine_that_is_stuck_starting_is_destroyed() {
+    let mac = Mac::new();
+    mac.install("2.2.5", &["stuck"]);
+    mac.desk.says("init --name shop --backend orbstack", 0);
+    let machine = mac.desk.path("orb-machines/lever-shop");
+    fs::create_dir_all(&machine).unwrap();
+    let mount = json!({"source": mac.desk.path("workspace"), "destination": "/lever"});
+    fs::write(machine.join("config.json"), json!({"isolated": true, "mounts": [mount]}).to_string()).unwrap();
+    fs::write(machine.join("transition"), "starting").unwrap();
+    mac.desk.says("destroy", 0);
+    mac.assert_tidy();
+}
+
+#[test]
 fn another_projects_machine_of_the_same_name_is_neither_adopted_nor_deleted() {
     let mac = Mac::new();
     mac.install("2.2.5", &[]);

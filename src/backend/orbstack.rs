@@ -92,13 +92,15 @@ impl Orbstack {
         self.on_machine(&args)?.run(START_LIMIT).map(drop).context("cannot create the machine")
     }
 
-    /// `None` while OrbStack or the machine is on its way from one state to another.
+    /// `None` while the machine is on its way from one state to another. It can be stuck there, so
+    /// stopping and destroying do not wait for that to pass.
     fn settled_state(&self) -> Result<Option<State>> {
-        match orb()?.arg("status").output(QUERY_LIMIT)?.stdout.trim() {
-            "Running" => {}
-            "Starting" => return Ok(None),
-            _ => bail!("OrbStack is not running; open the app, or run `orb start`"),
-        }
+        let mut status = String::new();
+        wait_until(STALL_LIMIT, || {
+            status = orb()?.arg("status").output(QUERY_LIMIT)?.stdout;
+            Ok::<_, anyhow::Error>(status.trim() != "Starting")
+        })?;
+        ensure!(status.trim() == "Running", "OrbStack is not running; open the app, or run `orb start`");
         let listed = orb()?.args(["list", "--format", "json"]).run(QUERY_LIMIT)?;
         let records: Option<Vec<Value>> =
             serde_json::from_str(&listed).context("`orb list` printed no list")?;
@@ -154,7 +156,7 @@ impl Backend for Orbstack {
             Ok::<_, anyhow::Error>(state.is_some())
         })?;
         state
-            .with_context(|| format!("{} is stuck starting or stopping; restart OrbStack", self.machine.name))
+            .with_context(|| format!("{} is stuck starting or stopping; run `lever stop`", self.machine.name))
     }
 
     fn start(&self) -> Result<()> {
@@ -195,7 +197,7 @@ impl Backend for Orbstack {
     }
 
     fn widenings(&self) -> Result<Vec<String>> {
-        if self.state()? == State::Absent {
+        if self.settled_state()? == Some(State::Absent) {
             return Ok(Vec::new());
         }
         let info = self.on_machine(&["info", "--format", "json"])?.run(QUERY_LIMIT)?;
@@ -236,7 +238,7 @@ impl Backend for Orbstack {
     }
 
     fn stop(&self, how: Halt) -> Result<()> {
-        if self.state()? != State::Running {
+        if matches!(self.settled_state()?, Some(State::Absent | State::Stopped)) {
             return Ok(());
         }
         claim::require(self, &self.machine)?;
@@ -255,7 +257,7 @@ impl Backend for Orbstack {
     }
 
     fn destroy(&self) -> Result<()> {
-        if self.state()? != State::Absent {
+        if self.settled_state()? != Some(State::Absent) {
             claim::require(self, &self.machine)?;
             self.on_machine(&["delete", "--force"])?.run(Duration::from_secs(300))?;
         }

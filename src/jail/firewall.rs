@@ -72,8 +72,6 @@ pub fn commit(jail: &Jail, found: &Inspection) -> Result<()> {
         }
         script += &format!("echo @@{family}-committed\n");
     }
-    let Policy { aliases, posture, .. } = found.policy;
-    script += &pin_alias(&jail.backend.profile(), (posture == Posture::Closed).then_some(aliases));
     let unknown =
         "the firewall may be half-applied, with new IPv6 rules and old IPv4 ones; run `lever apply` again";
     let output = jail.call(&(script + LISTING_SCRIPT), Vec::new(), CALL_LIMIT).context(unknown)?;
@@ -96,6 +94,18 @@ pub fn commit(jail: &Jail, found: &Inspection) -> Result<()> {
         "the firewall still differs after its commit, so the jail is not used:\n{}",
         after.diff()
     );
+    Ok(())
+}
+
+/// Leaves the alias in `/etc/hosts` only if the jail is closed. An open one keeps asking the backend.
+pub fn settle_alias(jail: &Jail, policy: &Policy) -> Result<()> {
+    let script =
+        pin_alias(&jail.backend.profile(), (policy.posture == Posture::Closed).then_some(policy.aliases));
+    if !script.is_empty() {
+        jail.root_shell(&format!("set -e\n{script}"), false)?
+            .run(CALL_LIMIT)
+            .context("cannot write /etc/hosts")?;
+    }
     Ok(())
 }
 

@@ -102,6 +102,9 @@ impl Jail {
             firewall::commit(self, &found)?;
         }
         firewall::save(self, &found.policy)?;
+        if committed || provisioned {
+            firewall::settle_alias(self, &found.policy)?;
+        }
         let broker_started = self.broker().ensure(&self.broker_names(&found.policy))?;
         Ok(Applied {
             started,
@@ -118,14 +121,16 @@ impl Jail {
 
     /// Changes nothing.
     pub fn plan(&self) -> Result<Plan> {
-        let provisioning = Provisioning::new(self)?;
+        self.machine.owner()?;
+        let is_built = agent_build::find(self.config.backend)?.is_some();
+        let provisioning = is_built.then(|| Provisioning::new(self)).transpose()?;
         let machine = self.backend.state()?;
         refuse_if_wider(self.backend.widenings()?)?;
         let mut plan =
             Plan { machine, provision: true, drift: None, diff: String::new(), start_broker: true };
         if machine == State::Running {
             let survey = Survey::take(self)?;
-            plan.provision = !provisioning.is_done(&survey);
+            plan.provision = !provisioning.is_some_and(|provisioning| provisioning.is_done(&survey));
             if let Some(found) = firewall::inspect(self, &survey)
                 .map(Some)
                 .or_else(|error| if plan.provision { Ok(None) } else { Err(error) })?

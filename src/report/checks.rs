@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::address_kind::{HOST_HAS_IT, HostProbe};
+use crate::address_kind::{HOST_HAS_IT, HostProbe, NO_IPV6_ROUTE};
 use crate::results::{Entry, Evidence, Verdict};
 
 /// Checks that held in the old run, and that the new one does not show to hold.
@@ -21,7 +21,7 @@ pub fn missing_checks((was, now): (&Entry, &Entry)) -> Missing {
     }
     let after = checks(now);
     let mut families = BTreeMap::new();
-    for (&(step, action), seen) in &after {
+    for (&(step, action), seen) in after.iter().filter(|(_, seen)| seen.observed != NO_IPV6_ROUTE) {
         let Some(probe) = HostProbe::parse(action) else { continue };
         let worst = families.entry((step, probe.family)).or_insert(seen.verdict);
         *worst = seen.verdict.max(*worst);

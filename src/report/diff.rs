@@ -175,7 +175,7 @@ fn reason(entry: &Entry) -> Option<String> {
 }
 
 fn has_same_target(old: &Run, new: &Run) -> bool {
-    old.lan_target().is_some() && old.lan_target() == new.lan_target()
+    old.routing().is_some() && new.routing().is_some() && old.lan_target() == new.lan_target()
 }
 
 fn backend_changes(old: &Run, new: &Run) -> Vec<BackendChange> {
@@ -243,7 +243,7 @@ fn warnings(old: &Run, new: &Run, addresses_differ: bool) -> Vec<String> {
         ),
         (
             was.backend_version != now.backend_version && !has_same_target(old, new),
-            "The backend's routing to other devices was not compared. That takes the same --lan-target in both runs.",
+            "The backend's routing to other devices was not compared. Both runs must measure it, with the same --lan-target.",
         ),
         (new.started_at < old.started_at, "The new run is the earlier one. Are the two swapped?"),
         (!old.measured_something(), "The old run measured nothing."),

@@ -200,15 +200,15 @@ fn routing(run: &Run) -> Option<String> {
     if run.mode != Mode::Acceptance || run.is_self_test() {
         return None;
     }
-    let seen = run.results.iter().flat_map(|entry| &entry.evidence).filter(|seen| seen.is_of_lan_target());
-    let alone = Vec::from_iter(seen.filter_map(|seen| seen.backend_alone));
-    Some(match run.lan_target() {
-        Some(target) if alone.contains(&BackendAlone::Reached) => {
+    Some(match (run.lan_target(), run.routing()) {
+        (Some(target), Some(BackendAlone::Reached)) => {
             format!("The backend routes to {target}, so only Lever's firewall keeps the jail from it.")
         }
-        Some(target) if !alone.is_empty() => format!("The backend itself does not route to {target}."),
-        Some(target) => format!("The backend's routing to {target} was not measured."),
-        None => "The backend's routing to other devices was not measured. To measure it, add \
+        (Some(target), Some(BackendAlone::Blocked)) => {
+            format!("The backend itself does not route to {target}.")
+        }
+        (Some(target), None) => format!("The backend's routing to {target} was not measured."),
+        (None, _) => "The backend's routing to other devices was not measured. To measure it, add \
                  --lan-target ADDR:PORT, with an open TCP port of a device of yours."
             .to_owned(),
     })

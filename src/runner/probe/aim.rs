@@ -60,7 +60,7 @@ pub fn resolve(
         let mut found = at_place(stage, place, protocol, family)?;
         let is_routed = family == Family::Ipv4 || stage.guest()?.facts.has_ipv6_route;
         if !is_routed && !found.is_empty() && place != Place::GuestLoopback {
-            found = vec![Err("the guest has no IPv6 route, and a live jail is not given one")];
+            found = vec![Err(address_kind::NO_IPV6_ROUTE)];
         }
         let several = found.len() > 1;
         for (number, one) in (1..).zip(found) {
