@@ -38,12 +38,13 @@ mv root/boot/lever-kernel kernel; mv root/boot/lever-initrd initrd
 mke2fs -q -t ext4 -E lazy_itable_init=0,root_owner=0:0 -d root disk.raw \"$1\"";
 
 /// What the image's kernel needs under any backend. An emulated processor does not speculate, so
-/// the defences against that would only cost time. A link that is renamed while
+/// the defences against that would only cost time. On a busy host the emulator now and then crashes a
+/// booting kernel, so that kernel restarts. A link that is renamed while
 /// systemd-networkd starts can stay unconfigured.
 pub fn kernel_args(kvm: bool) -> String {
-    let mitigations = if kvm { "" } else { " mitigations=off" };
+    let emulated = if kvm { "" } else { " mitigations=off panic=1" };
     let console = arch::HOST.console;
-    format!("root=/dev/vda rw {console} quiet cryptomgr.notests no_timer_check net.ifnames=0{mitigations}")
+    format!("root=/dev/vda rw {console} quiet cryptomgr.notests no_timer_check net.ifnames=0{emulated}")
 }
 
 /// Where the image that this version of Lever would build belongs.

@@ -141,8 +141,7 @@ impl Vm {
             if process::interrupted() {
                 return error;
             }
-            let console = fs::read(self.path(CONSOLE)).unwrap_or_default();
-            let said = [self.process.last_words(), text::tail(&String::from_utf8_lossy(&console), 5)];
+            let said = [self.process.last_words(), text::tail(&self.console(), 5)];
             anyhow!("the guest did not start: {error:#}\n{}\n{REMEDY}", said.join("\n").trim())
         })
     }
@@ -151,12 +150,19 @@ impl Vm {
         Monitor::new(self.at_socket(UnixStream::connect)?)
     }
 
+    fn console(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.path(CONSOLE)).unwrap_or_default()).into_owned()
+    }
+
     fn wait_for_guest(&self) -> Result<()> {
         let mut monitor = self.monitor()?;
         wait_until(BOOT_LIMIT, || Ok::<_, anyhow::Error>(monitor.status()? != "inmigrate"))?;
         monitor.execute("cont", json!({}))?;
         ssh::set_port(&self.dir, monitor.forwarded_port()?)?;
         let answered = wait_until(BOOT_LIMIT, || match monitor.status()?.as_str() {
+            "running" if self.console().matches("Kernel panic").count() > 2 => {
+                bail!("its kernel keeps crashing")
+            }
             "running" => ssh::knock(&self.dir),
             status => bail!("QEMU's status is {status}"),
         })?;
