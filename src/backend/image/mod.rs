@@ -44,7 +44,11 @@ mke2fs -q -t ext4 -E lazy_itable_init=0,root_owner=0:0 -d root disk.raw \"$1\"";
 pub fn kernel_args(kvm: bool) -> String {
     let emulated = if kvm { "" } else { " mitigations=off panic=1" };
     let console = arch::HOST.console;
-    format!("root=/dev/vda rw {console} quiet cryptomgr.notests no_timer_check net.ifnames=0{emulated}")
+    // On a busy host a service may take longer than systemd's usual limits, and still be healthy.
+    let patience = "systemd.default_timeout_start_sec=900 systemd.service_watchdogs=0";
+    format!(
+        "root=/dev/vda rw {console} quiet cryptomgr.notests no_timer_check net.ifnames=0 {patience}{emulated}"
+    )
 }
 
 /// Where the image that this version of Lever would build belongs.
