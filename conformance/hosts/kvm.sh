@@ -34,10 +34,10 @@ INIT
     mke2fs -q -t ext4 -d "$root" "$work/disk" 8G
     rm -r "$root"
 
-    # With two processors, the emulated virtualization crashes the kernel. The clock counts instructions, or
-    # on a busy machine the inner guest would have time for little but its timer.
-    expect_exit 0 qemu-system-x86_64 -nodefaults -display none -no-reboot -serial stdio -machine q35 -smp 1 -m 4096 \
-        -accel tcg -icount shift=2 -cpu qemu64,+svm,+npt,+ssse3,+sse4.1,+sse4.2,+popcnt,+pdpe1gb \
+    # With two processors, the emulated virtualization crashes the kernel. With less than a whole
+    # core, the inner guest has time for little but its timer.
+    expect_exit 0 nice -n -15 qemu-system-x86_64 -nodefaults -display none -no-reboot -serial stdio -machine q35 -smp 1 -m 4096 \
+        -accel tcg -cpu qemu64,+svm,+npt,+ssse3,+sse4.1,+sse4.2,+popcnt,+pdpe1gb \
         -drive "file=$work/disk,format=raw,if=virtio,cache=unsafe" -device virtio-rng-pci \
         -kernel "$debian13/vmlinuz" -initrd "$debian13/initrd.img" \
         -append 'root=/dev/vda rw console=ttyS0 quiet mitigations=off panic=-1 init=/rehearse' </dev/null
