@@ -101,7 +101,8 @@ impl History {
         let target = runs.iter().find_map(Run::lan_target);
         command
             .extend(target.map(|target| format!(" --lan-target {}", text::shell_word(&target.to_string()))));
-        let caveat = if target.is_some() { " (on another network, name another device)" } else { "" };
+        let run =
+            if target.is_some() { "if its last --lan-target is still a device of yours, run" } else { "run" };
         let notice = if runs.first()?.subject.backend_version == installed {
             let lacking = &measured(&runs, &old.backend_version) - &measured(&runs, installed);
             let lacking: Vec<_> = lacking.iter().map(Guarantee::to_string).collect();
@@ -109,13 +110,11 @@ impl History {
                 return None;
             }
             format!(
-                "measured here on {backend} {before}, but not yet on {installed}: {}; run: {command} --all{caveat}",
+                "measured here on {backend} {before}, but not yet on {installed}: {}; {run}: {command} --all",
                 lacking.join(", ")
             )
         } else {
-            format!(
-                "{backend} is now {installed}, but was last measured here at {before}; run: {command}{caveat}"
-            )
+            format!("{backend} is now {installed}, but was last measured here at {before}; {run}: {command}")
         };
         Some(text::one_line(&notice))
     }
@@ -200,7 +199,7 @@ mod tests {
         }
         let notice = history.upgrade_notice("orbstack", "9.1.0").unwrap();
         assert!(
-            notice.contains("run: lever acceptance --backend orbstack --lan-target '[fd00::9]:631' ("),
+            notice.ends_with("run: lever acceptance --backend orbstack --lan-target '[fd00::9]:631'"),
             "{notice}"
         );
     }
