@@ -12,8 +12,8 @@ if [ ! -d "$(rustc --print target-libdir --target "$target")" ]; then
 fi
 case $target in
 aarch64-unknown-linux-gnu) export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc ;;
-# The C parts need Apple's headers, and no check reads what they compile to.
-aarch64-apple-darwin) export CC_aarch64_apple_darwin="$PWD/scripts/empty-cc.sh" AR_aarch64_apple_darwin=ar ;;
+# The C parts need Apple's headers. A check links nothing, so they are not compiled.
+aarch64-apple-darwin) export CC_aarch64_apple_darwin=true AR_aarch64_apple_darwin=true ;;
 esac
 # `cargo clippy` would prefer the one in ~/.cargo/bin, whatever the PATH, unless that is on the PATH too.
 PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin

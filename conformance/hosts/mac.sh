@@ -68,5 +68,5 @@ rehearse() {
     expect_exit 0 as_user lever matrix diff cafe home
     expect_text "No regression" "The host's addresses differ"
 
-    expect_exit 0 as_user lever acceptance --backend lima --self-test
+    expect_exit 0 as_user lever acceptance --backend lima --self-test --posture open
 }

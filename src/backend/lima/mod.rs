@@ -16,7 +16,7 @@ use serde::Deserialize;
 use super::{Backend, EMULATION, Halt, Machine, Profile, RESTART, State, claim, refuse_if_wider};
 use crate::config::BackendKind;
 use crate::egress::Aliases;
-use crate::process::{Cmd, STALL_LIMIT, interrupted, require, wait_until};
+use crate::process::{Cmd, Error, STALL_LIMIT, interrupted, require, wait_until};
 use crate::text::shell_word;
 use crate::{guest, packages, progress, store};
 
@@ -192,7 +192,14 @@ impl Backend for Lima {
         refuse_if_wider(self.widenings()?)?;
         let start = host::with_accel(self.limactl()?, &self.machine, kvm)?;
         let start = start.args(["start", "--tty=false", "--timeout=30m", &self.machine.name]);
-        self.machine.booting(|| start.run(START_LIMIT).map(drop).context("the guest did not start"))
+        self.machine.booting(|| match start.run(START_LIMIT) {
+            // Lima gives up on a slow guest's helpers, and leaves the guest running. A bring-up checks it anyway.
+            Err(error @ Error::Failed { .. }) if self.state()? == State::Running => {
+                progress::warn(format_args!("Lever waits for the guest, though {error}"));
+                self.await_guest()
+            }
+            started => started.map(drop).context("the guest did not start"),
+        })
     }
 
     fn accel(&self) -> Result<String> {
