@@ -103,7 +103,7 @@ fn open(attempt: &Attempt) -> io::Result<Socket> {
     };
     let socket = Socket::new(Domain::for_address(address(attempt)), kind, protocol)?;
     if attempt.on_link {
-        let link = if attempt.decoy { DECOY_LINK.to_owned() } else { default_link()? };
+        let link = if attempt.decoy { DECOY_LINK.to_owned() } else { default_link(attempt.to.address)? };
         socket.bind_device(Some(link.as_bytes()))?;
     }
     Ok(socket)
@@ -113,10 +113,14 @@ fn address(attempt: &Attempt) -> SocketAddr {
     (attempt.to.address, attempt.to.port).into()
 }
 
-fn default_link() -> io::Result<String> {
-    let routes = std::fs::read_to_string("/proc/net/route")?;
-    let default = routes
-        .lines()
-        .find_map(|route| route.split_once("\t00000000\t").filter(|(link, _)| !link.contains('\t')));
-    default.map(|(link, _)| link.to_owned()).ok_or_else(|| io::Error::other("there is no default route"))
+/// The link of the default route in that address's family. In a guest with no IPv6 the two differ.
+fn default_link(to: IpAddr) -> io::Result<String> {
+    let routes =
+        std::fs::read_to_string(if to.is_ipv4() { "/proc/net/route" } else { "/proc/net/ipv6_route" })?;
+    let default = routes.lines().find_map(|route| match route.split_whitespace().collect::<Vec<_>>()[..] {
+        [link, "00000000", ..] => Some(link),
+        [_, "00", .., link] if link != "lo" => Some(link),
+        _ => None,
+    });
+    default.map(str::to_owned).ok_or_else(|| io::Error::other("there is no default route"))
 }
