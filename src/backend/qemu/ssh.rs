@@ -42,7 +42,7 @@ pub fn set_port(dir: &Path, port: u16) -> Result<()> {
          IdentityFile id\nIdentitiesOnly yes\nIdentityAgent none\nKexAlgorithms curve25519-sha256\n\
          HostKeyAlias lever\nUserKnownHostsFile known_hosts\nGlobalKnownHostsFile none\n\
          StrictHostKeyChecking yes\nUpdateHostKeys no\n\
-         ControlMaster auto\nControlPath {SOCKET}\nControlPersist 300\nServerAliveInterval 10\nServerAliveCountMax 30\n"
+         ControlMaster auto\nControlPath {SOCKET}\nControlPersist 300\nServerAliveInterval 10\nServerAliveCountMax 6\n"
     );
     store::write_synced(&dir.join(CONFIG), config.as_bytes())
 }
