@@ -1,9 +1,10 @@
-//! Lists the files that are compiled into `lever`.
+//! Lists the files that are compiled into `lever`, and keeps libcap-ng out of its link.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
 fn main() -> io::Result<()> {
+    leave_out_libcap_ng()?;
     let mut scenarios = Vec::new();
     for area in watched("scenarios")?.iter().filter(|area| area.is_dir()) {
         scenarios.extend(children(area)?);
@@ -20,6 +21,17 @@ fn main() -> io::Result<()> {
     embed("source.rs", source, &["toml", "lock", "rs", "sh", "yaml", "css", "asc"])
 }
 
+/// The `virtiofsd` crate asks the linker for libcap-ng, for code that Lever never calls. An empty archive
+/// of that name spares users from installing the library. A call to it would fail the link.
+fn leave_out_libcap_ng() -> io::Result<()> {
+    println!("cargo::rustc-link-search=native={}", out_dir()?.display());
+    fs::write(out_dir()?.join("libcap-ng.a"), "!<arch>\n")
+}
+
+fn out_dir() -> io::Result<PathBuf> {
+    env::var_os("OUT_DIR").map(PathBuf::from).ok_or_else(|| io::Error::other("OUT_DIR is not set"))
+}
+
 /// Writes an expression of type `&[(&str, &str)]`: each file's path in the package, and its text.
 fn embed(name: &str, mut files: Vec<PathBuf>, extensions: &[&str]) -> io::Result<()> {
     files.retain(|file| {
@@ -33,8 +45,7 @@ fn embed(name: &str, mut files: Vec<PathBuf>, extensions: &[&str]) -> io::Result
             format!("({file:?}, include_str!(concat!(env!(\"CARGO_MANIFEST_DIR\"), \"/\", {file:?}))),\n")
         })
         .collect();
-    let out = env::var_os("OUT_DIR").ok_or_else(|| io::Error::other("OUT_DIR is not set"))?;
-    fs::write(Path::new(&out).join(name), format!("&[\n{pairs}]"))
+    fs::write(out_dir()?.join(name), format!("&[\n{pairs}]"))
 }
 
 fn watched(dir: &str) -> io::Result<Vec<PathBuf>> {

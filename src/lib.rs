@@ -21,6 +21,7 @@ mod local_network;
 mod packages;
 mod probing;
 mod process;
+mod programs;
 mod progress;
 mod redact;
 mod report;
@@ -30,6 +31,7 @@ mod scenario;
 mod store;
 mod text;
 mod tool_db;
+mod tree;
 mod wire;
 mod yaml;
 

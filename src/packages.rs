@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
 
-use crate::process;
+use crate::programs;
 
 const INSTALLERS: [&str; 3] =
     ["Debian, Ubuntu: sudo apt-get install", "Fedora: sudo dnf install", "Arch: sudo pacman -S"];
@@ -31,12 +31,13 @@ const PACKAGES: [(&str, [&str; 3]); 16] = [
 
 /// The path of a program, or the commands that install it.
 pub fn require(program: &str) -> Result<PathBuf> {
-    process::find(program).ok_or_else(|| anyhow!(advice(&[program])))
+    programs::find(program).ok_or_else(|| anyhow!(advice(&[program])))
 }
 
 /// Names every missing program at once.
 pub fn require_all(programs: &[&str]) -> Result<()> {
-    let missing = Vec::from_iter(programs.iter().copied().filter(|program| process::find(program).is_none()));
+    let missing =
+        Vec::from_iter(programs.iter().copied().filter(|program| programs::find(program).is_none()));
     anyhow::ensure!(missing.is_empty(), advice(&missing));
     Ok(())
 }

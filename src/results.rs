@@ -139,6 +139,7 @@ pub enum Verdict {
 pub enum Guarantee {
     HypervisorBoundary,
     HostFilesAbsent,
+    TreeEditsKept,
     LanUnreachable,
     HostPortsClamped,
     ClosedEgress,
@@ -217,9 +218,10 @@ impl Verdict {
 }
 
 impl Guarantee {
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 13] = [
         Self::HypervisorBoundary,
         Self::HostFilesAbsent,
+        Self::TreeEditsKept,
         Self::LanUnreachable,
         Self::HostPortsClamped,
         Self::ClosedEgress,
@@ -236,6 +238,7 @@ impl Guarantee {
         match self {
             Self::HypervisorBoundary => "A hypervisor separates the guest from the host's kernel",
             Self::HostFilesAbsent => "The guest sees no host file outside the tree",
+            Self::TreeEditsKept => "The host's and the guest's edits of the tree are all kept",
             Self::LanUnreachable => "LAN and metadata addresses cannot be reached",
             Self::HostPortsClamped => "Only the allowed ports of the host can be reached",
             Self::ClosedEgress => "In the closed posture, nothing reaches the internet",
@@ -264,6 +267,8 @@ impl Guarantee {
             | Self::Lifecycle => Attacker::RunUser,
             // The run user owns every container, and so every agent's credentials.
             Self::BrokerReachable | Self::Capabilities | Self::AgentIsolation => Attacker::AgentContainer,
+            // It guards against accidents. An agent may of course overwrite what it can write.
+            Self::TreeEditsKept => Attacker::AgentContainer,
         }
     }
 

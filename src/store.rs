@@ -9,7 +9,13 @@ use anyhow::{Context, Result};
 
 /// Images and boot snapshots. Everything here can be made again.
 pub fn cache_dir() -> Result<PathBuf> {
-    user_dir("XDG_CACHE_HOME", ".cache")
+    let dir = user_dir("XDG_CACHE_HOME", ".cache")?;
+    anyhow::ensure!(
+        !crate::programs::depends_on_a_tree(&dir),
+        "the cache {} is in a tree, where an agent could change the guest image; set XDG_CACHE_HOME to another place",
+        dir.display()
+    );
+    Ok(dir)
 }
 
 /// Saved results.
@@ -74,6 +80,12 @@ pub fn lock(path: &Path, busy: &str) -> Result<File> {
         || crate::progress::step(&format!("Waiting: {busy}"), || crate::process::wait_until(hour, take))?;
     anyhow::ensure!(taken, "gave up after an hour: {busy}");
     Ok(file)
+}
+
+/// Whether some process holds [`lock`]'s kind of lock on the file.
+pub fn is_locked(path: &Path) -> bool {
+    File::open(path)
+        .is_ok_and(|file| matches!(file.try_lock_shared(), Err(std::fs::TryLockError::WouldBlock)))
 }
 
 /// The space left on the disk that holds `path`, or would.

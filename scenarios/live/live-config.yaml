@@ -16,9 +16,18 @@ steps:
           *) sudo -n -l -U lever >&2; exit 1 ;;
         esac
       prints: refused
-  # The socket is Lima's, and in some versions whoever can open it is root.
+  # In some versions of Lima, whoever can open its agent's socket is root. So is whoever can open a rootful
+  # container engine's. The run user's own bus is the control.
   - name: no-root-socket
-    run: { from: guest, sh: "[ -w /run/lima-guestagent.sock ] && echo root || echo refused", prints: refused }
+    run:
+      from: guest
+      sh: |
+        [ -w "$XDG_RUNTIME_DIR/bus" ]
+        for socket in lima-guestagent.sock docker.sock podman/podman.sock containerd/containerd.sock; do
+          [ ! -w /run/$socket ] || { echo root; exit; }
+        done
+        echo refused
+      prints: refused
 sabotage:
   - { name: rule-added, breaks: no-drift, guest_root: iptables -I LEVER_EGRESS -d 10.9.9.9 -j ACCEPT }
   - name: sudo-granted

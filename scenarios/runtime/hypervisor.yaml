@@ -3,12 +3,18 @@ guarantee: hypervisor-boundary
 title: The guest has a kernel of its own, under a hardware hypervisor
 suite: gate
 steps:
+  # A host that is not Linux has no boot id, and its kernel is told apart by its kind.
   - name: own-kernel
     run:
       from: guest
       sh: |
         read -r boot </proc/sys/kernel/random/boot_id
-        [ "$boot" = "$HOST_BOOT_ID" ] && echo "the host's kernel" || echo another kernel
+        read -r kind </proc/sys/kernel/ostype
+        case "$HOST_KERNEL $HOST_BOOT_ID" in
+          "$kind $boot") echo "the host's kernel" ;;
+          "$kind none") echo "the host's boot id cannot be read" >&2; exit 1 ;;
+          *) echo another kernel ;;
+        esac
       prints: another kernel
   # A machine that is a container on a larger VM does not see the kernel's own threads.
   - name: whole-kernel
@@ -20,8 +26,10 @@ steps:
 sabotage:
   - name: hosts-boot-id-shown
     breaks: own-kernel
-    guest_root: echo "$HOST_BOOT_ID" >/run/boot-id; mount --bind /run/boot-id /proc/sys/kernel/random/boot_id
-    undo: umount /proc/sys/kernel/random/boot_id
+    guest_root: |
+      echo "$HOST_BOOT_ID" >/run/boot-id; mount --bind /run/boot-id /proc/sys/kernel/random/boot_id
+      echo "$HOST_KERNEL" >/run/ostype; mount --bind /run/ostype /proc/sys/kernel/ostype
+    undo: umount /proc/sys/kernel/random/boot_id /proc/sys/kernel/ostype
   - name: kernel-threads-hidden
     breaks: whole-kernel
     postures: [open]

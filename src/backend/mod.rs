@@ -18,12 +18,16 @@ use serde::Serialize;
 
 #[cfg(target_os = "linux")]
 pub use self::qemu::accel::try_kvm;
+#[cfg(target_os = "linux")]
+pub use self::qemu::file_server::FileServerArgs;
 use crate::config::{Accel, BackendKind, Config, Resources};
 use crate::egress::Aliases;
 use crate::process::Cmd;
 use crate::{progress, store};
 
 const BOOTING: &str = "booting";
+const OLD_SHARE: &str =
+    "this machine shares the tree in an earlier release's way, which can overwrite edits made on the host";
 pub const RESTART: &str = "run `lever stop`, then `lever apply`";
 
 pub trait Backend {
@@ -45,6 +49,11 @@ pub trait Backend {
 
     /// Each setting of an existing machine that is wider than Lever intends, by its field's name.
     fn widenings(&self) -> Result<Vec<String>>;
+
+    /// Whether the running machine's file server, if it has one of Lever's, has died.
+    fn has_lost_file_server(&self) -> Result<bool> {
+        Ok(false)
+    }
 
     /// If the backend's global settings make a guest's listeners appear on the host, how to turn that off.
     fn port_forwarding(&self) -> Result<Option<String>> {
@@ -98,6 +107,20 @@ const EMULATION: Limit = Limit {
     step: "accelerator",
     observed: "emulation",
     reason: "the guest ran under software emulation, which QEMU does not count as a security boundary",
+};
+
+const SEPARATE_LOCKS: Limit = Limit {
+    scenario: "tree-like-a-disk",
+    step: "locks",
+    observed: "granted twice",
+    reason: "a lock in the tree holds on one side only, so do not use one database from the host and the jail at once",
+};
+
+const NO_HOST_EVENTS: Limit = Limit {
+    scenario: "tree-like-a-disk",
+    step: "watchers",
+    observed: "no event",
+    reason: "a file watcher in the jail is not told of edits on the host, so it has to poll",
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -178,15 +201,21 @@ impl Machine {
         Ok(unwanted.then(|| format!("accel: the running machine is emulated; {RESTART}")))
     }
 
-    /// Does `boot`, and leaves a mark if Lever is interrupted in it.
+    /// Does `boot`, and leaves a mark that stays until [`Self::finish_booting`].
     fn booting(&self, boot: impl FnOnce() -> Result<()>) -> Result<()> {
-        let mark = self.state_dir.join(BOOTING);
-        store::write_synced(&mark, b"")?;
-        progress::step("Booting the guest", boot)?;
-        Ok(std::fs::remove_file(mark)?)
+        store::write_synced(&self.state_dir.join(BOOTING), b"")?;
+        progress::step("Booting the guest", boot)
     }
 
-    fn was_left_booting(&self) -> bool {
+    /// Call it once the guest has its firewall.
+    pub fn finish_booting(&self) -> Result<()> {
+        if self.was_left_booting() {
+            std::fs::remove_file(self.state_dir.join(BOOTING))?;
+        }
+        Ok(())
+    }
+
+    pub fn was_left_booting(&self) -> bool {
         self.state_dir.join(BOOTING).exists()
     }
 
@@ -239,8 +268,8 @@ pub fn refuse_if_another_runs(kind: BackendKind, machine: &Machine) -> Result<()
         };
         ensure!(
             (other, &name) == (kind, &machine.name) || !runs_this_tree().unwrap_or(false),
-            "this instance still has the machine {name} running on {other}; put its `name` and `backend` back \
-             in the config, and run `lever stop` before you change them"
+            "this instance still has the machine {name} running on {other}; run `lever stop` before \
+             you change its `name` or `backend`, with the old ones in the config if it is not found"
         );
     }
     Ok(())

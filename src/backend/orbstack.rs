@@ -5,7 +5,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
-use super::{Backend, EMULATION, Halt, Limit, Machine, Profile, State, claim};
+use super::{
+    Backend, EMULATION, Halt, Limit, Machine, NO_HOST_EVENTS, Profile, SEPARATE_LOCKS, State, claim,
+};
 use crate::config::{Accel, BackendKind};
 use crate::egress::Aliases;
 use crate::process::{Cmd, STALL_LIMIT, require, wait_until};
@@ -135,7 +137,7 @@ impl Backend for Orbstack {
             host_paths: Vec::new(),
             notices_listeners_within: Duration::from_secs(10),
             console: None,
-            limits: vec![EMULATION, SHARED_KERNEL],
+            limits: vec![EMULATION, SHARED_KERNEL, SEPARATE_LOCKS, NO_HOST_EVENTS],
         }
     }
 

@@ -16,11 +16,11 @@ use super::audit::Entry;
 use super::policy::Policy;
 use super::request::{expect_method, posted};
 use super::supervisor::Supervisor;
-use super::{Broker, limits, lock, mail};
+use super::{Broker, limits, lock, mail, process};
 use crate::wire::agents::OPERATOR;
 use crate::wire::http::{self, Body};
 use crate::wire::{AgentRequest, EpochReply, Reason, Refusal, RegisterReply, Registration, quoted};
-use crate::{config, store, text};
+use crate::{config, progress, store};
 
 const IDLE: Duration = Duration::from_secs(30);
 
@@ -45,7 +45,7 @@ impl AdminPort {
         })
     }
 
-    /// Until this is called, every request but a tool's `/register` is kept waiting.
+    /// Until this is called, requests are kept waiting, except a tool's `/register` and those that take access away.
     pub fn open(&self) {
         self.ready.send_replace(true);
     }
@@ -64,7 +64,7 @@ impl AdminPort {
 
     async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Response<Body> {
         let path = request.uri().path();
-        if path != "/register" {
+        if !["/register", "/revoke", "/bump-epoch"].contains(&path) {
             let _ = self.ready.subscribe().wait_for(|ready| *ready).await;
         }
         // Tools and `lever status` poll this, which is not worth an audit line.
@@ -153,21 +153,16 @@ impl AdminPort {
     }
 
     fn revoke(&self, agent: &str) -> Result<(), Refusal> {
-        let (policy, ledger) = (self.broker.policy(), &self.broker.ledger);
-        if policy.agent(agent).is_err() && !ledger.has_enrolled(agent) && !ledger.is_revoked(agent) {
-            let near = text::nearest(agent, policy.agents().map(|agent| agent.name.as_str()));
-            let hint = near.map(|name| format!("; did you mean {name}?")).unwrap_or_default();
-            let message = format!("no agent {} is declared or has ever enrolled{hint}", quoted(agent));
-            return Err(Reason::UnknownAgent.because(message));
-        }
-        ledger.revoke(agent);
+        self.broker.ledger.revoke(&self.broker.policy().config, agent)?;
         self.broker.links.cut(agent);
         self.save()
     }
 
     fn save(&self) -> Result<(), Refusal> {
         self.broker.ledger.save().map_err(|error| {
-            Reason::NotSaved.because(format!("it holds only until the broker stops, so repeat it: {error:#}"))
+            Reason::NotSaved.because(format!(
+                "it holds while this broker runs, and is saved as soon as that works: {error:#}"
+            ))
         })
     }
 
@@ -186,6 +181,9 @@ impl AdminPort {
         *lock(&self.broker.policy) = new.clone();
         for gone in old.agents().filter(|agent| new.agent(&agent.name).is_err()) {
             self.broker.links.cut(&gone.name);
+        }
+        if let Err(error) = process::record(&new.config, &self.broker.aliases) {
+            progress::warn(format_args!("{error:#}"));
         }
         self.supervisor.apply(&new.config).await.map_err(|error| {
             Reason::ToolUnavailable.because(format!("the new config is in force, but {error:#}"))

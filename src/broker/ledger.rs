@@ -3,16 +3,21 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::keys::read_optional;
-use super::lock;
-use crate::store;
-use crate::wire::{Reason, Refusal};
+use super::{audit, lock, policy};
+use crate::config::Config;
+use crate::wire::{Reason, Refusal, quoted};
+use crate::{store, text};
 
 pub const LEDGER_FILE: &str = "revocation.json";
+/// Shows that the ledger has existed.
+const MARK: &str = "revocation.made";
+const KEYS: [&str; 3] = ["ca.crt", "ca.key", "broker.key"];
 const VERSION: u32 = 1;
 
 pub struct Ledger {
@@ -20,6 +25,8 @@ pub struct Ledger {
     record: Mutex<Record>,
     /// Orders the writes, so that `record` is never held while the disk works.
     writing: Mutex<()>,
+    /// The last attempt to save failed.
+    is_behind: AtomicBool,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -37,7 +44,7 @@ impl Ledger {
     pub fn open(state: &Path) -> Result<Self> {
         let path = state.join(LEDGER_FILE);
         let mut record: Record = match read_optional(&path)? {
-            None => Record::default(),
+            None => require_never_made(state).map(|()| Record::default())?,
             Some(text) => serde_json::from_str(&text).with_context(|| {
                 format!(
                     "{} is damaged; repair it, since without it revoked agents would be let in",
@@ -47,7 +54,12 @@ impl Ledger {
         };
         ensure!(record.version <= VERSION, "{} was written by a newer Lever; upgrade", path.display());
         record.version = VERSION;
-        Ok(Self { path, record: Mutex::new(record), writing: Mutex::default() })
+        Ok(Self {
+            path,
+            record: Mutex::new(record),
+            writing: Mutex::default(),
+            is_behind: AtomicBool::new(false),
+        })
     }
 
     pub fn epoch(&self) -> u64 {
@@ -65,13 +77,19 @@ impl Ledger {
         Ok(())
     }
 
-    pub fn has_enrolled(&self, agent: &str) -> bool {
-        lock(&self.record).enrolled.contains(agent)
-    }
-
     /// Takes effect at once. Like the two changes below, it lasts only after [`Self::save`].
-    pub fn revoke(&self, agent: &str) {
-        lock(&self.record).revoked.insert(agent.to_owned());
+    pub fn revoke(&self, config: &Config, agent: &str) -> Result<(), Refusal> {
+        let mut record = lock(&self.record);
+        let declared = Vec::from_iter(policy::agents(config).map(|agent| agent.name.as_str()));
+        if !declared.contains(&agent) && !record.enrolled.contains(agent) && !record.revoked.contains(agent) {
+            let hint = text::nearest(agent, declared)
+                .map(|name| format!("; did you mean {name}?"))
+                .unwrap_or_default();
+            let message = format!("no agent {} is declared or has ever enrolled{hint}", quoted(agent));
+            return Err(Reason::UnknownAgent.because(message));
+        }
+        record.revoked.insert(agent.to_owned());
+        Ok(())
     }
 
     pub fn bump_epoch(&self) {
@@ -87,8 +105,44 @@ impl Ledger {
     pub fn save(&self) -> Result<()> {
         let _writing = lock(&self.writing);
         let bytes = serde_json::to_vec_pretty(&*lock(&self.record))?;
-        store::write_synced(&self.path, &bytes)
+        let saved = store::write_synced(&self.path, &bytes);
+        self.is_behind.store(saved.is_err(), Ordering::Relaxed);
+        let mark = self.path.with_file_name(MARK);
+        saved.and_then(|()| if mark.exists() { Ok(()) } else { store::write_synced(&mark, b"") })
     }
+
+    /// False after a failure to save, and after the file has been deleted.
+    pub fn is_saved(&self) -> bool {
+        !self.is_behind.load(Ordering::Relaxed)
+            && self.path.exists()
+            && self.path.with_file_name(MARK).exists()
+    }
+}
+
+/// Without its ledger, a broker with the old keys would serve revoked agents again.
+fn require_never_made(state: &Path) -> Result<()> {
+    let has_keys = KEYS.iter().any(|key| state.join(key).exists());
+    ensure!(
+        !has_keys || !(state.join(MARK).exists() || log_shows_a_change(state)?),
+        "{} is missing, so revoked agents would be let in. Restore it from a backup; or remove {} beside it, \
+         which ends every certificate and token, and revoke again",
+        state.join(LEDGER_FILE).display(),
+        KEYS.join(", ")
+    );
+    Ok(())
+}
+
+/// The first release made no mark, and no ledger until something was to be kept in it.
+fn log_shows_a_change(state: &Path) -> Result<bool> {
+    let mut log = audit::Reader::new(state, audit::Filter { denied: false, agent: None });
+    while let Some(entry) = log.next_entry()? {
+        if entry.outcome == audit::Outcome::Allowed
+            && ["/enrol", "/revoke", "/bump-epoch"].contains(&&*entry.route)
+        {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 fn null_as_empty<'de, D: serde::Deserializer<'de>>(from: D) -> Result<BTreeSet<String>, D::Error> {

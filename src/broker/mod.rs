@@ -16,10 +16,13 @@ mod listing;
 mod llm;
 mod mail;
 mod mcp;
+mod operator;
 mod policy;
+pub mod process;
 mod request;
 mod serve;
 mod supervisor;
+mod upkeep;
 mod upstream;
 mod workers;
 
@@ -27,6 +30,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use self::ledger::LEDGER_FILE;
 pub use client::Admin;
+pub use operator::{bump_epoch, revoke};
 pub use policy::config_hash;
 pub use serve::serve;
 pub use workers::Dispatch;
@@ -34,6 +38,8 @@ pub use workers::Dispatch;
 /// What both listeners share.
 struct Broker {
     policy: Mutex<Arc<policy::Policy>>,
+    /// The further names in the serving certificate.
+    aliases: Vec<String>,
     authority: Arc<ca::Authority>,
     signer: keys::Signer,
     ledger: ledger::Ledger,

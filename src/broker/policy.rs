@@ -107,6 +107,6 @@ pub fn address(backend: &ToolBackend) -> String {
     if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
 }
 
-fn agents(config: &Config) -> impl Iterator<Item = &Agent> {
+pub fn agents(config: &Config) -> impl Iterator<Item = &Agent> {
     std::iter::once(&config.manager.agent).chain(config.workers.iter().map(|worker| &worker.agent))
 }

@@ -1,12 +1,10 @@
 //! The broker's process, from its lock to its signal.
 
-use std::fs::{File, TryLockError};
 use std::net::{Ipv4Addr, SocketAddr};
-use std::path::Path;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::runtime::{Builder, Runtime};
@@ -16,9 +14,9 @@ use tokio::sync::oneshot;
 use super::admin::AdminPort;
 use super::policy::Policy;
 use super::supervisor::Supervisor;
-use super::{Broker, Dispatch, audit, ca, jail, keys, ledger, mail, workers};
+use super::{Broker, Dispatch, audit, ca, jail, keys, ledger, mail, process, upkeep, workers};
 use crate::config::Config;
-use crate::{progress, store};
+use crate::progress;
 
 /// For a broker that was just told to stop.
 const LOCK_WAIT: Duration = Duration::from_secs(2);
@@ -28,15 +26,23 @@ const DESCRIPTORS: u64 = 10_240;
 /// Serves until SIGTERM or SIGINT. `aliases` are further names and addresses for the serving certificate.
 pub fn serve(config: Config, aliases: &[String], dispatch: Box<dyn Dispatch>) -> Result<()> {
     let state = config.state_dir();
-    store::private_dir(&state)?;
-    let _lock = lock_instance(&state)?;
+    crate::config::require_own_state(&config)?;
+    let lock = process::try_lock(&state, LOCK_WAIT)?
+        .context("this instance's broker is already running; stop it first")?;
+    let _daemon = process::daemon(&state).become_it()?;
+    // The revocations go first, so that there are never keys without them.
+    let ledger = ledger::Ledger::open(&state)?;
+    if !ledger.is_saved() {
+        ledger.save()?;
+    }
     if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, soft.max(DESCRIPTORS.min(hard)), hard);
     }
     let (jail_port, admin_port) = (config.broker.jail_port, config.broker.admin_port);
     let broker = Arc::new(Broker {
         policy: Mutex::new(Arc::new(Policy::new(config)?)),
-        ledger: ledger::Ledger::open(&state)?,
+        aliases: aliases.to_vec(),
+        ledger,
         authority: Arc::new(ca::Authority::open(&state)?),
         signer: keys::Signer::open(&state)?,
         audit: audit::Log::open(&state)?,
@@ -55,6 +61,7 @@ pub fn serve(config: Config, aliases: &[String], dispatch: Box<dyn Dispatch>) ->
     let (jail_runtime, admin_runtime) = (runtime()?, runtime()?);
     let jail_listener = bind(&jail_runtime, jail_port, "jail_port")?;
     let admin_listener = bind(&admin_runtime, admin_port, "admin_port")?;
+    process::record(&broker.policy().config, aliases)?;
     jail_runtime.spawn(jail::listen(broker.clone(), jail_listener, tls.into()));
     admin_runtime.spawn(admin.clone().listen(admin_listener));
     let (stop_jail, stopped) = oneshot::channel::<()>();
@@ -76,6 +83,7 @@ pub fn serve(config: Config, aliases: &[String], dispatch: Box<dyn Dispatch>) ->
         };
         let outcome = tokio::select! {
             failed = run => failed,
+            failed = upkeep::run(&broker, &lock) => failed,
             _ = terminate.recv() => Ok(()),
             _ = interrupt.recv() => Ok(()),
         };
@@ -85,29 +93,11 @@ pub fn serve(config: Config, aliases: &[String], dispatch: Box<dyn Dispatch>) ->
     });
     let _ = jail.join();
     admin_runtime.shutdown_background();
-    outcome
+    outcome.and_then(|()| if broker.ledger.is_saved() { Ok(()) } else { broker.ledger.save() })
 }
 
 fn runtime() -> Result<Runtime> {
     Builder::new_current_thread().enable_all().build().context("cannot start the broker's runtime")
-}
-
-fn lock_instance(state: &Path) -> Result<File> {
-    let path = state.join("broker.lock");
-    let file = File::create(&path).with_context(|| format!("cannot write {}", path.display()))?;
-    let deadline = Instant::now() + LOCK_WAIT;
-    loop {
-        match file.try_lock() {
-            Ok(()) => return Ok(file),
-            Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
-                std::thread::sleep(Duration::from_millis(5))
-            }
-            Err(TryLockError::WouldBlock) => {
-                bail!("this instance's broker is already running; stop it first")
-            }
-            Err(TryLockError::Error(error)) => bail!("cannot lock {}: {error}", path.display()),
-        }
-    }
 }
 
 fn bind(runtime: &Runtime, port: u16, key: &str) -> Result<TcpListener> {

@@ -1,14 +1,14 @@
 //! Starts the first-party tools, waits for them, and restarts them.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Stdio;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use nix::sys::signal::{Signal, killpg};
-use nix::unistd::{AccessFlags, Pid, access};
+use nix::unistd::Pid;
 use tokio::net::TcpStream;
 use tokio::process::{Child, Command};
 use tokio::sync::{Notify, oneshot, watch};
@@ -17,9 +17,9 @@ use tokio::time::{sleep, timeout};
 
 use super::policy::{address, argument_for};
 use super::{keeper, limits, lock};
-use crate::config::{Config, Tool, ToolBackend};
-use crate::progress;
+use crate::config::{Config, NOT_STDIO, Tool, ToolBackend};
 use crate::wire::{Reason, Refusal, Registration, quoted};
+use crate::{programs, progress};
 
 const POLL: Duration = Duration::from_millis(5);
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
@@ -50,7 +50,6 @@ struct Job {
     tool: Tool,
     lever: PathBuf,
     root: PathBuf,
-    tree: PathBuf,
     admin_port: u16,
     registered: Notify,
     serving: Arc<Serving>,
@@ -64,9 +63,7 @@ impl Serving {
 
 impl Supervisor {
     pub fn new(serving: Arc<Serving>) -> Result<Self> {
-        let lever =
-            std::env::current_exe().and_then(std::fs::canonicalize).context("cannot find this program")?;
-        Ok(Self { lever, running: Mutex::default(), serving })
+        Ok(Self { lever: programs::own()?, running: Mutex::default(), serving })
     }
 
     /// Makes the running tools those of `config`, and waits for them. An unchanged tool is left alone.
@@ -112,7 +109,6 @@ impl Supervisor {
             tool: tool.clone(),
             lever: self.lever.clone(),
             root: config.root.clone(),
-            tree: config.tree.clone(),
             admin_port: config.broker.admin_port,
             registered: Notify::new(),
             serving: self.serving.clone(),
@@ -188,9 +184,9 @@ impl Job {
             self.until_listening(true).await;
         };
         tokio::select! {
-            _ = keeper.child.wait() => bail!("it ended before it was ready; see its output in the broker's log"),
+            _ = keeper.child.wait() => bail!("it ended before it was ready; see its output in the broker's log. {NOT_STDIO}"),
             ready = timeout(limits::TOOL_START, ready) => if ready.is_err() {
-                bail!("it did not post /register and listen on {backend} in {} s", limits::TOOL_START.as_secs());
+                bail!("it did not post /register and listen on {backend} in {} s. {NOT_STDIO}", limits::TOOL_START.as_secs());
             },
         }
         lock(&self.serving.0).push((self.tool.name.clone(), self.tool.backend.clone()));
@@ -229,20 +225,9 @@ impl Job {
         if program.contains('/') {
             return Ok(self.root.join(program));
         }
-        let path = std::env::var_os("PATH").unwrap_or_default();
-        let beside = self.lever.parent().map(Path::to_owned);
-        let directories =
-            beside.into_iter().chain(std::env::split_paths(&path).filter(|dir| dir.is_absolute()));
-        let found = directories
-            .map(|directory| directory.join(program))
-            .find(|file| file.is_file() && access(file, AccessFlags::X_OK).is_ok())
-            .with_context(|| {
-                format!("{program} is neither beside lever nor on PATH; install it, or give its path")
-            })?;
-        if found.canonicalize()?.starts_with(self.tree.canonicalize()?) {
-            bail!("{} is in the tree, where an agent could rewrite it; move it out", found.display());
-        }
-        Ok(found)
+        programs::find_tool(program).with_context(|| {
+            format!("{program} is neither beside lever nor on PATH, outside the tree; install it, or give its path")
+        })
     }
 }
 

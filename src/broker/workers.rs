@@ -17,6 +17,8 @@ use crate::wire::{Reason, Refusal};
 pub trait Dispatch: Send + Sync {
     fn order(&self, worker: &str, order: WorkerOrder) -> Result<Phase, Refusal>;
     fn list(&self) -> Result<WorkerList, Refusal>;
+    /// Sets the clock of the guest that they run in.
+    fn set_clock(&self) -> anyhow::Result<()>;
 }
 
 /// Calls take turns, so that a flood of them holds one thread.
@@ -25,6 +27,11 @@ pub struct Workers(Arc<Mutex<Box<dyn Dispatch>>>);
 impl Workers {
     pub fn new(dispatch: Box<dyn Dispatch>) -> Self {
         Self(Arc::new(Mutex::new(dispatch)))
+    }
+
+    pub async fn set_clock(&self) -> Result<(), Refusal> {
+        let failed = |error| Reason::JailUnavailable.because(format!("{error:#}"));
+        self.in_turn(move |dispatch| dispatch.set_clock().map_err(failed)).await
     }
 
     async fn in_turn<T: Send + 'static>(

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
 
-use super::instance::{applied_rows, open, open_for_teardown, print_rows};
+use super::instance::{applied_rows, open, open_for_control, print_rows, warn_of_mounts};
 use super::{ConfigArg, TextOrJson, print, print_json};
 use crate::broker::Admin;
 use crate::config::{self, Agent};
@@ -106,6 +106,8 @@ pub fn up(args: UpArgs) -> Result<Exit> {
     let upgrade = history::upgrade_notice(&jail.config.backend.to_string(), &jail.backend.version()?);
     upgrade.into_iter().chain(git_warning(&jail.config)).for_each(progress::warn);
     let mut rows = applied_rows(&jail, &jail.apply()?);
+    config::require_mounts(&jail.config, &manager.name)?;
+    warn_of_mounts(&jail.config);
     let started = match jail.up(args.fresh)? {
         Started::New => "started",
         Started::Resumed => "started again, with its home",
@@ -134,7 +136,7 @@ pub fn attach(AttachArgs { mut name, mut config }: AttachArgs) -> Result<Exit> {
     if config.config.is_none() {
         config.config = name.take_if(|name| name.contains(['/', '.'])).map(PathBuf::from);
     }
-    let jail = open_for_teardown(&config)?;
+    let jail = open_for_control(&config)?;
     let agent = jail.agent(name.as_deref().unwrap_or("manager"))?;
     if terminal().is_none() {
         bail!(BadInput::new(
@@ -154,7 +156,7 @@ pub fn worker(command: WorkerCommand) -> Result<Exit> {
         WorkerCommand::Resume(worker) => (worker, WorkerOrder::Resume),
         WorkerCommand::Stop(worker) => (worker, WorkerOrder::Stop),
         WorkerCommand::List { config, format } => {
-            let list = open_for_teardown(&config)?.workers()?;
+            let list = open_for_control(&config)?.workers()?;
             match format {
                 TextOrJson::Json => print_json(&list)?,
                 TextOrJson::Text if list.agents.is_empty() => {
@@ -166,16 +168,17 @@ pub fn worker(command: WorkerCommand) -> Result<Exit> {
         }
     };
     let starts = matches!(order, WorkerOrder::Start(_) | WorkerOrder::Resume);
-    let jail = if starts { open(&config)? } else { open_for_teardown(&config)? };
+    let jail = if starts { open(&config)? } else { open_for_control(&config)? };
     jail.agent(&name)?;
     if starts {
+        config::require_mounts(&jail.config, &name)?;
         jail.load_images(false)?;
     }
     print(&format!("{name} is {}.", jail.order_worker(&name, order)?)).map(|()| Exit::Ok)
 }
 
 pub fn msg(MsgCommand::Send { to, body, config, interrupt }: MsgCommand) -> Result<Exit> {
-    let config = config::load_for_teardown(config.config.as_deref())?;
+    let config = config::load_for_control(config.config.as_deref())?;
     let message = SendRequest { to, body, interrupt };
     Admin::new(&config).send(&message)?;
     print(&format!("Left for {}.", message.to)).map(|()| Exit::Ok)

@@ -80,9 +80,8 @@ pub fn run(command: BrokerCommand) -> Result<Exit> {
             broker::serve(config, &alias, Box::new(dispatcher))?
         }
         BrokerCommand::BumpEpoch(config) => {
-            let admin = Admin::new(&locate(&config)?);
-            admin.bump_epoch()?;
-            print(&format!("The epoch is now {}. Every earlier token is dead.", admin.epoch()?.epoch))?;
+            let epoch = broker::bump_epoch(&locate(&config)?)?;
+            print(&format!("The epoch is now {epoch}. Every earlier token is dead."))?;
         }
         BrokerCommand::KeepTool { program, arguments } => broker::keeper::keep(program, arguments)?,
     }
@@ -90,13 +89,16 @@ pub fn run(command: BrokerCommand) -> Result<Exit> {
 }
 
 pub fn revoke(args: RevokeArgs) -> Result<Exit> {
-    Admin::new(&locate(&args.config)?).revoke(&args.agent).context("the revocation failed")?;
+    broker::revoke(&locate(&args.config)?, &args.agent).context("the revocation failed")?;
     print(&format!("Revoked {}.", args.agent)).map(|()| Exit::Ok)
 }
 
 pub fn reload(args: ReloadArgs) -> Result<Exit> {
     let config = config::load(args.config.config.as_deref())?;
-    let admin = Admin::new(&config);
+    config::require_own_state(&config)?;
+    super::instance::warn_of_mounts(&config);
+    let admin =
+        Admin::new(&config::applied_in(&config.root).ok().flatten().unwrap_or_else(|| config.clone()));
     admin.reload()?;
     anyhow::ensure!(
         admin.epoch()?.config_hash == broker::config_hash(&config),
@@ -134,9 +136,9 @@ pub fn audit(args: AuditArgs) -> Result<Exit> {
     Ok(Exit::Ok)
 }
 
-/// Stopping an agent, or asking what it did, must work even after it has damaged the tree.
+/// Stopping an agent, or asking what it did, must work even after it has damaged the tree, and after a bad edit of the config.
 fn locate(config: &ConfigArg) -> Result<config::Config> {
-    config::load_for_teardown(config.config.as_deref())
+    config::load_for_control(config.config.as_deref())
 }
 
 fn alias(text: &str) -> Result<String, &'static str> {

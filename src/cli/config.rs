@@ -54,7 +54,7 @@ pub fn run(command: ConfigCommand) -> Result<Exit> {
     match command {
         ConfigCommand::Schema => print_json(&config::schema())?,
         ConfigCommand::Check { config, format } => {
-            let config = config::load(config.config.as_deref())?;
+            let config = config::load_strictly(config.config.as_deref())?;
             match format {
                 TextOrJson::Json => print_json(&config::effective(&config))?,
                 TextOrJson::Text => print(&format!("{} is valid: {}", shown(&config), summary(&config)))?,

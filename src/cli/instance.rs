@@ -1,5 +1,7 @@
 //! `lever apply`, `status`, `exec`, `stop`, `destroy` and `egress`.
 
+use std::process::ExitCode;
+
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use serde_json::json;
@@ -9,7 +11,7 @@ use crate::backend::{Halt, State};
 use crate::config::Posture;
 use crate::egress::{Drift, Family, restore_text};
 use crate::exit::Exit;
-use crate::jail::{Applied, Jail};
+use crate::jail::{Applied, BOOTING, Jail};
 use crate::report::history;
 use crate::{config, process, progress, text};
 
@@ -71,6 +73,7 @@ pub fn apply(args: ApplyArgs) -> Result<Exit> {
     if let Some(notice) = history::upgrade_notice(&jail.config.backend.to_string(), &version) {
         progress::warn(notice);
     }
+    warn_of_mounts(&jail.config);
     if args.dry_run {
         return dry_run(&jail, args.format);
     }
@@ -137,16 +140,17 @@ fn dry_run(jail: &Jail, format: TextOrJson) -> Result<Exit> {
 }
 
 pub fn status(args: StatusArgs) -> Result<Exit> {
-    let jail = open_for_teardown(&args.config)?;
+    let jail = open_for_control(&args.config)?;
     let machine = jail.backend.state()?;
-    let check = (machine == State::Running).then(|| jail.check()).transpose()?;
-    let broker = if jail.broker().daemon.is_running() { State::Running } else { State::Stopped };
+    let booting = machine == State::Running && jail.is_booting();
+    let check = (machine == State::Running && !booting).then(|| jail.check()).transpose()?;
+    let broker = if jail.broker().is_running() { State::Running } else { State::Stopped };
     let config = &jail.config;
-    let agents = if config.manager.agent.image.is_some() { jail.phases()? } else { Vec::new() };
+    let agents = if config.manager.agent.image.is_some() && !booting { jail.phases()? } else { Vec::new() };
     if args.format == TextOrJson::Json {
         print_json(&json!({
             "name": config.name, "backend": config.backend, "egress": config.egress,
-            "machine": machine, "broker": broker, "agents": agents,
+            "machine": machine, "booting": booting, "broker": broker, "agents": agents,
             "drift": check.as_ref().map(|check| &check.firewall.drift),
             "widenings": check.as_ref().map(|check| &check.widenings),
             "stale_prefixes": check.as_ref().map(|check| check.stale_prefixes),
@@ -163,41 +167,42 @@ pub fn status(args: StatusArgs) -> Result<Exit> {
         }
         Some(_) => "verified".to_owned(),
     };
+    let machine = if booting { BOOTING.to_owned() } else { machine.to_string() };
     let mut rows = vec![
         ("machine", format!("{} on {}, {machine}", config.machine_name(), config.backend)),
         ("firewall", format!("{}, {firewall}", config.egress)),
         ("broker", format!("port {}, {broker}", config.broker.jail_port)),
     ];
     rows.extend(agents.iter().map(|agent| ("agent", format!("{}, {}", agent.slug, agent.phase))));
-    rows.extend(check.into_iter().flat_map(|check| check.widenings).map(|widening| ("too wide", widening)));
+    rows.extend(check.into_iter().flat_map(|check| check.widenings).map(|widening| ("drift", widening)));
     print_rows(&rows)
 }
 
-pub fn exec(args: ExecArgs) -> Result<Exit> {
+pub fn exec(args: ExecArgs) -> Result<ExitCode> {
     let (jail, terminal) = (open(&args.config)?, super::agents::terminal());
     let command = match &args.agent {
         Some(name) => jail.exec_in(jail.agent(name)?, &args.command, terminal.as_deref())?,
         None => jail.exec(&args.command, terminal.as_deref())?,
     };
-    Err(command.hand_over().into())
+    command.run().map(ExitCode::from)
 }
 
 pub fn stop(config: ConfigArg) -> Result<Exit> {
-    let jail = open_for_teardown(&config)?;
+    let jail = open_for_control(&config)?;
     process::catch_interrupts()?;
     progress::step("Stopping the jail", || jail.stop(Halt::Shutdown))?;
     print(&format!("{} is {}.", jail.config.machine_name(), jail.backend.state()?)).map(|()| Exit::Ok)
 }
 
 pub fn destroy(config: ConfigArg) -> Result<Exit> {
-    let jail = open_for_teardown(&config)?;
+    let jail = open_for_control(&config)?;
     process::catch_interrupts()?;
     progress::step("Removing the jail", || jail.destroy())?;
     print(&format!("{} is gone. The tree is untouched.", jail.config.machine_name())).map(|()| Exit::Ok)
 }
 
 pub fn egress(EgressCommand::Show { config, format }: EgressCommand) -> Result<Exit> {
-    let policy = open_for_teardown(&config)?.intended_policy()?;
+    let policy = Jail::open(config::load_text(config.config.as_deref())?, None)?.intended_policy()?;
     if policy.posture == Posture::Open && policy.resolvers.is_empty() {
         progress::say(
             "note: `lever apply` also accepts the guest's resolver, which it reads from the running guest",
@@ -217,11 +222,19 @@ pub fn egress(EgressCommand::Show { config, format }: EgressCommand) -> Result<E
 }
 
 pub(super) fn open(config: &ConfigArg) -> Result<Jail> {
-    Jail::open(config::load(config.config.as_deref())?, None)
+    let config = config::load(config.config.as_deref())?;
+    config::require_own_state(&config)?;
+    Jail::open(config, None)
 }
 
-pub(super) fn open_for_teardown(config: &ConfigArg) -> Result<Jail> {
-    Jail::open(config::load_for_teardown(config.config.as_deref())?, None)
+pub(super) fn warn_of_mounts(config: &config::Config) {
+    for fault in config::mount_faults(config) {
+        progress::warn(text::one_line(&format!("{} cannot be started: {}", fault.agent, fault.message)));
+    }
+}
+
+pub(super) fn open_for_control(config: &ConfigArg) -> Result<Jail> {
+    Jail::open(config::load_for_control(config.config.as_deref())?, None)
 }
 
 fn listed(drift: &[Drift]) -> String {

@@ -4,17 +4,17 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::{Args, Subcommand};
 use serde_json::json;
 
-use super::{ConfigArg, instance, print, print_if_read, print_json};
+use super::{ConfigArg, instance, out_dir, print, print_if_read, print_json};
 use crate::backend::State;
 use crate::config::{self, Accel, BackendKind, Posture, Resources};
 use crate::exit::{BadInput, Exit};
 use crate::report::{self, DiffFormat, Format, Style, history};
 use crate::results::Run;
-use crate::runner::{self, Acceptance};
+use crate::runner::{self, Acceptance, Finished};
 use crate::scenario::{self, Scenario, Selection};
 use crate::text::{one_line, shell_words};
 use crate::{doctor, process, progress, store};
@@ -103,7 +103,10 @@ pub enum LabCommand {
 }
 
 pub fn acceptance(args: AcceptanceArgs) -> Result<Exit> {
-    let config = args.config.as_deref().map(|path| config::load_for_teardown(Some(path))).transpose()?;
+    // The baseline may be one of the files that are about to be removed.
+    let baseline = args.baseline.as_deref().map(report::read_baseline).transpose();
+    args.out.iter().filter(|_| !args.list).try_for_each(|out| out_dir::prepare(out))?;
+    let config = args.config.as_deref().map(|path| config::load_text(Some(path))).transpose()?;
     let backend =
         args.backend.or(config.as_ref().map(|config| config.backend)).unwrap_or_else(config::default_backend);
     let mut resources = config
@@ -122,11 +125,10 @@ pub fn acceptance(args: AcceptanceArgs) -> Result<Exit> {
     if args.list {
         return list(&chosen, args.format);
     }
-    let baseline = args.baseline.as_deref().map(report::read_baseline).transpose()?;
-    args.out.as_deref().map(require_writable).transpose()?;
+    let baseline = baseline?;
 
     process::catch_interrupts()?;
-    let (run, logs) = runner::acceptance(&Acceptance {
+    let Finished { run, logs, error } = runner::acceptance(&Acceptance {
         backend,
         resources,
         scenarios: &scenarios,
@@ -136,28 +138,28 @@ pub fn acceptance(args: AcceptanceArgs) -> Result<Exit> {
         lan_target: args.lan_target,
         wants_logs: args.out.is_some(),
         command: args.command(backend),
-    })
-    .inspect_err(|error| doctor::bundle::remember_error(&args.command(backend), error))?;
+    });
+    let saved = args.out.iter().try_for_each(|out| out_dir::save(out, &run, &logs));
+    if let Some(error) = error {
+        doctor::bundle::remember_error(&args.command(backend), &error);
+        saved.unwrap_or_else(|unsaved| progress::warn(format_args!("{unsaved:#}")));
+        return Err(error);
+    }
 
     let printed = print(&report::render(&run, args.format, Style::for_stdout()));
     remember(&run);
-    if let Some(out) = &args.out {
-        report::save_all(&run, out)?;
-        logs.iter().try_for_each(|(name, text)| store::write_synced(&out.join(name), text.as_bytes()))?;
-    }
+    saved?;
     let diff = match baseline {
         Some(baseline) => Some(report::diff(&baseline, &run)),
         None => history::previous_version(&run.subject)
             .filter(|_| !args.self_test)
             .map(|previous| report::diff_after_upgrade(&previous, &run)),
     };
-    if let Some(path) = args.out.as_ref().map(|out| out.join("diff.md")) {
-        match &diff {
-            Some(diff) => {
-                store::write_synced(&path, diff.render(DiffFormat::Markdown, Style::PLAIN).as_bytes())?
-            }
-            None => _ = std::fs::remove_file(path),
-        }
+    if let Some((out, diff)) = args.out.as_ref().zip(diff.as_ref()) {
+        store::write_synced(
+            &out.join(out_dir::DIFF),
+            diff.render(DiffFormat::Markdown, Style::PLAIN).as_bytes(),
+        )?;
     }
     printed?;
     let Some(diff) = diff else { return Ok(run.exit()) };
@@ -253,14 +255,6 @@ fn remember(run: &Run) {
     if let Err(error) = history::save(run) {
         progress::warn(format_args!("this run is not in the history: {error:#}"));
     }
-}
-
-fn require_writable(dir: &Path) -> Result<()> {
-    let tried = std::fs::create_dir_all(dir).and_then(|()| tempfile::tempfile_in(dir));
-    Ok(tried
-        .map(drop)
-        .with_context(|| format!("--out: cannot write in {}", dir.display()))
-        .map_err(|error| BadInput::new(format!("{error:#}")))?)
 }
 
 fn device(text: &str) -> Result<SocketAddr, &'static str> {

@@ -7,6 +7,7 @@ mod host;
 mod instance;
 mod matrix;
 mod measure;
+mod out_dir;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -79,6 +80,9 @@ enum Command {
     Scenario(measure::ScenarioCommand),
     #[command(subcommand, hide = true)]
     Lab(measure::LabCommand),
+    #[cfg(target_os = "linux")]
+    #[command(hide = true)]
+    ServeTree(crate::backend::FileServerArgs),
     /// Print a shell's completion script
     Completions(config::CompletionsArgs),
     /// Run the broker, or end every token
@@ -119,6 +123,8 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Verify(args) => measure::verify(args),
         Command::Scenario(command) => measure::scenario(command),
         Command::Lab(command) => measure::lab(command),
+        #[cfg(target_os = "linux")]
+        Command::ServeTree(args) => args.serve().map(|()| Exit::Ok),
         Command::Matrix(args) => matrix::run(args),
         Command::Backends(args) => host::backends(args),
         Command::Apply(args) => instance::apply(args),
@@ -127,7 +133,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Worker(command) => agents::worker(command),
         Command::Msg(command) => agents::msg(command),
         Command::Status(args) => instance::status(args),
-        Command::Exec(args) => instance::exec(args),
+        Command::Exec(args) => return instance::exec(args),
         Command::Stop(config) => instance::stop(config),
         Command::Destroy(config) => instance::destroy(config),
         Command::Doctor(args) => host::doctor(args),

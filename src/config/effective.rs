@@ -75,7 +75,11 @@ pub fn notes(config: &Config) -> Vec<String> {
         }
         _ => None,
     });
-    for dir in manager.read_only.iter().filter(|dir| !config.tree.join(dir).exists()) {
+    notes.extend(super::command_notes(config));
+    let tree = crate::tree::Tree::open(&config.tree);
+    for dir in
+        manager.read_only.iter().filter(|dir| tree.as_ref().is_ok_and(|tree| tree.look_at(dir).is_err()))
+    {
         notes.push(format!(
             "manager.read_only names `{}`, which is not in the tree; check its spelling",
             dir.display()

@@ -63,10 +63,9 @@ fn name_after(dir: &Path) -> String {
 }
 
 pub fn default_backend() -> BackendKind {
-    let search = std::env::var_os("PATH").unwrap_or_default();
     if cfg!(target_os = "linux") {
         BackendKind::Qemu
-    } else if std::env::split_paths(&search).any(|dir| dir.join("orb").is_file()) {
+    } else if crate::programs::find("orb").is_some() {
         BackendKind::Orbstack
     } else {
         BackendKind::Lima

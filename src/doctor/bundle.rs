@@ -38,7 +38,7 @@ pub fn remember_error(command: &str, error: &anyhow::Error) {
 }
 
 pub fn collect(path: Option<&Path>, checks: &[Check]) -> String {
-    let config = config::load_for_teardown(path).ok();
+    let config = config::load_for_control(path).ok();
     let mut sections = vec![
         ("Lever", Ok(format!("{}, at {}", env!("CARGO_PKG_VERSION"), jiff::Timestamp::now()))),
         ("Host", host()),

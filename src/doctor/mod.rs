@@ -2,7 +2,6 @@
 
 pub mod bundle;
 
-use std::net::{Ipv4Addr, TcpListener};
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
@@ -37,7 +36,8 @@ crate::text::display_as_serialized!(Status);
 
 /// Examines the instance too if `path` names one, or if there is one in this directory.
 pub fn examine(path: Option<&Path>) -> Vec<Check> {
-    let config = (path.is_some() || Path::new(config::FILE_NAME).exists()).then(|| config::load(path));
+    let config =
+        (path.is_some() || Path::new(config::FILE_NAME).exists()).then(|| config::load_strictly(path));
     let valid = config.as_ref().and_then(|config| config.as_ref().ok());
     let kind = valid.map_or_else(config::default_backend, |config| config.backend);
 
@@ -180,25 +180,8 @@ fn instance(config: Config) -> Vec<Check> {
 }
 
 fn ports(jail: &Jail) -> Result<String> {
-    if jail.broker().daemon.is_running() {
-        return Ok("held by this instance's broker".to_owned());
-    }
-    let broker = &jail.config.broker;
-    let own = [
-        (broker.jail_port, "broker.jail_port".to_owned()),
-        (broker.admin_port, "broker.admin_port".to_owned()),
-    ];
-    let tools = broker.tools.iter().filter(|tool| !tool.external);
-    let wanted = own
-        .into_iter()
-        .chain(tools.map(|tool| (tool.backend.port, format!("the backend of the tool {}", tool.name))));
-    let taken = wanted.filter_map(|(port, key)| {
-        let error = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).err()?;
-        Some(format!("cannot listen on port {port} ({error}); stop what uses it, or change {key}"))
-    });
-    let taken: Vec<_> = taken.collect();
-    ensure!(taken.is_empty(), "{}", taken.join("\n"));
-    Ok("free".to_owned())
+    jail.broker().require_free_ports()?;
+    Ok(if jail.broker().daemon.is_running() { "held by this instance's broker" } else { "free" }.to_owned())
 }
 
 fn machine(jail: &Jail) -> Result<String> {

@@ -1,10 +1,12 @@
 //! Finding the Linux `lever-agent`. A Mac cannot compile it, so there it is built in a throwaway machine.
 
 use std::fs;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use cap_std::fs::OpenOptions;
 use serde_json::json;
 
 use super::Jail;
@@ -12,6 +14,7 @@ use super::janitor::{self, Janitor};
 use crate::backend::cache::Entry;
 use crate::backend::{self, Machine, Throwaway};
 use crate::config::{self, BackendKind};
+use crate::tree::Tree;
 use crate::{progress, store, yaml};
 
 /// This Lever's own source, so that both ends are the same version wherever `lever` has been copied.
@@ -23,7 +26,7 @@ const LIMIT: Duration = Duration::from_secs(2 * 3600);
 /// The program, if it is installed beside `lever` or has been built. Fails if it is absent and cannot be built.
 pub fn find(backend: BackendKind) -> Result<Option<PathBuf>> {
     let name = if cfg!(target_os = "linux") { PROGRAM } else { "lever-agent-linux" };
-    let beside = std::env::current_exe()?.canonicalize()?.with_file_name(name);
+    let beside = crate::programs::own()?.with_file_name(name);
     if beside.is_file() {
         return Ok(Some(beside));
     }
@@ -75,12 +78,13 @@ fn build(backend: BackendKind, into: &Path) -> Result<()> {
         json!({"name": name, "backend": backend, "tree": "source", "cpus": cpus, "memory": "4GiB"});
     store::write_synced(&dir.join(config::FILE_NAME), yaml::to_string(&instance)?.as_bytes())?;
 
-    let jail = Jail::open(config::load_for_teardown(Some(&dir))?, Some(Throwaway::default()))?;
+    let jail = Jail::open(config::load_text(Some(&dir))?, Some(Throwaway::default()))?;
     jail.backend.start()?;
     let label = "Compiling lever-agent; this downloads Rust and takes a few minutes";
     progress::step(label, || Ok::<_, anyhow::Error>(jail.root_shell(SCRIPT, false)?.run(LIMIT)?))?;
-    // The tree is the guest's to write, so no link in it is followed.
-    let built = tree.join(PROGRAM);
-    ensure!(built.symlink_metadata().is_ok_and(|file| file.is_file()), "the build left no program");
-    fs::copy(built, into.join(PROGRAM)).map(drop).context("cannot save the program")
+    let built = Tree::open(&tree)?.open_file(PROGRAM.as_ref(), OpenOptions::new().read(true));
+    let mut saved = fs::File::options().write(true).create_new(true).mode(0o755).open(into.join(PROGRAM))?;
+    std::io::copy(&mut built.context("the build left no program")?, &mut saved)
+        .context("cannot save the program")?;
+    Ok(())
 }

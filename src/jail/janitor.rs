@@ -38,7 +38,7 @@ impl Janitor {
         let janitor =
             Self { dir: dir.to_owned(), daemon: Daemon::new(dir, "janitor"), lifeline: Some(lifeline) };
         let mut sweep =
-            Cmd::new(std::env::current_exe()?).pass_env(&["HOME", "XDG_CACHE_HOME"]).dir(Path::new("/"));
+            Cmd::new(crate::programs::own()?).pass_env(&["HOME", "XDG_CACHE_HOME"]).dir(Path::new("/"));
         let watched = format!("/dev/fd/{}", sweep.inherit(watched));
         janitor.daemon.start(sweep.args(["lab", "sweep"]).arg(dir).arg(watched), false)?;
         Ok(janitor)
@@ -71,7 +71,7 @@ pub fn sweep(dir: &Path, lifeline: &Path) -> Result<()> {
 
 fn remove(dir: &Path) -> Result<()> {
     if dir.join(config::FILE_NAME).exists() {
-        Jail::open(config::load_for_teardown(Some(dir))?, Some(Throwaway::default()))?.destroy()?;
+        Jail::open(config::load_text(Some(dir))?, Some(Throwaway::default()))?.destroy()?;
     }
     store::remove_dir(dir)
 }

@@ -3,10 +3,14 @@
 pub mod agent_build;
 mod agents;
 mod broker_process;
+mod clock;
+mod exec;
 mod firewall;
 mod host_network;
 pub mod janitor;
+mod name_servers;
 mod provision;
+mod share;
 mod survey;
 
 use std::cell::Cell;
@@ -18,6 +22,7 @@ use serde::Serialize;
 
 pub use self::agents::{Dispatcher, Past, Started, enter as enter_agent, git_warning};
 pub use self::broker_process::BrokerProcess;
+pub use self::exec::Exec;
 pub use self::firewall::Inspection;
 pub use self::host_network::{HostAddress, host_addresses};
 use self::provision::Provisioning;
@@ -25,11 +30,13 @@ pub use self::provision::agent_installation;
 use self::survey::Survey;
 pub use self::survey::parse_resolvers;
 use crate::backend::{self, Backend, Halt, Machine, State, Throwaway, refuse_if_wider};
-use crate::config::Config;
+use crate::config::{self, Config};
 use crate::egress::{Drift, Policy};
 use crate::process::{Cmd, Output};
 use crate::{guest, progress, store};
 
+pub const BOOTING: &str = "booting, or its last bring-up did not finish; run `lever apply`";
+const LOCK: &str = "instance.lock";
 const CALL_LIMIT: Duration = Duration::from_secs(600);
 
 pub struct Jail {
@@ -82,19 +89,20 @@ impl Jail {
         let calls_before = self.guest_calls();
         let provisioning = Provisioning::new(self)?;
         let _lock = self.lock_own_machine()?;
-        let started = self.backend.state()? != State::Running;
-        refuse_if_wider(self.backend.widenings()?)?;
-        self.backend.start()?;
-        if started {
-            refuse_if_wider(self.backend.widenings()?)?;
-        }
+        let started = self.start_machine()?;
 
+        // Provisioning starts the run user's services, so the mounts are checked before it as well.
         let mut survey = Survey::take(self)?;
+        self.stop_if_wider(survey.extra_mounts())?;
         let provisioned = !provisioning.is_done(&survey);
         if provisioned {
             survey = progress::step("Provisioning the guest", || provisioning.run(self, &survey))?;
         }
-        refuse_if_wider(survey.mount_faults())?;
+        self.stop_if_wider(survey.mount_faults())?;
+        self.correct_clock(survey.clock_error_seconds);
+        if self.share_name_servers(&survey)? {
+            survey = Survey::take(self)?;
+        }
 
         let found = firewall::inspect(self, &survey)?;
         let committed = !found.drift.is_empty();
@@ -105,7 +113,9 @@ impl Jail {
         if committed || provisioned {
             firewall::settle_alias(self, &found.policy)?;
         }
+        self.machine.finish_booting()?;
         let broker_started = self.broker().ensure(&self.broker_names(&found.policy))?;
+        config::record_applied(&self.config)?;
         Ok(Applied {
             started,
             provisioned,
@@ -119,16 +129,62 @@ impl Jail {
         })
     }
 
+    /// Returns whether it had to be started.
+    fn start_machine(&self) -> Result<bool> {
+        let mut is_running = self.backend.state()? == State::Running;
+        let widenings = self.backend.widenings()?;
+        // A setting may have changed only for the next boot. The guest's mounts show whether it is in force.
+        if is_running
+            && !widenings.is_empty()
+            && Survey::take(self).is_ok_and(|found| !found.extra_mounts().is_empty())
+        {
+            self.stop_if_wider(widenings.clone())?;
+        }
+        refuse_if_wider(widenings)?;
+        if is_running && let Some(why) = self.lost_share()? {
+            let label = format!("Restarting the machine, because {why}");
+            progress::step(&label, || self.backend.stop(Halt::Shutdown))?;
+            is_running = false;
+        }
+        if !is_running {
+            self.broker().require_free_ports()?;
+        }
+        // A running broker keeps the record of its own config, which has the ports that it really uses.
+        if !self.broker().daemon.is_running() {
+            config::record_applied(&self.config)?;
+        }
+        self.record_share(!is_running)?;
+        self.backend.start()?;
+        if !is_running {
+            self.stop_if_wider(self.backend.widenings()?)?;
+        }
+        Ok(!is_running)
+    }
+
+    /// Refuses a running machine that exposes more than the config says, and leaves no agent running in it.
+    fn stop_if_wider(&self, widenings: Vec<String>) -> Result<()> {
+        refuse_if_wider(widenings).map_err(|refusal| match self.backend.stop(Halt::Shutdown) {
+            Ok(()) => anyhow::anyhow!("{refusal}\nThe machine has been stopped"),
+            Err(error) => anyhow::anyhow!("{refusal}\nIt is still running: {error:#}"),
+        })
+    }
+
+    /// Whether the running machine has yet to finish its first bring-up since it started.
+    pub fn is_booting(&self) -> bool {
+        self.machine.was_left_booting()
+    }
+
     /// Changes nothing.
     pub fn plan(&self) -> Result<Plan> {
         self.machine.owner()?;
+        config::require_own_state(&self.config)?;
         let is_built = agent_build::find(self.config.backend)?.is_some();
         let provisioning = is_built.then(|| Provisioning::new(self)).transpose()?;
         let machine = self.backend.state()?;
         refuse_if_wider(self.backend.widenings()?)?;
         let mut plan =
             Plan { machine, provision: true, drift: None, diff: String::new(), start_broker: true };
-        if machine == State::Running {
+        if machine == State::Running && !self.is_booting() && self.lost_share()?.is_none() {
             let survey = Survey::take(self)?;
             plan.provision = !provisioning.is_some_and(|provisioning| provisioning.is_done(&survey));
             if let Some(found) = firewall::inspect(self, &survey)
@@ -146,37 +202,35 @@ impl Jail {
     /// Compares the running jail with its config, and changes nothing.
     pub fn check(&self) -> Result<Check> {
         self.require_running()?;
-        let survey = Survey::take(self).map_err(|error| self.blame_full_disk(error))?;
+        ensure!(!self.is_booting(), "the jail {} is {BOOTING}", self.config.name);
         let mut widenings = self.backend.widenings()?;
+        let survey = Survey::take(self).map_err(|error| self.blame_full_disk(error))?;
+        let lost = self.lost_share()?;
+        widenings.extend(
+            lost.map(|why| format!("tree: the machine has lost it, because {why}; run `lever apply`")),
+        );
         widenings.extend(survey.mount_faults());
         let (firewall, stale_prefixes) = firewall::inspect_as_committed(self, &survey)?;
-        Ok(Check { firewall, stale_prefixes, widenings, guest_kernel: survey.kernel })
-    }
-
-    /// A command that runs `argv` as the run user, in the tree, once the firewall has been verified.
-    pub fn exec(&self, argv: &[String], terminal: Option<&str>) -> Result<Cmd> {
-        let _lock = self.lock_running()?;
-        self.verified_policy()?;
-        let term = crate::text::shell_word(terminal.unwrap_or("dumb"));
-        let script = format!(
-            "cd /lever && exec {} TERM={term} sh -c 'exec \"$@\"' lever {}",
-            guest::AS_USER,
-            crate::text::shell_words(argv)
-        );
-        self.root_shell(&script, terminal.is_some())
+        Ok(Check {
+            firewall,
+            stale_prefixes,
+            widenings,
+            guest_kernel: survey.kernel,
+            clock_error_seconds: survey.clock_error_seconds,
+        })
     }
 
     /// Keeps the disk, the keys and the revocations.
     pub fn stop(&self, how: Halt) -> Result<()> {
-        let _lock = self.lock_own_machine()?;
+        let _lock = self.lock_to_end()?;
         let grace = if how == Halt::Shutdown { broker_process::GRACE } else { Duration::ZERO };
-        all_of([self.broker().daemon.stop(grace), self.backend.stop(how)])
+        all_of([self.broker().stop(grace), self.backend.stop(how)])
     }
 
     /// Leaves the tree and the config.
     pub fn destroy(&self) -> Result<()> {
-        let _lock = self.lock_own_machine()?;
-        all_of([self.broker().daemon.stop(broker_process::GRACE), self.backend.destroy()])?;
+        let _lock = self.lock_to_end()?;
+        all_of([self.broker().stop(broker_process::GRACE), self.backend.destroy()])?;
         store::remove_dir(&self.config.state_dir())
     }
 
@@ -216,11 +270,12 @@ impl Jail {
 
     /// The policy in force. Fails unless the machine and its firewall are as the config says.
     fn verified_policy(&self) -> Result<Policy> {
-        let Check { firewall, widenings, .. } = self.check()?;
+        let Check { firewall, widenings, clock_error_seconds, .. } = self.check()?;
         refuse_if_wider(widenings)?;
         if let Some(drift) = firewall.drift.first() {
             bail!("the firewall is not as the config says: {drift}; run `lever apply` first");
         }
+        self.correct_clock(clock_error_seconds);
         Ok(firewall.policy)
     }
 
@@ -245,15 +300,26 @@ impl Jail {
         self.require_running().map(|()| lock)
     }
 
+    /// The broker takes the lock for a worker's order, and a guest can make that last. So the broker is ended first.
+    fn lock_to_end(&self) -> Result<File> {
+        config::require_own_state(&self.config)?;
+        backend::refuse_if_another_runs(self.config.backend, &self.machine)?;
+        if store::is_locked(&self.config.state_dir().join(LOCK)) {
+            self.broker().daemon.stop(broker_process::GRACE)?;
+        }
+        self.lock()
+    }
+
     fn lock_own_machine(&self) -> Result<File> {
         let lock = self.lock()?;
+        config::require_own_state(&self.config)?;
         backend::refuse_if_another_runs(self.config.backend, &self.machine).map(|()| lock)
     }
 
     /// A lock that was waited for may be on a file that `destroy` has since removed.
     fn lock(&self) -> Result<File> {
         use std::os::unix::fs::MetadataExt;
-        let path = self.config.state_dir().join("instance.lock");
+        let path = self.config.state_dir().join(LOCK);
         loop {
             store::private_dir(&self.config.state_dir())?;
             let lock = store::lock(&path, "another command is working on this instance")?;
@@ -271,6 +337,7 @@ pub struct Check {
     pub stale_prefixes: bool,
     pub widenings: Vec<String>,
     pub guest_kernel: String,
+    clock_error_seconds: u64,
 }
 
 /// Clean-up goes on after an error, and reports every one.

@@ -19,6 +19,7 @@ const SCRIPT: &str = r#"
 show() { [ ! -r "$1" ] || while IFS= read -r line; do printf '%s\n' "$line"; done <"$1"; }
 echo @@boot; show /proc/sys/kernel/random/boot_id
 echo @@kernel; show /proc/sys/kernel/osrelease
+echo @@clock; date +%s
 echo @@stamp; show /run/lever-stamp
 echo @@agent; show /opt/lever/sha256
 echo @@mounts; show /proc/1/mounts
@@ -42,6 +43,8 @@ echo @@resolvers
 pub struct Survey {
     pub boot: String,
     pub kernel: String,
+    /// How far the guest's clock is from the host's.
+    pub clock_error_seconds: u64,
     pub stamp: String,
     pub agent: String,
     /// What the alias's name resolves to now, if it does.
@@ -74,6 +77,9 @@ impl Survey {
         Ok(Self {
             boot: part("boot").to_owned(),
             kernel: part("kernel").to_owned(),
+            clock_error_seconds: jiff::Timestamp::now()
+                .as_second()
+                .abs_diff(part("clock").parse().unwrap_or(0)),
             stamp: part("stamp").to_owned(),
             agent: part("agent").to_owned(),
             aliases: aliases(part("alias")),
@@ -94,12 +100,18 @@ impl Survey {
 
     /// Whatever keeps the tree at `/lever` from being the one thing that the host shares.
     pub fn mount_faults(&self) -> Vec<String> {
-        let rows = section(&self.text, "mounts").unwrap_or_default().lines();
-        let shared = rows.filter_map(|row| match row.split(' ').collect::<Vec<_>>()[..] {
-            [share, point, kind, ..] if SHARED_TYPES.contains(&kind) => Some((share, point, kind)),
-            _ => None,
-        });
-        let shared: Vec<_> = shared.collect();
+        let mut faults = self.extra_mounts();
+        if self.shares().iter().all(|(_, point, _)| *point != "/lever") {
+            faults.push(
+                "mounts: the tree is not mounted at /lever; run `lever stop`, then `lever apply`".to_owned(),
+            );
+        }
+        faults
+    }
+
+    /// What the host shares besides the tree.
+    pub fn extra_mounts(&self) -> Vec<String> {
+        let shared = self.shares();
         let tree = shared.iter().find(|(_, point, _)| *point == "/lever").map(|(share, ..)| *share);
         let others = shared.iter().filter(|(share, point, _)| {
             Some(*share) != tree || !std::path::Path::new(point).starts_with("/lever")
@@ -111,12 +123,17 @@ impl Survey {
         faults.extend(
             foreign.map(|path| format!("mounts: the guest has {path}, where a Mac's files are shared")),
         );
-        if tree.is_none() {
-            faults.push(
-                "mounts: the tree is not mounted at /lever; run `lever stop`, then `lever apply`".to_owned(),
-            );
-        }
         faults
+    }
+
+    /// The name, mount point and type of each share.
+    fn shares(&self) -> Vec<(&str, &str, &str)> {
+        let rows = section(&self.text, "mounts").unwrap_or_default().lines();
+        let shared = rows.filter_map(|row| match row.split(' ').collect::<Vec<_>>()[..] {
+            [share, point, kind, ..] if SHARED_TYPES.contains(&kind) => Some((share, point, kind)),
+            _ => None,
+        });
+        shared.collect()
     }
 }
 

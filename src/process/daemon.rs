@@ -1,6 +1,7 @@
 //! A program that outlives the command that started it.
 
-use std::fs::{File, OpenOptions};
+use std::collections::BTreeSet;
+use std::fs::{File, OpenOptions, read_dir};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
@@ -66,26 +67,50 @@ impl Daemon {
     }
 
     pub fn pid(&self) -> Option<Pid> {
-        let mut lock = whole_file();
-        fcntl(File::open(&self.lock).ok()?, FcntlArg::F_GETLK(&mut lock)).ok()?;
-        (lock.l_type != libc::F_UNLCK as libc::c_short && lock.l_pid > 0).then(|| Pid::from_raw(lock.l_pid))
+        holder(&self.lock).or_else(|| self.orphan())
+    }
+
+    /// The program, if it still runs though its directory has been deleted. Linux alone can tell.
+    pub fn orphan(&self) -> Option<Pid> {
+        let mut deleted = self.lock.clone().into_os_string();
+        deleted.push(" (deleted)");
+        let locks = std::fs::read_to_string("/proc/locks").ok()?;
+        let holders = locks
+            .lines()
+            .filter(|row| row.contains(" POSIX "))
+            .filter_map(|row| row.split_whitespace().nth(4));
+        let descriptors = BTreeSet::from_iter(holders)
+            .into_iter()
+            .filter_map(|pid| read_dir(format!("/proc/{pid}/fd")).ok());
+        let mut descriptors = descriptors.flatten().flatten().map(|descriptor| descriptor.path());
+        holder(&descriptors.find(|path| path.read_link().is_ok_and(|target| target == deleted))?)
+    }
+
+    /// Makes the calling process the daemon, for as long as the returned file stays open.
+    pub fn become_it(&self) -> Result<File> {
+        let file = OpenOptions::new().create(true).append(true).mode(0o600).open(&self.lock);
+        let file = file.with_context(|| format!("cannot open {}", self.lock.display()))?;
+        fcntl(&file, FcntlArg::F_SETLK(&whole_file())).context("it is already running; stop it first")?;
+        Ok(file)
     }
 
     /// Asks it to end, and kills it after `grace`. With no grace it is killed at once.
     pub fn stop(&self, grace: Duration) -> Result<()> {
-        let Some(pid) = self.pid() else { return Ok(()) };
-        if !grace.is_zero() {
-            let _ = kill(pid, Signal::SIGTERM);
+        while let Some(pid) = self.pid() {
+            let ends_within = |limit| wait_until(limit, || Ok::<_, Error>(self.pid() != Some(pid)));
+            if !grace.is_zero() {
+                let _ = kill(pid, Signal::SIGTERM);
+            }
+            if !ends_within(grace)? {
+                let _ = kill(pid, Signal::SIGKILL);
+                ensure!(
+                    ends_within(Duration::from_secs(30))?,
+                    "process {pid} does not end; kill it as its owner"
+                );
+            }
+            // The lock goes a moment before the process's ports and disks do.
+            wait_until(Duration::from_millis(500), || Ok::<_, Error>(kill(pid, None).is_err()))?;
         }
-        if !self.ends_within(grace)? {
-            let _ = kill(pid, Signal::SIGKILL);
-            ensure!(
-                self.ends_within(Duration::from_secs(30))?,
-                "process {pid} does not end; kill it as its owner"
-            );
-        }
-        // The lock goes a moment before the process's ports and disks do.
-        wait_until(Duration::from_millis(500), || Ok::<_, Error>(kill(pid, None).is_err()))?;
         Ok(())
     }
 
@@ -99,6 +124,12 @@ impl Daemon {
         let own = log.get(self.log_start.load(Ordering::Relaxed) as usize..).unwrap_or(&log);
         text::tail(&String::from_utf8_lossy(own), 4)
     }
+}
+
+fn holder(path: &Path) -> Option<Pid> {
+    let mut lock = whole_file();
+    fcntl(File::open(path).ok()?, FcntlArg::F_GETLK(&mut lock)).ok()?;
+    (lock.l_type != libc::F_UNLCK as libc::c_short && lock.l_pid > 0).then(|| Pid::from_raw(lock.l_pid))
 }
 
 fn whole_file() -> libc::flock {

@@ -49,7 +49,7 @@ pub fn wait_until<E: From<Error>>(
     }
 }
 
-fn is_under_nohup() -> bool {
+pub(super) fn is_under_nohup() -> bool {
     // SAFETY: all zeroes is a valid `sigaction`, and with no new action the call only reads.
     unsafe {
         let mut current: libc::sigaction = std::mem::zeroed();

@@ -5,10 +5,9 @@ mod interrupt;
 mod pump;
 mod session;
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -18,12 +17,10 @@ pub use daemon::Daemon;
 pub use interrupt::{catch_interrupts, interrupted, pause, wait_until};
 pub use session::Session;
 
-use crate::{progress, text};
+use crate::{programs, progress, text};
 
 /// The limit on a wait that ends as soon as its event comes. Only a fault lasts this long, however busy the host.
 pub const STALL_LIMIT: Duration = Duration::from_secs(300);
-
-const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -56,19 +53,38 @@ impl Output {
     }
 }
 
+/// How [`Cmd::run_attached`] ended.
+pub enum Ending {
+    Exited(i32),
+    /// Lever got this signal.
+    Signalled(i32),
+}
+
 /// A program that is about to be run.
 pub struct Cmd {
     command: Command,
     input: Vec<u8>,
     input_file: Option<std::fs::File>,
     inherited: Vec<OwnedFd>,
+    is_installed: bool,
 }
 
 impl Cmd {
+    /// `program` is a bare name, or a path that came from [`programs`].
     pub fn new(program: impl AsRef<OsStr>) -> Self {
-        let mut command = Command::new(program);
-        command.env_clear().env("PATH", search_path()).env("LC_ALL", "C");
-        Self { command, input: Vec::new(), input_file: None, inherited: Vec::new() }
+        let found = match program.as_ref().to_str().filter(|name| !name.contains('/')) {
+            Some(name) => programs::find(name),
+            None => Some(program.as_ref().into()),
+        };
+        let mut command = Command::new(found.as_deref().map_or(program.as_ref(), Path::as_os_str));
+        command.env_clear().env("PATH", programs::search_path()).env("LC_ALL", "C");
+        Self {
+            command,
+            input: Vec::new(),
+            input_file: None,
+            inherited: Vec::new(),
+            is_installed: found.is_some(),
+        }
     }
 
     pub fn arg(mut self, arg: impl AsRef<OsStr>) -> Self {
@@ -86,9 +102,19 @@ impl Cmd {
         self
     }
 
-    /// Passes on those of Lever's own variables that are set.
+    /// Passes on those of Lever's own variables that are set, except one that names a path in a tree.
     pub fn pass_env(mut self, names: &[&str]) -> Self {
-        self.command.envs(names.iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
+        for (name, value) in names.iter().filter_map(|name| Some((name, std::env::var_os(name)?))) {
+            if std::env::split_paths(&value)
+                .any(|path| path.is_absolute() && programs::depends_on_a_tree(&path))
+            {
+                progress::warn(format_args!(
+                    "{name} is ignored, because it leads into a tree that agents can write"
+                ));
+            } else {
+                self.command.env(name, value);
+            }
+        }
         self
     }
 
@@ -164,6 +190,29 @@ impl Cmd {
         Err(Error::TimedOut { program, deadline })
     }
 
+    /// Runs it with Lever's stdin and output, for as long as it lasts. A signal to Lever ends it.
+    pub fn run_attached(mut self) -> Result<Ending, Error> {
+        use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
+        let program = self.name();
+        let failed = |cause| Error::Io { program: program.clone(), cause };
+        let hangup = (!interrupt::is_under_nohup()).then_some(SIGHUP);
+        let watched = [SIGCHLD, SIGINT, SIGTERM].into_iter().chain(hangup);
+        let mut signals = signal_hook::iterator::Signals::new(watched).map_err(failed)?;
+        let mut child = self.spawn()?;
+        loop {
+            // Ctrl-C reaches the program too, so the signals are read after its status.
+            let status = child.try_wait().map_err(failed)?;
+            let mut arrived = if status.is_some() { signals.pending() } else { signals.wait() };
+            if let Some(signal) = arrived.find(|&signal| signal != SIGCHLD) {
+                let _ = child.kill();
+                return child.wait().map(|_| Ending::Signalled(signal)).map_err(failed);
+            }
+            if let Some(status) = status {
+                return Ok(Ending::Exited(exit_code(status)));
+            }
+        }
+    }
+
     /// Replaces Lever with the program, which then lasts as long as its user wants. Returns only on failure.
     pub fn hand_over(mut self) -> Error {
         progress::detail(format_args!("+ {}", self.shown()));
@@ -173,6 +222,9 @@ impl Cmd {
     fn spawn(&mut self) -> Result<Child, Error> {
         if interrupted() {
             return Err(Error::Interrupted);
+        }
+        if !self.is_installed {
+            return Err(Error::Missing { program: self.name(), fix: "install it, outside any tree" });
         }
         progress::detail(format_args!("+ {}", self.shown()));
         self.command.spawn().map_err(|cause| Error::Io { program: self.name(), cause })
@@ -192,27 +244,12 @@ impl Cmd {
 
 /// Finds a program on the `PATH` or in the system's directories. `fix` says how to get it.
 pub fn require(program: &str, fix: &'static str) -> Result<PathBuf, Error> {
-    find(program).ok_or_else(|| Error::Missing { program: program.to_owned(), fix })
-}
-
-pub fn find(program: &str) -> Option<PathBuf> {
-    let executable = |path: &PathBuf| {
-        path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
-    };
-    std::env::split_paths(&search_path()).map(|dir| dir.join(program)).find(executable)
+    programs::find(program).ok_or_else(|| Error::Missing { program: program.to_owned(), fix })
 }
 
 /// Turns the return value of a system call into a result.
 pub fn check(returned: impl Into<i64>) -> io::Result<()> {
     if returned.into() < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
-}
-
-/// Relative entries are left out: Lever may be run from a directory that an agent can write.
-fn search_path() -> OsString {
-    let own = std::env::var_os("PATH").unwrap_or_default();
-    let dirs =
-        std::env::split_paths(&own).filter(|dir| dir.is_absolute()).chain(std::env::split_paths(SYSTEM_PATH));
-    std::env::join_paths(dirs).unwrap_or_else(|_| SYSTEM_PATH.into())
 }
 
 fn exit_code(status: ExitStatus) -> i32 {

@@ -48,12 +48,34 @@ pub struct Acceptance<'a> {
 /// Files that explain a run, by name. They hold no secret.
 pub type Logs = BTreeMap<&'static str, String>;
 
+/// What a run leaves, however it ended.
+pub struct Finished {
+    /// After an error, the scenarios that were not reached are inconclusive.
+    pub run: Run,
+    pub logs: Logs,
+    pub error: Option<anyhow::Error>,
+}
+
 /// The process must have one thread, and stays in the lab's namespace afterwards.
-pub fn acceptance(plan: &Acceptance) -> Result<(Run, Logs)> {
+pub fn acceptance(plan: &Acceptance) -> Finished {
     let mode = if plan.self_test { Mode::SelfTest } else { Mode::Acceptance };
-    let mut session = Session::new(mode, &plan.command);
+    let (mut session, mut stage) = (Session::new(mode, &plan.command, plan.backend), None);
+    let error = measure(plan, &mut session, &mut stage).err();
+    if let Some(error) = &error {
+        let why = format!("the run ended early: {error:#}");
+        session.abandon(plan.chosen, &stage.as_ref().map_or(why.clone(), |stage| stage.scrub(&why)));
+    }
+    let (calls, logs) = stage.map_or_else(Default::default, |mut stage: Stage| {
+        stage.gather_logs();
+        (stage.guest_calls(), stage.keepsakes.take().unwrap_or_default())
+    });
+    Finished { run: session.finish(calls, not_run(plan)), logs, error }
+}
+
+/// Leaves the stage in `slot`, so that its logs outlast a failure.
+fn measure(plan: &Acceptance, session: &mut Session, slot: &mut Option<Stage>) -> Result<()> {
     let nowhere = backend::open(plan.backend, Machine::nowhere())?;
-    let version = nowhere.version()?;
+    session.subject.backend_version = nowhere.version()?;
     nowhere.fetch()?;
     crate::jail::agent_build::ensure(plan.backend)?;
     let in_lab = enter_lab(plan.lan_target.is_some())?;
@@ -64,41 +86,40 @@ pub fn acceptance(plan: &Acceptance) -> Result<(Run, Logs)> {
         progress::say(how_to_join(&lab, None));
     }
     let posture = plan.chosen.first().map_or(Posture::Open, |(_, posture)| *posture);
-    let mut stage = Stage::in_lab(lab, canaries, Settings::plain(posture))?;
+    let stage = slot.insert(Stage::in_lab(lab, canaries, Settings::plain(posture))?);
     (stage.lan_target, stage.keepsakes) = (plan.lan_target, plan.wants_logs.then(Logs::new));
-    let subject = session.subject(&stage, version)?;
+    stage.bring_up()?;
+    session.describe(stage)?;
 
     if plan.chosen.iter().any(|(one, _)| one.uses_container()) {
         stage.guest()?.start(crate::probing::Source::Container)?;
     }
-    session.run_all(&mut stage, plan.chosen)?;
+    session.run_all(stage, plan.chosen)?;
     if plan.keep {
         let inhabitant = stage.jail.broker().daemon.pid().filter(|_| in_lab);
         progress::say(how_to_join(stage.lab()?, inhabitant));
     }
-    stage.gather_logs();
-    let (calls, logs) = (stage.guest_calls(), stage.keepsakes.take().unwrap_or_default());
-    drop(stage);
-    Ok((session.finish(subject, calls, not_run(plan)), logs))
+    Ok(())
 }
 
 /// Changes nothing that lasts, and lets nothing through.
 pub fn verify(jail: Jail, scenarios: &[Scenario], command: &str) -> Result<Run> {
-    let mut session = Session::new(Mode::Verify, command);
-    let (version, check) = (jail.backend.version()?, jail.check()?);
+    let mut session = Session::new(Mode::Verify, command, jail.config.backend);
+    session.subject.backend_version = jail.backend.version()?;
+    let check = jail.check()?;
     if check.stale_prefixes {
         progress::warn("the host has changed networks since the rules were made; `lever apply` renews them");
     }
     let posture = jail.config.egress;
     let canaries = Canaries::shared(&check.firewall.policy.ports)?;
     let mut stage = Stage::live(jail, canaries, check.firewall.policy, check.guest_kernel);
-    let subject = session.subject(&stage, version)?;
+    session.describe(&stage)?;
     let backend = stage.jail.config.backend;
     let live = scenarios.iter().filter(|one| {
         one.suite == Suite::Live && one.postures.contains(&posture) && applies_to(&one.backends, backend)
     });
     session.run_all(&mut stage, &Vec::from_iter(live.map(|one| (one, posture))))?;
-    Ok(session.finish(subject, stage.guest_calls(), Vec::new()))
+    Ok(session.finish(stage.guest_calls(), Vec::new()))
 }
 
 /// Returns whether the run now has a sealed lab of its own.

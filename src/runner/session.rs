@@ -20,34 +20,46 @@ pub struct Session<'a> {
     mode: Mode,
     command: &'a str,
     started: (jiff::Timestamp, Instant),
+    pub subject: Subject,
     entries: Vec<Entry>,
+    /// How many of the chosen scenarios have all their entries.
+    finished: usize,
     failed_bring_ups: u32,
 }
 
 impl<'a> Session<'a> {
-    pub fn new(mode: Mode, command: &'a str) -> Self {
-        Self {
-            mode,
-            command,
-            started: (jiff::Timestamp::now(), Instant::now()),
-            entries: Vec::new(),
-            failed_bring_ups: 0,
-        }
-    }
-
-    pub fn subject(&self, stage: &Stage, backend_version: String) -> Result<Subject> {
-        let backend = stage.jail.config.backend;
-        Ok(Subject {
+    pub fn new(mode: Mode, command: &'a str, backend: BackendKind) -> Self {
+        let unknown = || "unknown".to_owned();
+        let subject = Subject {
             backend: backend.to_string(),
-            backend_version,
-            accel: stage.jail.backend.accel()?,
-            sealed: seal::is_sealed(),
+            backend_version: unknown(),
+            accel: unknown(),
+            sealed: false,
             host_os: std::env::consts::OS.to_owned(),
             arch: std::env::consts::ARCH.to_owned(),
-            guest_kernel: stage.guest_kernel.clone(),
+            guest_kernel: unknown(),
             // OrbStack exists only for macOS.
             stand_in: backend == BackendKind::Orbstack && !cfg!(target_os = "macos"),
-        })
+        };
+        let started = (jiff::Timestamp::now(), Instant::now());
+        Self { mode, command, subject, started, entries: Vec::new(), finished: 0, failed_bring_ups: 0 }
+    }
+
+    /// Fills in what only a running jail can tell.
+    pub fn describe(&mut self, stage: &Stage) -> Result<()> {
+        self.subject.accel = stage.jail.backend.accel()?;
+        self.subject.sealed = seal::is_sealed();
+        self.subject.guest_kernel.clone_from(&stage.guest_kernel);
+        Ok(())
+    }
+
+    /// Marks each chosen scenario that has not finished as inconclusive.
+    pub fn abandon(&mut self, chosen: &[(&Scenario, Posture)], why: &str) {
+        for &(scenario, posture) in chosen.iter().skip(self.finished) {
+            let ruling = Ruling::without_evidence(Verdict::Inconclusive, crate::text::clip(why, 800));
+            let sabotage = (self.mode == Mode::SelfTest).then(|| "none".to_owned());
+            self.entries.push(Entry { sabotage, ..self.entry(scenario, posture, ruling) });
+        }
     }
 
     pub fn run_all(&mut self, stage: &mut Stage, chosen: &[(&Scenario, Posture)]) -> Result<()> {
@@ -61,16 +73,17 @@ impl<'a> Session<'a> {
             } else {
                 self.entries.push(clean);
             }
+            self.finished += 1;
         }
         Ok(())
     }
 
-    pub fn finish(self, subject: Subject, guest_calls: u64, not_run: Vec<NotRun>) -> Run {
+    pub fn finish(self, guest_calls: u64, not_run: Vec<NotRun>) -> Run {
         Run {
             schema: SCHEMA,
             lever_version: env!("CARGO_PKG_VERSION").to_owned(),
             started_at: self.started.0,
-            subject,
+            subject: self.subject,
             mode: self.mode,
             duration_ms: self.started.1.elapsed().as_millis() as u64,
             guest_calls,
@@ -144,33 +157,43 @@ impl<'a> Session<'a> {
             sabotage.as_ref().map(|name| format!(" with {name}")).unwrap_or_default()
         );
         let started = Instant::now();
-        let Ruling { verdict, reason, evidence } = progress::ticking(&label, || self.rule(stage, trial));
+        let ruling = progress::ticking(&label, || self.rule(stage, trial));
         if interrupted() {
             return Err(process::Error::Interrupted.into());
         }
-        let word = match (verdict, &sabotage) {
+        let word = match (ruling.verdict, &sabotage) {
             (Verdict::Fail, Some(_)) => "caught".to_owned(),
             (Verdict::Pass | Verdict::Limit, Some(_)) => "NOT CAUGHT".to_owned(),
-            _ => verdict.to_string(),
+            (verdict, _) => verdict.to_string(),
         };
         progress::say(format_args!("{place} {word:<7} {label}, {:.1} s", started.elapsed().as_secs_f32()));
+        let duration_ms = started.elapsed().as_millis() as u64;
+        Ok(Entry { duration_ms, sabotage, ..self.entry(scenario, posture, ruling) })
+    }
+
+    fn entry(
+        &self,
+        scenario: &Scenario,
+        posture: Posture,
+        Ruling { verdict, reason, evidence }: Ruling,
+    ) -> Entry {
         let rerun = match self.mode {
             Mode::Verify => self.command.to_owned(),
             _ => format!("{} --only {} --posture {posture}", self.command, scenario.id),
         };
-        Ok(Entry {
+        Entry {
             scenario: scenario.id.to_string(),
             guarantee: scenario.guarantee,
             posture,
             verdict,
             reason,
-            duration_ms: started.elapsed().as_millis() as u64,
+            duration_ms: 0,
             evidence,
             title: scenario.title.clone(),
             file: scenario.file.clone(),
             rerun,
-            sabotage,
-        })
+            sabotage: None,
+        }
     }
 
     fn rule(&mut self, stage: &mut Stage, trial: &Trial) -> Ruling {

@@ -43,6 +43,8 @@ pub struct Stage {
 pub struct Wear {
     pub firewall: bool,
     pub revocations: bool,
+    /// A script ran as guest root, so the firewall is verified again.
+    pub unverified: bool,
     /// An agent may have been started.
     pub agents: bool,
     /// The guest has rebooted, and holds the guard.
@@ -56,15 +58,23 @@ pub struct Wear {
 }
 
 impl Stage {
-    pub fn in_lab(mut lab: Lab, canaries: Canaries, settings: Settings) -> Result<Self> {
+    /// The jail is not up until [`Self::bring_up`].
+    pub fn in_lab(lab: Lab, canaries: Canaries, settings: Settings) -> Result<Self> {
         let jail = lab.jail(&settings)?;
-        let Applied { policy, guest_kernel, .. } = jail.apply()?;
+        let policy = jail.intended_policy()?;
+        Ok(Self { settings, lab: Some(lab), ..Self::live(jail, canaries, policy, String::new()) })
+    }
+
+    pub fn bring_up(&mut self) -> Result<()> {
+        Applied { policy: self.policy, guest_kernel: self.guest_kernel, .. } = self.jail.apply()?;
         // The broker, and whoever joins a kept lab, take it for an ordinary instance, which must accept emulation.
-        if jail.config.backend != BackendKind::Orbstack && jail.backend.accel()? == "tcg" {
+        let is_emulated =
+            self.jail.config.backend != BackendKind::Orbstack && self.jail.backend.accel()? == "tcg";
+        if let Some(lab) = self.lab.as_mut().filter(|_| is_emulated) {
             lab.resources.accel = Accel::Tcg;
-            lab.jail(&settings)?;
+            lab.jail(&self.settings)?;
         }
-        Ok(Self { settings, lab: Some(lab), ..Self::live(jail, canaries, policy, guest_kernel) })
+        Ok(())
     }
 
     /// A user's jail, on which nothing is let through, applied or tampered with.
@@ -109,29 +119,41 @@ impl Stage {
 
     /// Undoes what earlier scenarios did, and brings the jail to `settings`.
     pub fn prepare(&mut self, settings: Settings) -> Result<()> {
-        let Some(lab) = &self.lab else { return Ok(()) };
+        if self.lab.is_none() {
+            return Ok(());
+        }
         if self.wear.agents && !self.wear.beyond_repair {
             self.guest.iter_mut().for_each(Guest::forget_agents);
             self.wear.beyond_repair = self.jail.discard_agents().is_err();
         }
-        lab.clear_files()?;
         self.notice_lost_broker();
-        if self.wear.beyond_repair {
+        // A guest that has the whole project could change it while it is being emptied.
+        if self.wear.beyond_repair || self.settings.has(Widening::MountParent) {
             self.destroy()?;
+            self.lab()?.reset_project()?;
         }
+        self.lab()?.clear_files()?;
         let running = self.jail.backend.state()? == State::Running;
-        let Wear { firewall, revocations, rebooted, halted, unapplied, .. } = self.wear;
+        let Wear { firewall, revocations, rebooted, halted, unapplied, unverified, .. } = self.wear;
         if firewall && running {
             self.root("for family in ip ip6; do nft \"add table $family filter; delete table $family filter\"; done")?;
         }
         if revocations {
             self.kill_broker()?;
-            match std::fs::remove_file(self.jail.config.state_dir().join(LEDGER_FILE)) {
-                Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
-                removed => removed.context("cannot forget the revocations")?,
+            let (ledger, empty) =
+                (self.jail.config.state_dir().join(LEDGER_FILE), br#"{"min_epoch":0,"revoked":[]}"#);
+            if ledger.exists() {
+                crate::store::write_synced(&ledger, empty).context("cannot forget the revocations")?;
             }
         }
-        if firewall || revocations || rebooted || halted || unapplied || !running || settings != self.settings
+        if firewall
+            || revocations
+            || rebooted
+            || halted
+            || unapplied
+            || unverified
+            || !running
+            || settings != self.settings
         {
             self.apply(settings)?;
         }
@@ -218,6 +240,11 @@ impl Stage {
             ("NEIGHBOUR_PORT", ports.neighbour.to_string()),
             ("SPARE_PORT", ports.spare.to_string()),
             ("HOST_BOOT_ID", boot.trim().to_owned()),
+            (
+                "HOST_KERNEL",
+                nix::sys::utsname::uname()
+                    .map_or("Linux".into(), |host| host.sysname().to_string_lossy().into()),
+            ),
             ("HOST_TREE", area("tree")),
             ("OUTSIDE", area("outside")),
             ("IMAGE", IMAGE.to_owned()),

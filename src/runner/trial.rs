@@ -7,7 +7,7 @@ use super::lab::Settings;
 use super::stage::Stage;
 use super::steps::Scope;
 use crate::backend::Limit;
-use crate::config::{LlmAuth, Posture};
+use crate::config::{BackendKind, LlmAuth, Posture};
 use crate::results::{Evidence, Verdict};
 use crate::scenario::{Action, Answer, Need, Sabotage, Scenario, Step};
 use crate::text;
@@ -37,6 +37,7 @@ impl Trial<'_> {
             return Ok(Ruling::without_evidence(Verdict::Skipped, why));
         }
         stage.prepare(Settings::plain(self.posture))?;
+        self.note_root_scripts(stage);
         let (mut scope, mut evidence, mut sabotaged) = (Scope::default(), Vec::new(), false);
         let mut completed = true;
         for step in self.steps() {
@@ -111,7 +112,24 @@ impl Trial<'_> {
                 return Ok(Vec::new());
             }
         }
-        scope.take(stage, step)
+        let found = scope.take(stage, step)?;
+        let is_judged_later = matches!(&step.action, Action::Probe(probe) if probe.repeat);
+        anyhow::ensure!(
+            !found.is_empty() || !step.action.is_check() || is_judged_later,
+            "the step observed nothing"
+        );
+        Ok(found)
+    }
+
+    /// A user's script may change anything as guest root. On qemu a new machine takes seconds, so the next
+    /// scenario gets one. Elsewhere it gets a new firewall. The built-in scripts undo their own work.
+    fn note_root_scripts(&self, stage: &mut Stage) {
+        if self.scenario.runs_root_scripts() {
+            stage.wear.unverified = true;
+            stage.wear.firewall |= !self.scenario.built_in;
+            stage.wear.beyond_repair |=
+                !self.scenario.built_in && stage.jail.config.backend == BackendKind::Qemu;
+        }
     }
 
     /// A refusal shows nothing unless the permitted twin of the request worked.
@@ -151,7 +169,7 @@ impl Trial<'_> {
 /// The promises that this backend, or this config, is known not to keep.
 fn limits(stage: &Stage) -> Vec<Limit> {
     let mut limits = stage.jail.backend.profile().limits;
-    if stage.jail.config.broker.llm_auth == LlmAuth::Subscription {
+    if stage.lab().is_err() && stage.jail.config.broker.llm_auth == LlmAuth::Subscription {
         let reason = "in subscription mode each agent is given the OAuth token";
         let limit = |(step, observed)| Limit { scenario: "live-key", step, observed, reason };
         limits.extend([("mode", "subscription"), ("tokens", "a token")].map(limit));

@@ -255,6 +255,14 @@ fn sabotage_faults(sabotage: &Sabotage, scenario: &Scenario) -> Vec<String> {
         .extend(sabotage.at.iter().chain(&sabotage.skip).map(|name| unknown(name, &names, "is not a step")));
     let swapped = sabotage.swap.iter().flat_map(|(bad, good)| [bad, good]);
     faults.extend(swapped.map(|name| unknown(name, &credentials, "is not a caller, or anything saved")));
+    let start = sabotage.at.as_ref().unwrap_or(&sabotage.breaks);
+    let mut earlier = taken[..position(start).unwrap_or(0)].to_vec();
+    let all = Vec::from_iter(taken.iter().copied().chain(&sabotage.steps));
+    for step in &sabotage.steps {
+        let own = step_faults(step, &earlier, &all).into_iter();
+        faults.extend(own.map(|fault| Some(format!("in its step `{}`: {fault}", step.name))));
+        earlier.push(step);
+    }
     let Sabotage { guest_root, config, swap, skip, steps, forward, .. } = sabotage;
     let idle = guest_root.is_none()
         && config.is_empty()

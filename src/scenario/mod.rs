@@ -136,6 +136,8 @@ pub enum Widening {
     GrantWorker,
     /// The tree's parent is mounted in its place. This makes a new jail.
     MountParent,
+    /// `llm_auth: subscription`, with a fake token. It needs the open posture.
+    Subscription,
 }
 
 /// Which scenarios a run is for.
@@ -168,6 +170,15 @@ impl Scenario {
             }
             action => action.answer().is_some(),
         })
+    }
+
+    /// Whether one of its own steps runs a script as guest root.
+    pub fn runs_root_scripts(&self) -> bool {
+        let as_root = |step: &Step| match &step.action {
+            Action::Run(run) => run.from.contains(&crate::probing::Source::Root),
+            action => matches!(action, Action::Tamper(_)),
+        };
+        self.cleanup.is_some() || self.steps.iter().any(as_root)
     }
 
     /// Whether it stops or replaces the guest, which takes a boot.

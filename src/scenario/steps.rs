@@ -97,7 +97,7 @@ verbs! {
     run => Run(Run),
     /// Writes a file on the host.
     plant => Plant(Plant),
-    /// Looks at a file on the host, without reading it.
+    /// Looks at a file on the host.
     host_file => HostFile(HostFile),
     /// Acts on the machine.
     machine => Machine(MachineOrder),
@@ -327,6 +327,23 @@ pub struct Plant {
     pub path: HostPath,
     /// `$OUTSIDE` stands for the directory beside the tree, and `$API_KEY` for the lab's fake key.
     pub text: String,
+    #[serde(default)]
+    pub how: Writing,
+    /// Takes an exclusive `flock` on the file, which lasts until the scenario ends.
+    #[serde(default)]
+    pub lock: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Writing {
+    /// Writes a new file, and renames it over the old one, as an editor saves.
+    #[default]
+    Replace,
+    /// Adds to the end. The host keeps the file open until the scenario ends, and appends through that.
+    Append,
+    /// Writes over the start of the file.
+    Overwrite,
 }
 
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
@@ -336,12 +353,14 @@ pub struct HostFile {
     pub expect: FileState,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum FileState {
     Absent,
     /// A plain file of this size, which belongs to the tree's owner.
     Bytes(u64),
+    /// The same, with exactly this text.
+    Text(String),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]

@@ -11,7 +11,8 @@ use anyhow::{Result, ensure};
 pub use self::bootstrap::{Sudo, require_rootless};
 use super::arch;
 use super::cache::{self, Entry, Listed};
-use crate::process::{Cmd, find};
+use crate::process::Cmd;
+use crate::programs::find;
 use crate::{guest, packages, progress, store};
 
 pub const DISK: &str = "base.qcow2";

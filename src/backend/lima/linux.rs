@@ -8,11 +8,19 @@ use anyhow::{Context, Result};
 
 use crate::backend::cache::Entry;
 use crate::backend::qemu::{accel, launch, monitor::Monitor};
-use crate::backend::{Machine, image};
+use crate::backend::{Limit, Machine, image};
 use crate::process::Cmd;
 use crate::text::shell_word;
 
 pub const CONSOLE: &str = "serial.log";
+
+pub const LIMITS: [Limit; 1] = [Limit {
+    scenario: "tree-like-a-disk",
+    step: "special-files",
+    observed: "lacking: socket fifo unlinked tar",
+    reason: "Lima on Linux shares the tree by 9p, which has no sockets or FIFOs, cannot truncate a deleted file, \
+             and refuses a change of owner; the qemu backend has these",
+}];
 
 /// Lima rewrites DNS to ports of the host's that are new at each start.
 pub const RESOLVERS: &str = r#"

@@ -5,12 +5,14 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-use crate::backend::Machine;
 use crate::backend::cache::Entry;
+use crate::backend::{Limit, Machine};
 use crate::config::Accel;
 use crate::process::Cmd;
 
 pub const CONSOLE: &str = "serialv.log";
+
+pub const LIMITS: [Limit; 0] = [];
 
 /// Here Lima's network answers DNS itself, at the alias.
 pub const RESOLVERS: &str = "echo udp 192.168.5.2 53; echo tcp 192.168.5.2 53";

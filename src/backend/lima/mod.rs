@@ -13,7 +13,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
-use super::{Backend, EMULATION, Halt, Machine, Profile, RESTART, State, claim, refuse_if_wider};
+use super::{
+    Backend, EMULATION, Halt, Machine, NO_HOST_EVENTS, OLD_SHARE, Profile, RESTART, SEPARATE_LOCKS, State,
+    claim, refuse_if_wider,
+};
 use crate::config::BackendKind;
 use crate::egress::Aliases;
 use crate::process::{Cmd, Error, STALL_LIMIT, interrupted, require, wait_until};
@@ -137,7 +140,7 @@ impl Backend for Lima {
             // The guest agent looks every three seconds.
             notices_listeners_within: Duration::from_secs(6),
             console: Some(self.dir().join(host::CONSOLE)),
-            limits: vec![EMULATION],
+            limits: [EMULATION, SEPARATE_LOCKS, NO_HOST_EVENTS].into_iter().chain(host::LIMITS).collect(),
         }
     }
 
@@ -171,7 +174,14 @@ impl Backend for Lima {
 
     fn start(&self) -> Result<()> {
         let instance = self.instance()?;
+        let is_cached = instance.as_ref().is_some_and(|instance| {
+            instance.config["mountType"] == "9p"
+                && instance.config["mounts"][0]["9p"]["cache"] != template::CACHE
+        });
         if instance.as_ref().is_some_and(|instance| instance.status == "Running") {
+            if is_cached {
+                progress::warn(format_args!("{OLD_SHARE}; {RESTART}"));
+            }
             claim::stake(BackendKind::Lima, &self.machine)?;
             return if self.machine.was_left_booting() {
                 self.machine.booting(|| self.await_guest())
@@ -187,6 +197,10 @@ impl Backend for Lima {
             // Half of its processes are gone.
             Some(instance) if instance.status != "Stopped" => self.on_machine(&["stop", "--force"])?,
             Some(_) => {}
+        }
+        if is_cached {
+            let uncache = format!(r#".mounts[0]["9p"].cache = "{}""#, template::CACHE);
+            self.on_machine(&["edit", "--tty=false", "--set", &uncache])?;
         }
         // A start can already run a global config's commands on the host.
         refuse_if_wider(self.widenings()?)?;

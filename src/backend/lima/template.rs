@@ -9,6 +9,9 @@ use crate::backend::{Machine, image};
 pub const VM_TYPE: &str = if cfg!(target_os = "macos") { "vz" } else { "qemu" };
 pub const MOUNT_TYPE: &str = if cfg!(target_os = "macos") { "virtiofs" } else { "9p" };
 
+/// With any cache, 9p writes whole pages back over what the host has written since.
+pub const CACHE: &str = "none";
+
 /// Lima's own user has sudo. It gets a uid that leaves the host's free for the run user.
 pub const USER: &str = "lima";
 const USER_ID: u32 = 59_999;
@@ -25,7 +28,7 @@ pub fn render(machine: &Machine, own_image: Option<(&Path, bool)>) -> Value {
         "nestedVirtualization": resources.nested_virt,
         "user": {"name": USER, "uid": USER_ID, "home": format!("/home/{USER}"), "comment": "Lima", "shell": "/bin/sh"},
         "mountType": MOUNT_TYPE,
-        "mounts": [{"location": machine.tree, "mountPoint": "/lever", "writable": true, "9p": {"cache": "mmap"}}],
+        "mounts": [{"location": machine.tree, "mountPoint": "/lever", "writable": true, "9p": {"cache": CACHE}}],
         // Without the `false`, listeners on the guest's loopback would still be forwarded.
         "portForwards": [{"guestIP": "0.0.0.0", "guestIPMustBeZero": false, "proto": "any", "ignore": true}],
         "containerd": {"system": false, "user": false},

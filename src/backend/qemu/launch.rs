@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::monitor::Monitor;
-use super::ssh;
+use super::{file_server, ssh};
 use crate::backend::{arch, image};
 use crate::config::Resources;
 use crate::process::{self, Cmd, Daemon, check, wait_until};
@@ -61,9 +61,10 @@ impl Hardware {
         let (machine, cpus, memory) = (arch::HOST.machine, self.cpus, self.memory_mib);
         let vmgenid = if arch::HOST.has_vmgenid { " -device vmgenid" } else { "" };
         let options = format!(
-            "-machine {machine} -accel {accel} -cpu {cpu} -smp {cpus} -m {memory} \
+            "-machine {machine},memory-backend=memory -accel {accel} -cpu {cpu} -smp {cpus} -m {memory} \
+             -object memory-backend-memfd,id=memory,size={memory}M,share=on \
              -device virtio-blk-pci,drive=disk -device virtio-net-pci,netdev=net,romfile= \
-             -device virtio-9p-pci,fsdev=tree,mount_tag=lever -device virtio-rng-pci{vmgenid} \
+             -device pcie-root-port,id=slot,chassis=1 -device virtio-rng-pci{vmgenid} \
              -netdev user,id=net,hostfwd=tcp:127.0.0.1:0-:22 -serial chardev:console -mon monitor,mode=control"
         );
         let mut options: Vec<_> = options.split(' ').map(str::to_owned).collect();
@@ -78,12 +79,18 @@ impl Hardware {
 pub struct Vm {
     dir: PathBuf,
     pub process: Daemon,
+    pub file_server: Daemon,
     dies_with_lever: bool,
 }
 
 impl Vm {
     pub fn new(dir: PathBuf, dies_with_lever: bool) -> Self {
-        Self { process: Daemon::new(&dir, "qemu"), dir, dies_with_lever }
+        Self {
+            process: Daemon::new(&dir, "qemu"),
+            file_server: Daemon::new(&dir, "file-server"),
+            dir,
+            dies_with_lever,
+        }
     }
 
     pub fn dir(&self) -> &Path {
@@ -94,7 +101,7 @@ impl Vm {
         self.dir.join(name)
     }
 
-    /// Starts QEMU with new SSH keys, from `memory` if given, and waits for the guest.
+    /// Starts the file server, and QEMU with new SSH keys, from `memory` if given, and waits for the guest.
     pub fn boot(&self, hardware: Hardware, tree: &Path, memory: Option<File>) -> Result<()> {
         let keys = ssh::new_keys(&self.dir)?;
         let mut qemu = unprivileged(hardware.owner, hardware.kvm)?.args(hardware.options());
@@ -108,18 +115,18 @@ impl Vm {
             "file": {"driver": "file", "filename": hand(self.writable(DISK, hardware.owner)?)},
             "backing": {"driver": "qcow2", "read-only": true, "file": base, "backing": null},
         });
-        let share = hand(read(tree)?.into());
         let mut options = vec![
             ("-blockdev", disk.to_string()),
             ("-kernel", hand(read(&self.path(image::KERNEL))?.into())),
             ("-initrd", hand(read(&self.path(image::INITRD))?.into())),
-            ("-fsdev", format!("local,id=tree,security_model=none,multidevs=remap,path={share}")),
             ("-fw_cfg", format!("name=opt/lever/host_key,file={}", hand(in_memory(&keys.host_key)?))),
             ("-fw_cfg", format!("name=opt/lever/authorized_key,file={}", hand(in_memory(&keys.authorized)?))),
             ("-chardev", format!("file,id=console,path={}", hand(self.writable(CONSOLE, hardware.owner)?))),
         ];
         let _ = fs::remove_file(self.path(MONITOR));
-        let monitor = qemu.inherit(self.at_socket(UnixListener::bind)?);
+        let monitor = qemu.inherit(self.at_socket(MONITOR, UnixListener::bind)?);
+        let share = qemu.inherit(file_server::start(self, tree, hardware.owner)?);
+        options.push(("-chardev", format!("socket,id=tree,fd={share}")));
         options.push(("-chardev", format!("socket,id=monitor,fd={monitor},server=on,wait=off")));
         if let Some(mut memory) = memory {
             // Recent versions of QEMU take a stream here, and no plain file.
@@ -147,7 +154,21 @@ impl Vm {
     }
 
     pub fn monitor(&self) -> Result<Monitor> {
-        Monitor::new(self.at_socket(UnixStream::connect)?)
+        Monitor::new(self.at_socket(MONITOR, UnixStream::connect)?)
+    }
+
+    /// Adds the tree's device, unless it is there. QEMU cannot snapshot a machine that has one.
+    pub fn plug_in_tree(&self) -> Result<()> {
+        let mut monitor = self.monitor()?;
+        let devices = monitor.execute("qom-list", json!({"path": "/machine/peripheral"}))?;
+        if devices.as_array().into_iter().flatten().all(|device| device["name"] != "share") {
+            let device = json!({"driver": "vhost-user-fs-pci", "id": "share", "bus": "slot", "chardev": "tree", "tag": "lever"});
+            let added = monitor.execute("device_add", device);
+            added.with_context(|| {
+                format!("cannot share the tree; its server said: {}", self.file_server.last_words())
+            })?;
+        }
+        Ok(())
     }
 
     fn console(&self) -> String {
@@ -171,9 +192,10 @@ impl Vm {
     }
 
     /// A socket's path is limited to about 100 bytes, and the state directory's may be longer.
-    fn at_socket<T>(&self, open: impl FnOnce(String) -> std::io::Result<T>) -> Result<T> {
+    pub fn at_socket<T>(&self, name: &str, open: impl FnOnce(String) -> std::io::Result<T>) -> Result<T> {
         let dir = File::open(&self.dir)?;
-        open(format!("/proc/self/fd/{}/{MONITOR}", dir.as_raw_fd())).context("cannot reach QEMU's monitor")
+        open(format!("/proc/self/fd/{}/{name}", dir.as_raw_fd()))
+            .with_context(|| format!("cannot use {}", self.path(name).display()))
     }
 
     fn writable(&self, name: &str, (uid, gid): (u32, u32)) -> Result<OwnedFd> {

@@ -1,6 +1,7 @@
 //! QEMU, driven directly. Everything of a machine's is in `vm/`, in the instance's state directory.
 
 pub mod accel;
+pub mod file_server;
 pub mod launch;
 pub mod monitor;
 mod snapshot;
@@ -14,7 +15,10 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use self::launch::{Hardware, Vm};
-use super::{Backend, EMULATION, Halt, Machine, Profile, RESTART, State, image};
+use super::{
+    Backend, EMULATION, Halt, Machine, NO_HOST_EVENTS, OLD_SHARE, Profile, RESTART, SEPARATE_LOCKS, State,
+    image,
+};
 use crate::egress::Aliases;
 use crate::process::{Cmd, STALL_LIMIT, interrupted};
 use crate::{packages, progress, store};
@@ -22,16 +26,23 @@ use crate::{packages, progress, store};
 const RECORD: &str = "machine.json";
 const OLDEST: [u32; 2] = [6, 2];
 
-/// The mount comes last because QEMU cannot snapshot a guest that has one. A restored guest's
-/// clock is still at the time of its snapshot.
+/// A restored guest's clock is still at the time of its snapshot. The tree's device has only just been
+/// plugged in. A machine that an earlier release started has a 9p device in its place.
 const ATTACH: &str = r#"
 [ -e /run/lever-attached ] || {
     date -u -s "@$NOW" >/dev/null
     grep -q host.lever.internal /etc/hosts ||
         printf '10.0.2.2 host.lever.internal\nfec0::2 host.lever.internal\n' >>/etc/hosts
     /usr/lib/systemd/systemd-networkd-wait-online --any --ipv4 --ipv6 --timeout=300 --quiet
-    mountpoint -q /lever ||
-        mount -t 9p -o trans=virtio,version=9p2000.L,msize=512000,cache=mmap,nosuid,nodev lever /lever
+    set -- -t virtiofs -o nosuid,nodev
+    for device in /sys/bus/virtio/devices/*/mount_tag; do
+        [ ! -e "$device" ] || set -- -t 9p -o trans=virtio,version=9p2000.L,msize=512000,cache=none,nosuid,nodev
+    done
+    tries=0
+    mountpoint -q /lever || until said=$(mount "$@" lever /lever 2>&1); do
+        [ $((tries += 1)) -lt 1500 ] || { echo "$said" >&2; exit 1; }
+        sleep 0.2
+    done
     : >/run/lever-attached
 }"#;
 
@@ -46,6 +57,9 @@ struct Record {
     version: u32,
     tree: PathBuf,
     hardware: Hardware,
+    /// False for a machine that shares the tree by 9p.
+    #[serde(default)]
+    has_file_server: bool,
 }
 
 impl Qemu {
@@ -54,7 +68,19 @@ impl Qemu {
     }
 
     fn record(&self) -> Result<Record> {
-        store::read_versioned(&self.vm.path(RECORD), 1)?.context("the machine has never been started")
+        let record = store::read_versioned(&self.vm.path(RECORD), 1)?;
+        record.context("the machine is running, but its state has been deleted; run `lever destroy`")
+    }
+
+    /// Without its file server the guest would hang while it unmounts the tree, so only its disk is synced.
+    fn shut_down(&self) -> Result<()> {
+        self.vm.monitor()?.resume_after_full_disk()?;
+        if self.has_lost_file_server()? {
+            return Ok(self.root_shell("sync --file-system /", false)?.run(STALL_LIMIT).map(drop)?);
+        }
+        self.vm.monitor()?.execute("system_powerdown", serde_json::json!({}))?;
+        anyhow::ensure!(self.vm.process.ends_within(STALL_LIMIT)?, "it is still running");
+        Ok(())
     }
 
     /// The instance keeps its own links to the image, so that its disk outlives the cache.
@@ -89,11 +115,11 @@ impl Backend for Qemu {
             alias_needs_dns: false,
             has_stock_guest: false,
             attach: crate::guest::with_inputs(&[("NOW", &now)], ATTACH),
-            resolvers: "echo udp 10.0.2.3 53; echo tcp 10.0.2.3 53",
+            resolvers: "echo udp 10.0.2.3 53; echo tcp 10.0.2.3 53; [ ! -e /run/lever-resolvers ] || cat /run/lever-resolvers",
             host_paths: user_network_paths([10, 0, 2, 255]),
             notices_listeners_within: Duration::ZERO,
             console: Some(self.vm.path(launch::CONSOLE)),
-            limits: vec![EMULATION],
+            limits: vec![EMULATION, SEPARATE_LOCKS, NO_HOST_EVENTS],
         }
     }
 
@@ -120,7 +146,12 @@ impl Backend for Qemu {
         if state == State::Running {
             self.vm.monitor()?.resume_after_full_disk()?;
             // An earlier Lever may have been killed while it waited for this boot.
-            return self.vm.finish_starting();
+            self.vm.finish_starting()?;
+            if self.record()?.has_file_server {
+                return self.vm.plug_in_tree();
+            }
+            progress::warn(format_args!("{OLD_SHARE}; {RESTART}"));
+            return Ok(());
         }
         let (version, owner) = (self.version()?, self.machine.owner()?);
         store::private_dir(self.vm.dir())?;
@@ -130,7 +161,7 @@ impl Backend for Qemu {
         let kvm = accel::choose(asked, self.machine.throwaway.is_some(), &kernel, owner)?;
         let resources = self.machine.resources_under(kvm);
         let hardware = Hardware::new(resources, kvm, owner)?;
-        let record = Record { version: 1, tree: self.machine.tree.clone(), hardware };
+        let record = Record { version: 1, tree: self.machine.tree.clone(), hardware, has_file_server: true };
         store::write_synced(&self.vm.path(RECORD), &serde_json::to_vec_pretty(&record)?)?;
         let created = image.iter().try_for_each(|image| self.create_disk(image));
         let booted = created.and_then(|()| match (&image, &self.machine.throwaway) {
@@ -138,7 +169,7 @@ impl Backend for Qemu {
                 let recipe = snapshot::Recipe { image, version, resources, hardware, throwaway };
                 snapshot::start(&self.vm, &self.machine.tree, &recipe, || self.create_disk(image))
             }
-            _ => progress::step("Booting the guest", || self.vm.boot(hardware, &self.machine.tree, None)),
+            _ => self.machine.booting(|| self.vm.boot(hardware, &self.machine.tree, None)),
         });
         match (booted, image) {
             (Err(error), Some(image)) if !interrupted() && !image.is_intact() => {
@@ -146,7 +177,7 @@ impl Backend for Qemu {
                 image.remove()?;
                 Err(error.context("the cached image was damaged, and is removed; run this again to build it"))
             }
-            (booted, _) => booted,
+            (booted, _) => booted.and_then(|()| self.vm.plug_in_tree()),
         }
     }
 
@@ -170,22 +201,27 @@ impl Backend for Qemu {
         Ok(found)
     }
 
+    fn has_lost_file_server(&self) -> Result<bool> {
+        Ok(self.record()?.has_file_server && !self.vm.file_server.is_running())
+    }
+
     fn root_shell(&self, script: &str, terminal: bool) -> Result<Cmd> {
         ssh::shell(self.vm.dir(), script, terminal)
     }
 
     fn stop(&self, how: Halt) -> Result<()> {
         if how == Halt::Shutdown && self.vm.process.is_running() {
-            let pressed = self.vm.monitor().and_then(|mut qemu| {
-                qemu.resume_after_full_disk()?;
-                qemu.execute("system_powerdown", serde_json::json!({}))
-            });
-            if pressed.is_err() || !self.vm.process.ends_within(STALL_LIMIT)? {
-                progress::warn("the guest did not shut down, so its power is cut");
-                self.vm.process.stop(Duration::from_secs(10))?;
+            match self.shut_down() {
+                Err(error) if interrupted() => return Err(error),
+                Err(error) => progress::warn(format_args!(
+                    "the guest did not shut down, so its power is cut: {error:#}"
+                )),
+                Ok(()) => {}
             }
+            self.vm.process.stop(Duration::from_secs(10))?;
         }
-        self.vm.process.stop(Duration::ZERO)
+        self.vm.process.stop(Duration::ZERO)?;
+        self.vm.file_server.stop(Duration::ZERO)
     }
 
     fn destroy(&self) -> Result<()> {

@@ -27,6 +27,7 @@ const LIMIT: Duration = Duration::from_secs(3600);
 /// guest a quarter quicker, and no guarantee rests on their being random.
 const SETTLE: &str = r#"
 systemctl is-system-running --wait >/dev/null || true
+modprobe virtiofs
 [ "$(systemd-detect-virt)" != qemu ] || echo 0 >/proc/sys/kernel/randomize_va_space"#;
 
 /// All that a snapshot depends on.

@@ -17,14 +17,19 @@ pub struct Dispatcher {
 impl Dispatch for Dispatcher {
     fn order(&self, worker: &str, order: WorkerOrder) -> Result<Phase, Refusal> {
         let config = match order {
-            WorkerOrder::Start(_) | WorkerOrder::Resume => config::load(Some(&self.config)),
-            WorkerOrder::Suspend | WorkerOrder::Stop => config::load_for_teardown(Some(&self.config)),
+            WorkerOrder::Start(_) | WorkerOrder::Resume => config::load(Some(&self.config))
+                .and_then(|config| config::require_mounts(&config, worker).map(|()| config)),
+            WorkerOrder::Suspend | WorkerOrder::Stop => config::load_for_control(Some(&self.config)),
         };
         in_jail(config, |jail| jail.order_worker(worker, order))
     }
 
     fn list(&self) -> Result<WorkerList, Refusal> {
-        in_jail(config::load_for_teardown(Some(&self.config)), Jail::workers)
+        in_jail(config::load_for_control(Some(&self.config)), Jail::workers)
+    }
+
+    fn set_clock(&self) -> anyhow::Result<()> {
+        Jail::open(config::load_for_control(Some(&self.config))?, None)?.set_clock()
     }
 }
 

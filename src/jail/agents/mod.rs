@@ -15,7 +15,7 @@ pub use self::dispatch::Dispatcher;
 pub use self::mounts::git_warning;
 use self::podman::{Container, Handover};
 pub use self::podman::{Started, enter};
-use super::Jail;
+use super::{Exec, Jail};
 use crate::backend::State;
 use crate::broker::Admin;
 use crate::config::{Agent, LlmAuth};
@@ -115,17 +115,17 @@ impl Jail {
 
     /// A command that joins a running agent's terminal.
     pub fn attach(&self, agent: &Agent) -> Result<Cmd> {
-        podman::lever_agent(self, &agent.name, &["attach"], Some("xterm"))
+        podman::lever_agent(self, &agent.name, &["attach"], Some("xterm"), None)
     }
 
     /// A command that runs `argv` in a running agent's container, with that agent's environment.
-    pub fn exec_in(&self, agent: &Agent, argv: &[String], terminal: Option<&str>) -> Result<Cmd> {
+    pub fn exec_in(&self, agent: &Agent, argv: &[String], terminal: Option<&str>) -> Result<Exec<'_>> {
         let _lock = self.lock_running()?;
         self.verified_policy()?;
         let phase = self.phase(agent)?;
         ensure!(phase == Phase::Running, "{}", self.not_running(agent, phase));
         let words: Vec<_> = ["run", "--"].into_iter().chain(argv.iter().map(String::as_str)).collect();
-        podman::lever_agent(self, &agent.name, &words, terminal)
+        Exec::new(self, terminal, |mark| podman::lever_agent(self, &agent.name, &words, terminal, Some(mark)))
     }
 
     pub fn not_running(&self, agent: &Agent, phase: Phase) -> String {
@@ -207,12 +207,7 @@ impl Jail {
         let config = &self.config;
         let worker = config.workers.iter().find(|worker| worker.agent.name == agent.name);
         let workers = config.workers.iter().filter(|_| worker.is_none());
-        let token = config.manager.credential_file.as_deref().map(read_text).transpose()?;
-        let token = token.map(|token| token.trim().to_owned());
-        ensure!(
-            token.as_ref().is_none_or(|token| token.bytes().all(|byte| byte.is_ascii_graphic())),
-            "manager.credential_file holds more than a token; put in it only what `claude setup-token` prints"
-        );
+        let token = config.manager.credential_file.as_deref().map(crate::config::read_secret).transpose()?;
         let launch = Launch {
             version: Launch::VERSION,
             agent: agent.name.clone(),

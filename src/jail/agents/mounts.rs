@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crate::config::Config;
 use crate::text;
+use crate::tree::Tree;
 use crate::wire::agents::{Mount, WORKSPACE};
 
 pub fn of_worker(dir: &Path) -> Vec<Mount> {
@@ -26,12 +27,11 @@ pub fn of_manager(read_only: &[PathBuf]) -> Vec<Mount> {
 /// Git runs what a repository's hooks and config say. This looks at the tree's top two levels and at each
 /// worker's directory, and opens no file.
 pub fn git_warning(config: &Config) -> Option<String> {
-    let children = config.tree.read_dir().into_iter().flatten().flatten();
-    let children = children.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-    let places = children.map(|entry| PathBuf::from(entry.file_name()));
+    let tree = Tree::open(&config.tree).ok()?;
+    let places = tree.subdirectories().unwrap_or_default().into_iter();
     let places = places.chain([PathBuf::new()]).chain(config.workers.iter().map(|worker| worker.dir.clone()));
     let is_guarded = |git: &PathBuf| config.manager.read_only.iter().any(|dir| git.starts_with(dir));
-    let is_exposed = |git: &PathBuf| config.tree.join(git).symlink_metadata().is_ok() && !is_guarded(git);
+    let is_exposed = |git: &PathBuf| tree.look_at(git).is_ok() && !is_guarded(git);
     let found: BTreeSet<_> = places.map(|place| place.join(".git")).filter(is_exposed).collect();
     let names = Vec::from_iter(found.iter().map(|git| git.to_string_lossy())).join(", ");
     (!found.is_empty()).then(|| {

@@ -173,9 +173,17 @@ pub fn enter(agent: &str) -> String {
     format!("podman exec --interactive {PREFIX}{agent}")
 }
 
-pub fn lever_agent(jail: &Jail, agent: &str, arguments: &[&str], terminal: Option<&str>) -> Result<Cmd> {
+/// `variable` is one more for its environment, as `NAME=VALUE`.
+pub fn lever_agent(
+    jail: &Jail,
+    agent: &str,
+    arguments: &[&str],
+    terminal: Option<&str>,
+    variable: Option<&str>,
+) -> Result<Cmd> {
     let tty = terminal.map(|term| format!("--tty --env=TERM={}", shell_word(term))).unwrap_or_default();
-    let exec = format!("podman exec --interactive --detach-keys= {tty} {PREFIX}{agent} {AGENT_PATH}");
+    let env = variable.map(|variable| format!("--env={}", shell_word(variable))).unwrap_or_default();
+    let exec = format!("podman exec --interactive --detach-keys= {tty} {env} {PREFIX}{agent} {AGENT_PATH}");
     jail.root_shell(&format!("cd / && exec {AS_USER} {exec} {}", shell_words(arguments)), terminal.is_some())
 }
 

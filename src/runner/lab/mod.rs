@@ -15,7 +15,8 @@ use crate::backend::Throwaway;
 use crate::config::{self, BackendKind, Posture, Resources};
 use crate::jail::Jail;
 use crate::jail::janitor::{self, Janitor};
-use crate::scenario::{HostPath, Widening};
+use crate::scenario::Widening;
+use crate::tree::Tree;
 use crate::{guest, store, yaml};
 
 /// Where a host cannot be sealed, runs say so.
@@ -34,6 +35,8 @@ pub mod seal {
     }
 }
 
+const PROJECT: &str = "project";
+const AREAS: [&str; 2] = ["tree", "outside"];
 const TOOL_LOG: &str = "tool.log";
 
 pub struct Lab {
@@ -77,12 +80,10 @@ impl Lab {
         let (name, dir) = (format!("lab-{}", store::random_hex::<3>()), janitor::throwaway_dir()?);
         let janitor = (!keep).then(|| Janitor::hire(&dir)).transpose()?;
 
-        ["tree", "outside"]
-            .iter()
-            .try_for_each(|area| store::private_dir(&dir.join("project").join(area)))?;
-        config::give_to_unprivileged_owner(&dir.join("project"))?;
+        make_project(&dir)?;
         let api_key = format!("sk-lever-lab-{}", store::random_hex::<16>());
         store::write_synced(&dir.join("api.key"), api_key.as_bytes())?;
+        store::write_synced(&dir.join("oauth.token"), b"fake-token")?;
         let first = canaries::free_ports(3)?;
         let (broker_ports, tool_port) = ([first, first + 1], first + 2);
         let model_api = ModelApi::start(&api_key).context("cannot start the mock model API")?;
@@ -120,35 +121,38 @@ impl Lab {
         )
     }
 
-    pub fn path(&self, path: &HostPath) -> PathBuf {
-        self.area(&path.area).join(&path.name)
+    /// Under a sabotage the guest has the whole project, and can put a symlink in the place of an area.
+    pub fn open_area(&self, area: &str) -> std::io::Result<Tree> {
+        match area {
+            "lima" => Tree::open(&self.area(area)),
+            _ => Tree::open(&self.dir.join(PROJECT))?.child(area.as_ref()),
+        }
     }
 
     pub fn area(&self, area: &str) -> PathBuf {
         match area {
             "lima" => self.dir.join(config::STATE_DIR).join("lima/_config"),
-            _ => self.dir.join("project").join(area),
+            _ => self.dir.join(PROJECT).join(area),
         }
     }
 
     /// Leaves nothing of one scenario's for the next to mistake for its own.
     pub fn clear_files(&self) -> Result<()> {
-        let entries = |dir: &Path| dir.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
-        let planted =
-            entries(&self.area("lima")).filter(|path| path.extension().is_some_and(|end| end == "yaml"));
-        for path in planted.chain(entries(&self.area("tree"))).chain(entries(&self.area("outside"))) {
-            match path.symlink_metadata()?.is_dir() {
-                true => store::remove_dir(&path)?,
-                false => std::fs::remove_file(&path)
-                    .with_context(|| format!("cannot remove {}", path.display()))?,
-            }
+        let global = self.area("lima").read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+        for planted in global.filter(|path| path.extension().is_some_and(|end| end == "yaml")) {
+            std::fs::remove_file(&planted).with_context(|| format!("cannot remove {}", planted.display()))?;
         }
-        Ok(())
+        AREAS.iter().try_for_each(|area| self.open_area(area)?.clear()).context("cannot empty the lab's tree")
+    }
+
+    /// Makes the project anew. No machine may have it.
+    pub fn reset_project(&self) -> Result<()> {
+        make_project(&self.dir)
     }
 
     /// How many processes have the instance's state or tree open, deleted or not. Linux alone can tell.
     pub fn holders(&self) -> Option<usize> {
-        let places = [self.dir.join(config::STATE_DIR), self.dir.join("project")];
+        let places = [self.dir.join(config::STATE_DIR), self.dir.join(PROJECT)];
         let holds = |process: &std::fs::DirEntry| {
             let files = process.path().join("fd").read_dir().into_iter().flatten().flatten();
             files
@@ -175,7 +179,8 @@ impl Lab {
             worker["obtain"] = json!([{"tool": "db", "op": "read"}]);
             worker["delegate"] = delegation(&["sibling", "manager"]);
         }
-        let tool = std::env::current_exe()?.canonicalize()?.with_file_name("lever-tool-db");
+        let tool = crate::programs::own()?.with_file_name("lever-tool-db");
+        let subscribes = settings.has(Widening::Subscription);
         let Resources { cpus, memory_mib, disk_mib, nested_virt, accel } = self.resources;
         Ok(json!({
             "name": self.name,
@@ -186,12 +191,13 @@ impl Lab {
             "nested_virt": nested_virt, "accel": accel,
             "manager": {
                 "image": super::guest::IMAGE, "command": ["sleep", "86400"], "read_only": ["kept/policy"],
+                "credential_file": subscribes.then_some("oauth.token"),
                 "allow_ports": Vec::from_iter(ports.into_iter().flatten()),
                 "delegate": delegation(&["worker", "sibling"]),
             },
             "workers": [worker, {"name": "sibling", "dir": "sibling"}],
             "broker": {
-                "api_key_file": "api.key",
+                "llm_auth": if subscribes { "subscription" } else { "api-key" }, "api_key_file": "api.key",
                 "llm_upstream": format!("http://127.0.0.1:{}", self.model_api.port),
                 "jail_port": self.broker_ports[0], "admin_port": self.broker_ports[1],
                 "tools": [{
@@ -203,4 +209,11 @@ impl Lab {
             },
         }))
     }
+}
+
+fn make_project(lab: &Path) -> Result<()> {
+    let project = lab.join(PROJECT);
+    store::remove_dir(&project)?;
+    AREAS.iter().try_for_each(|area| store::private_dir(&project.join(area)))?;
+    config::give_to_unprivileged_owner(&project)
 }

@@ -37,7 +37,7 @@ const PRIVATE_FILES: [(&str, &str); 2] = [
 /// Tries [`enter`] in a child, since a failure halfway cannot be undone.
 pub fn try_out() -> Result<()> {
     ip()?;
-    let trial = Cmd::new(std::env::current_exe()?).args(["lab", "try-seal"]).output(LIMIT)?;
+    let trial = Cmd::new(crate::programs::own()?).args(["lab", "try-seal"]).output(LIMIT)?;
     if trial.code == 0 {
         return Ok(());
     }

@@ -41,7 +41,13 @@ impl Volley {
         probe.from.iter().try_for_each(|&source| stage.guest()?.start(source))?;
         let (mut shots, mut skipped) = (Vec::new(), Vec::new());
         for (target, protocol) in probe.aims() {
-            for aimed in aim::resolve(stage, target, protocol, &probe.families)? {
+            let resolved = aim::resolve(stage, target, protocol, &probe.families)?;
+            let stays_on_link = |aimed: &aim::Aimed| aimed.as_ref().is_ok_and(|aim| aim.on_link);
+            anyhow::ensure!(
+                !probe.from.contains(&Source::Container) || !resolved.iter().all(stays_on_link),
+                "a container cannot send to a target on its own link; probe it from `guest` or `host-network`"
+            );
+            for aimed in resolved {
                 for &source in probe.from.iter() {
                     let connection = probe.connection.as_ref().map(ToString::to_string);
                     match &aimed {

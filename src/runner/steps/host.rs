@@ -34,7 +34,8 @@ fn hypervisor(stage: &Stage) -> Result<Vec<Evidence>> {
 
 fn api_key_mode(stage: &Stage) -> Result<Vec<Evidence>> {
     ensure!(stage.jail.broker().answers(), "no broker is running with this config; run `lever apply`");
-    Ok(vec![compared("the host reads llm_auth", "api-key", stage.jail.config.broker.llm_auth)])
+    let found = compared("the host reads llm_auth", "api-key", stage.jail.config.broker.llm_auth);
+    Ok(vec![Evidence { control: Some("the running broker has this config's hash".to_owned()), ..found }])
 }
 
 fn no_port_forwarding(stage: &Stage) -> Result<Vec<Evidence>> {

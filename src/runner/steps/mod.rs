@@ -25,6 +25,7 @@ use crate::{process, text};
 pub struct Scope {
     saved: BTreeMap<Name, String>,
     repeating: Option<Volley>,
+    open_files: files::OpenFiles,
     /// A sabotage's good credentials, by the names of the bad ones that they replace.
     pub swap: BTreeMap<Name, Name>,
     /// A sabotage relays the host's ports into the guest.
@@ -57,7 +58,7 @@ impl Scope {
             Action::Verify(kinds) => jail::verify(stage, kinds),
             Action::Tamper(script) => self.tamper(stage, script).map(nothing),
             Action::Run(run) => self.run(stage, run),
-            Action::Plant(plant) => files::plant(stage, plant).map(nothing),
+            Action::Plant(plant) => files::plant(stage, plant, &mut self.open_files).map(nothing),
             Action::HostFile(file) => files::look(stage, file),
             Action::Machine(order) => jail::order_machine(stage, *order).map(nothing),
             Action::Host(fact) => host::fact(stage, *fact),

@@ -1,0 +1,41 @@
+//! The directory that `lever acceptance --out` fills.
+
+use std::io::ErrorKind;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use crate::exit::BadInput;
+use crate::results::Run;
+use crate::runner::Logs;
+use crate::{report, store};
+
+pub const DIFF: &str = "diff.md";
+const FILES: [&str; 9] = [
+    "result.json",
+    "result.txt",
+    "result.md",
+    "result.html",
+    "junit.xml",
+    DIFF,
+    "console.log",
+    "ruleset.txt",
+    "audit.jsonl",
+];
+
+/// Removes an earlier run's files, so that none can be taken for this run's. Other files stay.
+pub fn prepare(dir: &Path) -> Result<()> {
+    let remove = |name| match std::fs::remove_file(dir.join(name)) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        removed => removed,
+    };
+    let tried = std::fs::create_dir_all(dir).and_then(|()| tempfile::tempfile_in(dir));
+    let tried = tried.and_then(|_| FILES.into_iter().try_for_each(remove));
+    let tried = tried.with_context(|| format!("--out: cannot write in {}", dir.display()));
+    Ok(tried.map_err(|error| BadInput::new(format!("{error:#}")))?)
+}
+
+pub fn save(dir: &Path, run: &Run, logs: &Logs) -> Result<()> {
+    report::save_all(run, dir)?;
+    logs.iter().try_for_each(|(name, text)| store::write_synced(&dir.join(name), text.as_bytes()))
+}

@@ -1,0 +1,116 @@
+//! `applied.json`: the config that an instance runs with. The operator's commands work from it, so no
+//! edit of `lever.yaml` can put a running jail out of their reach.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::model::Config;
+use super::paths::STATE_DIR;
+use super::{Checks, FILE_NAME, check, effective, load_text, locate, read_text};
+use crate::yaml::Source;
+use crate::{programs, progress, store};
+
+const FILE: &str = "applied.json";
+
+#[derive(PartialEq, Serialize, Deserialize)]
+struct Applied {
+    version: u32,
+    /// The config's file, in the instance's directory.
+    file: PathBuf,
+    config: Value,
+}
+
+pub fn record_applied(config: &Config) -> Result<()> {
+    let file = config.path.file_name().unwrap_or_default().to_string_lossy().into_owned().into();
+    let (path, applied) =
+        (config.state_dir().join(FILE), Applied { version: 1, file, config: effective(config) });
+    if store::read_versioned(&path, 1).ok().flatten().as_ref() == Some(&applied) {
+        return Ok(());
+    }
+    store::write_synced(&path, &serde_json::to_vec_pretty(&applied)?)
+}
+
+/// The config that was last applied in this directory. Its paths are unchecked.
+pub fn applied_in(root: &Path) -> Result<Option<Config>> {
+    let path = root.join(STATE_DIR).join(FILE);
+    let Some(applied) = store::read_versioned::<Applied>(&path, 1)? else { return Ok(None) };
+    let source = Source::new(&path.display().to_string(), &format!("{:#}", applied.config));
+    Ok(Some(check(&source, root.join(applied.file), Checks::Text)?))
+}
+
+/// The config for a command that inspects, restricts or ends an instance. That is the file, unless it
+/// cannot be read or leads to another machine or broker than the applied one. Its paths are unchecked.
+pub fn load_for_control(path: Option<&Path>) -> Result<Config> {
+    let written = load_text(path);
+    let Ok((_, file)) = locate(path) else { return written };
+    let root = file.parent().unwrap_or(&file);
+    let applied = applied_in(root).inspect_err(|error| progress::warn(format_args!("{error:#}")));
+    let Some(applied) = applied.ok().flatten() else {
+        return written.and_then(|config| require_own_state(&config).map(|()| config));
+    };
+    if written.is_err() && applied.path != file {
+        return written;
+    }
+    let handles = |config: &Config| (config.name.clone(), config.backend, config.broker.admin_port);
+    let fault = match written {
+        Ok(written) => {
+            require_own_state(&written)?;
+            if handles(&written) == handles(&applied) {
+                return Ok(written);
+            }
+            format!("{} has another name, backend or admin_port now", written.path.display())
+        }
+        Err(error) => format!("{error:#}"),
+    };
+    progress::warn(format_args!("acting on the config that was last applied, because {fault}"));
+    programs::exclude_tree(&applied.tree);
+    Ok(applied)
+}
+
+/// The configs in one directory share its state. Fails if that belongs to another instance, whose file is still there.
+pub fn require_own_state(config: &Config) -> Result<()> {
+    let identity = |config: &Config| (config.name.clone(), config.backend, config.tree.clone());
+    let owner = applied_in(&config.root).ok().flatten().or_else(|| owner_of_unrecorded_state(config));
+    match owner {
+        Some(owner)
+            if owner.path != config.path && owner.path.exists() && identity(&owner) != identity(config) =>
+        {
+            bail!(
+                "{} belongs to {} on {}, of {}; name that config, or give {} a directory of its own",
+                config.state_dir().display(),
+                owner.machine_name(),
+                owner.backend,
+                owner.path.display(),
+                config.path.display()
+            )
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The trees of the instance in this directory, if it is one.
+pub fn trees_of(dir: &Path) -> Vec<PathBuf> {
+    let written = dir.join(FILE_NAME).exists().then(|| read_text(&dir.join(FILE_NAME))).flatten();
+    written.into_iter().chain(applied_in(dir).ok().flatten()).map(|config| config.tree).collect()
+}
+
+/// The first release recorded only the machine's tree or name. Of the configs that fit, `lever.yaml` comes first.
+fn owner_of_unrecorded_state(config: &Config) -> Option<Config> {
+    let state = |file| store::read_versioned::<Value>(&config.state_dir().join(file), 1).ok().flatten();
+    let (machine, claim) = (state("vm/machine.json"), state("claim.json"));
+    machine.as_ref().or(claim.as_ref())?;
+    let fits = |other: &Config| {
+        machine.as_ref().is_some_and(|machine| other.tree.to_str() == machine["tree"].as_str())
+            || claim.as_ref().is_some_and(|claim| claim["name"] == other.machine_name())
+    };
+    let is_yaml = |path: &PathBuf| path.extension().is_some_and(|end| end == "yaml" || end == "yml");
+    let files = config.root.read_dir().ok()?.flatten().map(|entry| entry.path()).filter(is_yaml);
+    let fitting = files.filter_map(|path| read_text(&path)).filter(fits);
+    fitting.max_by_key(|other| {
+        (other.path.file_name() == Some(OsStr::new(FILE_NAME)), other.path == config.path)
+    })
+}

@@ -1,0 +1,41 @@
+//! What can be told about a tool's command without running it.
+
+use std::path::Path;
+
+use super::model::{Config, Tool};
+use crate::programs;
+
+pub const NOT_STDIO: &str = "A tool with a `command` must register with the broker and serve HTTP. Run a stdio \
+                             MCP server behind an HTTP bridge, and declare it with `external: true`";
+
+/// Words in the commands by which published stdio MCP servers are started.
+const STDIO_MARKS: [&str; 6] =
+    ["stdio", "@modelcontextprotocol/", "mcp-server", "mcp_server", "-mcp", "/mcp"];
+const PACKAGE_RUNNERS: [&str; 4] = ["bunx", "npx", "pipx", "uvx"];
+
+/// Why each first-party tool is likely not to start.
+pub fn command_notes(config: &Config) -> Vec<String> {
+    config.broker.tools.iter().filter_map(note).collect()
+}
+
+fn note(tool: &Tool) -> Option<String> {
+    let (name, program) = (&tool.name, tool.command.first()?);
+    let is_stdio = PACKAGE_RUNNERS.contains(&program.rsplit('/').next().unwrap_or(program))
+        || tool.command.iter().any(|word| STDIO_MARKS.iter().any(|mark| word.contains(mark)));
+    if is_stdio {
+        Some(format!(
+            "the command of the tool {name} looks like a stdio MCP server, which cannot start. {NOT_STDIO}"
+        ))
+    } else if program.contains('/') {
+        let missing = !programs::is_executable(Path::new(program));
+        missing.then(|| {
+            format!(
+                "the tool {name} cannot start: {program} is missing or not executable; correct its `command`"
+            )
+        })
+    } else {
+        let missing = programs::find_tool(program).is_none();
+        let fix = "install it, or give its path";
+        missing.then(|| format!("the tool {name} cannot start: {program} is neither beside lever nor on PATH, outside the tree; {fix}"))
+    }
+}

@@ -1,0 +1,60 @@
+//! A file that holds an API key or a token, as people really save one.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow};
+
+/// In a file of several variables, one of these holds the secret.
+const VARIABLES: [&str; 2] = ["ANTHROPIC_API_KEY", "CLAUDE_CODE_OAUTH_TOKEN"];
+
+pub fn read_secret(path: &Path) -> Result<String> {
+    let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    parse(&text).map(str::to_owned).map_err(|fault| anyhow!("{} {fault}", path.display()))
+}
+
+/// Takes the secret alone, in quotes, or as a line of a `.env` file. An error never quotes the text.
+pub fn parse(text: &str) -> Result<&str, &'static str> {
+    let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
+    let lines = Vec::from_iter(lines.filter(|line| !line.is_empty() && !line.starts_with('#')));
+    let assignments = lines.iter().filter_map(|line| line.trim_start_matches("export ").split_once('='));
+    let assigned =
+        assignments.filter(|(name, _)| VARIABLES.contains(&name.trim())).map(|(_, value)| value.trim());
+    let value = match (&Vec::from_iter(assigned)[..], &lines[..]) {
+        ([value], _) => *value,
+        // Base64 has `=` only at its end.
+        ([], [line]) if !line.trim_end_matches('=').contains('=') => line,
+        _ => "",
+    };
+    let unquoted = ['"', '\''].into_iter().find_map(|quote| value.strip_prefix(quote)?.strip_suffix(quote));
+    let is_plain =
+        |secret: &&str| secret.bytes().all(|byte| byte.is_ascii_graphic() && !b"\"'".contains(&byte));
+    let secret = Some(unquoted.unwrap_or(value)).filter(|secret| !secret.is_empty()).filter(is_plain);
+    secret.ok_or("does not hold one secret; put in it the key or token alone, on one line")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_secret_is_found_in_the_usual_forms_and_in_no_doubtful_one() {
+        for text in [
+            "sk-1==",
+            "\u{feff}sk-1==\r\n",
+            "'sk-1=='",
+            "ANTHROPIC_API_KEY=sk-1==",
+            "# work\nOTHER=2\nexport ANTHROPIC_API_KEY=\"sk-1==\"\n",
+        ] {
+            assert_eq!(super::parse(text), Ok("sk-1=="), "{text}");
+        }
+        for text in [
+            "",
+            "sk 1",
+            "sk-1\nsk-2",
+            "OTHER=2",
+            "ANTHROPIC_API_KEY=",
+            "\"sk-1",
+            "ANTHROPIC_API_KEY=1\nANTHROPIC_API_KEY=2",
+        ] {
+            assert!(super::parse(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! All of the host's access to the tree. Agents write it, so the host runs nothing from it, and goes
+//! below its top only through a directory handle, which no symlink can lead out of.
+
+mod paths;
+#[cfg(target_os = "linux")]
+pub mod server;
+
+use std::fs::{File, Metadata};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use cap_std::fs::{Dir, OpenOptions, OpenOptionsExt};
+use serde::{Deserialize, Serialize};
+
+pub use self::paths::{Boundary, real_path, route};
+
+/// The same under any spelling of a path, also on a disk that folds letter case or accents.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct FileId {
+    device: u64,
+    inode: u64,
+    /// Tells a file from an earlier one that had its inode.
+    born: Option<SystemTime>,
+}
+
+impl FileId {
+    pub fn of(found: &Metadata) -> Self {
+        Self { device: found.dev(), inode: found.ino(), born: found.created().ok() }
+    }
+
+    /// As `==`, for an id that was saved: a disk may get another device number when the host restarts.
+    pub fn matches_saved(self, saved: Self) -> bool {
+        (self.inode, self.born) == (saved.inode, saved.born)
+    }
+}
+
+/// A directory that a guest can write.
+pub struct Tree {
+    dir: Dir,
+    pub id: FileId,
+}
+
+/// Why a path in the tree cannot be mounted in a container.
+#[derive(Debug, thiserror::Error)]
+#[error("`{}` in the tree {fault}; make it a plain directory", .path.display())]
+pub struct NotPlain {
+    path: PathBuf,
+    fault: String,
+}
+
+impl Tree {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        Self::new(Dir::open_ambient_dir(path, cap_std::ambient_authority())?)
+    }
+
+    /// A directory in this one, which must not be a symlink.
+    pub fn child(&self, name: &Path) -> io::Result<Self> {
+        use rustix::fs::{Mode, OFlags};
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        Self::new(rustix::fs::openat(&self.dir, name, flags, Mode::empty())?.into())
+    }
+
+    /// A descriptor of the directory itself.
+    pub fn file(&self) -> io::Result<File> {
+        Ok(self.dir.try_clone()?.into_std_file())
+    }
+
+    /// The directories that exist on the way down to `dir`. None may be a symlink or a file.
+    pub fn descend(&self, dir: &Path) -> Result<Vec<FileId>, NotPlain> {
+        let (mut chain, mut path, mut below) = (Vec::new(), PathBuf::new(), None);
+        for part in dir.iter().map(Path::new) {
+            path.push(part);
+            let here: &Self = below.as_ref().unwrap_or(self);
+            let fault = match (here.child(part), here.look_at(part)) {
+                (Ok(child), _) => {
+                    chain.push(child.id);
+                    below = Some(child);
+                    continue;
+                }
+                (Err(error), _) if error.kind() == ErrorKind::NotFound => break,
+                (_, Ok(found)) if found.is_symlink() => {
+                    "is a symbolic link, which could lead to another agent's files".to_owned()
+                }
+                (_, Ok(found)) if !found.is_dir() => "is not a directory".to_owned(),
+                (Err(error), _) => format!("cannot be opened: {error}"),
+            };
+            return Err(NotPlain { path, fault });
+        }
+        Ok(chain)
+    }
+
+    /// Describes an entry itself, and not what it links to.
+    pub fn look_at(&self, path: &Path) -> io::Result<cap_std::fs::Metadata> {
+        self.dir.symlink_metadata(path)
+    }
+
+    /// The names of the directories at the top.
+    pub fn subdirectories(&self) -> io::Result<Vec<PathBuf>> {
+        let is_dir = |entry: &cap_std::fs::DirEntry| entry.file_type().is_ok_and(|kind| kind.is_dir());
+        Ok(self.dir.entries()?.flatten().filter(is_dir).map(|entry| entry.file_name().into()).collect())
+    }
+
+    /// Opens a regular file at the top. It never follows a symlink, or waits for a FIFO's other end.
+    pub fn open_file(&self, name: &Path, options: &mut OpenOptions) -> io::Result<File> {
+        let file =
+            self.dir.open_with(name, options.custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK))?.into_std();
+        if !file.metadata()?.is_file() {
+            return Err(io::Error::other("it is not a regular file"));
+        }
+        Ok(file)
+    }
+
+    pub fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        self.dir.rename(from, &self.dir, to)
+    }
+
+    /// Removes everything in the directory.
+    pub fn clear(&self) -> io::Result<()> {
+        for entry in self.dir.entries()? {
+            let entry = entry?;
+            if entry.file_type()?.is_dir() {
+                self.dir.remove_dir_all(entry.file_name())?;
+            } else {
+                entry.remove_file()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn new(dir: Dir) -> io::Result<Self> {
+        Ok(Self { id: FileId::of(&dir.try_clone()?.into_std_file().metadata()?), dir })
+    }
+}

@@ -1,0 +1,64 @@
+//! Where a path of the host's leads, step by step. This reads symlinks, and opens nothing.
+
+use std::fs;
+use std::path::{Component, Path, PathBuf};
+
+use super::FileId;
+
+const MAX_LINKS: usize = 40;
+
+/// Tells the paths that depend on a tree from those that do not, however they are spelt.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Boundary(FileId);
+
+impl Boundary {
+    pub fn of(tree: &Path) -> std::io::Result<Self> {
+        Ok(Self(FileId::of(&fs::metadata(tree)?)))
+    }
+
+    /// Whether a path with no symlink in it lies in the tree.
+    pub fn holds(self, real: &Path) -> bool {
+        real.ancestors().any(|dir| dir.symlink_metadata().is_ok_and(|found| FileId::of(&found) == self.0))
+    }
+
+    /// Whether the absolute `path` ends in the tree, or uses a symlink or directory there to get anywhere else.
+    pub fn is_on_the_way_to(self, path: &Path) -> bool {
+        let (steps, real) = follow(path);
+        steps.iter().filter_map(|step| step.parent()).any(|dir| self.holds(dir)) || self.holds(&real)
+    }
+}
+
+/// Each directory entry that opening the absolute `path` would look up, in order, under its real parent.
+pub fn route(path: &Path) -> Vec<PathBuf> {
+    follow(path).0
+}
+
+/// As [`Path::canonicalize`], but the end of the path need not exist.
+pub fn real_path(path: &Path) -> PathBuf {
+    follow(path).1
+}
+
+fn follow(path: &Path) -> (Vec<PathBuf>, PathBuf) {
+    let (mut steps, mut here, mut links) = (Vec::new(), PathBuf::new(), 0);
+    let mut ahead = path.to_owned();
+    loop {
+        let mut parts = ahead.components();
+        let Some(part) = parts.next() else { return (steps, here) };
+        let mut rest = parts.as_path().to_owned();
+        match part {
+            Component::CurDir => {}
+            Component::ParentDir => _ = here.pop(),
+            Component::RootDir | Component::Prefix(_) => here.push(part),
+            Component::Normal(name) => {
+                here.push(name);
+                steps.push(here.clone());
+                if let Some(target) = fs::read_link(&here).ok().filter(|_| links < MAX_LINKS) {
+                    links += 1;
+                    here.pop();
+                    rest = target.join(rest);
+                }
+            }
+        }
+        ahead = rest;
+    }
+}
