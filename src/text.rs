@@ -4,15 +4,42 @@
 pub fn one_line(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for c in text.chars() {
-        let reorders =
-            matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        if c.is_control() || reorders {
+        if affects_terminal(c) {
             shown.extend(c.escape_default());
         } else {
             shown.push(c);
         }
     }
     shown
+}
+
+#[derive(Clone, Copy)]
+pub enum JsonLayout {
+    Compact,
+    Pretty,
+}
+
+/// JSON that is safe to print. `serde_json` escapes only the C0 controls, so this escapes the rest.
+pub fn json(value: &impl serde::Serialize, layout: JsonLayout) -> serde_json::Result<String> {
+    let raw = match layout {
+        JsonLayout::Compact => serde_json::to_string(value)?,
+        JsonLayout::Pretty => serde_json::to_string_pretty(value)?,
+    };
+    let mut shown = String::with_capacity(raw.len());
+    for c in raw.chars() {
+        if c > '~' && affects_terminal(c) {
+            shown += &format!("\\u{:04x}", u32::from(c));
+        } else {
+            shown.push(c);
+        }
+    }
+    Ok(shown)
+}
+
+/// Control characters, bidirectional marks, and the line and paragraph separators.
+fn affects_terminal(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// As [`one_line`], but keeps the line breaks.
@@ -90,6 +117,13 @@ mod tests {
     fn escapes_and_reordering_marks_become_text() {
         assert_eq!(one_line("a\x1b[2J\r\n\u{202e}é"), "a\\u{1b}[2J\\r\\n\\u{202e}é");
         assert_eq!(lines("a\x07\nb"), "a\\u{7}\nb");
+    }
+
+    #[test]
+    fn json_escapes_controls_in_keys_and_values_and_keeps_its_layout() {
+        let value = serde_json::json!({ "\u{202e}": "é\u{7f}\u{9b}\n" });
+        assert_eq!(json(&value, JsonLayout::Compact).unwrap(), r#"{"\u202e":"é\u007f\u009b\n"}"#);
+        assert_eq!(json(&value, JsonLayout::Pretty).unwrap(), "{\n  \"\\u202e\": \"é\\u007f\\u009b\\n\"\n}");
     }
 
     #[test]

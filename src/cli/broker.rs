@@ -115,7 +115,9 @@ pub fn audit(args: AuditArgs) -> Result<Exit> {
         let entry = reader.next_entry()?;
         let written = match (&entry, args.format) {
             (Some(entry), TextOrJson::Text) => writeln!(out, "{entry}"),
-            (Some(entry), TextOrJson::Json) => writeln!(out, "{}", serde_json::to_string(entry)?),
+            (Some(entry), TextOrJson::Json) => {
+                writeln!(out, "{}", crate::text::json(entry, crate::text::JsonLayout::Compact)?)
+            }
             (None, _) => out.flush(),
         };
         match written {

@@ -159,5 +159,5 @@ fn print_if_read(text: &str) -> Result<bool> {
 }
 
 fn print_json(value: &impl serde::Serialize) -> Result<()> {
-    print(&serde_json::to_string_pretty(value)?)
+    print(&crate::text::json(value, crate::text::JsonLayout::Pretty)?)
 }
