@@ -125,3 +125,86 @@ fn follow_goes_on_past_a_torn_line_and_a_rotation() {
     assert!(!instance.path(".lever-state/audit.5.jsonl").exists());
     assert_eq!(exits(0, instance.lever(&["audit", "--denied"])).matches("unknown-route").count(), 10);
 }
+
+/// The route of each entry in the current file, or the count that it reports as lost.
+fn routes_and_losses(instance: &Instance) -> Value {
+    instance.audit().iter().map(|entry| entry.get("lost").unwrap_or(&entry["route"]).clone()).collect()
+}
+
+#[test]
+fn a_log_that_is_deleted_or_emptied_goes_on_and_counts_what_was_lost() {
+    let mut instance = Instance::start(Mock::agreeable());
+    let path = instance.path(".lever-state/audit.jsonl");
+    instance.manager();
+    instance.restart();
+    let visit = |route: &str| instance.manager().send(&format!("GET {route}"), &[], "");
+    visit("/one");
+    std::fs::remove_file(&path).unwrap();
+    visit("/two");
+    assert_eq!(routes_and_losses(&instance), json!([3, "/two"]));
+    assert_has(&exits(0, instance.lever(&["audit", "--denied", "--agent", "worker"])), "lost 3 entries");
+
+    std::fs::write(&path, "").unwrap();
+    visit("/three");
+    assert_eq!(routes_and_losses(&instance), json!([2, "/three"]));
+
+    std::fs::rename(&path, instance.path("archived.jsonl")).unwrap();
+    visit("/four");
+    assert_eq!(routes_and_losses(&instance), json!(["/four"]));
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn entries_that_met_a_full_disk_are_counted_at_the_next_entry_or_at_exit() {
+    for exit in [false, true] {
+        let mut instance = Instance::start(Mock::agreeable());
+        let path = instance.path(".lever-state/audit.jsonl");
+        instance.manager();
+        std::fs::remove_file(&path).unwrap();
+        std::os::unix::fs::symlink("/dev/full", &path).unwrap();
+        instance.restart();
+        (0..3).for_each(|_| drop(instance.manager().send("GET /tools", &[], "").ok()));
+        std::fs::remove_file(&path).unwrap();
+        if exit {
+            let broker = &mut instance.broker.as_mut().unwrap().0;
+            let pid = nix::unistd::Pid::from_raw(broker.id().cast_signed());
+            nix::sys::signal::kill(pid, nix::sys::signal::SIGTERM).unwrap();
+            broker.wait().unwrap();
+            assert_eq!(routes_and_losses(&instance), json!([3]));
+        } else {
+            instance.manager().send("GET /tools", &[], "").ok();
+            assert_eq!(routes_and_losses(&instance), json!([3, "/tools"]));
+        }
+    }
+}
+
+#[test]
+fn follow_goes_on_past_a_deletion_without_repeating_older_files() {
+    let instance = Instance::start(Mock::agreeable());
+    let path = instance.path(".lever-state/audit.jsonl");
+    let visit = |route: &str| instance.manager().send(&format!("GET {route}"), &[], "");
+    visit("/old");
+    std::fs::copy(&path, instance.path(".lever-state/audit.1.jsonl")).unwrap();
+    visit("/current");
+    let (_follower, mut lines) = Running::piped(&mut instance.lever(&["audit", "--follow", "--denied"]));
+    assert!(lines.any(|line| line.contains("/current")));
+
+    std::fs::remove_file(&path).unwrap();
+    visit(&format!("/deleted-{}", "x".repeat(60)));
+    assert_has(&lines.next().unwrap(), "lost 4 entries");
+    assert_has(&lines.next().unwrap(), "/deleted");
+    std::fs::write(&path, "").unwrap();
+    visit("/emptied");
+    assert_has(&lines.next().unwrap(), "lost 2 entries");
+    assert_has(&lines.next().unwrap(), "/emptied");
+}
+
+#[test]
+fn json_output_escapes_what_a_terminal_would_act_on() {
+    let instance = Instance::start(Mock::agreeable());
+    let op = "a\u{9b}2J\u{7f}\u{202e}\u{2028}\u{61c}";
+    instance.manager().call("ext", op, json!({}), "x").refused(403, "unknown-operation");
+    let shown = exits(0, instance.lever(&["audit", "--denied", "--format", "json"]));
+    assert!(shown.is_ascii() && !shown.contains('\u{7f}'), "{shown:?}");
+    assert_eq!(serde_json::from_str::<Value>(&shown).unwrap()["op"], op);
+}

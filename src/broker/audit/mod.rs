@@ -1,5 +1,6 @@
 //! The audit log: one JSON line for each request, with what was decided and why.
 
+mod file;
 mod read;
 mod write;
 
@@ -10,7 +11,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 pub use read::{Filter, Reader};
-pub(super) use write::Log;
+pub(super) use write::{Log, Record};
 
 use crate::wire::Reason;
 
@@ -50,6 +51,9 @@ pub struct Entry {
     pub reason: Option<Reason>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
+    /// How many entries are missing before this one. Only an entry that reports such a gap has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lost: Option<u64>,
 }
 
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{self, BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Seek};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -62,6 +62,12 @@ impl Reader {
                 if self.line.ends_with(b"\n") {
                     return Ok(true);
                 }
+                // The file was truncated, so the broker is writing from its start again.
+                if file.get_ref().metadata()?.len() < file.stream_position()? {
+                    file.rewind()?;
+                    self.line.clear();
+                    continue;
+                }
             }
             if self.files.len() > 1 {
                 self.files.pop_front();
@@ -73,14 +79,20 @@ impl Reader {
     }
 
     fn open_newer(&mut self) -> io::Result<bool> {
+        // A deleted file cannot be found among the generations, so its time tells which of them are older.
+        let deleted = self.files.back().map(|(_, file)| file.get_ref().metadata()).transpose()?;
+        let deleted_time =
+            deleted.filter(|last| last.nlink() == 0).map(|last| last.modified()).transpose()?;
         let mut newer = Vec::new();
         for generation in 0..=OLD_FILES {
             let file = match File::open(file_path(&self.state, generation)) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
                 opened => opened?,
             };
-            let inode = file.metadata()?.ino();
-            if self.files.back().is_some_and(|(current, _)| *current == inode) {
+            let metadata = file.metadata()?;
+            let inode = metadata.ino();
+            let is_older = generation > 0 && Some(metadata.modified()?) <= deleted_time;
+            if is_older || self.files.back().is_some_and(|(current, _)| *current == inode) {
                 break;
             }
             if newer.iter().all(|(seen, _)| *seen != inode) {
@@ -95,6 +107,10 @@ impl Reader {
 
 impl Filter {
     fn passes(&self, entry: &Entry) -> bool {
+        // Any of the entries that were lost might have passed.
+        if entry.lost.is_some() {
+            return true;
+        }
         (!self.denied || entry.outcome == Outcome::Denied)
             && (self.agent.is_none()
                 || [&entry.agent, &entry.subject, &entry.minted_by].contains(&&self.agent))

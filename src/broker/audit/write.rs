@@ -1,19 +1,17 @@
-//! Appending to the audit log, and rotating it.
+//! Making the audit entry for a request.
 
-use std::fs::{self, File, OpenOptions};
-use std::io::{self, Write};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Mutex;
 
 use anyhow::{Context, Result};
 use hyper::Response;
 
-use super::{Entry, FILE_BYTES, OLD_FILES, Outcome, VERSION, file_path};
+use super::file::Writer;
+use super::{Entry, Outcome, VERSION, file_path};
 use crate::broker::lock;
+use crate::text;
 use crate::wire::http::{self, Body};
 use crate::wire::{Refusal, token};
-use crate::{progress, text};
 
 const FIELD_CHARS: usize = 128;
 const MESSAGE_CHARS: usize = 400;
@@ -27,34 +25,10 @@ pub struct Record<'a> {
     log: &'a Log,
 }
 
-struct Writer {
-    state: PathBuf,
-    file: File,
-    size: u64,
-    line: Vec<u8>,
-    /// The file may end in part of a line.
-    torn: bool,
-    /// The last write failed, and that has been said.
-    warned: bool,
-}
-
 impl Log {
     pub fn open(state: &Path) -> Result<Self> {
-        let open = || -> io::Result<Writer> {
-            let file = append(state)?;
-            let size = file.metadata()?.len();
-            let mut last = [b'\n'];
-            file.read_at(&mut last, size.saturating_sub(1))?;
-            Ok(Writer {
-                state: state.to_owned(),
-                file,
-                size,
-                line: Vec::new(),
-                torn: last != [b'\n'],
-                warned: false,
-            })
-        };
-        let writer = open().with_context(|| format!("cannot open {}", file_path(state, 0).display()))?;
+        let writer =
+            Writer::open(state).with_context(|| format!("cannot open {}", file_path(state, 0).display()))?;
         Ok(Self(Mutex::new(writer)))
     }
 
@@ -94,44 +68,8 @@ impl Drop for Record<'_> {
             tame(&mut value, FIELD_CHARS);
             entry.constraints.insert(key, value);
         }
-        let mut writer = lock(&self.log.0);
-        let written = writer.write(entry);
-        if let (Err(error), false) = (&written, writer.warned) {
-            progress::warn(format_args!("cannot write the audit log, so entries are being lost: {error}"));
-        }
-        (writer.torn, writer.warned) = (written.is_err(), written.is_err());
+        lock(&self.log.0).write(entry);
     }
-}
-
-impl Writer {
-    /// One `write` for each entry, before its reply: it survives the broker's death, though not the host's.
-    fn write(&mut self, entry: &Entry) -> io::Result<()> {
-        if self.size >= FILE_BYTES {
-            self.rotate()?;
-        }
-        self.line.clear();
-        self.line.extend(self.torn.then_some(b'\n'));
-        serde_json::to_writer(&mut self.line, entry)?;
-        self.line.push(b'\n');
-        self.file.write_all(&self.line)?;
-        self.size += self.line.len() as u64;
-        Ok(())
-    }
-
-    fn rotate(&mut self) -> io::Result<()> {
-        // Shifting stops at the first gap, so that trying again after a failure discards nothing more.
-        let gap = (0..OLD_FILES).find(|&generation| !file_path(&self.state, generation).exists());
-        for generation in (0..gap.unwrap_or(OLD_FILES)).rev() {
-            fs::rename(file_path(&self.state, generation), file_path(&self.state, generation + 1))?;
-        }
-        self.file = append(&self.state)?;
-        self.size = 0;
-        Ok(())
-    }
-}
-
-fn append(state: &Path) -> io::Result<File> {
-    OpenOptions::new().read(true).append(true).create(true).mode(0o600).open(file_path(state, 0))
 }
 
 /// Shortens text that an agent chose, and removes a token that it put in the wrong place.
