@@ -11,6 +11,7 @@ mod load;
 mod mcp;
 mod messages;
 mod peers;
+mod proxy;
 #[cfg(target_os = "linux")]
 mod soak;
 mod support;

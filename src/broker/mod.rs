@@ -17,6 +17,7 @@ mod llm;
 mod mail;
 mod mcp;
 mod policy;
+mod proxy;
 mod request;
 mod serve;
 mod supervisor;

@@ -4,6 +4,7 @@ pub mod agents;
 pub mod http;
 pub mod json;
 mod messages;
+pub mod pool;
 mod reason;
 pub mod relayed;
 pub mod rpc;

@@ -42,7 +42,11 @@ impl Connection {
     }
 
     pub fn write(&mut self, text: &str) -> io::Result<()> {
-        self.0.get_mut().write_all(text.as_bytes())?;
+        self.write_bytes(text.as_bytes())
+    }
+
+    pub fn write_bytes(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.0.get_mut().write_all(bytes)?;
         self.0.get_mut().flush()
     }
 
@@ -106,7 +110,7 @@ impl Connection {
     fn exactly(&mut self, size: usize) -> io::Result<String> {
         let mut bytes = vec![0; size];
         self.0.read_exact(&mut bytes)?;
-        Ok(String::from_utf8(bytes).unwrap())
+        Ok(String::from_utf8(bytes).expect("the body is not text"))
     }
 }
 

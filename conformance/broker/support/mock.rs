@@ -112,6 +112,10 @@ impl Connection {
 
     /// An empty event ends the stream.
     pub fn event(&mut self, text: &str) -> io::Result<()> {
-        self.write(&format!("{:x}\r\n{text}\r\n", text.len()))
+        self.write_chunk(text.as_bytes())
+    }
+
+    pub fn write_chunk(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.write_bytes(&[format!("{:x}\r\n", bytes.len()).as_bytes(), bytes, b"\r\n"].concat())
     }
 }

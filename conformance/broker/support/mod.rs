@@ -4,6 +4,7 @@ mod client;
 mod http;
 mod instance;
 mod mock;
+mod relay;
 #[cfg(target_os = "linux")]
 pub mod seal;
 
@@ -12,9 +13,10 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 pub use client::{Client, call_body, csr, new_key};
-pub use http::{Connection, Reply};
+pub use http::{Connection, Reply, dial};
 pub use instance::{API_KEY, Instance, free_port};
 pub use mock::Mock;
+pub use relay::Relay;
 
 /// Only a test that is failing waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(60);
