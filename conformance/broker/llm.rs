@@ -1,7 +1,9 @@
 //! The LLM proxy.
 
+use std::io::Write;
 use std::sync::{Mutex, mpsc};
 
+use flate2::write::GzEncoder;
 use serde_json::json;
 
 use crate::support::*;
@@ -98,6 +100,96 @@ fn an_upstream_that_echoes_the_key_does_not_give_it_away() {
     assert_eq!((reply.status, reply.header("request-id")), (401, Some("r1")));
     assert_has(&reply.body, "* is bad: *");
     assert!(!format!("{reply:?}").contains(API_KEY), "{reply:?}");
+}
+
+fn ask(instance: &Instance) -> Reply {
+    instance.manager().send(MESSAGES, &[&instance.manager().llm_header()], "{}")
+}
+
+fn masked() -> String {
+    "*".repeat(API_KEY.len())
+}
+
+#[test]
+fn the_key_is_masked_in_a_successful_reply() {
+    let instance = Instance::start(Mock::new(|_, out| out.answer("200 OK", "", &format!("a {API_KEY} sk-"))));
+    assert_eq!(ask(&instance).body, format!("a {} sk-", masked()));
+}
+
+#[test]
+fn the_key_is_masked_across_chunks_and_only_its_start_is_held_back() {
+    let (next, wanted) = mpsc::channel::<String>();
+    let wanted = Mutex::new(wanted);
+    let instance = Instance::start(Mock::new(move |_, out| {
+        out.begin_events()?;
+        out.event("data: first\n\n")?;
+        wanted.lock().unwrap().iter().try_for_each(|event| out.event(&event))
+    }));
+    let mut stream = instance.manager().stream(MESSAGES, &[&instance.manager().llm_header()], "{}");
+    for (start, end) in (1..API_KEY.len()).map(|cut| API_KEY.split_at(cut)) {
+        next.send(format!("event: error\ndata: key={start}")).unwrap();
+        assert_eq!(stream.chunk().unwrap().unwrap(), "event: error\ndata: key=");
+        next.send(format!("{end}\n\n")).unwrap();
+        assert_eq!(stream.chunk().unwrap().unwrap(), format!("{}\n\n", masked()));
+    }
+}
+
+#[test]
+fn the_key_is_masked_in_a_gzipped_reply() {
+    for status in ["401 Unauthorized", "200 OK"] {
+        let instance = Instance::start(Mock::new(move |_, out| {
+            let mut gzip = GzEncoder::new(Vec::new(), Default::default());
+            gzip.write_all(format!("bad key {API_KEY}. ").repeat(10_000).as_bytes())?;
+            let body = gzip.finish()?;
+            let length = body.len();
+            out.write(&format!(
+                "HTTP/1.1 {status}\r\ncontent-encoding: gzip\r\ncontent-length: {length}\r\n\r\n"
+            ))?;
+            out.write_bytes(&body)
+        }));
+        let reply = ask(&instance);
+        assert_eq!((&*reply.status.to_string(), reply.header("content-encoding")), (&status[..3], None));
+        assert!(reply.body == format!("bad key {}. ", masked()).repeat(10_000), "{:.100}", reply.body);
+        assert_eq!(instance.mock.last().header("accept-encoding"), Some("identity"));
+    }
+}
+
+#[test]
+fn a_gzipped_stream_is_not_delayed_and_its_truncation_is_an_error() {
+    let (finish, finished) = mpsc::channel();
+    let finished = Mutex::new(finished);
+    let instance = Instance::start(Mock::new(move |_, out| {
+        out.write("HTTP/1.1 200 OK\r\ncontent-encoding: gzip\r\ntransfer-encoding: chunked\r\n\r\n")?;
+        let mut gzip = GzEncoder::new(Vec::new(), Default::default());
+        gzip.write_all(b"data: first\n\n")?;
+        gzip.flush()?;
+        out.write_chunk(gzip.get_ref())?;
+        finished.lock().unwrap().iter().try_for_each(|()| out.event(""))
+    }));
+    let mut stream = instance.manager().stream(MESSAGES, &[&instance.manager().llm_header()], "{}");
+    finish.send(()).unwrap();
+    stream.assert_broken();
+}
+
+#[test]
+fn a_reply_in_an_encoding_that_the_broker_cannot_read_is_refused() {
+    for headers in [
+        "content-encoding: br\r\ntransfer-encoding: chunked",
+        "content-encoding: gzip\r\ncontent-encoding: gzip\r\ntransfer-encoding: chunked",
+        "transfer-encoding: gzip, chunked",
+    ] {
+        let instance = Instance::start(Mock::new(move |_, out| {
+            out.write(&format!("HTTP/1.1 200 OK\r\n{headers}\r\n\r\n1\r\nx\r\n0\r\n\r\n"))
+        }));
+        ask(&instance).refused(502, "upstream-unavailable");
+    }
+}
+
+#[test]
+fn a_placeholder_key_does_not_damage_the_models_text() {
+    let instance = Instance::new(Mock::new(|_, out| out.answer("200 OK", "", "run ollama serve")));
+    instance.write("key", "ollama", 0o600);
+    assert_eq!(ask(&instance.started()).body, "run ollama serve");
 }
 
 #[test]

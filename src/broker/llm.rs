@@ -1,24 +1,29 @@
 //! `/llm`: swaps an agent's token for the real key, on the inference routes only.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
-use hyper::body::Incoming;
+use hyper::body::{Frame, Incoming};
 use hyper::header::{self, HeaderMap, HeaderValue};
 use hyper::{Method, Request, Response};
 
 use super::audit::Entry;
 use super::gate::Caller;
+use super::gunzip::gunzip;
 use super::limits;
+use super::redact::Secret;
 use super::upstream::Upstream;
 use crate::config;
 use crate::wire::http::{self, Body};
 use crate::wire::{LLM_BODY_LIMIT, LLM_OP, LLM_TOOL, Reason, Refusal, quoted, token};
 
 const DEFAULT_VERSION: HeaderValue = HeaderValue::from_static("2023-06-01");
+/// A shorter key is a placeholder for a local server, such as `ollama`, and the model may write that word.
+const SHORTEST_REAL_KEY: usize = 12;
 
 pub struct ModelApi {
     upstream: Upstream,
     key: HeaderValue,
+    secret: Secret,
 }
 
 impl ModelApi {
@@ -26,16 +31,14 @@ impl ModelApi {
         let text =
             std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
         let text = text.trim_start_matches('\u{feff}').trim();
-        ensure!(
-            !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic()),
-            "{} must hold the API key alone, on one line",
-            path.display()
-        );
+        let secret = Secret::new(text)
+            .with_context(|| format!("{} must hold the API key alone, on one line", path.display()))?;
         let mut key = HeaderValue::from_str(text)?;
         key.set_sensitive(true);
         Ok(Self {
             upstream: Upstream::for_api(&config.llm_upstream).context("bad broker.llm_upstream")?,
             key,
+            secret,
         })
     }
 }
@@ -69,6 +72,7 @@ pub async fn relay(
     *outgoing.method_mut() = head.method;
     *outgoing.headers_mut() = passed_headers(&head.headers);
     outgoing.headers_mut().insert("x-api-key", api.key.clone());
+    outgoing.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
 
     let response = api.upstream.send(permit, outgoing).await.map_err(|error| {
         if error.chain().any(|cause| cause.is::<LengthLimitError>()) {
@@ -79,7 +83,7 @@ pub async fn relay(
     if response.status().is_redirection() {
         return Err(unavailable("answered with a redirect, which the broker does not follow"));
     }
-    without_key(response, api.key.as_bytes()).await
+    without_key(decompressed(response)?, api).await
 }
 
 /// Paths are compared as sent, so no escape or dot segment can lead anywhere else.
@@ -103,7 +107,7 @@ fn passed_headers(given: &HeaderMap) -> HeaderMap {
         let known = matches!(text, "accept" | "content-type" | "content-encoding" | "user-agent" | "x-app")
             || ["anthropic-", "x-stainless-", "x-claude-code-"].iter().any(|prefix| text.starts_with(prefix));
         let secret = ["key", "auth", "token", "secret"].iter().any(|word| text.contains(word))
-            || find(value.as_bytes(), token::PREFIX.as_bytes()).is_some();
+            || String::from_utf8_lossy(value.as_bytes()).contains(token::PREFIX);
         if known && !secret {
             passed.append(name, value.clone());
         }
@@ -112,35 +116,50 @@ fn passed_headers(given: &HeaderMap) -> HeaderMap {
     passed
 }
 
-/// Drops each header that holds the key. An error's body may quote the request, so there the key is masked.
-async fn without_key(response: Response<Body>, key: &[u8]) -> Result<Response<Body>, Refusal> {
+/// The key cannot be found in compressed bytes, and a server may compress although it was asked not to.
+fn decompressed(mut response: Response<Body>) -> Result<Response<Body>, Refusal> {
+    let headers = response.headers_mut();
+    let named = headers.get_all(header::CONTENT_ENCODING).iter();
+    let mut encodings = Vec::from_iter(named.map(|name| name.as_bytes().to_ascii_lowercase()));
+    encodings.retain(|name| !name.is_empty() && name != b"identity");
+    match encodings.as_slice() {
+        [] => Ok(response),
+        [name] if name == b"gzip" || name == b"x-gzip" => {
+            headers.remove(header::CONTENT_ENCODING);
+            headers.remove(header::CONTENT_LENGTH);
+            Ok(response.map(gunzip))
+        }
+        _ => Err(Reason::UpstreamUnavailable.because(format!(
+            "the model API answered {} in a Content-Encoding that the broker cannot check for the key; \
+             the operator must have it send gzip or plain replies",
+            response.status().as_u16()
+        ))),
+    }
+}
+
+/// Drops each header that holds the key, and masks the key in the body.
+async fn without_key(response: Response<Body>, api: &ModelApi) -> Result<Response<Body>, Refusal> {
     let (mut head, mut body) = response.into_parts();
-    let lower = key.to_ascii_lowercase();
+    let lower = String::from_utf8_lossy(api.key.as_bytes()).to_ascii_lowercase();
     let telling = head.headers.iter().filter(|(name, value)| {
-        *name == "x-api-key" || find(name.as_ref(), &lower).or(find(value.as_bytes(), key)).is_some()
+        *name == "x-api-key" || name.as_str().contains(&lower) || api.secret.occurs_in(value.as_bytes())
     });
     for name in telling.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
         head.headers.remove(name);
     }
     if !head.status.is_success() {
-        let limited = Limited::new(body, limits::BUFFERED_REPLY).boxed_unsync();
+        let limited = Limited::new(api.secret.mask(body), limits::BUFFERED_REPLY).boxed_unsync();
         let read = tokio::time::timeout(http::BODY_DEADLINE, limited.collect());
         let Ok(Ok(text)) = read.await else { return Err(unavailable("did not finish its error reply")) };
-        let (mut text, mut from) = (text.to_bytes().to_vec(), 0);
-        while let Some(found) = find(&text[from..], key) {
-            text[from + found..][..key.len()].fill(b'*');
-            from += found + key.len();
-        }
         head.headers.remove(header::CONTENT_LENGTH);
-        body = http::full(text);
+        body = http::full(text.to_bytes());
+    } else if api.key.len() >= SHORTEST_REAL_KEY {
+        body = api.secret.mask(body);
+    } else {
+        // Trailers are headers too, so they could hold the key.
+        body = body.map_frame(|frame| Frame::data(frame.into_data().unwrap_or_default())).boxed_unsync();
     }
-    // Trailers are headers too.
-    let body = body.map_frame(|frame| hyper::body::Frame::data(frame.into_data().unwrap_or_default()));
-    Ok(Response::from_parts(head, body.boxed_unsync()))
-}
-
-fn find(text: &[u8], part: &[u8]) -> Option<usize> {
-    text.windows(part.len()).position(|window| window == part)
+    Ok(Response::from_parts(head, body))
 }
 
 fn unavailable(problem: &str) -> Refusal {
