@@ -74,12 +74,63 @@ fn the_gateway_renews_at_half_life_and_then_shows_the_new_certificate() {
     instance.write_bootstrap("worker");
     let planted = plant_identity(&instance, 0, 6);
     let (_gateway, port) = instance.gateway(&[]);
+    // This opens a connection with the old certificate, which must not be used after the renewal.
+    through(port, "GET /tools", &[]).ok();
     eventually("it is renewed", || instance.read("id/identity.json") != planted);
     let lapsed: Value = serde_json::from_str(&planted).unwrap();
     let key = rcgen::KeyPair::from_pem(lapsed["key"].as_str().unwrap()).unwrap();
     let old = instance.client(Some((lapsed["cert"].as_str().unwrap(), &key)));
     eventually("the old one is refused", || old.try_send("GET /tools", &[], "").is_err());
     through(port, "GET /tools", &[]).ok();
+}
+
+/// Enrols `agent`, and then puts a relay between it and the broker. Each connection there is a TLS handshake.
+fn enrol_behind_relay(instance: &Instance, agent: &str) -> Relay {
+    instance.write_bootstrap(agent);
+    exits(0, instance.lever_agent(&["enrol"]));
+    let relay = Relay::plain(instance.port("jail_port"));
+    let mut bootstrap: Value = serde_json::from_str(&instance.read("bootstrap.json")).unwrap();
+    bootstrap["broker_url"] = json!(format!("https://127.0.0.1:{}", relay.port));
+    instance.write("bootstrap.json", &bootstrap.to_string(), 0o600);
+    relay
+}
+
+#[test]
+fn the_gateway_reuses_its_connections_to_the_broker() {
+    let instance = Instance::start(Mock::agreeable());
+    let relay = enrol_behind_relay(&instance, "worker");
+    let (_gateway, port) = instance.gateway(&[]);
+    (0..30).for_each(|_| drop(through(port, "POST /llm/v1/messages", &[]).ok()));
+    assert!(relay.opened().len() <= 5, "{} handshakes", relay.opened().len());
+
+    // The broker refuses a stale token before it reads the body, and then closes that connection.
+    for size in [20_000, 40_000, 100_000, 1 << 20].repeat(5) {
+        instance.admin("POST /bump-epoch", json!({})).ok();
+        Connection::plain(port)
+            .unwrap()
+            .exchange("POST /llm/v1/messages", &[], &" ".repeat(size))
+            .unwrap()
+            .ok();
+    }
+}
+
+#[test]
+fn the_capability_server_reuses_its_connection_until_the_certificate_changes() {
+    let instance = Instance::start(Mock::agreeable());
+    let relay = enrol_behind_relay(&instance, "worker");
+    let (mut server, mut lines) = Running::piped(&mut instance.lever_agent(&["serve-capability"]));
+    let mut stdin = server.0.stdin.take().unwrap();
+    let mut mint = || {
+        let params = json!({ "name": "request", "arguments": { "tool": "llm", "op": "generate" } });
+        writeln!(stdin, "{}", json!({ "id": 1, "method": "tools/call", "params": params })).unwrap();
+        assert_has(&lines.next().unwrap(), r#""isError":false"#);
+    };
+    (0..20).for_each(|_| mint());
+    let handshakes = relay.opened().len();
+    assert!(handshakes <= 3, "{handshakes} handshakes");
+    plant_identity(&instance, -600, 600);
+    mint();
+    assert_eq!(relay.opened().len(), handshakes + 1);
 }
 
 #[test]

@@ -157,6 +157,65 @@ fn a_listing_loses_undeclared_operations_and_gains_the_token() {
 }
 
 #[test]
+fn a_handshake_advertises_only_what_the_broker_passes() {
+    const OFFER: &str = r#"{"jsonrpc":"2.0","id":1,"result":{"capabilities":{"resources":{},"tools":{"listChanged":true},"prompts":{},"logging":{},"completions":{},"tasks":{}},"serverInfo":{"name":"s"}}}"#;
+    let plain = Mock::new(|_, out| out.answer("200 OK", "", OFFER));
+    let streamed = Mock::new(|_, out| {
+        out.begin_events()?;
+        out.event(&format!("event: message\ndata: {OFFER}\n\n"))?;
+        out.event("")
+    });
+    for mock in [plain, streamed] {
+        let instance = Instance::start(mock);
+        for (method, tools) in
+            [("initialize", json!({ "listChanged": true })), ("server/discover", json!({}))]
+        {
+            let body = instance.manager().post("/mcp/ext/", json!({ "id": 1, "method": method })).body;
+            let reply: Value = serde_json::from_str(body.rsplit("data: ").next().unwrap()).unwrap();
+            assert_eq!(
+                reply["result"],
+                json!({ "capabilities": { "tools": tools }, "serverInfo": { "name": "s" } })
+            );
+        }
+    }
+}
+
+#[test]
+fn a_refusal_is_also_a_json_rpc_error() {
+    #[track_caller]
+    fn check(reply: Reply, status: u16, reason: &str, id: Value, code: i32) {
+        reply.refused(status, reason);
+        let body: Value = serde_json::from_str(&reply.body).unwrap();
+        let message = format!("{} ({reason})", body["message"].as_str().unwrap());
+        assert_eq!(body["error"], json!({ "code": code, "message": message, "data": { "reason": reason } }));
+        assert_eq!((&body["jsonrpc"], body.get("id")), (&json!("2.0"), Some(&id)));
+    }
+    let mut instance = Instance::start(Mock::new(|_, _| Err(std::io::ErrorKind::Other.into())));
+    let worker = instance.enrol("worker");
+    let send = |tool: &str, body: &str| worker.send(&format!("POST /mcp/{tool}/"), &[], body);
+    check(worker.read(""), 403, "no-token", json!(1), 403);
+    check(
+        send("ext", r#"{"id":"a","method":"prompts/list"}"#),
+        403,
+        "method-not-allowed",
+        json!("a"),
+        -32601,
+    );
+    check(send("nope", PING), 403, "unknown-tool", json!(1), 403);
+    check(send("ext", PING), 502, "tool-unavailable", json!(1), 502);
+    check(send("ext", "[]"), 400, "ambiguous-json", Value::Null, -32600);
+    instance.revoke("worker");
+    check(send("ext", PING), 403, "revoked", Value::Null, 403);
+    assert!(!worker.send("GET /tools", &[], "").body.contains("jsonrpc"));
+
+    instance.write_bootstrap("other");
+    let (_gateway, port) = instance.gateway(&[]);
+    instance.broker = None;
+    let reply = Connection::plain(port).unwrap().exchange("POST /mcp/ext/", &[], PING).unwrap();
+    check(reply, 502, "broker-unavailable", json!(1), 502);
+}
+
+#[test]
 fn a_session_belongs_to_the_agent_that_opened_it() {
     let instance = Instance::start(Mock::new(|_, out| out.answer("200 OK", "mcp-session-id: s1\r\n", "{}")));
     let worker = instance.enrol("worker");

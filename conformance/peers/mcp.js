@@ -27,6 +27,7 @@ const mint = (tool, op, constraints) => call(capability, "request", { tool, op, 
 
 // Listing and calling, on a fine gate.
 const fine = await brokered("fine");
+assert.deepEqual(Object.keys(fine.getServerCapabilities()), ["tools"]);
 const slow = "trigger-long-running-operation";
 assert.deepEqual(await names(fine), ["echo", "get-sum", slow]);
 for (const tool of (await fine.listTools()).tools) assert.equal(tool.inputSchema.properties._capability.type, "string");

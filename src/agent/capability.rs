@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 
+use super::client::Client;
 use super::enrol::Home;
 use crate::wire::json::{Member, Object};
 use crate::wire::rpc::{self, Call, Message};
@@ -13,7 +14,26 @@ use crate::wire::{MintRequest, TokenReply, quoted};
 
 const MAX_LINE: u64 = 1 << 20;
 
+/// Keeps one client, and so its connection, for as long as the saved certificate stays the same.
+struct Broker {
+    home: Home,
+    held: Option<(String, Client)>,
+}
+
+impl Broker {
+    async fn client(&mut self) -> Result<Client> {
+        let Some(saved) = self.home.saved_identity()? else { return self.home.current_client().await };
+        if let Some((_, client)) = self.held.as_ref().filter(|(cert, _)| *cert == saved.cert) {
+            return Ok(client.clone());
+        }
+        let client = self.home.client(&saved)?;
+        self.held = Some((saved.cert, client.clone()));
+        Ok(client)
+    }
+}
+
 pub async fn serve(home: Home) -> Result<()> {
+    let mut broker = Broker { home, held: None };
     let (mut input, mut output) = (BufReader::new(tokio::io::stdin()), tokio::io::stdout());
     loop {
         let mut line = Vec::new();
@@ -22,14 +42,14 @@ pub async fn serve(home: Home) -> Result<()> {
             return Ok(());
         }
         ensure!((length as u64) < MAX_LINE, "a message is over {MAX_LINE} bytes");
-        if let Some(reply) = answer(&home, line.trim_ascii()).await {
+        if let Some(reply) = answer(&mut broker, line.trim_ascii()).await {
             output.write_all(format!("{reply}\n").as_bytes()).await?;
             output.flush().await?;
         }
     }
 }
 
-async fn answer(home: &Home, line: &[u8]) -> Option<String> {
+async fn answer(broker: &mut Broker, line: &[u8]) -> Option<String> {
     let message = match Message::parse(line) {
         Ok(message) => message,
         Err(_) if line.is_empty() => return None,
@@ -41,7 +61,7 @@ async fn answer(home: &Home, line: &[u8]) -> Option<String> {
     };
     let id = message.id?;
     let outcome = match (message.method.as_deref()?, &message.call) {
-        (_, Some(call)) => Ok(match mint(home, call).await {
+        (_, Some(call)) => Ok(match mint(broker, call).await {
             Ok(token) => rpc::text_result(&token, false),
             Err(error) => rpc::text_result(&format!("{error:#}"), true),
         }),
@@ -53,9 +73,9 @@ async fn answer(home: &Home, line: &[u8]) -> Option<String> {
     Some(rpc::reply(id, outcome))
 }
 
-async fn mint(home: &Home, call: &Call<'_>) -> Result<String> {
+async fn mint(broker: &mut Broker, call: &Call<'_>) -> Result<String> {
     let wanted = read_arguments(call)?;
-    let TokenReply { token } = home.current_client().await?.post("/request", &wanted).await?;
+    let TokenReply { token } = broker.client().await?.post("/request", &wanted).await?;
     Ok(token)
 }
 

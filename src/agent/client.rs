@@ -1,4 +1,4 @@
-//! A client for the broker's jail port. Each request has a connection, and so a handshake, of its own.
+//! A client for the broker's jail port. It has one certificate, and reuses the connections made with it.
 
 use std::error::Error;
 use std::io;
@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
-use hyper::client::conn::http1;
+use hyper::client::conn::http1::{self, SendRequest};
 use hyper::header::{self, HeaderMap, HeaderValue};
 use hyper::{Request, Response, Uri};
 use hyper_util::rt::TokioIo;
@@ -25,9 +25,13 @@ use tokio_rustls::TlsConnector;
 use super::identity::Identity;
 use crate::wire::Refusal;
 use crate::wire::http::{self, Body};
+use crate::wire::pool::Pool;
+use crate::wire::relayed::Relayed;
 
 const CONNECT: Duration = Duration::from_secs(10);
 const EXCHANGE: Duration = Duration::from_secs(60);
+/// Well under the five minutes after which the broker closes an idle connection.
+const IDLE: Duration = Duration::from_secs(120);
 const MAX_REPLY: usize = 16 << 20;
 
 #[derive(Clone)]
@@ -37,6 +41,7 @@ pub struct Client {
     authority: HeaderValue,
     name: ServerName<'static>,
     tls: TlsConnector,
+    pool: Pool,
 }
 
 pub struct Reply {
@@ -87,6 +92,7 @@ impl Client {
             port: authority.port_u16().unwrap_or(443),
             authority: authority.as_str().parse()?,
             tls: Arc::new(config).into(),
+            pool: Pool::new(IDLE),
         })
     }
 
@@ -103,7 +109,8 @@ impl Client {
         let request = request.body(http::full(body)).map_err(ClientError::BadRequest)?;
         let exchange = async {
             let (head, body) = self.open(request).await?.into_parts();
-            let body = Limited::new(body, MAX_REPLY).collect().await.map_err(|error| classify(&*error))?;
+            let body = Limited::new(body, MAX_REPLY).boxed_unsync();
+            let body = body.collect().await.map_err(|error| classify(&*error))?;
             Ok(Reply { status: head.status.as_u16(), headers: head.headers, body: body.to_bytes() })
         };
         timeout(EXCHANGE, exchange).await.map_err(|_| ClientError::Interrupted("it took too long".into()))?
@@ -117,7 +124,28 @@ impl Client {
     }
 
     /// Returns when the reply begins. Only connecting has a deadline.
-    pub async fn open(&self, mut request: Request<Body>) -> Result<Response<Incoming>, ClientError> {
+    pub async fn open(&self, mut request: Request<Body>) -> Result<Response<Body>, ClientError> {
+        request.headers_mut().entry(header::HOST).or_insert_with(|| self.authority.clone());
+        while let Some(mut sender) = self.pool.take() {
+            match sender.try_send_request(request).await {
+                Ok(response) => return Ok(self.reuse_if_successful(response, sender)),
+                Err(mut error) => {
+                    request = error.take_message().ok_or_else(|| classify(&error.into_error()))?
+                }
+            }
+        }
+        self.open_on_new_connection(request).await
+    }
+
+    /// The broker may refuse a request before it has read the body, and then it closes the connection.
+    fn reuse_if_successful(&self, response: Response<Incoming>, sender: SendRequest<Body>) -> Response<Body> {
+        if response.status().is_success() {
+            return self.pool.reuse_after(response, sender);
+        }
+        response.map(|body| Relayed::new(body, ()).boxed_unsync())
+    }
+
+    async fn open_on_new_connection(&self, request: Request<Body>) -> Result<Response<Body>, ClientError> {
         let connected = timeout(CONNECT, TcpStream::connect((self.host.as_str(), self.port))).await;
         let stream = connected.unwrap_or_else(|late| Err(late.into())).map_err(ClientError::Connect)?;
         let _ = stream.set_nodelay(true);
@@ -126,9 +154,8 @@ impl Client {
         let (mut sender, connection) =
             http1::handshake(TokioIo::new(stream)).await.map_err(|e| classify(&e))?;
         let connection = tokio::spawn(connection);
-        request.headers_mut().entry(header::HOST).or_insert_with(|| self.authority.clone());
         match sender.send_request(request).await {
-            Ok(response) => Ok(response),
+            Ok(response) => Ok(self.reuse_if_successful(response, sender)),
             Err(error) => {
                 // In TLS 1.3 a refused certificate shows after the handshake, perhaps only to the connection.
                 drop(sender);

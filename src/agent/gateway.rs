@@ -24,7 +24,7 @@ use super::enrol::Home;
 use super::identity::Identity;
 use crate::progress;
 use crate::wire::http::{self, Body};
-use crate::wire::relayed::Relayed;
+use crate::wire::rpc::{self, Message};
 use crate::wire::{LLM_BODY_LIMIT, LLM_OP, LLM_TOOL, MintRequest, Reason, Refusal, TokenReply};
 
 /// How often the wall clock is read, since timers stand still while the host sleeps. Also the pause after a failure.
@@ -109,16 +109,26 @@ impl Gateway {
     }
 
     async fn answer(&self, request: Request<Incoming>) -> Result<Response<Body>, Infallible> {
-        Ok(self.relay(request).await.unwrap_or_else(|error| {
+        let (head, body) = request.into_parts();
+        let is_mcp = head.uri.path().starts_with("/mcp/");
+        let refuse = |refusal: Refusal, body: &[u8]| {
+            if !is_mcp {
+                return http::refuse(&refusal);
+            }
+            rpc::refuse(&refusal, Message::parse(body).ok().and_then(|message| message.request_id()))
+        };
+        // Held whole, so that it can be sent again with a new token.
+        let body = match http::read(body, LLM_BODY_LIMIT).await {
+            Ok(body) => body,
+            Err(refusal) => return Ok(refuse(refusal, b"")),
+        };
+        Ok(self.relay(head, body.clone()).await.unwrap_or_else(|error| {
             let unavailable = |error| Reason::BrokerUnavailable.because(format!("{error:#}"));
-            http::refuse(&error.downcast::<Refusal>().unwrap_or_else(unavailable))
+            refuse(error.downcast::<Refusal>().unwrap_or_else(unavailable), &body)
         }))
     }
 
-    async fn relay(&self, request: Request<Incoming>) -> Result<Response<Body>> {
-        let (mut head, body) = request.into_parts();
-        // Held whole, so that it can be sent again with a new token.
-        let body = http::read(body, LLM_BODY_LIMIT).await?;
+    async fn relay(&self, mut head: Parts, body: Bytes) -> Result<Response<Body>> {
         http::drop_hop_headers(&mut head.headers);
         for name in [header::HOST, header::EXPECT, header::CONTENT_LENGTH] {
             head.headers.remove(name);
@@ -151,7 +161,7 @@ impl Gateway {
         *request.headers_mut() = head.headers.clone();
         let mut response = self.client().open(request).await?;
         http::drop_hop_headers(response.headers_mut());
-        Ok(response.map(|body| Relayed::new(body, ()).boxed_unsync()))
+        Ok(response)
     }
 
     /// The current token, or a new one if that is the one which was `refused`.

@@ -11,11 +11,12 @@ use serde_json::{Value, json};
 
 use super::client::decode;
 use super::enrol::Home;
-use crate::text;
+use crate::progress;
+use crate::text::{self, JsonLayout};
 use crate::wire::agents::{
-    Events, ListRequest, SendRequest, WaitRequest, WorkerList, WorkerReply, WorkerRequest,
+    AckRequest, Event, Events, ListRequest, SendRequest, WaitRequest, WorkerList, WorkerReply, WorkerRequest,
 };
-use crate::wire::http;
+use crate::wire::{Reason, Refusal, http};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -97,30 +98,65 @@ pub async fn run(Args { home, json, command }: Args) -> Result<()> {
                 && ask::<Events>(&home, "/msg/wait", &WaitRequest { after: 0 }).await?.events.is_empty()
             {
             }
-            ("/msg/list".to_owned(), json!(ListRequest { all, worker: worker.unwrap_or_default() }))
+            return list_messages(&home, all, worker.unwrap_or_default(), json).await;
         }
     };
     let reply: Value = ask(&home, &path, &body).await?;
     let printed = match path.as_str() {
-        _ if json => format!("{reply}\n"),
+        _ if json => text::json(&reply, JsonLayout::Compact)? + "\n",
         "/msg/send" => String::new(),
-        "/msg/list" => {
-            let events = serde_json::from_value::<Events>(reply)?.events;
-            events.iter().map(|event| format!("{}: {}\n", event.from, text::one_line(&event.body))).collect()
-        }
         "/worker/list" => serde_json::from_value::<WorkerList>(reply)?.table(),
         _ => {
             let WorkerReply { worker, phase } = serde_json::from_value(reply)?;
             format!("{worker} is {phase}.\n")
         }
     };
-    std::io::stdout().write_all(printed.as_bytes()).context("cannot write to stdout")
+    print(&printed)
+}
+
+/// Marks messages read only after printing them, so that a failure on the way loses none.
+async fn list_messages(home: &Home, all: bool, worker: String, json: bool) -> Result<()> {
+    let request = ListRequest { all, worker, peek: true };
+    let listed: Events = ask(home, "/msg/list", &request).await?;
+    let line = |event: &Event| format!("{}: {}\n", event.from, text::one_line(&event.body));
+    let printed = if json {
+        text::json(&listed, JsonLayout::Compact)? + "\n"
+    } else {
+        listed.events.iter().map(line).collect()
+    };
+    print(&printed)?;
+
+    let Some(last) = listed.events.iter().rfind(|event| !event.read) else { return Ok(()) };
+    if !request.worker.is_empty() && !is_named(home, &request.worker)? {
+        return Ok(());
+    }
+    // A broker without this route ignores `peek`, and so has marked the messages already.
+    let is_older_broker = |error: &anyhow::Error| {
+        matches!(error.downcast_ref(), Some(Refusal { reason: Reason::UnknownRoute, .. }))
+    };
+    if let Err(error) = ask::<Value>(home, "/msg/ack", &AckRequest { through: last.id }).await
+        && !is_older_broker(&error)
+    {
+        progress::warn(format_args!("these messages may be listed again: {error:#}"));
+    }
+    Ok(())
+}
+
+fn is_named(home: &Home, name: &str) -> Result<bool> {
+    let Some(identity) = home.saved_identity()? else { return Ok(false) };
+    Ok(identity.particulars()?.name == name)
+}
+
+fn print(text: &str) -> Result<()> {
+    let mut stdout = std::io::stdout();
+    stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()).context("cannot write to stdout")
 }
 
 /// Has no deadline, since a worker's start and a wait for mail have their own in the broker.
 pub async fn ask<T: DeserializeOwned>(home: &Home, path: &str, body: &impl Serialize) -> Result<T> {
     let request = hyper::Request::post(path).body(http::full(serde_json::to_vec(body)?))?;
     let (head, body) = home.current_client().await?.open(request).await?.into_parts();
-    let body = body.collect().await.context("the broker's reply broke off")?.to_bytes();
-    decode(path, head.status.as_u16(), &body)
+    let body =
+        body.collect().await.map_err(anyhow::Error::from_boxed).context("the broker's reply broke off")?;
+    decode(path, head.status.as_u16(), &body.to_bytes())
 }

@@ -1,6 +1,8 @@
 //! The jail port: TLS, connection limits and routing.
 
 use std::convert::Infallible;
+use std::error::Error;
+use std::io::{self, ErrorKind};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,15 +18,16 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
-use super::audit::Entry;
+use super::audit::{Entry, Record};
 use super::ca::Peer;
 use super::gate::Caller;
 use super::links::Link;
+use super::mail::LastDelivery;
 use super::request::{expect_method, posted};
 use super::{Broker, enrolment, limits, llm, mail, mcp, workers};
 use crate::wire::http::{self, Body};
 use crate::wire::relayed::Relayed;
-use crate::wire::{Reason, Refusal, ToolsReply, quoted};
+use crate::wire::{Reason, Refusal, ToolsReply, quoted, rpc};
 
 /// Closing a socket with unread input resets it, and the client would lose its refusal.
 const LINGER: Duration = Duration::from_secs(2);
@@ -79,12 +82,23 @@ async fn connection(broker: Arc<Broker>, stream: TcpStream, tls: TlsAcceptor) {
 }
 
 async fn converse(broker: &Arc<Broker>, link: &Arc<Link>, mut stream: TlsStream<TcpStream>) {
+    let delivery = Arc::new(LastDelivery::default());
     // Boxed, so that an idle connection does not hold room for a request.
-    let service = service_fn(|request| -> Answer { Box::pin(answer(broker.clone(), link.clone(), request)) });
+    let service = service_fn(|request| -> Answer {
+        Box::pin(answer(broker.clone(), link.clone(), delivery.clone(), request))
+    });
     let head = if link.peer.is_some() { limits::HEAD } else { limits::ANONYMOUS_HEAD };
-    if server(head).serve_connection(TokioIo::new(&mut stream), service).await.is_ok() {
-        linger(stream.into_inner().0).await;
+    match server(head).serve_connection(TokioIo::new(&mut stream), service).await {
+        Ok(()) => linger(stream.into_inner().0).await,
+        Err(error) if is_reset(&error) => delivery.undo(),
+        Err(_) => {}
     }
+}
+
+/// A client's kernel resets the connection if the client closes it without having read all of a reply.
+fn is_reset(error: &hyper::Error) -> bool {
+    let cause = error.source().and_then(|cause| cause.downcast_ref::<io::Error>());
+    cause.is_some_and(|cause| matches!(cause.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe))
 }
 
 async fn turn_away(broker: &Broker, agent: String, mut stream: TlsStream<TcpStream>) {
@@ -92,9 +106,8 @@ async fn turn_away(broker: &Broker, agent: String, mut stream: TlsStream<TcpStre
     let service = service_fn(|request: Request<Incoming>| {
         let mut record = broker.audit.begin(request.uri().path(), Some(agent.clone()));
         let message = format!("you have {limit} requests in flight; wait for one to end");
-        std::future::ready(Ok::<_, Infallible>(
-            record.conclude(Err(Reason::TooManyRequests.because(message))),
-        ))
+        let outcome = Err(Reason::TooManyRequests.because(message));
+        std::future::ready(Ok::<_, Infallible>(conclude(&mut record, outcome, None)))
     });
     if server(limits::HEAD)
         .keep_alive(false)
@@ -116,7 +129,7 @@ async fn linger(mut socket: TcpStream) {
     let _ = timeout(LINGER, tokio::io::copy(&mut socket, &mut tokio::io::sink())).await;
 }
 
-fn note_bad_certificate(broker: &Broker, error: &std::io::Error) {
+fn note_bad_certificate(broker: &Broker, error: &io::Error) {
     if let Some(rustls::Error::InvalidCertificate(cause)) =
         error.get_ref().and_then(|inner| inner.downcast_ref())
     {
@@ -129,20 +142,37 @@ fn note_bad_certificate(broker: &Broker, error: &std::io::Error) {
 async fn answer(
     broker: Arc<Broker>,
     link: Arc<Link>,
+    delivery: Arc<LastDelivery>,
     request: Request<Incoming>,
 ) -> Result<Response<Body>, Infallible> {
     let busy = link.begin();
+    // A client sends its next request only after it has read the last reply.
+    delivery.confirm();
     let mut record =
         broker.audit.begin(request.uri().path(), link.peer.as_ref().map(|peer| peer.name.clone()));
-    let outcome = route(&broker, &link, request, &mut record.entry).await;
-    Ok(record.conclude(outcome).map(|body| Relayed::new(body, busy).boxed_unsync()))
+    let mut rpc_id = None;
+    let outcome = route(&broker, &link, &delivery, request, &mut record.entry, &mut rpc_id).await;
+    Ok(conclude(&mut record, outcome, rpc_id.as_deref()).map(|body| Relayed::new(body, busy).boxed_unsync()))
+}
+
+fn conclude(
+    record: &mut Record,
+    outcome: Result<Response<Body>, Refusal>,
+    rpc_id: Option<&str>,
+) -> Response<Body> {
+    let refusal = outcome.as_ref().err().filter(|_| record.entry.route.starts_with("/mcp/"));
+    let for_mcp = refusal.map(|refusal| rpc::refuse(refusal, rpc_id));
+    let response = record.conclude(outcome);
+    for_mcp.unwrap_or(response)
 }
 
 async fn route(
     broker: &Arc<Broker>,
     link: &Link,
+    delivery: &LastDelivery,
     request: Request<Incoming>,
     entry: &mut Entry,
+    rpc_id: &mut Option<String>,
 ) -> Result<Response<Body>, Refusal> {
     let uri = request.uri().clone();
     let path = uri.path();
@@ -153,8 +183,8 @@ async fn route(
     let policy = broker.policy();
     let caller = Caller::identify(broker, &policy, link)?;
     if let Some(rest) = path.strip_prefix("/mcp/") {
-        return mcp::relay(broker, link, rest.split_once('/').map_or(rest, |(tool, _)| tool), request, entry)
-            .await;
+        let tool = rest.split_once('/').map_or(rest, |(tool, _)| tool);
+        return mcp::relay(broker, link, tool, request, entry, rpc_id).await;
     }
     if let Some(rest) = path.strip_prefix("/llm").filter(|rest| rest.is_empty() || rest.starts_with('/')) {
         return Box::pin(llm::relay(&caller, rest, request, entry)).await;
@@ -163,7 +193,7 @@ async fn route(
         return Box::pin(workers::route(&caller, verb, request, entry)).await;
     }
     if let Some(verb) = path.strip_prefix("/msg/") {
-        return Box::pin(mail::route(&caller, verb, request, entry)).await;
+        return Box::pin(mail::route(&caller, verb, request, entry, delivery)).await;
     }
     match path {
         "/request" => {

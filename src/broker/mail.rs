@@ -1,66 +1,84 @@
-//! `/msg/...`: a mailbox for each agent, kept in the state directory.
+//! `/msg/...`: who may send and read which messages, and when a message counts as read.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use anyhow::{Context, Result};
 use hyper::body::Incoming;
 use hyper::{Request, Response};
-use serde::{Deserialize, Serialize};
 use serde_json::json;
-use tokio::sync::{Mutex, watch};
+use tokio::sync::watch;
 
-use super::Broker;
 use super::audit::Entry;
 use super::gate::Caller;
+use super::mailbox::Mailbox;
 use super::request::posted;
-use crate::wire::agents::{Event, Events, ListRequest, OPERATOR, SendRequest, WaitRequest};
+use super::{Broker, lock};
+use crate::progress;
+use crate::wire::agents::{AckRequest, Event, Events, ListRequest, OPERATOR, SendRequest, WaitRequest};
 use crate::wire::http::{self, Body};
 use crate::wire::{Reason, Refusal};
-use crate::{progress, store};
 
-const VERSION: u32 = 1;
 /// From one sender, so that no agent can crowd out another.
 const UNREAD: usize = 64;
-const READ_KEPT: usize = 64;
 const WAIT: Duration = Duration::from_secs(600);
 
 pub struct Mail {
-    dir: Arc<Mutex<PathBuf>>,
+    dir: PathBuf,
+    inboxes: Mutex<HashMap<String, Inbox>>,
+}
+
+/// Access to one agent's mailbox, by one task at a time.
+#[derive(Clone)]
+struct Inbox {
+    path: Arc<tokio::sync::Mutex<PathBuf>>,
     arrivals: watch::Sender<()>,
 }
 
-#[derive(Default, Serialize, Deserialize)]
-struct Mailbox {
-    version: u32,
-    last_id: u64,
-    events: Vec<Event>,
+/// Messages that were marked read for a reply. They become unread again if this is dropped unconfirmed.
+struct Delivery {
+    inbox: Inbox,
+    ids: Vec<u64>,
 }
+
+/// The delivery in a connection's latest reply. It stands unless it is undone.
+#[derive(Default)]
+pub struct LastDelivery(Mutex<Option<Delivery>>);
 
 pub async fn route(
     caller: &Caller<'_>,
     verb: &str,
     request: Request<Incoming>,
     entry: &mut Entry,
+    last_delivery: &LastDelivery,
 ) -> Result<Response<Body>, Refusal> {
     let (mail, me) = (&caller.broker.mail, &caller.agent.name);
     let events = match verb {
         "send" => return send(caller.broker, me, posted(request).await?, entry).await,
         "list" => {
-            let ListRequest { all, worker } = posted(request).await?;
+            let ListRequest { all, worker, peek } = posted(request).await?;
             let own = worker.is_empty() || worker == *me;
             entry.subject = (!own).then(|| worker.clone());
             if !own && *me != caller.policy.config.manager.agent.name {
                 return Err(Reason::NotManager.because("only the manager can see another agent's messages"));
             }
             let owner = if own { me } else { &caller.policy.agent(&worker)?.name };
-            mail.with(owner, move |mailbox| Ok(mailbox.list(all, own))).await?
+            let (events, delivery) = mail.inbox(owner).list(all, own && !peek).await?;
+            *lock(&last_delivery.0) = Some(delivery);
+            events
+        }
+        "ack" => {
+            let AckRequest { through } = posted(request).await?;
+            mail.inbox(me).with(move |mailbox| mailbox.mark_read(through)).await?;
+            return Ok(http::json(&json!({"ok": true})));
         }
         "wait" => {
             let WaitRequest { after } = posted(request).await?;
-            tokio::time::timeout(WAIT, mail.wait(me, after)).await.unwrap_or(Ok(Vec::new()))?
+            tokio::time::timeout(WAIT, mail.inbox(me).wait(after)).await.unwrap_or(Ok(Vec::new()))?
         }
-        _ => return Err(Reason::UnknownRoute.because("use /msg/send, list or wait")),
+        _ => return Err(Reason::UnknownRoute.because("use /msg/send, list, ack or wait")),
     };
     Ok(http::json(&Events { events }))
 }
@@ -84,76 +102,107 @@ pub async fn send(
     if between_workers && !policy.config.broker.worker_to_worker {
         return Err(Reason::MessagingDisabled.because("workers may not message each other; tell the manager"));
     }
-    let from = from.to_owned();
-    broker.mail.with(to, move |mailbox| mailbox.add(from, message)).await?;
+    broker.mail.inbox(to).add(from.to_owned(), message).await?;
     Ok(http::json(&json!({"ok": true})))
 }
 
 impl Mail {
     pub fn new(state: &Path) -> Self {
-        Self { dir: Arc::new(Mutex::new(state.join("mail"))), arrivals: watch::Sender::new(()) }
+        Self { dir: state.join("mail"), inboxes: Mutex::default() }
     }
 
-    async fn wait(&self, agent: &str, after: u64) -> Result<Vec<Event>, Refusal> {
+    /// `agent` must be a declared name.
+    fn inbox(&self, agent: &str) -> Inbox {
+        let new = || Inbox {
+            path: Arc::new(self.dir.join(format!("{agent}.db")).into()),
+            arrivals: watch::Sender::new(()),
+        };
+        lock(&self.inboxes).entry(agent.to_owned()).or_insert_with(new).clone()
+    }
+}
+
+impl Inbox {
+    async fn add(&self, from: String, message: SendRequest) -> Result<(), Refusal> {
+        let arrivals = self.arrivals.clone();
+        let add = move |mailbox: &mut Mailbox| {
+            if mailbox.count_unread_from(&from)? >= UNREAD {
+                let message = format!("{UNREAD} of your messages are unread; wait until they are read");
+                return Ok(Err(Reason::MailboxFull.because(message)));
+            }
+            mailbox.add(&from, &message)?;
+            arrivals.send_replace(());
+            Ok(Ok(()))
+        };
+        self.with(add).await?
+    }
+
+    async fn list(&self, all: bool, mark_read: bool) -> Result<(Vec<Event>, Delivery), Refusal> {
+        let inbox = self.clone();
+        self.with(move |mailbox| {
+            let events = if all { mailbox.all()? } else { mailbox.unread_after(0)? };
+            let last = events.iter().rfind(|event| mark_read && !event.read);
+            let ids = last.map(|last| mailbox.mark_read(last.id)).transpose()?.unwrap_or_default();
+            Ok((events, Delivery { inbox, ids }))
+        })
+        .await
+    }
+
+    async fn wait(&self, after: u64) -> Result<Vec<Event>, Refusal> {
         let mut arrivals = self.arrivals.subscribe();
         loop {
-            let mut unread = self.with(agent, |mailbox| Ok(mailbox.list(false, false))).await?;
-            unread.retain(|event| event.id > after);
+            let unread = self.with(move |mailbox| mailbox.unread_after(after)).await?;
             if !unread.is_empty() || arrivals.changed().await.is_err() {
                 return Ok(unread);
             }
         }
     }
 
-    /// A change is on disk before it is reported. `agent` must be a declared name.
+    /// Once `work` has started, it runs to its end even if the caller is dropped.
     async fn with<T: Send + 'static>(
         &self,
-        agent: &str,
-        work: impl FnOnce(&mut Mailbox) -> Result<T, Refusal> + Send + 'static,
+        work: impl FnOnce(&mut Mailbox) -> Result<T> + Send + 'static,
     ) -> Result<T, Refusal> {
-        let (dir, arrivals) = (self.dir.clone().lock_owned().await, self.arrivals.clone());
-        let path = dir.join(format!("{agent}.json"));
-        let done = tokio::task::spawn_blocking(move || -> anyhow::Result<_> {
-            let mut mailbox = store::read_versioned::<Mailbox>(&path, VERSION.into())?.unwrap_or_default();
-            let before = (mailbox.last_id, mailbox.unread().count());
-            let outcome = work(&mut mailbox);
-            if before != (mailbox.last_id, mailbox.unread().count()) {
-                mailbox.version = VERSION;
-                store::private_dir(&dir)?;
-                store::write_synced(&path, &serde_json::to_vec(&mailbox)?)?;
-                arrivals.send_replace(());
-            }
-            Ok(outcome)
+        let path = self.path.clone().lock_owned().await;
+        let done = tokio::task::spawn_blocking(move || {
+            let outcome = Mailbox::open(&path).and_then(|mut mailbox| work(&mut mailbox));
+            outcome.with_context(|| format!("cannot use the mailbox {}", path.display()))
         });
-        done.await.map_err(anyhow::Error::from).flatten().unwrap_or_else(|error| {
+        done.await.map_err(anyhow::Error::from).flatten().map_err(|error| {
             progress::warn(format_args!("{error:#}"));
-            Err(Reason::Internal.because("the mailbox cannot be used; the broker's log says why"))
+            Reason::Internal.because("the mailbox cannot be used; the broker's log says why")
         })
     }
 }
 
-impl Mailbox {
-    fn unread(&self) -> impl Iterator<Item = &Event> {
-        self.events.iter().filter(|event| !event.read)
+impl Drop for Delivery {
+    fn drop(&mut self) {
+        let (inbox, ids) = (self.inbox.clone(), std::mem::take(&mut self.ids));
+        if !ids.is_empty()
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            runtime.spawn(async move {
+                if inbox.with(move |mailbox| mailbox.mark_unread(&ids)).await.is_ok() {
+                    inbox.arrivals.send_replace(());
+                }
+            });
+        }
+    }
+}
+
+impl LastDelivery {
+    pub fn confirm(&self) {
+        if let Some(mut delivery) = lock(&self.0).take() {
+            delivery.ids.clear();
+        }
     }
 
-    fn add(&mut self, from: String, SendRequest { body, interrupt, .. }: SendRequest) -> Result<(), Refusal> {
-        if self.unread().filter(|event| event.from == from).count() >= UNREAD {
-            return Err(Reason::MailboxFull
-                .because(format!("{UNREAD} of your messages are unread; wait until they are read")));
-        }
-        self.last_id += 1;
-        let (id, time) = (self.last_id, jiff::Timestamp::now());
-        self.events.push(Event { id, time, from, body, interrupt, read: false });
-        Ok(())
+    pub fn undo(&self) {
+        *lock(&self.0) = None;
     }
+}
 
-    fn list(&mut self, all: bool, mark_read: bool) -> Vec<Event> {
-        let listed = self.events.iter().filter(|event| all || !event.read).cloned().collect();
-        if mark_read {
-            self.events.iter_mut().for_each(|event| event.read = true);
-            self.events.drain(..self.events.len().saturating_sub(READ_KEPT));
-        }
-        listed
+impl Drop for LastDelivery {
+    fn drop(&mut self) {
+        self.confirm();
     }
 }

@@ -12,7 +12,8 @@ use hyper::{Method, Request, Response};
 use super::audit::Entry;
 use super::gate::Caller;
 use super::links::Link;
-use super::{Broker, limits, listing, lock};
+use super::listing::Listing;
+use super::{Broker, limits, lock};
 use crate::wire::http::{self, Body};
 use crate::wire::rpc::{CAPABILITY, Call, Message};
 use crate::wire::{CALLER_HEADER, Reason, Refusal};
@@ -24,12 +25,14 @@ const SESSIONS_PER_AGENT: usize = 256;
 #[derive(Default)]
 pub struct Sessions(Mutex<HashMap<String, VecDeque<(String, HeaderValue)>>>);
 
+/// Sets `id` to the JSON text of the request's id once that is known, for a refusal to carry.
 pub async fn relay(
     broker: &Broker,
     link: &Link,
     tool: &str,
     request: Request<Incoming>,
     entry: &mut Entry,
+    id: &mut Option<String>,
 ) -> Result<Response<Body>, Refusal> {
     entry.tool = Some(tool.to_owned());
     let (head, body) = request.into_parts();
@@ -50,12 +53,15 @@ pub async fn relay(
         _ => return Err(Reason::WrongHttpMethod.because("use POST, or GET or DELETE for a session")),
     };
 
+    let message = body.as_deref().map(Message::parse).transpose();
+    *id = message.iter().flatten().find_map(Message::request_id).map(str::to_owned);
+
     // The policy is read only now, so that a slow body cannot outlast a reload.
     let policy = broker.policy();
     let caller = Caller::identify(broker, &policy, link)?;
     let agent = &caller.agent.name;
     let (tool, upstream) = policy.tool(tool)?;
-    let message = body.as_deref().map(Message::parse).transpose()?;
+    let message = message?;
     let method = message.as_ref().and_then(|message| message.method.as_deref());
     entry.method = method.map(str::to_owned);
     let permit = caller.permit_mcp(tool, message.as_ref(), entry)?;
@@ -83,7 +89,7 @@ pub async fn relay(
     *outgoing.method_mut() = head.method;
     *outgoing.uri_mut() = upstream.path.clone();
     *outgoing.headers_mut() = headers;
-    let is_listing = method == Some("tools/list");
+    let listing = method.and_then(Listing::asked_by);
     drop(message);
 
     let unavailable = |error: anyhow::Error| {
@@ -94,8 +100,8 @@ pub async fn relay(
     if let Some(opened) = response.headers().get(SESSION).filter(|opened| Some(*opened) != session.as_ref()) {
         broker.sessions.note(agent, &tool.name, opened);
     }
-    if is_listing && response.status().is_success() {
-        return Box::pin(listing::rewrite(tool, response)).await.map_err(unavailable);
+    if let Some(listing) = listing.filter(|_| response.status().is_success()) {
+        return Box::pin(listing.rewrite(tool, response)).await.map_err(unavailable);
     }
     Ok(response)
 }

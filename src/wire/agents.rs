@@ -109,6 +109,15 @@ pub struct ListRequest {
     /// Another agent's mailbox, which only the manager may see.
     #[serde(default)]
     pub worker: String,
+    /// Leave the messages unread, for an [`AckRequest`] to mark.
+    #[serde(default)]
+    pub peek: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct AckRequest {
+    /// The caller's messages up to and including this id become read.
+    pub through: u64,
 }
 
 #[derive(Serialize, Deserialize)]

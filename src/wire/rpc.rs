@@ -2,6 +2,9 @@
 
 use std::borrow::Cow;
 
+use hyper::Response;
+
+use super::http::{self, Body};
 use super::json::Object;
 use super::token::Claims;
 use super::{Reason, Refusal, quoted};
@@ -48,6 +51,11 @@ impl<'a> Message<'a> {
             _ => None,
         };
         Ok(Self { id, method, call })
+    }
+
+    /// The id that a reply must carry. A notification has none, and an answer's id is the server's own.
+    pub fn request_id(&self) -> Option<&'a str> {
+        self.id.filter(|_| self.method.is_some())
     }
 }
 
@@ -99,6 +107,23 @@ pub fn reply(id: &str, outcome: Result<serde_json::Value, (i32, String)>) -> Str
         Err((code, message)) => ("error", serde_json::json!({ "code": code, "message": message })),
     };
     format!(r#"{{"jsonrpc":"2.0","id":{id},"{field}":{value}}}"#)
+}
+
+/// A refusal that is also a JSON-RPC error, since an MCP client shows its user nothing else.
+pub fn refuse(refusal: &Refusal, id: Option<&str>) -> Response<Body> {
+    let code = match (refusal.reason, refusal.reason.status()) {
+        (Reason::MethodNotAllowed, _) => -32601,
+        (_, 400) => -32600,
+        // The SDKs give the codes from -32000 down their own meanings, such as a closed connection.
+        (_, status) => i32::from(status),
+    };
+    let (reason, message) = (serde_json::json!(refusal.reason), serde_json::json!(refusal.message));
+    let error =
+        serde_json::json!({ "code": code, "message": refusal.to_string(), "data": { "reason": reason } });
+    let id = id.unwrap_or("null");
+    let body =
+        format!(r#"{{"reason":{reason},"message":{message},"jsonrpc":"2.0","id":{id},"error":{error}}}"#);
+    http::refuse(refusal).map(|_| http::full(body))
 }
 
 /// The result of `initialize`, for a server that has only tools.
