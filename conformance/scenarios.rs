@@ -6,11 +6,17 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
+use std::sync::LazyLock;
 
 use libtest_mimic::{Arguments, Failed, Trial};
 use serde_json::Value;
 
 const LEVER: &str = env!("CARGO_BIN_EXE_lever");
+
+/// Names the results that trials share. A process id would not do: it recurs, and would select an old result.
+static INVOCATION: LazyLock<String> = LazyLock::new(|| {
+    std::env::var("NEXTEST_RUN_ID").unwrap_or_else(|_| format!("{:032x}", fastrand::u128(..)))
+});
 
 fn main() -> ExitCode {
     let backends = if cfg!(target_os = "linux") { ["qemu", "lima"] } else { ["lima", "orbstack"] };
@@ -19,7 +25,9 @@ fn main() -> ExitCode {
         let listed = Command::new(LEVER)
             .args(["acceptance", "--list", "--all", "--format", "json", "--backend", backend])
             .output();
-        for scenario in serde_json::from_slice::<Vec<Value>>(&listed.unwrap().stdout).unwrap() {
+        let scenarios: Vec<Value> = serde_json::from_slice(&listed.unwrap().stdout).unwrap();
+        assert!(!scenarios.is_empty(), "lever lists no scenario for {backend}");
+        for scenario in scenarios {
             let suite = if scenario["suite"] == "gate" { "gate" } else { "full" };
             let name = format!("{backend}::{suite}::{}", scenario["id"].as_str().unwrap());
             let trial = Trial::test(name, move || holds(&scenario, &shared_run(backend, suite)?));
@@ -31,7 +39,8 @@ fn main() -> ExitCode {
 
 /// A skip at run time would look like a pass, so it counts as a failure.
 fn holds(scenario: &Value, run: &Value) -> Result<(), Failed> {
-    for posture in scenario["postures"].as_array().unwrap() {
+    let postures = scenario["postures"].as_array().filter(|postures| !postures.is_empty());
+    for posture in postures.ok_or("the scenario has no posture")? {
         let is_it = |entry: &&Value| entry["scenario"] == scenario["id"] && entry["posture"] == *posture;
         let entry =
             run["results"].as_array().unwrap().iter().find(is_it).ok_or("the run has no such entry")?;
@@ -47,8 +56,8 @@ fn holds(scenario: &Value, run: &Value) -> Result<(), Failed> {
 }
 
 fn shared_run(backend: &str, suite: &str) -> Result<Value, Failed> {
-    let invocation = std::env::var("NEXTEST_RUN_ID").unwrap_or_else(|_| std::process::id().to_string());
-    let dir = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(format!("runs/{invocation}-{backend}-{suite}"));
+    let name = format!("runs/{}-{backend}-{suite}", *INVOCATION);
+    let dir = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(name);
     fs::create_dir_all(&dir)?;
     let lock = File::create(dir.join("lock"))?;
     lock.lock()?;

@@ -31,7 +31,7 @@ struct Round {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    if !seal::enter(&[]) {
+    if !seal::enter() {
         return ExitCode::SUCCESS;
     }
     let rig = Rig::start().await;

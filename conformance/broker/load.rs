@@ -10,16 +10,12 @@ use serde_json::{Value, json};
 use crate::support::*;
 use crate::tools::{survivors, wrapped};
 
-pub fn sealed(test: &str) -> bool {
-    seal::enter(&["--ignored", "--exact", "--nocapture", test])
-}
-
 #[test]
 #[ignore = "kills 200 brokers"]
 fn kill_9_loses_no_acknowledged_revocation_and_leaves_no_tool() {
     const ROUNDS: usize = 200;
     const PER_ROUND: usize = 40;
-    if !sealed("load::kill_9_loses_no_acknowledged_revocation_and_leaves_no_tool") {
+    if !seal::enter() {
         return;
     }
     let mut random = fastrand::Rng::with_seed(9);
@@ -76,7 +72,7 @@ fn kill_9_loses_no_acknowledged_revocation_and_leaves_no_tool() {
 #[test]
 #[ignore = "opens 3,000 connections"]
 fn a_huge_body_and_idle_connections_leave_it_serving_in_64_mib() {
-    if !sealed("load::a_huge_body_and_idle_connections_leave_it_serving_in_64_mib") {
+    if !seal::enter() {
         return;
     }
     let instance = Instance::start(Mock::agreeable());

@@ -12,6 +12,8 @@ mod mcp;
 mod messages;
 mod peers;
 #[cfg(target_os = "linux")]
+mod sealing;
+#[cfg(target_os = "linux")]
 mod soak;
 mod support;
 mod tokens;

@@ -2,13 +2,12 @@
 
 use std::time::Duration;
 
-use crate::load::sealed;
 use crate::support::*;
 
 #[test]
 #[ignore = "waits six minutes"]
 fn a_pause_longer_than_every_idle_limit_does_not_cut_a_stream() {
-    if !sealed("soak::a_pause_longer_than_every_idle_limit_does_not_cut_a_stream") {
+    if !seal::enter() {
         return;
     }
     const PAUSE: Duration = Duration::from_secs(330);

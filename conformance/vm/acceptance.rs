@@ -67,11 +67,7 @@ fn a_failure_explains_itself_and_no_probe_leaves_without_its_decoy() {
 
 #[test]
 fn a_real_run_against_a_sabotaged_one_names_the_guarantee() {
-    if !seal::enter(&[
-        "--exact",
-        "--nocapture",
-        "acceptance::a_real_run_against_a_sabotaged_one_names_the_guarantee",
-    ]) {
+    if !seal::enter() {
         return;
     }
     ip("address add 192.168.50.7/32 dev lo");

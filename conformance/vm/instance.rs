@@ -18,7 +18,7 @@ impl Drop for Instance {
 
 #[test]
 fn an_instance_is_applied_verified_and_destroyed() {
-    if !seal::enter(&["--exact", "--nocapture", "instance::an_instance_is_applied_verified_and_destroyed"]) {
+    if !seal::enter() {
         return;
     }
     ip(

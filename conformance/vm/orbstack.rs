@@ -100,8 +100,7 @@ fn a_version_that_leaks_is_refused_by_the_field_that_leaks() {
 #[test]
 #[ignore = "boots two guests"]
 fn verify_finds_forwarding_until_the_restart_and_a_closed_jail_knows_its_alias() {
-    let name = "orbstack::verify_finds_forwarding_until_the_restart_and_a_closed_jail_knows_its_alias";
-    if !seal::enter(&["--exact", "--nocapture", "--include-ignored", name]) {
+    if !seal::enter() {
         return;
     }
     let mac = Mac::new();
@@ -132,8 +131,7 @@ fn verify_finds_forwarding_until_the_restart_and_a_closed_jail_knows_its_alias()
 #[test]
 #[ignore = "boots a guest"]
 fn a_lever_with_no_agent_beside_it_builds_one_in_a_machine_once() {
-    let name = "orbstack::a_lever_with_no_agent_beside_it_builds_one_in_a_machine_once";
-    if !seal::enter(&["--exact", "--nocapture", "--include-ignored", name]) {
+    if !seal::enter() {
         return;
     }
     let mac = Mac::new();

@@ -10,11 +10,12 @@ use crate::config::Posture::{self, Closed, Open};
 use crate::process::Cmd;
 use crate::text::shell_word;
 
+/// Demands the script's last line, since bash also exits 0 when a command has consumed the rest of its input.
 fn in_namespace(script: &str) -> String {
-    let unshare = Cmd::new("unshare").args(["--map-root-user", "--net", "bash", "-es"]).input(script);
-    unshare
-        .run(Duration::from_secs(300))
-        .expect("this needs iptables, nftables, iproute2 and user namespaces")
+    let unshare = Cmd::new("unshare").args(["--map-root-user", "--net", "bash", "-es"]);
+    let printed = unshare.input(format!("{script}\necho finished\n")).run(Duration::from_secs(300));
+    let printed = printed.expect("this needs iptables, nftables, iproute2 and user namespaces");
+    printed.strip_suffix("finished\n").expect("the script did not run to its end").to_owned()
 }
 
 fn load(family: Family, text: &str) -> String {

@@ -4,7 +4,8 @@ use std::fs::{self, File};
 use std::process::{Child, Command};
 
 use super::terminal::Terminal;
-use super::{Team, inside, read, sealed, write_secret};
+use super::{Team, inside, read, write_secret};
+use crate::seal;
 use crate::support::{assert_has, eventually};
 
 const KIT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/conformance/claude");
@@ -38,7 +39,7 @@ impl Drop for Model {
 #[test]
 #[ignore = "needs Claude Code from npm; run `make test-claude`"]
 fn it_reads_rows_before_and_after_its_credentials_rotate() {
-    if !sealed("claude::it_reads_rows_before_and_after_its_credentials_rotate") {
+    if !seal::enter() {
         return;
     }
     let Team(desk) = &Team::new();

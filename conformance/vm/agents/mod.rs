@@ -48,10 +48,6 @@ impl Drop for Team {
     }
 }
 
-fn sealed(test: &str) -> bool {
-    seal::enter(&["--exact", "--nocapture", "--include-ignored", &format!("agents::{test}")])
-}
-
 fn edit(desk: &Desk, from: &str, to: &str) {
     let config = read(&desk.path("lever.yaml"));
     assert!(config.contains(from), "no `{from}` in:\n{config}");
@@ -81,7 +77,7 @@ fn inside(desk: &Desk, agent: &str, script: &str, code: i32) -> String {
 #[test]
 #[ignore = "boots a VM of its own; run `make test-agents`"]
 fn the_example_reaches_its_result() {
-    if !sealed("the_example_reaches_its_result") {
+    if !seal::enter() {
         return;
     }
     let Team(desk) = &Team::new();
@@ -99,7 +95,7 @@ fn the_example_reaches_its_result() {
 #[test]
 #[ignore = "takes minutes; run `make test-agents`"]
 fn workers_obey_and_a_subscription_shows_as_a_limit() {
-    if !sealed("workers_obey_and_a_subscription_shows_as_a_limit") {
+    if !seal::enter() {
         return;
     }
     let Team(desk) = &Team::of_shells();

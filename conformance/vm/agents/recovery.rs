@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use super::{Team, build_image, edit, inside, sealed};
+use super::{Team, build_image, edit, inside};
+use crate::seal;
 use crate::support::{Desk, assert_has};
 
 /// Kills `lever up` a while after the first line that holds `text`.
@@ -25,7 +26,7 @@ fn assert_no_agent_without_the_firewall(desk: &Desk) {
 #[test]
 #[ignore = "takes minutes; run `make test-agents`"]
 fn a_killed_up_is_healed_by_the_next() {
-    if !sealed("recovery::a_killed_up_is_healed_by_the_next") {
+    if !seal::enter() {
         return;
     }
     let Team(desk) = &Team::of_shells();
@@ -57,7 +58,7 @@ fn a_killed_up_is_healed_by_the_next() {
 #[test]
 #[ignore = "takes minutes; run `make test-agents`"]
 fn two_instances_run_side_by_side_and_two_commands_take_turns() {
-    if !sealed("recovery::two_instances_run_side_by_side_and_two_commands_take_turns") {
+    if !seal::enter() {
         return;
     }
     let teams = [Team::of_shells(), Team::of_shells()];

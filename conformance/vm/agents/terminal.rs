@@ -3,7 +3,8 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use super::{Team, edit, read, sealed};
+use super::{Team, edit, read};
+use crate::seal;
 use crate::support::Desk;
 
 /// A shell in a tmux server of its own.
@@ -75,7 +76,7 @@ impl Drop for Terminal<'_> {
 #[test]
 #[ignore = "takes minutes; run `make test-agents`"]
 fn a_session_outlives_its_terminal_and_a_stop() {
-    if !sealed("terminal::a_session_outlives_its_terminal_and_a_stop") {
+    if !seal::enter() {
         return;
     }
     let Team(desk) = &Team::of_shells();
