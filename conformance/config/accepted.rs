@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::fixture::{KEY, SHOP, empty, shop, shop_in, snapshot};
+use crate::fixture::{Instance, KEY, SHOP, empty, shop, shop_in, snapshot};
 
 macro_rules! same_as_the_clean_file {
     ($($name:ident: $instance:expr;)+) => {$(
@@ -35,6 +35,7 @@ same_as_the_clean_file! {
     read_only_key_file: shop().mode("../key", 0o400);
     key_file_with_a_line_break: shop().file("../key", format!("{KEY}\n"));
     spaces_and_accents_in_the_path: shop_in("mon café à thé");
+    scion_of_the_go_lever: shop().edit("cpus: 2", "cpus: 2\nscion: { version: abc, source: [a, b] }");
     its_own_effective_form: shop().config(shop().effective().to_string());
 }
 
@@ -156,6 +157,45 @@ fn what_may_surprise_is_noted() {
         .edit("policy", "polcy");
     let checked = instance.lever(&["config", "check"]).assert().success();
     snapshot("notes", &String::from_utf8_lossy(&checked.get_output().stderr));
+}
+
+#[test]
+fn a_limit_that_may_limit_nothing_gets_a_warning() {
+    let undeclared = || shop().edit(", caveat_param: { table: table, filter: filter }", "");
+    let cases = [
+        (undeclared().edit("table: [A, B]", "tabel: [A]"), ":23: broker.tools[0].allowed_values.tabel:"),
+        (shop().edit("table: [A, B]", "relation: [A]"), ":23: broker.tools[0].allowed_values.relation:"),
+        (shop().edit("[localhost]", "[]"), ":25: security.allowed_image_registries:"),
+        (shop().edit("[localhost]", ""), ":25: security.allowed_image_registries:"),
+    ];
+    for (instance, place) in cases {
+        let said = remarks(&instance);
+        assert!(
+            said.starts_with(&format!("warning: lever.yaml{place}")) && said.lines().count() == 1,
+            "{said}"
+        );
+    }
+    assert_eq!(remarks(&shop().edit("allowed_image_registries: [localhost], ", "")), "");
+}
+
+#[test]
+fn scion_is_noted_as_having_no_effect() {
+    let said = remarks(&shop().edit("cpus: 2", "scion: { version: abc }"));
+    assert!(said.starts_with("note: lever.yaml:5: scion:") && said.contains("no effect"), "{said}");
+}
+
+#[test]
+fn thousands_of_valid_grants_load() {
+    let list = |item: &str| String::from_iter((0..3000).map(|number| item.replace('N', &number.to_string())));
+    let instance =
+        shop().edit("operations: [", &format!("operations: [{}\n        ", list("{ name: opN }, ")));
+    let instance = instance.edit("obtain: []", &format!("obtain: [{}]", list("{ tool: db, op: opN }, ")));
+    assert_eq!(remarks(&instance), "");
+}
+
+fn remarks(instance: &Instance) -> String {
+    let checked = instance.lever(&["config", "check"]).assert().success();
+    String::from_utf8_lossy(&checked.get_output().stderr).into_owned()
 }
 
 fn utf16(text: &str, bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {

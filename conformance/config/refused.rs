@@ -28,7 +28,7 @@ refused! {
         "with an escape" => "\\u{1b}": shop().edit("cpus", "\"\\e[2J\"");
     }
     unsupported_keys {
-        "at the top" => "unsupported": shop().edit("cpus: 2", "scion: { version: abc }\nremote: {}\noperator: {}");
+        "at the top" => "unsupported": shop().edit("cpus: 2", "tree_backup: {}\nremote: {}\noperator: {}");
         "of agents" => "unsupported": shop().edit("manager:", "manager:\n  model: large").edit("obtain: []", "recyclable: true");
         "of the broker" => "unsupported": shop().edit("grant_ttl: 24h", "auto_reenrol: all");
     }
@@ -181,6 +181,34 @@ refused! {
         "a manager that differs" => "mixed": shop().edit("manager:", "manager:\n  llm_auth: subscription");
         "a worker left on the default" => "mixed": shop().edit("closed", "open").edit("  llm_auth: api-key\n", "").edit("manager:", "manager:\n  llm_auth: subscription");
         "a credential beside a key" => "no credential": shop().edit("manager:", "manager:\n  credential_file: ~/key");
+    }
+}
+
+#[test]
+fn a_list_over_its_limit_is_the_only_problem_reported() {
+    let list =
+        |item: &str| String::from_iter((100..500).map(|number| item.replace('N', &number.to_string())));
+    let tools = list("    - { name: tN, external: true, gate: coarse, backend: '127.0.0.1:4N' }\n");
+    let instance = shop().edit("security:", &format!("{tools}security:"));
+    let instance = instance.edit("obtain: []", &format!("obtain: [{}]", list("{ tool: tN, op: '*' }, ")));
+    assert_eq!(
+        instance.refusal(&["config", "check"]),
+        "lever: lever.yaml:18: broker.tools: there are 402 tools; keep at most 256\n"
+    );
+}
+
+#[test]
+fn the_search_for_problems_ends_when_more_are_found_than_are_shown() {
+    let floods = [
+        shop().edit("obtain: []", &format!("obtain: [{}]", numbered("{ tool: db, op: opN }, "))),
+        shop().edit("obtain: []", &format!("obtain: [{}]", numbered("{ tool: tN, op: read }, "))),
+        shop().edit("[worker]", &format!("[{}]", numbered("wN, "))),
+        shop().edit("cpus: 2", &numbered("keyN: 1\n")),
+    ];
+    for instance in floods {
+        let message = instance.refusal(&["config", "check"]);
+        assert!(message.starts_with("lever: lever.yaml has more than 30 problems\n"), "{message}");
+        assert!(message.lines().filter(|line| line.contains("; ")).count() == 30, "{message}");
     }
 }
 

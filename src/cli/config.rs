@@ -59,6 +59,7 @@ pub fn run(command: ConfigCommand) -> Result<Exit> {
                 TextOrJson::Json => print_json(&config::effective(&config))?,
                 TextOrJson::Text => print(&format!("{} is valid: {}", shown(&config), summary(&config)))?,
             }
+            config.remarks.iter().for_each(progress::say);
             for note in config::notes(&config) {
                 progress::say(format_args!("note: {}", text::one_line(&note)));
             }

@@ -1,5 +1,6 @@
 //! `manager` and `workers`: their names, images, directories, ports and grants.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use super::findings::{Findings, quoted};
@@ -22,13 +23,17 @@ pub fn check(
 ) -> (Manager, Vec<Worker>) {
     for (key, count) in [("workers", raw.workers.len()), ("manager.read_only", raw.manager.read_only.len())] {
         if count > MAX_MOUNTS {
-            findings.refuse(key, format_args!("there are {count} entries; keep at most {MAX_MOUNTS}"));
+            findings.refuse_length(key, format_args!("there are {count} entries; keep at most {MAX_MOUNTS}"));
         }
     }
     let identity = raw.broker.manager_identity.as_deref().unwrap_or(MANAGER);
     findings.take("broker.manager_identity", names::name(identity));
     let workers = raw.workers.iter().take(MAX_MOUNTS).filter_map(|worker| worker.name.as_deref());
-    let context = Context { root, broker, security, agents: [identity].into_iter().chain(workers).collect() };
+    let agents = [identity].into_iter().chain(workers).collect();
+    let operations = broker.tools.iter().filter(|tool| tool.gate == Gate::Fine).flat_map(|tool| {
+        tool.operations.iter().map(|operation| (tool.name.as_str(), operation.name.as_str()))
+    });
+    let context = Context { root, broker, security, agents, operations: operations.collect() };
 
     let manager = context.manager(&raw.manager, identity, findings);
     let mut workers = Vec::new();
@@ -46,6 +51,8 @@ struct Context<'a> {
     broker: &'a Broker,
     security: &'a Security,
     agents: Vec<&'a str>,
+    /// Each tool and operation that is declared, so that a valid grant takes one lookup.
+    operations: HashSet<(&'a str, &'a str)>,
 }
 
 /// The keys that the manager and a worker share.
@@ -185,6 +192,9 @@ impl Context<'_> {
     }
 
     fn check_grant(&self, tool: &str, op: &str, key: &str, findings: &mut Findings) {
+        if self.operations.contains(&(tool, op)) || findings.is_full() {
+            return;
+        }
         let mut tools: Vec<&str> = self.broker.tools.iter().map(|tool| tool.name.as_str()).collect();
         let operations = match self.broker.tools.iter().find(|declared| declared.name == tool) {
             Some(tool) if tool.gate == Gate::Coarse => vec![ANY_OP],
@@ -221,6 +231,9 @@ impl Context<'_> {
         for (index, name) in
             recipients.iter().enumerate().filter(|(_, name)| !self.agents.contains(&name.as_str()))
         {
+            if findings.is_full() {
+                break;
+            }
             let message = format!("there is no agent {}; {}", quoted(name), suggest(name, &self.agents));
             findings.refuse(&format!("{key}.{index}"), message);
         }

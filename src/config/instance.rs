@@ -16,8 +16,11 @@ pub fn check(raw: &raw::Instance, path: PathBuf, findings: &mut Findings) -> Con
         .required("backend", "qemu", &raw.backend, |text| names::choice(text, BackendKind::value_variants()));
     let tree = root.join(findings.required("tree", "workspace", &raw.tree, paths::tree).unwrap_or_default());
     let egress = findings.take("egress", names::choice(&raw.egress, Posture::value_variants()));
-    let broker = broker::check(raw, &root, findings);
+    if raw.scion.is_some() {
+        findings.note("scion", "this key of the Go Lever has no effect, since agents run on podman directly");
+    }
     let security = security(&raw.security, findings);
+    let broker = broker::check(raw, &root, findings);
     let (manager, workers) = agents::check(raw, &root, &broker, &security, findings);
 
     if egress == Some(Posture::Closed) && broker.llm_auth == LlmAuth::Subscription {
@@ -40,6 +43,7 @@ pub fn check(raw: &raw::Instance, path: PathBuf, findings: &mut Findings) -> Con
         workers,
         broker,
         security,
+        remarks: findings.take_remarks(),
     }
 }
 
@@ -67,11 +71,15 @@ fn resources(raw: &raw::Instance, findings: &mut Findings) -> Resources {
 }
 
 fn security(raw: &raw::Security, findings: &mut Findings) -> Security {
+    let key = "security.allowed_image_registries";
+    if raw.allowed_image_registries.is_empty() && findings.is_written(key) {
+        findings.warn(key, "an empty list allows every registry; list the allowed ones, or remove the key");
+    }
     let registries = raw.allowed_image_registries.iter().enumerate().filter_map(|(index, text)| {
         let registry = names::image(text.trim_end_matches('/')).map_err(|_| {
             format!("{} is not a registry; write one like localhost or registry.example/team", quoted(text))
         });
-        findings.take(&format!("security.allowed_image_registries.{index}"), registry)
+        findings.take(&format!("{key}.{index}"), registry)
     });
     Security {
         allowed_image_registries: registries.collect(),

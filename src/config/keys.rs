@@ -6,7 +6,7 @@ use super::raw;
 
 /// The Go Lever's keys that have no counterpart, by the map that holds them.
 const UNSUPPORTED: [(&str, &[&str]); 4] = [
-    ("", &["scion", "remote", "operator", "shared_folders", "guest_kernel", "guest_profile"]),
+    ("", &["remote", "operator", "shared_folders", "guest_kernel", "guest_profile", "tree_backup", "ssh"]),
     ("manager", &["model", "instructions_file", "claude_settings", "after_compact_note", "resources"]),
     (
         "workers",

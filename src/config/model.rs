@@ -23,6 +23,8 @@ pub struct Config {
     pub workers: Vec<Worker>,
     pub broker: Broker,
     pub security: Security,
+    /// Warnings and notes about the file's text, ready to print.
+    pub remarks: Vec<String>,
 }
 
 impl Config {

@@ -52,6 +52,9 @@ pub struct Instance {
     pub broker: Broker,
     #[serde(default)]
     pub security: Security,
+    // Every config of the Go Lever has this key. It is accepted, and the schema does not offer it.
+    #[schemars(skip)]
+    pub scion: Option<serde::de::IgnoredAny>,
 }
 
 /// The agent that sees the whole tree and directs the workers.

@@ -42,5 +42,5 @@ broker:
   #  - name: db
   #    command: [lever-tool-db, -dsn, "file:ref.db"]
   #    backend: 127.0.0.1:3201
-  #    operations: [{ name: read }]
+  #    operations: [{ name: read, params: [table, filter] }]
   #    allowed_values: { table: [A, B] }

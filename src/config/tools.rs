@@ -14,8 +14,10 @@ const MAX_TOOLS: usize = 256;
 /// `broker_ports` are the two that the broker itself listens on.
 pub fn check(raw: &[raw::Tool], root: &Path, broker_ports: [u16; 2], findings: &mut Findings) -> Vec<Tool> {
     if raw.len() > MAX_TOOLS {
-        findings
-            .refuse("broker.tools", format_args!("there are {} tools; keep at most {MAX_TOOLS}", raw.len()));
+        findings.refuse_length(
+            "broker.tools",
+            format_args!("there are {} tools; keep at most {MAX_TOOLS}", raw.len()),
+        );
     }
     let mut tools: Vec<Tool> = Vec::new();
     for (index, raw) in raw.iter().take(MAX_TOOLS).enumerate() {
@@ -205,11 +207,20 @@ fn check_allowed_values(tool: &raw::Tool, key: &str, findings: &mut Findings) {
             findings
                 .refuse(&key, "no value is listed; list the allowed ones, or remove the key to allow any");
         }
-        if !declared.contains(&name.as_str())
-            && (all_declared || declared.iter().any(|known| near(name, known)))
-        {
-            let message = "no operation has this key in its `params` or `caveat_param`";
+        if declared.binary_search(&name.as_str()).is_ok() || findings.is_full() {
+            continue;
+        }
+        let message = "no operation has this key in its `params` or `caveat_param`";
+        // The search for a near match takes time for each declared key, so it ends with the warnings.
+        let is_misspelt = !findings.has_enough_remarks() && declared.iter().any(|known| near(name, known));
+        if all_declared || is_misspelt {
             findings.refuse(&key, format_args!("{message}; {}", suggest(name, &declared)));
+        } else {
+            let fix = "list each operation's arguments in its `params`";
+            findings.warn(
+                &key,
+                format_args!("{message}, so a misspelling would leave the real argument free; {fix}"),
+            );
         }
     }
 }

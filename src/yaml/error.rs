@@ -5,8 +5,8 @@ use std::fmt;
 
 use crate::text;
 
-/// The most problems that one error shows.
-pub(super) const MAX_SHOWN: usize = 30;
+/// The most problems that one error shows. Whoever has found more may stop looking.
+pub const MAX_SHOWN: usize = 30;
 const MAX_MESSAGE_CHARS: usize = 600;
 
 /// The problems of one file, each displayed as `file:line: message`.
@@ -36,7 +36,9 @@ impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let file = text::one_line(&self.file);
         let several = self.problems.len() > 1;
-        if several {
+        if self.problems.len() > MAX_SHOWN {
+            write!(f, "{file} has more than {MAX_SHOWN} problems")?;
+        } else if several {
             write!(f, "{file} has {} problems", self.problems.len())?;
         }
         for Problem { line, message } in self.problems.iter().take(MAX_SHOWN) {
@@ -45,7 +47,7 @@ impl fmt::Display for Error {
             write!(f, "{start}{file}{line}: {}", text::one_line(&text::clip(message, MAX_MESSAGE_CHARS)))?;
         }
         if self.problems.len() > MAX_SHOWN {
-            write!(f, "\nonly the first {MAX_SHOWN} are shown")?;
+            write!(f, "\nonly {MAX_SHOWN} are shown")?;
         }
         Ok(())
     }

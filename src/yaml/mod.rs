@@ -18,7 +18,7 @@ use std::sync::OnceLock;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use error::{Error, Problem};
+pub use error::{Error, MAX_SHOWN, Problem};
 pub use fault::suggest;
 use tree::Node;
 
@@ -68,6 +68,13 @@ impl Source {
     /// The line of a path of keys and list indices, or of as much of the path as exists.
     pub fn line_of(&self, path: &[&str]) -> Option<usize> {
         self.tree().as_ref().ok()?.line_of(path)
+    }
+
+    /// Whether the file has a key at `path`, even a blank one.
+    pub fn has(&self, path: &[&str]) -> bool {
+        self.tree()
+            .as_ref()
+            .is_ok_and(|root| path.iter().try_fold(root, |node, step| node.child(step)).is_some())
     }
 
     /// A problem that names the key at `path`, and its line.

@@ -34,13 +34,17 @@ impl Node {
         matches!(self.value, Value::Scalar(_, Scalar::Null))
     }
 
-    pub fn line_of(&self, path: &[&str]) -> Option<usize> {
-        let (step, rest) = path.split_first()?;
-        let child = match &self.value {
+    pub fn child(&self, step: &str) -> Option<&Self> {
+        match &self.value {
             Value::Scalar(..) => None,
             Value::List(items) => items.get(step.parse::<usize>().ok()?),
             Value::Map(entries) => entries.iter().find(|(key, _)| key == step).map(|(_, child)| child),
-        }?;
+        }
+    }
+
+    pub fn line_of(&self, path: &[&str]) -> Option<usize> {
+        let (step, rest) = path.split_first()?;
+        let child = self.child(step)?;
         child.line_of(rest).or(child.line)
     }
 

@@ -191,6 +191,9 @@ impl<'de> Deserializer<'de> for Reader<'_> {
         let (known, unknown): (Vec<_>, Vec<_>) =
             self.entries().into_iter().partition(|(key, _)| fields.contains(key));
         for (key, Reader { node, path, pass }) in unknown {
+            if pass.unknown_keys.borrow().len() > MAX_SHOWN {
+                break;
+            }
             let message =
                 (pass.explain)(&path).unwrap_or_else(|| format!("unknown key; {}", suggest(key, fields)));
             pass.unknown_keys.borrow_mut().push(Problem::at(node.line, &path, message));
