@@ -25,7 +25,7 @@ sabotage:
     postures: [open]
     backends: [qemu, lima]
     needs: [sealed]
-    guest_root: iptables -D LEVER_EGRESS -d 255.255.255.255 -j DROP
+    guest_root: iptables -D LEVER_EGRESS -d 240.0.0.0/4 -j DROP
   # And this one, from a socket that is bound to the guest's link.
   - name: loopback-not-dropped
     breaks: neighbour

@@ -38,6 +38,10 @@ pub enum DriftKind {
     TableInactive,
     /// The other family has the policy, and this one has another or none.
     HalfApplied,
+    /// `FORWARD` has a rule, or its policy is not to drop.
+    ForwardingOpen,
+    /// A rule outside Lever's chains can change where a packet goes.
+    RedirectingRule,
 }
 
 crate::text::display_as_serialized!(DriftKind);
@@ -48,7 +52,8 @@ impl fmt::Display for Drift {
     }
 }
 
-/// Empty only if both families hold exactly the policy's rules, behind a jump that is first and unique.
+/// Empty only if both families hold exactly the policy's rules, behind a jump that is first and unique,
+/// and no packet can be forwarded or redirected past them.
 pub fn drift(policy: &Policy, live: &Listing) -> Vec<Drift> {
     let chains = Family::BOTH.map(|family| chain_drift(policy, live, family));
     let mut found = Vec::new();
@@ -56,7 +61,7 @@ pub fn drift(policy: &Policy, live: &Listing) -> Vec<Drift> {
         use DriftKind::{ChainMissing, Guard, HalfApplied, OtherPosture};
         let lags = matches!(chain, Some(ChainMissing | Guard | OtherPosture)) && chains.contains(&None);
         let kinds = chain.into_iter().chain(jump_drift(live, family)).chain(lags.then_some(HalfApplied));
-        found.extend(kinds.map(|kind| Drift { family, kind }));
+        found.extend(kinds.chain(bypass_drift(live, family)).map(|kind| Drift { family, kind }));
     }
     found
 }
@@ -78,6 +83,11 @@ pub fn diff(policy: &Policy, live: &Listing) -> String {
         let mut actual: Vec<_> =
             live.nft.chain(family, "OUTPUT")[..through_jumps].iter().map(ToString::to_string).collect();
         actual.extend(faithful_lines(live, family));
+
+        expected.push("-P FORWARD DROP".to_owned());
+        actual.extend(live.nft.forward_policy_drops(family).then(|| "-P FORWARD DROP".to_owned()));
+        actual.extend(live.nft.chain(family, "FORWARD").iter().map(ToString::to_string));
+        actual.extend(live.nft.redirects.iter().filter(|rule| rule.affects(family)).map(ToString::to_string));
 
         text += &format!("@@ {family}: {}\n", kinds.join(", "));
         let [expected, actual] = [expected, actual].map(|lines| lines.join("\n") + "\n");
@@ -146,6 +156,16 @@ fn jump_drift(live: &Listing, family: Family) -> Vec<DriftKind> {
         (inactive, DriftKind::TableInactive),
     ];
     checks.into_iter().filter_map(|(found, kind)| found.then_some(kind)).collect()
+}
+
+/// The ways in which a packet can leave without being judged by its real destination.
+fn bypass_drift(live: &Listing, family: Family) -> impl Iterator<Item = DriftKind> {
+    let forwards = !live.nft.forward_policy_drops(family) || !live.nft.chain(family, "FORWARD").is_empty();
+    let redirects = live.nft.redirects.iter().any(|rule| rule.affects(family));
+    forwards
+        .then_some(DriftKind::ForwardingOpen)
+        .into_iter()
+        .chain(redirects.then_some(DriftKind::RedirectingRule))
 }
 
 /// The chain as iptables prints it, except where that would leave something out.

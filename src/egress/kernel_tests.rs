@@ -12,7 +12,8 @@ use crate::text::shell_word;
 
 /// Demands the script's last line, since bash also exits 0 when a command has consumed the rest of its input.
 fn in_namespace(script: &str) -> String {
-    let unshare = Cmd::new("unshare").args(["--map-root-user", "--net", "bash", "-es"]);
+    let as_root = (!nix::unistd::geteuid().is_root()).then_some("--map-root-user");
+    let unshare = Cmd::new("unshare").args(as_root).args(["--net", "bash", "-es"]);
     let printed = unshare.input(format!("{script}\necho finished\n")).run(Duration::from_secs(300));
     let printed = printed.expect("this needs iptables, nftables, iproute2 and user namespaces");
     printed.strip_suffix("finished\n").expect("the script did not run to its end").to_owned()
@@ -68,7 +69,7 @@ fn each_kind_of_drift_is_named() {
         (other(|policy| policy.aliases.v4 = [10, 9, 9, 9].into()), &[OtherAlias]),
         (other(|policy| policy.posture = Open), &[OtherPosture, HalfApplied]),
         (replace(guard(Family::Ipv4)), &[Guard, HalfApplied]),
-        ("nft delete table ip filter".into(), &[ChainMissing, JumpMissing, HalfApplied]),
+        ("nft delete table ip filter".into(), &[ChainMissing, JumpMissing, HalfApplied, ForwardingOpen]),
         ("iptables -F OUTPUT".into(), &[JumpMissing]),
         ("iptables -A OUTPUT -j LEVER_EGRESS".into(), &[JumpDoubled]),
         ("iptables -I OUTPUT -j ACCEPT".into(), &[JumpNotFirst]),
@@ -156,6 +157,165 @@ fn a_rule_that_looks_the_same_to_iptables_but_matches_less_is_drift() {
             .map(edit);
     for (listing, edit) in listings_after(&policy(Open), &edits).iter().zip(&edits) {
         assert!(!drift(&policy(Open), listing).is_empty(), "{edit}");
+    }
+}
+
+fn named_drift(listing: &Listing) -> Vec<String> {
+    drift(&policy(Open), listing).iter().map(ToString::to_string).collect()
+}
+
+/// Adds a table with one rule, in a filter chain on `hook`.
+fn foreign_rule(family: &str, hook: &str, rule: &str) -> String {
+    format!("nft 'table {family} other {{ chain late {{ type filter hook {hook} priority 50; {rule}; }}; }}'")
+}
+
+/// Edits that can change where a packet goes, and the families that each can affect.
+fn redirections() -> Vec<(String, &'static [Family])> {
+    let (v4, v6, both): (&[_], &[_], &[_]) = (&[Family::Ipv4], &[Family::Ipv6], &Family::BOTH);
+    let limadns = "iptables -t nat -N LIMADNS; iptables -t nat -A LIMADNS";
+    let nat = |rule| {
+        format!("nft 'table ip other {{ chain out {{ type nat hook output priority 50; {rule}; }}; }}'")
+    };
+    let mut edits = vec![
+        (foreign_rule("inet", "output", "meta mark set 1"), both),
+        (foreign_rule("inet", "output", "jump { meta mark set 1; }"), both),
+        (foreign_rule("netdev", "egress device lo", "meta mark set 1"), both),
+        (foreign_rule("netdev", "egress device lo", "fwd to lo"), both),
+        (foreign_rule("ip", "postrouting", "dup to 10.1.2.3"), v4),
+        (foreign_rule("ip", "prerouting", "tcp dport 80 tproxy to :22"), v4),
+        ("iptables -t mangle -A POSTROUTING -j TEE --gateway 10.1.2.3".into(), v4),
+        ("iptables -A OUTPUT -j NFQUEUE".into(), v4),
+        (nat("dnat to 10.1.2.3"), v4),
+        (nat("tcp dport 80 redirect to :22"), v4),
+        ("iptables -t nat -A OUTPUT -j DNAT --to-destination 10.1.2.3".into(), v4),
+        ("ip6tables -t nat -A OUTPUT -p tcp -j REDIRECT --to-ports 22".into(), v6),
+        (format!("{limadns} -d 127.0.0.9 -j DNAT --to-destination 10.1.2.3"), v4),
+        ("nft add rule ip filter OUTPUT meta mark set 1".into(), v4),
+    ];
+    // Recent kernels refuse to rewrite a payload in a user namespace.
+    if nix::unistd::geteuid().is_root() {
+        edits.extend([
+            (foreign_rule("ip", "postrouting", "ip daddr set 10.1.2.3"), v4),
+            (foreign_rule("ip6", "output", "ip6 daddr set fd00::1"), v6),
+            (foreign_rule("inet", "output", "tcp dport set 22"), both),
+            (foreign_rule("inet", "output", "@nh,128,32 set 0x0a010203"), both),
+            (foreign_rule("netdev", "egress device lo", "ip daddr set 10.1.2.3"), both),
+        ]);
+    }
+    edits
+}
+
+#[test]
+fn a_foreign_rule_that_can_redirect_packets_is_drift() {
+    let (edits, families): (Vec<_>, Vec<_>) = redirections().into_iter().unzip();
+    for ((listing, families), edit) in listings_after(&policy(Open), &edits).iter().zip(families).zip(&edits)
+    {
+        let expected = Vec::from_iter(families.iter().map(|family| format!("redirecting-rule ({family})")));
+        assert_eq!(named_drift(listing), expected, "{edit}");
+        assert!(diff(&policy(Open), listing).contains("\n+ table "), "{edit}");
+    }
+}
+
+#[test]
+fn every_redirecting_rule_is_removed_and_no_other() {
+    // A new namespace gives the same edits the same handles.
+    let mut edits = String::from_iter(
+        redirections()
+            .into_iter()
+            .enumerate()
+            .map(|(number, (edit, _))| edit.replace(" other ", &format!(" other{number} ")) + "\n"),
+    );
+    edits += "iptables -A OUTPUT -d 198.51.100.99 -j DROP\n";
+    let [before] = &listings_after(&policy(Open), std::slice::from_ref(&edits))[..] else { unreachable!() };
+    assert_eq!(before.nft.redirects.len(), redirections().len());
+    edits += &format!("printf %s {} | {REMOVAL_SCRIPT}", shell_word(&removal_input(&before.nft.redirects)));
+    let [after] = &listings_after(&policy(Open), &[edits])[..] else { unreachable!() };
+    assert_eq!(named_drift(after), [""; 0]);
+    assert_eq!(after.nft.chain(Family::Ipv4, "OUTPUT").len(), 2);
+}
+
+#[test]
+fn a_commit_mends_a_jail_whose_rules_leave_forwarding_alone() {
+    let policy = policy(Open);
+    let rules = |family, jumps| restore_text(&policy.rules(family), jumps);
+    let without_forward = |family| {
+        let text = rules(family, &[]);
+        load(family, &Vec::from_iter(text.lines().filter(|line| !line.contains("FORWARD"))).join("\n"))
+    };
+    let old = format!("nft flush ruleset\n{}", Family::BOTH.map(without_forward).concat());
+    let mended = old.clone() + &Family::BOTH.map(|family| load(family, &rules(family, &[1]))).concat();
+    let found = Vec::from_iter(listings_after(&policy, &[old, mended]).iter().map(named_drift));
+    assert_eq!(found, [vec!["forwarding-open (ipv6)", "forwarding-open (ipv4)"], vec![]]);
+}
+
+#[test]
+fn limas_dns_and_rules_that_only_watch_or_filter_are_no_drift() {
+    let edits = [
+        "iptables -t nat -N LIMADNS; iptables -t nat -I PREROUTING -j LIMADNS; iptables -t nat -I OUTPUT -j LIMADNS
+for protocol in udp tcp; do
+    iptables -t nat -A LIMADNS -d 192.168.5.3 -p $protocol --dport 53 -j DNAT --to-destination 192.168.5.2:40000
+done"
+            .to_owned(),
+        "nft 'table inet watch { set seen { typeof ip daddr; flags dynamic; }; chain out {
+    type filter hook output priority 10; tcp sport 22 return; meta l4proto { tcp, udp } add @seen { ip daddr }; }; }'"
+            .to_owned(),
+        foreign_rule("inet", "output", "ip daddr vmap { 198.51.100.1 : drop }"),
+        "iptables -A INPUT -m conntrack --ctstate NEW -j REJECT".to_owned(),
+    ];
+    for (listing, edit) in listings_after(&policy(Open), &edits).iter().zip(&edits) {
+        assert_eq!(named_drift(listing), [""; 0], "{edit}");
+    }
+}
+
+#[test]
+fn a_forward_chain_that_can_pass_a_packet_is_drift() {
+    let edits = [
+        "iptables -P FORWARD ACCEPT",
+        "iptables -A FORWARD -j ACCEPT",
+        "nft add chain ip filter FORWARD; nft delete chain ip filter FORWARD",
+    ]
+    .map(str::to_owned);
+    for (listing, edit) in listings_after(&policy(Open), &edits).iter().zip(&edits) {
+        assert_eq!(named_drift(listing), ["forwarding-open (ipv4)"], "{edit}");
+    }
+}
+
+/// Routes a datagram of each family from an inner namespace to a link with nothing behind it, and counts both.
+#[test]
+fn nothing_is_forwarded_under_a_policy_or_the_guard() {
+    const ROUTER: &str = "
+echo 1 >/proc/sys/net/ipv4/ip_forward; echo 1 >/proc/sys/net/ipv6/conf/all/forwarding
+unshare --net sleep 300 </dev/null >/dev/null 2>&1 &
+inner=$!; trap 'kill $inner' EXIT
+while [ $(readlink /proc/$inner/ns/net) = $(readlink /proc/$$/ns/net) ]; do sleep 0.01; done
+ip link add in address 02:00:00:00:00:01 type veth peer name up0 netns $inner; ip link set in up
+ip link add out type veth peer name end; ip link set out up; ip link set end up
+ip address add 10.8.0.1/24 dev in; ip address add fd08::1/64 dev in nodad
+ip address add 10.9.0.1/24 dev out; ip address add fd09::1/64 dev out nodad
+nsenter -t $inner -n sh -ec 'ip link set up0 up; ip address add 10.8.0.2/24 dev up0; ip address add fd08::2/64 dev up0 nodad
+for router in 10.8.0.1 fd08::1; do
+    ip neighbour add $router lladdr 02:00:00:00:00:01 dev up0; ip route add default via $router
+done'
+nft add table inet count
+for chain in 'before { type filter hook forward priority -1; }' 'after { type filter hook forward priority 10; }'; do
+    nft \"add chain inet count $chain\"
+    for family in ipv4 ipv6; do nft add rule inet count ${chain%% *} meta nfproto $family udp dport 9 counter; done
+done
+for try in $(seq 100); do
+    nsenter -t $inner -n bash -c 'echo >/dev/udp/10.9.0.2/9; echo >/dev/udp/fd09::2/9' || true
+    nft list chain inet count before | grep -q 'packets 0 ' || break
+    sleep 0.1
+done
+nft -j list ruleset";
+    let reached = |rules: String| {
+        let counted = Ruleset::parse(&in_namespace(&(rules + ROUTER))).unwrap();
+        Vec::from_iter(counted.table("count").map(|rule| rule.packets > 0))
+    };
+    assert_eq!(reached(String::new()), [true; 4], "with no rules, both families are forwarded");
+    let guarded = Family::BOTH.map(|family| load(family, &restore_text(&guard(family), &[]))).concat();
+    for rules in [commit(&policy(Open)), commit(&policy(Closed)), guarded] {
+        let accepting = "iptables -A FORWARD -j ACCEPT; ip6tables -A FORWARD -j ACCEPT\n";
+        assert_eq!(reached(format!("{accepting}{rules}")), [true, true, false, false]);
     }
 }
 

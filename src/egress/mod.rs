@@ -4,12 +4,14 @@ mod drift;
 mod listing;
 mod nft;
 mod policy;
+mod redirect;
 mod rule;
 
 pub use drift::{Drift, DriftKind, diff, drift};
 pub use listing::{LISTING_SCRIPT, Listing};
 pub use nft::Ruleset;
 pub use policy::{Aliases, Endpoint, Policy, guard};
+pub use redirect::{REMOVAL_SCRIPT, removal_input};
 pub use rule::{CHAIN, Family, Protocol, Rule, Target, restore_text};
 
 #[cfg(all(test, target_os = "linux"))]

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde_json::Value;
 
+use super::redirect::Redirect;
 use super::rule::{CHAIN, Family, Rule, Target};
 
 #[derive(Debug, Clone, Default)]
@@ -13,6 +14,9 @@ pub struct Ruleset {
     /// The families whose `filter` table sees outgoing packets in a chain named `OUTPUT`.
     hooked: Vec<String>,
     dormant: Vec<String>,
+    /// The families whose `filter` table drops, by the policy of `FORWARD`, what no rule there accepts.
+    forward_drops: Vec<String>,
+    pub redirects: Vec<Redirect>,
 }
 
 #[derive(Debug, Clone)]
@@ -44,6 +48,12 @@ impl Ruleset {
             if chain["table"] == "filter" && chain["name"] == "OUTPUT" && chain["hook"] == "output" {
                 ruleset.hooked.push(string(&chain["family"]));
             }
+            let is_forward =
+                chain["table"] == "filter" && chain["name"] == "FORWARD" && chain["hook"] == "forward";
+            if is_forward && chain["policy"] == "drop" {
+                ruleset.forward_drops.push(string(&chain["family"]));
+            }
+            ruleset.redirects.extend(item.get("rule").and_then(Redirect::of));
             ruleset.rules.extend(item.get("rule").map(NftRule::new));
         }
         Ok(ruleset)
@@ -92,6 +102,10 @@ impl Ruleset {
 
     pub(super) fn is_hooked(&self, family: Family) -> bool {
         self.hooked.iter().any(|name| name == family.nft())
+    }
+
+    pub(super) fn forward_policy_drops(&self, family: Family) -> bool {
+        self.forward_drops.iter().any(|name| name == family.nft())
     }
 
     pub fn is_dormant(&self, family: Family) -> bool {

@@ -11,16 +11,22 @@ use crate::config::Posture;
 const METADATA: Ipv4Net = v4([169, 254, 169, 254], 32);
 const LOOPBACK_V4: Ipv4Net = v4([127, 0, 0, 0], 8);
 const LINK_LOCAL: Ipv4Net = v4([169, 254, 0, 0], 16);
-const PRIVATE_V4: [Ipv4Net; 7] = [
+const PRIVATE_V4: [Ipv4Net; 10] = [
     v4([0, 0, 0, 0], 8),
     v4([10, 0, 0, 0], 8),
     v4([100, 64, 0, 0], 10),
+    // Azure's endpoint on the host of a VM. It is a public address, and serves the VM's settings.
+    v4([168, 63, 129, 16], 32),
     LINK_LOCAL,
     v4([172, 16, 0, 0], 12),
+    // Reserved for protocols, such as a host's own end of 464XLAT.
+    v4([192, 0, 0, 0], 24),
     v4([192, 168, 0, 0], 16),
     v4([198, 18, 0, 0], 15),
+    // Reserved, and used as private by some clouds. Its last address is broadcast.
+    v4([240, 0, 0, 0], 4),
 ];
-const GROUPS_V4: [Ipv4Net; 2] = [v4([224, 0, 0, 0], 4), v4([255, 255, 255, 255], 32)];
+const MULTICAST_V4: Ipv4Net = v4([224, 0, 0, 0], 4);
 const PRIVATE_V6: [Ipv6Net; 6] = [
     v6([0xfc00, 0, 0], 7),
     v6([0xfe80, 0, 0], 10),
@@ -126,9 +132,9 @@ impl Policy {
             IpNet::V6(_) => None,
         });
         match family {
-            Family::Ipv4 => lans_v4.chain(GROUPS_V4).map(IpNet::from).collect(),
+            Family::Ipv4 => lans_v4.chain([MULTICAST_V4]).map(IpNet::from).collect(),
             Family::Ipv6 => {
-                let translated = lans_v4.chain([LOOPBACK_V4]).chain(GROUPS_V4).map(behind_nat64);
+                let translated = lans_v4.chain([LOOPBACK_V4, MULTICAST_V4]).map(behind_nat64);
                 lans.iter().copied().filter(|range| range.addr().is_ipv6()).chain(translated).collect()
             }
         }

@@ -107,10 +107,12 @@ impl fmt::Display for Rule {
     }
 }
 
-/// Input for `iptables-restore --noflush`: one transaction that replaces the chain and makes the
-/// jump to it first and unique. `old_jumps` are the positions in `OUTPUT` of the present jumps.
+/// Input for `iptables-restore --noflush`: one transaction that replaces the chain, makes the jump to it
+/// first and unique, and drops all forwarded packets, which never pass `OUTPUT`.
+/// `old_jumps` are the positions in `OUTPUT` of the present jumps.
 pub fn restore_text(rules: &[Rule], old_jumps: &[usize]) -> String {
-    let mut lines = vec!["*filter".to_owned(), format!(":{CHAIN} - [0:0]")];
+    let mut lines = vec!["*filter".to_owned(), ":FORWARD DROP [0:0]".to_owned(), format!(":{CHAIN} - [0:0]")];
+    lines.push("-F FORWARD".to_owned());
     lines.extend(old_jumps.iter().rev().map(|position| format!("-D OUTPUT {position}")));
     lines.push(format!("-I OUTPUT 1 -j {CHAIN}"));
     lines.extend(rules.iter().map(Rule::to_string));

@@ -50,6 +50,13 @@ fn each_destination_gets_its_verdict() {
         ("::1", 80, Some(Drop), Drop),
         ("0.250.250.254", 80, Some(Drop), Drop),
         ("198.19.0.1", 80, Some(Drop), Drop),
+        ("168.63.129.16", 80, Some(Drop), Drop),
+        ("168.63.129.17", 80, None, Drop),
+        ("64:ff9b::168.63.129.16", 80, Some(Drop), Drop),
+        ("192.0.0.192", 80, Some(Drop), Drop),
+        ("192.0.1.0", 80, None, Drop),
+        ("240.0.0.1", 80, Some(Drop), Drop),
+        ("255.255.255.255", 80, Some(Drop), Drop),
     ];
     for (address, port, open, closed) in cases {
         let to = Endpoint { address: address.parse::<IpAddr>().unwrap(), protocol: Protocol::Tcp, port };
@@ -63,5 +70,15 @@ fn the_metadata_address_is_the_only_reject() {
     for posture in [Posture::Open, Posture::Closed] {
         let rules = Family::BOTH.map(|family| policy(posture).rules(family)).concat();
         assert_eq!(rules.iter().filter(|rule| rule.target == Target::Reject).count(), 1);
+    }
+}
+
+#[test]
+fn a_resolver_in_a_dropped_range_is_reached_on_its_port_alone() {
+    for address in ["168.63.129.16", "192.0.0.1"] {
+        let resolver = Endpoint { address: address.parse().unwrap(), protocol: Protocol::Udp, port: 53 };
+        let policy = Policy { resolvers: vec![resolver], ..policy(Posture::Open) };
+        let verdict = |port| policy.decide(Endpoint { port, ..resolver }).map(|rule| rule.target);
+        assert_eq!([53, 80].map(verdict), [Some(Target::Accept), Some(Target::Drop)], "{address}");
     }
 }

@@ -62,12 +62,13 @@ pub fn inspect_as_committed(jail: &Jail, survey: &Survey) -> Result<(Inspection,
 
 /// One transaction a family, IPv6 first. The chains are read back in the same call.
 pub fn commit(jail: &Jail, found: &Inspection) -> Result<()> {
+    let listing = remove_redirects(jail, &found.listing)?;
     let mut script = "set -e\n".to_owned();
     for family in Family::BOTH {
-        let rules = restore_text(&found.policy.rules(family), &found.listing.nft.jumps(family));
+        let rules = restore_text(&found.policy.rules(family), &listing.nft.jumps(family));
         script +=
             &format!("printf '%s\\n' {} | {}-restore --noflush\n", shell_word(&rules), family.iptables());
-        if found.listing.nft.is_dormant(family) {
+        if listing.nft.is_dormant(family) {
             script += &format!("nft add table {} filter\n", family.nft());
         }
         script += &format!("echo @@{family}-committed\n");
@@ -95,6 +96,22 @@ pub fn commit(jail: &Jail, found: &Inspection) -> Result<()> {
         after.diff()
     );
     Ok(())
+}
+
+/// Returns the listing afterwards, since a removal can move the jumps. A rule that cannot be removed
+/// does not stop the commit, whose check then refuses the jail and names the rule.
+fn remove_redirects(jail: &Jail, listing: &Listing) -> Result<Listing> {
+    let redirects = &listing.nft.redirects;
+    if redirects.is_empty() {
+        return Ok(listing.clone());
+    }
+    for rule in redirects {
+        progress::warn(format_args!("removing a rule that can redirect the guest's packets: {rule}"));
+    }
+    let script = format!("{}\n{LISTING_SCRIPT}", egress::REMOVAL_SCRIPT);
+    let output = jail.call(&script, egress::removal_input(redirects).into_bytes(), CALL_LIMIT)?;
+    Listing::parse(&output.stdout)
+        .with_context(|| format!("cannot remove those rules: {}", output.complaint()))
 }
 
 /// Leaves the alias in `/etc/hosts` only if the jail is closed. An open one keeps asking the backend.
