@@ -10,6 +10,7 @@ mod agent;
 mod apparmor;
 mod backend;
 mod broker;
+mod ci_log;
 mod cli;
 mod config;
 mod doctor;

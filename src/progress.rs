@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use crate::text;
+use crate::{ci_log, text};
 
 const CLEAR_LINE: &str = "\r\x1b[K";
 
@@ -20,7 +20,8 @@ pub fn set_verbose(verbose: bool) {
 /// Prints a line. A closed stderr is no reason to stop.
 pub fn say(message: impl Display) {
     let clear = if TICKING.load(Ordering::Relaxed) { CLEAR_LINE } else { "" };
-    let line = format!("{clear}{}\n", text::lines(&message.to_string()));
+    let message = ci_log::escape_commands(&text::lines(&message.to_string()), ci_log::TEXT);
+    let line = format!("{clear}{message}\n");
     let _ = std::io::stderr().write_all(line.as_bytes());
 }
 

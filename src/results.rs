@@ -199,8 +199,21 @@ impl Run {
         seen.filter_map(|seen| seen.backend_alone).max_by_key(|&alone| alone == BackendAlone::Reached)
     }
 
+    /// Such a run was made under a wrong clock, or is read under one, so its date orders nothing.
+    pub fn is_dated_in_the_future(&self) -> bool {
+        self.started_at > jiff::Timestamp::now()
+    }
+
     pub fn measured_something(&self) -> bool {
         self.results.iter().any(|entry| entry.verdict.is_measured())
+    }
+}
+
+impl Entry {
+    /// Whether it has a verdict although some of its probes were skipped. A self-test asks only for one failure.
+    pub fn is_partly_run(&self) -> bool {
+        let skipped = self.evidence.iter().any(|seen| seen.verdict == Verdict::Skipped);
+        skipped && self.verdict != Verdict::Skipped && self.sabotage.is_none()
     }
 }
 

@@ -25,6 +25,33 @@ fn no_format_passes_on_a_control_character_or_a_forged_line() {
 }
 
 #[test]
+fn no_output_holds_a_command_for_a_ci_runner() {
+    let user = User::new();
+    let text = "::error::MARK ##[error]a ###[group]b ##vso[task.complete]c ".repeat(8);
+    let with_text = |verdict, alone| {
+        let quoted = Value::from(HOSTILE).to_string();
+        user.file(hostile(verdict, alone).to_string().replace(&quoted, &format!("\"{text}\"")))
+    };
+    let (old, new) = (with_text("pass", "blocked"), with_text("fail", "reached"));
+    let matrices =
+        ["table", "json", "junit", "markdown", "html"].map(|format| user.matrix(&[&new, "--format", format]));
+    let diffs =
+        ["table", "json", "markdown"].map(|format| user.matrix(&["diff", &old, &new, "--format", format]));
+    assert_eq!(matrices[1].json()["columns"][0]["results"][0]["reason"], text);
+    let error = user.matrix(&[&user.file(run(1, &[entry("a", &text)]))]);
+    for Output { stdout, stderr, .. } in matrices.into_iter().chain(diffs).chain([error]) {
+        let printed = stdout + &stderr;
+        assert!(printed.contains("MARK"));
+        for line in printed.lines() {
+            assert!(
+                !line.trim_start().starts_with("::") && !line.contains("##[") && !line.contains("##vso["),
+                "{line}"
+            );
+        }
+    }
+}
+
+#[test]
 fn json_keeps_the_text_exactly() {
     let matrix: Value = serde_json::from_str(&shown("json")).unwrap();
     assert_eq!(matrix["columns"][0]["results"][0]["evidence"][0]["observed"], HOSTILE);

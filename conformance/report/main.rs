@@ -2,6 +2,7 @@
 
 mod diff;
 mod files;
+mod history;
 mod hostile;
 mod matrix;
 mod support;

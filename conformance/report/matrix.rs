@@ -1,4 +1,4 @@
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::support::*;
 
@@ -54,6 +54,22 @@ fn a_skipped_scenario_leaves_its_guarantee_partly_run() {
     let user = User::new();
     let file = user.file(run(1, &[entry("a", "pass"), entry("b", "skipped")]));
     assert_eq!(lan(&user.columns(&[&file])[0])["partly_run"], true);
+}
+
+#[test]
+fn a_pass_with_skipped_probes_is_partly_run_in_every_format() {
+    for (second, partial) in [("skipped", true), ("pass", false)] {
+        let user = User::new();
+        let file = user.file(run(1, &[stepped("pass", &[("probe", "pass"), ("probe", second)])]));
+        assert_eq!(lan(&user.columns(&[&file])[0])["partly_run"], partial);
+        for format in ["table", "markdown", "html", "junit"] {
+            assert_eq!(
+                user.matrix(&[&file, "--format", format]).stdout.contains("partly run"),
+                partial,
+                "{format}"
+            );
+        }
+    }
 }
 
 #[test]
@@ -163,9 +179,4 @@ fn the_readme_has_the_shipped_matrix() {
     user.remember(run(1, &[entry("a", "fail")]));
     let shipped = user.matrix(&["--shipped", "--format", "markdown"]).stdout;
     assert_eq!(shown.expect("the markers").0.trim(), shipped.trim(), "run scripts/readme-matrix.sh");
-}
-
-fn lan(column: &Value) -> &Value {
-    let mut cells = column["cells"].as_array().unwrap().iter();
-    cells.find(|cell| cell["guarantee"] == "lan-unreachable" && cell["posture"] == "open").unwrap()
 }

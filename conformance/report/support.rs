@@ -36,16 +36,16 @@ impl User {
     }
 
     pub fn matrix(&self, args: &[&str]) -> Output {
-        let mut lever = Command::new(env!("CARGO_BIN_EXE_lever"));
-        let output = lever
-            .env_clear()
-            .env("XDG_DATA_HOME", self.home.path())
-            .arg("matrix")
-            .args(args)
-            .output()
-            .unwrap();
+        self.lever_after(":", &[&["matrix"], args].concat())
+    }
+
+    /// Runs `lever` once a shell has run `setup`, which may set a limit or a variable.
+    pub fn lever_after(&self, setup: &str, args: &[&str]) -> Output {
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-ec", &format!("{setup}; exec \"$@\""), "sh", env!("CARGO_BIN_EXE_lever")]).args(args);
+        let output = shell.env_clear().env("XDG_DATA_HOME", self.home.path()).output().unwrap();
         let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        Output { code: output.status.code().unwrap(), stdout, stderr }
+        Output { code: output.status.code().unwrap_or(-1), stdout, stderr }
     }
 
     /// The JSON matrix's columns, without the shipped ones.
@@ -104,6 +104,12 @@ pub fn with(mut object: Value, field: &str, value: impl Into<Value>) -> Value {
     let slot = field.split('.').fold(&mut object, |object, name| &mut object[name]);
     *slot = value.into();
     object
+}
+
+/// A column's cell for the guarantee and posture of [`entry`].
+pub fn lan(column: &Value) -> &Value {
+    let mut cells = column["cells"].as_array().unwrap().iter();
+    cells.find(|cell| cell["guarantee"] == "lan-unreachable" && cell["posture"] == "open").unwrap()
 }
 
 pub fn snapshot(name: &str, text: &str) {

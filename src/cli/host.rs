@@ -14,8 +14,8 @@ use crate::config::{self, BackendKind};
 use crate::doctor::{self, Status};
 use crate::exit::{BadInput, Exit};
 use crate::jail::agent_build;
-use crate::report::{Matrix, Style, history};
-use crate::{apparmor, process, progress, text};
+use crate::report::{self, Matrix, Style, history};
+use crate::{apparmor, ci_log, process, progress, text};
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  lever backends --format json")]
@@ -97,8 +97,8 @@ pub fn backends(args: BackendsArgs) -> Result<Exit> {
     }
     let matrix = Matrix::latest()?;
     match args.format {
-        TextOrJson::Text => print(&format!("{lines}\n{}", matrix.summary(Style::for_stdout())))?,
-        TextOrJson::Json => print_json(&json!({"backends": records, "matrix": matrix.to_json()}))?,
+        TextOrJson::Text => print_text(&format!("{lines}\n{}", matrix.summary(Style::for_stdout())))?,
+        TextOrJson::Json => print(&report::json(&json!({"backends": records, "matrix": matrix.to_json()})))?,
     }
     Ok(Exit::Ok)
 }
@@ -114,8 +114,8 @@ pub fn doctor(args: DoctorArgs) -> Result<Exit> {
     }
     let healthy = checks.iter().all(|check| check.status != Status::Fail);
     match args.format {
-        TextOrJson::Json => print_json(&json!({"ok": healthy, "checks": checks}))?,
-        TextOrJson::Text => print(&String::from_iter(checks.iter().map(|check| {
+        TextOrJson::Json => print(&report::json(&json!({"ok": healthy, "checks": checks})))?,
+        TextOrJson::Text => print_text(&String::from_iter(checks.iter().map(|check| {
             let detail = text::lines(&check.detail).replace('\n', &format!("\n{:22}", ""));
             format!("{:<5} {:<15} {detail}\n", check.status, check.name)
         })))?,
@@ -124,6 +124,11 @@ pub fn doctor(args: DoctorArgs) -> Result<Exit> {
         save_bundle(file, &doctor::bundle::collect(args.config.config.as_deref(), &checks))?;
     }
     Ok(if healthy { Exit::Ok } else { Exit::Failed })
+}
+
+/// Prints text that may quote a guest or a result file.
+fn print_text(text: &str) -> Result<()> {
+    print(&ci_log::escape_commands(text, ci_log::TEXT))
 }
 
 /// Replaces no file: in `lever doctor --bundle lever.yaml`, the name was meant as the config.

@@ -9,7 +9,7 @@ use super::notes::Fact;
 use super::standing::Standing;
 use super::style::{Style, Tone};
 use crate::results::{BackendAlone, Verdict};
-use crate::text;
+use crate::{ci_log, text};
 
 const SHOWN_CHECKS: usize = 3;
 
@@ -25,9 +25,9 @@ pub enum DiffFormat {
 impl Diff {
     pub fn render(&self, format: DiffFormat, style: Style) -> String {
         match format {
-            DiffFormat::Table => self.text(style),
+            DiffFormat::Table => ci_log::escape_commands(&self.text(style), ci_log::TEXT),
             DiffFormat::Json => escape::json(self),
-            DiffFormat::Markdown => self.markdown(),
+            DiffFormat::Markdown => ci_log::escape_commands(&self.markdown(), ci_log::TEXT),
         }
     }
 

@@ -1,6 +1,6 @@
 //! Keeps untrusted text as text in JSON, XML, HTML and Markdown.
 
-use crate::text;
+use crate::{ci_log, text};
 
 /// Pretty JSON that is safe to print. `serde_json` leaves C1 controls and reordering marks raw.
 pub fn json(value: &impl serde::Serialize) -> String {
@@ -13,7 +13,7 @@ pub fn json(value: &impl serde::Serialize) -> String {
             safe.push(c);
         }
     }
-    safe + "\n"
+    ci_log::escape_commands(&safe, ci_log::JSON) + "\n"
 }
 
 /// One line for an element or a quoted attribute, in XML or HTML.

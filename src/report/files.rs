@@ -32,6 +32,15 @@ pub fn read_baseline(path: &Path) -> Result<Run> {
     Ok(run)
 }
 
+/// When a result's run started. This skips over the entries, and leaves any fault for [`read`] to report.
+pub(super) fn date(path: &Path) -> Option<jiff::Timestamp> {
+    #[derive(Deserialize)]
+    struct Dated {
+        started_at: jiff::Timestamp,
+    }
+    serde_json::from_slice::<Dated>(&load(path).ok()?).ok().map(|dated| dated.started_at)
+}
+
 pub fn save_all(run: &Run, dir: &Path) -> Result<()> {
     fs::create_dir_all(dir).with_context(|| format!("cannot create the directory {}", dir.display()))?;
     let files = [

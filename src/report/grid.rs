@@ -140,12 +140,13 @@ impl<'a> Cell<'a> {
 
     pub fn part(&self, posture: Posture) -> Part {
         let entries = self.entries.iter().filter(|entry| entry.posture == posture);
+        let lacks_probes = entries.clone().any(|entry| entry.is_partly_run());
         let (skipped, measured): (Vec<_>, Vec<_>) = entries
             .map(|entry| Standing::of(entry.verdict, self.self_test))
             .partition(|standing| *standing == Standing::Skipped);
         let worst = measured.into_iter().max();
         let left_out = !skipped.is_empty() || self.not_run.iter().any(|left| left.posture == posture);
-        let partly_run = worst.is_some() && left_out;
+        let partly_run = worst.is_some() && (left_out || lacks_probes);
         Part { posture: Some(posture), standing: worst.unwrap_or(Standing::NotMeasured), partly_run }
     }
 }

@@ -1,14 +1,15 @@
 //! The runs made on this machine: `history/KIND/BACKEND/TIME-RANDOM.json` in the data directory.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use anyhow::Result;
 
-use super::merge::{Keep, merge};
+use super::merge::{Keep, Merger};
 use super::standing::Kind;
-use super::{escape, read};
+use super::{escape, files, read};
 use crate::results::{Guarantee, Run, Subject};
 use crate::{progress, store, text};
 
@@ -40,22 +41,49 @@ pub fn latest(backend: &str) -> Result<Vec<Run>> {
     files.filter_map(Result::transpose).map(|file: Result<PathBuf>| read(&file?)).collect()
 }
 
-/// The runs that measured a real backend, and what was wrong with each file that could not be read.
-pub(super) fn measurements() -> Result<(Vec<Run>, Vec<String>)> {
+/// Hands over each run that measured a real backend, oldest first. Returns warnings about the files.
+pub(super) fn measurements(mut take: impl FnMut(Run)) -> Result<Vec<String>> {
     let history = History::of_user()?;
-    let (mut runs, mut faults) = (Vec::new(), Vec::new());
-    let mut files = Vec::new();
+    let mut paths = Vec::new();
     for backend in list(&history.0.join(Kind::Acceptance.to_string()))?.iter().filter(|path| path.is_dir()) {
-        files.extend(results_in(backend)?);
+        paths.extend(results_in(backend)?);
     }
-    for file in files {
-        match read(&file) {
-            Ok(run) if Kind::of(&run) == Kind::Acceptance => runs.push(run),
+    paths.sort_by_cached_key(|path| files::date(path));
+    let (mut warnings, mut misdated) = (Vec::new(), Vec::new());
+    for path in &paths {
+        match read(path) {
+            Ok(run) if Kind::of(&run) == Kind::Acceptance => {
+                misdated.extend(run.is_dated_in_the_future().then_some(path));
+                take(run);
+            }
             Ok(_) => {}
-            Err(error) => faults.push(error.to_string()),
+            Err(error) => warnings.push(format!("left out, and may hold a failure: {error}")),
         }
     }
-    Ok((runs, faults))
+    if let [first, others @ ..] = &misdated[..] {
+        let others = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
+        warnings.push(format!(
+            "dated in the future, so it counts only where no other run is worse: {}{others}; \
+             correct the clock, or delete what is misdated",
+            first.display()
+        ));
+    }
+    Ok(warnings)
+}
+
+/// What the upgrade notice needs of a run.
+struct Summary {
+    subject: Subject,
+    lan_target: Option<SocketAddr>,
+    measured: BTreeSet<Guarantee>,
+}
+
+impl Summary {
+    fn of(run: Run) -> Self {
+        let measured = run.results.iter().filter(|entry| entry.verdict.is_measured());
+        let measured = measured.map(|entry| entry.guarantee).collect();
+        Self { lan_target: run.lan_target(), measured, subject: run.subject }
+    }
 }
 
 struct History(PathBuf);
@@ -76,21 +104,26 @@ impl History {
 
     fn previous_version(&self, subject: &Subject) -> Option<Run> {
         let kind = if subject.stand_in { Kind::StandIn } else { Kind::Acceptance };
-        let mut runs = self.newest_first(kind, &subject.backend).filter(|run| {
+        let mut runs = self.newest_first(kind, &subject.backend).filter(|(_, run)| {
             let old = &run.subject;
             (&old.accel, &old.host_os, &old.arch) == (&subject.accel, &subject.host_os, &subject.arch)
                 && old.backend_version != subject.backend_version
         });
-        let latest = runs.next()?;
-        let version = latest.subject.backend_version.clone();
-        merge(
-            runs.filter(|run| run.subject.backend_version == version).chain([latest]).collect(),
-            Keep::Latest,
-        )
+        let (path, latest) = runs.next()?;
+        let same = runs.filter(|(_, run)| run.subject.backend_version == latest.subject.backend_version);
+        let mut dated = Vec::from_iter(same.map(|(path, run)| (run.started_at, path)));
+        dated.push((latest.started_at, path));
+        dated.sort();
+        let mut merger = Merger::new(Keep::Latest);
+        dated.iter().filter_map(|(_, path)| read_or_warn(path)).for_each(|run| merger.add(run));
+        merger.finish()
     }
 
     fn upgrade_notice(&self, backend: &str, installed: &str) -> Option<String> {
-        let recent = |kind| self.newest_first(kind, backend).take(NOTICE_DEPTH).collect::<Vec<_>>();
+        let recent = |kind| {
+            let runs = self.newest_first(kind, backend).take(NOTICE_DEPTH);
+            Vec::from_iter(runs.map(|(_, run)| Summary::of(run)))
+        };
         // A stand-in can raise the notice, but never silence one that real runs raise.
         let runs = Some(recent(Kind::Acceptance)).filter(|runs| !runs.is_empty());
         let runs = runs.unwrap_or_else(|| recent(Kind::StandIn));
@@ -98,7 +131,7 @@ impl History {
         let before = format!("{}{}", old.backend_version, if old.stand_in { " (stand-in)" } else { "" });
         let mut command = format!("lever acceptance --backend {backend}");
         // Only the user knows whether that address is still their own device's.
-        let target = runs.iter().find_map(Run::lan_target);
+        let target = runs.iter().find_map(|run| run.lan_target);
         command
             .extend(target.map(|target| format!(" --lan-target {}", text::shell_word(&target.to_string()))));
         let run =
@@ -119,12 +152,20 @@ impl History {
         Some(text::one_line(&notice))
     }
 
-    /// Leaves out runs that measured nothing.
-    fn newest_first(&self, kind: Kind, backend: &str) -> impl Iterator<Item = Run> {
-        let warn = |error| progress::warn(format_args!("left out of the history: {error:#}"));
-        let files = results_in(&self.folder(kind, backend)).map_err(warn).unwrap_or_default();
-        let runs = files.into_iter().rev().filter_map(move |file| read(&file).map_err(warn).ok());
-        runs.filter(move |run| Kind::of(run) == kind && run.measured_something())
+    /// Leaves out runs that measured nothing, and puts those dated in the future last.
+    fn newest_first(&self, kind: Kind, backend: &str) -> impl Iterator<Item = (PathBuf, Run)> {
+        let paths = results_in(&self.folder(kind, backend)).map_err(warn_left_out).unwrap_or_default();
+        let mut queue = VecDeque::from_iter(paths.into_iter().rev().map(|path| (path, false)));
+        std::iter::from_fn(move || {
+            loop {
+                let (path, postponed) = queue.pop_front()?;
+                match read_or_warn(&path).filter(|run| Kind::of(run) == kind && run.measured_something()) {
+                    Some(run) if run.is_dated_in_the_future() && !postponed => queue.push_back((path, true)),
+                    Some(run) => return Some((path, run)),
+                    None => {}
+                }
+            }
+        })
     }
 
     fn folder(&self, kind: Kind, backend: &str) -> PathBuf {
@@ -132,10 +173,17 @@ impl History {
     }
 }
 
-fn measured(runs: &[Run], version: &str) -> BTreeSet<Guarantee> {
-    let entries =
-        runs.iter().filter(|run| run.subject.backend_version == version).flat_map(|run| &run.results);
-    entries.filter(|entry| entry.verdict.is_measured()).map(|entry| entry.guarantee).collect()
+fn read_or_warn(path: &Path) -> Option<Run> {
+    read(path).map_err(warn_left_out).ok()
+}
+
+fn warn_left_out(error: anyhow::Error) {
+    progress::warn(format_args!("left out of the history: {error:#}"));
+}
+
+fn measured(runs: &[Summary], version: &str) -> BTreeSet<Guarantee> {
+    let of_version = runs.iter().filter(|run| run.subject.backend_version == version);
+    of_version.flat_map(|run| &run.measured).copied().collect()
 }
 
 fn results_in(dir: &Path) -> Result<Vec<PathBuf>> {
@@ -221,6 +269,22 @@ mod tests {
         assert_eq!(previous.subject.backend_version, "9.0.0");
         assert_eq!(previous.results.len(), before().results.len());
         assert!(history.previous_version(&Subject { accel: "other".into(), ..subject }).is_none());
+    }
+
+    #[test]
+    fn a_run_dated_in_the_future_is_not_the_last_measurement() {
+        let dir = tempfile::tempdir().unwrap();
+        let history = History(dir.path().into());
+        let mut misdated = Run { started_at: "2999-01-01T00:00:00Z".parse().unwrap(), ..real(before()) };
+        misdated.subject.backend_version = "8.0.0".into();
+        for run in [misdated, real(before())] {
+            history.save(&run).unwrap();
+        }
+        assert_eq!(
+            history.previous_version(&real(after()).subject).unwrap().subject.backend_version,
+            "9.0.0"
+        );
+        assert!(history.upgrade_notice("orbstack", "9.1.0").unwrap().contains("last measured here at 9.0.0"));
     }
 
     #[test]

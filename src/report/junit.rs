@@ -49,6 +49,13 @@ fn suite(name: &str, attributes: &str, cases: &[Case]) -> String {
 fn cases(run: &Run) -> Vec<Case> {
     let self_test = run.is_self_test();
     let mut cases: Vec<_> = run.results.iter().map(|entry| Case::of_entry(entry, self_test)).collect();
+    cases.extend(run.results.iter().filter(|entry| entry.is_partly_run()).map(|entry| Case {
+        class: entry.guarantee.to_string(),
+        name: format!("{} ({}), skipped probes", entry.scenario, entry.posture),
+        mark: Some(SKIPPED),
+        message: "partly run".to_owned(),
+        ..Case::default()
+    }));
     cases.extend(run.not_run.iter().map(|left| Case {
         class: left.guarantee.to_string(),
         name: format!("{} ({})", left.scenario, left.posture),

@@ -9,9 +9,9 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::grid::{self, Cell, Grid, POSTURES, Row};
-use super::merge::{Keep, merge};
+use super::merge::{Keep, Merger, trusted_date};
 use super::standing::{self, Kind, Standing};
-use super::{Format, Style, files, history, table};
+use super::{Format, Style, escape, files, history, table};
 use crate::config::BackendKind;
 use crate::results::{Guarantee, Run};
 
@@ -28,11 +28,10 @@ pub struct Matrix {
 impl Matrix {
     /// This machine's history, and the shipped results.
     pub fn known() -> Result<Self> {
-        let (runs, faults) = history::measurements()?;
-        let mut all = columns(runs, Origin::History);
-        all.extend(columns(shipped()?, Origin::Shipped));
-        let warnings =
-            faults.iter().map(|fault| format!("left out, and may hold a failure: {fault}")).collect();
+        let mut remembered = Columns::new(Origin::History);
+        let warnings = history::measurements(|run| remembered.add(run))?;
+        let mut all = remembered.finish();
+        all.extend(shipped_columns()?);
         Ok(Self { warnings, ..Self::of_every_backend(all) })
     }
 
@@ -41,19 +40,23 @@ impl Matrix {
         let mut matrix = Self::known()?;
         matrix.columns.sort_by_key(|column| {
             let run = &column.run;
-            (backend_order(run), !run.measured_something(), column.origin, std::cmp::Reverse(run.started_at))
+            let newest_first = std::cmp::Reverse(trusted_date(run));
+            (backend_order(run), !run.measured_something(), column.origin, newest_first)
         });
         matrix.columns.dedup_by_key(|column| column.run.subject.backend.clone());
         Ok(matrix)
     }
 
     pub fn shipped() -> Result<Self> {
-        Ok(Self::of_every_backend(columns(shipped()?, Origin::Shipped)))
+        Ok(Self::of_every_backend(shipped_columns()?))
     }
 
     pub fn of_files(paths: &[PathBuf]) -> Result<Self> {
-        let runs = paths.iter().map(|path| files::read(path)).collect::<Result<_>>()?;
-        let columns = columns(runs, Origin::File);
+        let mut named = Columns::new(Origin::File);
+        for path in paths {
+            named.add(files::read(path)?);
+        }
+        let columns = named.finish();
         let stand_in = columns.iter().any(|column| column.run.subject.stand_in);
         let warning =
             stand_in.then(|| "A stand-in is made for tests. Its column measures no real backend.".to_owned());
@@ -61,7 +64,7 @@ impl Matrix {
     }
 
     pub fn render(&self, format: Format, style: Style) -> String {
-        super::render_grid(&self.grid(), &self.to_json(), format, style)
+        super::render_grid(&self.grid(), || escape::json(&self.to_json()), format, style)
     }
 
     /// The table alone, with no limit or failure explained.
@@ -175,23 +178,53 @@ impl Column {
     }
 }
 
-/// By backend, and then oldest first.
-fn columns(runs: Vec<Run>, origin: Origin) -> Vec<Column> {
-    let mut groups = BTreeMap::<_, Vec<Run>>::new();
-    for run in runs {
+/// Sorts runs into columns as they are read.
+struct Columns {
+    origin: Origin,
+    groups: BTreeMap<([String; 5], Kind, bool), Group>,
+}
+
+struct Group {
+    merger: Merger,
+    runs: usize,
+    since: jiff::Timestamp,
+}
+
+impl Columns {
+    fn new(origin: Origin) -> Self {
+        Self { origin, groups: BTreeMap::new() }
+    }
+
+    fn add(&mut self, run: Run) {
+        // Whoever names a file wants to see what is in it, so a later one hides nothing.
+        let keep = if self.origin == Origin::File { Keep::Worst } else { Keep::Latest };
         let subject = run.subject.clone();
         let place = [subject.backend, subject.backend_version, subject.accel, subject.host_os, subject.arch];
-        groups.entry((place, Kind::of(&run), subject.stand_in)).or_default().push(run);
+        let group = self.groups.entry((place, Kind::of(&run), subject.stand_in));
+        let group =
+            group.or_insert_with(|| Group { merger: Merger::new(keep), runs: 0, since: run.started_at });
+        group.runs += 1;
+        group.since = group.since.min(run.started_at);
+        group.merger.add(run);
     }
-    // Whoever names a file wants to see what is in it, so a later one hides nothing.
-    let keep = if origin == Origin::File { Keep::Worst } else { Keep::Latest };
-    let column = |group: Vec<Run>| {
-        let (runs, since) = (group.len(), group.iter().map(|run| run.started_at).min()?);
-        Some(Column { run: merge(group, keep)?, origin, runs, since })
-    };
-    let mut columns: Vec<_> = groups.into_values().filter_map(column).collect();
-    columns.sort_by_key(|column| (backend_order(&column.run), column.since));
-    columns
+
+    /// By backend, and then oldest first.
+    fn finish(self) -> Vec<Column> {
+        let origin = self.origin;
+        let column =
+            |Group { merger, runs, since }| Some(Column { run: merger.finish()?, origin, runs, since });
+        let mut columns: Vec<_> = self.groups.into_values().filter_map(column).collect();
+        columns.sort_by_key(|column| (backend_order(&column.run), column.since));
+        columns
+    }
+}
+
+fn shipped_columns() -> Result<Vec<Column>> {
+    let mut runs = shipped()?;
+    runs.sort_by_key(|run| run.started_at);
+    let mut columns = Columns::new(Origin::Shipped);
+    runs.into_iter().for_each(|run| columns.add(run));
+    Ok(columns.finish())
 }
 
 fn shipped() -> Result<Vec<Run>> {

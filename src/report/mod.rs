@@ -24,10 +24,12 @@ mod tests;
 
 pub use changes::DiffFormat;
 pub use diff::{diff, diff_after_upgrade};
+pub use escape::json;
 pub use files::{read, read_baseline, save_all};
 pub use matrix::Matrix;
 pub use style::Style;
 
+use crate::ci_log;
 use crate::results::Run;
 use grid::Grid;
 
@@ -43,15 +45,16 @@ pub enum Format {
 
 /// One run's report. Only the table heeds `style`.
 pub fn render(run: &Run, format: Format, style: Style) -> String {
-    render_grid(&Grid::of_run(run), run, format, style)
+    render_grid(&Grid::of_run(run), || escape::json(run), format, style)
 }
 
-fn render_grid(grid: &Grid, json: &impl serde::Serialize, format: Format, style: Style) -> String {
-    match format {
-        Format::Table => table::render(grid, style),
-        Format::Json => escape::json(json),
-        Format::Junit => junit::render(grid),
-        Format::Markdown => markdown::render(grid),
-        Format::Html => html::render(grid),
-    }
+fn render_grid(grid: &Grid, json: impl FnOnce() -> String, format: Format, style: Style) -> String {
+    let (output, escapes) = match format {
+        Format::Json => return json(),
+        Format::Table => (table::render(grid, style), ci_log::TEXT),
+        Format::Junit => (junit::render(grid), ci_log::MARKUP),
+        Format::Markdown => (markdown::render(grid), ci_log::TEXT),
+        Format::Html => (html::render(grid), ci_log::MARKUP),
+    };
+    ci_log::escape_commands(&output, escapes)
 }
