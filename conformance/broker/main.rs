@@ -13,6 +13,8 @@ mod messages;
 mod peers;
 mod proxy;
 #[cfg(target_os = "linux")]
+mod sealing;
+#[cfg(target_os = "linux")]
 mod soak;
 mod support;
 mod tokens;
