@@ -33,7 +33,7 @@ pub fn json(value: &impl serde::Serialize, layout: JsonLayout) -> serde_json::Re
             shown.push(c);
         }
     }
-    Ok(shown)
+    Ok(crate::ci_log::escape_commands(&shown, crate::ci_log::JSON))
 }
 
 /// Control characters, bidirectional marks, and the line and paragraph separators.

@@ -58,7 +58,7 @@ pub enum ClientError {
     #[error("TLS with the broker was refused: {0}")]
     Tls(rustls::Error),
     #[error(
-        "this machine's clock says {0:.0}, which is outside the life of the broker's certificate; set the clock"
+        "this machine's clock says {0:.0}, which is outside the life of the broker's certificate; on the host, `lever apply` sets it"
     )]
     Clock(jiff::Timestamp),
     #[error("the exchange with the broker broke off: {0}")]

@@ -28,9 +28,7 @@ pub struct ModelApi {
 
 impl ModelApi {
     pub fn new(path: &std::path::Path, config: &config::Broker) -> Result<Self> {
-        let text =
-            std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-        let text = text.trim_start_matches('\u{feff}').trim();
+        let text = &config::read_secret(path)?;
         let secret = Secret::new(text)
             .with_context(|| format!("{} must hold the API key alone, on one line", path.display()))?;
         let mut key = HeaderValue::from_str(text)?;

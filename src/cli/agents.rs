@@ -14,7 +14,7 @@ use crate::exit::{BadInput, Exit};
 use crate::jail::{Jail, Started, git_warning};
 use crate::report::history;
 use crate::wire::agents::{Phase, SendRequest, WorkerOrder};
-use crate::{process, progress, text};
+use crate::{ci_log, process, progress, text};
 
 #[derive(Args)]
 #[command(after_help = "Examples:\n  lever up\n  lever up --fresh --no-attach shop/lever.yaml")]
@@ -201,5 +201,5 @@ fn join(jail: &Jail, agent: &Agent, phase: Phase) -> Result<Exit> {
 }
 
 fn last_words(jail: &Jail, agent: &Agent) -> Result<String> {
-    Ok(text::lines(&jail.last_words(agent)?))
+    Ok(ci_log::escape_commands(&text::lines(&jail.last_words(agent)?), ci_log::TEXT))
 }

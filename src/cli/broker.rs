@@ -13,7 +13,7 @@ use crate::broker::audit::{Filter, Reader};
 use crate::broker::{self, Admin};
 use crate::exit::Exit;
 use crate::jail::Dispatcher;
-use crate::{config, progress};
+use crate::{ci_log, config, progress};
 
 const FOLLOW_POLL: Duration = Duration::from_millis(200);
 
@@ -116,7 +116,9 @@ pub fn audit(args: AuditArgs) -> Result<Exit> {
     loop {
         let entry = reader.next_entry()?;
         let written = match (&entry, args.format) {
-            (Some(entry), TextOrJson::Text) => writeln!(out, "{entry}"),
+            (Some(entry), TextOrJson::Text) => {
+                writeln!(out, "{}", ci_log::escape_commands(&entry.to_string(), ci_log::TEXT))
+            }
             (Some(entry), TextOrJson::Json) => {
                 writeln!(out, "{}", crate::text::json(entry, crate::text::JsonLayout::Compact)?)
             }

@@ -13,7 +13,7 @@ use crate::egress::{Drift, Family, restore_text};
 use crate::exit::Exit;
 use crate::jail::{Applied, BOOTING, Jail};
 use crate::report::history;
-use crate::{config, process, progress, text};
+use crate::{ci_log, config, process, progress, text};
 
 #[derive(Args)]
 #[command(after_help = "Examples:\n  lever apply\n  lever apply --dry-run shop/lever.yaml")]
@@ -73,6 +73,7 @@ pub fn apply(args: ApplyArgs) -> Result<Exit> {
     if let Some(notice) = history::upgrade_notice(&jail.config.backend.to_string(), &version) {
         progress::warn(notice);
     }
+    jail.config.remarks.iter().for_each(progress::say);
     warn_of_mounts(&jail.config);
     if args.dry_run {
         return dry_run(&jail, args.format);
@@ -243,5 +244,5 @@ fn listed(drift: &[Drift]) -> String {
 
 pub(super) fn print_rows(rows: &[(&str, String)]) -> Result<Exit> {
     let lines = rows.iter().map(|(label, value)| format!("{label:<9} {}\n", text::one_line(value)));
-    print(&String::from_iter(lines)).map(|()| Exit::Ok)
+    print(&ci_log::escape_commands(&String::from_iter(lines), ci_log::TEXT)).map(|()| Exit::Ok)
 }

@@ -2,18 +2,9 @@
 
 use crate::{ci_log, text};
 
-/// Pretty JSON that is safe to print. `serde_json` leaves C1 controls and reordering marks raw.
+/// Pretty JSON that is safe to print.
 pub fn json(value: &impl serde::Serialize) -> String {
-    let json = serde_json::to_string_pretty(value).expect("reports hold only string-keyed data");
-    let mut safe = String::with_capacity(json.len() + 1);
-    for c in json.chars() {
-        if c > '~' && text::one_line(c.encode_utf8(&mut [0; 4])).starts_with('\\') {
-            safe.extend(c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
-        } else {
-            safe.push(c);
-        }
-    }
-    ci_log::escape_commands(&safe, ci_log::JSON) + "\n"
+    text::json(value, text::JsonLayout::Pretty).expect("reports hold only string-keyed data") + "\n"
 }
 
 /// One line for an element or a quoted attribute, in XML or HTML.
