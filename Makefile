@@ -6,6 +6,7 @@ NEXTEST := cargo nextest run --locked
 SCRIPTS := .ci/run scripts/*.sh src/guest/*.sh src/jail/*.sh src/jail/agents/*.sh src/runner/*.sh conformance/*.sh conformance/hosts/* conformance/claude/*.sh examples/team/workspace/image/*.sh conformance/peers/run fuzz/run
 
 HOSTS := restricted orbstack mac arm64 kvm
+FIRST_RELEASE := 33744d5
 BACKEND ?= qemu
 ACCEL ?= auto
 OUT ?= target/nightly
@@ -99,6 +100,13 @@ test-up: setup image ## `lever up` on the example, to its result
 test-recovery: setup ## A killed VM, a damaged cache, and Ctrl-C while the cache is filled
 	$(NEXTEST) --run-ignored only -E 'binary(vm) & test(/^(endings|cache)::/)'
 
+test-daily: setup image ## An instance in ordinary life, its shared tree, and users' scenarios that misbehave
+	$(NEXTEST) --run-ignored only -E 'binary(vm) & test(/^(daily|share|runner)::/)'
+
+test-upgrade: setup image ## Instances that the first release made, running and stopped, are taken over
+	LEVER_RELEASED=$$(scripts/build-release.sh $(FIRST_RELEASE)) && export LEVER_RELEASED && \
+		$(NEXTEST) --run-ignored only -E 'binary(vm) & test(upgrade::)'
+
 test-agents: setup image ## The example, a session in tmux, kill -9 during `up`, and two instances
 	@scripts/setup.sh extra
 	$(NEXTEST) --run-ignored only -E 'binary(vm) & test(agents::) & not test(claude::)'
@@ -122,9 +130,10 @@ test-install: setup ## The three ways to install, as root and as an ordinary use
 fuzz: ## Fuzz each parser for ten minutes
 	fuzz/run
 
-bench: setup build ## The gate against a cold boot, the broker against nginx, and the matrix at two sizes
+bench: setup build ## The gate against a cold boot, the tree against a disk, the broker against nginx, and the matrix at two sizes
 	@scripts/setup.sh extra
 	bench/gate.py $(LEVER)
+	bench/tree.py $(LEVER)
 	cargo bench --locked --bench broker
 	bench/matrix.py $(LEVER)
 

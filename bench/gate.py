@@ -10,17 +10,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-SEALED = "LEVER_IN_OWN_NAMESPACE"
+from sealing import seal
+
 LIMIT_SECONDS = 1800
-
-
-def seal() -> None:
-    """An instance is never sealed by Lever, so this script runs itself again in a namespace."""
-    if SEALED not in os.environ:
-        as_user = [] if os.geteuid() == 0 else ["--map-current-user", "--keep-caps"]
-        script = 'ip link set lo up && exec "$@"'
-        os.environ[SEALED] = "1"
-        os.execvp("unshare", ["unshare", "--net", *as_user, "sh", "-c", script, "sh", sys.executable, *sys.argv])
 
 
 def timed(lever: str, *arguments: str) -> tuple[float, Any]:

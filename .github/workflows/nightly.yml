@@ -74,6 +74,8 @@ jobs:
         target:
           - test-agents
           - test-recovery
+          - test-daily
+          - test-upgrade
           - test-orbstack
           - test-host HOST=kvm
           - test-host HOST=restricted
@@ -82,6 +84,9 @@ jobs:
           - test-host HOST=arm64
     steps:
       - uses: actions/checkout@v5
+        with:
+          # test-upgrade builds the first release from the history.
+          fetch-depth: 0
       - uses: ./.github/actions/rust
       - uses: lima-vm/lima-actions/setup@v1
         if: matrix.target == 'test-host HOST=mac'

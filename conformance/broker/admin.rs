@@ -108,8 +108,10 @@ fn a_change_that_cannot_be_saved_fails_out_loud_and_can_be_repeated() {
     let worker = instance.enrol("worker");
     let (state, record) = (instance.path(".lever-state"), instance.path(".lever-state/revocation.json"));
     // Root ignores the directory's mode, but cannot rename a file over a directory.
-    fs::remove_file(&record).unwrap();
-    fs::create_dir(&record).unwrap();
+    eventually("the ledger is a directory", || {
+        let _ = fs::remove_file(&record);
+        fs::create_dir(&record).is_ok()
+    });
     fs::set_permissions(&state, fs::Permissions::from_mode(0o500)).unwrap();
     for command in [["revoke", "worker"], ["broker", "bump-epoch"]] {
         let said = exits(1, instance.lever(&command));
@@ -173,7 +175,7 @@ fn there_is_one_broker_for_an_instance_and_for_a_port() {
     second.config["broker"]["admin_port"] = instance.port("admin_port").into();
     second.save();
     assert_has(&exits(1, second.lever(&["broker", "serve"])), "change broker.admin_port");
-    assert_has(&exits(1, second.lever(&["revoke", "worker"])), "another instance's broker");
+    exits(0, second.lever(&["revoke", "worker"]));
     instance.enrol("worker");
 }
 

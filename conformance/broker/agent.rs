@@ -186,7 +186,7 @@ fn a_clock_that_is_too_far_out_is_named() {
         let mut bootstrap: Value = serde_json::from_str(&instance.read("bootstrap.json")).unwrap();
         bootstrap["broker_url"] = json!(format!("https://127.0.0.1:{}", elsewhen.port));
         instance.write("bootstrap.json", &bootstrap.to_string(), 0o600);
-        assert_has(&exits(1, instance.lever_agent(&["enrol"])), "set the clock");
+        assert_has(&exits(1, instance.lever_agent(&["enrol"])), "`lever apply` sets it");
     }
 }
 

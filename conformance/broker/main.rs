@@ -10,6 +10,7 @@ mod llm;
 mod load;
 mod mcp;
 mod messages;
+mod operator;
 mod peers;
 mod proxy;
 #[cfg(target_os = "linux")]

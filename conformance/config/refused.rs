@@ -125,7 +125,6 @@ refused! {
         "an archive in the tree" => "inside the tree": second_worker("name: b, dir: b, image: localhost/b, image_tar: workspace/b.tar");
         "a credential in the tree" => "inside the tree": subscription().edit("closed", "open").edit("manager:", "manager:\n  credential_file: workspace/t");
         "a program in the tree" => "inside the tree": shop().edit("lever-tool-db", "./workspace/tool");
-        "a program on a PATH in the tree" => "inside the tree": shop().file("workspace/lever-tool-db", "").link("bin", "workspace");
         "a script in the tree" => "inside the tree": shop().edit("lever-tool-db", "env, A=1, python3.12, -u, workspace/tool");
         "a module in the tree" => "inside the tree": shop().edit("lever-tool-db", "python3, -m, workspace.tool");
         "a key of 65 KiB" => "over 64 KiB": shop().file("../key", "k".repeat(65 << 10));

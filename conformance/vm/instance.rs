@@ -5,16 +5,7 @@ use std::fs;
 use nix::sys::signal::{Signal, kill};
 
 use crate::seal;
-use crate::support::{Desk, assert_has, eventually, ip};
-
-/// Ends the VM when an assertion fails, too.
-struct Instance(Desk);
-
-impl Drop for Instance {
-    fn drop(&mut self) {
-        let _ = self.0.lever("destroy").output();
-    }
-}
+use crate::support::{Desk, Instance, assert_has, eventually, ip};
 
 #[test]
 fn an_instance_is_applied_verified_and_destroyed() {
@@ -89,7 +80,7 @@ fn an_instance_is_applied_verified_and_destroyed() {
     assert_eq!(desk.json("apply", 0)["policy"]["on_link"], serde_json::json!(["198.51.100.0/24"]));
 
     fs::write(desk.path("other.yaml"), "{name: shop, backend: lima, tree: workspace}").unwrap();
-    assert_has(&desk.says("destroy other.yaml", 1), &["lever-shop running on qemu"]);
+    assert_has(&desk.says("destroy other.yaml", 1), &["belongs to lever-shop on qemu"]);
 
     let qemu = crate::support::holder(&desk.path(".lever-state/vm/qemu.lock"));
     desk.says("down", 0);

@@ -4,9 +4,13 @@
 mod acceptance;
 mod agents;
 mod cache;
+mod daily;
 mod endings;
 mod instance;
 mod orbstack;
+mod runner;
 #[path = "../broker/support/seal.rs"]
 mod seal;
+mod share;
 mod support;
+mod upgrade;

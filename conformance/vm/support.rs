@@ -67,6 +67,21 @@ impl Desk {
         Running { progress: BufReader::new(child.stderr.take().unwrap()).lines(), child }
     }
 
+    /// Runs a script as the run user, and returns its stdout.
+    pub fn in_guest(&self, script: &str) -> String {
+        let ran = self.lever("exec -- sh -ec").arg(script).assert().success();
+        String::from_utf8(ran.get_output().stdout.clone()).unwrap()
+    }
+
+    /// Runs a script as guest root, over the machine's own SSH connection.
+    pub fn as_guest_root(&self, script: &str) -> String {
+        let mut ssh = assert_cmd::Command::new("ssh");
+        ssh.current_dir(self.path(".lever-state/vm"))
+            .args(["-F", "ssh.config", "guest", script])
+            .timeout(LIMIT);
+        String::from_utf8(ssh.assert().success().get_output().stdout.clone()).unwrap()
+    }
+
     pub fn labs(&self) -> Vec<PathBuf> {
         fs::read_dir(self.path("labs")).unwrap().map(|entry| entry.unwrap().path()).collect()
     }
@@ -75,6 +90,37 @@ impl Desk {
     pub fn holder(&self, lock: &str) -> Pid {
         holder(&self.labs()[0].join(".lever-state").join(lock))
     }
+}
+
+/// Ends the VM when an assertion fails, too.
+pub struct Instance(pub Desk);
+
+impl Instance {
+    pub fn emulated() -> Self {
+        let desk = Desk::new();
+        desk.says("init --name shop", 0);
+        fs::write(desk.path("lever.yaml"), "name: shop\nbackend: qemu\ntree: workspace\naccel: tcg\n")
+            .unwrap();
+        Self(desk)
+    }
+}
+
+impl Drop for Instance {
+    fn drop(&mut self) {
+        let _ = self.0.lever("destroy").output();
+    }
+}
+
+/// Runs checks that share a VM, and fails at the end with the name of each that failed.
+pub fn each_of(checks: &[(&str, &dyn Fn())]) {
+    let fails =
+        |check: &&(&str, &dyn Fn())| std::panic::catch_unwind(std::panic::AssertUnwindSafe(check.1)).is_err();
+    let failed = Vec::from_iter(checks.iter().filter(fails).map(|(name, _)| *name));
+    assert!(failed.is_empty(), "these failed: {failed:?}");
+}
+
+pub fn is_alive(process: Pid) -> bool {
+    fs::read_link(format!("/proc/{process}/ns/net")).is_ok()
 }
 
 pub struct Running {

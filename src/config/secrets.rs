@@ -21,15 +21,20 @@ pub fn parse(text: &str) -> Result<&str, &'static str> {
         assignments.filter(|(name, _)| VARIABLES.contains(&name.trim())).map(|(_, value)| value.trim());
     let value = match (&Vec::from_iter(assigned)[..], &lines[..]) {
         ([value], _) => *value,
-        // Base64 has `=` only at its end.
-        ([], [line]) if !line.trim_end_matches('=').contains('=') => line,
+        ([], [line]) if !is_assignment(line) => line,
         _ => "",
     };
     let unquoted = ['"', '\''].into_iter().find_map(|quote| value.strip_prefix(quote)?.strip_suffix(quote));
     let is_plain =
-        |secret: &&str| secret.bytes().all(|byte| byte.is_ascii_graphic() && !b"\"'".contains(&byte));
+        |secret: &&str| secret.bytes().all(|byte| byte.is_ascii_graphic()) && !secret.starts_with(['"', '\'']);
     let secret = Some(unquoted.unwrap_or(value)).filter(|secret| !secret.is_empty()).filter(is_plain);
     secret.ok_or("does not hold one secret; put in it the key or token alone, on one line")
+}
+
+/// Base64 has `=` only at its end.
+fn is_assignment(line: &str) -> bool {
+    let name = line.trim_end_matches('=').split_once('=').map(|(name, _)| name);
+    name.is_some_and(|name| name.bytes().all(|byte| byte.is_ascii_uppercase() || byte == b'_'))
 }
 
 #[cfg(test)]

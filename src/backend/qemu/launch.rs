@@ -64,7 +64,7 @@ impl Hardware {
             "-machine {machine},memory-backend=memory -accel {accel} -cpu {cpu} -smp {cpus} -m {memory} \
              -object memory-backend-memfd,id=memory,size={memory}M,share=on \
              -device virtio-blk-pci,drive=disk -device virtio-net-pci,netdev=net,romfile= \
-             -device pcie-root-port,id=slot,chassis=1 -device virtio-rng-pci{vmgenid} \
+             -device pcie-root-port,id=share-port,chassis=1 -device virtio-rng-pci{vmgenid} \
              -netdev user,id=net,hostfwd=tcp:127.0.0.1:0-:22 -serial chardev:console -mon monitor,mode=control"
         );
         let mut options: Vec<_> = options.split(' ').map(str::to_owned).collect();
@@ -162,7 +162,7 @@ impl Vm {
         let mut monitor = self.monitor()?;
         let devices = monitor.execute("qom-list", json!({"path": "/machine/peripheral"}))?;
         if devices.as_array().into_iter().flatten().all(|device| device["name"] != "share") {
-            let device = json!({"driver": "vhost-user-fs-pci", "id": "share", "bus": "slot", "chardev": "tree", "tag": "lever"});
+            let device = json!({"driver": "vhost-user-fs-pci", "id": "share", "bus": "share-port", "chardev": "tree", "tag": "lever"});
             let added = monitor.execute("device_add", device);
             added.with_context(|| {
                 format!("cannot share the tree; its server said: {}", self.file_server.last_words())

@@ -1,0 +1,14 @@
+#!/bin/sh
+# build-release.sh COMMIT: builds a released commit's programs and its guest image, and prints their directory.
+set -eu
+cd "$(dirname "$0")/.."
+dir=$PWD/target/released/$1
+
+if [ ! -x "$dir/target/debug/lever" ]; then
+    git cat-file -e "$1^{commit}" || { echo "This clone lacks $1; run: git fetch --unshallow" >&2; exit 2; }
+    mkdir -p "$dir"
+    git archive "$1" | tar -x -C "$dir"
+    cargo build --locked --manifest-path "$dir/Cargo.toml" --target-dir "$dir/target"
+fi
+"$dir/target/debug/lever" image build >&2
+echo "$dir/target/debug"
