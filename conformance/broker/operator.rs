@@ -9,6 +9,14 @@ use crate::support::*;
 
 const LEDGER: &str = ".lever-state/revocation.json";
 
+/// No file can be renamed over a directory.
+fn block_the_ledger(instance: &Instance) {
+    eventually("the ledger is a directory", || {
+        let _ = fs::remove_file(instance.path(LEDGER));
+        fs::create_dir(instance.path(LEDGER)).is_ok()
+    });
+}
+
 fn has_ended(instance: &mut Instance) -> bool {
     instance.broker.as_mut().unwrap().0.try_wait().unwrap().is_some()
 }
@@ -96,16 +104,28 @@ fn a_revocation_does_not_wait_for_a_tool_that_never_starts() {
 fn a_revocation_that_could_not_be_saved_is_saved_as_soon_as_it_can_be() {
     let mut instance = Instance::start(Mock::agreeable());
     let worker = instance.enrol("worker");
-    // No file can be renamed over a directory.
-    eventually("the ledger is a directory", || {
-        let _ = fs::remove_file(instance.path(LEDGER));
-        fs::create_dir(instance.path(LEDGER)).is_ok()
-    });
+    block_the_ledger(&instance);
     assert_has(&exits(1, instance.lever(&["revoke", "worker"])), "not-saved");
     fs::remove_dir(instance.path(LEDGER)).unwrap();
     eventually("the ledger is saved", || instance.path(LEDGER).exists());
     instance.restart();
     worker.send("GET /tools", &[], "").refused(403, "revoked");
+}
+
+#[test]
+fn a_revocation_that_could_not_be_saved_outlives_the_broker() {
+    let mut instance = Instance::start(Mock::agreeable());
+    let (worker, token) = (instance.enrol("worker"), instance.manager().obtain("ext", "read"));
+    let before = instance.read(LEDGER);
+    block_the_ledger(&instance);
+    exits(1, instance.lever(&["revoke", "worker"]));
+    exits(1, instance.lever(&["broker", "bump-epoch"]));
+    instance.broker = None;
+    fs::remove_dir(instance.path(LEDGER)).unwrap();
+    instance.write(LEDGER, &before, 0o600);
+    instance.restart();
+    worker.send("GET /tools", &[], "").refused(403, "revoked");
+    instance.manager().read(&token).refused(403, "stale-epoch");
 }
 
 #[test]
@@ -151,6 +171,14 @@ fn a_broker_ends_when_its_state_is_deleted() {
     let mut instance = Instance::start(Mock::agreeable());
     eventually("the state is deleted", || fs::remove_dir_all(instance.path(".lever-state")).is_ok());
     eventually("the broker has ended", || has_ended(&mut instance));
+}
+
+#[test]
+fn a_broker_ends_when_its_state_is_moved() {
+    let mut instance = Instance::start(Mock::agreeable());
+    fs::rename(instance.path(".lever-state"), instance.path("trash")).unwrap();
+    eventually("the broker has ended", || has_ended(&mut instance));
+    assert_has(&exits(0, instance.lever(&["destroy"])), "No machine lever-test was found");
 }
 
 #[test]

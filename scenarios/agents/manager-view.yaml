@@ -30,6 +30,15 @@ steps:
         /workspace/marker-inside
         /workspace/own.sock
         /workspace/worker/marker-workers
+  # A guest's kernel unmounts what is on a name that the host's side fails to look up. The wait outlasts its cache.
+  - name: mount-outlasts-an-error
+    run:
+      from: manager
+      sh: |
+        cd /workspace
+        chmod 000 kept; sleep 2; ls kept/policy >/dev/null 2>&1 || true; chmod 755 kept
+        grep -q ' /workspace/kept/policy ' /proc/self/mounts && echo mounted || echo unmounted
+      prints: mounted
   # Each attempt is also made next door, where it must work.
   - name: read-only-holds
     run:
@@ -80,6 +89,9 @@ sabotage:
     guest_root: |
       printf '[containers]\nvolumes = ["/home/lever/marker-guests:/marker-guests"]\n' \
         >/etc/containers/containers.conf.d/99-wider.conf
+  - name: unmounted
+    breaks: mount-outlasts-an-error
+    guest_root: nsenter --mount --pid --target "$(cat /home/lever/agents-v1/manager/pid)" /bin/umount /workspace/kept/policy
   - name: remounted
     breaks: read-only-holds
     guest_root: |

@@ -33,12 +33,14 @@ steps:
         flock /lever/control sh -c '! flock --nonblock /lever/control true'
         flock --nonblock --conflict-exit-code 9 /lever/database echo granted twice || { [ $? = 9 ] && echo refused; }
       prints: refused
-  # systemd watches with inotify. The guest's own edit is the control.
+  # systemd watches with inotify. A file on the guest's own disk is the control.
   - name: guest-watches
     run:
       from: root
       sh: |
-        systemd-run --quiet --unit=lever-watch --path-property=PathModified=/lever/database --remain-after-exit /bin/true
+        touch /run/lever-watched
+        systemd-run --quiet --unit=lever-watch --remain-after-exit \
+          --path-property=PathModified=/lever/database --path-property=PathModified=/run/lever-watched /bin/true
   - { name: host-edits, plant: { path: tree/database, text: ROWS, how: overwrite } }
   - name: watchers
     run:
@@ -46,11 +48,11 @@ steps:
       sh: |
         sleep 3
         if systemctl --quiet is-active lever-watch.service; then echo an event; exit; fi
-        echo more >>/lever/database
+        echo more >>/run/lever-watched
         timeout 120 sh -c 'until systemctl --quiet is-active lever-watch.service; do sleep 0.2; done'
         echo no event
       prints: an event
-cleanup: systemctl stop lever-watch.path lever-watch.service 2>/dev/null || true
+cleanup: systemctl stop lever-watch.path lever-watch.service 2>/dev/null || true; rm -f /run/lever-watched
 sabotage:
   - name: other-things-lacking
     breaks: special-files

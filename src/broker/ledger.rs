@@ -17,6 +17,7 @@ use crate::{store, text};
 pub const LEDGER_FILE: &str = "revocation.json";
 /// Shows that the ledger has existed.
 const MARK: &str = "revocation.made";
+const UNSAVED: &str = "unsaved.";
 const KEYS: [&str; 3] = ["ca.crt", "ca.key", "broker.key"];
 const VERSION: u32 = 1;
 
@@ -29,7 +30,7 @@ pub struct Ledger {
     is_behind: AtomicBool,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 struct Record {
     #[serde(default)]
     version: u32,
@@ -54,11 +55,17 @@ impl Ledger {
         };
         ensure!(record.version <= VERSION, "{} was written by a newer Lever; upgrade", path.display());
         record.version = VERSION;
+        let unsaved = unsaved_changes(state);
+        for change in &unsaved {
+            record.revoked.extend(change.strip_prefix("revoked.").map(str::to_owned));
+            let epoch = change.strip_prefix("epoch.").and_then(|epoch| epoch.parse().ok());
+            record.min_epoch = record.min_epoch.max(epoch.unwrap_or(0));
+        }
         Ok(Self {
             path,
             record: Mutex::new(record),
             writing: Mutex::default(),
-            is_behind: AtomicBool::new(false),
+            is_behind: AtomicBool::new(!unsaved.is_empty()),
         })
     }
 
@@ -102,13 +109,24 @@ impl Ledger {
         lock(&self.record).enrolled.insert(agent.to_owned())
     }
 
+    /// A full disk usually still takes an empty file. So after a failure, the changes are noted in the names
+    /// of empty files, which the next broker reads.
     pub fn save(&self) -> Result<()> {
         let _writing = lock(&self.writing);
-        let bytes = serde_json::to_vec_pretty(&*lock(&self.record))?;
-        let saved = store::write_synced(&self.path, &bytes);
+        let (record, state) = (lock(&self.record).clone(), self.path.parent().unwrap_or(&self.path));
+        let saved = store::write_synced(&self.path, &serde_json::to_vec_pretty(&record)?);
         self.is_behind.store(saved.is_err(), Ordering::Relaxed);
-        let mark = self.path.with_file_name(MARK);
-        saved.and_then(|()| if mark.exists() { Ok(()) } else { store::write_synced(&mark, b"") })
+        if saved.is_err() {
+            let revoked = record.revoked.iter().map(|agent| format!("{UNSAVED}revoked.{agent}"));
+            for name in revoked.chain([format!("{UNSAVED}epoch.{}", record.min_epoch)]) {
+                let _ = std::fs::File::create(state.join(name));
+            }
+            return saved;
+        }
+        for change in unsaved_changes(state) {
+            std::fs::remove_file(state.join(format!("{UNSAVED}{change}")))?;
+        }
+        if state.join(MARK).exists() { Ok(()) } else { store::write_synced(&state.join(MARK), b"") }
     }
 
     /// False after a failure to save, and after the file has been deleted.
@@ -117,6 +135,11 @@ impl Ledger {
             && self.path.exists()
             && self.path.with_file_name(MARK).exists()
     }
+}
+
+fn unsaved_changes(state: &Path) -> Vec<String> {
+    let names = state.read_dir().into_iter().flatten().flatten().map(|entry| entry.file_name());
+    names.filter_map(|name| Some(name.to_str()?.strip_prefix(UNSAVED)?.to_owned())).collect()
 }
 
 /// Without its ledger, a broker with the old keys would serve revoked agents again.

@@ -1,6 +1,6 @@
 //! What the broker's process leaves in the state directory, so that commands can find and judge it.
 
-use std::fs::{File, TryLockError};
+use std::fs::{File, Metadata, TryLockError};
 use std::path::Path;
 use std::time::Duration;
 
@@ -8,9 +8,10 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::config::{self, Config};
+use crate::config::{self, Config, SHARE_RECORD};
 use crate::process::{Daemon, wait_until};
 use crate::store;
+use crate::tree::FileId;
 
 pub const PROXY_VARIABLES: [&str; 6] =
     ["HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy", "NO_PROXY", "no_proxy"];
@@ -51,8 +52,21 @@ pub fn was_started_with(config: &Config, names: &[String]) -> bool {
 }
 
 pub(super) fn record(config: &Config, names: &[String]) -> Result<()> {
-    config::record_applied(config)?;
+    // Only a bring-up can change which machine is the instance's.
+    let machine = config::applied_in(&config.root)
+        .ok()
+        .flatten()
+        .filter(|_| config.state_dir().join(SHARE_RECORD).exists());
+    let (name, backend) =
+        machine.map_or((config.name.clone(), config.backend), |applied| (applied.name, applied.backend));
+    config::record_applied(&Config { name, backend, ..config.clone() })?;
     store::write_synced(&config.state_dir().join(RECORD), &serde_json::to_vec(&Started::now(config, names))?)
+}
+
+/// Whether the lock that [`try_lock`] gave is still the one in this directory.
+pub(super) fn is_in_place(lock: &File, state: &Path) -> bool {
+    let id = |found: std::io::Result<Metadata>| found.map(|found| FileId::of(&found)).ok();
+    id(lock.metadata()) == id(state.join(LOCK).metadata())
 }
 
 /// Whoever holds the returned file owns the revocations and the audit log. `None` if a broker still does.

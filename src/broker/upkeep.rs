@@ -1,25 +1,27 @@
 //! What the broker looks after between requests.
 
 use std::fs::File;
-use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::Broker;
+use super::{Broker, process};
 use crate::progress;
 
 const INTERVAL: Duration = Duration::from_millis(500);
 /// A longer gap between two rounds means that the host slept.
 const SLEEP_SECONDS: i64 = 10;
 
-/// Returns only when the state directory has been deleted. The broker could then not be controlled.
+/// Returns only when the state directory has been moved or deleted. The broker could then not be controlled.
 pub async fn run(broker: &Arc<Broker>, lock: &File) -> Result<()> {
     let mut last = jiff::Timestamp::now();
     loop {
         tokio::time::sleep(INTERVAL).await;
-        ensure!(lock.metadata()?.nlink() > 0, "the state directory has been deleted, so the broker ends");
+        ensure!(
+            process::is_in_place(lock, &broker.policy().config.state_dir()),
+            "the state directory has been moved or deleted, so the broker ends"
+        );
         if !broker.ledger.is_saved() {
             // The command that made the change has reported the failure.
             let _ = broker.ledger.save();

@@ -198,7 +198,14 @@ pub fn stop(config: ConfigArg) -> Result<Exit> {
 pub fn destroy(config: ConfigArg) -> Result<Exit> {
     let jail = open_for_control(&config)?;
     process::catch_interrupts()?;
+    let is_known = jail.config.state_dir().exists() || !matches!(jail.backend.state(), Ok(State::Absent));
     progress::step("Removing the jail", || jail.destroy())?;
+    if !is_known {
+        let (name, state) = (jail.config.machine_name(), config::STATE_DIR);
+        let advice = format!("If you moved {state} while it ran, put that back and run this again");
+        return print(&format!("No machine {name} was found, and no state of one. {advice}."))
+            .map(|()| Exit::Ok);
+    }
     print(&format!("{} is gone. The tree is untouched.", jail.config.machine_name())).map(|()| Exit::Ok)
 }
 

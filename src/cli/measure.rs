@@ -105,7 +105,10 @@ pub enum LabCommand {
 pub fn acceptance(args: AcceptanceArgs) -> Result<Exit> {
     // The baseline may be one of the files that are about to be removed.
     let baseline = args.baseline.as_deref().map(report::read_baseline).transpose();
-    args.out.iter().filter(|_| !args.list).try_for_each(|out| out_dir::prepare(out))?;
+    args.out
+        .iter()
+        .filter(|_| !args.list)
+        .try_for_each(|out| out_dir::prepare(out, args.baseline.as_deref()))?;
     let config = args.config.as_deref().map(|path| config::load_text(Some(path))).transpose()?;
     let backend =
         args.backend.or(config.as_ref().map(|config| config.backend)).unwrap_or_else(config::default_backend);

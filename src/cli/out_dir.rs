@@ -24,7 +24,15 @@ const FILES: [&str; 9] = [
 ];
 
 /// Removes an earlier run's files, so that none can be taken for this run's. Other files stay.
-pub fn prepare(dir: &Path) -> Result<()> {
+/// If the earlier result is this run's baseline, it is kept as `baseline.json`.
+pub fn prepare(dir: &Path, baseline: Option<&Path>) -> Result<()> {
+    let result = dir.join(FILES[0]);
+    let baseline = baseline.and_then(|path| path.canonicalize().ok());
+    let is_baseline = |path: &Path| baseline.is_some() && path.canonicalize().ok() == baseline;
+    if result.exists() && (is_baseline(dir) || is_baseline(&result)) {
+        std::fs::rename(&result, dir.join("baseline.json"))
+            .with_context(|| format!("cannot keep {}", result.display()))?;
+    }
     let remove = |name| match std::fs::remove_file(dir.join(name)) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         removed => removed,

@@ -15,6 +15,7 @@ use crate::yaml::Source;
 use crate::{programs, progress, store};
 
 const FILE: &str = "applied.json";
+const MACHINE: &str = "vm/machine.json";
 
 #[derive(PartialEq, Serialize, Deserialize)]
 struct Applied {
@@ -95,13 +96,15 @@ pub fn require_own_state(config: &Config) -> Result<()> {
 /// The trees of the instance in this directory, if it is one.
 pub fn trees_of(dir: &Path) -> Vec<PathBuf> {
     let written = dir.join(FILE_NAME).exists().then(|| read_text(&dir.join(FILE_NAME))).flatten();
-    written.into_iter().chain(applied_in(dir).ok().flatten()).map(|config| config.tree).collect()
+    let trees = written.into_iter().chain(applied_in(dir).ok().flatten()).map(|config| config.tree);
+    let machine = store::read_versioned::<Value>(&dir.join(STATE_DIR).join(MACHINE), 1).ok().flatten();
+    trees.chain(machine.and_then(|machine| machine["tree"].as_str().map(PathBuf::from))).collect()
 }
 
 /// The first release recorded only the machine's tree or name. Of the configs that fit, `lever.yaml` comes first.
 fn owner_of_unrecorded_state(config: &Config) -> Option<Config> {
     let state = |file| store::read_versioned::<Value>(&config.state_dir().join(file), 1).ok().flatten();
-    let (machine, claim) = (state("vm/machine.json"), state("claim.json"));
+    let (machine, claim) = (state(MACHINE), state("claim.json"));
     machine.as_ref().or(claim.as_ref())?;
     let fits = |other: &Config| {
         machine.as_ref().is_some_and(|machine| other.tree.to_str() == machine["tree"].as_str())

@@ -34,7 +34,7 @@ pub use keys::schema;
 pub use model::*;
 pub use mounts::{mount_faults, require_mounts};
 pub use owner::{give_to_unprivileged_owner, unprivileged_owner};
-pub use paths::STATE_DIR;
+pub use paths::{SHARE_RECORD, STATE_DIR};
 pub use secrets::read_secret;
 pub use units::parse_duration;
 

@@ -5,6 +5,8 @@ use std::path::{Component, Path, PathBuf};
 use super::findings::quoted;
 
 pub const STATE_DIR: &str = ".lever-state";
+/// In the state directory, once a bring-up has started a machine.
+pub const SHARE_RECORD: &str = "share.json";
 
 /// A file on the host: `~/` is the home directory, and a relative path starts at `root`.
 pub fn on_host(text: &str, root: &Path) -> Result<PathBuf, String> {

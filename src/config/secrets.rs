@@ -25,8 +25,9 @@ pub fn parse(text: &str) -> Result<&str, &'static str> {
         _ => "",
     };
     let unquoted = ['"', '\''].into_iter().find_map(|quote| value.strip_prefix(quote)?.strip_suffix(quote));
-    let is_plain =
-        |secret: &&str| secret.bytes().all(|byte| byte.is_ascii_graphic()) && !secret.starts_with(['"', '\'']);
+    let is_plain = |secret: &&str| {
+        secret.bytes().all(|byte| byte.is_ascii_graphic()) && !secret.starts_with(['"', '\''])
+    };
     let secret = Some(unquoted.unwrap_or(value)).filter(|secret| !secret.is_empty()).filter(is_plain);
     secret.ok_or("does not hold one secret; put in it the key or token alone, on one line")
 }

@@ -6,6 +6,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::Jail;
+use crate::config::SHARE_RECORD;
 use crate::store;
 use crate::tree::{FileId, Tree};
 
@@ -44,6 +45,6 @@ impl Jail {
     }
 
     fn share_record(&self) -> PathBuf {
-        self.config.state_dir().join("share.json")
+        self.config.state_dir().join(SHARE_RECORD)
     }
 }

@@ -19,9 +19,15 @@ pub struct RunUser {
 
 /// The owner's files are shown in the run user's group. Root in a container has no power over a file
 /// of any other group.
-pub fn shown(found: &Metadata, user: RunUser) -> Attr {
+///
+/// The guest sees one device, so the inode numbers of each further one in `devices` get other high bits.
+pub fn shown(found: &Metadata, user: RunUser, devices: &mut Vec<u64>) -> Attr {
+    let device = devices.iter().position(|&device| device == found.dev()).unwrap_or_else(|| {
+        devices.push(found.dev());
+        devices.len() - 1
+    });
     Attr {
-        ino: found.ino(),
+        ino: found.ino() ^ (device as u64).reverse_bits(),
         size: found.size(),
         blocks: found.blocks(),
         atime: found.atime() as u64,

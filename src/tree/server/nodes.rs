@@ -63,6 +63,13 @@ struct Node {
     /// What the guest may have cached.
     reported: Option<Version>,
     handles: HashMap<u64, Arc<File>>,
+    deleted: Option<Arc<File>>,
+}
+
+impl Node {
+    fn new(id: FileId) -> Self {
+        Self { id, place: None, lookups: 0, reported: None, handles: HashMap::new(), deleted: None }
+    }
 }
 
 pub struct Nodes {
@@ -76,7 +83,7 @@ pub struct Nodes {
 impl Nodes {
     pub fn new(root: Arc<File>) -> io::Result<Self> {
         let id = FileId::of(&root.metadata()?);
-        let node = Node { id, place: None, lookups: 1, reported: None, handles: HashMap::new() };
+        let node = Node::new(id);
         Ok(Self { root, nodes: [(ROOT_ID, node)].into(), numbers: HashMap::new(), last_number: ROOT_ID })
     }
 
@@ -93,8 +100,7 @@ impl Nodes {
             self.last_number += 1;
             self.last_number
         });
-        let new = || Node { id, place: None, lookups: 0, reported: None, handles: HashMap::new() };
-        let node = self.nodes.entry(number).or_insert_with(new);
+        let node = self.nodes.entry(number).or_insert_with(|| Node::new(id));
         node.place = Some((parent, name.0.to_owned()));
         node.lookups += 1;
         number
@@ -121,13 +127,24 @@ impl Nodes {
     }
 
     /// `found` describes the file before it lost a name. The host may give its inode to the next new file.
-    pub fn note_unlinked(&mut self, found: &Metadata) {
+    ///
+    /// The guest can use a FIFO, a socket or a directory without a handle, so those are kept until it forgets them.
+    pub fn note_unlinked(&mut self, file: File, found: &Metadata) {
         if found.is_dir() || found.nlink() == 1 {
             let number = self.numbers.remove(&FileId::of(found));
             if let Some(node) = number.and_then(|number| self.nodes.get_mut(&number)) {
                 node.place = None;
+                node.deleted = (!found.is_file() && !found.is_symlink()).then(|| file.into());
             }
         }
+    }
+
+    /// Whether the guest knows a file by this name. It searches every node, so it is for rare errors.
+    pub fn has_node_at(&self, parent: u64, name: Name) -> bool {
+        self.nodes
+            .values()
+            .filter_map(|node| node.place.as_ref())
+            .any(|place| place.0 == parent && *place.1 == *name.0)
     }
 
     /// Notes the attributes that the guest was told, or with `None` that it has dropped them.
@@ -137,9 +154,11 @@ impl Nodes {
         }
     }
 
-    pub fn has_changed_since_reported(&self, number: u64, found: &Metadata) -> bool {
+    /// Whether the file is no longer where, or as, the guest was last told.
+    pub fn has_changed(&self, number: u64) -> bool {
         let reported = self.nodes.get(&number).and_then(|node| node.reported);
-        found.nlink() == 0 || reported.is_some_and(|reported| reported != Version::of(found))
+        let found = self.walk(number, |_| None).and_then(|file| file.metadata());
+        !found.is_ok_and(|found| reported.is_none_or(|reported| reported == Version::of(&found)))
     }
 
     pub fn add_handle(&mut self, number: u64, file: File) -> io::Result<u64> {
@@ -160,13 +179,18 @@ impl Nodes {
 
     /// The node's file. One that is open is found even after it has been renamed or deleted.
     pub fn locate(&self, number: u64) -> io::Result<Arc<File>> {
+        self.walk(number, |node| node.handles.values().next().or(node.deleted.as_ref()))
+    }
+
+    /// Walks down to a node from the root, or from the nearest node for which `held` gives a descriptor.
+    fn walk(&self, number: u64, held: impl Fn(&Node) -> Option<&Arc<File>>) -> io::Result<Arc<File>> {
         let node = |number| self.nodes.get(&number).ok_or(Errno::STALE);
         let (mut names, mut at) = (Vec::new(), number);
         let mut file = loop {
             if at == ROOT_ID {
                 break self.root.clone();
             }
-            if let Some(open) = node(at)?.handles.values().next() {
+            if let Some(open) = held(node(at)?) {
                 break open.clone();
             }
             let (parent, name) =

@@ -7,6 +7,7 @@ use std::ffi::CStr;
 use std::fs::{File, Metadata};
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -39,6 +40,8 @@ pub struct SharedTree {
 struct State {
     nodes: Nodes,
     user: RunUser,
+    /// The host's file systems that the tree spans, the root's first.
+    devices: Vec<u64>,
     /// The guest's threads whose `open` was answered with `ESTALE`. Their kernel tries only once more.
     retrying: HashSet<libc::pid_t>,
 }
@@ -50,8 +53,12 @@ pub struct Listing {
 
 impl SharedTree {
     pub fn new(root: File, (uid, gid): (u32, u32)) -> io::Result<Self> {
-        let state =
-            State { nodes: Nodes::new(root.into())?, user: RunUser { uid, gid }, retrying: HashSet::new() };
+        let state = State {
+            devices: vec![root.metadata()?.dev()],
+            nodes: Nodes::new(root.into())?,
+            user: RunUser { uid, gid },
+            retrying: HashSet::new(),
+        };
         Ok(Self { state: Mutex::new(state), is_listing: Arc::default() })
     }
 
@@ -77,9 +84,10 @@ impl SharedTree {
     fn remove(&self, parent: u64, name: &CStr, flags: AtFlags) -> io::Result<()> {
         let (nodes, name) = (&mut self.state().nodes, Name::new(name)?);
         let dir = nodes.locate(parent)?;
-        let found = name.find_in(&dir)?.metadata()?;
+        let file = name.find_in(&dir)?;
+        let found = file.metadata()?;
         at::unlinkat(&dir, name.get(), flags)?;
-        nodes.note_unlinked(&found);
+        nodes.note_unlinked(file, &found);
         Ok(())
     }
 }
@@ -93,7 +101,20 @@ impl State {
 
     fn report(&mut self, node: u64, found: &Metadata) -> (Attr, Duration) {
         self.nodes.note_reported(node, Some(found));
-        (attributes::shown(found, self.user), CACHE_TIME)
+        (attributes::shown(found, self.user, &mut self.devices), CACHE_TIME)
+    }
+
+    /// If the host has changed or replaced the file since the guest last looked, the guest is sent back
+    /// to look again. So an `open` never sees an old size, and never writes to a replaced file.
+    fn require_unchanged(&mut self, caller: Context, node: u64) -> io::Result<()> {
+        if self.retrying.remove(&caller.pid) || !self.nodes.has_changed(node) {
+            return Ok(());
+        }
+        if self.retrying.len() >= MAX_RETRYING {
+            self.retrying.clear();
+        }
+        self.retrying.insert(caller.pid);
+        Err(Errno::STALE.into())
     }
 
     /// The run user gets another gid than the owner's if the guest has a group with that one.
@@ -126,6 +147,11 @@ impl FileSystem for SharedTree {
                 attr_timeout: Duration::ZERO,
                 entry_timeout: Duration::ZERO,
             }),
+            // After any error but this one, the guest's kernel drops a name that it knows, and unmounts what is
+            // on it. An agent could cause an error with `chmod`, and so be rid of a read-only mount.
+            Err(error) if !is_gone(&error) && state.nodes.has_node_at(parent, name) => {
+                Err(Errno::NOMEM.into())
+            }
             Err(error) => Err(error),
         }
     }
@@ -142,7 +168,7 @@ impl FileSystem for SharedTree {
 
     fn setattr(
         &self,
-        _: Context,
+        caller: Context,
         node: u64,
         wanted: SetattrIn,
         handle: Option<u64>,
@@ -153,7 +179,10 @@ impl FileSystem for SharedTree {
         if valid.contains(SetattrValid::SIZE) {
             match handle {
                 Some(handle) => state.nodes.handle(node, handle)?.set_len(wanted.size)?,
-                None => reopen(&file, OFlags::WRONLY)?.set_len(wanted.size)?,
+                None => {
+                    state.require_unchanged(caller, node)?;
+                    reopen(&file, OFlags::WRONLY)?.set_len(wanted.size)?;
+                }
             }
         }
         attributes::change(&file, &wanted, valid)?;
@@ -238,21 +267,19 @@ impl FileSystem for SharedTree {
         let (old_name, new_name) = (Name::new(old_name)?, Name::new(new_name)?);
         let (old_dir, new_dir) = (nodes.locate(old_parent)?, nodes.locate(new_parent)?);
         let moved = old_name.find_in(&old_dir)?.metadata()?;
-        let displaced = new_name.find_in(&new_dir).and_then(|file| file.metadata());
+        let displaced = new_name.find_in(&new_dir).and_then(|file| Ok((file.metadata()?, file)));
         at::renameat_with(&old_dir, old_name.get(), &new_dir, new_name.get(), flags)?;
         match displaced {
-            Ok(other) if flags.contains(RenameFlags::EXCHANGE) => {
+            Ok((other, _)) if flags.contains(RenameFlags::EXCHANGE) => {
                 nodes.note_moved(&other, old_parent, old_name)
             }
-            Ok(other) => nodes.note_unlinked(&other),
+            Ok((other, file)) => nodes.note_unlinked(file, &other),
             Err(_) => {}
         }
         nodes.note_moved(&moved, new_parent, new_name);
         Ok(())
     }
 
-    /// If the host has changed or replaced the file since the guest last looked, the guest is sent back
-    /// to look again. So an `open` never sees an old size, and never writes to a replaced file.
     fn open(
         &self,
         caller: Context,
@@ -261,15 +288,8 @@ impl FileSystem for SharedTree {
         flags: u32,
     ) -> io::Result<(Option<u64>, OpenOptions)> {
         let mut state = self.state();
-        let is_retry = state.retrying.remove(&caller.pid);
+        state.require_unchanged(caller, node)?;
         let file = state.nodes.locate(node)?;
-        if !is_retry && state.nodes.has_changed_since_reported(node, &file.metadata()?) {
-            if state.retrying.len() >= MAX_RETRYING {
-                state.retrying.clear();
-            }
-            state.retrying.insert(caller.pid);
-            return Err(Errno::STALE.into());
-        }
         let opened = reopen(&file, OFlags::from_bits_retain(flags))?;
         Ok((Some(state.nodes.add_handle(node, opened)?), OpenOptions::empty()))
     }
@@ -296,6 +316,7 @@ impl FileSystem for SharedTree {
                 }
                 created => File::from(created?),
             };
+        state.retrying.remove(&caller.pid);
         state.note_group(caller);
         let entry = state.entry(parent, name, &file.metadata()?);
         let handle = state.nodes.add_handle(entry.inode, file)?;
@@ -415,6 +436,10 @@ impl Drop for Listing {
     fn drop(&mut self) {
         self.is_listing.store(false, Ordering::Relaxed);
     }
+}
+
+fn is_gone(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::StaleNetworkFileHandle)
 }
 
 /// Opens only a regular file. The guest's own kernel serves its FIFOs and sockets.

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use virtiofsd::filesystem::{Context, Extensions, FileSystem, ROOT_ID, SetattrValid};
 use virtiofsd::fuse::SetattrIn;
 
+use super::attributes::{self, RunUser};
 use super::requests::SharedTree;
 
 struct Fixture {
@@ -160,4 +161,31 @@ fn a_node_follows_its_file_through_renames_and_never_takes_another() {
     served.release(caller(), file, 0, handle, false, false, None).unwrap();
     assert_ne!(fixture.create(dir, c"file", 0o644).unwrap(), file);
     assert_eq!(errno(size(file)), Some(libc::ESTALE));
+}
+
+#[test]
+fn an_open_does_not_reach_a_held_file_that_the_host_has_moved_aside() {
+    let fixture = Fixture::new();
+    let file = fixture.node(&[c"dir", c"file"]);
+    fixture.open(file).unwrap();
+    fs::rename(fixture.path("tree/dir/file"), fixture.path("tree/dir/backup")).unwrap();
+    fixture.served.getattr(caller(), file, None).unwrap();
+    assert_eq!(errno(fixture.open(file)), Some(libc::ESTALE));
+}
+
+#[test]
+fn a_deleted_fifo_keeps_its_attributes() {
+    let fixture = Fixture::new();
+    let fifo =
+        fixture.served.mknod(caller(), ROOT_ID, c"fifo", libc::S_IFIFO | 0o600, 0, 0, Extensions::default());
+    fixture.served.unlink(caller(), ROOT_ID, c"fifo").unwrap();
+    assert_eq!(fixture.served.getattr(caller(), fifo.unwrap().inode, None).unwrap().0.nlink, 0);
+}
+
+#[test]
+fn files_of_two_devices_get_different_numbers() {
+    let (found, user) = (fs::metadata("/").unwrap(), RunUser { uid: 0, gid: 0 });
+    let number_under = |root_device| attributes::shown(&found, user, &mut vec![root_device]).ino;
+    assert_eq!(number_under(found.dev()), found.ino());
+    assert_ne!(number_under(found.dev() + 1), found.ino());
 }
