@@ -14,7 +14,7 @@ prepare() {
 # install_orbstack VERSION [UNROUTABLE_ADDRESS...]
 install_orbstack() {
     jq -n --arg image "/mnt/user/.cache/lever/images/${IMAGE##*/}" --args \
-        '{version: $ARGS.positional[0], unroutable: $ARGS.positional[1:], $image}' "$@" >"$work/home/orb.json"
+        '{version: $ARGS.positional[0], unroutable: $ARGS.positional[1:], $image, lever: "/mnt/user/bin/lever"}' "$@" >"$work/home/orb.json"
 }
 
 rehearse() {

@@ -24,7 +24,7 @@ ID_MAP = "0 0 200000"
 ROOT = "/run/machine"
 
 BOOT = f"""
-modprobe -a virtio_net virtio_rng 9p 9pnet_virtio overlay tun veth nf_conntrack
+modprobe -a virtio_net virtio_rng virtiofs overlay tun veth nf_conntrack
 mount -t cgroup2 none /sys/fs/cgroup
 echo +cpu +memory +pids >/sys/fs/cgroup/cgroup.subtree_control
 echo 0 >/proc/sys/kernel/randomize_va_space
@@ -172,7 +172,7 @@ sh(BOOT)
 if not Path("/home/mac").exists():
     sh(FIRST_BOOT + SETUP["on_create"])
 for number, mount in enumerate(SETUP["mounts"]):
-    sh(f"mount --mkdir -t 9p -o trans=virtio,cache=mmap m{number} {ROOT}{mount['destination']}")
+    sh(f"mount --mkdir -t virtiofs m{number} {ROOT}{mount['destination']}")
 if os.fork() == 0:
     resolve()
 sh("/usr/sbin/sshd -f /etc/ssh/lever_sshd_config")

@@ -31,6 +31,7 @@ impl Mac {
 
     fn install_as(&self, mut setup: Value) {
         setup["image"] = self.image.clone().into();
+        setup["lever"] = env!("CARGO_BIN_EXE_lever").into();
         fs::write(self.desk.path("orb.json"), setup.to_string()).unwrap();
     }
 
@@ -92,7 +93,7 @@ fn a_version_that_leaks_is_refused_by_the_field_that_leaks() {
     mac.install("2.2.5", &["extra-mount", "hides-mounts"]);
     assert_has(
         &mac.desk.says("acceptance --backend orbstack", 1),
-        &["mounts: the guest has a 9p share at /mnt/mac"],
+        &["mounts: the guest has a virtiofs share at /mnt/mac"],
     );
     mac.assert_tidy();
 }

@@ -1,5 +1,7 @@
 //! Lever's parsers, compiled from its own source files without the rest of the package.
 
+#[path = "../../src/ci_log.rs"]
+pub mod ci_log;
 #[path = "../../src/egress/mod.rs"]
 pub mod egress;
 #[path = "../../src/text.rs"]
