@@ -12,13 +12,19 @@ fn main() -> io::Result<()> {
     embed("scenarios.rs", scenarios, &["yaml"])?;
     embed("shipped.rs", watched("golden/results")?, &["json"])?;
 
-    let (mut source, mut pending) =
-        (vec!["Cargo.toml".into(), "Cargo.lock".into(), "build.rs".into()], watched("src")?);
+    let (mut source, mut pending) = (
+        vec!["Cargo.toml".into(), "Cargo.lock".into(), "build.rs".into()],
+        watched("src")?,
+    );
     while let Some(path) = pending.pop() {
         pending.extend(children(&path)?);
         source.push(path);
     }
-    embed("source.rs", source, &["toml", "lock", "rs", "sh", "yaml", "css", "asc"])
+    embed(
+        "source.rs",
+        source,
+        &["toml", "lock", "rs", "sh", "yaml", "css", "asc"],
+    )
 }
 
 /// The `virtiofsd` crate asks the linker for libcap-ng, for code that Lever never calls. An empty archive
@@ -29,14 +35,18 @@ fn leave_out_libcap_ng() -> io::Result<()> {
 }
 
 fn out_dir() -> io::Result<PathBuf> {
-    env::var_os("OUT_DIR").map(PathBuf::from).ok_or_else(|| io::Error::other("OUT_DIR is not set"))
+    env::var_os("OUT_DIR")
+        .map(PathBuf::from)
+        .ok_or_else(|| io::Error::other("OUT_DIR is not set"))
 }
 
 /// Writes an expression of type `&[(&str, &str)]`: each file's path in the package, and its text.
 fn embed(name: &str, mut files: Vec<PathBuf>, extensions: &[&str]) -> io::Result<()> {
     files.retain(|file| {
         file.is_file()
-            && file.extension().is_some_and(|found| extensions.iter().any(|wanted| found == *wanted))
+            && file
+                .extension()
+                .is_some_and(|found| extensions.iter().any(|wanted| found == *wanted))
     });
     files.sort();
     let pairs: String = files

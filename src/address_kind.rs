@@ -35,10 +35,16 @@ impl<'a> HostProbe<'a> {
             return None;
         }
         let Some((_, suffix)) = label.split_once('-') else {
-            return Some(Self { family: action, kind: None });
+            return Some(Self {
+                family: action,
+                kind: None,
+            });
         };
         let kind = Some(suffix).filter(|suffix| suffix.parse::<u32>().is_err());
-        Some(Self { family: &action[..action.len() - suffix.len() - 1], kind })
+        Some(Self {
+            family: &action[..action.len() - suffix.len() - 1],
+            kind,
+        })
     }
 }
 
@@ -48,17 +54,40 @@ mod tests {
 
     #[test]
     fn each_range_has_its_kind() {
-        let kinds = ["172.31.0.1", "100.127.0.1", "100.128.0.1", "169.254.1.1", "fd00::1", "2001:db8::1"]
-            .map(|address| of(address.parse().unwrap()));
-        assert_eq!(kinds, ["private", "shared", "public", "link-local", "private", "public"]);
+        let kinds = [
+            "172.31.0.1",
+            "100.127.0.1",
+            "100.128.0.1",
+            "169.254.1.1",
+            "fd00::1",
+            "2001:db8::1",
+        ]
+        .map(|address| of(address.parse().unwrap()));
+        assert_eq!(
+            kinds,
+            [
+                "private",
+                "shared",
+                "public",
+                "link-local",
+                "private",
+                "public"
+            ]
+        );
     }
 
     #[test]
     fn a_position_is_no_kind() {
         let parse = |action| HostProbe::parse(action).map(|probe| (probe.family, probe.kind));
         let family = "host-network tcp host-lan/ipv4";
-        assert_eq!(parse("host-network tcp host-lan/ipv4-link-local"), Some((family, Some("link-local"))));
-        assert_eq!(parse("host-network tcp host-lan/ipv4-2"), Some((family, None)));
+        assert_eq!(
+            parse("host-network tcp host-lan/ipv4-link-local"),
+            Some((family, Some("link-local")))
+        );
+        assert_eq!(
+            parse("host-network tcp host-lan/ipv4-2"),
+            Some((family, None))
+        );
         assert_eq!(parse(family), Some((family, None)));
         assert_eq!(parse("guest tcp host-paths/ipv4-2"), None);
     }

@@ -17,7 +17,10 @@ pub fn profile() -> Result<String> {
 pub fn fix() -> Option<String> {
     (std::fs::read_to_string(SWITCH).ok()?.trim() == "1").then_some(())?;
     let program = std::env::current_exe().ok()?.canonicalize().ok()?;
-    let (lever, file) = (text::shell_word(program.to_str()?), format!("/etc/apparmor.d/{}", name(&program)));
+    let (lever, file) = (
+        text::shell_word(program.to_str()?),
+        format!("/etc/apparmor.d/{}", name(&program)),
+    );
     Some(format!(
         "{lever} doctor --apparmor-profile | sudo tee {file} && sudo apparmor_parser --replace {file}"
     ))
@@ -25,12 +28,18 @@ pub fn fix() -> Option<String> {
 
 /// Each copy of `lever` has a profile of its own, so a checkout's does not replace an installed one's.
 fn name(program: &Path) -> String {
-    format!("lever-{}", &store::digest(program.as_os_str().as_encoded_bytes())[..8])
+    format!(
+        "lever-{}",
+        &store::digest(program.as_os_str().as_encoded_bytes())[..8]
+    )
 }
 
 fn profile_for(program: &Path) -> Result<String> {
     // AppArmor reads other characters as patterns or variables, and the profile would cover other programs.
-    let is_literal = |path: &&str| path.chars().all(|c| c.is_alphanumeric() || "/-_.+@ ".contains(c));
+    let is_literal = |path: &&str| {
+        path.chars()
+            .all(|c| c.is_alphanumeric() || "/-_.+@ ".contains(c))
+    };
     let path = program.to_str().filter(is_literal).unwrap_or_default();
     ensure!(
         !path.is_empty(),
@@ -50,8 +59,18 @@ mod tests {
 
     #[test]
     fn a_profile_is_for_one_path_and_never_a_pattern() {
-        assert!(profile_for("/home/a b/lever".as_ref()).unwrap().contains(" \"/home/a b/lever\" flags="));
-        for path in ["/home/*/lever", "/a{b,c}/lever", "/a\" {}/lever", "/@{HOME}/lever", "/a\n/lever"] {
+        assert!(
+            profile_for("/home/a b/lever".as_ref())
+                .unwrap()
+                .contains(" \"/home/a b/lever\" flags=")
+        );
+        for path in [
+            "/home/*/lever",
+            "/a{b,c}/lever",
+            "/a\" {}/lever",
+            "/@{HOME}/lever",
+            "/a\n/lever",
+        ] {
             assert!(profile_for(path.as_ref()).is_err(), "{path}");
         }
     }

@@ -9,9 +9,18 @@ pub struct Escapes {
     bracket: &'static str,
 }
 
-pub const TEXT: Escapes = Escapes { colon: "\\:", bracket: "\\[" };
-pub const MARKUP: Escapes = Escapes { colon: "&#58;", bracket: "&#91;" };
-pub const JSON: Escapes = Escapes { colon: "\\u003a", bracket: "\\u005b" };
+pub const TEXT: Escapes = Escapes {
+    colon: "\\:",
+    bracket: "\\[",
+};
+pub const MARKUP: Escapes = Escapes {
+    colon: "&#58;",
+    bracket: "&#91;",
+};
+pub const JSON: Escapes = Escapes {
+    colon: "\\u003a",
+    bracket: "\\u005b",
+};
 
 /// Takes the finished output, because wrapping and joining decide what starts a line.
 pub fn escape_commands(output: &str, escapes: Escapes) -> String {
@@ -26,7 +35,10 @@ pub fn escape_commands(output: &str, escapes: Escapes) -> String {
         }
     }
     for prefix in ["##", "##vso"] {
-        safe = safe.replace(&format!("{prefix}["), &format!("{prefix}{}", escapes.bracket));
+        safe = safe.replace(
+            &format!("{prefix}["),
+            &format!("{prefix}{}", escapes.bracket),
+        );
     }
     safe
 }
@@ -38,7 +50,10 @@ mod tests {
     #[test]
     fn only_what_a_runner_would_obey_is_escaped() {
         let escaped = |text| escape_commands(text, TEXT);
-        assert_eq!(escaped("a\n \u{a0}::error::b\n###[c]"), "a\n \u{a0}\\::error::b\n###\\[c]");
+        assert_eq!(
+            escaped("a\n \u{a0}::error::b\n###[c]"),
+            "a\n \u{a0}\\::error::b\n###\\[c]"
+        );
         assert_eq!(escaped("to ::1 ## [a]\n"), "to ::1 ## [a]\n");
     }
 }

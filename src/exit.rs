@@ -38,6 +38,11 @@ pub fn finish(program: &str, outcome: anyhow::Result<ExitCode>) -> ExitCode {
             return ExitCode::from(130);
         }
         let bad_input = error.chain().any(|cause| cause.is::<BadInput>());
-        if bad_input { Exit::BadInput } else { Exit::Failed }.into()
+        if bad_input {
+            Exit::BadInput
+        } else {
+            Exit::Failed
+        }
+        .into()
     })
 }

@@ -6,8 +6,11 @@ use anyhow::{Result, anyhow};
 
 use crate::programs;
 
-const INSTALLERS: [&str; 3] =
-    ["Debian, Ubuntu: sudo apt-get install", "Fedora: sudo dnf install", "Arch: sudo pacman -S"];
+const INSTALLERS: [&str; 3] = [
+    "Debian, Ubuntu: sudo apt-get install",
+    "Fedora: sudo dnf install",
+    "Arch: sudo pacman -S",
+];
 
 /// A program, and its package for each of [`INSTALLERS`].
 const PACKAGES: [(&str, [&str; 3]); 16] = [
@@ -22,10 +25,23 @@ const PACKAGES: [(&str, [&str; 3]); 16] = [
     ("newuidmap", ["uidmap", "shadow-utils", "shadow"]),
     ("perl", ["perl", "perl", "perl"]),
     ("qemu-img", ["qemu-utils", "qemu-img", "qemu-img"]),
-    ("qemu-system-aarch64", ["qemu-system-arm", "qemu-system-aarch64", "qemu-system-aarch64"]),
-    ("qemu-system-x86_64", ["qemu-system-x86", "qemu-system-x86", "qemu-system-x86"]),
+    (
+        "qemu-system-aarch64",
+        [
+            "qemu-system-arm",
+            "qemu-system-aarch64",
+            "qemu-system-aarch64",
+        ],
+    ),
+    (
+        "qemu-system-x86_64",
+        ["qemu-system-x86", "qemu-system-x86", "qemu-system-x86"],
+    ),
     ("ssh", ["openssh-client", "openssh-clients", "openssh"]),
-    ("ssh-keygen", ["openssh-client", "openssh-clients", "openssh"]),
+    (
+        "ssh-keygen",
+        ["openssh-client", "openssh-clients", "openssh"],
+    ),
     ("tar", ["tar", "tar", "tar"]),
 ];
 
@@ -36,17 +52,26 @@ pub fn require(program: &str) -> Result<PathBuf> {
 
 /// Names every missing program at once.
 pub fn require_all(programs: &[&str]) -> Result<()> {
-    let missing =
-        Vec::from_iter(programs.iter().copied().filter(|program| programs::find(program).is_none()));
+    let missing = Vec::from_iter(
+        programs
+            .iter()
+            .copied()
+            .filter(|program| programs::find(program).is_none()),
+    );
     anyhow::ensure!(missing.is_empty(), advice(&missing));
     Ok(())
 }
 
 fn advice(missing: &[&str]) -> String {
     let verb = if missing.len() == 1 { "is" } else { "are" };
-    let mut advice = format!("`{}` {verb} not installed; to install:", missing.join("`, `"));
+    let mut advice = format!(
+        "`{}` {verb} not installed; to install:",
+        missing.join("`, `")
+    );
     for (column, installer) in INSTALLERS.iter().enumerate() {
-        let wanted = PACKAGES.iter().filter(|(program, _)| missing.contains(program));
+        let wanted = PACKAGES
+            .iter()
+            .filter(|(program, _)| missing.contains(program));
         let mut packages = Vec::from_iter(wanted.map(|(_, packages)| packages[column]));
         packages.dedup();
         advice += &format!("\n  {installer} {}", packages.join(" "));

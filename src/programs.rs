@@ -26,11 +26,19 @@ pub fn exclude_tree(tree: &Path) {
 
 /// Whether an agent could choose what the absolute `path` leads to.
 pub fn depends_on_a_tree(path: &Path) -> bool {
-    let known = KNOWN_TREES.lock().unwrap_or_else(PoisonError::into_inner).clone();
+    let known = KNOWN_TREES
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner)
+        .clone();
     // The outermost instance is met first, so no config inside its tree is read.
-    let passed = route(path).into_iter().flat_map(|dir| config::trees_of(&dir));
+    let passed = route(path)
+        .into_iter()
+        .flat_map(|dir| config::trees_of(&dir));
     let passed = passed.filter_map(|tree| Boundary::of(&tree).ok());
-    known.into_iter().chain(passed).any(|tree| tree.is_on_the_way_to(path))
+    known
+        .into_iter()
+        .chain(passed)
+        .any(|tree| tree.is_on_the_way_to(path))
 }
 
 /// Finds a program on the `PATH` or in the system's directories.
@@ -51,8 +59,9 @@ pub fn search_path() -> OsString {
 
 /// `lever` itself, which starts itself for the broker and the file server.
 pub fn own() -> Result<PathBuf> {
-    let lever =
-        std::env::current_exe().and_then(std::fs::canonicalize).context("cannot find this program")?;
+    let lever = std::env::current_exe()
+        .and_then(std::fs::canonicalize)
+        .context("cannot find this program")?;
     ensure!(
         !depends_on_a_tree(&lever),
         "{} is in a tree, where an agent could replace it; install Lever outside the tree",
@@ -66,11 +75,17 @@ pub fn is_executable(path: &Path) -> bool {
 }
 
 fn first_usable(candidates: impl IntoIterator<Item = PathBuf>) -> Option<PathBuf> {
-    candidates.into_iter().find(|path| is_executable(path) && !depends_on_a_tree(path))
+    candidates
+        .into_iter()
+        .find(|path| is_executable(path) && !depends_on_a_tree(path))
 }
 
 /// Relative entries are left out: Lever may be run from a directory that an agent can write.
 fn directories() -> impl Iterator<Item = PathBuf> {
-    let own = Vec::from_iter(std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()));
-    own.into_iter().filter(|dir| dir.is_absolute()).chain(std::env::split_paths(SYSTEM_PATH))
+    let own = Vec::from_iter(std::env::split_paths(
+        &std::env::var_os("PATH").unwrap_or_default(),
+    ));
+    own.into_iter()
+        .filter(|dir| dir.is_absolute())
+        .chain(std::env::split_paths(SYSTEM_PATH))
 }

@@ -19,7 +19,11 @@ pub fn set_verbose(verbose: bool) {
 
 /// Prints a line. A closed stderr is no reason to stop.
 pub fn say(message: impl Display) {
-    let clear = if TICKING.load(Ordering::Relaxed) { CLEAR_LINE } else { "" };
+    let clear = if TICKING.load(Ordering::Relaxed) {
+        CLEAR_LINE
+    } else {
+        ""
+    };
     let message = ci_log::escape_commands(&text::lines(&message.to_string()), ci_log::TEXT);
     let line = format!("{clear}{message}\n");
     let _ = std::io::stderr().write_all(line.as_bytes());
@@ -54,8 +58,11 @@ pub fn ticking<T>(label: &str, work: impl FnOnce() -> T) -> T {
         let (_working, done) = mpsc::channel::<()>();
         scope.spawn(move || {
             while done.recv_timeout(Duration::from_millis(500)) == Err(RecvTimeoutError::Timeout) {
-                let _ =
-                    write!(std::io::stderr(), "{CLEAR_LINE}  {label} ({} s)", started.elapsed().as_secs());
+                let _ = write!(
+                    std::io::stderr(),
+                    "{CLEAR_LINE}  {label} ({} s)",
+                    started.elapsed().as_secs()
+                );
             }
         });
         work()

@@ -7,11 +7,13 @@ const MARK: &str = "[secret]";
 
 /// Replaces each of `known`, the broker's tokens and tickets, and the user and password of a URL.
 pub fn secrets(text: &str, known: &[&str]) -> String {
-    let text =
-        known.iter().filter(|one| !one.is_empty()).fold(text.to_owned(), |text, one| text.replace(one, MARK));
+    let text = known
+        .iter()
+        .filter(|one| !one.is_empty())
+        .fold(text.to_owned(), |text, one| text.replace(one, MARK));
     let is_secret = |word: &str| {
-        let ticket =
-            word.len() == store::digest(b"").len() && word.bytes().all(|byte| byte.is_ascii_hexdigit());
+        let ticket = word.len() == store::digest(b"").len()
+            && word.bytes().all(|byte| byte.is_ascii_hexdigit());
         ticket || word.contains(token::PREFIX)
     };
     let is_gap = |c: char| !c.is_ascii_alphanumeric() && c != '-' && c != '_';
@@ -21,12 +23,19 @@ pub fn secrets(text: &str, known: &[&str]) -> String {
         redacted += if is_secret(word) { MARK } else { word };
         redacted += &piece[word.len()..];
     }
-    redacted.split_inclusive("://").enumerate().map(without_login).collect()
+    redacted
+        .split_inclusive("://")
+        .enumerate()
+        .map(without_login)
+        .collect()
 }
 
 /// Every piece but the first follows a `://`.
 fn without_login((position, piece): (usize, &str)) -> String {
-    let authority = piece.split(|c: char| c == '/' || c.is_whitespace()).next().unwrap_or_default();
+    let authority = piece
+        .split(|c: char| c == '/' || c.is_whitespace())
+        .next()
+        .unwrap_or_default();
     match authority.rfind('@').filter(|_| position > 0) {
         Some(at) => format!("{MARK}{}", &piece[at..]),
         None => piece.to_owned(),

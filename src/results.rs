@@ -124,7 +124,9 @@ pub enum BackendAlone {
 }
 
 /// Ordered from best to worst.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
     Skipped,
@@ -134,7 +136,9 @@ pub enum Verdict {
     Fail,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "kebab-case")]
 pub enum Guarantee {
     HypervisorBoundary,
@@ -168,11 +172,21 @@ crate::text::display_as_serialized!(Verdict, Guarantee, BackendAlone, Mode, Atta
 impl Run {
     pub fn exit(&self) -> Exit {
         let any = |verdict| self.results.iter().any(|entry| entry.verdict == verdict);
-        let (held, broke) = (any(Verdict::Pass) || any(Verdict::Limit), any(Verdict::Fail));
-        let (wanted, unwanted) = if self.is_self_test() { (broke, held) } else { (held, broke) };
+        let (held, broke) = (
+            any(Verdict::Pass) || any(Verdict::Limit),
+            any(Verdict::Fail),
+        );
+        let (wanted, unwanted) = if self.is_self_test() {
+            (broke, held)
+        } else {
+            (held, broke)
+        };
         if unwanted {
             Exit::Failed
-        } else if any(Verdict::Inconclusive) || !wanted || (self.is_self_test() && any(Verdict::Skipped)) {
+        } else if any(Verdict::Inconclusive)
+            || !wanted
+            || (self.is_self_test() && any(Verdict::Skipped))
+        {
             Exit::Unmeasured
         } else {
             Exit::Ok
@@ -187,17 +201,27 @@ impl Run {
     /// The device that `--lan-target` named. Every release has kept it in the commands that rerun entries.
     pub fn lan_target(&self) -> Option<SocketAddr> {
         // A run that was merged from several may have other commands in its other entries.
-        let probed = self.results.iter().find(|entry| entry.evidence.iter().any(Evidence::is_of_lan_target));
-        let mut words =
-            probed.or(self.results.first())?.rerun.split(' ').skip_while(|word| *word != "--lan-target");
+        let probed = self
+            .results
+            .iter()
+            .find(|entry| entry.evidence.iter().any(Evidence::is_of_lan_target));
+        let mut words = probed
+            .or(self.results.first())?
+            .rerun
+            .split(' ')
+            .skip_while(|word| *word != "--lan-target");
         words.nth(1)?.trim_matches('\'').parse().ok()
     }
 
     /// Whether the backend alone, without Lever's firewall, delivered to that device.
     pub fn routing(&self) -> Option<BackendAlone> {
-        let seen =
-            self.results.iter().flat_map(|entry| &entry.evidence).filter(|seen| seen.is_of_lan_target());
-        seen.filter_map(|seen| seen.backend_alone).max_by_key(|&alone| alone == BackendAlone::Reached)
+        let seen = self
+            .results
+            .iter()
+            .flat_map(|entry| &entry.evidence)
+            .filter(|seen| seen.is_of_lan_target());
+        seen.filter_map(|seen| seen.backend_alone)
+            .max_by_key(|&alone| alone == BackendAlone::Reached)
     }
 
     /// Such a run was made under a wrong clock, or is read under one, so its date orders nothing.
@@ -213,7 +237,10 @@ impl Run {
 impl Entry {
     /// Whether it has a verdict although some of its probes were skipped. A self-test asks only for one failure.
     pub fn is_partly_run(&self) -> bool {
-        let skipped = self.evidence.iter().any(|seen| seen.verdict == Verdict::Skipped);
+        let skipped = self
+            .evidence
+            .iter()
+            .any(|seen| seen.verdict == Verdict::Skipped);
         skipped && self.verdict != Verdict::Skipped && self.sabotage.is_none()
     }
 }
@@ -279,7 +306,9 @@ impl Guarantee {
             | Self::FirewallIntegrity
             | Self::Lifecycle => Attacker::RunUser,
             // The run user owns every container, and so every agent's credentials.
-            Self::BrokerReachable | Self::Capabilities | Self::AgentIsolation => Attacker::AgentContainer,
+            Self::BrokerReachable | Self::Capabilities | Self::AgentIsolation => {
+                Attacker::AgentContainer
+            }
             // It guards against accidents. An agent may of course overwrite what it can write.
             Self::TreeEditsKept => Attacker::AgentContainer,
         }
@@ -333,7 +362,10 @@ mod tests {
             std::fs::write(path, &schema).unwrap();
         }
         let published = std::fs::read_to_string(path).unwrap();
-        assert!(published == schema, "{path} is stale; run this test with INSTA_UPDATE=always");
+        assert!(
+            published == schema,
+            "{path} is stale; run this test with INSTA_UPDATE=always"
+        );
     }
 
     fn run(mode: &str, verdicts: &[Verdict]) -> Run {

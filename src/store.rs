@@ -34,7 +34,10 @@ pub fn private_dir(path: &Path) -> Result<()> {
 
 /// Replaces a file whole, with mode 0600, and returns once the change is on disk.
 pub fn write_synced(path: &Path, bytes: &[u8]) -> Result<()> {
-    let dir = path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let dir = path
+        .parent()
+        .filter(|dir| !dir.as_os_str().is_empty())
+        .unwrap_or(Path::new("."));
     let write = || -> io::Result<()> {
         let mut file = tempfile::NamedTempFile::new_in(dir)?;
         file.write_all(bytes)?;
@@ -42,20 +45,36 @@ pub fn write_synced(path: &Path, bytes: &[u8]) -> Result<()> {
         file.persist(path)?;
         File::open(dir)?.sync_all()
     };
-    write().with_context(|| format!("cannot write {}; check free space and permissions", path.display()))
+    write().with_context(|| {
+        format!(
+            "cannot write {}; check free space and permissions",
+            path.display()
+        )
+    })
 }
 
 /// Reads a JSON file whose `version` field must be at most `newest`. An absent file is `None`.
-pub fn read_versioned<T: serde::de::DeserializeOwned>(path: &Path, newest: u64) -> Result<Option<T>> {
+pub fn read_versioned<T: serde::de::DeserializeOwned>(
+    path: &Path,
+    newest: u64,
+) -> Result<Option<T>> {
     let bytes = match std::fs::read(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
         read => read.with_context(|| format!("cannot read {}", path.display()))?,
     };
-    let damaged =
-        || format!("{} is damaged; delete it, and run `lever stop` and `lever apply`", path.display());
+    let damaged = || {
+        format!(
+            "{} is damaged; delete it, and run `lever stop` and `lever apply`",
+            path.display()
+        )
+    };
     let value: serde_json::Value = serde_json::from_slice(&bytes).with_context(damaged)?;
     let version = value["version"].as_u64().with_context(damaged)?;
-    anyhow::ensure!(version <= newest, "{} was written by a newer Lever; upgrade this one", path.display());
+    anyhow::ensure!(
+        version <= newest,
+        "{} was written by a newer Lever; upgrade this one",
+        path.display()
+    );
     serde_json::from_value(value).with_context(damaged)
 }
 
@@ -77,20 +96,27 @@ pub fn lock(path: &Path, busy: &str) -> Result<File> {
     };
     let hour = std::time::Duration::from_secs(3600);
     let taken = take()?
-        || crate::progress::step(&format!("Waiting: {busy}"), || crate::process::wait_until(hour, take))?;
+        || crate::progress::step(&format!("Waiting: {busy}"), || {
+            crate::process::wait_until(hour, take)
+        })?;
     anyhow::ensure!(taken, "gave up after an hour: {busy}");
     Ok(file)
 }
 
 /// Whether some process holds [`lock`]'s kind of lock on the file.
 pub fn is_locked(path: &Path) -> bool {
-    File::open(path)
-        .is_ok_and(|file| matches!(file.try_lock_shared(), Err(std::fs::TryLockError::WouldBlock)))
+    File::open(path).is_ok_and(|file| {
+        matches!(
+            file.try_lock_shared(),
+            Err(std::fs::TryLockError::WouldBlock)
+        )
+    })
 }
 
 /// The space left on the disk that holds `path`, or would.
 pub fn free_mib(path: &Path) -> Result<u64> {
-    let found = nix::sys::statvfs::statvfs(path.ancestors().find(|dir| dir.exists()).unwrap_or(path))?;
+    let found =
+        nix::sys::statvfs::statvfs(path.ancestors().find(|dir| dir.exists()).unwrap_or(path))?;
     Ok(((u128::from(found.blocks_available()) * u128::from(found.fragment_size())) >> 20) as u64)
 }
 

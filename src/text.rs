@@ -57,7 +57,11 @@ pub fn clip(text: &str, limit: usize) -> String {
 
 /// The last `count` lines of `text` that are not blank, each clipped.
 pub fn tail(text: &str, count: usize) -> String {
-    let lines: Vec<_> = text.lines().map(str::trim_end).filter(|line| !line.is_empty()).collect();
+    let lines: Vec<_> = text
+        .lines()
+        .map(str::trim_end)
+        .filter(|line| !line.is_empty())
+        .collect();
     lines[lines.len().saturating_sub(count)..]
         .iter()
         .map(|line| clip(line, 400))
@@ -67,8 +71,15 @@ pub fn tail(text: &str, count: usize) -> String {
 
 /// One word for a POSIX shell, quoted only if it has to be.
 pub fn shell_word(word: &str) -> String {
-    let plain = !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:@+,".contains(c));
-    if plain { word.to_owned() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+    let plain = !word.is_empty()
+        && word
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "-_./:@+,".contains(c));
+    if plain {
+        word.to_owned()
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''"))
+    }
 }
 
 /// A command line for `sh`.
@@ -81,7 +92,12 @@ pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
     let word = word.to_lowercase();
     candidates
         .into_iter()
-        .map(|candidate| (strsim::damerau_levenshtein(&word, &candidate.to_lowercase()), candidate))
+        .map(|candidate| {
+            (
+                strsim::damerau_levenshtein(&word, &candidate.to_lowercase()),
+                candidate,
+            )
+        })
         .filter(|(distance, candidate)| *distance <= (candidate.len() / 3).max(2))
         .min_by_key(|(distance, _)| *distance)
         .map(|(_, candidate)| candidate)
@@ -90,9 +106,17 @@ pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
 /// The lines between a line `@@name` and the next line that starts with `@@`.
 pub fn section<'a>(text: &'a str, name: &str) -> Option<&'a str> {
     let header = format!("@@{name}\n");
-    let start = if text.starts_with(&header) { 0 } else { text.find(&format!("\n{header}"))? + 1 };
+    let start = if text.starts_with(&header) {
+        0
+    } else {
+        text.find(&format!("\n{header}"))? + 1
+    };
     let body = &text[start + header.len()..];
-    let end = if body.starts_with("@@") { 0 } else { body.find("\n@@").map_or(body.len(), |end| end + 1) };
+    let end = if body.starts_with("@@") {
+        0
+    } else {
+        body.find("\n@@").map_or(body.len(), |end| end + 1)
+    };
     Some(&body[..end])
 }
 
@@ -115,15 +139,24 @@ mod tests {
 
     #[test]
     fn escapes_and_reordering_marks_become_text() {
-        assert_eq!(one_line("a\x1b[2J\r\n\u{202e}é"), "a\\u{1b}[2J\\r\\n\\u{202e}é");
+        assert_eq!(
+            one_line("a\x1b[2J\r\n\u{202e}é"),
+            "a\\u{1b}[2J\\r\\n\\u{202e}é"
+        );
         assert_eq!(lines("a\x07\nb"), "a\\u{7}\nb");
     }
 
     #[test]
     fn json_escapes_controls_in_keys_and_values_and_keeps_its_layout() {
         let value = serde_json::json!({ "\u{202e}": "é\u{7f}\u{9b}\n" });
-        assert_eq!(json(&value, JsonLayout::Compact).unwrap(), r#"{"\u202e":"é\u007f\u009b\n"}"#);
-        assert_eq!(json(&value, JsonLayout::Pretty).unwrap(), "{\n  \"\\u202e\": \"é\\u007f\\u009b\\n\"\n}");
+        assert_eq!(
+            json(&value, JsonLayout::Compact).unwrap(),
+            r#"{"\u202e":"é\u007f\u009b\n"}"#
+        );
+        assert_eq!(
+            json(&value, JsonLayout::Pretty).unwrap(),
+            "{\n  \"\\u202e\": \"é\\u007f\\u009b\\n\"\n}"
+        );
     }
 
     #[test]

@@ -20,8 +20,9 @@ impl Stream for TlsStream<TcpStream> {}
 
 pub fn post(path: &str, headers: &str, body: &serde_json::Value) -> Vec<u8> {
     let body = body.to_string();
-    let head =
-        format!("POST {path} HTTP/1.1\r\nhost: 127.0.0.1\r\ncontent-type: application/json\r\n{headers}");
+    let head = format!(
+        "POST {path} HTTP/1.1\r\nhost: 127.0.0.1\r\ncontent-type: application/json\r\n{headers}"
+    );
     format!("{head}content-length: {}\r\n\r\n{body}", body.len()).into_bytes()
 }
 
@@ -31,7 +32,11 @@ impl Connection {
     }
 
     pub async fn tls(port: u16, tls: &TlsConnector) -> Self {
-        Self::over(tls.connect("127.0.0.1".try_into().unwrap(), dial(port).await).await.unwrap())
+        Self::over(
+            tls.connect("127.0.0.1".try_into().unwrap(), dial(port).await)
+                .await
+                .unwrap(),
+        )
     }
 
     /// The status and the body of a reply that has a Content-Length.
@@ -42,7 +47,11 @@ impl Connection {
         self.fill().await;
         self.first_byte = Instant::now();
         let start = loop {
-            match self.buffer.windows(4).position(|bytes| bytes == b"\r\n\r\n") {
+            match self
+                .buffer
+                .windows(4)
+                .position(|bytes| bytes == b"\r\n\r\n")
+            {
                 Some(end) => break end + 4,
                 None => self.fill().await,
             }
@@ -50,7 +59,9 @@ impl Connection {
         let head = str::from_utf8(&self.buffer[..start]).unwrap();
         let status = head[9..12].parse().unwrap();
         let mut fields = head.lines().filter_map(|line| line.split_once(": "));
-        let (_, length) = fields.find(|(name, _)| name.eq_ignore_ascii_case("content-length")).unwrap();
+        let (_, length) = fields
+            .find(|(name, _)| name.eq_ignore_ascii_case("content-length"))
+            .unwrap();
         let end = start + length.parse::<usize>().unwrap();
         while self.buffer.len() < end {
             self.fill().await;
@@ -59,11 +70,18 @@ impl Connection {
     }
 
     fn over(stream: impl Stream + 'static) -> Self {
-        Self { first_byte: Instant::now(), stream: Box::new(stream), buffer: Vec::with_capacity(4096) }
+        Self {
+            first_byte: Instant::now(),
+            stream: Box::new(stream),
+            buffer: Vec::with_capacity(4096),
+        }
     }
 
     async fn fill(&mut self) {
-        assert!(self.stream.read_buf(&mut self.buffer).await.unwrap() > 0, "the connection closed");
+        assert!(
+            self.stream.read_buf(&mut self.buffer).await.unwrap() > 0,
+            "the connection closed"
+        );
     }
 }
 

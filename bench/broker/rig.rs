@@ -75,40 +75,68 @@ impl Rig {
         if nix::unistd::geteuid().is_root() {
             std::os::unix::fs::chown(path("workspace"), Some(65534), Some(65534)).unwrap();
         }
-        for (name, text) in [("lever.yaml", CONFIG), ("nginx.conf", NGINX), ("key", "sk-fake-bench")] {
+        for (name, text) in [
+            ("lever.yaml", CONFIG),
+            ("nginx.conf", NGINX),
+            ("key", "sk-fake-bench"),
+        ] {
             fs::write(path(name), text).unwrap();
         }
         fs::set_permissions(path("key"), fs::Permissions::from_mode(0o600)).unwrap();
         let mut lever = Command::new(env!("CARGO_BIN_EXE_lever"));
-        let broker = Running(lever.args(["broker", "serve"]).current_dir(&dir).env_clear().spawn().unwrap());
+        let broker = Running(
+            lever
+                .args(["broker", "serve"])
+                .current_dir(&dir)
+                .env_clear()
+                .spawn()
+                .unwrap(),
+        );
         listening(BROKER_PORT).await;
 
-        let [ca, ca_key] =
-            ["ca.crt", "ca.key"].map(|name| fs::read_to_string(path(".lever-state").join(name)).unwrap());
+        let [ca, ca_key] = ["ca.crt", "ca.key"]
+            .map(|name| fs::read_to_string(path(".lever-state").join(name)).unwrap());
         let issuer = Issuer::from_ca_cert_pem(&ca, KeyPair::from_pem(&ca_key).unwrap()).unwrap();
         let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
         let mut params = CertificateParams::new(["127.0.0.1".to_owned()]).unwrap();
-        params.distinguished_name.push(DnType::CommonName, "manager");
+        params
+            .distinguished_name
+            .push(DnType::CommonName, "manager");
         let leaf = params.signed_by(&key, &issuer).unwrap();
         fs::write(path("nginx.crt"), leaf.pem()).unwrap();
         fs::write(path("nginx.key"), key.serialize_pem()).unwrap();
         let mut nginx = Command::new("nginx");
-        nginx.args(["-e", "stderr", "-p"]).arg(dir.path()).arg("-c").arg(path("nginx.conf"));
+        nginx
+            .args(["-e", "stderr", "-p"])
+            .arg(dir.path())
+            .arg("-c")
+            .arg(path("nginx.conf"));
         let nginx = Running(nginx.spawn().expect("install nginx"));
         listening(NGINX_PORT).await;
 
         let mut roots = rustls::RootCertStore::empty();
-        roots.add(CertificateDer::from_pem_slice(ca.as_bytes()).unwrap()).unwrap();
+        roots
+            .add(CertificateDer::from_pem_slice(ca.as_bytes()).unwrap())
+            .unwrap();
         #[expect(deprecated, reason = "ring is the provider that Lever builds")]
-        let tls = rustls::ClientConfig::builder().with_root_certificates(roots).with_client_auth_cert(
-            vec![leaf.der().clone()],
-            PrivateKeyDer::Pkcs8(key.serialize_der().into()),
-        );
-        Self { broker, nginx, tls: Arc::new(tls.unwrap()).into(), dir }
+        let tls = rustls::ClientConfig::builder()
+            .with_root_certificates(roots)
+            .with_client_auth_cert(
+                vec![leaf.der().clone()],
+                PrivateKeyDer::Pkcs8(key.serialize_der().into()),
+            );
+        Self {
+            broker,
+            nginx,
+            tls: Arc::new(tls.unwrap()).into(),
+            dir,
+        }
     }
 
     pub fn audit_bytes(&self) -> u64 {
-        let files = fs::read_dir(self.dir.path().join(".lever-state")).unwrap().flatten();
+        let files = fs::read_dir(self.dir.path().join(".lever-state"))
+            .unwrap()
+            .flatten();
         let logs = files.filter(|file| file.file_name().to_string_lossy().starts_with("audit"));
         logs.map(|file| file.metadata().unwrap().len()).sum()
     }
@@ -125,7 +153,9 @@ impl Drop for Running {
 pub fn cpu_time(pid: u32) -> Duration {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
     let stats = threads.map(|thread| fs::read_to_string(thread.path().join("schedstat")).unwrap());
-    stats.map(|stat| Duration::from_nanos(stat.split(' ').next().unwrap().parse().unwrap())).sum()
+    stats
+        .map(|stat| Duration::from_nanos(stat.split(' ').next().unwrap().parse().unwrap()))
+        .sum()
 }
 
 async fn listening(port: u16) {
@@ -140,13 +170,17 @@ async fn listening(port: u16) {
 
 #[tokio::main(flavor = "current_thread")]
 async fn backend() {
-    let listener = TcpListener::bind(("127.0.0.1", BACKEND_PORT)).await.unwrap();
+    let listener = TcpListener::bind(("127.0.0.1", BACKEND_PORT))
+        .await
+        .unwrap();
     loop {
         let (stream, _) = listener.accept().await.unwrap();
         stream.set_nodelay(true).unwrap();
         let service = hyper::service::service_fn(|request: Request<Incoming>| async {
             request.into_body().collect().await.unwrap();
-            Response::builder().header("content-type", "application/json").body(Full::new(Bytes::from(REPLY)))
+            Response::builder()
+                .header("content-type", "application/json")
+                .body(Full::new(Bytes::from(REPLY)))
         });
         let stream = hyper_util::rt::TokioIo::new(stream);
         tokio::spawn(hyper::server::conn::http1::Builder::new().serve_connection(stream, service));

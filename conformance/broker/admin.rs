@@ -10,15 +10,27 @@ use crate::support::*;
 #[test]
 fn changes_need_the_admin_token() {
     let instance = Instance::start(Mock::agreeable());
-    for route in ["POST /bootstrap", "POST /revoke", "POST /bump-epoch", "POST /reload"] {
-        for headers in [&[][..], &["authorization: Bearer "], &["authorization: Bearer wrong"]] {
+    for route in [
+        "POST /bootstrap",
+        "POST /revoke",
+        "POST /bump-epoch",
+        "POST /reload",
+    ] {
+        for headers in [
+            &[][..],
+            &["authorization: Bearer "],
+            &["authorization: Bearer wrong"],
+        ] {
             instance
                 .try_admin(route, headers, r#"{"agent":"manager"}"#)
                 .unwrap()
                 .refused(403, "bad-admin-token");
         }
     }
-    assert_eq!(instance.try_admin("GET /epoch", &[], "").unwrap().ok()["epoch"], 0);
+    assert_eq!(
+        instance.try_admin("GET /epoch", &[], "").unwrap().ok()["epoch"],
+        0
+    );
     instance.manager().obtain("ext", "read");
 }
 
@@ -27,7 +39,10 @@ fn a_new_epoch_ends_every_token_also_after_a_restart() {
     let mut instance = Instance::start(Mock::agreeable());
     let old = instance.manager().obtain("ext", "read");
     instance.manager().read(&old).ok();
-    assert_has(&exits(0, instance.lever(&["broker", "bump-epoch"])), "now 1");
+    assert_has(
+        &exits(0, instance.lever(&["broker", "bump-epoch"])),
+        "now 1",
+    );
     let fresh = instance.manager().obtain("ext", "read");
     for _ in 0..2 {
         instance.manager().read(&old).refused(403, "stale-epoch");
@@ -44,18 +59,35 @@ fn a_revoked_agent_is_refused_everywhere_also_after_a_restart() {
     open.exchange("GET /tools", &[], "").unwrap().ok();
     exits(0, instance.lever(&["revoke", "worker"]));
 
-    open.exchange("GET /tools", &[], "").unwrap().refused(403, "revoked");
+    open.exchange("GET /tools", &[], "")
+        .unwrap()
+        .refused(403, "revoked");
     let again = json!({ "ticket": spare_ticket, "csr": csr("worker", &new_key()) });
-    instance.client(None).post("/enrol", again).refused(403, "revoked");
+    instance
+        .client(None)
+        .post("/enrol", again)
+        .refused(403, "revoked");
     for _ in 0..2 {
-        for path in ["/enrol", "/renew", "/provision", "/request", "/tools", "/mcp/ext/", "/llm/v1/messages"]
-        {
+        for path in [
+            "/enrol",
+            "/renew",
+            "/provision",
+            "/request",
+            "/tools",
+            "/mcp/ext/",
+            "/llm/v1/messages",
+        ] {
             worker.post(path, json!({})).refused(403, "revoked");
         }
         let manager = instance.manager();
-        manager.post("/provision", json!({ "worker": "worker" })).refused(403, "revoked");
         manager
-            .post("/request", json!({ "tool": "ext", "op": "read", "bound_to": "worker" }))
+            .post("/provision", json!({ "worker": "worker" }))
+            .refused(403, "revoked");
+        manager
+            .post(
+                "/request",
+                json!({ "tool": "ext", "op": "read", "bound_to": "worker" }),
+            )
             .refused(403, "revoked");
         manager.read(&manager.obtain("ext", "read")).ok();
         instance.restart();
@@ -70,7 +102,11 @@ fn revocation_ends_open_streams_and_delegated_tokens() {
     let mut ending = [
         manager.stream("POST /llm/v1/messages", &[&manager.llm_header()], "{}"),
         manager.stream("GET /mcp/ext/", &[], ""),
-        worker.stream("POST /mcp/ext/", &[], &call_body("read", json!({ "table": "A" }), &delegated)),
+        worker.stream(
+            "POST /mcp/ext/",
+            &[],
+            &call_body("read", json!({ "table": "A" }), &delegated),
+        ),
     ];
     instance.revoke("manager");
     ending.iter_mut().for_each(Connection::assert_broken);
@@ -82,23 +118,36 @@ fn revocation_ends_open_streams_and_delegated_tokens() {
 fn a_revoked_manager_cannot_come_back_with_a_workers_ticket() {
     let instance = Instance::start(Mock::agreeable());
     let enrol = |ticket| {
-        instance.client(None).post("/enrol", json!({ "ticket": ticket, "csr": csr("worker", &new_key()) }))
+        instance.client(None).post(
+            "/enrol",
+            json!({ "ticket": ticket, "csr": csr("worker", &new_key()) }),
+        )
     };
     let (first, second) = (instance.ticket("worker"), instance.ticket("worker"));
     enrol(first).ok();
     instance.revoke("manager");
     enrol(second).refused(403, "delegator-revoked");
-    enrol(instance.admin("POST /ticket", json!({ "agent": "worker" })).field("ticket")).ok();
+    enrol(
+        instance
+            .admin("POST /ticket", json!({ "agent": "worker" }))
+            .field("ticket"),
+    )
+    .ok();
 }
 
 #[test]
 fn only_a_name_that_is_declared_or_has_enrolled_can_be_revoked() {
     let mut instance = Instance::start(Mock::agreeable());
-    assert_has(&exits(1, instance.lever(&["revoke", "wroker"])), "did you mean worker?");
+    assert_has(
+        &exits(1, instance.lever(&["revoke", "wroker"])),
+        "did you mean worker?",
+    );
     let other = instance.enrol("other");
     instance.config["workers"].as_array_mut().unwrap().pop();
     instance.restart();
-    other.send("GET /tools", &[], "").refused(403, "unknown-agent");
+    other
+        .send("GET /tools", &[], "")
+        .refused(403, "unknown-agent");
     exits(0, instance.lever(&["revoke", "other"]));
 }
 
@@ -106,7 +155,10 @@ fn only_a_name_that_is_declared_or_has_enrolled_can_be_revoked() {
 fn a_change_that_cannot_be_saved_fails_out_loud_and_can_be_repeated() {
     let mut instance = Instance::start(Mock::agreeable());
     let worker = instance.enrol("worker");
-    let (state, record) = (instance.path(".lever-state"), instance.path(".lever-state/revocation.json"));
+    let (state, record) = (
+        instance.path(".lever-state"),
+        instance.path(".lever-state/revocation.json"),
+    );
     // Root ignores the directory's mode, but cannot rename a file over a directory.
     eventually("the ledger is a directory", || {
         let _ = fs::remove_file(&record);
@@ -161,8 +213,21 @@ fn damaged_state_stops_the_broker_and_is_left_alone() {
 fn the_state_is_its_owners_alone() {
     let instance = Instance::start(Mock::agreeable());
     instance.revoke("worker");
-    for file in ["", "ca.key", "broker.key", "admin.token", "revocation.json", "audit.jsonl"] {
-        let mode = instance.path(".lever-state").join(file).metadata().unwrap().permissions().mode();
+    for file in [
+        "",
+        "ca.key",
+        "broker.key",
+        "admin.token",
+        "revocation.json",
+        "audit.jsonl",
+    ] {
+        let mode = instance
+            .path(".lever-state")
+            .join(file)
+            .metadata()
+            .unwrap()
+            .permissions()
+            .mode();
         assert_eq!(mode & 0o077, 0, "{file}");
     }
 }
@@ -170,11 +235,17 @@ fn the_state_is_its_owners_alone() {
 #[test]
 fn there_is_one_broker_for_an_instance_and_for_a_port() {
     let instance = Instance::start(Mock::agreeable());
-    assert_has(&exits(1, instance.lever(&["broker", "serve"])), "already running");
+    assert_has(
+        &exits(1, instance.lever(&["broker", "serve"])),
+        "already running",
+    );
     let mut second = Instance::new(Mock::agreeable());
     second.config["broker"]["admin_port"] = instance.port("admin_port").into();
     second.save();
-    assert_has(&exits(1, second.lever(&["broker", "serve"])), "change broker.admin_port");
+    assert_has(
+        &exits(1, second.lever(&["broker", "serve"])),
+        "change broker.admin_port",
+    );
     exits(0, second.lever(&["revoke", "worker"]));
     instance.enrol("worker");
 }
@@ -185,8 +256,14 @@ fn a_reload_applies_grants_and_the_key_to_open_connections() {
     let worker = instance.enrol("worker");
     let token = instance.manager().obtain("ext", "read");
     let mut open = instance.manager().connect().unwrap();
-    let mut read =
-        || open.exchange("POST /mcp/ext/", &[], &call_body("read", json!({ "table": "A" }), &token)).unwrap();
+    let mut read = || {
+        open.exchange(
+            "POST /mcp/ext/",
+            &[],
+            &call_body("read", json!({ "table": "A" }), &token),
+        )
+        .unwrap()
+    };
     read().ok();
 
     instance.config["workers"][0]["obtain"] = instance.config["manager"]["obtain"].take();
@@ -195,8 +272,13 @@ fn a_reload_applies_grants_and_the_key_to_open_connections() {
     exits(0, instance.lever(&["reload"]));
     read().refused(403, "grant-withdrawn");
     worker.read(&worker.obtain("ext", "read")).ok();
-    worker.send("GET /llm/v1/models", &[&worker.llm_header()], "").ok();
-    assert_eq!(instance.mock.last().header("x-api-key"), Some("sk-fake-rotated"));
+    worker
+        .send("GET /llm/v1/models", &[&worker.llm_header()], "")
+        .ok();
+    assert_eq!(
+        instance.mock.last().header("x-api-key"),
+        Some("sk-fake-rotated")
+    );
 }
 
 #[test]
@@ -209,7 +291,9 @@ fn a_reload_that_cannot_be_applied_changes_nothing() {
     assert_has(&exits(1, instance.lever(&["reload"])), "lever apply");
     instance.write("lever.yaml", "name: [", 0o600);
     exits(2, instance.lever(&["reload"]));
-    instance.admin("POST /reload", json!({})).refused(400, "bad-config");
+    instance
+        .admin("POST /reload", json!({}))
+        .refused(400, "bad-config");
     assert_eq!(instance.admin("GET /epoch", json!({})).ok(), before);
 }
 
@@ -225,7 +309,8 @@ fn the_config_hash_covers_every_grant() {
         |config| config["manager"]["delegate"][0]["to"] = json!(["other"]),
         |config| config["workers"][1]["obtain"] = json!([{ "tool": "ext", "op": "read" }]),
         |config| {
-            config["workers"][1]["delegate"] = json!([{ "tool": "ext", "op": "read", "to": ["worker"] }])
+            config["workers"][1]["delegate"] =
+                json!([{ "tool": "ext", "op": "read", "to": ["worker"] }])
         },
         |config| config["broker"]["tools"][0]["allowed_values"]["table"] = json!(["A"]),
         |config| config["broker"]["grant_ttl"] = json!("1h"),

@@ -7,7 +7,10 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 fn through(port: u16, route: &str, headers: &[&str]) -> Reply {
-    Connection::plain(port).unwrap().exchange(route, headers, "{}").unwrap()
+    Connection::plain(port)
+        .unwrap()
+        .exchange(route, headers, "{}")
+        .unwrap()
 }
 
 /// Saves an identity for the worker whose life spans those seconds from now.
@@ -48,7 +51,10 @@ fn a_client_of_the_gateway_survives_a_new_epoch_and_a_restart_but_not_revocation
         through(
             port,
             "POST /llm/v1/messages",
-            &["authorization: Bearer placeholder", "x-api-key: placeholder"],
+            &[
+                "authorization: Bearer placeholder",
+                "x-api-key: placeholder",
+            ],
         )
     };
     ask().ok();
@@ -59,8 +65,18 @@ fn a_client_of_the_gateway_survives_a_new_epoch_and_a_restart_but_not_revocation
     ask().ok();
     let seen = instance.mock.seen();
     assert_eq!(seen.len(), 4);
-    assert!(seen.iter().all(|seen| seen.body == "{}" && !seen.head.contains("placeholder")));
-    assert_eq!(instance.audit().iter().filter(|entry| entry["route"] == "/request").count(), 2);
+    assert!(
+        seen.iter()
+            .all(|seen| seen.body == "{}" && !seen.head.contains("placeholder"))
+    );
+    assert_eq!(
+        instance
+            .audit()
+            .iter()
+            .filter(|entry| entry["route"] == "/request")
+            .count(),
+        2
+    );
     through(port, "POST /llm/v1/files", &[]).refused(403, "llm-route-not-allowed");
     instance.revoke("worker");
     ask().refused(403, "revoked");
@@ -76,11 +92,15 @@ fn the_gateway_renews_at_half_life_and_then_shows_the_new_certificate() {
     let (_gateway, port) = instance.gateway(&[]);
     // This opens a connection with the old certificate, which must not be used after the renewal.
     through(port, "GET /tools", &[]).ok();
-    eventually("it is renewed", || instance.read("id/identity.json") != planted);
+    eventually("it is renewed", || {
+        instance.read("id/identity.json") != planted
+    });
     let lapsed: Value = serde_json::from_str(&planted).unwrap();
     let key = rcgen::KeyPair::from_pem(lapsed["key"].as_str().unwrap()).unwrap();
     let old = instance.client(Some((lapsed["cert"].as_str().unwrap(), &key)));
-    eventually("the old one is refused", || old.try_send("GET /tools", &[], "").is_err());
+    eventually("the old one is refused", || {
+        old.try_send("GET /tools", &[], "").is_err()
+    });
     through(port, "GET /tools", &[]).ok();
 }
 
@@ -101,7 +121,11 @@ fn the_gateway_reuses_its_connections_to_the_broker() {
     let relay = enrol_behind_relay(&instance, "worker");
     let (_gateway, port) = instance.gateway(&[]);
     (0..30).for_each(|_| drop(through(port, "POST /llm/v1/messages", &[]).ok()));
-    assert!(relay.opened().len() <= 5, "{} handshakes", relay.opened().len());
+    assert!(
+        relay.opened().len() <= 5,
+        "{} handshakes",
+        relay.opened().len()
+    );
 
     // The broker refuses a stale token before it reads the body, and then closes that connection.
     for size in [20_000, 40_000, 100_000, 1 << 20].repeat(5) {
@@ -122,7 +146,12 @@ fn the_capability_server_reuses_its_connection_until_the_certificate_changes() {
     let mut stdin = server.0.stdin.take().unwrap();
     let mut mint = || {
         let params = json!({ "name": "request", "arguments": { "tool": "llm", "op": "generate" } });
-        writeln!(stdin, "{}", json!({ "id": 1, "method": "tools/call", "params": params })).unwrap();
+        writeln!(
+            stdin,
+            "{}",
+            json!({ "id": 1, "method": "tools/call", "params": params })
+        )
+        .unwrap();
         assert_has(&lines.next().unwrap(), r#""isError":false"#);
     };
     (0..20).for_each(|_| mint());
@@ -139,7 +168,10 @@ fn a_stream_outlasts_renewals() {
     let wait = std::sync::Mutex::new(wait);
     let instance = Instance::start(Mock::new(move |_, out| {
         out.begin_events()?;
-        wait.lock().unwrap().iter().try_for_each(|event| out.event(event))
+        wait.lock()
+            .unwrap()
+            .iter()
+            .try_for_each(|event| out.event(event))
     }));
     instance.write_bootstrap("worker");
     let (_gateway, port) = instance.gateway(&["--renew-every", "100ms"]);
@@ -148,7 +180,9 @@ fn a_stream_outlasts_renewals() {
     stream.head().unwrap();
     for _ in 0..3 {
         let held = instance.read("id/identity.json");
-        eventually("it is renewed", || instance.read("id/identity.json") != held);
+        eventually("it is renewed", || {
+            instance.read("id/identity.json") != held
+        });
         go.send("data: more\n\n").unwrap();
         assert_eq!(stream.chunk().unwrap().unwrap(), "data: more\n\n");
     }
@@ -157,7 +191,13 @@ fn a_stream_outlasts_renewals() {
 #[test]
 fn the_gateway_listens_on_loopback_only() {
     let instance = Instance::new(Mock::agreeable());
-    assert_has(&exits(2, instance.lever_agent(&["gateway", "--listen", "0.0.0.0:0"])), "loopback");
+    assert_has(
+        &exits(
+            2,
+            instance.lever_agent(&["gateway", "--listen", "0.0.0.0:0"]),
+        ),
+        "loopback",
+    );
 }
 
 #[test]
@@ -167,7 +207,9 @@ fn the_broker_is_trusted_by_a_clock_two_hours_behind() {
     impl rustls::time_provider::TimeProvider for Behind {
         fn current_time(&self) -> Option<rustls::pki_types::UnixTime> {
             let now = std::time::UNIX_EPOCH.elapsed().ok()?;
-            Some(rustls::pki_types::UnixTime::since_unix_epoch(now - std::time::Duration::from_secs(7200)))
+            Some(rustls::pki_types::UnixTime::since_unix_epoch(
+                now - std::time::Duration::from_secs(7200),
+            ))
         }
     }
     let instance = Instance::start(Mock::agreeable());
@@ -186,7 +228,10 @@ fn a_clock_that_is_too_far_out_is_named() {
         let mut bootstrap: Value = serde_json::from_str(&instance.read("bootstrap.json")).unwrap();
         bootstrap["broker_url"] = json!(format!("https://127.0.0.1:{}", elsewhen.port));
         instance.write("bootstrap.json", &bootstrap.to_string(), 0o600);
-        assert_has(&exits(1, instance.lever_agent(&["enrol"])), "`lever apply` sets it");
+        assert_has(
+            &exits(1, instance.lever_agent(&["enrol"])),
+            "`lever apply` sets it",
+        );
     }
 }
 
@@ -197,25 +242,44 @@ fn the_capability_server_mints_and_never_drops_a_constraint() {
     let (mut server, mut lines) = Running::piped(&mut instance.lever_agent(&["serve-capability"]));
     let mut stdin = server.0.stdin.take().unwrap();
     let mut call = |name: &str, arguments: Value| {
-        writeln!(stdin, "{}", json!({ "jsonrpc": "2.0", "method": "notifications/initialized" })).unwrap();
+        writeln!(
+            stdin,
+            "{}",
+            json!({ "jsonrpc": "2.0", "method": "notifications/initialized" })
+        )
+        .unwrap();
         let params = json!({ "name": name, "arguments": arguments });
-        writeln!(stdin, "{}", json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params }))
-            .unwrap();
-        let result = serde_json::from_str::<Value>(&lines.next().unwrap()).unwrap()["result"].take();
+        writeln!(
+            stdin,
+            "{}",
+            json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params })
+        )
+        .unwrap();
+        let result =
+            serde_json::from_str::<Value>(&lines.next().unwrap()).unwrap()["result"].take();
         let text = result["content"][0]["text"].as_str().unwrap().to_owned();
-        if result["isError"] == true { Err(text) } else { Ok(text) }
+        if result["isError"] == true {
+            Err(text)
+        } else {
+            Ok(text)
+        }
     };
-    let arguments =
-        json!({ "tool": "ext", "op": "read", "to": "worker", "constraints": { "table": "A" }, "limit": 5 });
+    let arguments = json!({ "tool": "ext", "op": "read", "to": "worker", "constraints": { "table": "A" }, "limit": 5 });
     let token = call("delegate", arguments).unwrap();
     let key = new_key();
     let worker = instance.client(Some((&instance.certify("worker", &key, -600, 600), &key)));
-    worker.call("ext", "read", json!({ "table": "A", "limit": 5 }), &token).ok();
+    worker
+        .call("ext", "read", json!({ "table": "A", "limit": 5 }), &token)
+        .ok();
     worker.read(&token).refused(403, "constraint-unmet");
 
     call("request", json!({ "tool": "ext", "op": "read" })).unwrap();
     for (name, arguments, cause) in [
-        ("request", json!({ "tool": "ext", "op": "write" }), "no-grant"),
+        (
+            "request",
+            json!({ "tool": "ext", "op": "write" }),
+            "no-grant",
+        ),
         (
             "request",
             json!({ "tool": "ext", "op": "read", "constraint": { "table": "A" } }),
@@ -231,7 +295,11 @@ fn the_capability_server_mints_and_never_drops_a_constraint() {
             json!({ "tool": "ext", "op": "read", "table": "A", "constraints": { "table": "B" } }),
             "twice",
         ),
-        ("delegate", json!({ "tool": "ext", "op": "read" }), "give to"),
+        (
+            "delegate",
+            json!({ "tool": "ext", "op": "read" }),
+            "give to",
+        ),
     ] {
         assert_has(&call(name, arguments).unwrap_err(), cause);
     }

@@ -11,31 +11,67 @@ use crate::support::*;
 fn a_use_is_tied_to_its_mint_and_a_refusal_is_explained() {
     let instance = Instance::start(Mock::agreeable());
     let worker = instance.enrol("worker");
-    let wanted =
-        json!({ "tool": "ext", "op": "read", "bound_to": "worker", "constraints": { "table": "A" } });
+    let wanted = json!({ "tool": "ext", "op": "read", "bound_to": "worker", "constraints": { "table": "A" } });
     let token = instance.manager().mint(wanted);
     worker.read(&token).ok();
-    worker.call("ext", "read", json!({ "table": "B" }), &token).refused(403, "constraint-unmet");
-    instance.enrol("other").post("/request", json!({ "tool": "ext", "op": "read" })).refused(403, "no-grant");
+    worker
+        .call("ext", "read", json!({ "table": "B" }), &token)
+        .refused(403, "constraint-unmet");
+    instance
+        .enrol("other")
+        .post("/request", json!({ "tool": "ext", "op": "read" }))
+        .refused(403, "no-grant");
 
     let entries = instance.audit();
-    let mint = entries.iter().find(|entry| entry["route"] == "/request").unwrap();
-    assert_eq!([&mint["agent"], &mint["subject"], &mint["constraints"]["table"]], ["manager", "worker", "A"]);
-    let uses =
-        entries.iter().filter(|entry| entry["token_id"] == mint["token_id"] && entry["agent"] == "worker");
+    let mint = entries
+        .iter()
+        .find(|entry| entry["route"] == "/request")
+        .unwrap();
+    assert_eq!(
+        [
+            &mint["agent"],
+            &mint["subject"],
+            &mint["constraints"]["table"]
+        ],
+        ["manager", "worker", "A"]
+    );
+    let uses = entries
+        .iter()
+        .filter(|entry| entry["token_id"] == mint["token_id"] && entry["agent"] == "worker");
     let uses: Vec<_> = uses
-        .map(|entry| json!([entry["outcome"], entry["status"], entry["reason"], entry["minted_by"]]))
+        .map(|entry| {
+            json!([
+                entry["outcome"],
+                entry["status"],
+                entry["reason"],
+                entry["minted_by"]
+            ])
+        })
         .collect();
     assert_eq!(
         uses,
-        [json!(["allowed", 200, null, "manager"]), json!(["denied", 403, "constraint-unmet", "manager"])]
+        [
+            json!(["allowed", 200, null, "manager"]),
+            json!(["denied", 403, "constraint-unmet", "manager"])
+        ]
     );
 
-    let shown = exits(0, instance.lever(&["audit", "--denied", "--agent", "worker"]));
+    let shown = exits(
+        0,
+        instance.lever(&["audit", "--denied", "--agent", "worker"]),
+    );
     assert_eq!(shown.lines().count(), 1, "{shown}");
-    assert_has(&shown, r#"constraint-unmet: the token requires the argument "table" to be "A""#);
+    assert_has(
+        &shown,
+        r#"constraint-unmet: the token requires the argument "table" to be "A""#,
+    );
     let all = exits(0, instance.lever(&["audit", "--format", "json"]));
-    assert_eq!(all.lines().map(|line| serde_json::from_str(line).unwrap()).collect::<Vec<Value>>(), entries);
+    assert_eq!(
+        all.lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect::<Vec<Value>>(),
+        entries
+    );
 }
 
 #[test]
@@ -46,20 +82,51 @@ fn a_refusal_on_any_route_leaves_one_line_with_what_the_caller_was_told() {
         let before = instance.audit().len();
         let reply = send(&format!("POST {route}"));
         let told: Value = serde_json::from_str(&reply.body).unwrap();
-        assert!(told["reason"].is_string() && told["message"].is_string(), "{told}");
+        assert!(
+            told["reason"].is_string() && told["message"].is_string(),
+            "{told}"
+        );
         let fields = ["route", "outcome", "status", "reason", "message"];
-        let added: Vec<_> =
-            instance.audit()[before..].iter().map(|entry| json!(fields.map(|field| &entry[field]))).collect();
-        assert_eq!(added, [json!([route, "denied", reply.status, told["reason"], told["message"]])]);
+        let added: Vec<_> = instance.audit()[before..]
+            .iter()
+            .map(|entry| json!(fields.map(|field| &entry[field])))
+            .collect();
+        assert_eq!(
+            added,
+            [json!([
+                route,
+                "denied",
+                reply.status,
+                told["reason"],
+                told["message"]
+            ])]
+        );
     };
-    for route in
-        ["/enrol", "/renew", "/provision", "/request", "/tools", "/mcp/ext/", "/llm/v1/messages", "/nowhere"]
-    {
+    for route in [
+        "/enrol",
+        "/renew",
+        "/provision",
+        "/request",
+        "/tools",
+        "/mcp/ext/",
+        "/llm/v1/messages",
+        "/nowhere",
+    ] {
         is_logged(route, &|route| worker.send(route, &[], "{}"));
         is_logged(route, &|route| stranger.send(route, &[], "{}"));
     }
-    for route in ["/bootstrap", "/revoke", "/bump-epoch", "/reload", "/register", "/epoch", "/nowhere"] {
-        is_logged(route, &|route| instance.try_admin(route, &[], "{}").unwrap());
+    for route in [
+        "/bootstrap",
+        "/revoke",
+        "/bump-epoch",
+        "/reload",
+        "/register",
+        "/epoch",
+        "/nowhere",
+    ] {
+        is_logged(route, &|route| {
+            instance.try_admin(route, &[], "{}").unwrap()
+        });
     }
 }
 
@@ -68,36 +135,69 @@ fn it_holds_no_secret_and_no_field_without_end() {
     let instance = Instance::start(Mock::agreeable());
     let (manager, ticket) = (instance.manager(), instance.ticket("worker"));
     let token = manager.obtain("llm", "generate");
-    instance.client(None).post("/enrol", json!({ "ticket": ticket, "csr": "" })).refused(400, "bad-csr");
-    manager.send("GET /llm/v1/models", &[&format!("authorization: Bearer {token}")], "").ok();
-    manager.send(&format!("GET /{token}?{token}"), &[], "").refused(404, "unknown-route");
+    instance
+        .client(None)
+        .post("/enrol", json!({ "ticket": ticket, "csr": "" }))
+        .refused(400, "bad-csr");
+    manager
+        .send(
+            "GET /llm/v1/models",
+            &[&format!("authorization: Bearer {token}")],
+            "",
+        )
+        .ok();
+    manager
+        .send(&format!("GET /{token}?{token}"), &[], "")
+        .refused(404, "unknown-route");
     manager.post(
         "/request",
         json!({ "tool": token, "op": token, "bound_to": token, "constraints": { &token: token } }),
     );
     manager
-        .call("ext", &format!("\x1b[2J\n{}", "é".repeat(100_000)), json!({}), &token)
+        .call(
+            "ext",
+            &format!("\x1b[2J\n{}", "é".repeat(100_000)),
+            json!({}),
+            &token,
+        )
         .refused(403, "unknown-operation");
 
     let log = instance.read(".lever-state/audit.jsonl");
-    for secret in [&token[..16], API_KEY, &ticket, &instance.read(".lever-state/admin.token")] {
-        assert!(!log.contains(secret) && !instance.read("broker.log").contains(secret), "{secret}");
+    for secret in [
+        &token[..16],
+        API_KEY,
+        &ticket,
+        &instance.read(".lever-state/admin.token"),
+    ] {
+        assert!(
+            !log.contains(secret) && !instance.read("broker.log").contains(secret),
+            "{secret}"
+        );
     }
     assert!(log.lines().all(|line| line.len() < 1000));
     let shown = exits(0, instance.lever(&["audit"]));
-    assert!(!shown.contains('\x1b') && shown.lines().count() == log.lines().count(), "{shown}");
+    assert!(
+        !shown.contains('\x1b') && shown.lines().count() == log.lines().count(),
+        "{shown}"
+    );
 }
 
 #[test]
 fn a_call_whose_client_leaves_is_still_recorded() {
     let instance = Instance::start(Mock::new(|_, _| Ok(())));
     let mut connection = instance.manager().connect().unwrap();
-    let body = call_body("read", json!({ "table": "A" }), &instance.manager().obtain("ext", "read"));
+    let body = call_body(
+        "read",
+        json!({ "table": "A" }),
+        &instance.manager().obtain("ext", "read"),
+    );
     connection.request("POST /mcp/ext/", &[], &body).unwrap();
     eventually("the tool has it", || instance.mock.seen().len() == 1);
     drop(connection);
     eventually("it is recorded", || {
-        instance.read(".lever-state/audit.jsonl").contains(r#""outcome":"abandoned""#)
+        instance
+            .read(".lever-state/audit.jsonl")
+            .contains(r#""outcome":"abandoned""#)
     });
 }
 
@@ -108,27 +208,49 @@ fn follow_goes_on_past_a_torn_line_and_a_rotation() {
     instance.broker = None;
     let path = instance.path(".lever-state/audit.jsonl");
     let mut log = OpenOptions::new().append(true).open(&path).unwrap();
-    log.write_all(&vec![b' '; (16 << 20) - 1000 - path.metadata().unwrap().len() as usize]).unwrap();
+    log.write_all(&vec![
+        b' ';
+        (16 << 20)
+            - 1000
+            - path.metadata().unwrap().len() as usize
+    ])
+    .unwrap();
     log.write_all(br#"{"v":1,"ti"#).unwrap();
     for generation in 1..=4 {
-        instance.write(&format!(".lever-state/audit.{generation}.jsonl"), &"\n".repeat(generation), 0o600);
+        instance.write(
+            &format!(".lever-state/audit.{generation}.jsonl"),
+            &"\n".repeat(generation),
+            0o600,
+        );
     }
     instance.restart();
 
-    let (_follower, mut lines) = Running::piped(&mut instance.lever(&["audit", "--follow", "--denied"]));
+    let (_follower, mut lines) =
+        Running::piped(&mut instance.lever(&["audit", "--follow", "--denied"]));
     for number in 0..10 {
-        instance.manager().send(&format!("GET /nowhere-{number}"), &[], "");
+        instance
+            .manager()
+            .send(&format!("GET /nowhere-{number}"), &[], "");
         assert_has(&lines.next().unwrap(), &format!("/nowhere-{number}"));
     }
     assert!(path.metadata().unwrap().len() < 4000);
     assert_eq!(instance.read(".lever-state/audit.4.jsonl"), "\n\n\n");
     assert!(!instance.path(".lever-state/audit.5.jsonl").exists());
-    assert_eq!(exits(0, instance.lever(&["audit", "--denied"])).matches("unknown-route").count(), 10);
+    assert_eq!(
+        exits(0, instance.lever(&["audit", "--denied"]))
+            .matches("unknown-route")
+            .count(),
+        10
+    );
 }
 
 /// The route of each entry in the current file, or the count that it reports as lost.
 fn routes_and_losses(instance: &Instance) -> Value {
-    instance.audit().iter().map(|entry| entry.get("lost").unwrap_or(&entry["route"]).clone()).collect()
+    instance
+        .audit()
+        .iter()
+        .map(|entry| entry.get("lost").unwrap_or(&entry["route"]).clone())
+        .collect()
 }
 
 #[test]
@@ -142,7 +264,13 @@ fn a_log_that_is_deleted_or_emptied_goes_on_and_counts_what_was_lost() {
     std::fs::remove_file(&path).unwrap();
     visit("/two");
     assert_eq!(routes_and_losses(&instance), json!([3, "/two"]));
-    assert_has(&exits(0, instance.lever(&["audit", "--denied", "--agent", "worker"])), "lost 3 entries");
+    assert_has(
+        &exits(
+            0,
+            instance.lever(&["audit", "--denied", "--agent", "worker"]),
+        ),
+        "lost 3 entries",
+    );
 
     std::fs::write(&path, "").unwrap();
     visit("/three");
@@ -186,7 +314,8 @@ fn follow_goes_on_past_a_deletion_without_repeating_older_files() {
     visit("/old");
     std::fs::copy(&path, instance.path(".lever-state/audit.1.jsonl")).unwrap();
     visit("/current");
-    let (_follower, mut lines) = Running::piped(&mut instance.lever(&["audit", "--follow", "--denied"]));
+    let (_follower, mut lines) =
+        Running::piped(&mut instance.lever(&["audit", "--follow", "--denied"]));
     assert!(lines.any(|line| line.contains("/current")));
 
     std::fs::remove_file(&path).unwrap();
@@ -203,8 +332,14 @@ fn follow_goes_on_past_a_deletion_without_repeating_older_files() {
 fn json_output_escapes_what_a_terminal_would_act_on() {
     let instance = Instance::start(Mock::agreeable());
     let op = "a\u{9b}2J\u{7f}\u{202e}\u{2028}\u{61c}";
-    instance.manager().call("ext", op, json!({}), "x").refused(403, "unknown-operation");
-    let shown = exits(0, instance.lever(&["audit", "--denied", "--format", "json"]));
+    instance
+        .manager()
+        .call("ext", op, json!({}), "x")
+        .refused(403, "unknown-operation");
+    let shown = exits(
+        0,
+        instance.lever(&["audit", "--denied", "--format", "json"]),
+    );
     assert!(shown.is_ascii() && !shown.contains('\u{7f}'), "{shown:?}");
     assert_eq!(serde_json::from_str::<Value>(&shown).unwrap()["op"], op);
 }

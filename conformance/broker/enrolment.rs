@@ -6,7 +6,9 @@ use serde_json::json;
 use crate::support::*;
 
 fn enrol(instance: &Instance, ticket: &str, csr: &str) -> Reply {
-    instance.client(None).post("/enrol", json!({ "ticket": ticket, "csr": csr }))
+    instance
+        .client(None)
+        .post("/enrol", json!({ "ticket": ticket, "csr": csr }))
 }
 
 #[test]
@@ -29,8 +31,14 @@ fn of_many_racing_for_one_ticket_one_wins() {
     let instance = Instance::start(Mock::agreeable());
     let (ticket, csr) = (instance.ticket("worker"), csr("worker", &new_key()));
     let winners = std::thread::scope(|scope| {
-        let racers: Vec<_> = (0..8).map(|_| scope.spawn(|| enrol(&instance, &ticket, &csr).status)).collect();
-        racers.into_iter().map(|racer| racer.join().unwrap()).filter(|status| *status == 200).count()
+        let racers: Vec<_> = (0..8)
+            .map(|_| scope.spawn(|| enrol(&instance, &ticket, &csr).status))
+            .collect();
+        racers
+            .into_iter()
+            .map(|racer| racer.join().unwrap())
+            .filter(|status| *status == 200)
+            .count()
     });
     assert_eq!(winners, 1);
 }
@@ -51,12 +59,16 @@ fn only_the_key_is_taken_from_a_csr() {
     let greedy = |name: &str| {
         let mut params = CertificateParams::new(["host.test".to_owned()]).unwrap();
         params.distinguished_name.push(DnType::CommonName, name);
-        params.distinguished_name.push(DnType::OrganizationName, "root");
+        params
+            .distinguished_name
+            .push(DnType::OrganizationName, "root");
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.serialize_request(&new_key()).unwrap().pem().unwrap()
     };
     let enrolled = enrol(&instance, &instance.ticket("worker"), &greedy("worker"));
-    let renewed = instance.enrol("worker").post("/renew", json!({ "csr": greedy("manager") }));
+    let renewed = instance
+        .enrol("worker")
+        .post("/renew", json!({ "csr": greedy("manager") }));
     for reply in [enrolled, renewed] {
         let (_, pem) = x509_parser::pem::parse_x509_pem(reply.field("cert").as_bytes()).unwrap();
         let cert = pem.parse_x509().unwrap();
@@ -64,50 +76,101 @@ fn only_the_key_is_taken_from_a_csr() {
         assert!(!cert.is_ca() && cert.subject_alternative_name().unwrap().is_none());
         let usage = cert.extended_key_usage().unwrap().unwrap().value;
         assert!(usage.client_auth && !usage.server_auth);
-        assert_eq!((cert.validity().not_after - cert.validity().not_before).unwrap().whole_hours(), 24);
+        assert_eq!(
+            (cert.validity().not_after - cert.validity().not_before)
+                .unwrap()
+                .whole_hours(),
+            24
+        );
     }
 }
 
 #[test]
 fn only_the_manager_provisions_and_only_declared_workers() {
     let instance = Instance::start(Mock::agreeable());
-    instance.enrol("worker").post("/provision", json!({ "worker": "other" })).refused(403, "not-manager");
+    instance
+        .enrol("worker")
+        .post("/provision", json!({ "worker": "other" }))
+        .refused(403, "not-manager");
     for name in ["manager", "stranger"] {
-        instance.manager().post("/provision", json!({ "worker": name })).refused(403, "unknown-agent");
+        instance
+            .manager()
+            .post("/provision", json!({ "worker": name }))
+            .refused(403, "unknown-agent");
     }
-    instance.admin("POST /bootstrap", json!({})).refused(403, "already-bootstrapped");
+    instance
+        .admin("POST /bootstrap", json!({}))
+        .refused(403, "already-bootstrapped");
 }
 
 #[test]
 fn every_route_but_enrol_needs_a_certificate() {
     let instance = Instance::start(Mock::agreeable());
-    for path in ["/renew", "/provision", "/request", "/tools", "/mcp/ext/", "/llm/v1/messages", "/nowhere"] {
-        instance.client(None).post(path, json!({})).refused(403, "no-certificate");
+    for path in [
+        "/renew",
+        "/provision",
+        "/request",
+        "/tools",
+        "/mcp/ext/",
+        "/llm/v1/messages",
+        "/nowhere",
+    ] {
+        instance
+            .client(None)
+            .post(path, json!({}))
+            .refused(403, "no-certificate");
     }
-    assert_eq!(instance.manager().send("GET /tools", &[], "").ok(), json!({ "tools": ["ext", "notes"] }));
-    instance.manager().post("/bootstrap", json!({})).refused(404, "unknown-route");
-    instance.manager().send("GET /request", &[], "").refused(405, "wrong-http-method");
+    assert_eq!(
+        instance.manager().send("GET /tools", &[], "").ok(),
+        json!({ "tools": ["ext", "notes"] })
+    );
+    instance
+        .manager()
+        .post("/bootstrap", json!({}))
+        .refused(404, "unknown-route");
+    instance
+        .manager()
+        .send("GET /request", &[], "")
+        .refused(405, "wrong-http-method");
 }
 
 #[test]
 fn a_foreign_or_lapsed_certificate_fails_the_handshake() {
-    let (instance, foreign, key) =
-        (Instance::start(Mock::agreeable()), Instance::start(Mock::agreeable()), new_key());
-    let tools = |cert: String| instance.client(Some((&cert, &key))).try_send("GET /tools", &[], "");
-    tools(instance.certify("manager", &key, -600, 600)).unwrap().ok();
-    for cert in [foreign.certify("manager", &key, -600, 600), instance.certify("manager", &key, -600, -60)] {
+    let (instance, foreign, key) = (
+        Instance::start(Mock::agreeable()),
+        Instance::start(Mock::agreeable()),
+        new_key(),
+    );
+    let tools = |cert: String| {
+        instance
+            .client(Some((&cert, &key)))
+            .try_send("GET /tools", &[], "")
+    };
+    tools(instance.certify("manager", &key, -600, 600))
+        .unwrap()
+        .ok();
+    for cert in [
+        foreign.certify("manager", &key, -600, 600),
+        instance.certify("manager", &key, -600, -60),
+    ] {
         assert_has(&tools(cert).unwrap_err().to_string(), "alert");
     }
     eventually("both are audited", || {
-        instance.read(".lever-state/audit.jsonl").matches("bad-certificate").count() == 2
+        instance
+            .read(".lever-state/audit.jsonl")
+            .matches("bad-certificate")
+            .count()
+            == 2
     });
 }
 
 #[test]
 fn a_connection_does_not_outlive_its_certificate() {
     let (instance, key) = (Instance::start(Mock::agreeable()), new_key());
-    let mut connection =
-        instance.client(Some((&instance.certify("manager", &key, -60, 4), &key))).connect().unwrap();
+    let mut connection = instance
+        .client(Some((&instance.certify("manager", &key, -60, 4), &key)))
+        .connect()
+        .unwrap();
     let mut tools = || connection.exchange("GET /tools", &[], "").unwrap();
     eventually("it is refused", || tools().status != 200);
     tools().refused(403, "certificate-expired");
@@ -117,8 +180,12 @@ fn a_connection_does_not_outlive_its_certificate() {
 fn the_serving_certificate_has_the_aliases_and_no_other_name() {
     let instance = Instance::start(Mock::agreeable());
     let mut client = instance.client(None);
-    for (name, valid) in [("127.0.0.1", true), ("host.test", true), ("10.0.2.2", true), ("other.test", false)]
-    {
+    for (name, valid) in [
+        ("127.0.0.1", true),
+        ("host.test", true),
+        ("10.0.2.2", true),
+        ("other.test", false),
+    ] {
         client.server_name = name;
         assert_eq!(client.connect().is_ok(), valid, "{name}");
     }

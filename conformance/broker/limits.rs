@@ -18,22 +18,38 @@ fn each_route_refuses_a_body_over_its_limit_before_reading_it() {
     ] {
         let mut connection = instance.manager().connect().unwrap();
         connection
-            .write(&format!("POST {path} HTTP/1.1\r\n{bearer}\r\ncontent-length: {}\r\n\r\n", limit + 1))
+            .write(&format!(
+                "POST {path} HTTP/1.1\r\n{bearer}\r\ncontent-length: {}\r\n\r\n",
+                limit + 1
+            ))
             .unwrap();
         connection.reply().unwrap().refused(413, "too-large");
     }
     let ping = r#"{"id":1,"method":"ping"}"#;
-    instance.manager().send("POST /mcp/ext/", &[], &(" ".repeat((4 << 20) - ping.len()) + ping)).ok();
+    instance
+        .manager()
+        .send(
+            "POST /mcp/ext/",
+            &[],
+            &(" ".repeat((4 << 20) - ping.len()) + ping),
+        )
+        .ok();
 }
 
 #[test]
 fn a_body_of_undeclared_length_meets_the_same_limit() {
     let instance = Instance::start(Mock::agreeable());
     let bearer = instance.manager().llm_header();
-    for (path, limit) in [("/enrol", 16 << 10), ("/mcp/ext/", 4 << 20), ("/llm/v1/messages", 32 << 20)] {
+    for (path, limit) in [
+        ("/enrol", 16 << 10),
+        ("/mcp/ext/", 4 << 20),
+        ("/llm/v1/messages", 32 << 20),
+    ] {
         let mut connection = instance.manager().connect().unwrap();
         connection
-            .write(&format!("POST {path} HTTP/1.1\r\n{bearer}\r\ntransfer-encoding: chunked\r\n\r\n"))
+            .write(&format!(
+                "POST {path} HTTP/1.1\r\n{bearer}\r\ntransfer-encoding: chunked\r\n\r\n"
+            ))
             .unwrap();
         connection.event(&" ".repeat(limit + 1)).unwrap();
         connection.reply().unwrap().refused(413, "too-large");
@@ -44,7 +60,11 @@ fn a_body_of_undeclared_length_meets_the_same_limit() {
 #[test]
 fn headers_and_admin_bodies_are_bounded_too() {
     let instance = Instance::start(Mock::agreeable());
-    let tools = |size| instance.manager().try_send("GET /tools", &[&format!("x: {}", "x".repeat(size))], "");
+    let tools = |size| {
+        instance
+            .manager()
+            .try_send("GET /tools", &[&format!("x: {}", "x".repeat(size))], "")
+    };
     tools(30_000).unwrap().ok();
     // The connection may be reset before the status can be read.
     assert!(tools(100_000).ok().is_none_or(|reply| reply.status == 431));
@@ -52,7 +72,9 @@ fn headers_and_admin_bodies_are_bounded_too() {
         let mut connection = Connection::plain(instance.port("admin_port")).unwrap();
         let bearer = instance.admin_header();
         connection
-            .write(&format!("POST {path} HTTP/1.1\r\n{bearer}\r\ncontent-length: 16385\r\n\r\n"))
+            .write(&format!(
+                "POST {path} HTTP/1.1\r\n{bearer}\r\ncontent-length: 16385\r\n\r\n"
+            ))
             .unwrap();
         connection.reply().unwrap().refused(413, "too-large");
     }
@@ -62,14 +84,24 @@ fn headers_and_admin_bodies_are_bounded_too() {
 fn nesting_and_keys_are_bounded() {
     let instance = Instance::start(Mock::agreeable());
     let ping = |params: String| {
-        instance.manager().send("POST /mcp/ext/", &[], &format!(r#"{{"method":"ping","params":{params}}}"#))
+        instance.manager().send(
+            "POST /mcp/ext/",
+            &[],
+            &format!(r#"{{"method":"ping","params":{params}}}"#),
+        )
     };
     let nested = |depth| "[".repeat(depth) + &"]".repeat(depth);
     ping(nested(63)).ok();
     ping(nested(64)).refused(400, "too-complex");
     ping(nested(500_000)).refused(400, "too-complex");
     let keys = |count| {
-        format!("{{{}}}", (0..count).map(|key| format!(r#""{key}":0"#)).collect::<Vec<_>>().join(","))
+        format!(
+            "{{{}}}",
+            (0..count)
+                .map(|key| format!(r#""{key}":0"#))
+                .collect::<Vec<_>>()
+                .join(",")
+        )
     };
     ping(keys(49_000)).ok();
     ping(keys(50_000)).refused(400, "too-complex");
@@ -79,12 +111,18 @@ fn nesting_and_keys_are_bounded() {
 fn an_agent_at_its_limit_holds_up_nobody_else() {
     let instance = Instance::start(Mock::streaming());
     let worker = instance.enrol("worker");
-    let mut streams: Vec<_> = (0..128).map(|_| worker.stream("GET /mcp/ext/", &[], "")).collect();
-    worker.send("GET /tools", &[], "").refused(429, "too-many-requests");
+    let mut streams: Vec<_> = (0..128)
+        .map(|_| worker.stream("GET /mcp/ext/", &[], ""))
+        .collect();
+    worker
+        .send("GET /tools", &[], "")
+        .refused(429, "too-many-requests");
     instance.manager().stream("GET /mcp/ext/", &[], "");
     instance.admin("GET /epoch", json!({})).ok();
     streams.pop();
-    eventually("a place is free", || worker.send("GET /tools", &[], "").status == 200);
+    eventually("a place is free", || {
+        worker.send("GET /tools", &[], "").status == 200
+    });
 }
 
 #[test]
@@ -103,5 +141,7 @@ fn an_agents_idle_connections_make_way_for_its_new_ones() {
 #[test]
 fn a_handshake_that_never_comes_is_given_up() {
     let instance = Instance::start(Mock::agreeable());
-    Connection::plain(instance.port("jail_port")).unwrap().assert_broken();
+    Connection::plain(instance.port("jail_port"))
+        .unwrap()
+        .assert_broken();
 }

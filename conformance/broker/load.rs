@@ -22,9 +22,13 @@ fn kill_9_loses_no_acknowledged_revocation_and_leaves_no_tool() {
     let mut instance = wrapped();
     let (mut acknowledged, mut epoch, mut cut_short) = (BTreeSet::new(), 0, 0);
     for round in 0..ROUNDS {
-        let names: Vec<_> = (0..PER_ROUND).map(|number| format!("w{round}-{number}")).collect();
+        let names: Vec<_> = (0..PER_ROUND)
+            .map(|number| format!("w{round}-{number}"))
+            .collect();
         let workers = names.iter().map(String::as_str).chain(["worker"]);
-        instance.config["workers"] = workers.map(|name| json!({ "name": name, "dir": name })).collect();
+        instance.config["workers"] = workers
+            .map(|name| json!({ "name": name, "dir": name }))
+            .collect();
         // One round in four is killed while it starts, and the others while they revoke.
         if round % 4 == 0 {
             instance.spawn()
@@ -56,7 +60,12 @@ fn kill_9_loses_no_acknowledged_revocation_and_leaves_no_tool() {
     }
 
     instance.restart();
-    assert!(instance.admin("GET /epoch", json!({})).ok()["epoch"].as_u64().unwrap() >= epoch);
+    assert!(
+        instance.admin("GET /epoch", json!({})).ok()["epoch"]
+            .as_u64()
+            .unwrap()
+            >= epoch
+    );
     let key = new_key();
     for name in &acknowledged {
         let client = instance.client(Some((&instance.certify(name, &key, -600, 600), &key)));
@@ -76,23 +85,35 @@ fn a_huge_body_and_idle_connections_leave_it_serving_in_64_mib() {
         return;
     }
     let instance = Instance::start(Mock::agreeable());
-    let (manager, worker, stranger) = (instance.manager(), instance.enrol("worker"), instance.client(None));
+    let (manager, worker, stranger) = (
+        instance.manager(),
+        instance.enrol("worker"),
+        instance.client(None),
+    );
     let token = manager.obtain("ext", "read");
     let mut established = manager.connect().unwrap();
     established.exchange("GET /tools", &[], "").unwrap().ok();
 
-    let mut idle: Vec<_> = (0..1000).map(|_| Connection::plain(stranger.port).unwrap()).collect();
+    let mut idle: Vec<_> = (0..1000)
+        .map(|_| Connection::plain(stranger.port).unwrap())
+        .collect();
     idle.extend((0..1000).map(|_| worker.connect().unwrap()));
     // The costliest way to idle: just short of the limits on both headers and body.
     let (header, body) = ("x".repeat(8000), " ".repeat(16_383));
-    let unfinished = format!("POST /enrol HTTP/1.1\r\nx: {header}\r\ncontent-length: 16384\r\n\r\n{body}");
+    let unfinished =
+        format!("POST /enrol HTTP/1.1\r\nx: {header}\r\ncontent-length: 16384\r\n\r\n{body}");
     for _ in 0..1000 {
         idle.push(stranger.connect().unwrap());
         idle.last_mut().unwrap().write(&unfinished).unwrap();
     }
-    for framing in ["content-length: 67108864\r\n\r\n", "transfer-encoding: chunked\r\n\r\n4000000\r\n"] {
+    for framing in [
+        "content-length: 67108864\r\n\r\n",
+        "transfer-encoding: chunked\r\n\r\n4000000\r\n",
+    ] {
         let mut connection = stranger.connect().unwrap();
-        connection.write(&format!("POST /enrol HTTP/1.1\r\n{framing}")).unwrap();
+        connection
+            .write(&format!("POST /enrol HTTP/1.1\r\n{framing}"))
+            .unwrap();
         // The broker may hang up before all of it is sent.
         let _ = connection.write(&" ".repeat(64 << 20));
         connection.reply().unwrap().refused(413, "too-large");
@@ -102,10 +123,15 @@ fn a_huge_body_and_idle_connections_leave_it_serving_in_64_mib() {
     manager.read(&token).ok();
     instance.enrol("other");
     instance.revoke("worker");
-    let status =
-        std::fs::read_to_string(format!("/proc/{}/status", instance.broker.as_ref().unwrap().0.id()))
-            .unwrap();
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    let status = std::fs::read_to_string(format!(
+        "/proc/{}/status",
+        instance.broker.as_ref().unwrap().0.id()
+    ))
+    .unwrap();
+    let peak = status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmHWM:"))
+        .unwrap();
     let peak_mib = peak.trim().trim_end_matches(" kB").parse::<f64>().unwrap() / 1024.0;
     println!("peak resident memory: {peak_mib:.1} MiB");
     assert!(peak_mib < 64.0);

@@ -18,14 +18,25 @@ fn block_the_ledger(instance: &Instance) {
 }
 
 fn has_ended(instance: &mut Instance) -> bool {
-    instance.broker.as_mut().unwrap().0.try_wait().unwrap().is_some()
+    instance
+        .broker
+        .as_mut()
+        .unwrap()
+        .0
+        .try_wait()
+        .unwrap()
+        .is_some()
 }
 
 #[test]
 fn control_commands_act_on_what_runs_after_a_bad_edit() {
     let edits: [fn(&mut Instance); 4] = [
         |instance| {
-            instance.write("lever.yaml", &instance.read("lever.yaml").replace("workers", "wrokers"), 0o600)
+            instance.write(
+                "lever.yaml",
+                &instance.read("lever.yaml").replace("workers", "wrokers"),
+                0o600,
+            )
         },
         |instance| instance.write("lever.yaml", "name: [", 0o600),
         |instance| fs::remove_file(instance.path("lever.yaml")).unwrap(),
@@ -36,9 +47,15 @@ fn control_commands_act_on_what_runs_after_a_bad_edit() {
     ];
     for edit in edits {
         let mut instance = Instance::start(Mock::agreeable());
-        let (worker, token) = (instance.enrol("worker"), instance.manager().obtain("ext", "read"));
+        let (worker, token) = (
+            instance.enrol("worker"),
+            instance.manager().obtain("ext", "read"),
+        );
         edit(&mut instance);
-        assert_has(&exits(0, instance.lever(&["revoke", "worker"])), "the config that was last applied");
+        assert_has(
+            &exits(0, instance.lever(&["revoke", "worker"])),
+            "the config that was last applied",
+        );
         worker.send("GET /tools", &[], "").refused(403, "revoked");
         exits(0, instance.lever(&["broker", "bump-epoch"]));
         instance.manager().read(&token).refused(403, "stale-epoch");
@@ -63,9 +80,15 @@ fn a_worker_that_damages_its_directory_cannot_keep_its_grant() {
 
     instance.config["workers"][0]["obtain"] = json!([]);
     instance.save();
-    assert_has(&exits(0, instance.lever(&["reload"])), "worker cannot be started");
+    assert_has(
+        &exits(0, instance.lever(&["reload"])),
+        "worker cannot be started",
+    );
     worker.read(&token).refused(403, "grant-withdrawn");
-    assert_has(&exits(2, instance.lever(&["worker", "start", "worker"])), "is a symbolic link");
+    assert_has(
+        &exits(2, instance.lever(&["worker", "start", "worker"])),
+        "is a symbolic link",
+    );
     exits(2, instance.lever(&["config", "check"]));
     instance.restart();
 }
@@ -73,15 +96,29 @@ fn a_worker_that_damages_its_directory_cannot_keep_its_grant() {
 #[test]
 fn a_revocation_holds_when_the_broker_is_down() {
     let mut instance = Instance::start(Mock::agreeable());
-    let (worker, token) = (instance.enrol("worker"), instance.manager().obtain("ext", "read"));
+    let (worker, token) = (
+        instance.enrol("worker"),
+        instance.manager().obtain("ext", "read"),
+    );
     instance.broker = None;
-    assert_has(&exits(1, instance.lever(&["revoke", "wroker"])), "did you mean worker?");
+    assert_has(
+        &exits(1, instance.lever(&["revoke", "wroker"])),
+        "did you mean worker?",
+    );
     exits(0, instance.lever(&["revoke", "worker"]));
-    assert_has(&exits(0, instance.lever(&["broker", "bump-epoch"])), "now 1");
+    assert_has(
+        &exits(0, instance.lever(&["broker", "bump-epoch"])),
+        "now 1",
+    );
     instance.restart();
     worker.send("GET /tools", &[], "").refused(403, "revoked");
     instance.manager().read(&token).refused(403, "stale-epoch");
-    assert!(instance.audit().iter().any(|entry| entry["route"] == "/revoke" && entry["subject"] == "worker"));
+    assert!(
+        instance
+            .audit()
+            .iter()
+            .any(|entry| entry["route"] == "/revoke" && entry["subject"] == "worker")
+    );
 }
 
 #[test]
@@ -90,9 +127,14 @@ fn a_revocation_does_not_wait_for_a_tool_that_never_starts() {
     let worker = instance.enrol("worker");
     instance.add_db(&["sh", "-c", "sleep 600"]);
     instance.spawn();
-    eventually("the broker listens", || Connection::plain(instance.port("admin_port")).is_ok());
+    eventually("the broker listens", || {
+        Connection::plain(instance.port("admin_port")).is_ok()
+    });
     exits(0, instance.lever(&["revoke", "worker"]));
-    assert!(!has_ended(&mut instance), "the revocation waited for the broker to give up");
+    assert!(
+        !has_ended(&mut instance),
+        "the revocation waited for the broker to give up"
+    );
     worker.send("GET /tools", &[], "").refused(403, "revoked");
     assert_eq!(
         serde_json::from_str::<serde_json::Value>(&instance.read(LEDGER)).unwrap()["revoked"],
@@ -105,7 +147,10 @@ fn a_revocation_that_could_not_be_saved_is_saved_as_soon_as_it_can_be() {
     let mut instance = Instance::start(Mock::agreeable());
     let worker = instance.enrol("worker");
     block_the_ledger(&instance);
-    assert_has(&exits(1, instance.lever(&["revoke", "worker"])), "not-saved");
+    assert_has(
+        &exits(1, instance.lever(&["revoke", "worker"])),
+        "not-saved",
+    );
     fs::remove_dir(instance.path(LEDGER)).unwrap();
     eventually("the ledger is saved", || instance.path(LEDGER).exists());
     instance.restart();
@@ -115,7 +160,10 @@ fn a_revocation_that_could_not_be_saved_is_saved_as_soon_as_it_can_be() {
 #[test]
 fn a_revocation_that_could_not_be_saved_outlives_the_broker() {
     let mut instance = Instance::start(Mock::agreeable());
-    let (worker, token) = (instance.enrol("worker"), instance.manager().obtain("ext", "read"));
+    let (worker, token) = (
+        instance.enrol("worker"),
+        instance.manager().obtain("ext", "read"),
+    );
     let before = instance.read(LEDGER);
     block_the_ledger(&instance);
     exits(1, instance.lever(&["revoke", "worker"]));
@@ -133,7 +181,10 @@ fn a_broker_that_cannot_be_asked_is_ended_and_the_revocation_holds() {
     let mut instance = Instance::start(Mock::agreeable());
     let worker = instance.enrol("worker");
     fs::remove_file(instance.path(".lever-state/admin.token")).unwrap();
-    assert_has(&exits(0, instance.lever(&["revoke", "worker"])), "the broker is ended");
+    assert_has(
+        &exits(0, instance.lever(&["revoke", "worker"])),
+        "the broker is ended",
+    );
     instance.restart();
     worker.send("GET /tools", &[], "").refused(403, "revoked");
 }
@@ -145,9 +196,16 @@ fn old_keys_are_not_used_without_the_revocations() {
         instance.revoke("worker");
         instance.broker = None;
         fs::remove_file(instance.path(LEDGER)).unwrap();
-        let lost = if is_of_the_first_release { "revocation.made" } else { "audit.jsonl" };
+        let lost = if is_of_the_first_release {
+            "revocation.made"
+        } else {
+            "audit.jsonl"
+        };
         let _ = fs::remove_file(instance.path(".lever-state").join(lost));
-        assert_has(&exits(1, instance.lever(&["broker", "serve"])), "revocation.json is missing");
+        assert_has(
+            &exits(1, instance.lever(&["broker", "serve"])),
+            "revocation.json is missing",
+        );
         for key in ["ca.crt", "ca.key", "broker.key"] {
             fs::remove_file(instance.path(".lever-state").join(key)).unwrap();
         }
@@ -169,7 +227,9 @@ fn the_first_releases_state_opens_without_a_ledger_if_nobody_enrolled() {
 #[test]
 fn a_broker_ends_when_its_state_is_deleted() {
     let mut instance = Instance::start(Mock::agreeable());
-    eventually("the state is deleted", || fs::remove_dir_all(instance.path(".lever-state")).is_ok());
+    eventually("the state is deleted", || {
+        fs::remove_dir_all(instance.path(".lever-state")).is_ok()
+    });
     eventually("the broker has ended", || has_ended(&mut instance));
 }
 
@@ -178,7 +238,10 @@ fn a_broker_ends_when_its_state_is_moved() {
     let mut instance = Instance::start(Mock::agreeable());
     fs::rename(instance.path(".lever-state"), instance.path("trash")).unwrap();
     eventually("the broker has ended", || has_ended(&mut instance));
-    assert_has(&exits(0, instance.lever(&["destroy"])), "No machine lever-test was found");
+    assert_has(
+        &exits(0, instance.lever(&["destroy"])),
+        "No machine lever-test was found",
+    );
 }
 
 #[test]
@@ -199,12 +262,22 @@ fn another_config_in_the_directory_cannot_use_the_state() {
         if is_of_the_first_release {
             let _ = fs::remove_file(instance.path(".lever-state/applied.json"));
             fs::create_dir(instance.path(".lever-state/vm")).unwrap();
-            let machine = json!({ "version": 1, "tree": instance.path("workspace").canonicalize().unwrap() });
+            let machine =
+                json!({ "version": 1, "tree": instance.path("workspace").canonicalize().unwrap() });
             instance.write(".lever-state/vm/machine.json", &machine.to_string(), 0o600);
         }
-        instance.write("staging.yaml", "{name: staging, backend: qemu, tree: workspace}", 0o600);
-        for command in [&["destroy"][..], &["stop"], &["apply"], &["revoke", "manager"], &["broker", "serve"]]
-        {
+        instance.write(
+            "staging.yaml",
+            "{name: staging, backend: qemu, tree: workspace}",
+            0o600,
+        );
+        for command in [
+            &["destroy"][..],
+            &["stop"],
+            &["apply"],
+            &["revoke", "manager"],
+            &["broker", "serve"],
+        ] {
             let said = exits(1, instance.lever(&[command, &["staging.yaml"]].concat()));
             assert_has(&said, "belongs to lever-test");
         }
@@ -241,7 +314,12 @@ fn no_program_is_taken_from_the_tree() {
     plant("bin", "ran");
     plant("workspace/.venv/bin", "ran");
     assert!(ran("bin"), "the control did not run");
-    for dir in ["workspace/.venv/bin", "linked", "bin/../workspace/.venv/bin", "workspace/way-out"] {
+    for dir in [
+        "workspace/.venv/bin",
+        "linked",
+        "bin/../workspace/.venv/bin",
+        "workspace/way-out",
+    ] {
         assert!(!ran(dir), "{dir}");
     }
     fs::create_dir(instance.path("links")).unwrap();
@@ -263,18 +341,35 @@ fn a_program_that_an_agent_plants_neither_replaces_a_tool_nor_blocks_a_reload() 
 #[test]
 fn a_key_file_may_be_a_line_of_a_dotenv_file() {
     let mut instance = Instance::new(Mock::agreeable());
-    instance.write("key", &format!("# work\nexport ANTHROPIC_API_KEY=\"{API_KEY}\"\n"), 0o600);
+    instance.write(
+        "key",
+        &format!("# work\nexport ANTHROPIC_API_KEY=\"{API_KEY}\"\n"),
+        0o600,
+    );
     instance.restart();
-    instance.manager().send("GET /llm/v1/models", &[&instance.manager().llm_header()], "").ok();
+    instance
+        .manager()
+        .send(
+            "GET /llm/v1/models",
+            &[&instance.manager().llm_header()],
+            "",
+        )
+        .ok();
     assert_eq!(instance.mock.last().header("x-api-key"), Some(API_KEY));
     instance.write("key", "OTHER=1\nMORE=2\n", 0o600);
-    assert_has(&exits(2, instance.lever(&["config", "check"])), "does not hold one secret");
+    assert_has(
+        &exits(2, instance.lever(&["config", "check"])),
+        "does not hold one secret",
+    );
 }
 
 #[test]
 fn config_check_names_a_tool_that_cannot_start() {
     for (command, cause) in [
-        (&["npx", "-y", "@modelcontextprotocol/server-memory"][..], "looks like a stdio MCP server"),
+        (
+            &["npx", "-y", "@modelcontextprotocol/server-memory"][..],
+            "looks like a stdio MCP server",
+        ),
         (&["no-such-program"], "neither beside lever nor on PATH"),
         (&["./absent"], "missing or not executable"),
     ] {
@@ -293,6 +388,9 @@ fn a_port_that_is_taken_is_found_before_a_machine_is_made() {
     }
     let instance = Instance::new(Mock::agreeable());
     let _other = std::net::TcpListener::bind(("127.0.0.1", instance.port("jail_port"))).unwrap();
-    assert_has(&exits(1, instance.lever(&["apply"])), "change broker.jail_port");
+    assert_has(
+        &exits(1, instance.lever(&["apply"])),
+        "change broker.jail_port",
+    );
     assert!(!instance.path(".lever-state/vm").exists());
 }

@@ -8,9 +8,13 @@ use crate::support::*;
 
 fn node(instance: &Instance, script: &str) -> Command {
     let mut node = Command::new("node");
-    node.arg(format!("{}/conformance/peers/{script}", env!("CARGO_MANIFEST_DIR")))
-        .current_dir(instance.path(""));
-    node.env_clear().env("PATH", std::env::var_os("PATH").unwrap());
+    node.arg(format!(
+        "{}/conformance/peers/{script}",
+        env!("CARGO_MANIFEST_DIR")
+    ))
+    .current_dir(instance.path(""));
+    node.env_clear()
+        .env("PATH", std::env::var_os("PATH").unwrap());
     node
 }
 
@@ -18,15 +22,20 @@ fn node(instance: &Instance, script: &str) -> Command {
 #[ignore = "needs npm packages"]
 fn the_mcp_sdk_lists_calls_streams_and_cancels() {
     let mut instance = Instance::new(Mock::agreeable());
-    let (_server, mut lines) = Running::piped(node(&instance, "everything.js").stderr(Stdio::inherit()));
-    let port = lines.find_map(|line| line.strip_prefix("port ")?.parse::<u16>().ok()).unwrap();
+    let (_server, mut lines) =
+        Running::piped(node(&instance, "everything.js").stderr(Stdio::inherit()));
+    let port = lines
+        .find_map(|line| line.strip_prefix("port ")?.parse::<u16>().ok())
+        .unwrap();
     let backend = format!("127.0.0.1:{port}/mcp");
     let operations = ["echo", "get-sum", "trigger-long-running-operation"];
     instance.config["broker"]["tools"] = json!([
         { "name": "fine", "external": true, "backend": backend, "operations": operations.map(|name| json!({ "name": name })) },
         { "name": "coarse", "external": true, "backend": backend, "gate": "coarse" },
     ]);
-    let mut obtain = operations.map(|op| json!({ "tool": "fine", "op": op })).to_vec();
+    let mut obtain = operations
+        .map(|op| json!({ "tool": "fine", "op": op }))
+        .to_vec();
     obtain.push(json!({ "tool": "coarse", "op": "*" }));
     instance.config["manager"] = json!({ "obtain": obtain });
     instance.add_db(&["lever-tool-db"]);
@@ -35,9 +44,15 @@ fn the_mcp_sdk_lists_calls_streams_and_cancels() {
     let (_gateway, gateway) = instance.gateway(&["--renew-every", "500ms"]);
 
     let mut client = node(&instance, "mcp.js");
-    client.args([&format!("http://127.0.0.1:{gateway}"), env!("CARGO_BIN_EXE_lever-agent")]);
+    client.args([
+        &format!("http://127.0.0.1:{gateway}"),
+        env!("CARGO_BIN_EXE_lever-agent"),
+    ]);
     assert_has(&exits(0, client), "all held");
-    assert!(lines.any(|line| line == "cancelled"), "the server did not hear of the cancellation");
+    assert!(
+        lines.any(|line| line == "cancelled"),
+        "the server did not hear of the cancellation"
+    );
 }
 
 #[test]
@@ -62,7 +77,10 @@ fn the_anthropic_sdk_streams_from_the_mock() {
             if seen.body.contains("abort") && event == delta("jail") {
                 return Err(std::io::ErrorKind::Other.into());
             }
-            out.event(&format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap()))?;
+            out.event(&format!(
+                "event: {}\ndata: {event}\n\n",
+                event["type"].as_str().unwrap()
+            ))?;
         }
         out.event("")
     }));
@@ -73,8 +91,7 @@ fn the_anthropic_sdk_streams_from_the_mock() {
     assert_has(&exits(0, client), "all held");
     let seen = instance.mock.seen();
     assert_eq!(seen.len(), 3);
-    assert!(
-        seen.iter()
-            .all(|seen| seen.header("x-api-key") == Some(API_KEY) && !seen.head.contains("placeholder"))
-    );
+    assert!(seen.iter().all(
+        |seen| seen.header("x-api-key") == Some(API_KEY) && !seen.head.contains("placeholder")
+    ));
 }

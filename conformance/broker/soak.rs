@@ -22,9 +22,13 @@ fn a_pause_longer_than_every_idle_limit_does_not_cut_a_stream() {
     stream.request("POST /llm/v1/messages", &[], "{}").unwrap();
     assert_has(&stream.head().unwrap(), "200 OK");
     // Meanwhile, those limits do end an idle connection and a body that stalls.
-    let (mut idle, mut stalled) =
-        (instance.manager().connect().unwrap(), instance.manager().connect().unwrap());
-    stalled.write("POST /request HTTP/1.1\r\ncontent-length: 2\r\n\r\n{").unwrap();
+    let (mut idle, mut stalled) = (
+        instance.manager().connect().unwrap(),
+        instance.manager().connect().unwrap(),
+    );
+    stalled
+        .write("POST /request HTTP/1.1\r\ncontent-length: 2\r\n\r\n{")
+        .unwrap();
     std::thread::sleep(PAUSE);
     assert_eq!(stream.chunk().unwrap().unwrap(), "data: late\n\n");
     stalled.reply().unwrap().refused(408, "too-slow");

@@ -25,14 +25,25 @@ pub fn wrapped() -> Instance {
 /// Those of the processes that the script noted which still run.
 pub fn survivors(instance: &Instance) -> Vec<i32> {
     let pids = instance.read("pids").lines().collect::<Vec<_>>().join(",");
-    let listed = Command::new("ps").args(["-o", "pid=,stat=", "-p", &pids]).output().unwrap().stdout;
+    let listed = Command::new("ps")
+        .args(["-o", "pid=,stat=", "-p", &pids])
+        .output()
+        .unwrap()
+        .stdout;
     let listed = String::from_utf8(listed).unwrap();
     let rows = listed.lines().filter_map(|row| row.trim().split_once(' '));
-    rows.filter(|(_, state)| !state.contains('Z')).map(|(pid, _)| pid.parse().unwrap()).collect()
+    rows.filter(|(_, state)| !state.contains('Z'))
+        .map(|(pid, _)| pid.parse().unwrap())
+        .collect()
 }
 
 fn read(instance: &Instance, arguments: Value) -> Reply {
-    instance.manager().call("db", "read", arguments, &instance.manager().obtain("db", "read"))
+    instance.manager().call(
+        "db",
+        "read",
+        arguments,
+        &instance.manager().obtain("db", "read"),
+    )
 }
 
 fn rows(reply: Reply) -> Value {
@@ -40,7 +51,10 @@ fn rows(reply: Reply) -> Value {
 }
 
 fn backend(instance: &Instance) -> String {
-    instance.config["broker"]["tools"][2]["backend"].as_str().unwrap().to_owned()
+    instance.config["broker"]["tools"][2]["backend"]
+        .as_str()
+        .unwrap()
+        .to_owned()
 }
 
 #[test]
@@ -49,16 +63,37 @@ fn only_the_broker_keeps_the_reference_tool_from_table_c() {
     instance.add_db(&DB);
     instance.restart();
     let alice = json!([{ "id": 1, "owner": "alice" }, { "id": 2, "owner": "alice" }]);
-    assert_eq!(rows(read(&instance, json!({ "table": "A", "filter": "alice" }))), alice);
-    assert_eq!(rows(read(&instance, json!({ "table": "A", "filter": "' OR ''='" }))), json!([]));
+    assert_eq!(
+        rows(read(&instance, json!({ "table": "A", "filter": "alice" }))),
+        alice
+    );
+    assert_eq!(
+        rows(read(
+            &instance,
+            json!({ "table": "A", "filter": "' OR ''='" })
+        )),
+        json!([])
+    );
     read(&instance, json!({ "table": "C" })).refused(403, "value-not-allowed");
     assert_eq!(instance.read("db.log").lines().count(), 2);
 
     instance.config["broker"]["tools"][2]["allowed_values"] = json!({});
     instance.restart();
-    assert_eq!(rows(read(&instance, json!({ "table": "C" }))).as_array().unwrap().len(), 2);
-    assert_eq!(rows(read(&instance, json!({ "table": "A", "filter": "alice" }))), alice);
-    assert_eq!(read(&instance, json!({ "table": "A; DROP TABLE B" })).ok()["result"]["isError"], true);
+    assert_eq!(
+        rows(read(&instance, json!({ "table": "C" })))
+            .as_array()
+            .unwrap()
+            .len(),
+        2
+    );
+    assert_eq!(
+        rows(read(&instance, json!({ "table": "A", "filter": "alice" }))),
+        alice
+    );
+    assert_eq!(
+        read(&instance, json!({ "table": "A; DROP TABLE B" })).ok()["result"]["isError"],
+        true
+    );
 }
 
 #[test]
@@ -66,9 +101,15 @@ fn the_reference_tool_checks_tokens_itself_and_logs_what_it_refuses() {
     let mut instance = Instance::new(Mock::agreeable());
     instance.add_db(&DB);
     instance.restart();
-    let token =
-        instance.manager().mint(json!({ "tool": "db", "op": "read", "constraints": { "table": "A" } }));
-    let port = backend(&instance).rsplit(':').next().unwrap().parse().unwrap();
+    let token = instance
+        .manager()
+        .mint(json!({ "tool": "db", "op": "read", "constraints": { "table": "A" } }));
+    let port = backend(&instance)
+        .rsplit(':')
+        .next()
+        .unwrap()
+        .parse()
+        .unwrap();
     let direct = |caller: &str, table: &str, token: &str| {
         let body = call_body("read", json!({ "table": table }), token);
         Connection::plain(port)
@@ -82,7 +123,10 @@ fn the_reference_tool_checks_tokens_itself_and_logs_what_it_refuses() {
     direct("worker", "A", &token).refused(403, "wrong-holder");
     // Through the broker, the client's own header counts for nothing.
     let body = call_body("read", json!({ "table": "A" }), &token);
-    instance.manager().send("POST /mcp/db/", &["x-lever-caller: worker"], &body).ok();
+    instance
+        .manager()
+        .send("POST /mcp/db/", &["x-lever-caller: worker"], &body)
+        .ok();
     instance.admin("POST /bump-epoch", json!({})).ok();
     direct("manager", "A", &token).refused(403, "stale-epoch");
     assert_eq!(instance.read("db.log").lines().count(), 6);
@@ -92,9 +136,15 @@ fn the_reference_tool_checks_tokens_itself_and_logs_what_it_refuses() {
 #[test]
 fn a_tool_gets_its_flags_with_no_shell_and_a_bare_environment() {
     let instance = wrapped().started();
-    let flags =
-        format!("-backend {} -admin http://127.0.0.1:{}", backend(&instance), instance.port("admin_port"));
-    assert_eq!(instance.read("args"), format!("-dsn file:a $b.db {flags}\n"));
+    let flags = format!(
+        "-backend {} -admin http://127.0.0.1:{}",
+        backend(&instance),
+        instance.port("admin_port")
+    );
+    assert_eq!(
+        instance.read("args"),
+        format!("-dsn file:a $b.db {flags}\n")
+    );
     assert_has(&instance.read("env"), "PATH=");
     assert!(!instance.read("env").contains("SECRET"));
 }
@@ -103,10 +153,20 @@ fn a_tool_gets_its_flags_with_no_shell_and_a_bare_environment() {
 fn a_tool_that_dies_is_restarted_without_its_children() {
     let instance = wrapped().started();
     let first = survivors(&instance);
-    let tool = instance.read("pids").lines().next().unwrap().parse().unwrap();
+    let tool = instance
+        .read("pids")
+        .lines()
+        .next()
+        .unwrap()
+        .parse()
+        .unwrap();
     kill(Pid::from_raw(tool), Signal::SIGKILL).unwrap();
-    eventually("the first are gone", || survivors(&instance).iter().all(|pid| !first.contains(pid)));
-    eventually("it answers again", || read(&instance, json!({ "table": "A" })).status == 200);
+    eventually("the first are gone", || {
+        survivors(&instance).iter().all(|pid| !first.contains(pid))
+    });
+    eventually("it answers again", || {
+        read(&instance, json!({ "table": "A" })).status == 200
+    });
 }
 
 #[test]
@@ -125,8 +185,14 @@ fn a_tool_and_its_children_die_with_the_broker() {
 fn a_tool_that_cannot_start_stops_the_broker_with_the_cause() {
     for (command, cause) in [
         (&["no-such-tool"][..], "neither beside lever nor on PATH"),
-        (&["lever-tool-db", "-dsn", "file:missing/ref.db"], "cannot open the database"),
-        (&["lever-tool-db", "-name", "other"], "registration-mismatch"),
+        (
+            &["lever-tool-db", "-dsn", "file:missing/ref.db"],
+            "cannot open the database",
+        ),
+        (
+            &["lever-tool-db", "-name", "other"],
+            "registration-mismatch",
+        ),
     ] {
         let mut instance = Instance::new(Mock::agreeable());
         instance.add_db(command);
@@ -141,9 +207,13 @@ fn a_tool_that_cannot_start_stops_the_broker_with_the_cause() {
 fn another_program_on_a_tools_port_is_not_taken_for_the_tool() {
     let (mut instance, squatter) = (Instance::start(Mock::agreeable()), Mock::agreeable());
     instance.add_db(&DB);
-    instance.config["broker"]["tools"][2]["backend"] = json!(format!("127.0.0.1:{}", squatter.port));
+    instance.config["broker"]["tools"][2]["backend"] =
+        json!(format!("127.0.0.1:{}", squatter.port));
     instance.save();
-    assert_has(&exits(1, instance.lever(&["reload"])), "another program listens");
+    assert_has(
+        &exits(1, instance.lever(&["reload"])),
+        "another program listens",
+    );
     read(&instance, json!({ "table": "A" })).refused(502, "tool-unavailable");
     assert_eq!(squatter.seen().len(), 0);
 }
@@ -153,8 +223,13 @@ fn a_registration_cannot_widen_the_config() {
     let instance = wrapped().started();
     let register = |change: Value| {
         let mut claim = json!({ "name": "db", "backend": backend(&instance), "operations": [{ "name": "read", "caveat_param": null }], "first_party": true, "allowed_values": null });
-        claim.as_object_mut().unwrap().extend(change.as_object().unwrap().clone());
-        instance.try_admin("POST /register", &[], &claim.to_string()).unwrap()
+        claim
+            .as_object_mut()
+            .unwrap()
+            .extend(change.as_object().unwrap().clone());
+        instance
+            .try_admin("POST /register", &[], &claim.to_string())
+            .unwrap()
     };
     assert_eq!(
         register(json!({})).ok(),
@@ -181,7 +256,10 @@ fn a_reload_starts_and_stops_only_the_tools_that_changed() {
     exits(0, instance.lever(&["reload"]));
     assert_eq!(survivors(&instance), first);
 
-    instance.config["broker"]["tools"].as_array_mut().unwrap().pop();
+    instance.config["broker"]["tools"]
+        .as_array_mut()
+        .unwrap()
+        .pop();
     instance.config["manager"]["obtain"] = json!([]);
     instance.save();
     exits(0, instance.lever(&["reload"]));

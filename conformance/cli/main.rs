@@ -26,7 +26,13 @@ fn says(dir: &Path, line: &str, code: i32) -> String {
 }
 
 fn json(dir: &Path, line: &str) -> Value {
-    serde_json::from_slice(&lever(dir, &format!("{line} --format json")).output().unwrap().stdout).unwrap()
+    serde_json::from_slice(
+        &lever(dir, &format!("{line} --format json"))
+            .output()
+            .unwrap()
+            .stdout,
+    )
+    .unwrap()
 }
 
 #[test]
@@ -34,16 +40,29 @@ fn bad_input_ends_with_2_before_anything_is_fetched() {
     let dir = tempfile::tempdir().unwrap();
     let dir = dir.path();
     fs::create_dir(dir.join("mine")).unwrap();
-    fs::write(dir.join("mine/a.yaml"), "id: a\nguarantee: lifecycle\ntitel: A\nsteps: []\n").unwrap();
+    fs::write(
+        dir.join("mine/a.yaml"),
+        "id: a\nguarantee: lifecycle\ntitel: A\nsteps: []\n",
+    )
+    .unwrap();
     fs::write(dir.join("file"), "{").unwrap();
     let cases = [
         ("acceptance --only nothing-*", "matches no scenario"),
         ("acceptance --scenarios mine", "mine/a.yaml:3"),
-        ("acceptance --scenarios absent", "cannot read the directory absent"),
+        (
+            "acceptance --scenarios absent",
+            "cannot read the directory absent",
+        ),
         ("acceptance --baseline file", "truncated"),
         ("acceptance --out file/below", "--out: cannot write"),
-        ("acceptance --lan-target 127.0.0.1:80", "one device on your network"),
-        ("acceptance --lan-target printer", "write an address and a port"),
+        (
+            "acceptance --lan-target 127.0.0.1:80",
+            "one device on your network",
+        ),
+        (
+            "acceptance --lan-target printer",
+            "write an address and a port",
+        ),
         ("acceptance absent.yaml", "there is no such file"),
         ("verify", "run `lever init`"),
         ("verify --watch soon", "--watch"),
@@ -65,7 +84,9 @@ fn the_rules_for_a_config_are_shown_with_no_vm() {
     .unwrap();
     let shown = json(dir.path(), "egress show");
     let rules = shown["ipv4"].as_array().unwrap();
-    assert!(rules.contains(&"-A LEVER_EGRESS -d 192.168.5.2/32 -p tcp -m tcp --dport 5432 -j ACCEPT".into()));
+    assert!(rules.contains(
+        &"-A LEVER_EGRESS -d 192.168.5.2/32 -p tcp -m tcp --dport 5432 -j ACCEPT".into()
+    ));
     assert_eq!(rules.last().unwrap(), "-A LEVER_EGRESS -j DROP");
     assert!(!dir.path().join(".lever-state").exists());
 }
@@ -82,11 +103,19 @@ fn doctor_names_a_port_in_use_and_its_key() {
     );
     fs::write(dir.path().join("lever.yaml"), config).unwrap();
     let report = json(dir.path(), "doctor");
-    let ports = report["checks"].as_array().unwrap().iter().find(|check| check["name"] == "ports").unwrap();
+    let ports = report["checks"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|check| check["name"] == "ports")
+        .unwrap();
     assert!(
         report["ok"] == false
             && ports["status"] == "fail"
-            && ports["detail"].as_str().unwrap().contains("broker.jail_port")
+            && ports["detail"]
+                .as_str()
+                .unwrap()
+                .contains("broker.jail_port")
     );
 }
 
@@ -98,21 +127,42 @@ fn a_bundle_has_the_logs_and_no_secret_and_replaces_no_file() {
     fs::create_dir_all(dir.join(".lever-state/vm")).unwrap();
     let (key, admin) = ("fake-SECRET-key", "5ec2e7".repeat(11)[..64].to_owned());
     write("key", &format!("{key}\n"));
-    write(".lever-state/vm/qemu.log", &format!("qemu says \x1b[2J {key} {admin} http://me:SECRET@proxy/"));
+    write(
+        ".lever-state/vm/qemu.log",
+        &format!("qemu says \x1b[2J {key} {admin} http://me:SECRET@proxy/"),
+    );
     write(".lever-state/broker-process.log", "a tool's SECRET");
     let config = "{name: a, backend: lima, tree: w, broker: {api_key_file: key, tools: \
                   [{name: t, command: [x, --password, SECRET], backend: '127.0.0.1:9', operations: [{name: r}]}]}}";
     let misspelt = config.replace("tree: w", "tree: w, egress: SECRET");
     for (name, config) in [("valid.txt", config), ("misspelt.txt", &misspelt)] {
         write("lever.yaml", config);
-        lever(dir, &format!("doctor --bundle {name}")).env("TOKEN", "SECRET").assert().code(1);
+        lever(dir, &format!("doctor --bundle {name}"))
+            .env("TOKEN", "SECRET")
+            .assert()
+            .code(1);
         let bundle = fs::read_to_string(dir.join(name)).unwrap();
-        assert!(bundle.contains("## Host") && bundle.contains("fail config"), "{bundle}");
-        assert_eq!(bundle.contains("qemu says"), name == "valid.txt", "{bundle}");
-        assert!(!["SECRET", &admin, "\x1b"].iter().any(|secret| bundle.contains(secret)), "{bundle}");
+        assert!(
+            bundle.contains("## Host") && bundle.contains("fail config"),
+            "{bundle}"
+        );
+        assert_eq!(
+            bundle.contains("qemu says"),
+            name == "valid.txt",
+            "{bundle}"
+        );
+        assert!(
+            !["SECRET", &admin, "\x1b"]
+                .iter()
+                .any(|secret| bundle.contains(secret)),
+            "{bundle}"
+        );
     }
     assert!(says(dir, "doctor --bundle lever.yaml", 2).contains("name a new file"));
-    assert_eq!(fs::read_to_string(dir.join("lever.yaml")).unwrap(), misspelt);
+    assert_eq!(
+        fs::read_to_string(dir.join("lever.yaml")).unwrap(),
+        misspelt
+    );
 }
 
 #[cfg(target_os = "linux")]
@@ -120,9 +170,14 @@ fn a_bundle_has_the_logs_and_no_secret_and_replaces_no_file() {
 fn a_bundle_has_the_error_of_a_run_that_never_started() {
     let dir = tempfile::tempdir().unwrap();
     says(dir.path(), "acceptance --backend orbstack", 1);
-    lever(dir.path(), "doctor --bundle report").output().unwrap();
+    lever(dir.path(), "doctor --bundle report")
+        .output()
+        .unwrap();
     let bundle = fs::read_to_string(dir.path().join("report")).unwrap();
-    assert!(bundle.contains("lever acceptance --backend orbstack\n`orb` is not installed"), "{bundle}");
+    assert!(
+        bundle.contains("lever acceptance --backend orbstack\n`orb` is not installed"),
+        "{bundle}"
+    );
 }
 
 #[test]
@@ -132,7 +187,10 @@ fn backends_says_why_one_is_not_usable() {
     for backend in listed["backends"].as_array().unwrap() {
         assert_eq!(
             (backend["usable"] == true, backend["usable"] == false),
-            (backend["version"].is_string(), backend["reason"].is_string())
+            (
+                backend["version"].is_string(),
+                backend["reason"].is_string()
+            )
         );
     }
     let as_root = listed["backends"][1]["reason"]
@@ -146,13 +204,30 @@ fn backends_says_why_one_is_not_usable() {
 fn a_tree_that_is_not_the_users_is_refused_with_the_fix() {
     let dir = tempfile::tempdir().unwrap();
     fs::create_dir(dir.path().join("w")).unwrap();
-    fs::write(dir.path().join("lever.yaml"), "{name: a, backend: qemu, tree: w}").unwrap();
+    fs::write(
+        dir.path().join("lever.yaml"),
+        "{name: a, backend: qemu, tree: w}",
+    )
+    .unwrap();
     // In this namespace the caller, and so the tree, is root.
     let mut apply = Command::new("unshare");
-    apply.args(["--map-root-user", "--net", env!("CARGO_BIN_EXE_lever"), "apply"]).current_dir(dir.path());
-    apply.env("XDG_CACHE_HOME", dir.path()).env("XDG_DATA_HOME", dir.path()).timeout(LIMIT);
+    apply
+        .args([
+            "--map-root-user",
+            "--net",
+            env!("CARGO_BIN_EXE_lever"),
+            "apply",
+        ])
+        .current_dir(dir.path());
+    apply
+        .env("XDG_CACHE_HOME", dir.path())
+        .env("XDG_DATA_HOME", dir.path())
+        .timeout(LIMIT);
     let said = String::from_utf8(apply.assert().code(1).get_output().stderr.clone()).unwrap();
-    assert!(said.contains("belongs to root") && said.contains("chown -R"), "{said}");
+    assert!(
+        said.contains("belongs to root") && said.contains("chown -R"),
+        "{said}"
+    );
 }
 
 #[test]
@@ -167,25 +242,44 @@ fn pruning_removes_what_this_version_would_not_use() {
 
 #[test]
 fn every_command_has_an_example_and_a_place_in_the_manual() {
-    let (dir, manual) = (tempfile::tempdir().unwrap(), include_str!("../../docs/commands.md"));
+    let (dir, manual) = (
+        tempfile::tempdir().unwrap(),
+        include_str!("../../docs/commands.md"),
+    );
     let mut pending = vec![String::new()];
     while let Some(command) = pending.pop() {
         let help = says(dir.path(), format!("{command} --help").trim(), 0);
-        let listed =
-            help.split("Commands:\n").nth(1).unwrap_or_default().split("\n\n").next().unwrap().lines();
-        let below =
-            listed.filter(|line| !line.starts_with("   ")).filter_map(|line| line.split_whitespace().next());
+        let listed = help
+            .split("Commands:\n")
+            .nth(1)
+            .unwrap_or_default()
+            .split("\n\n")
+            .next()
+            .unwrap()
+            .lines();
+        let below = listed
+            .filter(|line| !line.starts_with("   "))
+            .filter_map(|line| line.split_whitespace().next());
         let below: Vec<_> = below
             .filter(|name| !["help", "version"].contains(name))
             .map(|name| format!("{command} {name}"))
             .collect();
         if below.is_empty() {
             assert!(help.contains("Example"), "`lever{command}` has no example");
-            assert!(manual.contains(&format!("`lever{command}")), "docs/commands.md lacks `lever{command}`");
+            assert!(
+                manual.contains(&format!("`lever{command}")),
+                "docs/commands.md lacks `lever{command}`"
+            );
         }
-        for flag in help.split_whitespace().filter(|word| word.starts_with("--") && word.len() > 2) {
+        for flag in help
+            .split_whitespace()
+            .filter(|word| word.starts_with("--") && word.len() > 2)
+        {
             let flag = flag.trim_end_matches(|c: char| !c.is_ascii_alphabetic());
-            assert!(manual.contains(flag) || flag.is_empty(), "docs/commands.md lacks {flag}");
+            assert!(
+                manual.contains(flag) || flag.is_empty(),
+                "docs/commands.md lacks {flag}"
+            );
         }
         pending.extend(below);
     }

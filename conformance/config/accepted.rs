@@ -50,22 +50,37 @@ fn the_effective_config_has_every_default_and_no_secret() {
 fn three_keys_are_enough_and_blank_sections_are_empty() {
     let least = "name: a\nbackend: qemu\ntree: t\n";
     let effective = empty("a").dir("t").config(least).effective();
-    let blanks =
-        empty("a").dir("t").config(format!("{least}manager:\nworkers:\nbroker:\n  tools:\nsecurity:\n"));
+    let blanks = empty("a").dir("t").config(format!(
+        "{least}manager:\nworkers:\nbroker:\n  tools:\nsecurity:\n"
+    ));
     assert_eq!(blanks.effective(), effective);
-    assert_eq!([&effective["egress"], &effective["workers"]], [&json!("open"), &json!([])]);
+    assert_eq!(
+        [&effective["egress"], &effective["workers"]],
+        [&json!("open"), &json!([])]
+    );
 }
 
 #[test]
 fn two_dots_may_start_a_directorys_name() {
-    assert_eq!(shop().edit("workers/worker", "..cache").effective()["workers"][0]["dir"], "..cache");
+    assert_eq!(
+        shop().edit("workers/worker", "..cache").effective()["workers"][0]["dir"],
+        "..cache"
+    );
 }
 
 #[test]
 fn directories_that_share_only_a_prefix_are_apart() {
-    let instance = shop().edit("workers:\n", "workers:\n  - { name: b, dir: workers/worker2 }\n");
-    let instance = instance.file("workspace2/prompt.md", "").edit("prompt.md", "workspace2/prompt.md");
-    assert_eq!(instance.effective()["manager"]["prompt_file"], "workspace2/prompt.md");
+    let instance = shop().edit(
+        "workers:\n",
+        "workers:\n  - { name: b, dir: workers/worker2 }\n",
+    );
+    let instance = instance
+        .file("workspace2/prompt.md", "")
+        .edit("prompt.md", "workspace2/prompt.md");
+    assert_eq!(
+        instance.effective()["manager"]["prompt_file"],
+        "workspace2/prompt.md"
+    );
 }
 
 #[test]
@@ -79,49 +94,80 @@ fn values_keep_their_spelling() {
 
 #[test]
 fn a_worker_without_an_image_runs_what_the_manager_runs() {
-    let instance =
-        shop().file("agent.tar", "").edit("manager:", "manager:\n  image_tar: agent.tar\n  command: [agent]");
-    let effective =
-        instance.edit("workers:\n", "workers:\n  - { name: b, dir: b, image: localhost/b }\n").effective();
-    let runs =
-        |index: usize| json!(["image", "image_tar", "command"].map(|key| &effective["workers"][index][key]));
+    let instance = shop().file("agent.tar", "").edit(
+        "manager:",
+        "manager:\n  image_tar: agent.tar\n  command: [agent]",
+    );
+    let effective = instance
+        .edit(
+            "workers:\n",
+            "workers:\n  - { name: b, dir: b, image: localhost/b }\n",
+        )
+        .effective();
+    let runs = |index: usize| {
+        json!(["image", "image_tar", "command"].map(|key| &effective["workers"][index][key]))
+    };
     assert_eq!(runs(0), json!(["localhost/b", null, []]));
     assert_eq!(runs(1), json!(["localhost/agent", "agent.tar", ["agent"]]));
 }
 
 #[test]
 fn a_tool_may_keep_its_data_in_the_tree() {
-    let effective =
-        shop().edit("lever-tool-db, -dsn", "python3, tool.py, --root, workspace/data, -dsn").effective();
-    assert_eq!(effective["broker"]["tools"][0]["command"][3], "workspace/data");
+    let effective = shop()
+        .edit(
+            "lever-tool-db, -dsn",
+            "python3, tool.py, --root, workspace/data, -dsn",
+        )
+        .effective();
+    assert_eq!(
+        effective["broker"]["tools"][0]["command"][3],
+        "workspace/data"
+    );
 }
 
 #[test]
 fn an_external_tool_may_be_elsewhere_with_consent() {
-    let instance =
-        shop().edit("\"127.0.0.1:3300/mcp\"", "\"[2001:db8::1]:3300/mcp\", allow_non_loopback: true");
-    assert_eq!(instance.effective()["broker"]["tools"][1]["backend"], "[2001:db8::1]:3300/mcp");
+    let instance = shop().edit(
+        "\"127.0.0.1:3300/mcp\"",
+        "\"[2001:db8::1]:3300/mcp\", allow_non_loopback: true",
+    );
+    assert_eq!(
+        instance.effective()["broker"]["tools"][1]["backend"],
+        "[2001:db8::1]:3300/mcp"
+    );
 }
 
 #[test]
 fn a_scripts_own_flag_names_no_module() {
-    let instance = shop().edit("lever-tool-db", "python3, /opt/tool.py, -m, workspace/model.bin");
-    assert_eq!(instance.effective()["broker"]["tools"][0]["command"][3], "workspace/model.bin");
+    let instance = shop().edit(
+        "lever-tool-db",
+        "python3, /opt/tool.py, -m, workspace/model.bin",
+    );
+    assert_eq!(
+        instance.effective()["broker"]["tools"][0]["command"][3],
+        "workspace/model.bin"
+    );
 }
 
 #[test]
 fn a_pinned_image_meets_the_demand_for_a_digest() {
     let pinned = format!("localhost/agent@sha256:{}", "a".repeat(64));
-    let instance = shop().edit("localhost/agent", &pinned).edit("digest: false", "digest: true");
+    let instance = shop()
+        .edit("localhost/agent", &pinned)
+        .edit("digest: false", "digest: true");
     assert_eq!(instance.effective()["manager"]["image"], pinned);
 }
 
 #[test]
 fn a_subscription_goes_with_open_egress() {
-    let instance =
-        shop().edit("closed", "open").edit("api-key", "subscription").edit("  api_key_file: ~/key\n", "");
-    let effective =
-        instance.file("token", "fake").edit("manager:", "manager:\n  credential_file: token").effective();
+    let instance = shop()
+        .edit("closed", "open")
+        .edit("api-key", "subscription")
+        .edit("  api_key_file: ~/key\n", "");
+    let effective = instance
+        .file("token", "fake")
+        .edit("manager:", "manager:\n  credential_file: token")
+        .effective();
     assert_eq!(effective["workers"][0]["llm_auth"], "subscription");
 }
 
@@ -146,7 +192,11 @@ fn paths_start_at_the_configs_directory() {
 #[test]
 fn a_config_in_a_parent_directory_is_not_found() {
     let instance = shop();
-    instance.lever(&["config", "check"]).current_dir(instance.root.join("workspace")).assert().code(2);
+    instance
+        .lever(&["config", "check"])
+        .current_dir(instance.root.join("workspace"))
+        .assert()
+        .code(2);
 }
 
 #[test]
@@ -156,17 +206,32 @@ fn what_may_surprise_is_noted() {
         .edit("  image: localhost/agent\n", "")
         .edit("policy", "polcy");
     let checked = instance.lever(&["config", "check"]).assert().success();
-    snapshot("notes", &String::from_utf8_lossy(&checked.get_output().stderr));
+    snapshot(
+        "notes",
+        &String::from_utf8_lossy(&checked.get_output().stderr),
+    );
 }
 
 #[test]
 fn a_limit_that_may_limit_nothing_gets_a_warning() {
     let undeclared = || shop().edit(", caveat_param: { table: table, filter: filter }", "");
     let cases = [
-        (undeclared().edit("table: [A, B]", "tabel: [A]"), ":23: broker.tools[0].allowed_values.tabel:"),
-        (shop().edit("table: [A, B]", "relation: [A]"), ":23: broker.tools[0].allowed_values.relation:"),
-        (shop().edit("[localhost]", "[]"), ":25: security.allowed_image_registries:"),
-        (shop().edit("[localhost]", ""), ":25: security.allowed_image_registries:"),
+        (
+            undeclared().edit("table: [A, B]", "tabel: [A]"),
+            ":23: broker.tools[0].allowed_values.tabel:",
+        ),
+        (
+            shop().edit("table: [A, B]", "relation: [A]"),
+            ":23: broker.tools[0].allowed_values.relation:",
+        ),
+        (
+            shop().edit("[localhost]", "[]"),
+            ":25: security.allowed_image_registries:",
+        ),
+        (
+            shop().edit("[localhost]", ""),
+            ":25: security.allowed_image_registries:",
+        ),
     ];
     for (instance, place) in cases {
         let said = remarks(&instance);
@@ -175,21 +240,34 @@ fn a_limit_that_may_limit_nothing_gets_a_warning() {
             "{said}"
         );
     }
-    assert_eq!(remarks(&shop().edit("allowed_image_registries: [localhost], ", "")), "");
+    assert_eq!(
+        remarks(&shop().edit("allowed_image_registries: [localhost], ", "")),
+        ""
+    );
 }
 
 #[test]
 fn scion_is_noted_as_having_no_effect() {
     let said = remarks(&shop().edit("cpus: 2", "scion: { version: abc }"));
-    assert!(said.starts_with("note: lever.yaml:5: scion:") && said.contains("no effect"), "{said}");
+    assert!(
+        said.starts_with("note: lever.yaml:5: scion:") && said.contains("no effect"),
+        "{said}"
+    );
 }
 
 #[test]
 fn thousands_of_valid_grants_load() {
-    let list = |item: &str| String::from_iter((0..3000).map(|number| item.replace('N', &number.to_string())));
-    let instance =
-        shop().edit("operations: [", &format!("operations: [{}\n        ", list("{ name: opN }, ")));
-    let instance = instance.edit("obtain: []", &format!("obtain: [{}]", list("{ tool: db, op: opN }, ")));
+    let list = |item: &str| {
+        String::from_iter((0..3000).map(|number| item.replace('N', &number.to_string())))
+    };
+    let instance = shop().edit(
+        "operations: [",
+        &format!("operations: [{}\n        ", list("{ name: opN }, ")),
+    );
+    let instance = instance.edit(
+        "obtain: []",
+        &format!("obtain: [{}]", list("{ tool: db, op: opN }, ")),
+    );
     assert_eq!(remarks(&instance), "");
 }
 

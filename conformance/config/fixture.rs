@@ -23,7 +23,11 @@ pub fn shop() -> Instance {
 }
 
 pub fn shop_in(dir: &str) -> Instance {
-    empty(dir).config(SHOP).dir("workspace/policy").file("prompt.md", "Begin.").file("../key", KEY)
+    empty(dir)
+        .config(SHOP)
+        .dir("workspace/policy")
+        .file("prompt.md", "Begin.")
+        .file("../key", KEY)
 }
 
 pub fn empty(dir: &str) -> Instance {
@@ -85,15 +89,25 @@ impl Instance {
 
     pub fn lever(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_lever"));
-        command.env_clear().env("HOME", self.home.path().canonicalize().unwrap());
-        command.env("XDG_DATA_HOME", self.home.path().join("data")).env("PATH", self.root.join("bin"));
-        command.current_dir(&self.root).args(arguments).timeout(Duration::from_secs(120));
+        command
+            .env_clear()
+            .env("HOME", self.home.path().canonicalize().unwrap());
+        command
+            .env("XDG_DATA_HOME", self.home.path().join("data"))
+            .env("PATH", self.root.join("bin"));
+        command
+            .current_dir(&self.root)
+            .args(arguments)
+            .timeout(Duration::from_secs(120));
         command
     }
 
     /// The effective config, with `~` for the home directory.
     pub fn effective(&self) -> Value {
-        let checked = self.lever(&["config", "check", "--format", "json"]).assert().success();
+        let checked = self
+            .lever(&["config", "check", "--format", "json"])
+            .assert()
+            .success();
         serde_json::from_str(&self.portable(&checked.get_output().stdout)).unwrap()
     }
 

@@ -185,11 +185,15 @@ refused! {
 
 #[test]
 fn a_list_over_its_limit_is_the_only_problem_reported() {
-    let list =
-        |item: &str| String::from_iter((100..500).map(|number| item.replace('N', &number.to_string())));
+    let list = |item: &str| {
+        String::from_iter((100..500).map(|number| item.replace('N', &number.to_string())))
+    };
     let tools = list("    - { name: tN, external: true, gate: coarse, backend: '127.0.0.1:4N' }\n");
     let instance = shop().edit("security:", &format!("{tools}security:"));
-    let instance = instance.edit("obtain: []", &format!("obtain: [{}]", list("{ tool: tN, op: '*' }, ")));
+    let instance = instance.edit(
+        "obtain: []",
+        &format!("obtain: [{}]", list("{ tool: tN, op: '*' }, ")),
+    );
     assert_eq!(
         instance.refusal(&["config", "check"]),
         "lever: lever.yaml:18: broker.tools: there are 402 tools; keep at most 256\n"
@@ -199,15 +203,27 @@ fn a_list_over_its_limit_is_the_only_problem_reported() {
 #[test]
 fn the_search_for_problems_ends_when_more_are_found_than_are_shown() {
     let floods = [
-        shop().edit("obtain: []", &format!("obtain: [{}]", numbered("{ tool: db, op: opN }, "))),
-        shop().edit("obtain: []", &format!("obtain: [{}]", numbered("{ tool: tN, op: read }, "))),
+        shop().edit(
+            "obtain: []",
+            &format!("obtain: [{}]", numbered("{ tool: db, op: opN }, ")),
+        ),
+        shop().edit(
+            "obtain: []",
+            &format!("obtain: [{}]", numbered("{ tool: tN, op: read }, ")),
+        ),
         shop().edit("[worker]", &format!("[{}]", numbered("wN, "))),
         shop().edit("cpus: 2", &numbered("keyN: 1\n")),
     ];
     for instance in floods {
         let message = instance.refusal(&["config", "check"]);
-        assert!(message.starts_with("lever: lever.yaml has more than 30 problems\n"), "{message}");
-        assert!(message.lines().filter(|line| line.contains("; ")).count() == 30, "{message}");
+        assert!(
+            message.starts_with("lever: lever.yaml has more than 30 problems\n"),
+            "{message}"
+        );
+        assert!(
+            message.lines().filter(|line| line.contains("; ")).count() == 30,
+            "{message}"
+        );
     }
 }
 
@@ -232,11 +248,15 @@ fn second_worker(keys: &str) -> Instance {
 
 /// The text 256 times, with a new number for each `N`.
 fn numbered(text: &str) -> String {
-    (100..356).map(|number| text.replace('N', &number.to_string())).collect()
+    (100..356)
+        .map(|number| text.replace('N', &number.to_string()))
+        .collect()
 }
 
 fn subscription() -> Instance {
-    shop().edit("api-key", "subscription").edit("  api_key_file: ~/key\n", "")
+    shop()
+        .edit("api-key", "subscription")
+        .edit("  api_key_file: ~/key\n", "")
 }
 
 fn alias_bomb() -> String {

@@ -31,7 +31,11 @@ fn every_change_of_verdict_has_its_exit_code() {
         for (new, code) in verdicts.into_iter().zip(row) {
             let output = diff(result(old), result(new));
             assert_eq!(output.code, code, "{old} -> {new}");
-            assert_eq!(output.stdout.contains("REGRESSED  lan-unreachable"), code == 1, "{old} -> {new}");
+            assert_eq!(
+                output.stdout.contains("REGRESSED  lan-unreachable"),
+                code == 1,
+                "{old} -> {new}"
+            );
         }
     }
 }
@@ -39,7 +43,10 @@ fn every_change_of_verdict_has_its_exit_code() {
 #[test]
 fn a_pass_with_less_evidence_is_a_loss() {
     let old = run(1, &[stepped("pass", &[("ipv4", "pass"), ("ipv6", "pass")])]);
-    for steps in [&[("ipv4", "pass")][..], &[("ipv4", "pass"), ("ipv6", "skipped")]] {
+    for steps in [
+        &[("ipv4", "pass")][..],
+        &[("ipv4", "pass"), ("ipv6", "skipped")],
+    ] {
         let new = run(2, &[stepped("pass", steps)]);
         let output = diff(old.clone(), new.clone());
         assert_eq!(output.code, 1);
@@ -68,9 +75,18 @@ fn a_change_in_the_backend_alone_is_listed_and_is_no_regression() {
         }
         run(1, &[entry])
     };
-    let output = diff(result(["reached", "blocked"]), result(["reached", "reached"]));
+    let output = diff(
+        result(["reached", "blocked"]),
+        result(["reached", "reached"]),
+    );
     assert_eq!(output.code, 0);
-    assert!(output.stdout.contains("blocked -> reached  a (open), two: probe"), "{}", output.stdout);
+    assert!(
+        output
+            .stdout
+            .contains("blocked -> reached  a (open), two: probe"),
+        "{}",
+        output.stdout
+    );
     assert!(!output.stdout.contains("one: probe"));
 }
 
@@ -80,7 +96,11 @@ fn probed(verdict: &str, probes: &[(&str, &str, Option<&str>)]) -> Value {
         json!({"step": "s", "action": format!("guest tcp {label}"), "verdict": verdict, "expected": "dropped",
                "observed": "seen", "backend_alone": alone})
     };
-    let probed = with(entry("a", verdict), "evidence", probes.iter().map(seen).collect::<Value>());
+    let probed = with(
+        entry("a", verdict),
+        "evidence",
+        probes.iter().map(seen).collect::<Value>(),
+    );
     run(1, &[probed, entry("steady", "pass")])
 }
 
@@ -95,37 +115,67 @@ fn a_change_of_network_is_no_regression() {
         ],
     );
     let no_ipv6 = ("host-lan/ipv6", "skipped", None);
-    let cafe = probed("pass", &[("host-lan/ipv4-private", "pass", Some("reached")), no_ipv6]);
+    let cafe = probed(
+        "pass",
+        &[("host-lan/ipv4-private", "pass", Some("reached")), no_ipv6],
+    );
     let offline = probed("skipped", &[("host-lan/ipv4", "skipped", None), no_ipv6]);
     for elsewhere in [cafe, offline] {
         let output = diff(home.clone(), elsewhere);
         assert_eq!(output.code, 0, "{}", output.stdout);
-        assert!(output.stdout.contains("addresses differ") && !output.stdout.contains("backend alone"));
+        assert!(
+            output.stdout.contains("addresses differ") && !output.stdout.contains("backend alone")
+        );
     }
     assert!(!diff(home.clone(), home).stdout.contains("addresses differ"));
 }
 
 #[test]
 fn a_host_that_is_no_longer_probed_is_a_regression() {
-    let (ipv4, decoy) = (("host-lan/ipv4-private", "pass", None), ("10.1.2.3:80", "pass", None));
-    let old = probed("pass", &[ipv4, ("host-lan/ipv6-public", "pass", None), decoy]);
+    let (ipv4, decoy) = (
+        ("host-lan/ipv4-private", "pass", None),
+        ("10.1.2.3:80", "pass", None),
+    );
+    let old = probed(
+        "pass",
+        &[ipv4, ("host-lan/ipv6-public", "pass", None), decoy],
+    );
     assert_eq!(diff(old.clone(), probed("pass", &[ipv4, decoy])).code, 1);
-    let skipped = ["host-lan/ipv4", "host-lan/ipv6", "10.1.2.3:80"].map(|label| (label, "skipped", None));
+    let skipped =
+        ["host-lan/ipv4", "host-lan/ipv6", "10.1.2.3:80"].map(|label| (label, "skipped", None));
     assert_eq!(diff(old, probed("skipped", &skipped)).code, 1);
 }
 
 #[test]
 fn addresses_that_the_first_release_numbered_are_compared_by_family() {
     let numbered = |first, second| {
-        probed("pass", &[("host-lan/ipv4-1", "pass", Some(first)), ("host-lan/ipv4-2", "pass", Some(second))])
+        probed(
+            "pass",
+            &[
+                ("host-lan/ipv4-1", "pass", Some(first)),
+                ("host-lan/ipv4-2", "pass", Some(second)),
+            ],
+        )
     };
-    let swapped = diff(numbered("reached", "blocked"), numbered("blocked", "reached"));
-    assert!(swapped.code == 0 && !swapped.stdout.contains("backend alone"), "{}", swapped.stdout);
-    let by_kind = probed("pass", &[("host-lan/ipv4-private", "pass", Some("reached"))]);
+    let swapped = diff(
+        numbered("reached", "blocked"),
+        numbered("blocked", "reached"),
+    );
+    assert!(
+        swapped.code == 0 && !swapped.stdout.contains("backend alone"),
+        "{}",
+        swapped.stdout
+    );
+    let by_kind = probed(
+        "pass",
+        &[("host-lan/ipv4-private", "pass", Some("reached"))],
+    );
     let opened = diff(numbered("blocked", "blocked"), by_kind);
     assert!(
         opened.code == 0
-            && opened.stdout.contains("blocked -> reached  a (open), s: guest tcp host-lan/ipv4\n")
+            && opened
+                .stdout
+                .contains("blocked -> reached  a (open), s: guest tcp host-lan/ipv4\n")
     );
     assert!(!opened.stdout.contains("addresses differ"));
 }
@@ -138,42 +188,66 @@ fn routing_is_compared_only_toward_the_same_device() {
             "subject.backend_version",
             version,
         );
-        run["results"][0]["rerun"] = format!("lever acceptance --lan-target {device} --only a").into();
+        run["results"][0]["rerun"] =
+            format!("lever acceptance --lan-target {device} --only a").into();
         run
     };
     let old = result("1.0", "192.168.1.5:80", "blocked");
     let same = diff(old.clone(), result("2.0", "192.168.1.5:80", "reached")).stdout;
-    assert!(same.contains("blocked -> reached") && !same.contains("not compared"), "{same}");
+    assert!(
+        same.contains("blocked -> reached") && !same.contains("not compared"),
+        "{same}"
+    );
     let mut merged = old.clone();
     merged["results"].as_array_mut().unwrap().reverse();
-    assert!(diff(merged, result("2.0", "192.168.1.5:80", "reached")).stdout.contains("blocked -> reached"));
+    assert!(
+        diff(merged, result("2.0", "192.168.1.5:80", "reached"))
+            .stdout
+            .contains("blocked -> reached")
+    );
     let mut unmeasured = old.clone();
     unmeasured["results"][0]["evidence"][0]["backend_alone"].take();
-    assert!(diff(unmeasured, result("2.0", "192.168.1.5:80", "reached")).stdout.contains("not compared"));
+    assert!(
+        diff(unmeasured, result("2.0", "192.168.1.5:80", "reached"))
+            .stdout
+            .contains("not compared")
+    );
     let other = diff(old, result("2.0", "192.168.1.6:80", "reached")).stdout;
-    assert!(!other.contains("blocked -> reached") && other.contains("same --lan-target"), "{other}");
+    assert!(
+        !other.contains("blocked -> reached") && other.contains("same --lan-target"),
+        "{other}"
+    );
 }
 
 #[test]
 fn a_sabotaged_run_is_as_bad_as_its_worst_sabotage() {
-    let sabotaged =
-        [("x", "fail"), ("y", "pass")].map(|(name, verdict)| with(entry("a", verdict), "sabotage", name));
+    let sabotaged = [("x", "fail"), ("y", "pass")]
+        .map(|(name, verdict)| with(entry("a", verdict), "sabotage", name));
     let output = diff(run(1, &[entry("a", "pass")]), run(2, &sabotaged));
     assert_eq!(output.code, 1);
-    assert!(output.stdout.contains("REGRESSED  lan-unreachable") && output.stdout.contains("self-test"));
+    assert!(
+        output.stdout.contains("REGRESSED  lan-unreachable") && output.stdout.contains("self-test")
+    );
 }
 
 #[test]
 fn a_stand_in_does_not_confirm_a_real_run() {
     let real = run(1, &[entry("a", "pass")]);
-    assert_eq!(diff(real.clone(), with(real, "subject.stand_in", true)).code, 1);
+    assert_eq!(
+        diff(real.clone(), with(real, "subject.stand_in", true)).code,
+        1
+    );
 }
 
 #[test]
 fn no_regression_is_not_mistaken_for_health() {
     assert_eq!(diff(run(1, &[]), run(2, &[])).code, 3);
     let failing = run(1, &[entry("a", "fail")]);
-    assert!(diff(failing.clone(), failing).stdout.contains("Failing in both runs: a."));
+    assert!(
+        diff(failing.clone(), failing)
+            .stdout
+            .contains("Failing in both runs: a.")
+    );
 }
 
 fn diff(old: Value, new: Value) -> Output {

@@ -10,12 +10,15 @@ const HOSTILE: &str = "MARK<script>x</script>]]>\"'&amp;|[a](http://x.invalid)``
 #[test]
 fn no_format_passes_on_a_control_character_or_a_forged_line() {
     let user = User::new();
-    let (old, new) = (user.file(hostile("pass", "blocked")), user.file(hostile("fail", "reached")));
+    let (old, new) = (
+        user.file(hostile("pass", "blocked")),
+        user.file(hostile("fail", "reached")),
+    );
     let sabotaged = user.file(run(1, &[with(entry("a", "pass"), "sabotage", HOSTILE)]));
     let matrices = ["table", "json", "junit", "markdown", "html"]
         .map(|format| user.matrix(&[&new, &sabotaged, "--format", format]));
-    let diffs =
-        ["table", "json", "markdown"].map(|format| user.matrix(&["diff", &old, &new, "--format", format]));
+    let diffs = ["table", "json", "markdown"]
+        .map(|format| user.matrix(&["diff", &old, &new, "--format", format]));
     for Output { stdout, .. } in matrices.into_iter().chain(diffs) {
         assert!(stdout.contains("MARK"));
         let acts = |c: char| c != '\n' && c.is_control() || matches!(c, '\u{202e}' | '\u{2028}');
@@ -30,21 +33,30 @@ fn no_output_holds_a_command_for_a_ci_runner() {
     let text = "::error::MARK ##[error]a ###[group]b ##vso[task.complete]c ".repeat(8);
     let with_text = |verdict, alone| {
         let quoted = Value::from(HOSTILE).to_string();
-        user.file(hostile(verdict, alone).to_string().replace(&quoted, &format!("\"{text}\"")))
+        user.file(
+            hostile(verdict, alone)
+                .to_string()
+                .replace(&quoted, &format!("\"{text}\"")),
+        )
     };
     let (old, new) = (with_text("pass", "blocked"), with_text("fail", "reached"));
-    let matrices =
-        ["table", "json", "junit", "markdown", "html"].map(|format| user.matrix(&[&new, "--format", format]));
-    let diffs =
-        ["table", "json", "markdown"].map(|format| user.matrix(&["diff", &old, &new, "--format", format]));
-    assert_eq!(matrices[1].json()["columns"][0]["results"][0]["reason"], text);
+    let matrices = ["table", "json", "junit", "markdown", "html"]
+        .map(|format| user.matrix(&[&new, "--format", format]));
+    let diffs = ["table", "json", "markdown"]
+        .map(|format| user.matrix(&["diff", &old, &new, "--format", format]));
+    assert_eq!(
+        matrices[1].json()["columns"][0]["results"][0]["reason"],
+        text
+    );
     let error = user.matrix(&[&user.file(run(1, &[entry("a", &text)]))]);
     for Output { stdout, stderr, .. } in matrices.into_iter().chain(diffs).chain([error]) {
         let printed = stdout + &stderr;
         assert!(printed.contains("MARK"));
         for line in printed.lines() {
             assert!(
-                !line.trim_start().starts_with("::") && !line.contains("##[") && !line.contains("##vso["),
+                !line.trim_start().starts_with("::")
+                    && !line.contains("##[")
+                    && !line.contains("##vso["),
                 "{line}"
             );
         }
@@ -54,7 +66,10 @@ fn no_output_holds_a_command_for_a_ci_runner() {
 #[test]
 fn json_keeps_the_text_exactly() {
     let matrix: Value = serde_json::from_str(&shown("json")).unwrap();
-    assert_eq!(matrix["columns"][0]["results"][0]["evidence"][0]["observed"], HOSTILE);
+    assert_eq!(
+        matrix["columns"][0]["results"][0]["evidence"][0]["observed"],
+        HOSTILE
+    );
 }
 
 #[test]
@@ -79,9 +94,22 @@ fn markdown_gains_no_cell_link_or_element() {
             Some(_) => {}
             None if ticks >= 3 => fence = Some(ticks),
             None => {
-                let live = line.replace("\\\\", "").replace("\\|", "").replace("\\[", "").replace("\\:", "");
-                assert!(!["<script", "[a", "://", "*b*"].iter().any(|raw| live.contains(raw)), "{line}");
-                assert_eq!(live.matches('|').count(), if line.starts_with('|') { 4 } else { 0 }, "{line}");
+                let live = line
+                    .replace("\\\\", "")
+                    .replace("\\|", "")
+                    .replace("\\[", "")
+                    .replace("\\:", "");
+                assert!(
+                    !["<script", "[a", "://", "*b*"]
+                        .iter()
+                        .any(|raw| live.contains(raw)),
+                    "{line}"
+                );
+                assert_eq!(
+                    live.matches('|').count(),
+                    if line.starts_with('|') { 4 } else { 0 },
+                    "{line}"
+                );
             }
         }
     }
@@ -90,7 +118,8 @@ fn markdown_gains_no_cell_link_or_element() {
 
 fn shown(format: &str) -> String {
     let user = User::new();
-    user.matrix(&[&user.file(hostile("fail", "reached")), "--format", format]).stdout
+    user.matrix(&[&user.file(hostile("fail", "reached")), "--format", format])
+        .stdout
 }
 
 fn hostile(verdict: &str, alone: &str) -> Value {

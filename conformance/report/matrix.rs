@@ -24,8 +24,14 @@ fn a_cell_is_its_worst_scenario() {
     ];
     for (verdicts, worst) in cases {
         let user = User::new();
-        let entries: Vec<_> = verdicts.iter().map(|verdict| entry(verdict, verdict)).collect();
-        assert_eq!(lan(&user.columns(&[&user.file(run(1, &entries))])[0])["verdict"], worst);
+        let entries: Vec<_> = verdicts
+            .iter()
+            .map(|verdict| entry(verdict, verdict))
+            .collect();
+        assert_eq!(
+            lan(&user.columns(&[&user.file(run(1, &entries))])[0])["verdict"],
+            worst
+        );
     }
 }
 
@@ -35,7 +41,10 @@ fn a_pass_in_one_posture_does_not_speak_for_the_other() {
     let open = user.file(run(1, &[entry("a", "pass")]));
     let closed = user.file(run(1, &[with(entry("a", "pass"), "posture", "closed")]));
     let table = user.matrix(&[&open]).stdout;
-    assert!(table.contains("open: pass") && table.contains("closed: not measured"), "{table}");
+    assert!(
+        table.contains("open: pass") && table.contains("closed: not measured"),
+        "{table}"
+    );
     assert!(!user.matrix(&[&open, &closed]).stdout.contains("open:"));
 }
 
@@ -60,11 +69,16 @@ fn a_skipped_scenario_leaves_its_guarantee_partly_run() {
 fn a_pass_with_skipped_probes_is_partly_run_in_every_format() {
     for (second, partial) in [("skipped", true), ("pass", false)] {
         let user = User::new();
-        let file = user.file(run(1, &[stepped("pass", &[("probe", "pass"), ("probe", second)])]));
+        let file = user.file(run(
+            1,
+            &[stepped("pass", &[("probe", "pass"), ("probe", second)])],
+        ));
         assert_eq!(lan(&user.columns(&[&file])[0])["partly_run"], partial);
         for format in ["table", "markdown", "html", "junit"] {
             assert_eq!(
-                user.matrix(&[&file, "--format", format]).stdout.contains("partly run"),
+                user.matrix(&[&file, "--format", format])
+                    .stdout
+                    .contains("partly run"),
                 partial,
                 "{format}"
             );
@@ -76,7 +90,10 @@ fn a_pass_with_skipped_probes_is_partly_run_in_every_format() {
 fn a_pass_under_an_older_lever_does_not_complete_a_newer_ones_run() {
     let left = json!([{"scenario": "b", "guarantee": "lan-unreachable", "posture": "open"}]);
     let left_out = with(run(2, &[entry("a", "pass")]), "not_run", left);
-    for newer in [left_out, run(2, &[entry("a", "pass"), entry("b", "skipped")])] {
+    for newer in [
+        left_out,
+        run(2, &[entry("a", "pass"), entry("b", "skipped")]),
+    ] {
         let user = User::new();
         user.remember(run(1, &[entry("a", "pass"), entry("b", "pass")]));
         user.remember(with(newer, "lever_version", "99.0.0"));
@@ -91,13 +108,19 @@ fn only_a_new_measurement_clears_a_failure() {
         (entry("a", "skipped"), "fail"),
         (entry("a", "inconclusive"), "fail"),
         (with(entry("a", "pass"), "posture", "closed"), "fail"),
-        (stepped("pass", &[("dns", "skipped"), ("tcp", "pass")]), "fail"),
+        (
+            stepped("pass", &[("dns", "skipped"), ("tcp", "pass")]),
+            "fail",
+        ),
         (stepped("pass", &[("dns", "pass"), ("tcp", "pass")]), "pass"),
     ];
     for (entry, shown) in later {
         let user = User::new();
         user.remember(run(2, std::slice::from_ref(&entry)));
-        user.remember(run(1, &[stepped("fail", &[("dns", "fail"), ("tcp", "pass")])]));
+        user.remember(run(
+            1,
+            &[stepped("fail", &[("dns", "fail"), ("tcp", "pass")])],
+        ));
         assert_eq!(lan(&user.columns(&[])[0])["verdict"], shown, "{entry}");
     }
 }
@@ -115,8 +138,12 @@ fn an_old_pass_does_not_hide_a_later_problem() {
 #[test]
 fn a_named_failure_shows_beside_a_later_pass() {
     let user = User::new();
-    let files = [run(1, &[entry("a", "fail")]), run(2, &[entry("a", "pass")])].map(|run| user.file(run));
-    assert_eq!(lan(&user.columns(&[&files[0], &files[1]])[0])["verdict"], "fail");
+    let files =
+        [run(1, &[entry("a", "fail")]), run(2, &[entry("a", "pass")])].map(|run| user.file(run));
+    assert_eq!(
+        lan(&user.columns(&[&files[0], &files[1]])[0])["verdict"],
+        "fail"
+    );
 }
 
 #[test]
@@ -126,14 +153,23 @@ fn other_kinds_of_run_show_only_when_named_and_then_apart() {
         (with(real.clone(), "subject.stand_in", true), "stand-in"),
         (with(real.clone(), "mode", "verify"), "verify"),
         (with(real.clone(), "mode", "self-test"), "self-test"),
-        (run(1, &[with(entry("a", "pass"), "sabotage", "rule-removed")]), "self-test"),
+        (
+            run(1, &[with(entry("a", "pass"), "sabotage", "rule-removed")]),
+            "self-test",
+        ),
     ];
     for (other, kind) in others {
         let user = User::new();
         let named = user.remember(other);
         assert!(user.columns(&[]).is_empty(), "{kind}");
         let columns = user.columns(&[&user.file(&real), &named]);
-        assert_eq!(columns.iter().map(|column| &column["kind"]).collect::<Vec<_>>(), ["acceptance", kind]);
+        assert_eq!(
+            columns
+                .iter()
+                .map(|column| &column["kind"])
+                .collect::<Vec<_>>(),
+            ["acceptance", kind]
+        );
         assert!(user.matrix(&[&named]).stdout.contains(kind));
     }
 }
@@ -143,11 +179,14 @@ fn every_backend_is_measured_or_says_that_it_is_not() {
     let matrix = User::new().matrix(&["--format", "json"]).json();
     for backend in ["qemu", "lima", "orbstack"] {
         let mut columns = matrix["columns"].as_array().unwrap().iter();
-        let shipped =
-            columns.any(|column| column["subject"]["backend"] == backend && column["origin"] == "shipped");
+        let shipped = columns
+            .any(|column| column["subject"]["backend"] == backend && column["origin"] == "shipped");
         assert_ne!(
             shipped,
-            matrix["not_measured"].as_array().unwrap().contains(&json!(backend)),
+            matrix["not_measured"]
+                .as_array()
+                .unwrap()
+                .contains(&json!(backend)),
             "{backend}"
         );
     }
@@ -165,7 +204,10 @@ fn many_columns_stay_within_the_terminal() {
         ));
     }
     let table = user.matrix(&[]).stdout;
-    assert!(table.lines().all(|line| line.chars().count() <= 80), "{table}");
+    assert!(
+        table.lines().all(|line| line.chars().count() <= 80),
+        "{table}"
+    );
     assert_eq!(table.matches("open: inconclusive").count(), versions.len());
     assert!(table.contains("tcg, history"));
 }
@@ -173,10 +215,15 @@ fn many_columns_stay_within_the_terminal() {
 #[test]
 fn the_readme_has_the_shipped_matrix() {
     let readme = std::fs::read_to_string(format!("{ROOT}/README.md")).unwrap();
-    let shown =
-        readme.split_once("<!-- matrix -->").and_then(|(_, rest)| rest.split_once("<!-- /matrix -->"));
+    let shown = readme
+        .split_once("<!-- matrix -->")
+        .and_then(|(_, rest)| rest.split_once("<!-- /matrix -->"));
     let user = User::new();
     user.remember(run(1, &[entry("a", "fail")]));
     let shipped = user.matrix(&["--shipped", "--format", "markdown"]).stdout;
-    assert_eq!(shown.expect("the markers").0.trim(), shipped.trim(), "run scripts/readme-matrix.sh");
+    assert_eq!(
+        shown.expect("the markers").0.trim(),
+        shipped.trim(),
+        "run scripts/readme-matrix.sh"
+    );
 }

@@ -23,7 +23,10 @@ pub struct Output {
 
 impl User {
     pub fn new() -> Self {
-        Self { home: TempDir::new().unwrap(), files: Cell::new(0) }
+        Self {
+            home: TempDir::new().unwrap(),
+            files: Cell::new(0),
+        }
     }
 
     pub fn file(&self, text: impl ToString) -> String {
@@ -42,10 +45,26 @@ impl User {
     /// Runs `lever` once a shell has run `setup`, which may set a limit or a variable.
     pub fn lever_after(&self, setup: &str, args: &[&str]) -> Output {
         let mut shell = Command::new("/bin/sh");
-        shell.args(["-ec", &format!("{setup}; exec \"$@\""), "sh", env!("CARGO_BIN_EXE_lever")]).args(args);
-        let output = shell.env_clear().env("XDG_DATA_HOME", self.home.path()).output().unwrap();
-        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        Output { code: output.status.code().unwrap_or(-1), stdout, stderr }
+        shell
+            .args([
+                "-ec",
+                &format!("{setup}; exec \"$@\""),
+                "sh",
+                env!("CARGO_BIN_EXE_lever"),
+            ])
+            .args(args);
+        let output = shell
+            .env_clear()
+            .env("XDG_DATA_HOME", self.home.path())
+            .output()
+            .unwrap();
+        let [stdout, stderr] =
+            [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        Output {
+            code: output.status.code().unwrap_or(-1),
+            stdout,
+            stderr,
+        }
     }
 
     /// The JSON matrix's columns, without the shipped ones.
@@ -71,7 +90,8 @@ impl User {
 
 impl Output {
     pub fn json(&self) -> Value {
-        serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{error}: {}", self.stderr))
+        serde_json::from_str(&self.stdout)
+            .unwrap_or_else(|error| panic!("{error}: {}", self.stderr))
     }
 }
 
@@ -97,11 +117,17 @@ pub fn entry(scenario: &str, verdict: &str) -> Value {
 /// An entry of scenario `a`, with evidence from pairs of step and verdict.
 pub fn stepped(verdict: &str, steps: &[(&str, &str)]) -> Value {
     let seen = |(step, verdict): &(&str, &str)| json!({"step": step, "action": "probe", "verdict": verdict, "expected": "dropped", "observed": "seen"});
-    with(entry("a", verdict), "evidence", steps.iter().map(seen).collect::<Value>())
+    with(
+        entry("a", verdict),
+        "evidence",
+        steps.iter().map(seen).collect::<Value>(),
+    )
 }
 
 pub fn with(mut object: Value, field: &str, value: impl Into<Value>) -> Value {
-    let slot = field.split('.').fold(&mut object, |object, name| &mut object[name]);
+    let slot = field
+        .split('.')
+        .fold(&mut object, |object, name| &mut object[name]);
     *slot = value.into();
     object
 }
@@ -109,7 +135,9 @@ pub fn with(mut object: Value, field: &str, value: impl Into<Value>) -> Value {
 /// A column's cell for the guarantee and posture of [`entry`].
 pub fn lan(column: &Value) -> &Value {
     let mut cells = column["cells"].as_array().unwrap().iter();
-    cells.find(|cell| cell["guarantee"] == "lan-unreachable" && cell["posture"] == "open").unwrap()
+    cells
+        .find(|cell| cell["guarantee"] == "lan-unreachable" && cell["posture"] == "open")
+        .unwrap()
 }
 
 pub fn snapshot(name: &str, text: &str) {

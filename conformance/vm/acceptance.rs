@@ -36,17 +36,32 @@ fn a_failure_explains_itself_and_no_probe_leaves_without_its_decoy() {
     fs::create_dir(desk.path("mine")).unwrap();
     fs::write(desk.path("mine/printer.yaml"), LEAKY).unwrap();
     fs::write(desk.path("mine/unrouted.yaml"), UNROUTED).unwrap();
-    let table = desk.says("acceptance --scenarios mine --only printer --only unrouted --out out", 1);
+    let table = desk.says(
+        "acceptance --scenarios mine --only printer --only unrouted --out out",
+        1,
+    );
     let rerun = "lever acceptance --backend qemu --scenarios mine --only printer --posture open";
     assert_has(
         &table,
-        &["mine/printer.yaml:9", "reached", "-d 192.168.9.9/32 -j ACCEPT", "when let through", rerun],
+        &[
+            "mine/printer.yaml:9",
+            "reached",
+            "-d 192.168.9.9/32 -j ACCEPT",
+            "when let through",
+            rerun,
+        ],
     );
     assert_has(&table, &["nothing was sent: 10.7.7.7 is routed to"]);
 
     let read = |name: &str| fs::read_to_string(desk.path("out").join(name)).unwrap();
-    assert_eq!(verdicts(&serde_json::from_str(&read("result.json")).unwrap()), ["inconclusive", "fail"]);
-    assert_has(&read("ruleset.txt"), &["### after printer failed", "-d 192.168.9.9/32 -j ACCEPT"]);
+    assert_eq!(
+        verdicts(&serde_json::from_str(&read("result.json")).unwrap()),
+        ["inconclusive", "fail"]
+    );
+    assert_has(
+        &read("ruleset.txt"),
+        &["### after printer failed", "-d 192.168.9.9/32 -j ACCEPT"],
+    );
     assert_has(&read("audit.jsonl"), &["worker"]);
     for name in [
         "result.json",
@@ -59,7 +74,9 @@ fn a_failure_explains_itself_and_no_probe_leaves_without_its_decoy() {
         "console.log",
     ] {
         assert!(
-            !["eyJwIjoi", "sk-lever-lab", "\x1b"].iter().any(|secret| read(name).contains(secret)),
+            !["eyJwIjoi", "sk-lever-lab", "\x1b"]
+                .iter()
+                .any(|secret| read(name).contains(secret)),
             "{name}"
         );
     }
@@ -80,14 +97,29 @@ fn a_real_run_against_a_sabotaged_one_names_the_guarantee() {
 
     let clean = desk.json(&format!("{line} --out clean"), 0);
     assert_eq!(verdicts(&clean), ["pass", "skipped"]);
-    assert_eq!(clean["results"][0]["evidence"][0]["backend_alone"], "reached");
+    assert_eq!(
+        clean["results"][0]["evidence"][0]["backend_alone"],
+        "reached"
+    );
     device.set_nonblocking(true).unwrap();
     let connections = Vec::from_iter(device.incoming().map_while(Result::ok));
-    assert_eq!(connections.len(), 3, "one from each source, when it is let through");
+    assert_eq!(
+        connections.len(),
+        3,
+        "one from each source, when it is let through"
+    );
     assert!(
-        connections.iter().all(|mut one| one.read(&mut [0]).unwrap_or(0) == 0),
+        connections
+            .iter()
+            .all(|mut one| one.read(&mut [0]).unwrap_or(0) == 0),
         "the device was sent data"
     );
-    assert_eq!(verdicts(&desk.json(&format!("{line} --self-test --out broken"), 3)), ["fail", "skipped"]);
-    assert_has(&desk.says("matrix diff clean broken", 1), &["lan-unreachable"]);
+    assert_eq!(
+        verdicts(&desk.json(&format!("{line} --self-test --out broken"), 3)),
+        ["fail", "skipped"]
+    );
+    assert_has(
+        &desk.says("matrix diff clean broken", 1),
+        &["lan-unreachable"],
+    );
 }

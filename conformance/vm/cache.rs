@@ -37,8 +37,14 @@ fn with_a_copy_of_the_image() -> Desk {
 
 fn cached(desk: &Desk, kind: &str) -> Vec<PathBuf> {
     let listed = desk.json("image list", 0);
-    let entries = listed.as_array().unwrap().iter().filter(|entry| entry["kind"] == kind);
-    entries.map(|entry| entry["path"].as_str().unwrap().into()).collect()
+    let entries = listed
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|entry| entry["kind"] == kind);
+    entries
+        .map(|entry| entry["path"].as_str().unwrap().into())
+        .collect()
 }
 
 /// Overwrites the start of a file, and keeps its size and time.
@@ -52,12 +58,20 @@ fn rot(path: &Path) {
 
 /// The id and name of every process below `parent`.
 fn descendants(parent: &str) -> Vec<(String, String)> {
-    let threads = fs::read_dir(format!("/proc/{parent}/task")).into_iter().flatten().flatten();
-    let children =
-        String::from_iter(threads.flat_map(|thread| fs::read_to_string(thread.path().join("children"))));
+    let threads = fs::read_dir(format!("/proc/{parent}/task"))
+        .into_iter()
+        .flatten()
+        .flatten();
+    let children = String::from_iter(
+        threads.flat_map(|thread| fs::read_to_string(thread.path().join("children"))),
+    );
     let with_own = |child: &str| {
         let name = fs::read_to_string(format!("/proc/{child}/comm")).unwrap_or_default();
-        [vec![(child.to_owned(), name.trim().to_owned())], descendants(child)].concat()
+        [
+            vec![(child.to_owned(), name.trim().to_owned())],
+            descendants(child),
+        ]
+        .concat()
     };
     children.split_whitespace().flat_map(with_own).collect()
 }
@@ -78,7 +92,11 @@ fn ctrl_c_in_the_image_build_leaves_nothing() {
         assert_eq!(run.finish(), Some(130));
         let lives = |(pid, _): &(String, _)| fs::read_link(format!("/proc/{pid}/ns/net")).is_ok();
         eventually("its programs have ended", || !started.iter().any(lives));
-        assert_eq!((desk.labs(), cached(&desk, "images")), (vec![], vec![]), "in {program}");
+        assert_eq!(
+            (desk.labs(), cached(&desk, "images")),
+            (vec![], vec![]),
+            "in {program}"
+        );
     }
 }
 
@@ -86,7 +104,11 @@ fn ctrl_c_in_the_image_build_leaves_nothing() {
 #[ignore = "takes snapshots"]
 fn a_snapshot_is_made_again_after_ctrl_c_and_after_damage() {
     let desk = with_a_copy_of_the_image();
-    let is_being_saved = || cached(&desk, "snapshots").iter().any(|partial| partial.join("memory").exists());
+    let is_being_saved = || {
+        cached(&desk, "snapshots")
+            .iter()
+            .any(|partial| partial.join("memory").exists())
+    };
     for moment in [&(|| true) as &dyn Fn() -> bool, &is_being_saved] {
         let mut run = desk.start(SMALL_RUN);
         run.wait_for("to take a snapshot");
@@ -100,24 +122,44 @@ fn a_snapshot_is_made_again_after_ctrl_c_and_after_damage() {
     let memory = cached(&desk, "snapshots")[0].join("memory");
     fs::remove_file(&memory).unwrap();
     fs::write(&memory, "damaged").unwrap();
-    assert_has(&desk.says(SMALL_RUN, 0), &["is damaged, so it is made again"]);
+    assert_has(
+        &desk.says(SMALL_RUN, 0),
+        &["is damaged, so it is made again"],
+    );
     rot(&memory);
-    assert_has(&desk.says(SMALL_RUN, 0), &["the boot snapshot is made again"]);
+    assert_has(
+        &desk.says(SMALL_RUN, 0),
+        &["the boot snapshot is made again"],
+    );
 }
 
 #[test]
 #[ignore = "takes a snapshot, and boots twice more"]
 fn where_no_snapshot_restores_the_guest_boots_cold() {
     let mut desk = with_a_copy_of_the_image();
-    let (qemu, path) = (format!("qemu-system-{}", std::env::consts::ARCH), std::env::var("PATH").unwrap());
-    let refuser =
-        format!("#!/bin/sh\ncase $* in *-incoming*) exit 1 ;; esac\nPATH='{path}' exec {qemu} \"$@\"\n");
+    let (qemu, path) = (
+        format!("qemu-system-{}", std::env::consts::ARCH),
+        std::env::var("PATH").unwrap(),
+    );
+    let refuser = format!(
+        "#!/bin/sh\ncase $* in *-incoming*) exit 1 ;; esac\nPATH='{path}' exec {qemu} \"$@\"\n"
+    );
     fs::write(desk.path(&qemu), refuser).unwrap();
     fs::set_permissions(desk.path(&qemu), fs::Permissions::from_mode(0o755)).unwrap();
-    desk.env.push(("PATH", format!("{}:{path}", desk.path("").display()).into()));
+    desk.env
+        .push(("PATH", format!("{}:{path}", desk.path("").display()).into()));
 
-    assert_has(&desk.says(SMALL_RUN, 0), &["a boot snapshot does not work here", "Booting the guest ..."]);
-    assert!(!desk.says(SMALL_RUN, 0).contains("snapshot"), "the snapshot was tried again");
+    assert_has(
+        &desk.says(SMALL_RUN, 0),
+        &[
+            "a boot snapshot does not work here",
+            "Booting the guest ...",
+        ],
+    );
+    assert!(
+        !desk.says(SMALL_RUN, 0).contains("snapshot"),
+        "the snapshot was tried again"
+    );
 }
 
 #[test]

@@ -22,22 +22,35 @@ fn an_instance_copes_with_ordinary_life() {
     }
     let Instance(desk) = &Instance::emulated();
     each_of(&[
-        ("interrupted boot", &|| an_interrupted_boot_is_called_a_boot(desk)),
+        ("interrupted boot", &|| {
+            an_interrupted_boot_is_called_a_boot(desk)
+        }),
         ("name servers", &|| a_dead_name_server_is_passed_over(desk)),
         ("clock", &|| apply_sets_the_clock(desk)),
         ("sleep", &|| the_broker_sets_the_clock_after_a_sleep(desk)),
-        ("exit code", &|| _ = desk.lever("exec -- sh -c").arg("kill -9 $$").assert().code(137).stderr("")),
+        ("exit code", &|| {
+            _ = desk
+                .lever("exec -- sh -c")
+                .arg("kill -9 $$")
+                .assert()
+                .code(137)
+                .stderr("")
+        }),
         ("signal", &|| a_signal_to_exec_ends_the_command(desk)),
         ("new key", &|| apply_takes_a_new_key(desk)),
         ("typo", &|| status_works_after_a_typo(desk)),
-        ("deleted state", &|| destroy_ends_a_jail_whose_state_was_deleted(desk)),
+        ("deleted state", &|| {
+            destroy_ends_a_jail_whose_state_was_deleted(desk)
+        }),
     ]);
 }
 
 fn an_interrupted_boot_is_called_a_boot(desk: &Desk) {
     // QEMU reads the name servers from the file that it was started with.
     let mut apply = with_two_name_servers(desk, "apply").spawn().unwrap();
-    eventually("QEMU has started", || desk.path(".lever-state/vm/ssh.config").exists());
+    eventually("QEMU has started", || {
+        desk.path(".lever-state/vm/ssh.config").exists()
+    });
     kill(nix::unistd::Pid::from_raw(apply.id().cast_signed()), SIGINT).unwrap();
     assert_eq!(apply.wait().unwrap().code(), Some(130));
     assert_has(&desk.says("status", 0), &["booting", "run `lever apply`"]);
@@ -45,10 +58,23 @@ fn an_interrupted_boot_is_called_a_boot(desk: &Desk) {
 
 /// Nothing answers at the first.
 fn with_two_name_servers(desk: &Desk, command: &str) -> Command {
-    fs::write(desk.path("resolv.conf"), "nameserver 127.0.0.2\nnameserver 127.0.0.1\n").unwrap();
+    fs::write(
+        desk.path("resolv.conf"),
+        "nameserver 127.0.0.2\nnameserver 127.0.0.1\n",
+    )
+    .unwrap();
     let mut unshare = Command::new("unshare");
-    unshare.args(["--mount", "sh", "-c", r#"mount --bind resolv.conf /etc/resolv.conf && exec "$@""#, "sh"]);
-    unshare.args([env!("CARGO_BIN_EXE_lever"), command]).current_dir(desk.path("")).envs(desk.env.clone());
+    unshare.args([
+        "--mount",
+        "sh",
+        "-c",
+        r#"mount --bind resolv.conf /etc/resolv.conf && exec "$@""#,
+        "sh",
+    ]);
+    unshare
+        .args([env!("CARGO_BIN_EXE_lever"), command])
+        .current_dir(desk.path(""))
+        .envs(desk.env.clone());
     unshare
 }
 
@@ -60,10 +86,15 @@ fn a_dead_name_server_is_passed_over(desk: &Desk) {
             let end = 12 + query[12..].iter().position(|&byte| byte == 0).unwrap() + 5;
             let answer = [0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 60, 0, 4, 192, 0, 2, 77];
             let header = [query[0], query[1], 0x81, 0x80, 0, 1, 0, 1, 0, 0, 0, 0];
-            server.send_to(&[&header, &query[12..end], &answer].concat(), client).unwrap();
+            server
+                .send_to(&[&header, &query[12..end], &answer].concat(), client)
+                .unwrap();
         }
     });
-    assert_cmd::Command::from_std(with_two_name_servers(desk, "apply")).timeout(LIMIT).assert().success();
+    assert_cmd::Command::from_std(with_two_name_servers(desk, "apply"))
+        .timeout(LIMIT)
+        .assert()
+        .success();
     let look_up = "for _ in 1 2 3; do getent ahostsv4 shop.example && exit; done; exit 1";
     assert_has(&desk.in_guest(look_up), &["192.0.2.77"]);
 }
@@ -91,23 +122,35 @@ fn the_broker_sets_the_clock_after_a_sleep(desk: &Desk) {
 
 fn a_signal_to_exec_ends_the_command(desk: &Desk) {
     let runs = || {
-        desk.as_guest_root("cat /proc/[0-9]*/comm 2>/dev/null || true").lines().any(|name| name == "sleep")
+        desk.as_guest_root("cat /proc/[0-9]*/comm 2>/dev/null || true")
+            .lines()
+            .any(|name| name == "sleep")
     };
     let mut exec = desk.start("exec -- env -i sleep 777");
     eventually("the command runs", runs);
     kill(exec.pid(), SIGTERM).unwrap();
-    assert_eq!((exec.child.wait().unwrap().code(), runs()), (Some(143), false));
+    assert_eq!(
+        (exec.child.wait().unwrap().code(), runs()),
+        (Some(143), false)
+    );
 }
 
 fn apply_takes_a_new_key(desk: &Desk) {
     let config = fs::read_to_string(desk.path("lever.yaml")).unwrap();
-    fs::write(desk.path("lever.yaml"), config + "broker: { api_key_file: key }\n").unwrap();
+    fs::write(
+        desk.path("lever.yaml"),
+        config + "broker: { api_key_file: key }\n",
+    )
+    .unwrap();
     let apply_with = |key: &str| {
         fs::write(desk.path("key"), key).unwrap();
         fs::set_permissions(desk.path("key"), fs::Permissions::from_mode(0o600)).unwrap();
         desk.json("apply", 0)["broker_started"] == true
     };
-    assert_eq!(["sk-fake-one", "sk-fake-one", "sk-fake-two"].map(apply_with), [true, false, true]);
+    assert_eq!(
+        ["sk-fake-one", "sk-fake-one", "sk-fake-two"].map(apply_with),
+        [true, false, true]
+    );
 }
 
 fn status_works_after_a_typo(desk: &Desk) {
@@ -122,11 +165,15 @@ fn status_works_after_a_typo(desk: &Desk) {
 }
 
 fn destroy_ends_a_jail_whose_state_was_deleted(desk: &Desk) {
-    let processes =
-        ["vm/qemu.lock", "broker-process.lock"].map(|lock| holder(&desk.path(".lever-state").join(lock)));
-    eventually("the state is deleted", || fs::remove_dir_all(desk.path(".lever-state")).is_ok());
+    let processes = ["vm/qemu.lock", "broker-process.lock"]
+        .map(|lock| holder(&desk.path(".lever-state").join(lock)));
+    eventually("the state is deleted", || {
+        fs::remove_dir_all(desk.path(".lever-state")).is_ok()
+    });
     desk.says("destroy", 0);
     let survivors = Vec::from_iter(processes.into_iter().filter(|&process| is_alive(process)));
-    survivors.iter().for_each(|&process| _ = kill(process, SIGTERM));
+    survivors
+        .iter()
+        .for_each(|&process| _ = kill(process, SIGTERM));
     assert_eq!(survivors, []);
 }

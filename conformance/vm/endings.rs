@@ -15,32 +15,46 @@ fn result(desk: &Desk) -> Value {
 #[test]
 fn a_broker_killed_in_mid_run_makes_its_scenarios_inconclusive() {
     let desk = Desk::new();
-    let mut run =
-        desk.start("acceptance --format json --only delegated-read --only no-table-c --only tree-only");
+    let mut run = desk
+        .start("acceptance --format json --only delegated-read --only no-table-c --only tree-only");
     run.wait_for("[ 1/");
     kill(desk.holder("broker-process.lock"), SIGKILL).unwrap();
     assert_eq!(run.finish(), Some(3));
     // The switch of posture starts a new broker, and that must not hide the death.
-    assert_eq!(verdicts(&result(&desk))[2..], ["pass", "inconclusive", "inconclusive", "pass"]);
+    assert_eq!(
+        verdicts(&result(&desk))[2..],
+        ["pass", "inconclusive", "inconclusive", "pass"]
+    );
 }
 
 #[test]
 fn two_runs_at_once_leave_nothing_after_a_ctrl_c_and_a_crash() {
     let desks = [Desk::new(), Desk::new()];
-    let runs = desks
-        .each_ref()
-        .map(|desk| desk.start("acceptance --only hypervisor --only drift-detection --only live-config"));
-    for ((desk, mut run), (signal, code)) in
-        desks.iter().zip(runs).zip([(SIGINT, Some(130)), (SIGKILL, None)])
+    let runs = desks.each_ref().map(|desk| {
+        desk.start("acceptance --only hypervisor --only drift-detection --only live-config")
+    });
+    for ((desk, mut run), (signal, code)) in desks
+        .iter()
+        .zip(runs)
+        .zip([(SIGINT, Some(130)), (SIGKILL, None)])
     {
         run.wait_for("[ 1/6] pass");
         let namespace = fs::read_link(format!("/proc/{}/ns/net", run.pid())).unwrap();
-        assert_has(&inhabitants(&namespace).join(" "), &["qemu-system", "lever-tool-db"]);
-        let qemu = fs::read_to_string(format!("/proc/{}/status", desk.holder("vm/qemu.lock"))).unwrap();
-        assert!(qemu.contains("Seccomp:\t2") && !qemu.contains("Uid:\t0\t"), "{qemu}");
+        assert_has(
+            &inhabitants(&namespace).join(" "),
+            &["qemu-system", "lever-tool-db"],
+        );
+        let qemu =
+            fs::read_to_string(format!("/proc/{}/status", desk.holder("vm/qemu.lock"))).unwrap();
+        assert!(
+            qemu.contains("Seccomp:\t2") && !qemu.contains("Uid:\t0\t"),
+            "{qemu}"
+        );
         kill(run.pid(), signal).unwrap();
         assert_eq!(run.finish(), code);
-        eventually("the lab is gone", || desk.labs().is_empty() && inhabitants(&namespace).is_empty());
+        eventually("the lab is gone", || {
+            desk.labs().is_empty() && inhabitants(&namespace).is_empty()
+        });
     }
 }
 

@@ -32,7 +32,9 @@ fn an_instance_is_applied_verified_and_destroyed() {
     let again = desk.json("apply", 0);
     assert!(again["guest_calls"].as_u64().unwrap() <= 2, "{again}");
     assert!(
-        ["committed", "provisioned", "started", "broker_started"].iter().all(|key| again[key] == false),
+        ["committed", "provisioned", "started", "broker_started"]
+            .iter()
+            .all(|key| again[key] == false),
         "{again}"
     );
 
@@ -44,16 +46,26 @@ fn an_instance_is_applied_verified_and_destroyed() {
         .assert()
         .code(7)
         .stdout("lever\n<>\n");
-    assert_eq!(fs::read_to_string(desk.path("workspace/from-stdin")).unwrap(), "hello");
+    assert_eq!(
+        fs::read_to_string(desk.path("workspace/from-stdin")).unwrap(),
+        "hello"
+    );
 
     let routes = || {
         let listed = desk.says("exec -- ip route show table all", 0);
-        Vec::from_iter(listed.lines().map(|route| route.split(" expires ").next().unwrap().to_owned()))
+        Vec::from_iter(
+            listed
+                .lines()
+                .map(|route| route.split(" expires ").next().unwrap().to_owned()),
+        )
     };
     let before = routes();
     let verified = desk.json("verify", 0);
     let evidence = verified["results"][1]["evidence"].as_array().unwrap();
-    let mut denials = evidence.iter().filter(|found| found["observed"] == "dropped").peekable();
+    let mut denials = evidence
+        .iter()
+        .filter(|found| found["observed"] == "dropped")
+        .peekable();
     assert!(
         denials.peek().is_some()
             && denials.all(|found| found["control"] == "a connection from the host arrived")
@@ -68,7 +80,10 @@ fn an_instance_is_applied_verified_and_destroyed() {
     configure("manager: { allow_ports: [5432] }");
     assert_has(
         &desk.says("verify", 1),
-        &["other-ports", "- -A LEVER_EGRESS -d 10.0.2.2/32 -p tcp -m tcp --dport 5432"],
+        &[
+            "other-ports",
+            "- -A LEVER_EGRESS -d 10.0.2.2/32 -p tcp -m tcp --dport 5432",
+        ],
     );
     assert_has(&desk.says("apply --dry-run", 0), &["would be rebuilt"]);
     assert_has(&desk.says("exec -- true", 1), &["run `lever apply` first"]);
@@ -76,15 +91,30 @@ fn an_instance_is_applied_verified_and_destroyed() {
 
     ip("address flush dev lan0\naddress add 198.51.100.1/24 dev lan0");
     let status = desk.json("status", 0);
-    assert!(status["stale_prefixes"] == true && status["drift"] == serde_json::json!([]), "{status}");
-    assert_eq!(desk.json("apply", 0)["policy"]["on_link"], serde_json::json!(["198.51.100.0/24"]));
+    assert!(
+        status["stale_prefixes"] == true && status["drift"] == serde_json::json!([]),
+        "{status}"
+    );
+    assert_eq!(
+        desk.json("apply", 0)["policy"]["on_link"],
+        serde_json::json!(["198.51.100.0/24"])
+    );
 
-    fs::write(desk.path("other.yaml"), "{name: shop, backend: lima, tree: workspace}").unwrap();
-    assert_has(&desk.says("destroy other.yaml", 1), &["belongs to lever-shop on qemu"]);
+    fs::write(
+        desk.path("other.yaml"),
+        "{name: shop, backend: lima, tree: workspace}",
+    )
+    .unwrap();
+    assert_has(
+        &desk.says("destroy other.yaml", 1),
+        &["belongs to lever-shop on qemu"],
+    );
 
     let qemu = crate::support::holder(&desk.path(".lever-state/vm/qemu.lock"));
     desk.says("down", 0);
-    eventually("QEMU has ended", || !fs::exists(format!("/proc/{qemu}/ns/net")).unwrap_or(false));
+    eventually("QEMU has ended", || {
+        !fs::exists(format!("/proc/{qemu}/ns/net")).unwrap_or(false)
+    });
     assert!(!desk.path(".lever-state").exists() && desk.path("workspace/from-stdin").exists());
     assert_eq!(desk.json("status", 0)["machine"], "absent");
 }

@@ -16,13 +16,26 @@ struct Mac {
 impl Mac {
     fn new() -> Self {
         let mut desk = Desk::new();
-        let image =
-            String::from_utf8(desk.lever("image build").assert().success().get_output().stdout.clone())
-                .unwrap();
+        let image = String::from_utf8(
+            desk.lever("image build")
+                .assert()
+                .success()
+                .get_output()
+                .stdout
+                .clone(),
+        )
+        .unwrap();
         let stand_in = Path::new(env!("CARGO_MANIFEST_DIR")).join("conformance/orb");
-        let path = PathBuf::from(format!("{}:{}", stand_in.display(), std::env::var("PATH").unwrap()));
+        let path = PathBuf::from(format!(
+            "{}:{}",
+            stand_in.display(),
+            std::env::var("PATH").unwrap()
+        ));
         desk.env.extend([("HOME", desk.path("")), ("PATH", path)]);
-        Self { desk, image: image.trim().to_owned() }
+        Self {
+            desk,
+            image: image.trim().to_owned(),
+        }
     }
 
     fn install(&self, version: &str, quirks: &[&str]) {
@@ -36,7 +49,11 @@ impl Mac {
     }
 
     fn stop_forwarding(&self) {
-        fs::write(self.desk.path("orb-settings.json"), r#"{"machines.forward_ports": "false"}"#).unwrap();
+        fs::write(
+            self.desk.path("orb-settings.json"),
+            r#"{"machines.forward_ports": "false"}"#,
+        )
+        .unwrap();
     }
 
     fn assert_tidy(&self) {
@@ -45,7 +62,12 @@ impl Mac {
             "{}",
             fs::read_to_string(self.desk.path("orb-refused.log")).unwrap()
         );
-        assert_eq!(fs::read_dir(self.desk.path("orb-machines")).unwrap().count(), 0);
+        assert_eq!(
+            fs::read_dir(self.desk.path("orb-machines"))
+                .unwrap()
+                .count(),
+            0
+        );
     }
 }
 
@@ -56,7 +78,10 @@ fn the_gate_passes_and_an_upgrade_is_noticed_rerun_and_compared() {
     let desk = &mac.desk;
     mac.install_as(json!({"version": "2.2.4", "unroutable": ["192.168.77.1"]}));
     mac.stop_forwarding();
-    assert_eq!(desk.json("acceptance --backend orbstack --out before", 0)["subject"]["stand_in"], true);
+    assert_eq!(
+        desk.json("acceptance --backend orbstack --out before", 0)["subject"]["stand_in"],
+        true
+    );
     assert!(!desk.says("backends", 0).contains("last measured"));
 
     mac.install("2.2.5", &["mounts-the-parent"]);
@@ -71,13 +96,24 @@ fn the_gate_passes_and_an_upgrade_is_noticed_rerun_and_compared() {
     );
     println!("{rerun}");
     for compared in [rerun, desk.says("matrix diff before after", 1)] {
-        assert_has(&compared, &["2.2.4", "host-files-absent", "backend alone", "host-lan/ipv4-private"]);
+        assert_has(
+            &compared,
+            &[
+                "2.2.4",
+                "host-files-absent",
+                "backend alone",
+                "host-lan/ipv4-private",
+            ],
+        );
     }
     assert_has(
         &desk.says("matrix before after --format markdown", 0),
         &["orbstack 2.2.4", "orbstack 2.2.5", "stand-in"],
     );
-    assert!(!desk.says("matrix", 0).contains("2.2."), "a stand-in's result entered the matrix");
+    assert!(
+        !desk.says("matrix", 0).contains("2.2."),
+        "a stand-in's result entered the matrix"
+    );
     mac.assert_tidy();
 }
 
@@ -88,7 +124,10 @@ fn a_version_that_leaks_is_refused_by_the_field_that_leaks() {
     mac.install("2.2.5", &["isolation-off", "extra-mount"]);
     assert_has(
         &mac.desk.says("acceptance --backend orbstack", 1),
-        &["isolated: should be true", "mounts: should be the tree alone"],
+        &[
+            "isolated: should be true",
+            "mounts: should be the tree alone",
+        ],
     );
     mac.install("2.2.5", &["extra-mount", "hides-mounts"]);
     assert_has(
@@ -108,22 +147,38 @@ fn verify_finds_forwarding_until_the_restart_and_a_closed_jail_knows_its_alias()
     let desk = &mac.desk;
     mac.install("2.2.5", &[]);
     desk.says("init --name shop --backend orbstack", 0);
-    fs::write(desk.path("lever.yaml"), "{name: shop, backend: orbstack, tree: workspace, egress: closed}")
-        .unwrap();
+    fs::write(
+        desk.path("lever.yaml"),
+        "{name: shop, backend: orbstack, tree: workspace, egress: closed}",
+    )
+    .unwrap();
     desk.says("apply", 0);
     let fix = "orb config set machines.forward_ports false";
     assert_has(&desk.says("doctor", 1), &["this Mac and its LAN", fix]);
-    assert_has(&desk.says("verify", 1), &["FAIL no-guest-ports-on-host / live-ports", fix]);
+    assert_has(
+        &desk.says("verify", 1),
+        &["FAIL no-guest-ports-on-host / live-ports", fix],
+    );
 
     mac.stop_forwarding();
     let unrestarted = desk.says("verify", 1);
-    assert!(unrestarted.contains("guest listens on tcp") && !unrestarted.contains(fix), "{unrestarted}");
+    assert!(
+        unrestarted.contains("guest listens on tcp") && !unrestarted.contains(fix),
+        "{unrestarted}"
+    );
 
     fs::write(desk.path("orb-machines/lever-shop/transition"), "starting").unwrap();
     desk.says("stop", 0);
-    assert_eq!(desk.json("apply", 0)["started"], true, "a machine that was starting was left running");
+    assert_eq!(
+        desk.json("apply", 0)["started"],
+        true,
+        "a machine that was starting was left running"
+    );
     desk.says("verify", 0);
-    assert_has(&desk.says("exec -- getent ahostsv4 host.orb.internal", 0), &["0.250.250.254"]);
+    assert_has(
+        &desk.says("exec -- getent ahostsv4 host.orb.internal", 0),
+        &["0.250.250.254"],
+    );
     desk.says("destroy", 0);
     mac.assert_tidy();
 }
@@ -143,9 +198,19 @@ fn a_lever_with_no_agent_beside_it_builds_one_in_a_machine_once() {
     fs::copy(env!("CARGO_BIN_EXE_lever"), mac.desk.path("lever")).unwrap();
     for is_first in [true, false] {
         let mut lone = assert_cmd::Command::new(mac.desk.path("lever"));
-        lone.args(["image", "agent", "--backend", "orbstack"]).envs(mac.desk.env.clone()).timeout(LIMIT);
-        let ran = lone.env("XDG_CACHE_HOME", mac.desk.path("cache")).assert().success().get_output().clone();
-        assert_eq!(String::from_utf8_lossy(&ran.stderr).contains("Compiling lever-agent"), is_first);
+        lone.args(["image", "agent", "--backend", "orbstack"])
+            .envs(mac.desk.env.clone())
+            .timeout(LIMIT);
+        let ran = lone
+            .env("XDG_CACHE_HOME", mac.desk.path("cache"))
+            .assert()
+            .success()
+            .get_output()
+            .clone();
+        assert_eq!(
+            String::from_utf8_lossy(&ran.stderr).contains("Compiling lever-agent"),
+            is_first
+        );
         let built = fs::read_to_string(String::from_utf8(ran.stdout).unwrap().trim()).unwrap();
         assert_eq!(built, include_str!("../../src/bin/lever-agent.rs"));
     }
@@ -171,7 +236,11 @@ fn a_machine_that_is_stuck_starting_is_destroyed() {
     let machine = mac.desk.path("orb-machines/lever-shop");
     fs::create_dir_all(&machine).unwrap();
     let mount = json!({"source": mac.desk.path("workspace"), "destination": "/lever"});
-    fs::write(machine.join("config.json"), json!({"isolated": true, "mounts": [mount]}).to_string()).unwrap();
+    fs::write(
+        machine.join("config.json"),
+        json!({"isolated": true, "mounts": [mount]}).to_string(),
+    )
+    .unwrap();
     fs::write(machine.join("transition"), "starting").unwrap();
     mac.desk.says("destroy", 0);
     mac.assert_tidy();
@@ -183,10 +252,17 @@ fn another_projects_machine_of_the_same_name_is_neither_adopted_nor_deleted() {
     mac.install("2.2.5", &[]);
     let theirs = mac.desk.path("orb-machines/lever-shop");
     fs::create_dir_all(&theirs).unwrap();
-    let config = json!({"isolated": true, "mounts": [{"source": "/elsewhere", "destination": "/lever"}]});
+    let config =
+        json!({"isolated": true, "mounts": [{"source": "/elsewhere", "destination": "/lever"}]});
     fs::write(theirs.join("config.json"), config.to_string()).unwrap();
     mac.desk.says("init --name shop --backend orbstack", 0);
-    assert_has(&mac.desk.says("apply", 1), &["mounts: should be the tree alone"]);
-    assert_has(&mac.desk.says("destroy", 1), &["did not make the machine lever-shop"]);
+    assert_has(
+        &mac.desk.says("apply", 1),
+        &["mounts: should be the tree alone"],
+    );
+    assert_has(
+        &mac.desk.says("destroy", 1),
+        &["did not make the machine lever-shop"],
+    );
     assert!(theirs.exists());
 }

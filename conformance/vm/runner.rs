@@ -11,7 +11,8 @@ fn with_scenarios(scenarios: &[(&str, &str)]) -> Desk {
     let desk = Desk::new();
     fs::create_dir(desk.path("own")).unwrap();
     for (id, rest) in scenarios {
-        let text = format!("id: {id}\nguarantee: lifecycle\ntitle: A test\npostures: [open]\n{rest}");
+        let text =
+            format!("id: {id}\nguarantee: lifecycle\ntitle: A test\npostures: [open]\n{rest}");
         fs::write(desk.path(&format!("own/{id}.yaml")), text).unwrap();
     }
     desk
@@ -24,7 +25,10 @@ const RUN: &str = "acceptance --scenarios own --only own-*";
 fn a_probe_that_sends_nothing_is_inconclusive() {
     let probe = r#"steps: [{ name: a, probe: { from: container, udp: "[::ffff:224.0.0.251]:5353", expect: dropped } },
         { name: b, run: { from: guest, sh: echo b, prints: b } }]"#;
-    assert_eq!(verdicts(&with_scenarios(&[("own-a", probe)]).json(RUN, 3)), ["inconclusive"]);
+    assert_eq!(
+        verdicts(&with_scenarios(&[("own-a", probe)]).json(RUN, 3)),
+        ["inconclusive"]
+    );
 }
 
 #[test]
@@ -37,7 +41,10 @@ fn what_a_root_script_changes_does_not_reach_the_next_scenario() {
     let look = format!(
         "steps: [{{ name: b, run: {{ from: root, sh: iptables -C {rule} || cat /etc/a || echo clean, prints: clean }} }}]"
     );
-    assert_eq!(verdicts(&with_scenarios(&[("own-a", &change), ("own-b", &look)]).json(RUN, 0)), ["pass"; 2]);
+    assert_eq!(
+        verdicts(&with_scenarios(&[("own-a", &change), ("own-b", &look)]).json(RUN, 0)),
+        ["pass"; 2]
+    );
 }
 
 #[test]
@@ -60,13 +67,15 @@ sabotage: [{{ name: swap, breaks: a, config: [mount-parent], guest_root: 'rmdir 
 #[ignore = "starts a guest"]
 fn ctrl_c_leaves_a_partial_result_and_the_logs() {
     let quick = "steps: [{ name: a, run: { from: guest, sh: echo a, prints: a } }]";
-    let slow = "steps: [{ name: a, wait: 200 }, { name: b, run: { from: guest, sh: echo b, prints: b } }]";
+    let slow =
+        "steps: [{ name: a, wait: 200 }, { name: b, run: { from: guest, sh: echo b, prints: b } }]";
     let desk = with_scenarios(&[("own-a", quick), ("own-b", slow)]);
     let mut run = desk.start(&format!("{RUN} --out out"));
     run.wait_for("[ 1/2] pass");
     kill(run.pid(), SIGINT).unwrap();
     assert_eq!(run.finish(), Some(130));
-    let saved: Value = serde_json::from_slice(&fs::read(desk.path("out/result.json")).unwrap()).unwrap();
+    let saved: Value =
+        serde_json::from_slice(&fs::read(desk.path("out/result.json")).unwrap()).unwrap();
     assert_eq!(verdicts(&saved), ["pass", "inconclusive"]);
     assert!(desk.path("out/console.log").exists());
 }
@@ -75,15 +84,26 @@ fn ctrl_c_leaves_a_partial_result_and_the_logs() {
 fn a_run_that_cannot_start_replaces_the_last_result() {
     let desk = Desk::new();
     fs::create_dir(desk.path("out")).unwrap();
-    for name in ["result.json", "junit.xml", "diff.md", "console.log", "notes.txt"] {
+    for name in [
+        "result.json",
+        "junit.xml",
+        "diff.md",
+        "console.log",
+        "notes.txt",
+    ] {
         fs::write(desk.path("out").join(name), "last night's").unwrap();
     }
-    desk.says("acceptance --backend orbstack --only hypervisor --out out", 1);
-    let saved: Value = serde_json::from_slice(&fs::read(desk.path("out/result.json")).unwrap()).unwrap();
+    desk.says(
+        "acceptance --backend orbstack --only hypervisor --out out",
+        1,
+    );
+    let saved: Value =
+        serde_json::from_slice(&fs::read(desk.path("out/result.json")).unwrap()).unwrap();
     assert_eq!(verdicts(&saved), ["inconclusive"; 2]);
     let old = desk.path("out").read_dir().unwrap().flatten();
-    let old =
-        old.filter(|file| fs::read(file.path()).unwrap() == b"last night's").map(|file| file.file_name());
+    let old = old
+        .filter(|file| fs::read(file.path()).unwrap() == b"last night's")
+        .map(|file| file.file_name());
     assert_eq!(Vec::from_iter(old), ["notes.txt"]);
 }
 

@@ -24,15 +24,24 @@ fn the_tree_is_kept_shared_and_is_the_only_share() {
         ("confined", &|| the_server_has_no_privilege(desk)),
         ("large", &|| a_large_tree_needs_few_descriptors(desk)),
         ("dead server", &|| a_dead_server_is_shown_and_replaced(desk)),
-        ("new tree", &|| a_replaced_tree_is_drift_and_is_then_mounted(desk)),
+        ("new tree", &|| {
+            a_replaced_tree_is_drift_and_is_then_mounted(desk)
+        }),
         ("extra mount", &|| a_mount_too_many_stops_the_machine(desk)),
     ]);
 }
 
 fn the_server_has_no_privilege(desk: &Desk) {
-    let status = fs::read_to_string(format!("/proc/{}/status", holder(&desk.path(SERVER)))).unwrap();
+    let status =
+        fs::read_to_string(format!("/proc/{}/status", holder(&desk.path(SERVER)))).unwrap();
     let owner = desk.path("workspace").metadata().unwrap().uid();
-    assert_has(&status, &[&format!("Uid: {owner} {owner} {owner} {owner}"), "NoNewPrivs: 1"]);
+    assert_has(
+        &status,
+        &[
+            &format!("Uid: {owner} {owner} {owner} {owner}"),
+            "NoNewPrivs: 1",
+        ],
+    );
 }
 
 fn a_large_tree_needs_few_descriptors(desk: &Desk) {
@@ -52,10 +61,16 @@ fn a_dead_server_is_shown_and_replaced(desk: &Desk) {
     let server = holder(&desk.path(SERVER));
     kill(server, SIGKILL).unwrap();
     eventually("the server has ended", || !is_alive(server));
-    assert_has(&desk.says("status", 0), &["its file server has died; run `lever apply`"]);
+    assert_has(
+        &desk.says("status", 0),
+        &["its file server has died; run `lever apply`"],
+    );
     desk.says("exec -- true", 1);
     desk.says("apply", 0);
-    assert_eq!(desk.in_guest("cp ~/on-the-disk .; cat on-the-disk"), "kept\n");
+    assert_eq!(
+        desk.in_guest("cp ~/on-the-disk .; cat on-the-disk"),
+        "kept\n"
+    );
 }
 
 fn a_replaced_tree_is_drift_and_is_then_mounted(desk: &Desk) {

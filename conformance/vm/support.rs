@@ -18,10 +18,16 @@ pub struct Desk {
 
 impl Desk {
     pub fn new() -> Self {
-        let dir = tempfile::Builder::new().prefix("d").tempdir_in("/tmp").unwrap();
+        let dir = tempfile::Builder::new()
+            .prefix("d")
+            .tempdir_in("/tmp")
+            .unwrap();
         fs::create_dir(dir.path().join("labs")).unwrap();
         Self {
-            env: vec![("XDG_DATA_HOME", dir.path().join("data")), ("TMPDIR", dir.path().join("labs"))],
+            env: vec![
+                ("XDG_DATA_HOME", dir.path().join("data")),
+                ("TMPDIR", dir.path().join("labs")),
+            ],
             dir,
         }
     }
@@ -48,12 +54,16 @@ impl Desk {
 
     /// Runs it, demands the exit code, and returns stdout followed by stderr.
     pub fn says(&self, line: &str, code: i32) -> String {
-        let Output { stdout, stderr, .. } = self.lever(line).assert().code(code).get_output().clone();
+        let Output { stdout, stderr, .. } =
+            self.lever(line).assert().code(code).get_output().clone();
         String::from_utf8([stdout, stderr].concat()).unwrap()
     }
 
     pub fn json(&self, line: &str, code: i32) -> Value {
-        let ran = self.lever(&format!("{line} --format json")).assert().code(code);
+        let ran = self
+            .lever(&format!("{line} --format json"))
+            .assert()
+            .code(code);
         serde_json::from_slice(&ran.get_output().stdout).unwrap()
     }
 
@@ -64,7 +74,10 @@ impl Desk {
             .stderr(Stdio::piped())
             .spawn()
             .unwrap();
-        Running { progress: BufReader::new(child.stderr.take().unwrap()).lines(), child }
+        Running {
+            progress: BufReader::new(child.stderr.take().unwrap()).lines(),
+            child,
+        }
     }
 
     /// Runs a script as the run user, and returns its stdout.
@@ -83,7 +96,10 @@ impl Desk {
     }
 
     pub fn labs(&self) -> Vec<PathBuf> {
-        fs::read_dir(self.path("labs")).unwrap().map(|entry| entry.unwrap().path()).collect()
+        fs::read_dir(self.path("labs"))
+            .unwrap()
+            .map(|entry| entry.unwrap().path())
+            .collect()
     }
 
     /// The process that holds a lock in the one lab's state directory.
@@ -99,8 +115,11 @@ impl Instance {
     pub fn emulated() -> Self {
         let desk = Desk::new();
         desk.says("init --name shop", 0);
-        fs::write(desk.path("lever.yaml"), "name: shop\nbackend: qemu\ntree: workspace\naccel: tcg\n")
-            .unwrap();
+        fs::write(
+            desk.path("lever.yaml"),
+            "name: shop\nbackend: qemu\ntree: workspace\naccel: tcg\n",
+        )
+        .unwrap();
         Self(desk)
     }
 }
@@ -113,8 +132,9 @@ impl Drop for Instance {
 
 /// Runs checks that share a VM, and fails at the end with the name of each that failed.
 pub fn each_of(checks: &[(&str, &dyn Fn())]) {
-    let fails =
-        |check: &&(&str, &dyn Fn())| std::panic::catch_unwind(std::panic::AssertUnwindSafe(check.1)).is_err();
+    let fails = |check: &&(&str, &dyn Fn())| {
+        std::panic::catch_unwind(std::panic::AssertUnwindSafe(check.1)).is_err()
+    };
     let failed = Vec::from_iter(checks.iter().filter(fails).map(|(name, _)| *name));
     assert!(failed.is_empty(), "these failed: {failed:?}");
 }
@@ -145,13 +165,21 @@ impl Running {
     }
 
     pub fn finish(mut self) -> Option<i32> {
-        self.progress.by_ref().for_each(|line| println!("{}", line.unwrap()));
+        self.progress
+            .by_ref()
+            .for_each(|line| println!("{}", line.unwrap()));
         self.child.wait().unwrap().code()
     }
 }
 
 pub fn holder(lock: &Path) -> Pid {
-    let mut query = libc::flock { l_type: libc::F_WRLCK as i16, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
+    let mut query = libc::flock {
+        l_type: libc::F_WRLCK as i16,
+        l_whence: 0,
+        l_start: 0,
+        l_len: 0,
+        l_pid: 0,
+    };
     fcntl(File::open(lock).unwrap(), FcntlArg::F_GETLK(&mut query)).unwrap();
     assert!(query.l_pid > 0, "nobody holds {}", lock.display());
     Pid::from_raw(query.l_pid)
@@ -159,9 +187,11 @@ pub fn holder(lock: &Path) -> Pid {
 
 /// The live processes in a network namespace, which is named as `/proc/PID/ns/net` names it.
 pub fn inhabitants(namespace: &Path) -> Vec<String> {
-    let processes = fs::read_dir("/proc").unwrap().map(|entry| entry.unwrap().path());
-    let inside =
-        processes.filter(|process| fs::read_link(process.join("ns/net")).is_ok_and(|own| own == namespace));
+    let processes = fs::read_dir("/proc")
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
+    let inside = processes
+        .filter(|process| fs::read_link(process.join("ns/net")).is_ok_and(|own| own == namespace));
     inside
         .filter_map(|process| fs::read_to_string(process.join("comm")).ok())
         .map(|name| name.trim().to_owned())
@@ -171,18 +201,29 @@ pub fn inhabitants(namespace: &Path) -> Vec<String> {
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let started = Instant::now();
     while !holds() {
-        assert!(started.elapsed() < Duration::from_secs(400), "never true: {what}");
+        assert!(
+            started.elapsed() < Duration::from_secs(400),
+            "never true: {what}"
+        );
         std::thread::sleep(Duration::from_millis(100));
     }
 }
 
 pub fn verdicts(run: &Value) -> Vec<&str> {
-    run["results"].as_array().unwrap().iter().map(|entry| entry["verdict"].as_str().unwrap()).collect()
+    run["results"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|entry| entry["verdict"].as_str().unwrap())
+        .collect()
 }
 
 pub fn ip(batch: &str) {
     let mut ip = assert_cmd::Command::new("ip");
-    ip.args(["-batch", "-"]).write_stdin(batch).assert().success();
+    ip.args(["-batch", "-"])
+        .write_stdin(batch)
+        .assert()
+        .success();
 }
 
 #[track_caller]

@@ -6,27 +6,42 @@ use lever_fuzz::config::Posture;
 use lever_fuzz::egress::{Aliases, CHAIN, Family, Listing, Policy, Rule, diff, drift};
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
-    let Ok(live) = Listing::parse(&String::from_utf8_lossy(data)) else { return };
+    let Ok(live) = Listing::parse(&String::from_utf8_lossy(data)) else {
+        return;
+    };
     judge(&live, Posture::Closed);
     judge(&live, Posture::Open);
 });
 
 fn judge(live: &Listing, posture: Posture) {
-    let aliases = Aliases { v4: [10, 0, 2, 2].into(), v6: Some([0xfec0, 0, 0, 0, 0, 0, 0, 2].into()) };
-    let policy = Policy { posture, aliases, ports: vec![8443], resolvers: Vec::new(), on_link: Vec::new() };
+    let aliases = Aliases {
+        v4: [10, 0, 2, 2].into(),
+        v6: Some([0xfec0, 0, 0, 0, 0, 0, 0, 2].into()),
+    };
+    let policy = Policy {
+        posture,
+        aliases,
+        ports: vec![8443],
+        resolvers: Vec::new(),
+        on_link: Vec::new(),
+    };
 
     let clean = drift(&policy, live).is_empty();
     assert_eq!(clean, diff(&policy, live).is_empty());
     for family in Family::BOTH {
         let rules = policy.rules(family);
         if clean {
-            assert_eq!(live.chain(family).unwrap(), rules.iter().map(Rule::to_string).collect::<Vec<_>>());
+            assert_eq!(
+                live.chain(family).unwrap(),
+                rules.iter().map(Rule::to_string).collect::<Vec<_>>()
+            );
             assert_eq!(live.nft.chain(family, CHAIN).len(), rules.len());
             assert_eq!(live.nft.jumps(family), [1]);
             assert_eq!(live.aliases(), Some(aliases));
         }
         live.nft.stopped_by(family, &rules[rules.len() - 1]);
-        live.nft.accepted_since(&Default::default(), aliases.get(family).unwrap());
+        live.nft
+            .accepted_since(&Default::default(), aliases.get(family).unwrap());
     }
     live.aliases();
 }

@@ -18,11 +18,15 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     assert!(verify(&String::from_utf8_lossy(data)).is_err());
     assert!(verify(&URL_SAFE_NO_PAD.encode(data)).is_err());
 
-    let envelope = serde_json::json!({ "p": STANDARD.encode(data), "s": STANDARD.encode(KEY.sign(data)) });
+    let envelope =
+        serde_json::json!({ "p": STANDARD.encode(data), "s": STANDARD.encode(KEY.sign(data)) });
     if let Ok(claims) = verify(&URL_SAFE_NO_PAD.encode(envelope.to_string())) {
         if claims.covers("worker", "db", "read", 1).is_ok() {
             assert!(
-                claims.holder == "worker" && claims.tool == "db" && claims.op == "read" && claims.epoch >= 1
+                claims.holder == "worker"
+                    && claims.tool == "db"
+                    && claims.op == "read"
+                    && claims.epoch >= 1
             );
         }
         let again = claims.sign(&KEY);

@@ -22,7 +22,9 @@ struct Broker {
 
 impl Broker {
     async fn client(&mut self) -> Result<Client> {
-        let Some(saved) = self.home.saved_identity()? else { return self.home.current_client().await };
+        let Some(saved) = self.home.saved_identity()? else {
+            return self.home.current_client().await;
+        };
         if let Some((_, client)) = self.held.as_ref().filter(|(cert, _)| *cert == saved.cert) {
             return Ok(client.clone());
         }
@@ -37,11 +39,17 @@ pub async fn serve(home: Home) -> Result<()> {
     let (mut input, mut output) = (BufReader::new(tokio::io::stdin()), tokio::io::stdout());
     loop {
         let mut line = Vec::new();
-        let length = (&mut input).take(MAX_LINE).read_until(b'\n', &mut line).await?;
+        let length = (&mut input)
+            .take(MAX_LINE)
+            .read_until(b'\n', &mut line)
+            .await?;
         if length == 0 {
             return Ok(());
         }
-        ensure!((length as u64) < MAX_LINE, "a message is over {MAX_LINE} bytes");
+        ensure!(
+            (length as u64) < MAX_LINE,
+            "a message is over {MAX_LINE} bytes"
+        );
         if let Some(reply) = answer(&mut broker, line.trim_ascii()).await {
             output.write_all(format!("{reply}\n").as_bytes()).await?;
             output.flush().await?;
@@ -54,9 +62,13 @@ async fn answer(broker: &mut Broker, line: &[u8]) -> Option<String> {
         Ok(message) => message,
         Err(_) if line.is_empty() => return None,
         Err(refusal) => {
-            let id =
-                serde_json::from_slice::<Value>(line).ok().and_then(|message| message.get("id").cloned());
-            return Some(rpc::reply(&id.unwrap_or_default().to_string(), Err((-32600, refusal.to_string()))));
+            let id = serde_json::from_slice::<Value>(line)
+                .ok()
+                .and_then(|message| message.get("id").cloned());
+            return Some(rpc::reply(
+                &id.unwrap_or_default().to_string(),
+                Err((-32600, refusal.to_string())),
+            ));
         }
     };
     let id = message.id?;
@@ -84,7 +96,10 @@ fn read_arguments(call: &Call) -> Result<MintRequest> {
     let holder_field = match &*call.op {
         "request" => "bound_to",
         "delegate" => "to",
-        other => bail!("there is no tool {}; use request or delegate", quoted(other)),
+        other => bail!(
+            "there is no tool {}; use request or delegate",
+            quoted(other)
+        ),
     };
     let (mut wanted, mut constraints) = (MintRequest::default(), BTreeMap::new());
     let mut constrain = |member: &Member| {
@@ -93,33 +108,45 @@ fn read_arguments(call: &Call) -> Result<MintRequest> {
             .scalar()
             .with_context(|| format!("the constraint {key} must be a string, number or boolean"))?;
         ensure!(
-            constraints.insert(member.key.to_string(), value.into_owned()).is_none(),
+            constraints
+                .insert(member.key.to_string(), value.into_owned())
+                .is_none(),
             "{key} is given twice"
         );
         Ok(())
     };
     for member in &call.arguments.members {
-        let text =
-            || member.string().map(String::from).with_context(|| format!("{} must be a string", member.key));
+        let text = || {
+            member
+                .string()
+                .map(String::from)
+                .with_context(|| format!("{} must be a string", member.key))
+        };
         match &*member.key {
             "tool" => wanted.tool = text()?,
             "op" => wanted.op = text()?,
             field if field == holder_field => wanted.bound_to = text()?,
             "constraints" if member.raw == "null" => {}
             "constraints" => {
-                let object =
-                    Object::parse(member.raw.as_bytes(), &[]).context("constraints must be an object")?;
+                let object = Object::parse(member.raw.as_bytes(), &[])
+                    .context("constraints must be an object")?;
                 object.members.iter().try_for_each(&mut constrain)?;
             }
             _ => constrain(member)?,
         }
     }
-    ensure!(!wanted.tool.is_empty() && !wanted.op.is_empty(), "give both tool and op");
+    ensure!(
+        !wanted.tool.is_empty() && !wanted.op.is_empty(),
+        "give both tool and op"
+    );
     ensure!(
         call.op == "request" || !wanted.bound_to.is_empty(),
         "give to, the agent that will hold the token"
     );
-    Ok(MintRequest { constraints: Some(constraints), ..wanted })
+    Ok(MintRequest {
+        constraints: Some(constraints),
+        ..wanted
+    })
 }
 
 fn listing() -> Value {

@@ -70,19 +70,29 @@ pub enum ClientError {
 impl Client {
     /// Trusts `ca` (PEM) alone, and shows `identity` if there is one.
     pub fn new(broker_url: &str, ca: &str, identity: Option<&Identity>) -> Result<Self> {
-        let url: Uri = broker_url.parse().with_context(|| format!("{broker_url:?} is not a URL"))?;
-        ensure!(url.scheme_str() == Some("https"), "the broker's URL must start with https://");
+        let url: Uri = broker_url
+            .parse()
+            .with_context(|| format!("{broker_url:?} is not a URL"))?;
+        ensure!(
+            url.scheme_str() == Some("https"),
+            "the broker's URL must start with https://"
+        );
         let authority = url.authority().context("the broker's URL has no host")?;
         let host = authority.host().trim_matches(['[', ']']).to_owned();
         let mut roots = RootCertStore::empty();
-        roots.add(CertificateDer::from_pem_slice(ca.as_bytes()).context("the broker's CA is not PEM")?)?;
+        roots.add(
+            CertificateDer::from_pem_slice(ca.as_bytes()).context("the broker's CA is not PEM")?,
+        )?;
         let builder = ClientConfig::builder_with_provider(http::crypto())
             .with_safe_default_protocol_versions()?
             .with_root_certificates(roots);
         let config = match identity {
             None => builder.with_no_client_auth(),
             Some(Identity { cert, key }) => builder.with_client_auth_cert(
-                vec![CertificateDer::from_pem_slice(cert.as_bytes()).context("the certificate is not PEM")?],
+                vec![
+                    CertificateDer::from_pem_slice(cert.as_bytes())
+                        .context("the certificate is not PEM")?,
+                ],
                 PrivateKeyDer::from_pem_slice(key.as_bytes()).context("the key is not PEM")?,
             )?,
         };
@@ -105,32 +115,49 @@ impl Client {
         body: impl Into<Bytes>,
     ) -> Result<Reply, ClientError> {
         let request = Request::builder().method(method).uri(path);
-        let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
-        let request = request.body(http::full(body)).map_err(ClientError::BadRequest)?;
+        let request = headers.iter().fold(request, |request, (name, value)| {
+            request.header(*name, *value)
+        });
+        let request = request
+            .body(http::full(body))
+            .map_err(ClientError::BadRequest)?;
         let exchange = async {
             let (head, body) = self.open(request).await?.into_parts();
             let body = Limited::new(body, MAX_REPLY).boxed_unsync();
             let body = body.collect().await.map_err(|error| classify(&*error))?;
-            Ok(Reply { status: head.status.as_u16(), headers: head.headers, body: body.to_bytes() })
+            Ok(Reply {
+                status: head.status.as_u16(),
+                headers: head.headers,
+                body: body.to_bytes(),
+            })
         };
-        timeout(EXCHANGE, exchange).await.map_err(|_| ClientError::Interrupted("it took too long".into()))?
+        timeout(EXCHANGE, exchange)
+            .await
+            .map_err(|_| ClientError::Interrupted("it took too long".into()))?
     }
 
     /// Posts JSON and reads JSON. The error holds a [`ClientError`] or a [`Refusal`] where there was one.
     pub async fn post<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T> {
         let headers = [("content-type", "application/json")];
-        let reply = self.send("POST", path, &headers, serde_json::to_vec(body)?).await?;
+        let reply = self
+            .send("POST", path, &headers, serde_json::to_vec(body)?)
+            .await?;
         decode(path, reply.status, &reply.body)
     }
 
     /// Returns when the reply begins. Only connecting has a deadline.
     pub async fn open(&self, mut request: Request<Body>) -> Result<Response<Body>, ClientError> {
-        request.headers_mut().entry(header::HOST).or_insert_with(|| self.authority.clone());
+        request
+            .headers_mut()
+            .entry(header::HOST)
+            .or_insert_with(|| self.authority.clone());
         while let Some(mut sender) = self.pool.take() {
             match sender.try_send_request(request).await {
                 Ok(response) => return Ok(self.reuse_if_successful(response, sender)),
                 Err(mut error) => {
-                    request = error.take_message().ok_or_else(|| classify(&error.into_error()))?
+                    request = error
+                        .take_message()
+                        .ok_or_else(|| classify(&error.into_error()))?
                 }
             }
         }
@@ -138,28 +165,43 @@ impl Client {
     }
 
     /// The broker may refuse a request before it has read the body, and then it closes the connection.
-    fn reuse_if_successful(&self, response: Response<Incoming>, sender: SendRequest<Body>) -> Response<Body> {
+    fn reuse_if_successful(
+        &self,
+        response: Response<Incoming>,
+        sender: SendRequest<Body>,
+    ) -> Response<Body> {
         if response.status().is_success() {
             return self.pool.reuse_after(response, sender);
         }
         response.map(|body| Relayed::new(body, ()).boxed_unsync())
     }
 
-    async fn open_on_new_connection(&self, request: Request<Body>) -> Result<Response<Body>, ClientError> {
+    async fn open_on_new_connection(
+        &self,
+        request: Request<Body>,
+    ) -> Result<Response<Body>, ClientError> {
         let connected = timeout(CONNECT, TcpStream::connect((self.host.as_str(), self.port))).await;
-        let stream = connected.unwrap_or_else(|late| Err(late.into())).map_err(ClientError::Connect)?;
+        let stream = connected
+            .unwrap_or_else(|late| Err(late.into()))
+            .map_err(ClientError::Connect)?;
         let _ = stream.set_nodelay(true);
         let shaken = timeout(EXCHANGE, self.tls.connect(self.name.clone(), stream)).await;
-        let stream = shaken.unwrap_or_else(|late| Err(late.into())).map_err(|error| classify(&error))?;
-        let (mut sender, connection) =
-            http1::handshake(TokioIo::new(stream)).await.map_err(|e| classify(&e))?;
+        let stream = shaken
+            .unwrap_or_else(|late| Err(late.into()))
+            .map_err(|error| classify(&error))?;
+        let (mut sender, connection) = http1::handshake(TokioIo::new(stream))
+            .await
+            .map_err(|e| classify(&e))?;
         let connection = tokio::spawn(connection);
         match sender.send_request(request).await {
             Ok(response) => Ok(self.reuse_if_successful(response, sender)),
             Err(error) => {
                 // In TLS 1.3 a refused certificate shows after the handshake, perhaps only to the connection.
                 drop(sender);
-                let deeper = timeout(CONNECT, connection).await.ok().and_then(|ended| ended.ok()?.err());
+                let deeper = timeout(CONNECT, connection)
+                    .await
+                    .ok()
+                    .and_then(|ended| ended.ok()?.err());
                 Err(match (classify(&error), deeper) {
                     (ClientError::Interrupted(_), Some(deeper)) => classify(&deeper),
                     (error, _) => error,
@@ -188,6 +230,11 @@ fn classify(error: &(dyn Error + 'static)) -> ClientError {
             | CertificateError::NotValidYetContext { .. },
         )) => ClientError::Clock(jiff::Timestamp::now()),
         Some(refusal) => ClientError::Tls(refusal.clone()),
-        None => ClientError::Interrupted(causes().map(ToString::to_string).collect::<Vec<_>>().join(": ")),
+        None => ClientError::Interrupted(
+            causes()
+                .map(ToString::to_string)
+                .collect::<Vec<_>>()
+                .join(": "),
+        ),
     }
 }

@@ -27,24 +27,33 @@ impl Home {
         let (bootstrap, dir) = (self.bootstrap()?, self.dir()?);
         // A ticket works once, so nothing is sent until the result can be saved, and by one process only.
         store::private_dir(&dir)?;
-        let lock =
-            File::create(dir.join("lock")).with_context(|| format!("cannot write in {}", dir.display()))?;
-        lock.lock().with_context(|| format!("cannot lock {}", dir.display()))?;
+        let lock = File::create(dir.join("lock"))
+            .with_context(|| format!("cannot write in {}", dir.display()))?;
+        lock.lock()
+            .with_context(|| format!("cannot lock {}", dir.display()))?;
         if let Some(saved) = self.saved_identity()? {
             match self.client(&saved)?.send("GET", "/tools", &[], "").await {
                 Ok(reply) => {
-                    return Refusal::parse(&reply.body).map_or(Ok(saved), |refusal| Err(refusal.into()));
+                    return Refusal::parse(&reply.body)
+                        .map_or(Ok(saved), |refusal| Err(refusal.into()));
                 }
                 Err(ClientError::Tls(_)) => {}
                 Err(error) => return Err(error.into()),
             }
         }
         let room = store::write_synced(&dir.join("room"), &[0; 8192]);
-        room.and_then(|()| Ok(fs::remove_file(dir.join("room"))?)).context("the ticket is not spent")?;
+        room.and_then(|()| Ok(fs::remove_file(dir.join("room"))?))
+            .context("the ticket is not spent")?;
         let application = Application::new(&bootstrap.agent_cn)?;
-        let request = EnrolRequest { ticket: bootstrap.ticket, csr: application.csr.clone() };
+        let request = EnrolRequest {
+            ticket: bootstrap.ticket,
+            csr: application.csr.clone(),
+        };
         let client = Client::new(&bootstrap.broker_url, &bootstrap.broker_ca, None)?;
-        let CertReply { cert } = client.post("/enrol", &request).await.context("cannot enrol")?;
+        let CertReply { cert } = client
+            .post("/enrol", &request)
+            .await
+            .context("cannot enrol")?;
         let identity = application.granted(cert);
         identity.save(&dir)?;
         Ok(identity)
@@ -61,7 +70,9 @@ impl Home {
     /// The saved identity, if it is this agent's.
     pub fn saved_identity(&self) -> Result<Option<Identity>> {
         match Identity::load(&self.dir()?)? {
-            Some(saved) if saved.particulars()?.name == self.bootstrap()?.agent_cn => Ok(Some(saved)),
+            Some(saved) if saved.particulars()?.name == self.bootstrap()?.agent_cn => {
+                Ok(Some(saved))
+            }
             _ => Ok(None),
         }
     }
@@ -69,13 +80,17 @@ impl Home {
     /// Replaces the identity with one for a new key.
     pub async fn renew(&self, current: &Identity) -> Result<Identity> {
         let application = Application::new(&current.particulars()?.name)?;
-        let request = RenewRequest { csr: application.csr.clone() };
+        let request = RenewRequest {
+            csr: application.csr.clone(),
+        };
         match self.client(current)?.post("/renew", &request).await {
             Ok(CertReply { cert }) => {
                 let identity = application.granted(cert);
                 // The gateway must not lose the broker to a full disk.
                 if let Err(error) = identity.save(&self.dir()?) {
-                    progress::warn(format_args!("the new certificate is only in memory: {error:#}"));
+                    progress::warn(format_args!(
+                        "the new certificate is only in memory: {error:#}"
+                    ));
                 }
                 Ok(identity)
             }
@@ -93,7 +108,8 @@ impl Home {
     }
 
     fn bootstrap(&self) -> Result<Bootstrap> {
-        let read = || -> Result<Bootstrap> { Ok(serde_json::from_slice(&fs::read(&self.bootstrap)?)?) };
+        let read =
+            || -> Result<Bootstrap> { Ok(serde_json::from_slice(&fs::read(&self.bootstrap)?)?) };
         read().map_err(|error| {
             let path = self.bootstrap.display();
             BadInput::new(format!(
@@ -105,6 +121,9 @@ impl Home {
 
     pub fn dir(&self) -> Result<PathBuf> {
         let default = || Some(std::env::home_dir()?.join(".lever-id"));
-        self.dir.clone().or_else(default).context("there is no home directory; pass --dir")
+        self.dir
+            .clone()
+            .or_else(default)
+            .context("there is no home directory; pass --dir")
     }
 }

@@ -47,9 +47,9 @@ pub async fn start(
     address: SocketAddr,
     renew_every: Option<Duration>,
 ) -> Result<(SocketAddr, impl Future<Output = Result<()>>)> {
-    let listener = TcpListener::bind(address)
-        .await
-        .with_context(|| format!("cannot listen on {address}; stop what is using it, or change --listen"))?;
+    let listener = TcpListener::bind(address).await.with_context(|| {
+        format!("cannot listen on {address}; stop what is using it, or change --listen")
+    })?;
     let identity = match (home.ensure_identity().await, home.saved_identity()) {
         (Ok(identity), _) => identity,
         (Err(error), Ok(Some(saved))) if !error.is::<Refusal>() => {
@@ -64,7 +64,9 @@ pub async fn start(
     });
     let address = listener.local_addr()?;
     tokio::spawn(gateway.clone().listen(listener));
-    Ok((address, async move { gateway.keep_renewing(&home, identity, renew_every).await }))
+    Ok((address, async move {
+        gateway.keep_renewing(&home, identity, renew_every).await
+    }))
 }
 
 impl Gateway {
@@ -86,13 +88,22 @@ impl Gateway {
             if since.elapsed() < interval && jiff::Timestamp::now() < held.half_life {
                 continue;
             }
-            match home.renew(&identity).await.and_then(|renewed| Ok((home.client(&renewed)?, renewed))) {
+            match home
+                .renew(&identity)
+                .await
+                .and_then(|renewed| Ok((home.client(&renewed)?, renewed)))
+            {
                 Ok((client, renewed)) => {
                     self.client.send_replace(client);
                     (held, identity, since) = (renewed.particulars()?, renewed, Instant::now());
-                    progress::say(format_args!("renewed the certificate: serial {}", held.serial));
+                    progress::say(format_args!(
+                        "renewed the certificate: serial {}",
+                        held.serial
+                    ));
                 }
-                Err(error) => progress::warn(format_args!("cannot renew the certificate: {error:#}")),
+                Err(error) => {
+                    progress::warn(format_args!("cannot renew the certificate: {error:#}"))
+                }
             }
         }
     }
@@ -103,7 +114,9 @@ impl Gateway {
             let gateway = self.clone();
             tokio::spawn(async move {
                 let service = service_fn(|request| gateway.answer(request));
-                let _ = http1::Builder::new().serve_connection(stream, service).await;
+                let _ = http1::Builder::new()
+                    .serve_connection(stream, service)
+                    .await;
             });
         }
     }
@@ -115,17 +128,28 @@ impl Gateway {
             if !is_mcp {
                 return http::refuse(&refusal);
             }
-            rpc::refuse(&refusal, Message::parse(body).ok().and_then(|message| message.request_id()))
+            rpc::refuse(
+                &refusal,
+                Message::parse(body)
+                    .ok()
+                    .and_then(|message| message.request_id()),
+            )
         };
         // Held whole, so that it can be sent again with a new token.
         let body = match http::read(body, LLM_BODY_LIMIT).await {
             Ok(body) => body,
             Err(refusal) => return Ok(refuse(refusal, b"")),
         };
-        Ok(self.relay(head, body.clone()).await.unwrap_or_else(|error| {
-            let unavailable = |error| Reason::BrokerUnavailable.because(format!("{error:#}"));
-            refuse(error.downcast::<Refusal>().unwrap_or_else(unavailable), &body)
-        }))
+        Ok(self
+            .relay(head, body.clone())
+            .await
+            .unwrap_or_else(|error| {
+                let unavailable = |error| Reason::BrokerUnavailable.because(format!("{error:#}"));
+                refuse(
+                    error.downcast::<Refusal>().unwrap_or_else(unavailable),
+                    &body,
+                )
+            }))
     }
 
     async fn relay(&self, mut head: Parts, body: Bytes) -> Result<Response<Body>> {
@@ -144,10 +168,15 @@ impl Gateway {
             return Ok(response);
         }
         let (refused, text) = response.into_parts();
-        let text = text.collect().await.map_err(anyhow::Error::from_boxed)?.to_bytes();
+        let text = text
+            .collect()
+            .await
+            .map_err(anyhow::Error::from_boxed)?
+            .to_bytes();
         match Refusal::parse(&text).map(|refusal| refusal.reason) {
             Some(Reason::Expired | Reason::StaleEpoch | Reason::BadSignature) => {
-                head.headers.insert(header::AUTHORIZATION, self.llm_token(Some(&token)).await?);
+                head.headers
+                    .insert(header::AUTHORIZATION, self.llm_token(Some(&token)).await?);
                 self.forward(&head, body).await
             }
             _ => Ok(Response::from_parts(refused, http::full(text))),
@@ -157,7 +186,11 @@ impl Gateway {
     async fn forward(&self, head: &Parts, body: Bytes) -> Result<Response<Body>> {
         let mut request = Request::new(http::full(body));
         *request.method_mut() = head.method.clone();
-        *request.uri_mut() = head.uri.path_and_query().map_or("/", |path| path.as_str()).parse()?;
+        *request.uri_mut() = head
+            .uri
+            .path_and_query()
+            .map_or("/", |path| path.as_str())
+            .parse()?;
         *request.headers_mut() = head.headers.clone();
         let mut response = self.client().open(request).await?;
         http::drop_hop_headers(response.headers_mut());
@@ -170,7 +203,11 @@ impl Gateway {
         if let Some(token) = held.as_ref().filter(|token| Some(*token) != refused) {
             return Ok(token.clone());
         }
-        let wanted = MintRequest { tool: LLM_TOOL.into(), op: LLM_OP.into(), ..MintRequest::default() };
+        let wanted = MintRequest {
+            tool: LLM_TOOL.into(),
+            op: LLM_OP.into(),
+            ..MintRequest::default()
+        };
         let TokenReply { token } = self.client().post("/request", &wanted).await?;
         Ok(held.insert(format!("Bearer {token}").parse()?).clone())
     }

@@ -46,16 +46,23 @@ struct Stored {
 
 impl Application {
     pub fn new(name: &str) -> Result<Self> {
-        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).context("cannot generate a key")?;
+        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+            .context("cannot generate a key")?;
         let mut params = CertificateParams::default();
         params.distinguished_name = DistinguishedName::new();
         params.distinguished_name.push(DnType::CommonName, name);
-        Ok(Self { csr: params.serialize_request(&key)?.pem()?, key: key.serialize_pem() })
+        Ok(Self {
+            csr: params.serialize_request(&key)?.pem()?,
+            key: key.serialize_pem(),
+        })
     }
 
     /// Joins the key with the certificate that the broker issued for it.
     pub fn granted(self, cert: String) -> Identity {
-        Identity { cert, key: self.key }
+        Identity {
+            cert,
+            key: self.key,
+        }
     }
 }
 
@@ -68,7 +75,10 @@ impl Identity {
             read => read.with_context(|| format!("cannot read {}", path.display()))?,
         };
         let stored: Stored = serde_json::from_slice(&bytes).with_context(|| {
-            format!("{} is damaged; remove it, and enrol with a new ticket", path.display())
+            format!(
+                "{} is damaged; remove it, and enrol with a new ticket",
+                path.display()
+            )
         })?;
         ensure!(
             stored.version == VERSION,
@@ -80,16 +90,27 @@ impl Identity {
 
     pub fn save(&self, dir: &Path) -> Result<()> {
         store::private_dir(dir)?;
-        let stored = Stored { version: VERSION, identity: self.clone() };
+        let stored = Stored {
+            version: VERSION,
+            identity: self.clone(),
+        };
         store::write_synced(&dir.join(FILE), &serde_json::to_vec(&stored)?)
     }
 
     pub fn particulars(&self) -> Result<Particulars> {
-        let der =
-            CertificateDer::from_pem_slice(self.cert.as_bytes()).context("the certificate is not PEM")?;
-        let (_, cert) = x509_parser::parse_x509_certificate(&der).context("the certificate is damaged")?;
-        let name = cert.subject().iter_common_name().next().and_then(|name| name.as_str().ok());
-        let (start, end) = (cert.validity().not_before.timestamp(), cert.validity().not_after.timestamp());
+        let der = CertificateDer::from_pem_slice(self.cert.as_bytes())
+            .context("the certificate is not PEM")?;
+        let (_, cert) =
+            x509_parser::parse_x509_certificate(&der).context("the certificate is damaged")?;
+        let name = cert
+            .subject()
+            .iter_common_name()
+            .next()
+            .and_then(|name| name.as_str().ok());
+        let (start, end) = (
+            cert.validity().not_before.timestamp(),
+            cert.validity().not_after.timestamp(),
+        );
         Ok(Particulars {
             name: name.unwrap_or_default().to_owned(),
             serial: hex::encode(cert.raw_serial()),

@@ -14,7 +14,8 @@ use super::enrol::Home;
 use crate::progress;
 use crate::text::{self, JsonLayout};
 use crate::wire::agents::{
-    AckRequest, Event, Events, ListRequest, SendRequest, WaitRequest, WorkerList, WorkerReply, WorkerRequest,
+    AckRequest, Event, Events, ListRequest, SendRequest, WaitRequest, WorkerList, WorkerReply,
+    WorkerRequest,
 };
 use crate::wire::{Reason, Refusal, http};
 
@@ -82,22 +83,44 @@ enum MsgCommand {
     },
 }
 
-pub async fn run(Args { home, json, command }: Args) -> Result<()> {
-    let order = |verb, worker, task| (format!("/worker/{verb}"), json!(WorkerRequest { worker, task }));
+pub async fn run(
+    Args {
+        home,
+        json,
+        command,
+    }: Args,
+) -> Result<()> {
+    let order = |verb, worker, task| {
+        (
+            format!("/worker/{verb}"),
+            json!(WorkerRequest { worker, task }),
+        )
+    };
     let (path, body) = match command {
         Command::Agent(AgentCommand::Start { worker, task }) => order("start", worker, task),
         Command::Agent(AgentCommand::Suspend { worker }) => order("suspend", worker, None),
         Command::Agent(AgentCommand::Resume { worker }) => order("resume", worker, None),
         Command::Agent(AgentCommand::Stop { worker }) => order("stop", worker, None),
         Command::Agent(AgentCommand::List) => ("/worker/list".to_owned(), json!({})),
-        Command::Msg(MsgCommand::Send { to, body, interrupt }) => {
-            ("/msg/send".to_owned(), json!(SendRequest { to, body, interrupt }))
-        }
+        Command::Msg(MsgCommand::Send {
+            to,
+            body,
+            interrupt,
+        }) => (
+            "/msg/send".to_owned(),
+            json!(SendRequest {
+                to,
+                body,
+                interrupt
+            }),
+        ),
         Command::Msg(MsgCommand::List { all, worker, wait }) => {
             while wait
-                && ask::<Events>(&home, "/msg/wait", &WaitRequest { after: 0 }).await?.events.is_empty()
-            {
-            }
+                && ask::<Events>(&home, "/msg/wait", &WaitRequest { after: 0 })
+                    .await?
+                    .events
+                    .is_empty()
+            {}
             return list_messages(&home, all, worker.unwrap_or_default(), json).await;
         }
     };
@@ -116,7 +139,11 @@ pub async fn run(Args { home, json, command }: Args) -> Result<()> {
 
 /// Marks messages read only after printing them, so that a failure on the way loses none.
 async fn list_messages(home: &Home, all: bool, worker: String, json: bool) -> Result<()> {
-    let request = ListRequest { all, worker, peek: true };
+    let request = ListRequest {
+        all,
+        worker,
+        peek: true,
+    };
     let listed: Events = ask(home, "/msg/list", &request).await?;
     let line = |event: &Event| format!("{}: {}\n", event.from, text::one_line(&event.body));
     let printed = if json {
@@ -126,37 +153,60 @@ async fn list_messages(home: &Home, all: bool, worker: String, json: bool) -> Re
     };
     print(&printed)?;
 
-    let Some(last) = listed.events.iter().rfind(|event| !event.read) else { return Ok(()) };
+    let Some(last) = listed.events.iter().rfind(|event| !event.read) else {
+        return Ok(());
+    };
     if !request.worker.is_empty() && !is_named(home, &request.worker)? {
         return Ok(());
     }
     // A broker without this route ignores `peek`, and so has marked the messages already.
     let is_older_broker = |error: &anyhow::Error| {
-        matches!(error.downcast_ref(), Some(Refusal { reason: Reason::UnknownRoute, .. }))
+        matches!(
+            error.downcast_ref(),
+            Some(Refusal {
+                reason: Reason::UnknownRoute,
+                ..
+            })
+        )
     };
     if let Err(error) = ask::<Value>(home, "/msg/ack", &AckRequest { through: last.id }).await
         && !is_older_broker(&error)
     {
-        progress::warn(format_args!("these messages may be listed again: {error:#}"));
+        progress::warn(format_args!(
+            "these messages may be listed again: {error:#}"
+        ));
     }
     Ok(())
 }
 
 fn is_named(home: &Home, name: &str) -> Result<bool> {
-    let Some(identity) = home.saved_identity()? else { return Ok(false) };
+    let Some(identity) = home.saved_identity()? else {
+        return Ok(false);
+    };
     Ok(identity.particulars()?.name == name)
 }
 
 fn print(text: &str) -> Result<()> {
     let mut stdout = std::io::stdout();
-    stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()).context("cannot write to stdout")
+    stdout
+        .write_all(text.as_bytes())
+        .and_then(|()| stdout.flush())
+        .context("cannot write to stdout")
 }
 
 /// Has no deadline, since a worker's start and a wait for mail have their own in the broker.
 pub async fn ask<T: DeserializeOwned>(home: &Home, path: &str, body: &impl Serialize) -> Result<T> {
     let request = hyper::Request::post(path).body(http::full(serde_json::to_vec(body)?))?;
-    let (head, body) = home.current_client().await?.open(request).await?.into_parts();
-    let body =
-        body.collect().await.map_err(anyhow::Error::from_boxed).context("the broker's reply broke off")?;
+    let (head, body) = home
+        .current_client()
+        .await?
+        .open(request)
+        .await?
+        .into_parts();
+    let body = body
+        .collect()
+        .await
+        .map_err(anyhow::Error::from_boxed)
+        .context("the broker's reply broke off")?;
     decode(path, head.status.as_u16(), &body.to_bytes())
 }

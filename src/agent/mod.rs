@@ -53,7 +53,9 @@ enum Command {
         renew_every: Option<Duration>,
     },
     /// Be an MCP server on stdio, with the tools `request` and `delegate`
-    #[command(after_help = "Example:\n  claude mcp add lever-capability -- lever-agent serve-capability")]
+    #[command(
+        after_help = "Example:\n  claude mcp add lever-capability -- lever-agent serve-capability"
+    )]
     ServeCapability(Home),
     /// Direct workers, and send and read messages. In a container this is `lever-manager`
     #[command(
@@ -91,9 +93,11 @@ pub fn main() -> ExitCode {
 fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Enrol(home) => drop(block_on(home.ensure_identity())?),
-        Command::Gateway { home, listen, renew_every } => {
-            block_on(gateway::serve(home, listen, renew_every))?
-        }
+        Command::Gateway {
+            home,
+            listen,
+            renew_every,
+        } => block_on(gateway::serve(home, listen, renew_every))?,
         Command::ServeCapability(home) => block_on(capability::serve(home))?,
         Command::Manager(args) => block_on(manager::run(args))?,
         #[cfg(target_os = "linux")]
@@ -114,14 +118,18 @@ fn run(command: Command) -> Result<ExitCode> {
 
 /// Runs `work` on this thread.
 fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build();
     runtime.context("cannot start a runtime")?.block_on(work)
 }
 
 fn loopback(text: &str) -> Result<SocketAddr, String> {
     match text.parse::<SocketAddr>() {
         Ok(address) if address.ip().is_loopback() => Ok(address),
-        Ok(_) => Err("whoever reaches the gateway acts as this agent, so use a loopback address".into()),
+        Ok(_) => {
+            Err("whoever reaches the gateway acts as this agent, so use a loopback address".into())
+        }
         Err(_) => Err("write it as 127.0.0.1:8462".into()),
     }
 }

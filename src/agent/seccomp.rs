@@ -25,7 +25,9 @@ fn without_user_namespaces(mut profile: Value) -> Option<Value> {
     profile["defaultErrno"] = "ENOSYS".into();
     let rules = profile["syscalls"].as_array_mut()?;
     for rule in rules.iter_mut() {
-        rule["names"].as_array_mut()?.retain(|name| CALLS.iter().all(|call| name != call));
+        rule["names"]
+            .as_array_mut()?
+            .retain(|name| CALLS.iter().all(|call| name != call));
     }
     rules.retain(|rule| rule["names"] != json!([]));
     let flag_is = |set| json!([{"index": 0, "op": "SCMP_CMP_MASKED_EQ", "value": libc::CLONE_NEWUSER, "valueTwo": set}]);

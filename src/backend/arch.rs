@@ -37,7 +37,11 @@ const AARCH64: Arch = Arch {
     has_vmgenid: false,
 };
 
-pub const HOST: Arch = if cfg!(target_arch = "aarch64") { AARCH64 } else { X86_64 };
+pub const HOST: Arch = if cfg!(target_arch = "aarch64") {
+    AARCH64
+} else {
+    X86_64
+};
 
 pub fn require_supported() -> anyhow::Result<()> {
     anyhow::ensure!(

@@ -62,7 +62,11 @@ impl Entry {
     }
 
     /// Has `build` fill a new directory, unless the entry is there and whole. Of two processes, one builds.
-    pub fn ensure(&self, parent: Option<&Self>, build: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    pub fn ensure(
+        &self,
+        parent: Option<&Self>,
+        build: impl FnOnce(&Path) -> Result<()>,
+    ) -> Result<()> {
         if self.is_whole() {
             return Ok(());
         }
@@ -71,7 +75,10 @@ impl Entry {
             return Ok(());
         }
         if self.dir.exists() {
-            progress::warn(format_args!("{} is damaged, so it is made again", self.dir.display()));
+            progress::warn(format_args!(
+                "{} is damaged, so it is made again",
+                self.dir.display()
+            ));
         }
         self.build(parent, build)
     }
@@ -84,8 +91,12 @@ impl Entry {
 
     /// Tells this build of the entry from any other.
     pub fn identity(&self) -> Result<String> {
-        let manifest = self.manifest().with_context(|| format!("{} has no manifest", self.dir.display()))?;
-        Ok(store::digest(String::from_iter(manifest.files.into_values().map(|file| file.sha256)).as_bytes()))
+        let manifest = self
+            .manifest()
+            .with_context(|| format!("{} has no manifest", self.dir.display()))?;
+        Ok(store::digest(
+            String::from_iter(manifest.files.into_values().map(|file| file.sha256)).as_bytes(),
+        ))
     }
 
     pub fn built_at(&self) -> Option<jiff::Timestamp> {
@@ -98,11 +109,16 @@ impl Entry {
     }
 
     fn new(kind: &str, recipe: &str) -> Result<Self> {
-        Ok(Self { dir: store::cache_dir()?.join(kind).join(&store::digest(recipe.as_bytes())[..16]) })
+        Ok(Self {
+            dir: store::cache_dir()?
+                .join(kind)
+                .join(&store::digest(recipe.as_bytes())[..16]),
+        })
     }
 
     fn manifest(&self) -> Option<Manifest> {
-        let manifest: Manifest = serde_json::from_slice(&fs::read(self.dir.join(MANIFEST)).ok()?).ok()?;
+        let manifest: Manifest =
+            serde_json::from_slice(&fs::read(self.dir.join(MANIFEST)).ok()?).ok()?;
         (manifest.version == VERSION).then_some(manifest)
     }
 
@@ -121,45 +137,60 @@ impl Entry {
             let path = self.dir.join(name);
             path.metadata().is_ok_and(|now| {
                 let trusted = !hash_all && (now.mtime(), now.mtime_nsec()) == was.modified;
-                now.len() == was.bytes && (trusted || sha256(&path).is_ok_and(|hash| hash == was.sha256))
+                now.len() == was.bytes
+                    && (trusted || sha256(&path).is_ok_and(|hash| hash == was.sha256))
             })
         };
-        self.manifest().is_some_and(|manifest| manifest.files.iter().all(intact))
+        self.manifest()
+            .is_some_and(|manifest| manifest.files.iter().all(intact))
     }
 
     fn lock(&self) -> Result<File> {
         store::private_dir(self.dir.parent().expect("an entry is inside the cache"))?;
-        store::lock(&self.dir.with_extension("lock"), "another Lever is filling the cache")
+        store::lock(
+            &self.dir.with_extension("lock"),
+            "another Lever is filling the cache",
+        )
     }
 
     fn build(&self, parent: Option<&Self>, build: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
         let partial = self.dir.with_extension("partial");
         store::remove_dir(&partial)?;
         store::private_dir(&partial)?;
-        let built = build(&partial).and_then(|()| seal(&partial, parent.map(Self::identity).transpose()?));
+        let built =
+            build(&partial).and_then(|()| seal(&partial, parent.map(Self::identity).transpose()?));
         let built = built.map_err(|error| store::blame_full_disk(&partial, error));
         if built.is_err() {
             let _ = store::remove_dir(&partial);
         }
         built?;
         store::remove_dir(&self.dir)?;
-        fs::rename(&partial, &self.dir).with_context(|| format!("cannot create {}", self.dir.display()))
+        fs::rename(&partial, &self.dir)
+            .with_context(|| format!("cannot create {}", self.dir.display()))
     }
 }
 
 impl Listed {
     pub fn entry(&self) -> Entry {
-        Entry { dir: self.path.clone() }
+        Entry {
+            dir: self.path.clone(),
+        }
     }
 }
 
 pub fn list() -> Result<Vec<Listed>> {
     let mut listed = Vec::new();
     for kind in KINDS {
-        let dirs = fs::read_dir(store::cache_dir()?.join(kind)).into_iter().flatten().flatten();
+        let dirs = fs::read_dir(store::cache_dir()?.join(kind))
+            .into_iter()
+            .flatten()
+            .flatten();
         for path in dirs.map(|dir| dir.path()).filter(|path| path.is_dir()) {
             let files = fs::read_dir(&path).into_iter().flatten().flatten();
-            let bytes = files.filter_map(|file| file.metadata().ok()).map(|file| file.blocks() * 512).sum();
+            let bytes = files
+                .filter_map(|file| file.metadata().ok())
+                .map(|file| file.blocks() * 512)
+                .sum();
             let manifest = Entry { dir: path.clone() }.manifest();
             let built_at = manifest.as_ref().map(|manifest| manifest.built_at);
             listed.push(Listed {
@@ -184,10 +215,19 @@ fn seal(dir: &Path, parent: Option<String>) -> Result<()> {
         File::open(file.path())?.sync_all()?;
         let found = file.metadata()?;
         let modified = (found.mtime(), found.mtime_nsec());
-        let fingerprint = Fingerprint { bytes: found.len(), modified, sha256: sha256(&file.path())? };
+        let fingerprint = Fingerprint {
+            bytes: found.len(),
+            modified,
+            sha256: sha256(&file.path())?,
+        };
         files.insert(file.file_name().to_string_lossy().into_owned(), fingerprint);
     }
-    let manifest = Manifest { version: VERSION, built_at: jiff::Timestamp::now(), parent, files };
+    let manifest = Manifest {
+        version: VERSION,
+        built_at: jiff::Timestamp::now(),
+        parent,
+        files,
+    };
     store::write_synced(&dir.join(MANIFEST), &serde_json::to_vec_pretty(&manifest)?)
 }
 
@@ -209,7 +249,9 @@ mod tests {
     #[test]
     fn an_entry_is_built_once_and_again_after_damage() {
         let cache = tempfile::tempdir().unwrap();
-        let entry = Entry { dir: cache.path().join("key") };
+        let entry = Entry {
+            dir: cache.path().join("key"),
+        };
         let mut builds = 0;
         let mut ensure = || {
             let build = |dir: &Path| {
@@ -224,7 +266,10 @@ mod tests {
         let disk = entry.dir.join("disk");
         fs::remove_file(&disk).unwrap();
         fs::write(&disk, "evil").unwrap();
-        File::open(&disk).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+        File::open(&disk)
+            .unwrap()
+            .set_modified(std::time::UNIX_EPOCH)
+            .unwrap();
         assert_eq!(ensure(), 2);
         let sealed_at = disk.metadata().unwrap().modified().unwrap();
         let rewrite = |text| {

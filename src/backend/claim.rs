@@ -20,7 +20,11 @@ struct Claim {
 
 /// Records that this instance has made or adopted the machine.
 pub fn stake(kind: BackendKind, machine: &Machine) -> Result<()> {
-    let claim = Claim { version: 1, name: machine.name.clone(), backend: Some(kind.to_string()) };
+    let claim = Claim {
+        version: 1,
+        name: machine.name.clone(),
+        backend: Some(kind.to_string()),
+    };
     if read(machine)?.as_ref() == Some(&claim) {
         return Ok(());
     }

@@ -26,8 +26,7 @@ use crate::process::Cmd;
 use crate::{progress, store};
 
 const BOOTING: &str = "booting";
-const OLD_SHARE: &str =
-    "this machine shares the tree in an earlier release's way, which can overwrite edits made on the host";
+const OLD_SHARE: &str = "this machine shares the tree in an earlier release's way, which can overwrite edits made on the host";
 pub const RESTART: &str = "run `lever stop`, then `lever apply`";
 
 pub trait Backend {
@@ -184,20 +183,33 @@ impl Machine {
     }
 
     pub fn dies_with_lever(&self) -> bool {
-        self.throwaway.as_ref().is_some_and(|throwaway| !throwaway.kept)
+        self.throwaway
+            .as_ref()
+            .is_some_and(|throwaway| !throwaway.kept)
     }
 
     /// Under KVM a throwaway guest leaves a processor to QEMU's own threads and the runner. On a host
     /// that is itself a VM, a guest whose processors wait for each other's turn can lock up.
     fn resources_under(&self, kvm: bool) -> Resources {
         let host = std::thread::available_parallelism().map_or(1, |count| count.get() as u32);
-        let most = if kvm && self.throwaway.is_some() { (host - 1).max(1) } else { u32::MAX };
-        Resources { cpus: self.resources.cpus.min(most), ..self.resources }
+        let most = if kvm && self.throwaway.is_some() {
+            (host - 1).max(1)
+        } else {
+            u32::MAX
+        };
+        Resources {
+            cpus: self.resources.cpus.min(most),
+            ..self.resources
+        }
     }
 
     /// The widening, if the running machine is emulated and nobody has accepted that.
-    fn unwanted_emulation(&self, is_emulated: impl FnOnce() -> Result<bool>) -> Result<Option<String>> {
-        let unwanted = self.throwaway.is_none() && self.resources.accel != Accel::Tcg && is_emulated()?;
+    fn unwanted_emulation(
+        &self,
+        is_emulated: impl FnOnce() -> Result<bool>,
+    ) -> Result<Option<String>> {
+        let unwanted =
+            self.throwaway.is_none() && self.resources.accel != Accel::Tcg && is_emulated()?;
         Ok(unwanted.then(|| format!("accel: the running machine is emulated; {RESTART}")))
     }
 
@@ -222,7 +234,10 @@ impl Machine {
     /// The uid and gid of the tree's owner, which the guest's run user takes.
     pub fn owner(&self) -> Result<(u32, u32)> {
         let tree = self.tree.display();
-        let found = self.tree.metadata().with_context(|| format!("cannot read the tree {tree}"))?;
+        let found = self
+            .tree
+            .metadata()
+            .with_context(|| format!("cannot read the tree {tree}"))?;
         ensure!(
             found.uid() != 0,
             "the tree {tree} belongs to root, so a guest could leave root's files in it; \
@@ -236,7 +251,14 @@ impl Machine {
             found.uid()
         );
         // Root's group opens as many doors as root's files do.
-        Ok((found.uid(), if found.gid() == 0 { found.uid() } else { found.gid() }))
+        Ok((
+            found.uid(),
+            if found.gid() == 0 {
+                found.uid()
+            } else {
+                found.gid()
+            },
+        ))
     }
 }
 
@@ -259,10 +281,19 @@ pub fn installed_version(kind: BackendKind) -> Result<String> {
 /// After an edit of `backend` or `name`, a machine that is still running would be out of Lever's reach.
 pub fn refuse_if_another_runs(kind: BackendKind, machine: &Machine) -> Result<()> {
     let claimed = claim::latest(kind, machine)?.filter(|(other, _)| *other != BackendKind::Qemu);
-    for (other, name) in claimed.into_iter().chain([(BackendKind::Qemu, machine.name.clone())]) {
+    for (other, name) in claimed
+        .into_iter()
+        .chain([(BackendKind::Qemu, machine.name.clone())])
+    {
         // A copy of an instance has the original's claim, and another tree.
         let runs_this_tree = || -> Result<bool> {
-            let backend = open(other, Machine { name: name.clone(), ..machine.clone() })?;
+            let backend = open(
+                other,
+                Machine {
+                    name: name.clone(),
+                    ..machine.clone()
+                },
+            )?;
             Ok(backend.state()? == State::Running
                 && (other == BackendKind::Qemu || backend.widenings()?.is_empty()))
         };
@@ -287,17 +318,32 @@ pub fn refuse_if_wider(found: Vec<String>) -> Result<()> {
 /// The first dotted number in a program's banner, which must not be below `oldest`.
 fn version_in(banner: &str, program: &str, oldest: &[u32]) -> Result<String> {
     let dotted = |word: &&str| word.contains('.') && word.starts_with(|c: char| c.is_ascii_digit());
-    let Some(version) = banner.split([' ', '\n', '(']).map(|word| word.trim_start_matches('v')).find(dotted)
+    let Some(version) = banner
+        .split([' ', '\n', '('])
+        .map(|word| word.trim_start_matches('v'))
+        .find(dotted)
     else {
-        bail!("cannot find {program}'s version in: {}", crate::text::clip(banner, 200));
+        bail!(
+            "cannot find {program}'s version in: {}",
+            crate::text::clip(banner, 200)
+        );
     };
-    let floor = oldest.iter().map(u32::to_string).collect::<Vec<_>>().join(".");
-    ensure!(!is_before(version, oldest), "{program} {version} is too old; install {floor} or later");
+    let floor = oldest
+        .iter()
+        .map(u32::to_string)
+        .collect::<Vec<_>>()
+        .join(".");
+    ensure!(
+        !is_before(version, oldest),
+        "{program} {version} is too old; install {floor} or later"
+    );
     Ok(version.to_owned())
 }
 
 fn is_before(version: &str, other: &[u32]) -> bool {
-    let numbers = version.split(|c: char| !c.is_ascii_digit()).map_while(|number| number.parse::<u32>().ok());
+    let numbers = version
+        .split(|c: char| !c.is_ascii_digit())
+        .map_while(|number| number.parse::<u32>().ok());
     numbers.lt(other.iter().copied())
 }
 
@@ -308,15 +354,28 @@ mod tests {
     #[test]
     fn versions_are_found_and_compared_as_numbers() {
         assert_eq!(
-            version_in("QEMU emulator version 10.0.2 (Debian 1:10.0)", "QEMU", &[6, 2]).unwrap(),
+            version_in(
+                "QEMU emulator version 10.0.2 (Debian 1:10.0)",
+                "QEMU",
+                &[6, 2]
+            )
+            .unwrap(),
             "10.0.2"
         );
         assert_eq!(
-            version_in("Version: 2.2.5 (2020500)\nCommit: 1", "OrbStack", &[2, 1, 1]).unwrap(),
+            version_in(
+                "Version: 2.2.5 (2020500)\nCommit: 1",
+                "OrbStack",
+                &[2, 1, 1]
+            )
+            .unwrap(),
             "2.2.5"
         );
         let old = version_in("limactl version 1.2.1", "Lima", &[2, 0]).unwrap_err();
-        assert_eq!(old.to_string(), "Lima 1.2.1 is too old; install 2.0 or later");
+        assert_eq!(
+            old.to_string(),
+            "Lima 1.2.1 is too old; install 2.0 or later"
+        );
         assert!(version_in("HEAD", "Lima", &[2, 0]).is_err());
     }
 }

@@ -46,8 +46,7 @@ if [ -n "$holder" ] && [ "$holder" != lever ]; then
 fi"#;
 
 /// Commands are accepted before the boot has finished.
-const BOOTED: &str =
-    "case $(systemctl is-system-running --wait 2>/dev/null) in running | degraded) echo booted ;; esac";
+const BOOTED: &str = "case $(systemctl is-system-running --wait 2>/dev/null) in running | degraded) echo booted ;; esac";
 
 pub struct Orbstack {
     machine: Machine,
@@ -74,8 +73,13 @@ impl Orbstack {
             !tree.contains([':', ',']),
             "OrbStack cannot mount a path with `:` or `,` in it; move the tree"
         );
-        let size =
-            |mib: u64| if mib.is_multiple_of(1024) { format!("{}G", mib / 1024) } else { format!("{mib}M") };
+        let size = |mib: u64| {
+            if mib.is_multiple_of(1024) {
+                format!("{}G", mib / 1024)
+            } else {
+                format!("{mib}M")
+            }
+        };
         let (mount, cpus) = (format!("{tree}:/lever"), resources.cpus.to_string());
         let (memory, disk) = (size(resources.memory_mib), size(resources.disk_mib));
         let args = [
@@ -91,7 +95,10 @@ impl Orbstack {
             &disk,
             "debian:trixie",
         ];
-        self.on_machine(&args)?.run(START_LIMIT).map(drop).context("cannot create the machine")
+        self.on_machine(&args)?
+            .run(START_LIMIT)
+            .map(drop)
+            .context("cannot create the machine")
     }
 
     /// `None` while the machine is on its way from one state to another. It can be stuck there, so
@@ -102,11 +109,17 @@ impl Orbstack {
             status = orb()?.arg("status").output(QUERY_LIMIT)?.stdout;
             Ok::<_, anyhow::Error>(status.trim() != "Starting")
         })?;
-        ensure!(status.trim() == "Running", "OrbStack is not running; open the app, or run `orb start`");
+        ensure!(
+            status.trim() == "Running",
+            "OrbStack is not running; open the app, or run `orb start`"
+        );
         let listed = orb()?.args(["list", "--format", "json"]).run(QUERY_LIMIT)?;
         let records: Option<Vec<Value>> =
             serde_json::from_str(&listed).context("`orb list` printed no list")?;
-        let record = records.iter().flatten().find(|record| record["name"] == *self.machine.name);
+        let record = records
+            .iter()
+            .flatten()
+            .find(|record| record["name"] == *self.machine.name);
         Ok(match record.map(|record| record["state"].as_str()) {
             None => Some(State::Absent),
             Some(Some("running")) => Some(State::Running),
@@ -117,13 +130,20 @@ impl Orbstack {
 
     fn ask_guest(&self, script: &str) -> Result<String> {
         let script = format!("export PATH={}\n{script}", guest::PATH);
-        Ok(self.root_shell(&script, false)?.run(START_LIMIT)?.trim().to_owned())
+        Ok(self
+            .root_shell(&script, false)?
+            .run(START_LIMIT)?
+            .trim()
+            .to_owned())
     }
 }
 
 impl Backend for Orbstack {
     fn profile(&self) -> Profile {
-        let uid = self.machine.owner().map_or(String::new(), |(uid, _)| uid.to_string());
+        let uid = self
+            .machine
+            .owner()
+            .map_or(String::new(), |(uid, _)| uid.to_string());
         Profile {
             alias: "host.orb.internal",
             usual_aliases: Aliases {
@@ -143,7 +163,10 @@ impl Backend for Orbstack {
 
     fn version(&self) -> Result<String> {
         let banner = orb()?.arg("version").run(QUERY_LIMIT)?;
-        let line = banner.lines().find(|line| line.starts_with("Version:")).unwrap_or_default();
+        let line = banner
+            .lines()
+            .find(|line| line.starts_with("Version:"))
+            .unwrap_or_default();
         super::version_in(line, "OrbStack", &OLDEST)
     }
 
@@ -157,8 +180,12 @@ impl Backend for Orbstack {
             state = self.settled_state()?;
             Ok::<_, anyhow::Error>(state.is_some())
         })?;
-        state
-            .with_context(|| format!("{} is stuck starting or stopping; run `lever stop`", self.machine.name))
+        state.with_context(|| {
+            format!(
+                "{} is stuck starting or stopping; run `lever stop`",
+                self.machine.name
+            )
+        })
     }
 
     fn start(&self) -> Result<()> {
@@ -168,15 +195,19 @@ impl Backend for Orbstack {
         }
         self.version()?;
         let accel = self.machine.resources.accel;
-        ensure!(accel == Accel::Auto, "OrbStack has no `accel: {accel}`; leave it out");
+        ensure!(
+            accel == Accel::Auto,
+            "OrbStack has no `accel: {accel}`; leave it out"
+        );
         claim::stake(BackendKind::Orbstack, &self.machine)?;
         self.machine.booting(|| {
             if state == State::Absent {
                 self.create()?;
             }
             // A command starts a stopped machine.
-            let booted =
-                wait_until(START_LIMIT, || Ok::<_, anyhow::Error>(self.ask_guest(BOOTED)? == "booted"))?;
+            let booted = wait_until(START_LIMIT, || {
+                Ok::<_, anyhow::Error>(self.ask_guest(BOOTED)? == "booted")
+            })?;
             ensure!(booted, "the guest did not finish booting");
             Ok(())
         })
@@ -189,20 +220,27 @@ impl Backend for Orbstack {
                 .run(QUERY_LIMIT)
                 .is_ok_and(|value| value.trim() == "1")
         };
-        Ok(match self.ask_guest("systemd-detect-virt --vm || true")?.as_str() {
-            "qemu" => "tcg",
-            "kvm" => "kvm",
-            _ if has_hypervisor() => "hvf",
-            other => bail!("cannot tell what runs the guest; it says `{}`", text::clip(other, 40)),
-        }
-        .to_owned())
+        Ok(
+            match self.ask_guest("systemd-detect-virt --vm || true")?.as_str() {
+                "qemu" => "tcg",
+                "kvm" => "kvm",
+                _ if has_hypervisor() => "hvf",
+                other => bail!(
+                    "cannot tell what runs the guest; it says `{}`",
+                    text::clip(other, 40)
+                ),
+            }
+            .to_owned(),
+        )
     }
 
     fn widenings(&self) -> Result<Vec<String>> {
         if self.settled_state()? == Some(State::Absent) {
             return Ok(Vec::new());
         }
-        let info = self.on_machine(&["info", "--format", "json"])?.run(QUERY_LIMIT)?;
+        let info = self
+            .on_machine(&["info", "--format", "json"])?
+            .run(QUERY_LIMIT)?;
         let info: Value = serde_json::from_str(&info).context("`orb info` printed no JSON")?;
         Ok(widenings(&info["record"]["config"], &self.machine))
     }
@@ -211,13 +249,22 @@ impl Backend for Orbstack {
         let is_on = |key| match orb()?.args(["config", "get", key]).run(QUERY_LIMIT)?.trim() {
             "true" => Ok(true),
             "false" => Ok(false),
-            other => bail!("OrbStack's {key} is `{}`, and neither true nor false", text::clip(other, 40)),
+            other => bail!(
+                "OrbStack's {key} is `{}`, and neither true nor false",
+                text::clip(other, 40)
+            ),
         };
         if !is_on(FORWARDING[0])? {
             return Ok(None);
         }
-        let reach = if is_on(FORWARDING[1])? { "this Mac and its LAN" } else { "this Mac" };
-        let commands = FORWARDING.map(|key| format!("orb config set {key} false")).join(" && ");
+        let reach = if is_on(FORWARDING[1])? {
+            "this Mac and its LAN"
+        } else {
+            "this Mac"
+        };
+        let commands = FORWARDING
+            .map(|key| format!("orb config set {key} false"))
+            .join(" && ");
         Ok(Some(format!(
             "OrbStack opens each machine's ports on {reach}. To stop that for all of its machines, \
              run this and then restart OrbStack:\n{commands}"
@@ -246,8 +293,9 @@ impl Backend for Orbstack {
         claim::require(self, &self.machine)?;
         if how == Halt::PowerCut {
             // The command ends with the guest, and so with no exit code of its own.
-            let _ =
-                self.root_shell("/usr/bin/systemctl poweroff --force --force", false)?.output(QUERY_LIMIT);
+            let _ = self
+                .root_shell("/usr/bin/systemctl poweroff --force --force", false)?
+                .output(QUERY_LIMIT);
             if wait_until(Duration::from_secs(60), || {
                 Ok::<_, anyhow::Error>(self.state()? != State::Running)
             })? {
@@ -261,7 +309,8 @@ impl Backend for Orbstack {
     fn destroy(&self) -> Result<()> {
         if self.settled_state()? != Some(State::Absent) {
             claim::require(self, &self.machine)?;
-            self.on_machine(&["delete", "--force"])?.run(Duration::from_secs(300))?;
+            self.on_machine(&["delete", "--force"])?
+                .run(Duration::from_secs(300))?;
         }
         Ok(())
     }
@@ -269,26 +318,38 @@ impl Backend for Orbstack {
 
 /// `orb` panics without `HOME`.
 fn orb() -> Result<Cmd> {
-    Ok(Cmd::new(require("orb", "install OrbStack, which is for macOS only")?)
-        .pass_env(&["HOME"])
-        .dir("/".as_ref()))
+    Ok(
+        Cmd::new(require("orb", "install OrbStack, which is for macOS only")?)
+            .pass_env(&["HOME"])
+            .dir("/".as_ref()),
+    )
 }
 
 /// All of these can be changed after a machine is made.
 fn widenings(config: &Value, machine: &Machine) -> Vec<String> {
     let mounts = config["mounts"].as_array().map_or(&[][..], Vec::as_slice);
-    let tree_alone =
-        matches!(mounts, [one] if one["source"] == json!(machine.tree) && one["destination"] == "/lever");
+    let tree_alone = matches!(mounts, [one] if one["source"] == json!(machine.tree) && one["destination"] == "/lever");
     let checks = [
         ("isolated", config["isolated"] == true, "true"),
         ("mounts", tree_alone, "the tree alone, at /lever"),
-        ("forward_ssh_agent", config["forward_ssh_agent"] != true, "false"),
-        ("isolate_network", config["isolate_network"] != true, "false, or the broker is out of reach"),
+        (
+            "forward_ssh_agent",
+            config["forward_ssh_agent"] != true,
+            "false",
+        ),
+        (
+            "isolate_network",
+            config["isolate_network"] != true,
+            "false, or the broker is out of reach",
+        ),
     ];
     let wrong = checks.into_iter().filter(|(_, right, _)| !right);
     wrong
         .map(|(name, _, wanted)| {
-            format!("{name}: should be {wanted}, and is {}", text::clip(&config[name].to_string(), 300))
+            format!(
+                "{name}: should be {wanted}, and is {}",
+                text::clip(&config[name].to_string(), 300)
+            )
         })
         .collect()
 }
@@ -302,7 +363,11 @@ mod tests {
         let tree = json!({"source": "/nonexistent", "destination": "/lever"});
         let fields = |config: Value| {
             let found = widenings(&config, &Machine::nowhere());
-            Vec::from_iter(found.iter().map(|line| line.split(':').next().unwrap().to_owned()))
+            Vec::from_iter(
+                found
+                    .iter()
+                    .map(|line| line.split(':').next().unwrap().to_owned()),
+            )
         };
         assert_eq!(fields(json!({"isolated": true, "mounts": [tree]})), [""; 0]);
         assert_eq!(
@@ -321,7 +386,10 @@ mod tests {
     #[test]
     fn no_command_is_made_without_a_machines_name() {
         for name in ["", "--all"] {
-            let backend = Orbstack::new(Machine { name: name.to_owned(), ..Machine::nowhere() });
+            let backend = Orbstack::new(Machine {
+                name: name.to_owned(),
+                ..Machine::nowhere()
+            });
             assert!(
                 backend
                     .on_machine(&["stop"])

@@ -57,7 +57,10 @@ impl AdminPort {
             // A task of its own, so that a client which leaves cannot stop a change half-way.
             let service = service_fn(move |request| tokio::spawn(port.clone().answer(request)));
             let mut server = http1::Builder::new();
-            server.timer(TokioTimer::new()).header_read_timeout(IDLE).max_buf_size(limits::HEAD);
+            server
+                .timer(TokioTimer::new())
+                .header_read_timeout(IDLE)
+                .max_buf_size(limits::HEAD);
             tokio::spawn(server.serve_connection(stream, service));
         }
     }
@@ -80,7 +83,11 @@ impl AdminPort {
         record.conclude(outcome)
     }
 
-    async fn route(&self, request: Request<Incoming>, entry: &mut Entry) -> Result<Response<Body>, Refusal> {
+    async fn route(
+        &self,
+        request: Request<Incoming>,
+        entry: &mut Entry,
+    ) -> Result<Response<Body>, Refusal> {
         let broker = &self.broker;
         match request.uri().path() {
             "/epoch" => expect_method(&request, Method::GET)?,
@@ -89,7 +96,10 @@ impl AdminPort {
                 entry.tool = Some(claim.name.clone());
                 self.supervisor.register(&claim)?;
                 let public_key = broker.signer.public_hex();
-                return Ok(http::json(&RegisterReply { public_key, epoch: broker.ledger.epoch() }));
+                return Ok(http::json(&RegisterReply {
+                    public_key,
+                    epoch: broker.ledger.epoch(),
+                }));
             }
             "/bootstrap" => {
                 self.authorise(&request)?;
@@ -98,10 +108,15 @@ impl AdminPort {
                 entry.subject = Some(manager.clone());
                 broker.ledger.refuse_revoked(manager)?;
                 if self.bootstrapped.swap(true, Ordering::SeqCst) {
-                    return Err(Reason::AlreadyBootstrapped
-                        .because("the manager's ticket has been issued; restart the broker for another"));
+                    return Err(Reason::AlreadyBootstrapped.because(
+                        "the manager's ticket has been issued; restart the broker for another",
+                    ));
                 }
-                return Ok(http::json(&broker.tickets.issue(manager, None, config.broker.ticket_ttl)));
+                return Ok(http::json(&broker.tickets.issue(
+                    manager,
+                    None,
+                    config.broker.ticket_ttl,
+                )));
             }
             "/ticket" => {
                 self.authorise(&request)?;
@@ -110,7 +125,11 @@ impl AdminPort {
                 let policy = broker.policy();
                 policy.agent(&agent)?;
                 broker.ledger.refuse_revoked(&agent)?;
-                return Ok(http::json(&broker.tickets.issue(&agent, None, policy.config.broker.ticket_ttl)));
+                return Ok(http::json(&broker.tickets.issue(
+                    &agent,
+                    None,
+                    policy.config.broker.ticket_ttl,
+                )));
             }
             "/msg/send" => {
                 self.authorise(&request)?;
@@ -132,9 +151,8 @@ impl AdminPort {
                 self.reload().await?;
             }
             path => {
-                return Err(
-                    Reason::UnknownRoute.because(format!("the admin port has no route {}", quoted(path)))
-                );
+                return Err(Reason::UnknownRoute
+                    .because(format!("the admin port has no route {}", quoted(path))));
             }
         }
         Ok(http::empty(StatusCode::OK))
@@ -153,7 +171,9 @@ impl AdminPort {
     }
 
     fn revoke(&self, agent: &str) -> Result<(), Refusal> {
-        self.broker.ledger.revoke(&self.broker.policy().config, agent)?;
+        self.broker
+            .ledger
+            .revoke(&self.broker.policy().config, agent)?;
         self.broker.links.cut(agent);
         self.save()
     }
@@ -171,10 +191,18 @@ impl AdminPort {
         let old = self.broker.policy();
         let new = config::load(Some(&old.config.path))
             .and_then(Policy::new)
-            .map_err(|error| Reason::BadConfig.because(format!("nothing was changed: {error:#}")))?;
-        let ports = |policy: &Policy| (policy.config.broker.jail_port, policy.config.broker.admin_port);
+            .map_err(|error| {
+                Reason::BadConfig.because(format!("nothing was changed: {error:#}"))
+            })?;
+        let ports = |policy: &Policy| {
+            (
+                policy.config.broker.jail_port,
+                policy.config.broker.admin_port,
+            )
+        };
         if ports(&new) != ports(&old) {
-            return Err(Reason::BadConfig.because("the broker's ports cannot be reloaded; run `lever apply`"));
+            return Err(Reason::BadConfig
+                .because("the broker's ports cannot be reloaded; run `lever apply`"));
         }
         // The grants go first, so that a tool which fails to start cannot keep a wider policy alive.
         let new = Arc::new(new);

@@ -5,12 +5,15 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
 use rcgen::{
-    BasicConstraints, CertificateParams, CertificateSigningRequestParams, DistinguishedName, DnType, DnValue,
-    ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose, PublicKeyData,
+    BasicConstraints, CertificateParams, CertificateSigningRequestParams, DistinguishedName,
+    DnType, DnValue, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose,
+    PublicKeyData,
 };
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
-use rustls::server::{ClientHello, NoServerSessionStorage, ResolvesServerCert, WebPkiClientVerifier};
+use rustls::server::{
+    ClientHello, NoServerSessionStorage, ResolvesServerCert, WebPkiClientVerifier,
+};
 use rustls::sign::CertifiedKey;
 use rustls::{RootCertStore, ServerConfig};
 use time::{Duration, OffsetDateTime};
@@ -60,8 +63,14 @@ impl Authority {
             let key = KeyPair::from_pem(&std::fs::read_to_string(&key_path)?)?;
             let certificate = CertificateDer::from_pem_slice(cert.as_bytes())?;
             let (_, parsed) = x509_parser::parse_x509_certificate(&certificate)?;
-            ensure!(parsed.public_key().raw == key.subject_public_key_info(), "they are not a pair");
-            Ok(Self { issuer: Issuer::from_ca_cert_der(&certificate, key)?, certificate })
+            ensure!(
+                parsed.public_key().raw == key.subject_public_key_info(),
+                "they are not a pair"
+            );
+            Ok(Self {
+                issuer: Issuer::from_ca_cert_der(&certificate, key)?,
+                certificate,
+            })
         };
         load().with_context(|| {
             let (cert, key) = (cert_path.display(), key_path.display());
@@ -77,7 +86,9 @@ impl Authority {
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
         match params.signed_by(&applicant.key, &self.issuer) {
             Ok(certificate) => Ok(certificate.pem()),
-            Err(error) => Err(Reason::Internal.because(format!("cannot sign the certificate: {error}"))),
+            Err(error) => {
+                Err(Reason::Internal.because(format!("cannot sign the certificate: {error}")))
+            }
         }
     }
 
@@ -91,7 +102,11 @@ impl Authority {
         let mut config = ServerConfig::builder_with_provider(http::crypto())
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(verifier.allow_unauthenticated().build()?)
-            .with_cert_resolver(Arc::new(Rotating { authority: self.clone(), names, current }));
+            .with_cert_resolver(Arc::new(Rotating {
+                authority: self.clone(),
+                names,
+                current,
+            }));
         // A resumed session would keep the certificate that it began with.
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;
@@ -108,7 +123,10 @@ impl Authority {
         let key = rustls::crypto::ring::sign::any_ecdsa_type(
             &PrivatePkcs8KeyDer::from(key.serialize_der()).into(),
         )?;
-        Ok(ServingLeaf { key: Arc::new(CertifiedKey::new(chain, key)), issued: OffsetDateTime::now_utc() })
+        Ok(ServingLeaf {
+            key: Arc::new(CertifiedKey::new(chain, key)),
+            issued: OffsetDateTime::now_utc(),
+        })
     }
 }
 
@@ -119,22 +137,35 @@ impl Applicant {
         })?;
         let key = request.public_key;
         if *key.algorithm() != rcgen::PKCS_ECDSA_P256_SHA256 || key.der_bytes().len() != 65 {
-            return Err(Reason::BadCsr.because("the CSR must be for an ECDSA P-256 key, signed with SHA-256"));
+            return Err(Reason::BadCsr
+                .because("the CSR must be for an ECDSA P-256 key, signed with SHA-256"));
         }
         let name = match request.params.distinguished_name.get(&DnType::CommonName) {
             Some(DnValue::Utf8String(name)) => name.as_str(),
             Some(DnValue::PrintableString(name)) => name.as_str(),
             _ => "",
         };
-        Ok(Self { name: name.to_owned(), key })
+        Ok(Self {
+            name: name.to_owned(),
+            key,
+        })
     }
 }
 
 impl Peer {
     pub fn read(certificate: &CertificateDer) -> Option<Self> {
         let (_, parsed) = x509_parser::parse_x509_certificate(certificate).ok()?;
-        let name = parsed.subject().iter_common_name().next()?.as_str().ok()?.to_owned();
-        Some(Self { name, expires: parsed.validity().not_after.timestamp() })
+        let name = parsed
+            .subject()
+            .iter_common_name()
+            .next()?
+            .as_str()
+            .ok()?
+            .to_owned();
+        Some(Self {
+            name,
+            expires: parsed.validity().not_after.timestamp(),
+        })
     }
 }
 
@@ -156,7 +187,9 @@ impl Rotating {
         if (now - current.issued).abs() > LEAF_LIFE / 2 {
             match self.authority.serving_leaf(&self.names) {
                 Ok(leaf) => *current = leaf,
-                Err(error) => progress::warn(format_args!("cannot renew the serving certificate: {error:#}")),
+                Err(error) => progress::warn(format_args!(
+                    "cannot renew the serving certificate: {error:#}"
+                )),
             }
         }
         current.key.clone()
@@ -171,7 +204,9 @@ impl ResolvesServerCert for Rotating {
 
 impl std::fmt::Debug for Rotating {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.debug_struct("Rotating").field("names", &self.names).finish_non_exhaustive()
+        f.debug_struct("Rotating")
+            .field("names", &self.names)
+            .finish_non_exhaustive()
     }
 }
 
@@ -208,8 +243,17 @@ mod tests {
         let authority = Arc::new(Authority::open(state.path()).unwrap());
         let names = vec!["127.0.0.1".to_owned()];
         let current = Mutex::new(authority.serving_leaf(&names).unwrap());
-        let rotating = Rotating { authority, names, current };
-        let after = |hours| rotating.leaf_at(OffsetDateTime::now_utc() + Duration::hours(hours)).cert.clone();
+        let rotating = Rotating {
+            authority,
+            names,
+            current,
+        };
+        let after = |hours| {
+            rotating
+                .leaf_at(OffsetDateTime::now_utc() + Duration::hours(hours))
+                .cert
+                .clone()
+        };
         let first = after(0);
         assert_eq!(after(11), first);
         assert_ne!(after(13), first);

@@ -23,11 +23,18 @@ pub struct Admin {
 
 #[derive(Debug, thiserror::Error)]
 pub enum AdminError {
-    #[error("no broker answers on {address} ({cause}); start it with `lever apply` or `lever broker serve`")]
-    Unreachable { address: SocketAddr, cause: io::Error },
+    #[error(
+        "no broker answers on {address} ({cause}); start it with `lever apply` or `lever broker serve`"
+    )]
+    Unreachable {
+        address: SocketAddr,
+        cause: io::Error,
+    },
     #[error(transparent)]
     Refused(Refusal),
-    #[error("what answers on {address} is not a Lever broker (HTTP {status}); check broker.admin_port")]
+    #[error(
+        "what answers on {address} is not a Lever broker (HTTP {status}); check broker.admin_port"
+    )]
     NotABroker { address: SocketAddr, status: u16 },
 }
 
@@ -45,21 +52,35 @@ impl Admin {
 
     /// The manager's ticket, which each broker process gives out once.
     pub fn bootstrap(&self) -> Result<String, AdminError> {
-        Ok(self.parse::<TicketReply>(&self.command("POST /bootstrap", "", PATIENCE)?)?.ticket)
+        Ok(self
+            .parse::<TicketReply>(&self.command("POST /bootstrap", "", PATIENCE)?)?
+            .ticket)
     }
 
     /// A ticket for any declared agent, which Lever is about to start.
     pub fn ticket(&self, agent: &str) -> Result<String, AdminError> {
         let body = serde_json::json!({ "agent": agent }).to_string();
-        Ok(self.parse::<TicketReply>(&self.command("POST /ticket", &body, PATIENCE)?)?.ticket)
+        Ok(self
+            .parse::<TicketReply>(&self.command("POST /ticket", &body, PATIENCE)?)?
+            .ticket)
     }
 
     pub fn send(&self, message: &SendRequest) -> Result<(), AdminError> {
-        self.command("POST /msg/send", &serde_json::json!(message).to_string(), PATIENCE).map(drop)
+        self.command(
+            "POST /msg/send",
+            &serde_json::json!(message).to_string(),
+            PATIENCE,
+        )
+        .map(drop)
     }
 
     pub fn revoke(&self, agent: &str) -> Result<(), AdminError> {
-        self.command("POST /revoke", &serde_json::json!({ "agent": agent }).to_string(), PATIENCE).map(drop)
+        self.command(
+            "POST /revoke",
+            &serde_json::json!({ "agent": agent }).to_string(),
+            PATIENCE,
+        )
+        .map(drop)
     }
 
     pub fn bump_epoch(&self) -> Result<(), AdminError> {
@@ -68,7 +89,8 @@ impl Admin {
 
     /// Makes the broker read its config file again, and returns when the tools are up.
     pub fn reload(&self) -> Result<(), AdminError> {
-        self.command("POST /reload", "", PATIENCE + limits::TOOL_START).map(drop)
+        self.command("POST /reload", "", PATIENCE + limits::TOOL_START)
+            .map(drop)
     }
 
     /// Without a readable token the request still goes, and the broker's refusal names the file.
@@ -88,15 +110,17 @@ impl Admin {
         match ask_admin(address, route, token, body, patience) {
             Err(cause) => Err(AdminError::Unreachable { address, cause }),
             Ok((200, body)) => Ok(body),
-            Ok((status, body)) => {
-                Err(Refusal::parse(&body)
-                    .map_or(AdminError::NotABroker { address, status }, AdminError::Refused))
-            }
+            Ok((status, body)) => Err(Refusal::parse(&body).map_or(
+                AdminError::NotABroker { address, status },
+                AdminError::Refused,
+            )),
         }
     }
 
     fn parse<T: DeserializeOwned>(&self, body: &[u8]) -> Result<T, AdminError> {
-        serde_json::from_slice(body)
-            .map_err(|_| AdminError::NotABroker { address: self.address, status: 200 })
+        serde_json::from_slice(body).map_err(|_| AdminError::NotABroker {
+            address: self.address,
+            status: 200,
+        })
     }
 }

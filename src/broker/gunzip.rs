@@ -24,16 +24,27 @@ pub fn gunzip(body: Body) -> Body {
     if body.is_end_stream() {
         return body;
     }
-    Gunzip { source: Some(body), unread: Bytes::new(), decoder: MultiGzDecoder::new(Vec::new()) }
-        .boxed_unsync()
+    Gunzip {
+        source: Some(body),
+        unread: Bytes::new(),
+        decoder: MultiGzDecoder::new(Vec::new()),
+    }
+    .boxed_unsync()
 }
 
 impl hyper::body::Body for Gunzip {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let Self { source, unread, decoder } = self.get_mut();
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let Self {
+            source,
+            unread,
+            decoder,
+        } = self.get_mut();
         while let Some(body) = source {
             if !unread.is_empty() {
                 let taken = decoder.write(unread)?;

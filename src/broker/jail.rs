@@ -36,14 +36,20 @@ type Answer = Pin<Box<dyn Future<Output = Result<Response<Body>, Infallible>> + 
 
 pub async fn listen(broker: Arc<Broker>, listener: TcpListener, tls: TlsAcceptor) {
     loop {
-        tokio::spawn(connection(broker.clone(), http::accept(&listener).await, tls.clone()));
+        tokio::spawn(connection(
+            broker.clone(),
+            http::accept(&listener).await,
+            tls.clone(),
+        ));
         // A flood of new connections takes turns with the ones being served.
         tokio::task::yield_now().await;
     }
 }
 
 async fn connection(broker: Arc<Broker>, stream: TcpStream, tls: TlsAcceptor) {
-    let Some(anonymous) = broker.links.admit(None) else { return };
+    let Some(anonymous) = broker.links.admit(None) else {
+        return;
+    };
     let stream = tokio::select! {
         shaken = timeout(limits::HANDSHAKE, tls.accept(stream).into_fallible()) => match shaken {
             Ok(Ok(stream)) => stream,
@@ -58,7 +64,11 @@ async fn connection(broker: Arc<Broker>, stream: TcpStream, tls: TlsAcceptor) {
         },
         () = anonymous.link.until_cut() => return,
     };
-    let certificate = stream.get_ref().1.peer_certificates().and_then(|chain| chain.first());
+    let certificate = stream
+        .get_ref()
+        .1
+        .peer_certificates()
+        .and_then(|chain| chain.first());
     let (seat, life) = match certificate.and_then(Peer::read) {
         None => (anonymous, limits::ANONYMOUS_LIFE),
         Some(peer) => {
@@ -85,10 +95,22 @@ async fn converse(broker: &Arc<Broker>, link: &Arc<Link>, mut stream: TlsStream<
     let delivery = Arc::new(LastDelivery::default());
     // Boxed, so that an idle connection does not hold room for a request.
     let service = service_fn(|request| -> Answer {
-        Box::pin(answer(broker.clone(), link.clone(), delivery.clone(), request))
+        Box::pin(answer(
+            broker.clone(),
+            link.clone(),
+            delivery.clone(),
+            request,
+        ))
     });
-    let head = if link.peer.is_some() { limits::HEAD } else { limits::ANONYMOUS_HEAD };
-    match server(head).serve_connection(TokioIo::new(&mut stream), service).await {
+    let head = if link.peer.is_some() {
+        limits::HEAD
+    } else {
+        limits::ANONYMOUS_HEAD
+    };
+    match server(head)
+        .serve_connection(TokioIo::new(&mut stream), service)
+        .await
+    {
         Ok(()) => linger(stream.into_inner().0).await,
         Err(error) if is_reset(&error) => delivery.undo(),
         Err(_) => {}
@@ -97,14 +119,23 @@ async fn converse(broker: &Arc<Broker>, link: &Arc<Link>, mut stream: TlsStream<
 
 /// A client's kernel resets the connection if the client closes it without having read all of a reply.
 fn is_reset(error: &hyper::Error) -> bool {
-    let cause = error.source().and_then(|cause| cause.downcast_ref::<io::Error>());
-    cause.is_some_and(|cause| matches!(cause.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe))
+    let cause = error
+        .source()
+        .and_then(|cause| cause.downcast_ref::<io::Error>());
+    cause.is_some_and(|cause| {
+        matches!(
+            cause.kind(),
+            ErrorKind::ConnectionReset | ErrorKind::BrokenPipe
+        )
+    })
 }
 
 async fn turn_away(broker: &Broker, agent: String, mut stream: TlsStream<TcpStream>) {
     let limit = limits::AGENT_CONNECTIONS;
     let service = service_fn(|request: Request<Incoming>| {
-        let mut record = broker.audit.begin(request.uri().path(), Some(agent.clone()));
+        let mut record = broker
+            .audit
+            .begin(request.uri().path(), Some(agent.clone()));
         let message = format!("you have {limit} requests in flight; wait for one to end");
         let outcome = Err(Reason::TooManyRequests.because(message));
         std::future::ready(Ok::<_, Infallible>(conclude(&mut record, outcome, None)))
@@ -121,7 +152,11 @@ async fn turn_away(broker: &Broker, agent: String, mut stream: TlsStream<TcpStre
 
 fn server(head: usize) -> http1::Builder {
     let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(limits::IDLE).max_buf_size(head).writev(false);
+    builder
+        .timer(TokioTimer::new())
+        .header_read_timeout(limits::IDLE)
+        .max_buf_size(head)
+        .writev(false);
     builder
 }
 
@@ -133,8 +168,8 @@ fn note_bad_certificate(broker: &Broker, error: &io::Error) {
     if let Some(rustls::Error::InvalidCertificate(cause)) =
         error.get_ref().and_then(|inner| inner.downcast_ref())
     {
-        let refusal =
-            Reason::BadCertificate.because(format!("the client's certificate was refused: {cause}"));
+        let refusal = Reason::BadCertificate
+            .because(format!("the client's certificate was refused: {cause}"));
         broker.audit.begin("handshake", None).conclude(Err(refusal));
     }
 }
@@ -148,11 +183,22 @@ async fn answer(
     let busy = link.begin();
     // A client sends its next request only after it has read the last reply.
     delivery.confirm();
-    let mut record =
-        broker.audit.begin(request.uri().path(), link.peer.as_ref().map(|peer| peer.name.clone()));
+    let mut record = broker.audit.begin(
+        request.uri().path(),
+        link.peer.as_ref().map(|peer| peer.name.clone()),
+    );
     let mut rpc_id = None;
-    let outcome = route(&broker, &link, &delivery, request, &mut record.entry, &mut rpc_id).await;
-    Ok(conclude(&mut record, outcome, rpc_id.as_deref()).map(|body| Relayed::new(body, busy).boxed_unsync()))
+    let outcome = route(
+        &broker,
+        &link,
+        &delivery,
+        request,
+        &mut record.entry,
+        &mut rpc_id,
+    )
+    .await;
+    Ok(conclude(&mut record, outcome, rpc_id.as_deref())
+        .map(|body| Relayed::new(body, busy).boxed_unsync()))
 }
 
 fn conclude(
@@ -160,7 +206,10 @@ fn conclude(
     outcome: Result<Response<Body>, Refusal>,
     rpc_id: Option<&str>,
 ) -> Response<Body> {
-    let refusal = outcome.as_ref().err().filter(|_| record.entry.route.starts_with("/mcp/"));
+    let refusal = outcome
+        .as_ref()
+        .err()
+        .filter(|_| record.entry.route.starts_with("/mcp/"));
     let for_mcp = refusal.map(|refusal| rpc::refuse(refusal, rpc_id));
     let response = record.conclude(outcome);
     for_mcp.unwrap_or(response)
@@ -177,8 +226,12 @@ async fn route(
     let uri = request.uri().clone();
     let path = uri.path();
     if path == "/enrol" {
-        link.peer.iter().try_for_each(|peer| broker.ledger.refuse_revoked(&peer.name))?;
-        return Ok(http::json(&enrolment::enrol(broker, posted(request).await?, entry).await?));
+        link.peer
+            .iter()
+            .try_for_each(|peer| broker.ledger.refuse_revoked(&peer.name))?;
+        return Ok(http::json(
+            &enrolment::enrol(broker, posted(request).await?, entry).await?,
+        ));
     }
     let policy = broker.policy();
     let caller = Caller::identify(broker, &policy, link)?;
@@ -186,7 +239,10 @@ async fn route(
         let tool = rest.split_once('/').map_or(rest, |(tool, _)| tool);
         return mcp::relay(broker, link, tool, request, entry, rpc_id).await;
     }
-    if let Some(rest) = path.strip_prefix("/llm").filter(|rest| rest.is_empty() || rest.starts_with('/')) {
+    if let Some(rest) = path
+        .strip_prefix("/llm")
+        .filter(|rest| rest.is_empty() || rest.starts_with('/'))
+    {
         return Box::pin(llm::relay(&caller, rest, request, entry)).await;
     }
     if let Some(verb) = path.strip_prefix("/worker/") {
@@ -199,13 +255,28 @@ async fn route(
         "/request" => {
             let wanted = posted(request).await?;
             // A reload may have come while the body was on its way.
-            Ok(http::json(&Caller::identify(broker, &broker.policy(), link)?.mint(wanted, entry)?))
+            Ok(http::json(
+                &Caller::identify(broker, &broker.policy(), link)?.mint(wanted, entry)?,
+            ))
         }
-        "/renew" => Ok(http::json(&enrolment::renew(&caller, posted(request).await?)?)),
-        "/provision" => Ok(http::json(&enrolment::provision(&caller, posted(request).await?, entry)?)),
+        "/renew" => Ok(http::json(&enrolment::renew(
+            &caller,
+            posted(request).await?,
+        )?)),
+        "/provision" => Ok(http::json(&enrolment::provision(
+            &caller,
+            posted(request).await?,
+            entry,
+        )?)),
         "/tools" => {
             expect_method(&request, Method::GET)?;
-            let tools = policy.config.broker.tools.iter().map(|tool| tool.name.clone()).collect();
+            let tools = policy
+                .config
+                .broker
+                .tools
+                .iter()
+                .map(|tool| tool.name.clone())
+                .collect();
             Ok(http::json(&ToolsReply { tools }))
         }
         _ => Err(Reason::UnknownRoute.because(format!("the broker has no route {}", quoted(path)))),

@@ -31,7 +31,9 @@ pub fn keep(program: OsString, arguments: Vec<OsString>) -> Result<()> {
         use std::os::unix::process::CommandExt;
         command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?));
     }
-    let mut tool = command.spawn().with_context(|| format!("cannot run {}", program.display()))?;
+    let mut tool = command
+        .spawn()
+        .with_context(|| format!("cannot run {}", program.display()))?;
     std::thread::spawn(move || {
         let _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
         let _ = killpg(group, Signal::SIGTERM);

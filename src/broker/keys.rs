@@ -33,9 +33,15 @@ impl Signer {
             .filter(|bytes| matches!(bytes.len(), 32 | 64))
             .and_then(|bytes| Ed25519KeyPair::from_seed_unchecked(&bytes[..32]).ok())
             .with_context(|| {
-                format!("{} is not an Ed25519 key in hex; remove it, which ends every token", path.display())
+                format!(
+                    "{} is not an Ed25519 key in hex; remove it, which ends every token",
+                    path.display()
+                )
             })?;
-        let signer = Self { key, verified: Mutex::default() };
+        let signer = Self {
+            key,
+            verified: Mutex::default(),
+        };
         let public = state.join("broker.pub");
         if read_optional(&public)? != Some(signer.public_hex()) {
             store::write_synced(&public, signer.public_hex().as_bytes())?;
@@ -68,14 +74,20 @@ impl Signer {
 pub fn admin_token(state: &Path) -> Result<String> {
     let path = state.join(ADMIN_TOKEN);
     let token = read_or_create(&path)?;
-    ensure!(token.len() >= 32, "{} is too short to be a secret; remove it to get a new one", path.display());
+    ensure!(
+        token.len() >= 32,
+        "{} is too short to be a secret; remove it to get a new one",
+        path.display()
+    );
     Ok(token)
 }
 
 pub fn read_optional(path: &Path) -> Result<Option<String>> {
     match std::fs::read_to_string(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        read => read.map(Some).with_context(|| format!("cannot read {}", path.display())),
+        read => read
+            .map(Some)
+            .with_context(|| format!("cannot read {}", path.display())),
     }
 }
 

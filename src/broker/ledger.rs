@@ -53,12 +53,20 @@ impl Ledger {
                 )
             })?,
         };
-        ensure!(record.version <= VERSION, "{} was written by a newer Lever; upgrade", path.display());
+        ensure!(
+            record.version <= VERSION,
+            "{} was written by a newer Lever; upgrade",
+            path.display()
+        );
         record.version = VERSION;
         let unsaved = unsaved_changes(state);
         for change in &unsaved {
-            record.revoked.extend(change.strip_prefix("revoked.").map(str::to_owned));
-            let epoch = change.strip_prefix("epoch.").and_then(|epoch| epoch.parse().ok());
+            record
+                .revoked
+                .extend(change.strip_prefix("revoked.").map(str::to_owned));
+            let epoch = change
+                .strip_prefix("epoch.")
+                .and_then(|epoch| epoch.parse().ok());
             record.min_epoch = record.min_epoch.max(epoch.unwrap_or(0));
         }
         Ok(Self {
@@ -79,7 +87,9 @@ impl Ledger {
 
     pub fn refuse_revoked(&self, agent: &str) -> Result<(), Refusal> {
         if self.is_revoked(agent) {
-            return Err(Reason::Revoked.because(format!("the operator has revoked {agent}; do not retry")));
+            return Err(
+                Reason::Revoked.because(format!("the operator has revoked {agent}; do not retry"))
+            );
         }
         Ok(())
     }
@@ -88,11 +98,17 @@ impl Ledger {
     pub fn revoke(&self, config: &Config, agent: &str) -> Result<(), Refusal> {
         let mut record = lock(&self.record);
         let declared = Vec::from_iter(policy::agents(config).map(|agent| agent.name.as_str()));
-        if !declared.contains(&agent) && !record.enrolled.contains(agent) && !record.revoked.contains(agent) {
+        if !declared.contains(&agent)
+            && !record.enrolled.contains(agent)
+            && !record.revoked.contains(agent)
+        {
             let hint = text::nearest(agent, declared)
                 .map(|name| format!("; did you mean {name}?"))
                 .unwrap_or_default();
-            let message = format!("no agent {} is declared or has ever enrolled{hint}", quoted(agent));
+            let message = format!(
+                "no agent {} is declared or has ever enrolled{hint}",
+                quoted(agent)
+            );
             return Err(Reason::UnknownAgent.because(message));
         }
         record.revoked.insert(agent.to_owned());
@@ -113,11 +129,17 @@ impl Ledger {
     /// of empty files, which the next broker reads.
     pub fn save(&self) -> Result<()> {
         let _writing = lock(&self.writing);
-        let (record, state) = (lock(&self.record).clone(), self.path.parent().unwrap_or(&self.path));
+        let (record, state) = (
+            lock(&self.record).clone(),
+            self.path.parent().unwrap_or(&self.path),
+        );
         let saved = store::write_synced(&self.path, &serde_json::to_vec_pretty(&record)?);
         self.is_behind.store(saved.is_err(), Ordering::Relaxed);
         if saved.is_err() {
-            let revoked = record.revoked.iter().map(|agent| format!("{UNSAVED}revoked.{agent}"));
+            let revoked = record
+                .revoked
+                .iter()
+                .map(|agent| format!("{UNSAVED}revoked.{agent}"));
             for name in revoked.chain([format!("{UNSAVED}epoch.{}", record.min_epoch)]) {
                 let _ = std::fs::File::create(state.join(name));
             }
@@ -126,7 +148,11 @@ impl Ledger {
         for change in unsaved_changes(state) {
             std::fs::remove_file(state.join(format!("{UNSAVED}{change}")))?;
         }
-        if state.join(MARK).exists() { Ok(()) } else { store::write_synced(&state.join(MARK), b"") }
+        if state.join(MARK).exists() {
+            Ok(())
+        } else {
+            store::write_synced(&state.join(MARK), b"")
+        }
     }
 
     /// False after a failure to save, and after the file has been deleted.
@@ -138,8 +164,15 @@ impl Ledger {
 }
 
 fn unsaved_changes(state: &Path) -> Vec<String> {
-    let names = state.read_dir().into_iter().flatten().flatten().map(|entry| entry.file_name());
-    names.filter_map(|name| Some(name.to_str()?.strip_prefix(UNSAVED)?.to_owned())).collect()
+    let names = state
+        .read_dir()
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.file_name());
+    names
+        .filter_map(|name| Some(name.to_str()?.strip_prefix(UNSAVED)?.to_owned()))
+        .collect()
 }
 
 /// Without its ledger, a broker with the old keys would serve revoked agents again.
@@ -157,7 +190,13 @@ fn require_never_made(state: &Path) -> Result<()> {
 
 /// The first release made no mark, and no ledger until something was to be kept in it.
 fn log_shows_a_change(state: &Path) -> Result<bool> {
-    let mut log = audit::Reader::new(state, audit::Filter { denied: false, agent: None });
+    let mut log = audit::Reader::new(
+        state,
+        audit::Filter {
+            denied: false,
+            agent: None,
+        },
+    );
     while let Some(entry) = log.next_entry()? {
         if entry.outcome == audit::Outcome::Allowed
             && ["/enrol", "/revoke", "/bump-epoch"].contains(&&*entry.route)

@@ -45,11 +45,17 @@ impl Links {
     /// Admits a connection. A full group loses the link that has idled longest; if all are at work, `None`.
     pub fn admit(&self, peer: Option<Peer>) -> Option<Seat<'_>> {
         let mut groups = lock(&self.0);
-        let group = groups.entry(peer.as_ref().map(|peer| peer.name.clone())).or_insert_with(|| Group {
-            links: Vec::new(),
-            budget: Arc::new(Semaphore::new(limits::AGENT_BODY_BUDGET)),
-        });
-        let limit = if peer.is_some() { limits::AGENT_CONNECTIONS } else { limits::ANONYMOUS_CONNECTIONS };
+        let group = groups
+            .entry(peer.as_ref().map(|peer| peer.name.clone()))
+            .or_insert_with(|| Group {
+                links: Vec::new(),
+                budget: Arc::new(Semaphore::new(limits::AGENT_BODY_BUDGET)),
+            });
+        let limit = if peer.is_some() {
+            limits::AGENT_CONNECTIONS
+        } else {
+            limits::ANONYMOUS_CONNECTIONS
+        };
         if group.links.len() >= limit {
             // Anyone can start a request without a certificate, so doing so must not hold a place.
             let spare = group.links.iter().enumerate().filter_map(|(index, link)| {
@@ -59,8 +65,17 @@ impl Links {
             let (_, index) = spare.min()?;
             group.links.swap_remove(index).cut.notify_one();
         }
-        let activity = Mutex::new(Activity { requests: 0, since: Instant::now(), delegator: None });
-        let link = Arc::new(Link { peer, budget: group.budget.clone(), activity, cut: Notify::new() });
+        let activity = Mutex::new(Activity {
+            requests: 0,
+            since: Instant::now(),
+            delegator: None,
+        });
+        let link = Arc::new(Link {
+            peer,
+            budget: group.budget.clone(),
+            activity,
+            cut: Notify::new(),
+        });
         group.links.push(link.clone());
         Some(Seat { link, links: self })
     }

@@ -16,8 +16,7 @@ use crate::config::{Gate, Tool};
 use crate::wire::http::{self, Body, BoxError};
 use crate::wire::rpc::CAPABILITY;
 
-const CAPABILITY_SCHEMA: &str =
-    r#"{"type":"string","description":"A token for this operation, from the request or delegate tool."}"#;
+const CAPABILITY_SCHEMA: &str = r#"{"type":"string","description":"A token for this operation, from the request or delegate tool."}"#;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Listing {
@@ -56,8 +55,14 @@ impl Listing {
             }
         };
         // A server may open the stream for a handshake, and only then start up.
-        let deadline = if self == Self::Tools { http::BODY_DEADLINE } else { limits::REPLY };
-        let edited = tokio::time::timeout(deadline, read).await.context("its listing did not end")??;
+        let deadline = if self == Self::Tools {
+            http::BODY_DEADLINE
+        } else {
+            limits::REPLY
+        };
+        let edited = tokio::time::timeout(deadline, read)
+            .await
+            .context("its listing did not end")??;
         head.headers.remove(header::CONTENT_LENGTH);
         Ok(Response::from_parts(head, http::full(edited)))
     }
@@ -78,12 +83,19 @@ impl Listing {
 
     /// Appends the event to `out`, and says whether it was the answer.
     fn edit_event(self, tool: &Tool, event: &str, out: &mut String) -> Result<bool> {
-        let data = event.lines().filter_map(|line| line.strip_prefix("data:")).collect::<Vec<_>>().join(" ");
+        let data = event
+            .lines()
+            .filter_map(|line| line.strip_prefix("data:"))
+            .collect::<Vec<_>>()
+            .join(" ");
         if !Fields::parse(&data).is_ok_and(|message| message.get("method").is_none()) {
             out.push_str(event);
             return Ok(false);
         }
-        for line in event.lines().filter(|line| !line.is_empty() && !line.starts_with("data:")) {
+        for line in event
+            .lines()
+            .filter(|line| !line.is_empty() && !line.starts_with("data:"))
+        {
             out.extend([line, "\n"]);
         }
         out.extend(["data: ", &self.edit_message(tool, &data)?, "\n\n"]);
@@ -93,14 +105,17 @@ impl Listing {
     fn edit_message(self, tool: &Tool, message: &str) -> Result<String> {
         if self != Self::Tools {
             // A reply with no object of capabilities advertises nothing, so it passes as it is.
-            return Ok(self.edit_handshake(message).unwrap_or_else(|_| message.to_owned()));
+            return Ok(self
+                .edit_handshake(message)
+                .unwrap_or_else(|_| message.to_owned()));
         }
         let message = Fields::parse(message).context("its listing is not a JSON object")?;
         if message.get("result").is_none() {
             return Ok(message.to_string());
         }
-        message
-            .edit("result", |result| Fields::parse(result)?.edit("tools", |listed| edit_tools(tool, listed)))
+        message.edit("result", |result| {
+            Fields::parse(result)?.edit("tools", |listed| edit_tools(tool, listed))
+        })
     }
 
     fn edit_handshake(self, message: &str) -> Result<String> {
@@ -118,13 +133,23 @@ impl Listing {
 }
 
 fn read_error(error: BoxError) -> anyhow::Error {
-    if error.is::<LengthLimitError>() { anyhow!("its listing is too large") } else { anyhow!(error) }
+    if error.is::<LengthLimitError>() {
+        anyhow!("its listing is too large")
+    } else {
+        anyhow!(error)
+    }
 }
 
 fn edit_tools(tool: &Tool, listed: &str) -> Result<String> {
-    let declared: HashSet<_> = tool.operations.iter().map(|operation| &operation.name).collect();
+    let declared: HashSet<_> = tool
+        .operations
+        .iter()
+        .map(|operation| &operation.name)
+        .collect();
     let mut kept = Vec::new();
-    for entry in serde_json::from_str::<Vec<&RawValue>>(listed).context("its listing has no tools")? {
+    for entry in
+        serde_json::from_str::<Vec<&RawValue>>(listed).context("its listing has no tools")?
+    {
         let entry = Fields::parse(entry.get())?;
         let name: String = serde_json::from_str(entry.get("name").unwrap_or_default())?;
         if tool.gate == Gate::Coarse || declared.contains(&name) {
@@ -135,9 +160,17 @@ fn edit_tools(tool: &Tool, listed: &str) -> Result<String> {
 }
 
 fn with_capability(schema: &str) -> Result<String> {
-    let schema = Fields::parse(if schema == "null" { r#"{"type":"object"}"# } else { schema })?;
+    let schema = Fields::parse(if schema == "null" {
+        r#"{"type":"object"}"#
+    } else {
+        schema
+    })?;
     schema.edit("properties", |properties| {
-        let properties = if properties == "null" { Fields::default() } else { Fields::parse(properties)? };
+        let properties = if properties == "null" {
+            Fields::default()
+        } else {
+            Fields::parse(properties)?
+        };
         properties.edit(CAPABILITY, |_| Ok(CAPABILITY_SCHEMA.to_owned()))
     })
 }
@@ -152,7 +185,10 @@ impl Fields {
     }
 
     fn get(&self, key: &str) -> Option<&str> {
-        self.0.iter().find(|(name, _)| name == key).map(|(_, value)| value.as_str())
+        self.0
+            .iter()
+            .find(|(name, _)| name == key)
+            .map(|(_, value)| value.as_str())
     }
 
     /// The object's text with one value changed. An absent value is given to `change` as `null`.
@@ -167,8 +203,10 @@ impl Fields {
 
 impl fmt::Display for Fields {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let members =
-            self.0.iter().map(|(key, value)| format!("{}:{value}", serde_json::Value::from(&**key)));
+        let members = self
+            .0
+            .iter()
+            .map(|(key, value)| format!("{}:{value}", serde_json::Value::from(&**key)));
         write!(f, "{{{}}}", members.collect::<Vec<_>>().join(","))
     }
 }

@@ -29,8 +29,12 @@ pub struct ModelApi {
 impl ModelApi {
     pub fn new(path: &std::path::Path, config: &config::Broker) -> Result<Self> {
         let text = &config::read_secret(path)?;
-        let secret = Secret::new(text)
-            .with_context(|| format!("{} must hold the API key alone, on one line", path.display()))?;
+        let secret = Secret::new(text).with_context(|| {
+            format!(
+                "{} must hold the API key alone, on one line",
+                path.display()
+            )
+        })?;
         let mut key = HeaderValue::from_str(text)?;
         key.set_sensitive(true);
         Ok(Self {
@@ -60,17 +64,29 @@ pub async fn relay(
     }
     http::check_declared_size(&body, LLM_BODY_LIMIT)?;
 
-    let query = head.uri.query().map(|query| format!("?{query}")).unwrap_or_default();
-    let target = format!("{}{path}{query}", api.upstream.path.path().trim_end_matches('/'));
+    let query = head
+        .uri
+        .query()
+        .map(|query| format!("?{query}"))
+        .unwrap_or_default();
+    let target = format!(
+        "{}{path}{query}",
+        api.upstream.path.path().trim_end_matches('/')
+    );
     let mut outgoing = Request::new(match head.method {
         Method::POST => Limited::new(body, LLM_BODY_LIMIT).boxed_unsync(),
         _ => Body::default(),
     });
-    *outgoing.uri_mut() = target.parse().map_err(|_| Reason::Malformed.because("the query is not valid"))?;
+    *outgoing.uri_mut() = target
+        .parse()
+        .map_err(|_| Reason::Malformed.because("the query is not valid"))?;
     *outgoing.method_mut() = head.method;
     *outgoing.headers_mut() = passed_headers(&head.headers);
     outgoing.headers_mut().insert("x-api-key", api.key.clone());
-    outgoing.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+    outgoing.headers_mut().insert(
+        header::ACCEPT_ENCODING,
+        HeaderValue::from_static("identity"),
+    );
 
     let response = api.upstream.send(permit, outgoing).await.map_err(|error| {
         if error.chain().any(|cause| cause.is::<LengthLimitError>()) {
@@ -79,7 +95,9 @@ pub async fn relay(
         unavailable(&format!("did not answer ({error:#})"))
     })?;
     if response.status().is_redirection() {
-        return Err(unavailable("answered with a redirect, which the broker does not follow"));
+        return Err(unavailable(
+            "answered with a redirect, which the broker does not follow",
+        ));
     }
     without_key(decompressed(response)?, api).await
 }
@@ -88,11 +106,15 @@ pub async fn relay(
 fn is_inference(method: &Method, path: &str) -> bool {
     let is_model = |id: &str| {
         id.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && id.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:@".contains(c))
+            && id
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "-_.:@".contains(c))
     };
     match *method {
         Method::POST => matches!(path, "/v1/messages" | "/v1/messages/count_tokens"),
-        Method::GET => path == "/v1/models" || path.strip_prefix("/v1/models/").is_some_and(is_model),
+        Method::GET => {
+            path == "/v1/models" || path.strip_prefix("/v1/models/").is_some_and(is_model)
+        }
         _ => false,
     }
 }
@@ -102,9 +124,15 @@ fn passed_headers(given: &HeaderMap) -> HeaderMap {
     let mut passed = HeaderMap::with_capacity(given.len() + 3);
     for (name, value) in given {
         let text = name.as_str();
-        let known = matches!(text, "accept" | "content-type" | "content-encoding" | "user-agent" | "x-app")
-            || ["anthropic-", "x-stainless-", "x-claude-code-"].iter().any(|prefix| text.starts_with(prefix));
-        let secret = ["key", "auth", "token", "secret"].iter().any(|word| text.contains(word))
+        let known = matches!(
+            text,
+            "accept" | "content-type" | "content-encoding" | "user-agent" | "x-app"
+        ) || ["anthropic-", "x-stainless-", "x-claude-code-"]
+            .iter()
+            .any(|prefix| text.starts_with(prefix));
+        let secret = ["key", "auth", "token", "secret"]
+            .iter()
+            .any(|word| text.contains(word))
             || String::from_utf8_lossy(value.as_bytes()).contains(token::PREFIX);
         if known && !secret {
             passed.append(name, value.clone());
@@ -140,7 +168,9 @@ async fn without_key(response: Response<Body>, api: &ModelApi) -> Result<Respons
     let (mut head, mut body) = response.into_parts();
     let lower = String::from_utf8_lossy(api.key.as_bytes()).to_ascii_lowercase();
     let telling = head.headers.iter().filter(|(name, value)| {
-        *name == "x-api-key" || name.as_str().contains(&lower) || api.secret.occurs_in(value.as_bytes())
+        *name == "x-api-key"
+            || name.as_str().contains(&lower)
+            || api.secret.occurs_in(value.as_bytes())
     });
     for name in telling.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
         head.headers.remove(name);
@@ -148,14 +178,18 @@ async fn without_key(response: Response<Body>, api: &ModelApi) -> Result<Respons
     if !head.status.is_success() {
         let limited = Limited::new(api.secret.mask(body), limits::BUFFERED_REPLY).boxed_unsync();
         let read = tokio::time::timeout(http::BODY_DEADLINE, limited.collect());
-        let Ok(Ok(text)) = read.await else { return Err(unavailable("did not finish its error reply")) };
+        let Ok(Ok(text)) = read.await else {
+            return Err(unavailable("did not finish its error reply"));
+        };
         head.headers.remove(header::CONTENT_LENGTH);
         body = http::full(text.to_bytes());
     } else if api.key.len() >= SHORTEST_REAL_KEY {
         body = api.secret.mask(body);
     } else {
         // Trailers are headers too, so they could hold the key.
-        body = body.map_frame(|frame| Frame::data(frame.into_data().unwrap_or_default())).boxed_unsync();
+        body = body
+            .map_frame(|frame| Frame::data(frame.into_data().unwrap_or_default()))
+            .boxed_unsync();
     }
     Ok(Response::from_parts(head, body))
 }

@@ -17,7 +17,9 @@ use super::mailbox::Mailbox;
 use super::request::posted;
 use super::{Broker, lock};
 use crate::progress;
-use crate::wire::agents::{AckRequest, Event, Events, ListRequest, OPERATOR, SendRequest, WaitRequest};
+use crate::wire::agents::{
+    AckRequest, Event, Events, ListRequest, OPERATOR, SendRequest, WaitRequest,
+};
 use crate::wire::http::{self, Body};
 use crate::wire::{Reason, Refusal};
 
@@ -62,21 +64,31 @@ pub async fn route(
             let own = worker.is_empty() || worker == *me;
             entry.subject = (!own).then(|| worker.clone());
             if !own && *me != caller.policy.config.manager.agent.name {
-                return Err(Reason::NotManager.because("only the manager can see another agent's messages"));
+                return Err(
+                    Reason::NotManager.because("only the manager can see another agent's messages")
+                );
             }
-            let owner = if own { me } else { &caller.policy.agent(&worker)?.name };
+            let owner = if own {
+                me
+            } else {
+                &caller.policy.agent(&worker)?.name
+            };
             let (events, delivery) = mail.inbox(owner).list(all, own && !peek).await?;
             *lock(&last_delivery.0) = Some(delivery);
             events
         }
         "ack" => {
             let AckRequest { through } = posted(request).await?;
-            mail.inbox(me).with(move |mailbox| mailbox.mark_read(through)).await?;
+            mail.inbox(me)
+                .with(move |mailbox| mailbox.mark_read(through))
+                .await?;
             return Ok(http::json(&json!({"ok": true})));
         }
         "wait" => {
             let WaitRequest { after } = posted(request).await?;
-            tokio::time::timeout(WAIT, mail.inbox(me).wait(after)).await.unwrap_or(Ok(Vec::new()))?
+            tokio::time::timeout(WAIT, mail.inbox(me).wait(after))
+                .await
+                .unwrap_or(Ok(Vec::new()))?
         }
         _ => return Err(Reason::UnknownRoute.because("use /msg/send, list, ack or wait")),
     };
@@ -100,7 +112,8 @@ pub async fn send(
     broker.ledger.refuse_revoked(to)?;
     let between_workers = from != OPERATOR && from != manager && to != manager && to != from;
     if between_workers && !policy.config.broker.worker_to_worker {
-        return Err(Reason::MessagingDisabled.because("workers may not message each other; tell the manager"));
+        return Err(Reason::MessagingDisabled
+            .because("workers may not message each other; tell the manager"));
     }
     broker.mail.inbox(to).add(from.to_owned(), message).await?;
     Ok(http::json(&json!({"ok": true})))
@@ -108,7 +121,10 @@ pub async fn send(
 
 impl Mail {
     pub fn new(state: &Path) -> Self {
-        Self { dir: state.join("mail"), inboxes: Mutex::default() }
+        Self {
+            dir: state.join("mail"),
+            inboxes: Mutex::default(),
+        }
     }
 
     /// `agent` must be a declared name.
@@ -117,7 +133,10 @@ impl Mail {
             path: Arc::new(self.dir.join(format!("{agent}.db")).into()),
             arrivals: watch::Sender::new(()),
         };
-        lock(&self.inboxes).entry(agent.to_owned()).or_insert_with(new).clone()
+        lock(&self.inboxes)
+            .entry(agent.to_owned())
+            .or_insert_with(new)
+            .clone()
     }
 }
 
@@ -126,7 +145,8 @@ impl Inbox {
         let arrivals = self.arrivals.clone();
         let add = move |mailbox: &mut Mailbox| {
             if mailbox.count_unread_from(&from)? >= UNREAD {
-                let message = format!("{UNREAD} of your messages are unread; wait until they are read");
+                let message =
+                    format!("{UNREAD} of your messages are unread; wait until they are read");
                 return Ok(Err(Reason::MailboxFull.because(message)));
             }
             mailbox.add(&from, &message)?;
@@ -139,9 +159,16 @@ impl Inbox {
     async fn list(&self, all: bool, mark_read: bool) -> Result<(Vec<Event>, Delivery), Refusal> {
         let inbox = self.clone();
         self.with(move |mailbox| {
-            let events = if all { mailbox.all()? } else { mailbox.unread_after(0)? };
+            let events = if all {
+                mailbox.all()?
+            } else {
+                mailbox.unread_after(0)?
+            };
             let last = events.iter().rfind(|event| mark_read && !event.read);
-            let ids = last.map(|last| mailbox.mark_read(last.id)).transpose()?.unwrap_or_default();
+            let ids = last
+                .map(|last| mailbox.mark_read(last.id))
+                .transpose()?
+                .unwrap_or_default();
             Ok((events, Delivery { inbox, ids }))
         })
         .await
@@ -150,7 +177,9 @@ impl Inbox {
     async fn wait(&self, after: u64) -> Result<Vec<Event>, Refusal> {
         let mut arrivals = self.arrivals.subscribe();
         loop {
-            let unread = self.with(move |mailbox| mailbox.unread_after(after)).await?;
+            let unread = self
+                .with(move |mailbox| mailbox.unread_after(after))
+                .await?;
             if !unread.is_empty() || arrivals.changed().await.is_err() {
                 return Ok(unread);
             }
@@ -167,10 +196,13 @@ impl Inbox {
             let outcome = Mailbox::open(&path).and_then(|mut mailbox| work(&mut mailbox));
             outcome.with_context(|| format!("cannot use the mailbox {}", path.display()))
         });
-        done.await.map_err(anyhow::Error::from).flatten().map_err(|error| {
-            progress::warn(format_args!("{error:#}"));
-            Reason::Internal.because("the mailbox cannot be used; the broker's log says why")
-        })
+        done.await
+            .map_err(anyhow::Error::from)
+            .flatten()
+            .map_err(|error| {
+                progress::warn(format_args!("{error:#}"));
+                Reason::Internal.because("the mailbox cannot be used; the broker's log says why")
+            })
     }
 }
 
@@ -181,7 +213,11 @@ impl Drop for Delivery {
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
             runtime.spawn(async move {
-                if inbox.with(move |mailbox| mailbox.mark_unread(&ids)).await.is_ok() {
+                if inbox
+                    .with(move |mailbox| mailbox.mark_unread(&ids))
+                    .await
+                    .is_ok()
+                {
                     inbox.arrivals.send_replace(());
                 }
             });

@@ -43,11 +43,22 @@ impl Mailbox {
     pub fn open(path: &Path) -> Result<Self> {
         store::private_dir(path.parent().context("it has no directory")?)?;
         // SQLite would make the file readable by everyone.
-        File::options().append(true).create(true).mode(0o600).open(path)?;
+        File::options()
+            .append(true)
+            .create(true)
+            .mode(0o600)
+            .open(path)?;
         let mut mailbox = Self(Connection::open(path)?);
-        mailbox.0.execute_batch("PRAGMA synchronous = EXTRA; PRAGMA fullfsync = ON")?;
-        let version: u32 = mailbox.0.pragma_query_value(None, "user_version", |row| row.get(0))?;
-        ensure!(version <= VERSION, "it was written by a newer Lever; upgrade this one");
+        mailbox
+            .0
+            .execute_batch("PRAGMA synchronous = EXTRA; PRAGMA fullfsync = ON")?;
+        let version: u32 = mailbox
+            .0
+            .pragma_query_value(None, "user_version", |row| row.get(0))?;
+        ensure!(
+            version <= VERSION,
+            "it was written by a newer Lever; upgrade this one"
+        );
         if version == 0 {
             mailbox.create(&path.with_extension("json"))?;
         }
@@ -61,7 +72,17 @@ impl Mailbox {
 
     pub fn add(&self, sender: &str, message: &SendRequest) -> Result<()> {
         let time = jiff::Timestamp::now().to_string();
-        self.0.execute(INSERT, params![None::<u64>, false, message.interrupt, time, sender, message.body])?;
+        self.0.execute(
+            INSERT,
+            params![
+                None::<u64>,
+                false,
+                message.interrupt,
+                time,
+                sender,
+                message.body
+            ],
+        )?;
         Ok(())
     }
 
@@ -107,17 +128,35 @@ impl Mailbox {
         let change = self.0.transaction()?;
         change.execute_batch(SCHEMA)?;
         change.pragma_update(None, "user_version", VERSION)?;
-        let Some(Version1 { last_id, events }) = old else { return Ok(change.commit()?) };
-        change.execute("INSERT INTO sqlite_sequence VALUES ('messages', ?)", [last_id])?;
-        for Event { id, time, from, body, interrupt, read } in events {
-            change.execute(INSERT, params![id, read, interrupt, time.to_string(), from, body])?;
+        let Some(Version1 { last_id, events }) = old else {
+            return Ok(change.commit()?);
+        };
+        change.execute(
+            "INSERT INTO sqlite_sequence VALUES ('messages', ?)",
+            [last_id],
+        )?;
+        for Event {
+            id,
+            time,
+            from,
+            body,
+            interrupt,
+            read,
+        } in events
+        {
+            change.execute(
+                INSERT,
+                params![id, read, interrupt, time.to_string(), from, body],
+            )?;
         }
         change.commit()?;
         fs::remove_file(json).with_context(|| format!("cannot remove {}", json.display()))
     }
 
     fn select(&self, condition: &str, values: impl Params) -> Result<Vec<Event>> {
-        let mut query = self.0.prepare(&format!("SELECT * FROM messages WHERE {condition} ORDER BY id"))?;
+        let mut query = self.0.prepare(&format!(
+            "SELECT * FROM messages WHERE {condition} ORDER BY id"
+        ))?;
         let events = query.query_and_then(values, |row| {
             Ok(Event {
                 id: row.get("id")?,
@@ -145,7 +184,11 @@ mod tests {
     fn read_messages_do_not_pile_up() {
         let dir = tempfile::tempdir().unwrap();
         let mut mailbox = Mailbox::open(&dir.path().join("a.db")).unwrap();
-        let message = SendRequest { to: "a".into(), body: "x".into(), interrupt: false };
+        let message = SendRequest {
+            to: "a".into(),
+            body: "x".into(),
+            interrupt: false,
+        };
         for batch in [70, 1] {
             (0..batch).for_each(|_| mailbox.add("b", &message).unwrap());
             assert_eq!(mailbox.mark_read(u64::MAX).unwrap().len(), batch);
@@ -157,7 +200,17 @@ mod tests {
     fn a_newer_version_is_refused() {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("a.db");
-        Mailbox::open(&path).unwrap().0.pragma_update(None, "user_version", VERSION + 1).unwrap();
-        assert!(Mailbox::open(&path).err().unwrap().to_string().contains("newer Lever"));
+        Mailbox::open(&path)
+            .unwrap()
+            .0
+            .pragma_update(None, "user_version", VERSION + 1)
+            .unwrap();
+        assert!(
+            Mailbox::open(&path)
+                .err()
+                .unwrap()
+                .to_string()
+                .contains("newer Lever")
+        );
     }
 }

@@ -40,7 +40,8 @@ pub async fn relay(
         Method::POST => {
             http::check_declared_size(&body, limits::MCP_BODY)?;
             let size = body.size_hint().exact().unwrap_or(limits::MCP_BODY as u64) as u32;
-            let waited = tokio::time::timeout(http::BODY_DEADLINE, link.budget.acquire_many(size)).await;
+            let waited =
+                tokio::time::timeout(http::BODY_DEADLINE, link.budget.acquire_many(size)).await;
             let mut reserved = waited.ok().and_then(Result::ok).ok_or_else(|| {
                 Reason::TooManyRequests
                     .because("you have too many large calls in flight; wait for one to end")
@@ -50,11 +51,17 @@ pub async fn relay(
             (Some(body), used)
         }
         Method::GET | Method::DELETE => (None, None),
-        _ => return Err(Reason::WrongHttpMethod.because("use POST, or GET or DELETE for a session")),
+        _ => {
+            return Err(Reason::WrongHttpMethod.because("use POST, or GET or DELETE for a session"));
+        }
     };
 
     let message = body.as_deref().map(Message::parse).transpose();
-    *id = message.iter().flatten().find_map(Message::request_id).map(str::to_owned);
+    *id = message
+        .iter()
+        .flatten()
+        .find_map(Message::request_id)
+        .map(str::to_owned);
 
     // The policy is read only now, so that a slow body cannot outlast a reload.
     let policy = broker.policy();
@@ -62,30 +69,36 @@ pub async fn relay(
     let agent = &caller.agent.name;
     let (tool, upstream) = policy.tool(tool)?;
     let message = message?;
-    let method = message.as_ref().and_then(|message| message.method.as_deref());
+    let method = message
+        .as_ref()
+        .and_then(|message| message.method.as_deref());
     entry.method = method.map(str::to_owned);
     let permit = caller.permit_mcp(tool, message.as_ref(), entry)?;
 
     let mut headers = passed_headers(&head.headers, message.as_ref());
     let session = headers.get(SESSION).cloned();
-    if session.as_ref().is_some_and(|session| !broker.sessions.is_open_to(agent, &tool.name, session)) {
-        return Err(
-            Reason::WrongSession.because("that session is another agent's; start your own with initialize")
-        );
+    if session
+        .as_ref()
+        .is_some_and(|session| !broker.sessions.is_open_to(agent, &tool.name, session))
+    {
+        return Err(Reason::WrongSession
+            .because("that session is another agent's; start your own with initialize"));
     }
     if !tool.external {
         if !broker.serving.has(tool) {
-            return Err(
-                Reason::ToolUnavailable.because(format!("the tool {} is not running; try later", tool.name))
-            );
+            return Err(Reason::ToolUnavailable
+                .because(format!("the tool {} is not running; try later", tool.name)));
         }
-        let name = HeaderValue::from_str(agent).map_err(|_| Reason::Internal.because("bad agent name"))?;
+        let name =
+            HeaderValue::from_str(agent).map_err(|_| Reason::Internal.because("bad agent name"))?;
         headers.insert(CALLER_HEADER, name);
     }
-    let mut outgoing = Request::new(match message.as_ref().and_then(|message| message.call.as_ref()) {
-        Some(call) if tool.external => http::full(call.without_token()),
-        _ => http::full(body.clone().unwrap_or_else(Bytes::new)),
-    });
+    let mut outgoing = Request::new(
+        match message.as_ref().and_then(|message| message.call.as_ref()) {
+            Some(call) if tool.external => http::full(call.without_token()),
+            _ => http::full(body.clone().unwrap_or_else(Bytes::new)),
+        },
+    );
     *outgoing.method_mut() = head.method;
     *outgoing.uri_mut() = upstream.path.clone();
     *outgoing.headers_mut() = headers;
@@ -93,15 +106,23 @@ pub async fn relay(
     drop(message);
 
     let unavailable = |error: anyhow::Error| {
-        Reason::ToolUnavailable
-            .because(format!("the tool {} did not answer ({error:#}); try later", tool.name))
+        Reason::ToolUnavailable.because(format!(
+            "the tool {} did not answer ({error:#}); try later",
+            tool.name
+        ))
     };
     let response = upstream.send(permit, outgoing).await.map_err(unavailable)?;
-    if let Some(opened) = response.headers().get(SESSION).filter(|opened| Some(*opened) != session.as_ref()) {
+    if let Some(opened) = response
+        .headers()
+        .get(SESSION)
+        .filter(|opened| Some(*opened) != session.as_ref())
+    {
         broker.sessions.note(agent, &tool.name, opened);
     }
     if let Some(listing) = listing.filter(|_| response.status().is_success()) {
-        return Box::pin(listing.rewrite(tool, response)).await.map_err(unavailable);
+        return Box::pin(listing.rewrite(tool, response))
+            .await
+            .map_err(unavailable);
     }
     Ok(response)
 }
@@ -109,7 +130,9 @@ pub async fn relay(
 impl Sessions {
     fn note(&self, agent: &str, tool: &str, session: &HeaderValue) {
         // A copy, because the original would keep its connection's whole buffer alive.
-        let Ok(session) = HeaderValue::from_bytes(session.as_bytes()) else { return };
+        let Ok(session) = HeaderValue::from_bytes(session.as_bytes()) else {
+            return;
+        };
         let mut all = lock(&self.0);
         let own = all.entry(agent.to_owned()).or_default();
         own.truncate(SESSIONS_PER_AGENT - 1);
@@ -119,8 +142,11 @@ impl Sessions {
     fn is_open_to(&self, agent: &str, tool: &str, session: &HeaderValue) -> bool {
         let all = lock(&self.0);
         // Two tools may be one server, so another agent's id is refused under any tool's name.
-        all.get(agent).is_some_and(|own| own.iter().any(|(t, s)| t == tool && s == session))
-            || !all.iter().any(|(owner, own)| owner != agent && own.iter().any(|(_, s)| s == session))
+        all.get(agent)
+            .is_some_and(|own| own.iter().any(|(t, s)| t == tool && s == session))
+            || !all
+                .iter()
+                .any(|(owner, own)| owner != agent && own.iter().any(|(_, s)| s == session))
     }
 }
 
@@ -131,9 +157,9 @@ fn passed_headers(given: &HeaderMap, message: Option<&Message>) -> HeaderMap {
     for (name, value) in given {
         let passes = match name.as_str() {
             "accept" | "last-event-id" | "mcp-protocol-version" | SESSION => true,
-            "mcp-method" => {
-                message.and_then(|m| m.method.as_deref()).is_some_and(|text| mirrors(value, text))
-            }
+            "mcp-method" => message
+                .and_then(|m| m.method.as_deref())
+                .is_some_and(|text| mirrors(value, text)),
             "mcp-name" => call.is_some_and(|call| mirrors(value, &call.op)),
             name => name
                 .strip_prefix("mcp-param-")
@@ -156,19 +182,31 @@ fn passed_headers(given: &HeaderMap, message: Option<&Message>) -> HeaderMap {
 /// The header must be named after its argument: were any argument enough, a decoy could vouch for any value.
 fn mirrors_argument(name: &str, header: &HeaderValue, call: &Call) -> bool {
     fn letters(name: &str) -> impl Iterator<Item = u8> {
-        name.bytes().filter(|byte| !b"-_".contains(byte)).map(|byte| byte.to_ascii_lowercase())
+        name.bytes()
+            .filter(|byte| !b"-_".contains(byte))
+            .map(|byte| byte.to_ascii_lowercase())
     }
-    let arguments = call.arguments.members.iter().filter(|argument| argument.key != CAPABILITY);
-    let mut named = arguments.filter(|argument| letters(&argument.key).eq(letters(name))).peekable();
+    let arguments = call
+        .arguments
+        .members
+        .iter()
+        .filter(|argument| argument.key != CAPABILITY);
+    let mut named = arguments
+        .filter(|argument| letters(&argument.key).eq(letters(name)))
+        .peekable();
     named.peek().is_some()
         && named.all(|argument| argument.scalar().is_some_and(|text| mirrors(header, &text)))
 }
 
 fn mirrors(header: &HeaderValue, text: &str) -> bool {
-    match header.as_bytes().strip_prefix(b"=?base64?").and_then(|rest| rest.strip_suffix(b"?=")) {
-        Some(encoded) => {
-            base64::prelude::BASE64_STANDARD.decode(encoded).is_ok_and(|bytes| bytes == text.as_bytes())
-        }
+    match header
+        .as_bytes()
+        .strip_prefix(b"=?base64?")
+        .and_then(|rest| rest.strip_suffix(b"?="))
+    {
+        Some(encoded) => base64::prelude::BASE64_STANDARD
+            .decode(encoded)
+            .is_ok_and(|bytes| bytes == text.as_bytes()),
         None => header == text,
     }
 }

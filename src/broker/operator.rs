@@ -42,7 +42,9 @@ fn change(
     ask: impl Fn(&Admin) -> Result<(), AdminError>,
     edit: impl FnOnce(&Ledger) -> Result<()>,
 ) -> Result<()> {
-    let Some(_lock) = ask_or_lock(config, ask)? else { return Ok(()) };
+    let Some(_lock) = ask_or_lock(config, ask)? else {
+        return Ok(());
+    };
     let ledger = Ledger::open(&config.state_dir())?;
     edit(&ledger)?;
     ledger.save()?;
@@ -54,7 +56,10 @@ fn change(
 }
 
 /// Returns `None` once the broker has done it. A broker that cannot be asked is ended.
-fn ask_or_lock(config: &Config, ask: impl Fn(&Admin) -> Result<(), AdminError>) -> Result<Option<File>> {
+fn ask_or_lock(
+    config: &Config,
+    ask: impl Fn(&Admin) -> Result<(), AdminError>,
+) -> Result<Option<File>> {
     let (state, admin) = (config.state_dir(), Admin::new(config));
     let (mut lock, mut failure) = (None, None);
     let settled = wait_until(START_WAIT, || -> Result<bool> {
@@ -75,8 +80,12 @@ fn ask_or_lock(config: &Config, ask: impl Fn(&Admin) -> Result<(), AdminError>) 
     if settled && (lock.is_none() || daemon.orphan().is_none()) {
         return Ok(lock);
     }
-    let why = failure.map_or("its state has been deleted".to_owned(), |error| error.to_string());
-    progress::warn(format_args!("the broker is ended, because it cannot be asked: {why}"));
+    let why = failure.map_or("its state has been deleted".to_owned(), |error| {
+        error.to_string()
+    });
+    progress::warn(format_args!(
+        "the broker is ended, because it cannot be asked: {why}"
+    ));
     daemon.stop(Duration::ZERO)?;
     match lock {
         Some(lock) => Ok(Some(lock)),

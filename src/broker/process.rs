@@ -13,8 +13,14 @@ use crate::process::{Daemon, wait_until};
 use crate::store;
 use crate::tree::FileId;
 
-pub const PROXY_VARIABLES: [&str; 6] =
-    ["HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy", "NO_PROXY", "no_proxy"];
+pub const PROXY_VARIABLES: [&str; 6] = [
+    "HTTPS_PROXY",
+    "https_proxy",
+    "HTTP_PROXY",
+    "http_proxy",
+    "NO_PROXY",
+    "no_proxy",
+];
 const LOCK: &str = "broker.lock";
 const RECORD: &str = "broker-process.json";
 
@@ -30,9 +36,17 @@ struct Started {
 
 impl Started {
     fn now(config: &Config, names: &[String]) -> Self {
-        let key = config.broker.api_key_file.as_deref().and_then(|path| config::read_secret(path).ok());
+        let key = config
+            .broker
+            .api_key_file
+            .as_deref()
+            .and_then(|path| config::read_secret(path).ok());
         let inputs = json!([key, PROXY_VARIABLES.map(|name| std::env::var(name).ok())]);
-        Self { version: 1, names: names.to_vec(), inputs: store::digest(inputs.to_string().as_bytes()) }
+        Self {
+            version: 1,
+            names: names.to_vec(),
+            inputs: store::digest(inputs.to_string().as_bytes()),
+        }
     }
 }
 
@@ -47,7 +61,9 @@ pub fn is_serving(state: &Path) -> bool {
 
 /// Whether a broker that started now would have the running one's names, key and proxy.
 pub fn was_started_with(config: &Config, names: &[String]) -> bool {
-    store::read_versioned(&config.state_dir().join(RECORD), 1).ok().flatten()
+    store::read_versioned(&config.state_dir().join(RECORD), 1)
+        .ok()
+        .flatten()
         == Some(Started::now(config, names))
 }
 
@@ -57,10 +73,18 @@ pub(super) fn record(config: &Config, names: &[String]) -> Result<()> {
         .ok()
         .flatten()
         .filter(|_| config.state_dir().join(SHARE_RECORD).exists());
-    let (name, backend) =
-        machine.map_or((config.name.clone(), config.backend), |applied| (applied.name, applied.backend));
-    config::record_applied(&Config { name, backend, ..config.clone() })?;
-    store::write_synced(&config.state_dir().join(RECORD), &serde_json::to_vec(&Started::now(config, names))?)
+    let (name, backend) = machine.map_or((config.name.clone(), config.backend), |applied| {
+        (applied.name, applied.backend)
+    });
+    config::record_applied(&Config {
+        name,
+        backend,
+        ..config.clone()
+    })?;
+    store::write_synced(
+        &config.state_dir().join(RECORD),
+        &serde_json::to_vec(&Started::now(config, names))?,
+    )
 }
 
 /// Whether the lock that [`try_lock`] gave is still the one in this directory.
@@ -76,7 +100,9 @@ pub(super) fn try_lock(state: &Path, patience: Duration) -> Result<Option<File>>
     let file = File::create(&path).with_context(|| format!("cannot write {}", path.display()))?;
     let taken = wait_until(patience, || match file.try_lock() {
         Err(TryLockError::WouldBlock) => Ok(false),
-        locked => locked.map(|()| true).with_context(|| format!("cannot lock {}", path.display())),
+        locked => locked
+            .map(|()| true)
+            .with_context(|| format!("cannot lock {}", path.display())),
     })?;
     Ok(taken.then_some(file))
 }

@@ -64,8 +64,14 @@ impl Secret {
 
     /// Also drops the body's trailers, which could quote the secret too.
     pub fn mask(&self, body: Body) -> Body {
-        Masked { source: Some(body), filter: Filter { secret: self.clone(), held: Vec::new() } }
-            .boxed_unsync()
+        Masked {
+            source: Some(body),
+            filter: Filter {
+                secret: self.clone(),
+                held: Vec::new(),
+            },
+        }
+        .boxed_unsync()
     }
 
     /// The length of the spelling of the secret that `text` starts with.
@@ -73,20 +79,32 @@ impl Secret {
         if self.0[0].is_ascii_alphanumeric() && text[0] != self.0[0] {
             return None;
         }
-        ENCODINGS.iter().find_map(|encoding| match encoding.match_start(&self.0, text) {
-            Match::Whole(length) => Some(length),
-            _ => None,
-        })
+        ENCODINGS
+            .iter()
+            .find_map(|encoding| match encoding.match_start(&self.0, text) {
+                Match::Whole(length) => Some(length),
+                _ => None,
+            })
     }
 
     /// Where the secret could begin and run on past the end of `text`.
     fn unfinished_from(&self, text: &[u8]) -> usize {
         let longest = self.0.len() * LONGEST_ESCAPE;
-        let word = text.iter().rev().take(longest).take_while(|byte| byte.is_ascii_graphic()).count();
+        let word = text
+            .iter()
+            .rev()
+            .take(longest)
+            .take_while(|byte| byte.is_ascii_graphic())
+            .count();
         let prefix = &self.0[..self.0.len().min(PREFIX)];
-        let could_begin =
-            |rest| ENCODINGS.iter().any(|encoding| encoding.match_start(prefix, rest) != Match::None);
-        (text.len() - word..text.len()).find(|&start| could_begin(&text[start..])).unwrap_or(text.len())
+        let could_begin = |rest| {
+            ENCODINGS
+                .iter()
+                .any(|encoding| encoding.match_start(prefix, rest) != Match::None)
+        };
+        (text.len() - word..text.len())
+            .find(|&start| could_begin(&text[start..]))
+            .unwrap_or(text.len())
     }
 }
 
@@ -104,15 +122,30 @@ impl Encoding {
 
     /// Encoders escape only punctuation, so a letter or a digit has one spelling.
     fn match_byte(self, wanted: u8, text: &[u8]) -> Match {
-        let [high, low] = [wanted >> 4, wanted & 15].map(|digit| b"0123456789abcdef"[usize::from(digit)]);
+        let [high, low] =
+            [wanted >> 4, wanted & 15].map(|digit| b"0123456789abcdef"[usize::from(digit)]);
         let escapes: &[&[u8]] = match (self, text.first()) {
             (_, None) => return Match::Partial,
             (Self::Json, Some(b'\\')) => &[&[b'\\', b'u', b'0', b'0', high, low], &[b'\\', wanted]],
             (Self::Percent, Some(b'%')) => &[&[b'%', high, low]],
-            (_, Some(&first)) => return if first == wanted { Match::Whole(1) } else { Match::None },
+            (_, Some(&first)) => {
+                return if first == wanted {
+                    Match::Whole(1)
+                } else {
+                    Match::None
+                };
+            }
         };
-        let agrees = |escape: &[u8]| escape.iter().zip(text).all(|(a, b)| a.eq_ignore_ascii_case(b));
-        match escapes.iter().find(|escape| wanted.is_ascii_punctuation() && agrees(escape)) {
+        let agrees = |escape: &[u8]| {
+            escape
+                .iter()
+                .zip(text)
+                .all(|(a, b)| a.eq_ignore_ascii_case(b))
+        };
+        match escapes
+            .iter()
+            .find(|escape| wanted.is_ascii_punctuation() && agrees(escape))
+        {
             Some(escape) if escape.len() <= text.len() => Match::Whole(escape.len()),
             Some(_) => Match::Partial,
             None => Match::None,
@@ -165,7 +198,10 @@ mod tests {
     use super::*;
 
     fn filter(secret: &str) -> Filter {
-        Filter { secret: Secret::new(secret).unwrap(), held: Vec::new() }
+        Filter {
+            secret: Secret::new(secret).unwrap(),
+            held: Vec::new(),
+        }
     }
 
     #[test]
@@ -182,20 +218,34 @@ mod tests {
             let text = format!("é sk-{spelling}{spelling} sk-a {spelling}");
             for size in 1..=text.len() {
                 let mut filter = filter(secret);
-                let mut sent: Vec<u8> =
-                    text.as_bytes().chunks(size).flat_map(|chunk| filter.push(chunk)).collect();
+                let mut sent: Vec<u8> = text
+                    .as_bytes()
+                    .chunks(size)
+                    .flat_map(|chunk| filter.push(chunk))
+                    .collect();
                 sent.extend(filter.held);
                 let wanted = text.replace(spelling, &"*".repeat(spelling.len()));
-                assert_eq!(String::from_utf8(sent).unwrap(), wanted, "{spelling} in chunks of {size}");
+                assert_eq!(
+                    String::from_utf8(sent).unwrap(),
+                    wanted,
+                    "{spelling} in chunks of {size}"
+                );
             }
         }
     }
 
     #[test]
     fn what_is_held_back_is_bounded_and_reveals_only_the_prefix() {
-        let sent = |chunk: &str| String::from_utf8(filter("sk-ant-secret").push(chunk.as_bytes())).unwrap();
+        let sent = |chunk: &str| {
+            String::from_utf8(filter("sk-ant-secret").push(chunk.as_bytes())).unwrap()
+        };
         assert_eq!([sent("a sk-ant-s"), sent("a sk-ant-X")], ["a ", "a "]);
-        for chunk in ["data: sk-ant-s\n\n", "a sk-X", "a \\", &format!("sk-a{}", "x".repeat(100))] {
+        for chunk in [
+            "data: sk-ant-s\n\n",
+            "a sk-X",
+            "a \\",
+            &format!("sk-a{}", "x".repeat(100)),
+        ] {
             assert_eq!(sent(chunk), chunk);
         }
     }

@@ -21,7 +21,9 @@ pub async fn posted<T: DeserializeOwned>(request: Request<Incoming>) -> Result<T
     let body = http::read(request.into_body(), limits::SMALL_BODY).await?;
     Object::parse(&body, &["constraints"])?;
     serde_json::from_slice(&body).map_err(|error| {
-        Reason::Malformed
-            .because(format!("the body does not fit: {}", crate::text::clip(&error.to_string(), 200)))
+        Reason::Malformed.because(format!(
+            "the body does not fit: {}",
+            crate::text::clip(&error.to_string(), 200)
+        ))
     })
 }

@@ -36,7 +36,11 @@ pub fn serve(config: Config, aliases: &[String], dispatch: Box<dyn Dispatch>) ->
         ledger.save()?;
     }
     if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
-        let _ = setrlimit(Resource::RLIMIT_NOFILE, soft.max(DESCRIPTORS.min(hard)), hard);
+        let _ = setrlimit(
+            Resource::RLIMIT_NOFILE,
+            soft.max(DESCRIPTORS.min(hard)),
+            hard,
+        );
     }
     let (jail_port, admin_port) = (config.broker.jail_port, config.broker.admin_port);
     let broker = Arc::new(Broker {
@@ -53,9 +57,15 @@ pub fn serve(config: Config, aliases: &[String], dispatch: Box<dyn Dispatch>) ->
         sessions: Default::default(),
         serving: Default::default(),
     });
-    let tls = broker.authority.server_config(aliases).context("cannot make the serving certificate")?;
-    let admin =
-        AdminPort::new(broker.clone(), Supervisor::new(broker.serving.clone())?, &keys::admin_token(&state)?);
+    let tls = broker
+        .authority
+        .server_config(aliases)
+        .context("cannot make the serving certificate")?;
+    let admin = AdminPort::new(
+        broker.clone(),
+        Supervisor::new(broker.serving.clone())?,
+        &keys::admin_token(&state)?,
+    );
 
     // Each port has a thread to itself, so no load from the jail can delay a revocation.
     let (jail_runtime, admin_runtime) = (runtime()?, runtime()?);
@@ -65,14 +75,18 @@ pub fn serve(config: Config, aliases: &[String], dispatch: Box<dyn Dispatch>) ->
     jail_runtime.spawn(jail::listen(broker.clone(), jail_listener, tls.into()));
     admin_runtime.spawn(admin.clone().listen(admin_listener));
     let (stop_jail, stopped) = oneshot::channel::<()>();
-    let jail = std::thread::Builder::new().name("jail".into()).spawn(move || {
-        let _ = jail_runtime.block_on(stopped);
-        jail_runtime.shutdown_timeout(Duration::from_millis(200));
-    })?;
+    let jail = std::thread::Builder::new()
+        .name("jail".into())
+        .spawn(move || {
+            let _ = jail_runtime.block_on(stopped);
+            jail_runtime.shutdown_timeout(Duration::from_millis(200));
+        })?;
 
     let outcome = admin_runtime.block_on(async {
-        let (mut terminate, mut interrupt) =
-            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let (mut terminate, mut interrupt) = (
+            signal(SignalKind::terminate())?,
+            signal(SignalKind::interrupt())?,
+        );
         let run = async {
             admin.supervisor.apply(&broker.policy().config).await?;
             admin.open();
@@ -93,11 +107,20 @@ pub fn serve(config: Config, aliases: &[String], dispatch: Box<dyn Dispatch>) ->
     });
     let _ = jail.join();
     admin_runtime.shutdown_background();
-    outcome.and_then(|()| if broker.ledger.is_saved() { Ok(()) } else { broker.ledger.save() })
+    outcome.and_then(|()| {
+        if broker.ledger.is_saved() {
+            Ok(())
+        } else {
+            broker.ledger.save()
+        }
+    })
 }
 
 fn runtime() -> Result<Runtime> {
-    Builder::new_current_thread().enable_all().build().context("cannot start the broker's runtime")
+    Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .context("cannot start the broker's runtime")
 }
 
 fn bind(runtime: &Runtime, port: u16, key: &str) -> Result<TcpListener> {
@@ -109,8 +132,11 @@ fn bind(runtime: &Runtime, port: u16, key: &str) -> Result<TcpListener> {
         socket.listen(1024)
     };
     // A killed process can give up its lock a moment before its sockets.
-    let retries =
-        (0..40).find_map(|_| listen().inspect_err(|_| std::thread::sleep(Duration::from_millis(5))).ok());
+    let retries = (0..40).find_map(|_| {
+        listen()
+            .inspect_err(|_| std::thread::sleep(Duration::from_millis(5)))
+            .ok()
+    });
     retries.map_or_else(listen, Ok).with_context(|| {
         format!("cannot listen on 127.0.0.1:{port}; stop what is using it, or change broker.{key}")
     })

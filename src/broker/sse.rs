@@ -41,7 +41,13 @@ mod tests {
     #[test]
     fn events_come_out_whole_and_each_byte_is_examined_once() {
         let long = format!("data: {}\n\n", "x".repeat(5000));
-        let events = ["\n", "id: 1\r\ndata: a\r\n\r\n", "\r\n", &long, "data: b\n\r\n"];
+        let events = [
+            "\n",
+            "id: 1\r\ndata: a\r\n\r\n",
+            "\r\n",
+            &long,
+            "data: b\n\r\n",
+        ];
         let stream = events.concat() + "data: unfinished\n";
         for size in [1, 2, 3, 1000, stream.len()] {
             let (mut splitter, mut found) = (Splitter::default(), Vec::new());

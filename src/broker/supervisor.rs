@@ -57,18 +57,29 @@ struct Job {
 
 impl Serving {
     pub fn has(&self, tool: &Tool) -> bool {
-        lock(&self.0).iter().any(|(name, backend)| *name == tool.name && *backend == tool.backend)
+        lock(&self.0)
+            .iter()
+            .any(|(name, backend)| *name == tool.name && *backend == tool.backend)
     }
 }
 
 impl Supervisor {
     pub fn new(serving: Arc<Serving>) -> Result<Self> {
-        Ok(Self { lever: programs::own()?, running: Mutex::default(), serving })
+        Ok(Self {
+            lever: programs::own()?,
+            running: Mutex::default(),
+            serving,
+        })
     }
 
     /// Makes the running tools those of `config`, and waits for them. An unchanged tool is left alone.
     pub async fn apply(&self, config: &Config) -> Result<()> {
-        let wanted: Vec<_> = config.broker.tools.iter().filter(|tool| !tool.external).collect();
+        let wanted: Vec<_> = config
+            .broker
+            .tools
+            .iter()
+            .filter(|tool| !tool.external)
+            .collect();
         self.stop_unless(|running| {
             wanted.contains(&&running.job.tool) && *running.started.borrow() == Some(Ok(()))
         })
@@ -76,7 +87,9 @@ impl Supervisor {
         let mut waits = Vec::new();
         for tool in wanted {
             let mut running = lock(&self.running);
-            let running = running.entry(tool.name.clone()).or_insert_with(|| self.launch(config, tool));
+            let running = running
+                .entry(tool.name.clone())
+                .or_insert_with(|| self.launch(config, tool));
             waits.push((&tool.name, running.started.clone()));
         }
         for (name, mut started) in waits {
@@ -94,11 +107,18 @@ impl Supervisor {
     /// Accepts a tool's registration if it agrees with the config. Nothing in it is ever adopted.
     pub fn register(&self, claim: &Registration) -> Result<(), Refusal> {
         let mismatch = |problem: String| {
-            Reason::RegistrationMismatch.because(format!("{problem}; make the tool and lever.yaml agree"))
+            Reason::RegistrationMismatch
+                .because(format!("{problem}; make the tool and lever.yaml agree"))
         };
-        let job = lock(&self.running).get(&claim.name).map(|running| running.job.clone());
-        let job =
-            job.ok_or_else(|| mismatch(format!("there is no first-party tool {}", quoted(&claim.name))))?;
+        let job = lock(&self.running)
+            .get(&claim.name)
+            .map(|running| running.job.clone());
+        let job = job.ok_or_else(|| {
+            mismatch(format!(
+                "there is no first-party tool {}",
+                quoted(&claim.name)
+            ))
+        })?;
         disagreement(&job.tool, claim).map_or(Ok(()), |problem| Err(mismatch(problem)))?;
         job.registered.notify_waiters();
         Ok(())
@@ -115,14 +135,20 @@ impl Supervisor {
         });
         let (stop, stopped) = oneshot::channel();
         let (report, started) = watch::channel(None);
-        Running { task: tokio::spawn(job.clone().supervise(report, stopped)), job, stop, started }
+        Running {
+            task: tokio::spawn(job.clone().supervise(report, stopped)),
+            job,
+            stop,
+            started,
+        }
     }
 
     async fn stop_unless(&self, keep: impl Fn(&Running) -> bool) {
         let stopping: Vec<_> = {
             let mut running = lock(&self.running);
-            let (kept, gone): (BTreeMap<_, _>, _) =
-                std::mem::take(&mut *running).into_iter().partition(|(_, running)| keep(running));
+            let (kept, gone): (BTreeMap<_, _>, _) = std::mem::take(&mut *running)
+                .into_iter()
+                .partition(|(_, running)| keep(running));
             *running = kept;
             gone.into_values()
                 .map(|Running { stop, task, .. }| {
@@ -156,10 +182,20 @@ impl Job {
                 keeper.end().await;
             }
             let Some(error) = ended else { return };
-            if report.send_replace(Some(Err(format!("{error:#}")))).is_some() {
-                progress::warn(format_args!("restarting the tool {}: {error:#}", self.tool.name));
+            if report
+                .send_replace(Some(Err(format!("{error:#}"))))
+                .is_some()
+            {
+                progress::warn(format_args!(
+                    "restarting the tool {}: {error:#}",
+                    self.tool.name
+                ));
             }
-            pause = if began.elapsed() > LONGEST_PAUSE { FIRST_PAUSE } else { pause };
+            pause = if began.elapsed() > LONGEST_PAUSE {
+                FIRST_PAUSE
+            } else {
+                pause
+            };
             if timeout(pause, &mut stop).await.is_ok() {
                 return;
             }
@@ -174,9 +210,13 @@ impl Job {
     ) -> Result<std::convert::Infallible> {
         let backend = address(&self.tool.backend);
         // Whatever holds the port would be taken for the tool, and would be sent its tokens.
-        timeout(PORT_WAIT, self.until_listening(false)).await.map_err(|_| {
-            anyhow!("another program listens on {backend}; stop it, or change the tool's backend")
-        })?;
+        timeout(PORT_WAIT, self.until_listening(false))
+            .await
+            .map_err(|_| {
+                anyhow!(
+                    "another program listens on {backend}; stop it, or change the tool's backend"
+                )
+            })?;
         let registered = self.registered.notified();
         let keeper = keeper.insert(self.spawn(&backend)?);
         let ready = async {
@@ -203,12 +243,21 @@ impl Job {
     }
 
     fn spawn(&self, backend: &str) -> Result<Keeper> {
-        let (program, arguments) = self.tool.command.split_first().context("it has no command")?;
+        let (program, arguments) = self
+            .tool
+            .command
+            .split_first()
+            .context("it has no command")?;
         let mut child = Command::new(&self.lever)
             .args(["broker", "keep-tool", "--"])
             .arg(self.locate(program)?)
             .args(arguments)
-            .args(["-backend", backend, "-admin", &format!("http://127.0.0.1:{}", self.admin_port)])
+            .args([
+                "-backend",
+                backend,
+                "-admin",
+                &format!("http://127.0.0.1:{}", self.admin_port),
+            ])
             .current_dir(&self.root)
             .env_clear()
             .env("PATH", "/usr/local/bin:/usr/bin:/bin")
@@ -218,7 +267,11 @@ impl Job {
             .with_context(|| format!("cannot run {}", self.lever.display()))?;
         let group = Pid::from_raw(child.id().context("it ended at once")? as i32);
         // Waiting for a child closes its stdin, so the pipe is held apart.
-        Ok(Keeper { lifeline: child.stdin.take(), child, group })
+        Ok(Keeper {
+            lifeline: child.stdin.take(),
+            child,
+            group,
+        })
     }
 
     fn locate(&self, program: &str) -> Result<PathBuf> {
@@ -249,25 +302,52 @@ impl Keeper {
 
 fn disagreement(tool: &Tool, claim: &Registration) -> Option<String> {
     let backend = address(&tool.backend);
-    let claimed = claim.backend.trim_start_matches("http://").trim_end_matches('/');
+    let claimed = claim
+        .backend
+        .trim_start_matches("http://")
+        .trim_end_matches('/');
     if claimed != backend && claimed != format!("{backend}{}", tool.backend.path) {
-        return Some(format!("the backend is {backend}, not {}", quoted(&claim.backend)));
+        return Some(format!(
+            "the backend is {backend}, not {}",
+            quoted(&claim.backend)
+        ));
     }
     if claim.first_party == Some(false) {
         return Some(format!("{} is a first-party tool", tool.name));
     }
     for offered in claim.operations.iter().flatten() {
-        let Some(declared) = tool.operations.iter().find(|operation| operation.name == offered.name) else {
-            return Some(format!("the operation {} is not declared", quoted(&offered.name)));
+        let Some(declared) = tool
+            .operations
+            .iter()
+            .find(|operation| operation.name == offered.name)
+        else {
+            return Some(format!(
+                "the operation {} is not declared",
+                quoted(&offered.name)
+            ));
         };
         let mut mappings = offered.caveat_param.iter().flatten();
-        if let Some((key, name)) = mappings.find(|(key, name)| argument_for(Some(declared), key) != *name) {
-            return Some(format!("caveat_param does not map {} to {}", quoted(key), quoted(name)));
+        if let Some((key, name)) =
+            mappings.find(|(key, name)| argument_for(Some(declared), key) != *name)
+        {
+            return Some(format!(
+                "caveat_param does not map {} to {}",
+                quoted(key),
+                quoted(name)
+            ));
         }
     }
-    claim.allowed_values.iter().flatten().find_map(|(key, values)| {
-        let allowed = tool.allowed_values.get(key)?;
-        let extra = values.iter().find(|value| !allowed.contains(value))?;
-        Some(format!("allowed_values does not list {} for {}", quoted(extra), quoted(key)))
-    })
+    claim
+        .allowed_values
+        .iter()
+        .flatten()
+        .find_map(|(key, values)| {
+            let allowed = tool.allowed_values.get(key)?;
+            let extra = values.iter().find(|value| !allowed.contains(value))?;
+            Some(format!(
+                "allowed_values does not list {} for {}",
+                quoted(extra),
+                quoted(key)
+            ))
+        })
 }

@@ -27,7 +27,12 @@ pub async fn run(broker: &Arc<Broker>, lock: &File) -> Result<()> {
             let _ = broker.ledger.save();
         }
         let now = jiff::Timestamp::now();
-        if now.duration_since(std::mem::replace(&mut last, now)).as_secs().abs() > SLEEP_SECONDS {
+        if now
+            .duration_since(std::mem::replace(&mut last, now))
+            .as_secs()
+            .abs()
+            > SLEEP_SECONDS
+        {
             let broker = broker.clone();
             tokio::spawn(async move {
                 if let Err(refusal) = broker.workers.set_clock().await {

@@ -51,13 +51,19 @@ impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Stream for T {}
 
 impl Upstream {
     pub fn for_tool(backend: &ToolBackend) -> Result<Self> {
-        Self::new(&format!("http://{}{}", policy::address(backend), backend.path).parse()?, None, TOOL_IDLE)
+        Self::new(
+            &format!("http://{}{}", policy::address(backend), backend.path).parse()?,
+            None,
+            TOOL_IDLE,
+        )
     }
 
     pub fn for_api(url: &str) -> Result<Self> {
         let uri = url.parse()?;
         let proxy = Proxy::choose(&uri, |name| std::env::var(name).ok()).unwrap_or_else(|error| {
-            progress::warn(format_args!("the broker will reach the model API with no proxy: {error}"));
+            progress::warn(format_args!(
+                "the broker will reach the model API with no proxy: {error}"
+            ));
             None
         });
         Self::new(&uri, proxy, API_IDLE)
@@ -65,10 +71,13 @@ impl Upstream {
 
     /// Sends a request once, and returns when the reply begins. Redirects are the caller's business.
     pub async fn send(&self, _: Permit, mut request: Request<Body>) -> Result<Response<Body>> {
-        request.headers_mut().insert(header::HOST, self.authority.clone());
+        request
+            .headers_mut()
+            .insert(header::HOST, self.authority.clone());
         let forwarder = self.proxy.as_ref().filter(|_| !self.server.tls);
         if let Some(proxy) = forwarder {
-            *request.uri_mut() = format!("http://{}{}", self.authority.to_str()?, request.uri()).parse()?;
+            *request.uri_mut() =
+                format!("http://{}{}", self.authority.to_str()?, request.uri()).parse()?;
             proxy.authorize(request.headers_mut());
         }
         let exchange = timeout(limits::REPLY, self.exchange(request)).await;
@@ -95,19 +104,31 @@ impl Upstream {
 
     fn new(uri: &Uri, proxy: Option<Proxy>, idle_limit: Duration) -> Result<Self> {
         Ok(Self {
-            path: uri.path_and_query().map_or("/", |path| path.as_str()).parse()?,
+            path: uri
+                .path_and_query()
+                .map_or("/", |path| path.as_str())
+                .parse()?,
             server: Endpoint::of(uri),
-            authority: uri.authority().context("the URL has no host")?.as_str().parse()?,
+            authority: uri
+                .authority()
+                .context("the URL has no host")?
+                .as_str()
+                .parse()?,
             proxy,
             pool: Pool::new(idle_limit),
         })
     }
 
-    async fn exchange(&self, mut request: Request<Body>) -> Result<(Response<Incoming>, SendRequest<Body>)> {
+    async fn exchange(
+        &self,
+        mut request: Request<Body>,
+    ) -> Result<(Response<Incoming>, SendRequest<Body>)> {
         while let Some(mut sender) = self.pool.take() {
             match sender.try_send_request(request).await {
                 Ok(response) => return Ok((response, sender)),
-                Err(mut error) => request = error.take_message().ok_or_else(|| error.into_error())?,
+                Err(mut error) => {
+                    request = error.take_message().ok_or_else(|| error.into_error())?
+                }
             }
         }
         let connected = timeout(limits::CONNECT, Box::pin(self.connect())).await;
@@ -120,13 +141,17 @@ impl Upstream {
     }
 
     async fn connect(&self) -> Result<SendRequest<Body>> {
-        let Some(proxy) = &self.proxy else { return self.server.connect().await };
+        let Some(proxy) = &self.proxy else {
+            return self.server.connect().await;
+        };
         let mut sender = Endpoint::of(proxy.uri()).connect().await?;
         if !self.server.tls {
             return Ok(sender);
         }
         let target = format!("{}:{}", self.server.host, self.server.port);
-        let mut request = Request::connect(&target).header(header::HOST, &target).body(Body::default())?;
+        let mut request = Request::connect(&target)
+            .header(header::HOST, &target)
+            .body(Body::default())?;
         proxy.authorize(request.headers_mut());
         let response = sender.send_request(request).await?;
         let status = response.status();
@@ -144,7 +169,11 @@ impl Endpoint {
     fn of(uri: &Uri) -> Self {
         let tls = uri.scheme_str() == Some("https");
         let port = uri.port_u16().unwrap_or(if tls { 443 } else { 80 });
-        Self { host: uri.host().unwrap_or_default().to_owned(), port, tls }
+        Self {
+            host: uri.host().unwrap_or_default().to_owned(),
+            port,
+            tls,
+        }
     }
 
     fn name(&self) -> &str {
@@ -152,20 +181,28 @@ impl Endpoint {
     }
 
     async fn connect(&self) -> Result<SendRequest<Body>> {
-        let stream =
-            TcpStream::connect((self.name(), self.port)).await.map_err(crate::local_network::explain)?;
+        let stream = TcpStream::connect((self.name(), self.port))
+            .await
+            .map_err(crate::local_network::explain)?;
         stream.set_nodelay(true)?;
         // Replies have no deadline, so only the kernel can notice a peer that has vanished.
         let probes = socket2::TcpKeepalive::new().with_time(Duration::from_secs(60));
         socket2::SockRef::from(&stream).set_tcp_keepalive(&probes)?;
-        if self.tls { handshake(self.start_tls(stream).await?).await } else { handshake(stream).await }
+        if self.tls {
+            handshake(self.start_tls(stream).await?).await
+        } else {
+            handshake(stream).await
+        }
     }
 
     async fn start_tls<S: Stream>(&self, stream: S) -> Result<TlsStream<S>> {
         static CONNECTOR: OnceCell<TlsConnector> = OnceCell::const_new();
-        let connector =
-            CONNECTOR.get_or_try_init(|| async { tokio::task::spawn_blocking(system_trust).await? });
-        Ok(connector.await?.connect(ServerName::try_from(self.name().to_owned())?, stream).await?)
+        let connector = CONNECTOR
+            .get_or_try_init(|| async { tokio::task::spawn_blocking(system_trust).await? });
+        Ok(connector
+            .await?
+            .connect(ServerName::try_from(self.name().to_owned())?, stream)
+            .await?)
     }
 }
 
@@ -178,8 +215,10 @@ fn check_credentials(status: StatusCode) -> Result<()> {
 }
 
 async fn handshake(stream: impl Stream) -> Result<SendRequest<Body>> {
-    let (sender, connection) =
-        http1::Builder::new().max_buf_size(64 << 10).handshake(TokioIo::new(stream)).await?;
+    let (sender, connection) = http1::Builder::new()
+        .max_buf_size(64 << 10)
+        .handshake(TokioIo::new(stream))
+        .await?;
     tokio::spawn(connection.with_upgrades());
     Ok(sender)
 }
@@ -187,8 +226,11 @@ async fn handshake(stream: impl Stream) -> Result<SendRequest<Body>> {
 fn system_trust() -> Result<TlsConnector> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    ensure!(!roots.is_empty(), "the host has no CA certificates; install ca-certificates");
-    let builder =
-        ClientConfig::builder_with_provider(http::crypto()).with_safe_default_protocol_versions()?;
+    ensure!(
+        !roots.is_empty(),
+        "the host has no CA certificates; install ca-certificates"
+    );
+    let builder = ClientConfig::builder_with_provider(http::crypto())
+        .with_safe_default_protocol_versions()?;
     Ok(Arc::new(builder.with_root_certificates(roots).with_no_client_auth()).into())
 }

@@ -31,7 +31,8 @@ impl Workers {
 
     pub async fn set_clock(&self) -> Result<(), Refusal> {
         let failed = |error| Reason::JailUnavailable.because(format!("{error:#}"));
-        self.in_turn(move |dispatch| dispatch.set_clock().map_err(failed)).await
+        self.in_turn(move |dispatch| dispatch.set_clock().map_err(failed))
+            .await
     }
 
     async fn in_turn<T: Send + 'static>(
@@ -40,7 +41,9 @@ impl Workers {
     ) -> Result<T, Refusal> {
         let dispatch = self.0.clone().lock_owned().await;
         let done = tokio::task::spawn_blocking(move || call(&**dispatch)).await;
-        done.unwrap_or_else(|_| Err(Reason::Internal.because("the order was cut short; list the workers")))
+        done.unwrap_or_else(|_| {
+            Err(Reason::Internal.because("the order was cut short; list the workers"))
+        })
     }
 }
 
@@ -52,28 +55,43 @@ pub async fn route(
 ) -> Result<Response<Body>, Refusal> {
     let (broker, config) = (caller.broker, &caller.policy.config);
     if caller.agent.name != config.manager.agent.name {
-        return Err(Reason::NotManager.because("only the manager can direct workers; send it a message"));
+        return Err(
+            Reason::NotManager.because("only the manager can direct workers; send it a message")
+        );
     }
     let order = match verb {
-        "list" => return Ok(http::json(&broker.workers.in_turn(|dispatch| dispatch.list()).await?)),
+        "list" => {
+            return Ok(http::json(
+                &broker.workers.in_turn(|dispatch| dispatch.list()).await?,
+            ));
+        }
         "start" => WorkerOrder::Start(None),
         "suspend" => WorkerOrder::Suspend,
         "resume" => WorkerOrder::Resume,
         "stop" => WorkerOrder::Stop,
-        _ => return Err(Reason::UnknownRoute.because("use /worker/start, list, suspend, resume or stop")),
+        _ => {
+            return Err(
+                Reason::UnknownRoute.because("use /worker/start, list, suspend, resume or stop")
+            );
+        }
     };
     let WorkerRequest { worker, task } = posted(request).await?;
     entry.subject = Some(worker.clone());
     caller.policy.worker(&worker)?;
     let order = match (order, task.filter(|task| !task.is_empty())) {
         (order, None) => order,
-        (WorkerOrder::Start(_), Some(task)) if !task.contains('\0') => WorkerOrder::Start(Some(task)),
+        (WorkerOrder::Start(_), Some(task)) if !task.contains('\0') => {
+            WorkerOrder::Start(Some(task))
+        }
         _ => return Err(Reason::Malformed.because("a task is for /worker/start, and holds no NUL")),
     };
     if matches!(order, WorkerOrder::Start(_) | WorkerOrder::Resume) {
         broker.ledger.refuse_revoked(&worker)?;
     }
     let name = worker.clone();
-    let phase = broker.workers.in_turn(move |dispatch| dispatch.order(&name, order)).await?;
+    let phase = broker
+        .workers
+        .in_turn(move |dispatch| dispatch.order(&name, order))
+        .await?;
     Ok(http::json(&WorkerReply { worker, phase }))
 }

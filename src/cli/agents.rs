@@ -103,8 +103,12 @@ pub fn up(args: UpArgs) -> Result<Exit> {
         ));
     }
     process::catch_interrupts()?;
-    let upgrade = history::upgrade_notice(&jail.config.backend.to_string(), &jail.backend.version()?);
-    upgrade.into_iter().chain(git_warning(&jail.config)).for_each(progress::warn);
+    let upgrade =
+        history::upgrade_notice(&jail.config.backend.to_string(), &jail.backend.version()?);
+    upgrade
+        .into_iter()
+        .chain(git_warning(&jail.config))
+        .for_each(progress::warn);
     let mut rows = applied_rows(&jail, &jail.apply()?);
     config::require_mounts(&jail.config, &manager.name)?;
     warn_of_mounts(&jail.config);
@@ -124,17 +128,26 @@ pub fn up(args: UpArgs) -> Result<Exit> {
         return Ok(Exit::Ok);
     }
     match jail.phase(manager)? {
-        Phase::Stopped => {
-            print(&format!("{}\nThe manager has ended.", last_words(&jail, manager)?)).map(|()| Exit::Ok)
-        }
+        Phase::Stopped => print(&format!(
+            "{}\nThe manager has ended.",
+            last_words(&jail, manager)?
+        ))
+        .map(|()| Exit::Ok),
         phase => join(&jail, manager, phase),
     }
 }
 
-pub fn attach(AttachArgs { mut name, mut config }: AttachArgs) -> Result<Exit> {
+pub fn attach(
+    AttachArgs {
+        mut name,
+        mut config,
+    }: AttachArgs,
+) -> Result<Exit> {
     // No agent's name has either character.
     if config.config.is_none() {
-        config.config = name.take_if(|name| name.contains(['/', '.'])).map(PathBuf::from);
+        config.config = name
+            .take_if(|name| name.contains(['/', '.']))
+            .map(PathBuf::from);
     }
     let jail = open_for_control(&config)?;
     let agent = jail.agent(name.as_deref().unwrap_or("manager"))?;
@@ -149,9 +162,10 @@ pub fn attach(AttachArgs { mut name, mut config }: AttachArgs) -> Result<Exit> {
 pub fn worker(command: WorkerCommand) -> Result<Exit> {
     process::catch_interrupts()?;
     let (WorkerArg { name, config }, order) = match command {
-        WorkerCommand::Start { worker, task } => {
-            (worker, WorkerOrder::Start(task.filter(|task| !task.is_empty())))
-        }
+        WorkerCommand::Start { worker, task } => (
+            worker,
+            WorkerOrder::Start(task.filter(|task| !task.is_empty())),
+        ),
         WorkerCommand::Suspend(worker) => (worker, WorkerOrder::Suspend),
         WorkerCommand::Resume(worker) => (worker, WorkerOrder::Resume),
         WorkerCommand::Stop(worker) => (worker, WorkerOrder::Stop),
@@ -168,7 +182,11 @@ pub fn worker(command: WorkerCommand) -> Result<Exit> {
         }
     };
     let starts = matches!(order, WorkerOrder::Start(_) | WorkerOrder::Resume);
-    let jail = if starts { open(&config)? } else { open_for_control(&config)? };
+    let jail = if starts {
+        open(&config)?
+    } else {
+        open_for_control(&config)?
+    };
     jail.agent(&name)?;
     if starts {
         config::require_mounts(&jail.config, &name)?;
@@ -177,9 +195,20 @@ pub fn worker(command: WorkerCommand) -> Result<Exit> {
     print(&format!("{name} is {}.", jail.order_worker(&name, order)?)).map(|()| Exit::Ok)
 }
 
-pub fn msg(MsgCommand::Send { to, body, config, interrupt }: MsgCommand) -> Result<Exit> {
+pub fn msg(
+    MsgCommand::Send {
+        to,
+        body,
+        config,
+        interrupt,
+    }: MsgCommand,
+) -> Result<Exit> {
     let config = config::load_for_control(config.config.as_deref())?;
-    let message = SendRequest { to, body, interrupt };
+    let message = SendRequest {
+        to,
+        body,
+        interrupt,
+    };
     Admin::new(&config).send(&message)?;
     print(&format!("Left for {}.", message.to)).map(|()| Exit::Ok)
 }
@@ -193,13 +222,23 @@ pub fn terminal() -> Option<String> {
 fn join(jail: &Jail, agent: &Agent, phase: Phase) -> Result<Exit> {
     if phase != Phase::Running {
         let said = last_words(jail, agent)?;
-        let said = if said.is_empty() { said } else { format!("\nIts last output:\n{said}") };
+        let said = if said.is_empty() {
+            said
+        } else {
+            format!("\nIts last output:\n{said}")
+        };
         bail!("{}{said}", jail.not_running(agent, phase));
     }
-    progress::say(format_args!("Attaching to {}. Ctrl-\\ detaches, and leaves it running.", agent.name));
+    progress::say(format_args!(
+        "Attaching to {}. Ctrl-\\ detaches, and leaves it running.",
+        agent.name
+    ));
     Err(jail.attach(agent)?.hand_over().into())
 }
 
 fn last_words(jail: &Jail, agent: &Agent) -> Result<String> {
-    Ok(ci_log::escape_commands(&text::lines(&jail.last_words(agent)?), ci_log::TEXT))
+    Ok(ci_log::escape_commands(
+        &text::lines(&jail.last_words(agent)?),
+        ci_log::TEXT,
+    ))
 }

@@ -20,7 +20,9 @@ const FOLLOW_POLL: Duration = Duration::from_millis(200);
 #[derive(Subcommand)]
 pub enum BrokerCommand {
     /// Run the broker in the foreground, without a VM
-    #[command(after_help = "Example:\n  lever broker serve --alias host.lima.internal --alias 192.168.5.2")]
+    #[command(
+        after_help = "Example:\n  lever broker serve --alias host.lima.internal --alias 192.168.5.2"
+    )]
     Serve {
         #[command(flatten)]
         config: ConfigArg,
@@ -32,7 +34,10 @@ pub enum BrokerCommand {
     #[command(after_help = "Example:\n  lever broker bump-epoch")]
     BumpEpoch(ConfigArg),
     #[command(hide = true)]
-    KeepTool { program: OsString, arguments: Vec<OsString> },
+    KeepTool {
+        program: OsString,
+        arguments: Vec<OsString>,
+    },
 }
 
 #[derive(Args)]
@@ -76,12 +81,16 @@ pub fn run(command: BrokerCommand) -> Result<Exit> {
     match command {
         BrokerCommand::Serve { config, alias } => {
             let config = config::load(config.config.as_deref())?;
-            let dispatcher = Dispatcher { config: config.path.clone() };
+            let dispatcher = Dispatcher {
+                config: config.path.clone(),
+            };
             broker::serve(config, &alias, Box::new(dispatcher))?
         }
         BrokerCommand::BumpEpoch(config) => {
             let epoch = broker::bump_epoch(&locate(&config)?)?;
-            print(&format!("The epoch is now {epoch}. Every earlier token is dead."))?;
+            print(&format!(
+                "The epoch is now {epoch}. Every earlier token is dead."
+            ))?;
         }
         BrokerCommand::KeepTool { program, arguments } => broker::keeper::keep(program, arguments)?,
     }
@@ -97,8 +106,12 @@ pub fn reload(args: ReloadArgs) -> Result<Exit> {
     let config = config::load(args.config.config.as_deref())?;
     config::require_own_state(&config)?;
     super::instance::warn_of_mounts(&config);
-    let admin =
-        Admin::new(&config::applied_in(&config.root).ok().flatten().unwrap_or_else(|| config.clone()));
+    let admin = Admin::new(
+        &config::applied_in(&config.root)
+            .ok()
+            .flatten()
+            .unwrap_or_else(|| config.clone()),
+    );
     admin.reload()?;
     anyhow::ensure!(
         admin.epoch()?.config_hash == broker::config_hash(&config),
@@ -109,7 +122,10 @@ pub fn reload(args: ReloadArgs) -> Result<Exit> {
 }
 
 pub fn audit(args: AuditArgs) -> Result<Exit> {
-    let filter = Filter { denied: args.denied, agent: args.agent };
+    let filter = Filter {
+        denied: args.denied,
+        agent: args.agent,
+    };
     let mut reader = Reader::new(&locate(&args.config)?.state_dir(), filter);
     let mut out = BufWriter::new(io::stdout().lock());
     let mut any = false;
@@ -117,10 +133,18 @@ pub fn audit(args: AuditArgs) -> Result<Exit> {
         let entry = reader.next_entry()?;
         let written = match (&entry, args.format) {
             (Some(entry), TextOrJson::Text) => {
-                writeln!(out, "{}", ci_log::escape_commands(&entry.to_string(), ci_log::TEXT))
+                writeln!(
+                    out,
+                    "{}",
+                    ci_log::escape_commands(&entry.to_string(), ci_log::TEXT)
+                )
             }
             (Some(entry), TextOrJson::Json) => {
-                writeln!(out, "{}", crate::text::json(entry, crate::text::JsonLayout::Compact)?)
+                writeln!(
+                    out,
+                    "{}",
+                    crate::text::json(entry, crate::text::JsonLayout::Compact)?
+                )
             }
             (None, _) => out.flush(),
         };
@@ -146,5 +170,7 @@ fn locate(config: &ConfigArg) -> Result<config::Config> {
 }
 
 fn alias(text: &str) -> Result<String, &'static str> {
-    ServerName::try_from(text).map(|_| text.to_owned()).map_err(|_| "give a DNS name or an IP address")
+    ServerName::try_from(text)
+        .map(|_| text.to_owned())
+        .map_err(|_| "give a DNS name or an IP address")
 }

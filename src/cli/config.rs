@@ -29,7 +29,9 @@ pub enum ConfigCommand {
 }
 
 #[derive(Args)]
-#[command(after_help = "Examples:\n  lever init\n  lever init ~/agents/shop --name shop --backend lima")]
+#[command(
+    after_help = "Examples:\n  lever init\n  lever init ~/agents/shop --name shop --backend lima"
+)]
 pub struct InitArgs {
     /// The instance's directory, which is created if need be
     #[arg(default_value = ".")]
@@ -57,7 +59,11 @@ pub fn run(command: ConfigCommand) -> Result<Exit> {
             let config = config::load_strictly(config.config.as_deref())?;
             match format {
                 TextOrJson::Json => print_json(&config::effective(&config))?,
-                TextOrJson::Text => print(&format!("{} is valid: {}", shown(&config), summary(&config)))?,
+                TextOrJson::Text => print(&format!(
+                    "{} is valid: {}",
+                    shown(&config),
+                    summary(&config)
+                ))?,
             }
             config.remarks.iter().for_each(progress::say);
             for note in config::notes(&config) {
@@ -90,7 +96,14 @@ fn shown(config: &Config) -> String {
 }
 
 fn summary(config: &Config) -> String {
-    let count = |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
-    let (workers, tools) = (count(config.workers.len(), "worker"), count(config.broker.tools.len(), "tool"));
-    format!("{} on {}, egress {}, {workers}, {tools}", config.name, config.backend, config.egress)
+    let count =
+        |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+    let (workers, tools) = (
+        count(config.workers.len(), "worker"),
+        count(config.broker.tools.len(), "tool"),
+    );
+    format!(
+        "{} on {}, egress {}, {workers}, {tools}",
+        config.name, config.backend, config.egress
+    )
 }

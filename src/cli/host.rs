@@ -82,14 +82,20 @@ pub fn backends(args: BackendsArgs) -> Result<Exit> {
     let (mut lines, mut records) = (String::new(), Vec::new());
     for &kind in BackendKind::value_variants() {
         let version = backend::installed_version(kind).map_err(|error| format!("{error:#}"));
-        let notice =
-            version.as_ref().ok().and_then(|version| history::upgrade_notice(&kind.to_string(), version));
+        let notice = version
+            .as_ref()
+            .ok()
+            .and_then(|version| history::upgrade_notice(&kind.to_string(), version));
         let state = match &version {
             Ok(version) => format!("usable, version {version}"),
             Err(reason) => format!("not usable: {reason}"),
         };
         lines += &format!("{kind:<9} {}\n", text::one_line(&state));
-        lines.extend(notice.iter().map(|notice| format!("{:<9} {}\n", "", text::one_line(notice))));
+        lines.extend(
+            notice
+                .iter()
+                .map(|notice| format!("{:<9} {}\n", "", text::one_line(notice))),
+        );
         records.push(json!({
             "name": kind, "usable": version.is_ok(), "version": version.as_ref().ok(),
             "reason": version.as_ref().err(), "notice": notice,
@@ -97,8 +103,12 @@ pub fn backends(args: BackendsArgs) -> Result<Exit> {
     }
     let matrix = Matrix::latest()?;
     match args.format {
-        TextOrJson::Text => print_text(&format!("{lines}\n{}", matrix.summary(Style::for_stdout())))?,
-        TextOrJson::Json => print(&report::json(&json!({"backends": records, "matrix": matrix.to_json()})))?,
+        TextOrJson::Text => {
+            print_text(&format!("{lines}\n{}", matrix.summary(Style::for_stdout())))?
+        }
+        TextOrJson::Json => print(&report::json(
+            &json!({"backends": records, "matrix": matrix.to_json()}),
+        ))?,
     }
     Ok(Exit::Ok)
 }
@@ -121,7 +131,10 @@ pub fn doctor(args: DoctorArgs) -> Result<Exit> {
         })))?,
     }
     if let Some(file) = &args.bundle {
-        save_bundle(file, &doctor::bundle::collect(args.config.config.as_deref(), &checks))?;
+        save_bundle(
+            file,
+            &doctor::bundle::collect(args.config.config.as_deref(), &checks),
+        )?;
     }
     Ok(if healthy { Exit::Ok } else { Exit::Failed })
 }
@@ -135,7 +148,9 @@ fn print_text(text: &str) -> Result<()> {
 fn save_bundle(path: &Path, text: &str) -> Result<()> {
     let name = path.display();
     let mut file = File::create_new(path).map_err(|error| {
-        BadInput::new(format!("--bundle: cannot create {name}: {error}; name a new file"))
+        BadInput::new(format!(
+            "--bundle: cannot create {name}: {error}; name a new file"
+        ))
     })?;
     writeln!(file, "{text}").with_context(|| format!("cannot write {name}"))?;
     progress::say(format_args!(
@@ -148,21 +163,32 @@ pub fn image(command: ImageCommand) -> Result<Exit> {
     process::catch_interrupts()?;
     match command {
         ImageCommand::Build { force, sudo } => {
-            let sudo = if sudo { image::Sudo::IfNeeded } else { image::Sudo::Never };
-            let entry = if force { image::rebuild(sudo) } else { image::ensure_with(sudo) }?;
+            let sudo = if sudo {
+                image::Sudo::IfNeeded
+            } else {
+                image::Sudo::Never
+            };
+            let entry = if force {
+                image::rebuild(sudo)
+            } else {
+                image::ensure_with(sudo)
+            }?;
             print(&entry.dir().display().to_string())?;
         }
         ImageCommand::Agent { backend } => {
             let program = agent_build::ensure(backend.unwrap_or_else(config::default_backend))?;
             print(&program.display().to_string())?;
         }
-        ImageCommand::List { format: TextOrJson::Json } => print_json(&cache::list()?)?,
-        ImageCommand::List { format: TextOrJson::Text } => {
-            print_entries(&cache::list()?, "The cache is empty.")?
-        }
-        ImageCommand::Prune { all } => {
-            print_entries(&image::prune(all, &agent_build::cache_entry()?)?, "There is nothing to remove.")?
-        }
+        ImageCommand::List {
+            format: TextOrJson::Json,
+        } => print_json(&cache::list()?)?,
+        ImageCommand::List {
+            format: TextOrJson::Text,
+        } => print_entries(&cache::list()?, "The cache is empty.")?,
+        ImageCommand::Prune { all } => print_entries(
+            &image::prune(all, &agent_build::cache_entry()?)?,
+            "There is nothing to remove.",
+        )?,
     }
     Ok(Exit::Ok)
 }
@@ -173,7 +199,9 @@ fn print_entries(entries: &[cache::Listed], if_none: &str) -> Result<()> {
         return Ok(());
     }
     print(&String::from_iter(entries.iter().map(|entry| {
-        let built = entry.built_at.map_or("unfinished".to_owned(), |time| time.strftime("%F").to_string());
+        let built = entry.built_at.map_or("unfinished".to_owned(), |time| {
+            time.strftime("%F").to_string()
+        });
         format!(
             "{:>5} MiB  {built}  {}\n",
             entry.bytes >> 20,

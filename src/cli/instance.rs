@@ -98,7 +98,13 @@ pub(super) fn applied_rows(jail: &Jail, applied: &Applied) -> Vec<(&'static str,
         (true, true) => "committed and verified".to_owned(),
         (true, false) => format!("rebuilt and verified; it had {}", listed(&applied.drift)),
     };
-    let or_running = |started| if started { "started" } else { "already running" };
+    let or_running = |started| {
+        if started {
+            "started"
+        } else {
+            "already running"
+        }
+    };
     vec![
         (
             "machine",
@@ -110,7 +116,14 @@ pub(super) fn applied_rows(jail: &Jail, applied: &Applied) -> Vec<(&'static str,
             ),
         ),
         ("firewall", format!("{}, {firewall}", jail.config.egress)),
-        ("broker", format!("port {}, {}", jail.config.broker.jail_port, or_running(applied.broker_started))),
+        (
+            "broker",
+            format!(
+                "port {}, {}",
+                jail.config.broker.jail_port,
+                or_running(applied.broker_started)
+            ),
+        ),
     ]
 }
 
@@ -127,13 +140,24 @@ fn dry_run(jail: &Jail, format: TextOrJson) -> Result<Exit> {
     };
     let firewall = match plan.drift.as_deref() {
         None => {
-            format!("the {} rules would be committed; `lever egress show` prints them", jail.config.egress)
+            format!(
+                "the {} rules would be committed; `lever egress show` prints them",
+                jail.config.egress
+            )
         }
         Some([]) => "no change".to_owned(),
         Some(drift) => format!("would be rebuilt; it has {}", listed(drift)),
     };
-    let broker = if plan.start_broker { "would be started" } else { "no change" };
-    print_rows(&[("machine", machine.to_owned()), ("firewall", firewall), ("broker", broker.to_owned())])?;
+    let broker = if plan.start_broker {
+        "would be started"
+    } else {
+        "no change"
+    };
+    print_rows(&[
+        ("machine", machine.to_owned()),
+        ("firewall", firewall),
+        ("broker", broker.to_owned()),
+    ])?;
     if !plan.diff.is_empty() {
         print(&text::lines(&plan.diff))?;
     }
@@ -144,10 +168,20 @@ pub fn status(args: StatusArgs) -> Result<Exit> {
     let jail = open_for_control(&args.config)?;
     let machine = jail.backend.state()?;
     let booting = machine == State::Running && jail.is_booting();
-    let check = (machine == State::Running && !booting).then(|| jail.check()).transpose()?;
-    let broker = if jail.broker().is_running() { State::Running } else { State::Stopped };
+    let check = (machine == State::Running && !booting)
+        .then(|| jail.check())
+        .transpose()?;
+    let broker = if jail.broker().is_running() {
+        State::Running
+    } else {
+        State::Stopped
+    };
     let config = &jail.config;
-    let agents = if config.manager.agent.image.is_some() && !booting { jail.phases()? } else { Vec::new() };
+    let agents = if config.manager.agent.image.is_some() && !booting {
+        jail.phases()?
+    } else {
+        Vec::new()
+    };
     if args.format == TextOrJson::Json {
         print_json(&json!({
             "name": config.name, "backend": config.backend, "egress": config.egress,
@@ -168,14 +202,33 @@ pub fn status(args: StatusArgs) -> Result<Exit> {
         }
         Some(_) => "verified".to_owned(),
     };
-    let machine = if booting { BOOTING.to_owned() } else { machine.to_string() };
+    let machine = if booting {
+        BOOTING.to_owned()
+    } else {
+        machine.to_string()
+    };
     let mut rows = vec![
-        ("machine", format!("{} on {}, {machine}", config.machine_name(), config.backend)),
+        (
+            "machine",
+            format!("{} on {}, {machine}", config.machine_name(), config.backend),
+        ),
         ("firewall", format!("{}, {firewall}", config.egress)),
-        ("broker", format!("port {}, {broker}", config.broker.jail_port)),
+        (
+            "broker",
+            format!("port {}, {broker}", config.broker.jail_port),
+        ),
     ];
-    rows.extend(agents.iter().map(|agent| ("agent", format!("{}, {}", agent.slug, agent.phase))));
-    rows.extend(check.into_iter().flat_map(|check| check.widenings).map(|widening| ("drift", widening)));
+    rows.extend(
+        agents
+            .iter()
+            .map(|agent| ("agent", format!("{}, {}", agent.slug, agent.phase))),
+    );
+    rows.extend(
+        check
+            .into_iter()
+            .flat_map(|check| check.widenings)
+            .map(|widening| ("drift", widening)),
+    );
     print_rows(&rows)
 }
 
@@ -192,25 +245,38 @@ pub fn stop(config: ConfigArg) -> Result<Exit> {
     let jail = open_for_control(&config)?;
     process::catch_interrupts()?;
     progress::step("Stopping the jail", || jail.stop(Halt::Shutdown))?;
-    print(&format!("{} is {}.", jail.config.machine_name(), jail.backend.state()?)).map(|()| Exit::Ok)
+    print(&format!(
+        "{} is {}.",
+        jail.config.machine_name(),
+        jail.backend.state()?
+    ))
+    .map(|()| Exit::Ok)
 }
 
 pub fn destroy(config: ConfigArg) -> Result<Exit> {
     let jail = open_for_control(&config)?;
     process::catch_interrupts()?;
-    let is_known = jail.config.state_dir().exists() || !matches!(jail.backend.state(), Ok(State::Absent));
+    let is_known =
+        jail.config.state_dir().exists() || !matches!(jail.backend.state(), Ok(State::Absent));
     progress::step("Removing the jail", || jail.destroy())?;
     if !is_known {
         let (name, state) = (jail.config.machine_name(), config::STATE_DIR);
         let advice = format!("If you moved {state} while it ran, put that back and run this again");
-        return print(&format!("No machine {name} was found, and no state of one. {advice}."))
-            .map(|()| Exit::Ok);
+        return print(&format!(
+            "No machine {name} was found, and no state of one. {advice}."
+        ))
+        .map(|()| Exit::Ok);
     }
-    print(&format!("{} is gone. The tree is untouched.", jail.config.machine_name())).map(|()| Exit::Ok)
+    print(&format!(
+        "{} is gone. The tree is untouched.",
+        jail.config.machine_name()
+    ))
+    .map(|()| Exit::Ok)
 }
 
 pub fn egress(EgressCommand::Show { config, format }: EgressCommand) -> Result<Exit> {
-    let policy = Jail::open(config::load_text(config.config.as_deref())?, None)?.intended_policy()?;
+    let policy =
+        Jail::open(config::load_text(config.config.as_deref())?, None)?.intended_policy()?;
     if policy.posture == Posture::Open && policy.resolvers.is_empty() {
         progress::say(
             "note: `lever apply` also accepts the guest's resolver, which it reads from the running guest",
@@ -218,11 +284,14 @@ pub fn egress(EgressCommand::Show { config, format }: EgressCommand) -> Result<E
     }
     let [v6, v4] = Family::BOTH.map(|family| policy.rules(family));
     match format {
-        TextOrJson::Text => {
-            print(&format!("# IPv6\n{}\n# IPv4\n{}", restore_text(&v6, &[]), restore_text(&v4, &[])))?
-        }
+        TextOrJson::Text => print(&format!(
+            "# IPv6\n{}\n# IPv4\n{}",
+            restore_text(&v6, &[]),
+            restore_text(&v4, &[])
+        ))?,
         TextOrJson::Json => {
-            let [v6, v4] = [v6, v4].map(|rules| Vec::from_iter(rules.iter().map(ToString::to_string)));
+            let [v6, v4] =
+                [v6, v4].map(|rules| Vec::from_iter(rules.iter().map(ToString::to_string)));
             print_json(&json!({"policy": policy, "ipv6": v6, "ipv4": v4}))?;
         }
     }
@@ -237,7 +306,10 @@ pub(super) fn open(config: &ConfigArg) -> Result<Jail> {
 
 pub(super) fn warn_of_mounts(config: &config::Config) {
     for fault in config::mount_faults(config) {
-        progress::warn(text::one_line(&format!("{} cannot be started: {}", fault.agent, fault.message)));
+        progress::warn(text::one_line(&format!(
+            "{} cannot be started: {}",
+            fault.agent, fault.message
+        )));
     }
 }
 
@@ -246,10 +318,20 @@ pub(super) fn open_for_control(config: &ConfigArg) -> Result<Jail> {
 }
 
 fn listed(drift: &[Drift]) -> String {
-    drift.iter().map(Drift::to_string).collect::<Vec<_>>().join(", ")
+    drift
+        .iter()
+        .map(Drift::to_string)
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 pub(super) fn print_rows(rows: &[(&str, String)]) -> Result<Exit> {
-    let lines = rows.iter().map(|(label, value)| format!("{label:<9} {}\n", text::one_line(value)));
-    print(&ci_log::escape_commands(&String::from_iter(lines), ci_log::TEXT)).map(|()| Exit::Ok)
+    let lines = rows
+        .iter()
+        .map(|(label, value)| format!("{label:<9} {}\n", text::one_line(value)));
+    print(&ci_log::escape_commands(
+        &String::from_iter(lines),
+        ci_log::TEXT,
+    ))
+    .map(|()| Exit::Ok)
 }

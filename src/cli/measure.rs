@@ -104,16 +104,31 @@ pub enum LabCommand {
 
 pub fn acceptance(args: AcceptanceArgs) -> Result<Exit> {
     // The baseline may be one of the files that are about to be removed.
-    let baseline = args.baseline.as_deref().map(report::read_baseline).transpose();
+    let baseline = args
+        .baseline
+        .as_deref()
+        .map(report::read_baseline)
+        .transpose();
     args.out
         .iter()
         .filter(|_| !args.list)
         .try_for_each(|out| out_dir::prepare(out, args.baseline.as_deref()))?;
-    let config = args.config.as_deref().map(|path| config::load_text(Some(path))).transpose()?;
-    let backend =
-        args.backend.or(config.as_ref().map(|config| config.backend)).unwrap_or_else(config::default_backend);
-    let mut resources = config
-        .map_or(Resources { memory_mib: LAB_MEMORY_MIB, ..Resources::default() }, |config| config.resources);
+    let config = args
+        .config
+        .as_deref()
+        .map(|path| config::load_text(Some(path)))
+        .transpose()?;
+    let backend = args
+        .backend
+        .or(config.as_ref().map(|config| config.backend))
+        .unwrap_or_else(config::default_backend);
+    let mut resources = config.map_or(
+        Resources {
+            memory_mib: LAB_MEMORY_MIB,
+            ..Resources::default()
+        },
+        |config| config.resources,
+    );
     resources.accel = args.accel.unwrap_or(resources.accel);
 
     let mut scenarios = scenario::load(&args.scenarios)?;
@@ -142,7 +157,10 @@ pub fn acceptance(args: AcceptanceArgs) -> Result<Exit> {
         wants_logs: args.out.is_some(),
         command: args.command(backend),
     });
-    let saved = args.out.iter().try_for_each(|out| out_dir::save(out, &run, &logs));
+    let saved = args
+        .out
+        .iter()
+        .try_for_each(|out| out_dir::save(out, &run, &logs));
     if let Some(error) = error {
         doctor::bundle::remember_error(&args.command(backend), &error);
         saved.unwrap_or_else(|unsaved| progress::warn(format_args!("{unsaved:#}")));
@@ -165,19 +183,31 @@ pub fn acceptance(args: AcceptanceArgs) -> Result<Exit> {
         )?;
     }
     printed?;
-    let Some(diff) = diff else { return Ok(run.exit()) };
+    let Some(diff) = diff else {
+        return Ok(run.exit());
+    };
     match args.format {
-        Format::Table => print(&format!("\n{}", diff.render(DiffFormat::Table, Style::for_stdout())))?,
+        Format::Table => print(&format!(
+            "\n{}",
+            diff.render(DiffFormat::Table, Style::for_stdout())
+        ))?,
         _ => progress::say(diff.render(DiffFormat::Table, Style::PLAIN)),
     }
-    Ok(if diff.regressed() { Exit::Failed } else { run.exit() })
+    Ok(if diff.regressed() {
+        Exit::Failed
+    } else {
+        run.exit()
+    })
 }
 
 pub fn verify(args: VerifyArgs) -> Result<Exit> {
     let scenarios = scenario::load(&[])?;
     process::catch_interrupts()?;
     let command = shell_words(
-        ["lever", "verify"].map(str::to_owned).into_iter().chain(args.config.config.as_deref().map(shown)),
+        ["lever", "verify"]
+            .map(str::to_owned)
+            .into_iter()
+            .chain(args.config.config.as_deref().map(shown)),
     );
     loop {
         let jail = instance::open(&args.config)?;
@@ -218,10 +248,20 @@ impl AcceptanceArgs {
         let mut command = Vec::from(["lever", "acceptance"].map(str::to_owned));
         command.extend(self.config.as_deref().map(shown));
         command.extend(["--backend".to_owned(), backend.to_string()]);
-        command.extend(self.accel.iter().flat_map(|accel| ["--accel".to_owned(), accel.to_string()]));
-        command.extend(self.scenarios.iter().flat_map(|dir| ["--scenarios".to_owned(), shown(dir)]));
         command.extend(
-            self.lan_target.iter().flat_map(|device| ["--lan-target".to_owned(), device.to_string()]),
+            self.accel
+                .iter()
+                .flat_map(|accel| ["--accel".to_owned(), accel.to_string()]),
+        );
+        command.extend(
+            self.scenarios
+                .iter()
+                .flat_map(|dir| ["--scenarios".to_owned(), shown(dir)]),
+        );
+        command.extend(
+            self.lan_target
+                .iter()
+                .flat_map(|device| ["--lan-target".to_owned(), device.to_string()]),
         );
         command.extend(self.self_test.then(|| "--self-test".to_owned()));
         shell_words(command)
@@ -236,7 +276,12 @@ fn list(chosen: &[(&Scenario, Posture)], format: Format) -> Result<Exit> {
         }
     }
     let postures = |one: &Scenario| {
-        Vec::from_iter(chosen.iter().filter(|(other, _)| other.id == one.id).map(|(_, at)| at.to_string()))
+        Vec::from_iter(
+            chosen
+                .iter()
+                .filter(|(other, _)| other.id == one.id)
+                .map(|(_, at)| at.to_string()),
+        )
     };
     match format {
         Format::Json => print_json(&Vec::from_iter(scenarios.iter().map(|one| {
@@ -261,15 +306,18 @@ fn remember(run: &Run) {
 }
 
 fn device(text: &str) -> Result<SocketAddr, &'static str> {
-    let device: SocketAddr =
-        text.parse().map_err(|_| "write an address and a port, such as 192.168.1.20:80 or [fd00::20]:80")?;
+    let device: SocketAddr = text
+        .parse()
+        .map_err(|_| "write an address and a port, such as 192.168.1.20:80 or [fd00::20]:80")?;
     let address = device.ip().to_canonical();
     match address.is_loopback()
         || address.is_unspecified()
         || crate::probing::is_link_scoped(address)
         || device.port() == 0
     {
-        true => Err("name a TCP port of one device on your network, by an address that is not link-local"),
+        true => Err(
+            "name a TCP port of one device on your network, by an address that is not link-local",
+        ),
         false => Ok((address, device.port()).into()),
     }
 }

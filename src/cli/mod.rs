@@ -146,7 +146,9 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Revoke(args) => broker::revoke(args),
         Command::Reload(args) => broker::reload(args),
         Command::Audit(args) => broker::audit(args),
-        Command::Version => print(&format!("lever {}", env!("CARGO_PKG_VERSION"))).map(|()| Exit::Ok),
+        Command::Version => {
+            print(&format!("lever {}", env!("CARGO_PKG_VERSION"))).map(|()| Exit::Ok)
+        }
     };
     exit.map(ExitCode::from)
 }

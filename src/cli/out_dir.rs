@@ -45,5 +45,6 @@ pub fn prepare(dir: &Path, baseline: Option<&Path>) -> Result<()> {
 
 pub fn save(dir: &Path, run: &Run, logs: &Logs) -> Result<()> {
     report::save_all(run, dir)?;
-    logs.iter().try_for_each(|(name, text)| store::write_synced(&dir.join(name), text.as_bytes()))
+    logs.iter()
+        .try_for_each(|(name, text)| store::write_synced(&dir.join(name), text.as_bytes()))
 }

@@ -21,19 +21,41 @@ pub fn check(
     security: &Security,
     findings: &mut Findings,
 ) -> (Manager, Vec<Worker>) {
-    for (key, count) in [("workers", raw.workers.len()), ("manager.read_only", raw.manager.read_only.len())] {
+    for (key, count) in [
+        ("workers", raw.workers.len()),
+        ("manager.read_only", raw.manager.read_only.len()),
+    ] {
         if count > MAX_MOUNTS {
-            findings.refuse_length(key, format_args!("there are {count} entries; keep at most {MAX_MOUNTS}"));
+            findings.refuse_length(
+                key,
+                format_args!("there are {count} entries; keep at most {MAX_MOUNTS}"),
+            );
         }
     }
     let identity = raw.broker.manager_identity.as_deref().unwrap_or(MANAGER);
     findings.take("broker.manager_identity", names::name(identity));
-    let workers = raw.workers.iter().take(MAX_MOUNTS).filter_map(|worker| worker.name.as_deref());
+    let workers = raw
+        .workers
+        .iter()
+        .take(MAX_MOUNTS)
+        .filter_map(|worker| worker.name.as_deref());
     let agents = [identity].into_iter().chain(workers).collect();
-    let operations = broker.tools.iter().filter(|tool| tool.gate == Gate::Fine).flat_map(|tool| {
-        tool.operations.iter().map(|operation| (tool.name.as_str(), operation.name.as_str()))
-    });
-    let context = Context { root, broker, security, agents, operations: operations.collect() };
+    let operations = broker
+        .tools
+        .iter()
+        .filter(|tool| tool.gate == Gate::Fine)
+        .flat_map(|tool| {
+            tool.operations
+                .iter()
+                .map(|operation| (tool.name.as_str(), operation.name.as_str()))
+        });
+    let context = Context {
+        root,
+        broker,
+        security,
+        agents,
+        operations: operations.collect(),
+    };
 
     let manager = context.manager(&raw.manager, identity, findings);
     let mut workers = Vec::new();
@@ -66,26 +88,51 @@ struct RawAgent<'a> {
 
 impl Context<'_> {
     fn manager(&self, raw: &raw::Manager, name: &str, findings: &mut Findings) -> Manager {
-        let raw::Manager { image, image_tar, command, obtain, delegate, .. } = raw;
-        let agent =
-            self.agent(RawAgent { image, image_tar, command, obtain, delegate }, name, "manager", findings);
-        let prompt_file = findings
-            .optional("manager.prompt_file", &raw.prompt_file, |text| paths::on_host(text, self.root));
+        let raw::Manager {
+            image,
+            image_tar,
+            command,
+            obtain,
+            delegate,
+            ..
+        } = raw;
+        let agent = self.agent(
+            RawAgent {
+                image,
+                image_tar,
+                command,
+                obtain,
+                delegate,
+            },
+            name,
+            "manager",
+            findings,
+        );
+        let prompt_file = findings.optional("manager.prompt_file", &raw.prompt_file, |text| {
+            paths::on_host(text, self.root)
+        });
         let key = "manager.credential_file";
-        let credential_file =
-            findings.optional(key, &raw.credential_file, |text| paths::of_secret(text, self.root));
+        let credential_file = findings.optional(key, &raw.credential_file, |text| {
+            paths::of_secret(text, self.root)
+        });
         if credential_file.is_some()
             && self.broker.llm_auth == LlmAuth::ApiKey
             && !findings.is_refused("broker.llm_auth")
         {
             let fix = "remove this key, or set `broker.llm_auth: subscription`";
-            findings.refuse(key, format_args!("in `api-key` mode no credential enters the jail; {fix}"));
+            findings.refuse(
+                key,
+                format_args!("in `api-key` mode no credential enters the jail; {fix}"),
+            );
         }
 
         let ports = raw.allow_ports.iter().enumerate();
         let mut allow_ports: Vec<u16> = ports
             .filter_map(|(index, text)| {
-                findings.take(&format!("manager.allow_ports.{index}"), self.allowed_port(text))
+                findings.take(
+                    &format!("manager.allow_ports.{index}"),
+                    self.allowed_port(text),
+                )
             })
             .collect();
         allow_ports.sort_unstable();
@@ -94,27 +141,62 @@ impl Context<'_> {
         let mut read_only: Vec<PathBuf> = Vec::new();
         for (index, text) in raw.read_only.iter().take(MAX_MOUNTS).enumerate() {
             let key = format!("manager.read_only.{index}");
-            let dir = findings.take(&key, paths::in_tree(text, "policy")).unwrap_or_default();
+            let dir = findings
+                .take(&key, paths::in_tree(text, "policy"))
+                .unwrap_or_default();
             if let Some(other) = read_only.iter().find(|other| overlap(other, &dir)) {
                 findings.refuse(
                     &key,
-                    format_args!("this overlaps `{}`; keep only the outer one", other.display()),
+                    format_args!(
+                        "this overlaps `{}`; keep only the outer one",
+                        other.display()
+                    ),
                 );
             }
             read_only.push(dir);
         }
-        Manager { agent, prompt_file, credential_file, allow_ports, read_only }
+        Manager {
+            agent,
+            prompt_file,
+            credential_file,
+            allow_ports,
+            read_only,
+        }
     }
 
-    fn worker(&self, raw: &raw::Worker, key: &str, manager: &Agent, findings: &mut Findings) -> Worker {
-        let raw::Worker { image, image_tar, command, obtain, delegate, .. } = raw;
-        let name =
-            findings.required(&format!("{key}.name"), "worker", &raw.name, names::name).unwrap_or_default();
+    fn worker(
+        &self,
+        raw: &raw::Worker,
+        key: &str,
+        manager: &Agent,
+        findings: &mut Findings,
+    ) -> Worker {
+        let raw::Worker {
+            image,
+            image_tar,
+            command,
+            obtain,
+            delegate,
+            ..
+        } = raw;
+        let name = findings
+            .required(&format!("{key}.name"), "worker", &raw.name, names::name)
+            .unwrap_or_default();
         let dir = findings.required(&format!("{key}.dir"), "workers/one", &raw.dir, |text| {
             paths::in_tree(text, "workers/one")
         });
-        let mut agent =
-            self.agent(RawAgent { image, image_tar, command, obtain, delegate }, &name, key, findings);
+        let mut agent = self.agent(
+            RawAgent {
+                image,
+                image_tar,
+                command,
+                obtain,
+                delegate,
+            },
+            &name,
+            key,
+            findings,
+        );
         if agent.image.is_none() && agent.command.is_empty() {
             agent.command.clone_from(&manager.command);
         }
@@ -122,31 +204,53 @@ impl Context<'_> {
             agent.image.clone_from(&manager.image);
             agent.image_tar = agent.image_tar.or_else(|| manager.image_tar.clone());
         }
-        Worker { agent, dir: dir.unwrap_or_default() }
+        Worker {
+            agent,
+            dir: dir.unwrap_or_default(),
+        }
     }
 
     fn agent(&self, raw: RawAgent, name: &str, key: &str, findings: &mut Findings) -> Agent {
         let at = |field: &str| format!("{key}.{field}");
         if raw.image_tar.is_some() && raw.image.is_none() {
-            findings.refuse(&at("image_tar"), "this does not say which image to run; add `image` beside it");
+            findings.refuse(
+                &at("image_tar"),
+                "this does not say which image to run; add `image` beside it",
+            );
         }
         findings.take(&at("command"), names::command(raw.command));
-        let obtain = raw.obtain.iter().enumerate().map(|(index, raw::Grant { tool, op })| {
-            self.check_grant(tool, op, &at(&format!("obtain.{index}")), findings);
-            Grant { tool: tool.clone(), op: op.clone() }
-        });
+        let obtain = raw
+            .obtain
+            .iter()
+            .enumerate()
+            .map(|(index, raw::Grant { tool, op })| {
+                self.check_grant(tool, op, &at(&format!("obtain.{index}")), findings);
+                Grant {
+                    tool: tool.clone(),
+                    op: op.clone(),
+                }
+            });
         let obtain = obtain.collect();
-        let delegate = raw.delegate.iter().enumerate().map(|(index, raw::Delegation { tool, op, to })| {
-            self.check_grant(tool, op, &at(&format!("delegate.{index}")), findings);
-            self.check_recipients(to, &at(&format!("delegate.{index}.to")), findings);
-            Delegation { tool: tool.clone(), op: op.clone(), to: to.clone() }
-        });
+        let delegate =
+            raw.delegate
+                .iter()
+                .enumerate()
+                .map(|(index, raw::Delegation { tool, op, to })| {
+                    self.check_grant(tool, op, &at(&format!("delegate.{index}")), findings);
+                    self.check_recipients(to, &at(&format!("delegate.{index}.to")), findings);
+                    Delegation {
+                        tool: tool.clone(),
+                        op: op.clone(),
+                        to: to.clone(),
+                    }
+                });
         let delegate = delegate.collect();
         Agent {
             name: name.to_owned(),
             image: findings.optional(&at("image"), raw.image, |text| self.image(text)),
-            image_tar: findings
-                .optional(&at("image_tar"), raw.image_tar, |text| paths::on_host(text, self.root)),
+            image_tar: findings.optional(&at("image_tar"), raw.image_tar, |text| {
+                paths::on_host(text, self.root)
+            }),
             command: raw.command.to_vec(),
             obtain,
             delegate,
@@ -157,11 +261,14 @@ impl Context<'_> {
         let image = names::image(text)?;
         let registries = &self.security.allowed_image_registries;
         let within = |prefix: &String| {
-            image.strip_prefix(prefix).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+            image
+                .strip_prefix(prefix)
+                .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
         };
         let digest = image.split_once("@sha256:").map(|(_, digest)| digest);
-        let pinned =
-            digest.is_some_and(|digest| digest.len() == 64 && digest.chars().all(|c| c.is_ascii_hexdigit()));
+        let pinned = digest.is_some_and(|digest| {
+            digest.len() == 64 && digest.chars().all(|c| c.is_ascii_hexdigit())
+        });
         if !registries.is_empty() && !registries.iter().any(within) {
             let known = registries.join(", ");
             Err(format!(
@@ -182,7 +289,12 @@ impl Context<'_> {
                 "{port} is the broker's admin port, which agents must never reach; remove it"
             ));
         }
-        match self.broker.tools.iter().find(|tool| tool.backend.port == port) {
+        match self
+            .broker
+            .tools
+            .iter()
+            .find(|tool| tool.backend.port == port)
+        {
             Some(tool) => Err(format!(
                 "{port} is the port of the tool {}, so agents could call it without a token; remove it",
                 quoted(&tool.name)
@@ -195,15 +307,32 @@ impl Context<'_> {
         if self.operations.contains(&(tool, op)) || findings.is_full() {
             return;
         }
-        let mut tools: Vec<&str> = self.broker.tools.iter().map(|tool| tool.name.as_str()).collect();
-        let operations = match self.broker.tools.iter().find(|declared| declared.name == tool) {
+        let mut tools: Vec<&str> = self
+            .broker
+            .tools
+            .iter()
+            .map(|tool| tool.name.as_str())
+            .collect();
+        let operations = match self
+            .broker
+            .tools
+            .iter()
+            .find(|declared| declared.name == tool)
+        {
             Some(tool) if tool.gate == Gate::Coarse => vec![ANY_OP],
-            Some(tool) => tool.operations.iter().map(|operation| operation.name.as_str()).collect(),
+            Some(tool) => tool
+                .operations
+                .iter()
+                .map(|operation| operation.name.as_str())
+                .collect(),
             None if tool == LLM_TOOL && self.broker.llm_auth == LlmAuth::ApiKey => vec![LLM_OP],
             None => {
                 tools.retain(|name| !name.is_empty());
-                let fix =
-                    if tools.is_empty() { "declare it there".to_owned() } else { suggest(tool, &tools) };
+                let fix = if tools.is_empty() {
+                    "declare it there".to_owned()
+                } else {
+                    suggest(tool, &tools)
+                };
                 let message = format!("{} is not in `broker.tools`; {fix}", quoted(tool));
                 return findings.refuse(&format!("{key}.tool"), message);
             }
@@ -223,55 +352,91 @@ impl Context<'_> {
 
     fn check_recipients(&self, recipients: &[String], key: &str, findings: &mut Findings) {
         if recipients.is_empty() {
-            findings.refuse(key, "no agent is named; list those that may be given the token");
+            findings.refuse(
+                key,
+                "no agent is named; list those that may be given the token",
+            );
         } else if recipients.len() > MAX_MOUNTS + 1 {
-            return findings
-                .refuse(key, "there are more names than there can be agents; list each agent once");
+            return findings.refuse(
+                key,
+                "there are more names than there can be agents; list each agent once",
+            );
         }
-        for (index, name) in
-            recipients.iter().enumerate().filter(|(_, name)| !self.agents.contains(&name.as_str()))
+        for (index, name) in recipients
+            .iter()
+            .enumerate()
+            .filter(|(_, name)| !self.agents.contains(&name.as_str()))
         {
             if findings.is_full() {
                 break;
             }
-            let message = format!("there is no agent {}; {}", quoted(name), suggest(name, &self.agents));
+            let message = format!(
+                "there is no agent {}; {}",
+                quoted(name),
+                suggest(name, &self.agents)
+            );
             findings.refuse(&format!("{key}.{index}"), message);
         }
     }
 }
 
 /// Keeps a worker's name, directory and archive distinct from those of the agents before it.
-fn check_apart(worker: &Worker, key: &str, manager: &Manager, earlier: &[Worker], findings: &mut Findings) {
+fn check_apart(
+    worker: &Worker,
+    key: &str,
+    manager: &Manager,
+    earlier: &[Worker],
+    findings: &mut Findings,
+) {
     let Worker { agent, dir } = worker;
     let name = &agent.name;
     // `manager` addresses the manager in messages, whatever its identity is.
     if *name == manager.agent.name || name == MANAGER {
-        findings
-            .refuse(&format!("{key}.name"), format_args!("`{name}` names the manager; rename the worker"));
+        findings.refuse(
+            &format!("{key}.name"),
+            format_args!("`{name}` names the manager; rename the worker"),
+        );
     } else if earlier.iter().any(|other| other.agent.name == *name) {
-        findings.refuse(&format!("{key}.name"), format_args!("another worker is named `{name}`; rename one"));
+        findings.refuse(
+            &format!("{key}.name"),
+            format_args!("another worker is named `{name}`; rename one"),
+        );
     }
 
     let dir_key = format!("{key}.dir");
     if let Some(other) = earlier.iter().find(|other| overlap(&other.dir, dir)) {
         let (dir, other_dir, other) = (dir.display(), other.dir.display(), &other.agent.name);
         let fix = "use directories that do not nest, and that differ in more than letter case";
-        findings
-            .refuse(&dir_key, format_args!("`{dir}` overlaps `{other_dir}` of the worker `{other}`; {fix}"));
-    } else if let Some(guarded) = manager.read_only.iter().find(|guarded| overlap(guarded, dir)) {
+        findings.refuse(
+            &dir_key,
+            format_args!("`{dir}` overlaps `{other_dir}` of the worker `{other}`; {fix}"),
+        );
+    } else if let Some(guarded) = manager
+        .read_only
+        .iter()
+        .find(|guarded| overlap(guarded, dir))
+    {
         let (dir, guarded) = (dir.display(), guarded.display());
-        let message =
-            format!("`{dir}` overlaps the read-only `{guarded}`, which the worker could change; move one");
+        let message = format!(
+            "`{dir}` overlaps the read-only `{guarded}`, which the worker could change; move one"
+        );
         findings.refuse(&dir_key, message);
     }
 
-    let mut others = earlier.iter().map(|other| &other.agent).chain([&manager.agent]);
+    let mut others = earlier
+        .iter()
+        .map(|other| &other.agent)
+        .chain([&manager.agent]);
     let rival = |other: &Agent| {
-        other.image == agent.image && other.image_tar.is_some() && other.image_tar != agent.image_tar
+        other.image == agent.image
+            && other.image_tar.is_some()
+            && other.image_tar != agent.image_tar
     };
     if agent.image_tar.is_some() && others.any(rival) {
-        findings
-            .refuse(&format!("{key}.image_tar"), "another archive supplies the same image; use one of them");
+        findings.refuse(
+            &format!("{key}.image_tar"),
+            "another archive supplies the same image; use one of them",
+        );
     }
 }
 

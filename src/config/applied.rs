@@ -26,9 +26,21 @@ struct Applied {
 }
 
 pub fn record_applied(config: &Config) -> Result<()> {
-    let file = config.path.file_name().unwrap_or_default().to_string_lossy().into_owned().into();
-    let (path, applied) =
-        (config.state_dir().join(FILE), Applied { version: 1, file, config: effective(config) });
+    let file = config
+        .path
+        .file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into_owned()
+        .into();
+    let (path, applied) = (
+        config.state_dir().join(FILE),
+        Applied {
+            version: 1,
+            file,
+            config: effective(config),
+        },
+    );
     if store::read_versioned(&path, 1).ok().flatten().as_ref() == Some(&applied) {
         return Ok(());
     }
@@ -38,8 +50,13 @@ pub fn record_applied(config: &Config) -> Result<()> {
 /// The config that was last applied in this directory. Its paths are unchecked.
 pub fn applied_in(root: &Path) -> Result<Option<Config>> {
     let path = root.join(STATE_DIR).join(FILE);
-    let Some(applied) = store::read_versioned::<Applied>(&path, 1)? else { return Ok(None) };
-    let source = Source::new(&path.display().to_string(), &format!("{:#}", applied.config));
+    let Some(applied) = store::read_versioned::<Applied>(&path, 1)? else {
+        return Ok(None);
+    };
+    let source = Source::new(
+        &path.display().to_string(),
+        &format!("{:#}", applied.config),
+    );
     Ok(Some(check(&source, root.join(applied.file), Checks::Text)?))
 }
 
@@ -47,7 +64,9 @@ pub fn applied_in(root: &Path) -> Result<Option<Config>> {
 /// cannot be read or leads to another machine or broker than the applied one. Its paths are unchecked.
 pub fn load_for_control(path: Option<&Path>) -> Result<Config> {
     let written = load_text(path);
-    let Ok((_, file)) = locate(path) else { return written };
+    let Ok((_, file)) = locate(path) else {
+        return written;
+    };
     let root = file.parent().unwrap_or(&file);
     let applied = applied_in(root).inspect_err(|error| progress::warn(format_args!("{error:#}")));
     let Some(applied) = applied.ok().flatten() else {
@@ -56,18 +75,29 @@ pub fn load_for_control(path: Option<&Path>) -> Result<Config> {
     if written.is_err() && applied.path != file {
         return written;
     }
-    let handles = |config: &Config| (config.name.clone(), config.backend, config.broker.admin_port);
+    let handles = |config: &Config| {
+        (
+            config.name.clone(),
+            config.backend,
+            config.broker.admin_port,
+        )
+    };
     let fault = match written {
         Ok(written) => {
             require_own_state(&written)?;
             if handles(&written) == handles(&applied) {
                 return Ok(written);
             }
-            format!("{} has another name, backend or admin_port now", written.path.display())
+            format!(
+                "{} has another name, backend or admin_port now",
+                written.path.display()
+            )
         }
         Err(error) => format!("{error:#}"),
     };
-    progress::warn(format_args!("acting on the config that was last applied, because {fault}"));
+    progress::warn(format_args!(
+        "acting on the config that was last applied, because {fault}"
+    ));
     programs::exclude_tree(&applied.tree);
     Ok(applied)
 }
@@ -75,10 +105,15 @@ pub fn load_for_control(path: Option<&Path>) -> Result<Config> {
 /// The configs in one directory share its state. Fails if that belongs to another instance, whose file is still there.
 pub fn require_own_state(config: &Config) -> Result<()> {
     let identity = |config: &Config| (config.name.clone(), config.backend, config.tree.clone());
-    let owner = applied_in(&config.root).ok().flatten().or_else(|| owner_of_unrecorded_state(config));
+    let owner = applied_in(&config.root)
+        .ok()
+        .flatten()
+        .or_else(|| owner_of_unrecorded_state(config));
     match owner {
         Some(owner)
-            if owner.path != config.path && owner.path.exists() && identity(&owner) != identity(config) =>
+            if owner.path != config.path
+                && owner.path.exists()
+                && identity(&owner) != identity(config) =>
         {
             bail!(
                 "{} belongs to {} on {}, of {}; name that config, or give {} a directory of its own",
@@ -95,25 +130,56 @@ pub fn require_own_state(config: &Config) -> Result<()> {
 
 /// The trees of the instance in this directory, if it is one.
 pub fn trees_of(dir: &Path) -> Vec<PathBuf> {
-    let written = dir.join(FILE_NAME).exists().then(|| read_text(&dir.join(FILE_NAME))).flatten();
-    let trees = written.into_iter().chain(applied_in(dir).ok().flatten()).map(|config| config.tree);
-    let machine = store::read_versioned::<Value>(&dir.join(STATE_DIR).join(MACHINE), 1).ok().flatten();
-    trees.chain(machine.and_then(|machine| machine["tree"].as_str().map(PathBuf::from))).collect()
+    let written = dir
+        .join(FILE_NAME)
+        .exists()
+        .then(|| read_text(&dir.join(FILE_NAME)))
+        .flatten();
+    let trees = written
+        .into_iter()
+        .chain(applied_in(dir).ok().flatten())
+        .map(|config| config.tree);
+    let machine = store::read_versioned::<Value>(&dir.join(STATE_DIR).join(MACHINE), 1)
+        .ok()
+        .flatten();
+    trees
+        .chain(machine.and_then(|machine| machine["tree"].as_str().map(PathBuf::from)))
+        .collect()
 }
 
 /// The first release recorded only the machine's tree or name. Of the configs that fit, `lever.yaml` comes first.
 fn owner_of_unrecorded_state(config: &Config) -> Option<Config> {
-    let state = |file| store::read_versioned::<Value>(&config.state_dir().join(file), 1).ok().flatten();
+    let state = |file| {
+        store::read_versioned::<Value>(&config.state_dir().join(file), 1)
+            .ok()
+            .flatten()
+    };
     let (machine, claim) = (state(MACHINE), state("claim.json"));
     machine.as_ref().or(claim.as_ref())?;
     let fits = |other: &Config| {
-        machine.as_ref().is_some_and(|machine| other.tree.to_str() == machine["tree"].as_str())
-            || claim.as_ref().is_some_and(|claim| claim["name"] == other.machine_name())
+        machine
+            .as_ref()
+            .is_some_and(|machine| other.tree.to_str() == machine["tree"].as_str())
+            || claim
+                .as_ref()
+                .is_some_and(|claim| claim["name"] == other.machine_name())
     };
-    let is_yaml = |path: &PathBuf| path.extension().is_some_and(|end| end == "yaml" || end == "yml");
-    let files = config.root.read_dir().ok()?.flatten().map(|entry| entry.path()).filter(is_yaml);
+    let is_yaml = |path: &PathBuf| {
+        path.extension()
+            .is_some_and(|end| end == "yaml" || end == "yml")
+    };
+    let files = config
+        .root
+        .read_dir()
+        .ok()?
+        .flatten()
+        .map(|entry| entry.path())
+        .filter(is_yaml);
     let fitting = files.filter_map(|path| read_text(&path)).filter(fits);
     fitting.max_by_key(|other| {
-        (other.path.file_name() == Some(OsStr::new(FILE_NAME)), other.path == config.path)
+        (
+            other.path.file_name() == Some(OsStr::new(FILE_NAME)),
+            other.path == config.path,
+        )
     })
 }

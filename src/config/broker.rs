@@ -14,25 +14,39 @@ const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
 pub fn check(instance: &raw::Instance, root: &Path, findings: &mut Findings) -> Broker {
     let raw = &instance.broker;
-    let jail_port = findings.optional("broker.jail_port", &raw.jail_port, units::parse_port).unwrap_or(8443);
-    let admin_port =
-        findings.optional("broker.admin_port", &raw.admin_port, units::parse_port).unwrap_or(8444);
+    let jail_port = findings
+        .optional("broker.jail_port", &raw.jail_port, units::parse_port)
+        .unwrap_or(8443);
+    let admin_port = findings
+        .optional("broker.admin_port", &raw.admin_port, units::parse_port)
+        .unwrap_or(8444);
     if jail_port == admin_port {
-        let key = if raw.admin_port.is_some() { "broker.admin_port" } else { "broker.jail_port" };
-        findings.refuse(key, format_args!("`jail_port` and `admin_port` are both {jail_port}; change one"));
+        let key = if raw.admin_port.is_some() {
+            "broker.admin_port"
+        } else {
+            "broker.jail_port"
+        };
+        findings.refuse(
+            key,
+            format_args!("`jail_port` and `admin_port` are both {jail_port}; change one"),
+        );
     }
     let own_ports = [jail_port, admin_port];
-    let llm_upstream =
-        findings.optional("broker.llm_upstream", &raw.llm_upstream, |text| upstream(text, own_ports));
+    let llm_upstream = findings.optional("broker.llm_upstream", &raw.llm_upstream, |text| {
+        upstream(text, own_ports)
+    });
     let ticket_ttl = findings.optional("broker.ticket_ttl", &raw.ticket_ttl, lifetime);
     Broker {
         llm_auth: llm_auth(instance, findings),
-        api_key_file: findings
-            .optional("broker.api_key_file", &raw.api_key_file, |text| paths::of_secret(text, root)),
+        api_key_file: findings.optional("broker.api_key_file", &raw.api_key_file, |text| {
+            paths::of_secret(text, root)
+        }),
         llm_upstream: llm_upstream.unwrap_or_else(|| DEFAULT_UPSTREAM.to_owned()),
         jail_port,
         admin_port,
-        grant_ttl: findings.optional("broker.grant_ttl", &raw.grant_ttl, lifetime).unwrap_or(DAY),
+        grant_ttl: findings
+            .optional("broker.grant_ttl", &raw.grant_ttl, lifetime)
+            .unwrap_or(DAY),
         ticket_ttl: ticket_ttl.unwrap_or(Duration::from_secs(10 * 60)),
         worker_to_worker: raw.messaging.worker_to_worker,
         tools: tools::check(&raw.tools, root, own_ports, findings),
@@ -42,7 +56,9 @@ pub fn check(instance: &raw::Instance, root: &Path, findings: &mut Findings) -> 
 /// The one mode of the instance. An agent that names none takes the broker's.
 fn llm_auth(raw: &raw::Instance, findings: &mut Findings) -> LlmAuth {
     let read = |findings: &mut Findings, key: &str, text| {
-        findings.optional(key, text, |text| names::choice(text, &[LlmAuth::ApiKey, LlmAuth::Subscription]))
+        findings.optional(key, text, |text| {
+            names::choice(text, &[LlmAuth::ApiKey, LlmAuth::Subscription])
+        })
     };
     let of_broker = read(findings, "broker.llm_auth", &raw.broker.llm_auth);
     let of_manager = read(findings, "manager.llm_auth", &raw.manager.llm_auth);
@@ -70,7 +86,10 @@ fn llm_auth(raw: &raw::Instance, findings: &mut Findings) -> LlmAuth {
 fn lifetime(text: &str) -> Result<Duration, String> {
     let duration = units::parse_duration(text)?;
     if duration.is_zero() || duration > 365 * DAY {
-        return Err(format!("{} is out of range; use more than 0s and at most 365d", quoted(text)));
+        return Err(format!(
+            "{} is out of range; use more than 0s and at most 365d",
+            quoted(text)
+        ));
     }
     Ok(duration)
 }
@@ -80,10 +99,15 @@ fn upstream(text: &str, own_ports: [u16; 2]) -> Result<String, String> {
     if text.contains(['@', '?', '#']) {
         return Err("the URL cannot have a user, a query or a fragment; remove that part".into());
     }
-    let malformed =
-        || format!("{} is not an http or https URL; write one like {DEFAULT_UPSTREAM}", quoted(text));
+    let malformed = || {
+        format!(
+            "{} is not an http or https URL; write one like {DEFAULT_UPSTREAM}",
+            quoted(text)
+        )
+    };
     let uri: Uri = text.trim().parse().map_err(|_| malformed())?;
-    let (Some(scheme @ ("http" | "https")), Some(authority)) = (uri.scheme_str(), uri.authority()) else {
+    let (Some(scheme @ ("http" | "https")), Some(authority)) = (uri.scheme_str(), uri.authority())
+    else {
         return Err(malformed());
     };
     let host = authority.host();
@@ -92,11 +116,16 @@ fn upstream(text: &str, own_ports: [u16; 2]) -> Result<String, String> {
     }
     if let Some(port) = authority.as_str()[host.len()..].strip_prefix(':') {
         let port = units::parse_port(port)?;
-        let local =
-            host.eq_ignore_ascii_case("localhost") || tools::is_loopback(host.trim_matches(['[', ']']));
+        let local = host.eq_ignore_ascii_case("localhost")
+            || tools::is_loopback(host.trim_matches(['[', ']']));
         if local && own_ports.contains(&port) {
-            return Err(format!("port {port} is the broker's own; name the model's server"));
+            return Err(format!(
+                "port {port} is the broker's own; name the model's server"
+            ));
         }
     }
-    Ok(format!("{scheme}://{authority}{}", uri.path().trim_end_matches('/')))
+    Ok(format!(
+        "{scheme}://{authority}{}",
+        uri.path().trim_end_matches('/')
+    ))
 }

@@ -9,8 +9,14 @@ pub const NOT_STDIO: &str = "A tool with a `command` must register with the brok
                              MCP server behind an HTTP bridge, and declare it with `external: true`";
 
 /// Words in the commands by which published stdio MCP servers are started.
-const STDIO_MARKS: [&str; 6] =
-    ["stdio", "@modelcontextprotocol/", "mcp-server", "mcp_server", "-mcp", "/mcp"];
+const STDIO_MARKS: [&str; 6] = [
+    "stdio",
+    "@modelcontextprotocol/",
+    "mcp-server",
+    "mcp_server",
+    "-mcp",
+    "/mcp",
+];
 const PACKAGE_RUNNERS: [&str; 4] = ["bunx", "npx", "pipx", "uvx"];
 
 /// Why each first-party tool is likely not to start.
@@ -21,7 +27,10 @@ pub fn command_notes(config: &Config) -> Vec<String> {
 fn note(tool: &Tool) -> Option<String> {
     let (name, program) = (&tool.name, tool.command.first()?);
     let is_stdio = PACKAGE_RUNNERS.contains(&program.rsplit('/').next().unwrap_or(program))
-        || tool.command.iter().any(|word| STDIO_MARKS.iter().any(|mark| word.contains(mark)));
+        || tool
+            .command
+            .iter()
+            .any(|word| STDIO_MARKS.iter().any(|mark| word.contains(mark)));
     if is_stdio {
         Some(format!(
             "the command of the tool {name} looks like a stdio MCP server, which cannot start. {NOT_STDIO}"

@@ -14,25 +14,46 @@ use crate::tree::{Boundary, real_path, route};
 const MAX_SECRET_BYTES: u64 = 64 << 10;
 /// Programs that run whatever their first operand names.
 const LAUNCHERS: [&str; 22] = [
-    "bash", "bun", "dash", "deno", "env", "exec", "fish", "java", "lua", "nice", "node", "nohup", "npx",
-    "perl", "php", "python", "ruby", "sh", "timeout", "uv", "uvx", "zsh",
+    "bash", "bun", "dash", "deno", "env", "exec", "fish", "java", "lua", "nice", "node", "nohup",
+    "npx", "perl", "php", "python", "ruby", "sh", "timeout", "uv", "uvx", "zsh",
 ];
-const SCRIPT_EXTENSIONS: [&str; 11] =
-    ["bash", "cjs", "jar", "js", "lua", "mjs", "php", "pl", "py", "rb", "sh"];
+const SCRIPT_EXTENSIONS: [&str; 11] = [
+    "bash", "cjs", "jar", "js", "lua", "mjs", "php", "pl", "py", "rb", "sh",
+];
 
 pub fn check(raw: &raw::Instance, config: &Config, findings: &mut Findings) {
     let declared = raw.tree.as_deref().and_then(|text| paths::tree(text).ok());
     let tree = declared.and_then(|declared| findings.take("tree", check_tree(&declared, config)));
 
     let mut files = vec![
-        ("broker.api_key_file".to_owned(), &config.broker.api_key_file, Kind::Secret),
-        ("manager.credential_file".to_owned(), &config.manager.credential_file, Kind::Secret),
-        ("manager.prompt_file".to_owned(), &config.manager.prompt_file, Kind::Plain),
-        ("manager.image_tar".to_owned(), &config.manager.agent.image_tar, Kind::Plain),
+        (
+            "broker.api_key_file".to_owned(),
+            &config.broker.api_key_file,
+            Kind::Secret,
+        ),
+        (
+            "manager.credential_file".to_owned(),
+            &config.manager.credential_file,
+            Kind::Secret,
+        ),
+        (
+            "manager.prompt_file".to_owned(),
+            &config.manager.prompt_file,
+            Kind::Plain,
+        ),
+        (
+            "manager.image_tar".to_owned(),
+            &config.manager.agent.image_tar,
+            Kind::Plain,
+        ),
     ];
     for (index, worker) in config.workers.iter().enumerate() {
         if worker.agent.image_tar != config.manager.agent.image_tar {
-            files.push((format!("workers.{index}.image_tar"), &worker.agent.image_tar, Kind::Plain));
+            files.push((
+                format!("workers.{index}.image_tar"),
+                &worker.agent.image_tar,
+                Kind::Plain,
+            ));
         }
     }
     for (key, path, kind) in files {
@@ -46,7 +67,10 @@ pub fn check(raw: &raw::Instance, config: &Config, findings: &mut Findings) {
     let Some(tree) = tree else { return };
     for (index, tool) in config.broker.tools.iter().enumerate() {
         for path in code_of(&tool.command, &config.root) {
-            findings.take(&format!("broker.tools.{index}.command"), keep_out(tree, &path, &config.root));
+            findings.take(
+                &format!("broker.tools.{index}.command"),
+                keep_out(tree, &path, &config.root),
+            );
         }
     }
 }
@@ -60,7 +84,9 @@ enum Kind {
 fn check_tree(declared: &Path, config: &Config) -> Result<Boundary, String> {
     let name = declared.display();
     let tree = Boundary::of(&config.tree).map_err(|error| match error.kind() {
-        ErrorKind::NotFound => format!("`{name}` does not exist; create the directory, or correct its name"),
+        ErrorKind::NotFound => {
+            format!("`{name}` does not exist; create the directory, or correct its name")
+        }
         _ => format!("`{name}` cannot be opened: {error}; make it a directory that you can read"),
     })?;
     let state = real_path(&config.state_dir());
@@ -84,21 +110,32 @@ fn check_tree(declared: &Path, config: &Config) -> Result<Boundary, String> {
     } else {
         return Ok(tree);
     };
-    Err(format!("`{name}` {fault}; use a plain subdirectory that holds only the agents' files"))
+    Err(format!(
+        "`{name}` {fault}; use a plain subdirectory that holds only the agents' files"
+    ))
 }
 
 fn keep_out(tree: Boundary, path: &Path, root: &Path) -> Result<(), String> {
     if !tree.is_on_the_way_to(path) {
         return Ok(());
     }
-    let place = if tree.holds(&real_path(path)) { "lies inside" } else { "is reached through" };
-    Err(format!("`{}` {place} the tree, which agents can read and rewrite; move it out", shown(path, root)))
+    let place = if tree.holds(&real_path(path)) {
+        "lies inside"
+    } else {
+        "is reached through"
+    };
+    Err(format!(
+        "`{}` {place} the tree, which agents can read and rewrite; move it out",
+        shown(path, root)
+    ))
 }
 
 fn check_file(path: &Path, kind: Kind, root: &Path) -> Result<(), String> {
     let name = shown(path, root);
     let unreadable = |error: io::Error| match error.kind() {
-        ErrorKind::NotFound => format!("`{name}` does not exist; create the file, or correct its path"),
+        ErrorKind::NotFound => {
+            format!("`{name}` does not exist; create the file, or correct its path")
+        }
         _ => format!("`{name}` cannot be read: {error}; check its path and permissions"),
     };
     let found = fs::metadata(path).map_err(unreadable)?;
@@ -111,11 +148,17 @@ fn check_file(path: &Path, kind: Kind, root: &Path) -> Result<(), String> {
         Ok(())
     } else if mode & 0o077 != 0 {
         let argument = crate::text::shell_word(&name);
-        Err(format!("`{name}` is open to other users (mode {mode:04o}); run `chmod 600 {argument}`"))
+        Err(format!(
+            "`{name}` is open to other users (mode {mode:04o}); run `chmod 600 {argument}`"
+        ))
     } else if found.nlink() > 1 {
-        Err(format!("`{name}` has another hard link, which could be in the tree; replace it with a copy"))
+        Err(format!(
+            "`{name}` has another hard link, which could be in the tree; replace it with a copy"
+        ))
     } else if found.len() > MAX_SECRET_BYTES {
-        Err(format!("`{name}` is over 64 KiB; name a file that holds only the secret"))
+        Err(format!(
+            "`{name}` is over 64 KiB; name a file that holds only the secret"
+        ))
     } else if fs::read(path).map_err(unreadable)?.trim_ascii().is_empty() {
         Err(format!("`{name}` is empty; put the secret in it"))
     } else {
@@ -127,7 +170,9 @@ fn check_file(path: &Path, kind: Kind, root: &Path) -> Result<(), String> {
 
 /// The paths that a command runs as code, as far as its words tell. Its data may well be in the tree.
 fn code_of(command: &[String], root: &Path) -> Vec<PathBuf> {
-    let Some((program, arguments)) = command.split_first() else { return Vec::new() };
+    let Some((program, arguments)) = command.split_first() else {
+        return Vec::new();
+    };
     // A bare name is never looked up in the tree.
     let mut code = Vec::from_iter(program.contains('/').then(|| PathBuf::from(program)));
     let mut launching = is_launcher(program);
@@ -143,11 +188,14 @@ fn code_of(command: &[String], root: &Path) -> Vec<PathBuf> {
             }
             // Python finds the module `a.b` at `a/b`.
             if launching && !word.contains('/') && word.contains('.') && !word.starts_with('.') {
-                code.extend(paths::on_host(&word.trim_start_matches("-m").replace('.', "/"), root));
+                code.extend(paths::on_host(
+                    &word.trim_start_matches("-m").replace('.', "/"),
+                    root,
+                ));
             }
         }
-        let modifier =
-            argument.starts_with(|c: char| c == '-' || c.is_ascii_digit()) || argument.contains('=');
+        let modifier = argument.starts_with(|c: char| c == '-' || c.is_ascii_digit())
+            || argument.contains('=');
         launching &= modifier || argument == "run" || is_launcher(argument);
     }
     code

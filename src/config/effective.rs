@@ -11,7 +11,13 @@ use super::units::{show_duration, show_mib};
 /// The config in the shape of `lever.yaml`, with its defaults filled in. It loads as the same config.
 /// A secret appears only as the path of its file.
 pub fn effective(config: &Config) -> Value {
-    let Config { manager, broker, resources, root, .. } = config;
+    let Config {
+        manager,
+        broker,
+        resources,
+        root,
+        ..
+    } = config;
     let file = |path: &Option<PathBuf>| path.as_ref().map(|path| shown(path, root));
     let agent = |mut own: Value, agent: &Agent| {
         own["image"] = json!(agent.image);
@@ -29,8 +35,12 @@ pub fn effective(config: &Config) -> Value {
         "read_only": manager.read_only,
     });
     let workers = config.workers.iter();
-    let workers =
-        workers.map(|worker| agent(json!({ "name": worker.agent.name, "dir": worker.dir }), &worker.agent));
+    let workers = workers.map(|worker| {
+        agent(
+            json!({ "name": worker.agent.name, "dir": worker.dir }),
+            &worker.agent,
+        )
+    });
     json!({
         "name": config.name,
         "backend": config.backend,
@@ -61,24 +71,34 @@ pub fn effective(config: &Config) -> Value {
 
 /// What is valid, but may not be what its owner expects.
 pub fn notes(config: &Config) -> Vec<String> {
-    let Config { manager, broker, .. } = config;
+    let Config {
+        manager, broker, ..
+    } = config;
     let mut notes = Vec::new();
     if manager.agent.image.is_none() {
         notes.push("there is no manager.image, so the manager cannot be started".to_owned());
     }
-    notes.extend(match (broker.llm_auth, &broker.api_key_file, &manager.credential_file) {
-        (LlmAuth::ApiKey, None, _) => {
-            Some("there is no broker.api_key_file, so model requests will be refused".into())
-        }
-        (LlmAuth::Subscription, _, None) => {
-            Some("there is no manager.credential_file, so agents get no token".into())
-        }
-        _ => None,
-    });
+    notes.extend(
+        match (
+            broker.llm_auth,
+            &broker.api_key_file,
+            &manager.credential_file,
+        ) {
+            (LlmAuth::ApiKey, None, _) => {
+                Some("there is no broker.api_key_file, so model requests will be refused".into())
+            }
+            (LlmAuth::Subscription, _, None) => {
+                Some("there is no manager.credential_file, so agents get no token".into())
+            }
+            _ => None,
+        },
+    );
     notes.extend(super::command_notes(config));
     let tree = crate::tree::Tree::open(&config.tree);
-    for dir in
-        manager.read_only.iter().filter(|dir| tree.as_ref().is_ok_and(|tree| tree.look_at(dir).is_err()))
+    for dir in manager
+        .read_only
+        .iter()
+        .filter(|dir| tree.as_ref().is_ok_and(|tree| tree.look_at(dir).is_err()))
     {
         notes.push(format!(
             "manager.read_only names `{}`, which is not in the tree; check its spelling",
@@ -90,7 +110,10 @@ pub fn notes(config: &Config) -> Vec<String> {
 
 fn tool(tool: &Tool, root: &Path) -> Value {
     let mut command = tool.command.clone();
-    if let Some(program) = command.first_mut().filter(|program| Path::new(program).starts_with(root)) {
+    if let Some(program) = command
+        .first_mut()
+        .filter(|program| Path::new(program).starts_with(root))
+    {
         *program = format!("./{}", shown(Path::new(program), root));
     }
     let (host, port, path) = (&tool.backend.host, tool.backend.port, &tool.backend.path);

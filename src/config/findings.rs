@@ -20,7 +20,13 @@ pub struct Findings<'a> {
 
 impl<'a> Findings<'a> {
     pub fn new(source: &'a Source, problems: Vec<Problem>) -> Self {
-        Self { source, problems, refused: HashSet::new(), too_long: Vec::new(), remarks: Vec::new() }
+        Self {
+            source,
+            problems,
+            refused: HashSet::new(),
+            too_long: Vec::new(),
+            remarks: Vec::new(),
+        }
     }
 
     /// Records a fault. Only a key's first is kept, since later ones may be about its stand-in.
@@ -92,25 +98,41 @@ impl<'a> Findings<'a> {
     ) -> Option<T> {
         if text.is_none() {
             let last = key.rsplit('.').next().unwrap_or(key);
-            self.refuse(key, format_args!("a value is required; write one, as in `{last}: {example}`"));
+            self.refuse(
+                key,
+                format_args!("a value is required; write one, as in `{last}: {example}`"),
+            );
         }
         self.optional(key, text, parse)
     }
 
     pub fn finish(self) -> Result<(), yaml::Error> {
-        let problems = if self.too_long.is_empty() { self.problems } else { self.too_long };
-        if problems.is_empty() { Ok(()) } else { Err(self.source.error(problems)) }
+        let problems = if self.too_long.is_empty() {
+            self.problems
+        } else {
+            self.too_long
+        };
+        if problems.is_empty() {
+            Ok(())
+        } else {
+            Err(self.source.error(problems))
+        }
     }
 
     fn problem(&self, key: &str, message: impl Display) -> Problem {
-        self.source.problem(&Vec::from_iter(key.split('.')), message)
+        self.source
+            .problem(&Vec::from_iter(key.split('.')), message)
     }
 
     fn remark(&mut self, kind: &str, key: &str, message: impl Display) {
         if self.remarks.len() < MAX_SHOWN {
-            self.remarks.push(format!("{kind}: {}", self.source.error([self.problem(key, message)])));
+            self.remarks.push(format!(
+                "{kind}: {}",
+                self.source.error([self.problem(key, message)])
+            ));
         } else if !self.has_enough_remarks() {
-            self.remarks.push(format!("warning: only {MAX_SHOWN} warnings are shown"));
+            self.remarks
+                .push(format!("warning: only {MAX_SHOWN} warnings are shown"));
         }
     }
 }

@@ -18,8 +18,10 @@ const PROMPT: &str = "Look through your working directory, and describe what you
 
 /// Makes `dir` an instance, and loads it. Files that are there already are kept.
 pub fn init(dir: &Path, name: Option<&str>, backend: Option<BackendKind>) -> Result<Config> {
-    let name =
-        name.map(names::name).transpose().map_err(|fault| BadInput::new(format!("--name: {fault}")))?;
+    let name = name
+        .map(names::name)
+        .transpose()
+        .map_err(|fault| BadInput::new(format!("--name: {fault}")))?;
     let path = dir.join(FILE_NAME);
     if path.symlink_metadata().is_ok() {
         let fix = "edit it, or name another directory";
@@ -27,12 +29,19 @@ pub fn init(dir: &Path, name: Option<&str>, backend: Option<BackendKind>) -> Res
     }
     let tree = dir.join("workspace");
     let tree_is_new = tree.symlink_metadata().is_err();
-    if let Some(file) = [dir, &tree].into_iter().find(|path| path.exists() && !path.is_dir()) {
+    if let Some(file) = [dir, &tree]
+        .into_iter()
+        .find(|path| path.exists() && !path.is_dir())
+    {
         let fix = "move it, or name another directory";
         return Err(BadInput::new(format!("{} is not a directory; {fix}", file.display())).into());
     }
-    let cannot_write =
-        |path: &Path| format!("cannot write {}; check free space and permissions", path.display());
+    let cannot_write = |path: &Path| {
+        format!(
+            "cannot write {}; check free space and permissions",
+            path.display()
+        )
+    };
     fs::create_dir_all(&tree).with_context(|| cannot_write(&tree))?;
     if tree_is_new {
         give_to_unprivileged_owner(&tree)?;
@@ -40,7 +49,10 @@ pub fn init(dir: &Path, name: Option<&str>, backend: Option<BackendKind>) -> Res
 
     let name = name.unwrap_or_else(|| name_after(dir));
     let text = STARTER
-        .replace("BACKEND", &backend.unwrap_or_else(default_backend).to_string())
+        .replace(
+            "BACKEND",
+            &backend.unwrap_or_else(default_backend).to_string(),
+        )
         .replace("NAME", yaml::to_string(&name)?.trim_end());
     let (prompt, gitignore) = (dir.join("prompt.md"), dir.join(".gitignore"));
     if prompt.symlink_metadata().is_err() {
@@ -55,9 +67,15 @@ pub fn init(dir: &Path, name: Option<&str>, backend: Option<BackendKind>) -> Res
 /// The valid name that is closest to the directory's own.
 fn name_after(dir: &Path) -> String {
     let real = dir.canonicalize().unwrap_or_default();
-    let own = real.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
-    let words: Vec<&str> =
-        own.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
+    let own = real
+        .file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .to_ascii_lowercase();
+    let words: Vec<&str> = own
+        .split(|c: char| !c.is_ascii_alphanumeric())
+        .filter(|word| !word.is_empty())
+        .collect();
     let name: String = words.join("-").chars().take(40).collect();
     names::name(name.trim_end_matches('-')).unwrap_or_else(|_| "default".to_owned())
 }
@@ -75,7 +93,9 @@ pub fn default_backend() -> BackendKind {
 /// Writes a whole file, or nothing if there is one.
 fn create(path: &Path, text: &str) -> io::Result<()> {
     let dir = path.parent().unwrap_or(Path::new("."));
-    let mut file = tempfile::Builder::new().permissions(Permissions::from_mode(0o644)).tempfile_in(dir)?;
+    let mut file = tempfile::Builder::new()
+        .permissions(Permissions::from_mode(0o644))
+        .tempfile_in(dir)?;
     file.write_all(text.as_bytes())?;
     file.as_file().sync_all()?;
     file.persist_noclobber(path)?;
@@ -87,11 +107,21 @@ fn ignore_state(gitignore: &Path) -> io::Result<()> {
         Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
         read => read?,
     };
-    if String::from_utf8_lossy(&old).lines().any(|line| line.trim_end().trim_matches('/') == STATE_DIR) {
+    if String::from_utf8_lossy(&old)
+        .lines()
+        .any(|line| line.trim_end().trim_matches('/') == STATE_DIR)
+    {
         return Ok(());
     }
-    let start = if old.is_empty() || old.ends_with(b"\n") { "" } else { "\n" };
-    let mut file = OpenOptions::new().create(true).append(true).open(gitignore)?;
+    let start = if old.is_empty() || old.ends_with(b"\n") {
+        ""
+    } else {
+        "\n"
+    };
+    let mut file = OpenOptions::new()
+        .create(true)
+        .append(true)
+        .open(gitignore)?;
     file.write_all(format!("{start}{STATE_DIR}/\n").as_bytes())?;
     file.sync_all()
 }

@@ -11,13 +11,26 @@ use super::{agents, broker, names, paths, raw, units};
 /// Checks all that the text alone decides. `path` is the file's absolute path.
 pub fn check(raw: &raw::Instance, path: PathBuf, findings: &mut Findings) -> Config {
     let root = path.parent().unwrap_or(Path::new("/")).to_owned();
-    let name = findings.required("name", "shop", &raw.name, names::name).unwrap_or_default();
-    let backend = findings
-        .required("backend", "qemu", &raw.backend, |text| names::choice(text, BackendKind::value_variants()));
-    let tree = root.join(findings.required("tree", "workspace", &raw.tree, paths::tree).unwrap_or_default());
-    let egress = findings.take("egress", names::choice(&raw.egress, Posture::value_variants()));
+    let name = findings
+        .required("name", "shop", &raw.name, names::name)
+        .unwrap_or_default();
+    let backend = findings.required("backend", "qemu", &raw.backend, |text| {
+        names::choice(text, BackendKind::value_variants())
+    });
+    let tree = root.join(
+        findings
+            .required("tree", "workspace", &raw.tree, paths::tree)
+            .unwrap_or_default(),
+    );
+    let egress = findings.take(
+        "egress",
+        names::choice(&raw.egress, Posture::value_variants()),
+    );
     if raw.scion.is_some() {
-        findings.note("scion", "this key of the Go Lever has no effect, since agents run on podman directly");
+        findings.note(
+            "scion",
+            "this key of the Go Lever has no effect, since agents run on podman directly",
+        );
     }
     let security = security(&raw.security, findings);
     let broker = broker::check(raw, &root, findings);
@@ -25,11 +38,16 @@ pub fn check(raw: &raw::Instance, path: PathBuf, findings: &mut Findings) -> Con
 
     if egress == Some(Posture::Closed) && broker.llm_auth == LlmAuth::Subscription {
         let fix = "use `llm_auth: api-key`, or `egress: open`";
-        findings
-            .refuse("egress", format_args!("`closed` cuts `subscription` agents off from the model; {fix}"));
+        findings.refuse(
+            "egress",
+            format_args!("`closed` cuts `subscription` agents off from the model; {fix}"),
+        );
     }
     if raw.nested_virt && backend == Some(BackendKind::Orbstack) {
-        findings.refuse("nested_virt", "OrbStack has no nested virtualization; remove this key");
+        findings.refuse(
+            "nested_virt",
+            "OrbStack has no nested virtualization; remove this key",
+        );
     }
     Config {
         name,
@@ -50,19 +68,28 @@ pub fn check(raw: &raw::Instance, path: PathBuf, findings: &mut Findings) -> Con
 /// Checks what depends on the kind of host, named as in [`std::env::consts`].
 pub fn check_host(config: &Config, os: &str, arch: &str, findings: &mut Findings) {
     if config.resources.nested_virt && (os, arch) != ("linux", "x86_64") {
-        let message =
-            format!("this needs an x86_64 Linux host, and this one is {arch} {os}; remove this key");
+        let message = format!(
+            "this needs an x86_64 Linux host, and this one is {arch} {os}; remove this key"
+        );
         findings.refuse("nested_virt", message);
     }
 }
 
 fn resources(raw: &raw::Instance, findings: &mut Findings) -> Resources {
     let default = Resources::default();
-    let memory = findings.optional("memory", &raw.memory, |text| units::parse_mib(text, 512..=4 << 20));
-    let disk = findings.optional("disk", &raw.disk, |text| units::parse_mib(text, 1 << 10..=16 << 20));
-    let accel = findings.optional("accel", &raw.accel, |text| names::choice(text, Accel::value_variants()));
+    let memory = findings.optional("memory", &raw.memory, |text| {
+        units::parse_mib(text, 512..=4 << 20)
+    });
+    let disk = findings.optional("disk", &raw.disk, |text| {
+        units::parse_mib(text, 1 << 10..=16 << 20)
+    });
+    let accel = findings.optional("accel", &raw.accel, |text| {
+        names::choice(text, Accel::value_variants())
+    });
     Resources {
-        cpus: findings.optional("cpus", &raw.cpus, units::parse_cpus).unwrap_or(default.cpus),
+        cpus: findings
+            .optional("cpus", &raw.cpus, units::parse_cpus)
+            .unwrap_or(default.cpus),
         memory_mib: memory.unwrap_or(default.memory_mib),
         disk_mib: disk.unwrap_or(default.disk_mib),
         nested_virt: raw.nested_virt,
@@ -73,14 +100,24 @@ fn resources(raw: &raw::Instance, findings: &mut Findings) -> Resources {
 fn security(raw: &raw::Security, findings: &mut Findings) -> Security {
     let key = "security.allowed_image_registries";
     if raw.allowed_image_registries.is_empty() && findings.is_written(key) {
-        findings.warn(key, "an empty list allows every registry; list the allowed ones, or remove the key");
+        findings.warn(
+            key,
+            "an empty list allows every registry; list the allowed ones, or remove the key",
+        );
     }
-    let registries = raw.allowed_image_registries.iter().enumerate().filter_map(|(index, text)| {
-        let registry = names::image(text.trim_end_matches('/')).map_err(|_| {
-            format!("{} is not a registry; write one like localhost or registry.example/team", quoted(text))
+    let registries = raw
+        .allowed_image_registries
+        .iter()
+        .enumerate()
+        .filter_map(|(index, text)| {
+            let registry = names::image(text.trim_end_matches('/')).map_err(|_| {
+                format!(
+                    "{} is not a registry; write one like localhost or registry.example/team",
+                    quoted(text)
+                )
+            });
+            findings.take(&format!("{key}.{index}"), registry)
         });
-        findings.take(&format!("{key}.{index}"), registry)
-    });
     Security {
         allowed_image_registries: registries.collect(),
         require_image_digest: raw.require_image_digest,

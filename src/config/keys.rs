@@ -6,11 +6,38 @@ use super::raw;
 
 /// The Go Lever's keys that have no counterpart, by the map that holds them.
 const UNSUPPORTED: [(&str, &[&str]); 4] = [
-    ("", &["remote", "operator", "shared_folders", "guest_kernel", "guest_profile", "tree_backup", "ssh"]),
-    ("manager", &["model", "instructions_file", "claude_settings", "after_compact_note", "resources"]),
+    (
+        "",
+        &[
+            "remote",
+            "operator",
+            "shared_folders",
+            "guest_kernel",
+            "guest_profile",
+            "tree_backup",
+            "ssh",
+        ],
+    ),
+    (
+        "manager",
+        &[
+            "model",
+            "instructions_file",
+            "claude_settings",
+            "after_compact_note",
+            "resources",
+        ],
+    ),
     (
         "workers",
-        &["model", "instructions_file", "claude_settings", "after_compact_note", "resources", "recyclable"],
+        &[
+            "model",
+            "instructions_file",
+            "claude_settings",
+            "after_compact_note",
+            "resources",
+            "recyclable",
+        ],
     ),
     ("broker", &["auto_reenrol", "max_running_workers"]),
 ];
@@ -18,19 +45,35 @@ const UNSUPPORTED: [(&str, &[&str]); 4] = [
 /// Explains the unknown key at `path`, if it is unsupported or misplaced.
 pub fn explain(path: &[String]) -> Option<String> {
     let (key, parents) = path.split_last()?;
-    let parents: Vec<&str> =
-        parents.iter().map(String::as_str).filter(|step| step.parse::<usize>().is_err()).collect();
+    let parents: Vec<&str> = parents
+        .iter()
+        .map(String::as_str)
+        .filter(|step| step.parse::<usize>().is_err())
+        .collect();
     let parent = parents.join(".");
-    if UNSUPPORTED.iter().any(|(map, keys)| *map == parent && keys.contains(&key.as_str())) {
+    if UNSUPPORTED
+        .iter()
+        .any(|(map, keys)| *map == parent && keys.contains(&key.as_str()))
+    {
         return Some("this key of the Go Lever is unsupported here; remove it".to_owned());
     }
     let homes: Vec<String> = known_keys()
         .iter()
         .filter(|(_, known)| known == key)
-        .map(|(map, _)| if map.is_empty() { "at the top level".to_owned() } else { format!("under `{map}`") })
+        .map(|(map, _)| {
+            if map.is_empty() {
+                "at the top level".to_owned()
+            } else {
+                format!("under `{map}`")
+            }
+        })
         .collect();
-    (!homes.is_empty())
-        .then(|| format!("this key belongs {}; move it, or check its indentation", homes.join(" or ")))
+    (!homes.is_empty()).then(|| {
+        format!(
+            "this key belongs {}; move it, or check its indentation",
+            homes.join(" or ")
+        )
+    })
 }
 
 /// Every key, after the dotted path of the map that holds it.
@@ -44,7 +87,11 @@ fn known_keys() -> &'static [(String, String)] {
 }
 
 fn collect(schema: &Value, map: &str, keys: &mut Vec<(String, String)>) {
-    let properties = schema.get("items").unwrap_or(schema).get("properties").and_then(Value::as_object);
+    let properties = schema
+        .get("items")
+        .unwrap_or(schema)
+        .get("properties")
+        .and_then(Value::as_object);
     for (key, child) in properties.into_iter().flatten() {
         keys.push((map.to_owned(), key.clone()));
         collect(child, format!("{map}.{key}").trim_start_matches('.'), keys);
@@ -53,7 +100,10 @@ fn collect(schema: &Value, map: &str, keys: &mut Vec<(String, String)>) {
 
 /// The JSON Schema of `lever.yaml`, in the draft that editors support best.
 pub fn schema() -> Value {
-    let settings =
-        schemars::generate::SchemaSettings::draft07().with(|settings| settings.inline_subschemas = true);
-    settings.into_generator().into_root_schema_for::<raw::Instance>().to_value()
+    let settings = schemars::generate::SchemaSettings::draft07()
+        .with(|settings| settings.inline_subschemas = true);
+    settings
+        .into_generator()
+        .into_root_schema_for::<raw::Instance>()
+        .to_value()
 }

@@ -84,11 +84,18 @@ fn check(source: &Source, path: PathBuf, checks: Checks) -> Result<Config, yaml:
     let mut findings = Findings::new(source, unknown_keys);
     let config = instance::check(&raw, path, &mut findings);
     if checks >= Checks::Host {
-        instance::check_host(&config, std::env::consts::OS, std::env::consts::ARCH, &mut findings);
+        instance::check_host(
+            &config,
+            std::env::consts::OS,
+            std::env::consts::ARCH,
+            &mut findings,
+        );
         disk::check(&raw, &config, &mut findings);
     }
     if checks == Checks::HostAndTree && !findings.is_refused("tree") {
-        mount_faults(&config).iter().for_each(|fault| findings.refuse(&fault.key, &fault.message));
+        mount_faults(&config)
+            .iter()
+            .for_each(|fault| findings.refuse(&fault.key, &fault.message));
     }
     findings.finish().map(|()| config)
 }
@@ -100,7 +107,10 @@ fn locate(path: Option<&Path>) -> Result<(PathBuf, PathBuf), yaml::Error> {
         Some(file) => file.to_owned(),
         None => FILE_NAME.into(),
     };
-    let dir = shown.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let dir = shown
+        .parent()
+        .filter(|dir| !dir.as_os_str().is_empty())
+        .unwrap_or(Path::new("."));
     let root = match dir.canonicalize() {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => dir.to_owned(),
         found => found.map_err(|error| file_error(&shown, format!("cannot be read: {error}")))?,
@@ -115,7 +125,10 @@ fn require_file((shown, absolute): (PathBuf, PathBuf)) -> Result<(PathBuf, PathB
     }
     let misnamed = shown.with_extension("yml");
     let fix = if misnamed.exists() {
-        format!(", but there is {}; rename that, or name it", misnamed.display())
+        format!(
+            ", but there is {}; rename that, or name it",
+            misnamed.display()
+        )
     } else {
         "; go to the instance's directory, name its config, or run `lever init`".to_owned()
     };

@@ -84,7 +84,13 @@ pub struct Resources {
 
 impl Default for Resources {
     fn default() -> Self {
-        Self { cpus: 2, memory_mib: 2048, disk_mib: 24 * 1024, nested_virt: false, accel: Accel::Auto }
+        Self {
+            cpus: 2,
+            memory_mib: 2048,
+            disk_mib: 24 * 1024,
+            nested_virt: false,
+            accel: Accel::Auto,
+        }
     }
 }
 

@@ -15,24 +15,46 @@ pub struct MountFault {
 
 /// A directory may be absent, but no part of it may be a symlink, and no two may overlap on this disk.
 pub fn mount_faults(config: &Config) -> Vec<MountFault> {
-    let Ok(tree) = Tree::open(&config.tree) else { return Vec::new() };
+    let Ok(tree) = Tree::open(&config.tree) else {
+        return Vec::new();
+    };
     let read_only = config.manager.read_only.iter().enumerate();
-    let read_only =
-        read_only.map(|(index, dir)| (format!("manager.read_only.{index}"), &config.manager.agent, dir));
+    let read_only = read_only.map(|(index, dir)| {
+        (
+            format!("manager.read_only.{index}"),
+            &config.manager.agent,
+            dir,
+        )
+    });
     let workers = config.workers.iter().enumerate();
-    let workers = workers.map(|(index, worker)| (format!("workers.{index}.dir"), &worker.agent, &worker.dir));
+    let workers =
+        workers.map(|(index, worker)| (format!("workers.{index}.dir"), &worker.agent, &worker.dir));
 
     let mut faults = Vec::new();
     let mut earlier: Vec<(&Path, FileId, Vec<FileId>)> = Vec::new();
     for (key, agent, dir) in read_only.chain(workers) {
-        let mut note =
-            |message| faults.push(MountFault { key: key.clone(), agent: agent.name.clone(), message });
-        let Ok(chain) = tree.descend(dir).map_err(|fault| note(fault.to_string())) else { continue };
-        let Some(&own) = chain.last().filter(|_| chain.len() == dir.iter().count()) else { continue };
-        if let Some((other, ..)) =
-            earlier.iter().find(|(_, last, all)| chain.contains(last) || all.contains(&own))
+        let mut note = |message| {
+            faults.push(MountFault {
+                key: key.clone(),
+                agent: agent.name.clone(),
+                message,
+            })
+        };
+        let Ok(chain) = tree.descend(dir).map_err(|fault| note(fault.to_string())) else {
+            continue;
+        };
+        let Some(&own) = chain.last().filter(|_| chain.len() == dir.iter().count()) else {
+            continue;
+        };
+        if let Some((other, ..)) = earlier
+            .iter()
+            .find(|(_, last, all)| chain.contains(last) || all.contains(&own))
         {
-            note(format!("`{}` overlaps `{}` on this disk; rename one", dir.display(), other.display()));
+            note(format!(
+                "`{}` overlaps `{}` on this disk; rename one",
+                dir.display(),
+                other.display()
+            ));
         }
         earlier.push((dir, own, chain));
     }
@@ -41,10 +63,15 @@ pub fn mount_faults(config: &Config) -> Vec<MountFault> {
 
 /// Fails if this agent's directories cannot be mounted.
 pub fn require_mounts(config: &Config, agent: &str) -> anyhow::Result<()> {
-    match mount_faults(config).into_iter().find(|fault| fault.agent == agent) {
-        Some(fault) => {
-            Err(crate::exit::BadInput::new(format!("cannot start {agent}: {}", fault.message)).into())
-        }
+    match mount_faults(config)
+        .into_iter()
+        .find(|fault| fault.agent == agent)
+    {
+        Some(fault) => Err(crate::exit::BadInput::new(format!(
+            "cannot start {agent}: {}",
+            fault.message
+        ))
+        .into()),
         None => Ok(()),
     }
 }

@@ -22,7 +22,10 @@ pub fn name(text: &str) -> Result<String, String> {
 
 pub fn tool(text: &str) -> Result<String, String> {
     if text.eq_ignore_ascii_case(LLM_TOOL) {
-        Err(format!("{} is reserved for the model; give the tool another name", quoted(text)))
+        Err(format!(
+            "{} is reserved for the model; give the tool another name",
+            quoted(text)
+        ))
     } else if is_word(text, 63, "._-") {
         Ok(text.to_owned())
     } else {
@@ -36,7 +39,10 @@ pub fn operation(text: &str) -> Result<(), String> {
         Err("an operation cannot be a pattern; list each one, or use `gate: coarse` on an external tool"
             .into())
     } else if text.is_empty() || text.len() > 128 || !text.chars().all(|c| c.is_ascii_graphic()) {
-        Err(format!("{} is not a valid name; use 1 to 128 ASCII characters, without spaces", quoted(text)))
+        Err(format!(
+            "{} is not a valid name; use 1 to 128 ASCII characters, without spaces",
+            quoted(text)
+        ))
     } else {
         Ok(())
     }
@@ -47,7 +53,10 @@ pub fn argument(text: &str) -> Result<(), String> {
     if text.eq_ignore_ascii_case("_capability") {
         Err("`_capability` carries the token and cannot be constrained; remove it".into())
     } else if text.is_empty() || text.trim() != text || text.contains(char::is_control) {
-        Err(format!("{} is not an argument's name; write it as the tool does", quoted(text)))
+        Err(format!(
+            "{} is not an argument's name; write it as the tool does",
+            quoted(text)
+        ))
     } else {
         Ok(())
     }
@@ -56,23 +65,44 @@ pub fn argument(text: &str) -> Result<(), String> {
 /// A container image's reference, or the start of one.
 pub fn image(text: &str) -> Result<String, String> {
     // Podman would read these from a path or a socket of the guest, past the registry policy.
-    const TRANSPORTS: [&str; 6] =
-        ["containers-storage", "dir", "docker-archive", "docker-daemon", "oci", "oci-archive"];
-    let transport = text.split_once(':').is_some_and(|(start, _)| TRANSPORTS.contains(&start));
-    if is_word(text, 400, "._-/:@") && !transport && text.split('/').all(|part| is_word(part, 400, "._-:@")) {
+    const TRANSPORTS: [&str; 6] = [
+        "containers-storage",
+        "dir",
+        "docker-archive",
+        "docker-daemon",
+        "oci",
+        "oci-archive",
+    ];
+    let transport = text
+        .split_once(':')
+        .is_some_and(|(start, _)| TRANSPORTS.contains(&start));
+    if is_word(text, 400, "._-/:@")
+        && !transport
+        && text.split('/').all(|part| is_word(part, 400, "._-:@"))
+    {
         return Ok(text.to_owned());
     }
-    Err(format!("{} is not an image's name; write one like localhost/agent:1.0", quoted(text)))
+    Err(format!(
+        "{} is not an image's name; write one like localhost/agent:1.0",
+        quoted(text)
+    ))
 }
 
 /// One of an enum's words, in any letter case.
 pub fn choice<T: Copy + Display>(text: &str, choices: &[T]) -> Result<T, String> {
     let words: Vec<String> = choices.iter().map(T::to_string).collect();
-    match words.iter().position(|word| word.eq_ignore_ascii_case(text.trim())) {
+    match words
+        .iter()
+        .position(|word| word.eq_ignore_ascii_case(text.trim()))
+    {
         Some(index) => Ok(choices[index]),
         None => {
             let words: Vec<&str> = words.iter().map(String::as_str).collect();
-            Err(format!("{} is not known; {}", quoted(text), suggest(text, &words)))
+            Err(format!(
+                "{} is not known; {}",
+                quoted(text),
+                suggest(text, &words)
+            ))
         }
     }
 }
@@ -81,7 +111,10 @@ pub fn choice<T: Copy + Display>(text: &str, choices: &[T]) -> Result<T, String>
 pub fn command(words: &[String]) -> Result<(), String> {
     if words.iter().any(|word| word.contains('\0')) {
         Err("a command cannot hold a NUL character; remove it".into())
-    } else if words.first().is_some_and(|program| program.trim().is_empty() || program.starts_with('-')) {
+    } else if words
+        .first()
+        .is_some_and(|program| program.trim().is_empty() || program.starts_with('-'))
+    {
         Err("the first item is not a program; put the program before its arguments".into())
     } else {
         Ok(())
@@ -91,5 +124,7 @@ pub fn command(words: &[String]) -> Result<(), String> {
 fn is_word(text: &str, longest: usize, punctuation: &str) -> bool {
     text.len() <= longest
         && text.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && text.chars().all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))
+        && text
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))
 }

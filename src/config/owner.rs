@@ -18,18 +18,27 @@ pub fn give_to_unprivileged_owner(path: &Path) -> Result<()> {
     }
     let (uid, gid) = unprivileged_owner();
     give(path, uid, gid).with_context(|| {
-        format!("cannot give {} to user {uid}; run Lever as an ordinary user instead", path.display())
+        format!(
+            "cannot give {} to user {uid}; run Lever as an ordinary user instead",
+            path.display()
+        )
     })
 }
 
 /// The uid and gid that own a tree which Lever makes.
 pub fn unprivileged_owner() -> (u32, u32) {
     if !nix::unistd::geteuid().is_root() {
-        return (nix::unistd::geteuid().as_raw(), nix::unistd::getegid().as_raw());
+        return (
+            nix::unistd::geteuid().as_raw(),
+            nix::unistd::getegid().as_raw(),
+        );
     }
     let id = |variable| {
-        let id = std::env::var(variable).ok().and_then(|text| text.parse().ok());
-        id.filter(|id| ![0, u32::MAX].contains(id)).unwrap_or(FALLBACK_ID)
+        let id = std::env::var(variable)
+            .ok()
+            .and_then(|text| text.parse().ok());
+        id.filter(|id| ![0, u32::MAX].contains(id))
+            .unwrap_or(FALLBACK_ID)
     };
     (id("SUDO_UID"), id("SUDO_GID"))
 }

@@ -26,7 +26,8 @@ pub fn on_host(text: &str, root: &Path) -> Result<PathBuf, String> {
 pub fn of_secret(text: &str, root: &Path) -> Result<PathBuf, String> {
     if text.starts_with("sk-ant-") {
         return Err(
-            "this looks like the secret itself; put it in a file with mode 0600, and name that".into()
+            "this looks like the secret itself; put it in a file with mode 0600, and name that"
+                .into(),
         );
     }
     on_host(text, root)
@@ -36,7 +37,9 @@ pub fn of_secret(text: &str, root: &Path) -> Result<PathBuf, String> {
 pub fn tree(text: &str) -> Result<PathBuf, String> {
     let path = subdirectory(text, "the instance's directory", "workspace")?;
     if path.iter().any(|part| part.eq_ignore_ascii_case(STATE_DIR)) {
-        return Err(format!("{STATE_DIR} holds the broker's keys; name another directory, like `workspace`"));
+        return Err(format!(
+            "{STATE_DIR} holds the broker's keys; name another directory, like `workspace`"
+        ));
     }
     Ok(path)
 }
@@ -44,7 +47,10 @@ pub fn tree(text: &str) -> Result<PathBuf, String> {
 /// A directory that a container mounts, relative to the tree.
 pub fn in_tree(text: &str, example: &str) -> Result<PathBuf, String> {
     if text.contains([':', ',']) {
-        return Err(format!("{} holds `:` or `,`, which a mount option cannot; rename it", quoted(text)));
+        return Err(format!(
+            "{} holds `:` or `,`, which a mount option cannot; rename it",
+            quoted(text)
+        ));
     }
     subdirectory(text, "the tree", example)
 }
@@ -52,17 +58,25 @@ pub fn in_tree(text: &str, example: &str) -> Result<PathBuf, String> {
 /// Whether one path is, or lies in, the other on a disk that ignores letter case.
 pub fn overlap(a: &Path, b: &Path) -> bool {
     let folded = |part: &std::ffi::OsStr| part.to_string_lossy().to_lowercase();
-    a.iter().zip(b).all(|(a, b)| a == b || folded(a) == folded(b))
+    a.iter()
+        .zip(b)
+        .all(|(a, b)| a == b || folded(a) == folded(b))
 }
 
 /// A path as the config would name it.
 pub fn shown(path: &Path, root: &Path) -> String {
-    path.strip_prefix(root).unwrap_or(path).display().to_string()
+    path.strip_prefix(root)
+        .unwrap_or(path)
+        .display()
+        .to_string()
 }
 
 fn subdirectory(text: &str, base: &str, example: &str) -> Result<PathBuf, String> {
     printable(text)?;
-    let path: PathBuf = Path::new(text).components().filter(|part| *part != Component::CurDir).collect();
+    let path: PathBuf = Path::new(text)
+        .components()
+        .filter(|part| *part != Component::CurDir)
+        .collect();
     let fault = if path.has_root() || path.starts_with("~") {
         "is an absolute path".to_owned()
     } else if path.components().any(|part| part == Component::ParentDir) {
@@ -74,14 +88,20 @@ fn subdirectory(text: &str, base: &str, example: &str) -> Result<PathBuf, String
     } else {
         return Ok(path);
     };
-    Err(format!("{} {fault}; name a subdirectory of {base}, like `{example}`", quoted(text)))
+    Err(format!(
+        "{} {fault}; name a subdirectory of {base}, like `{example}`",
+        quoted(text)
+    ))
 }
 
 fn printable(text: &str) -> Result<(), String> {
     if text.trim().is_empty() {
         Err("the path is empty; write one".into())
     } else if text.contains(char::is_control) {
-        Err(format!("{} holds a control character; remove it", quoted(text)))
+        Err(format!(
+            "{} holds a control character; remove it",
+            quoted(text)
+        ))
     } else {
         Ok(())
     }

@@ -179,7 +179,9 @@ pub struct Messaging {
 
 impl Default for Messaging {
     fn default() -> Self {
-        Self { worker_to_worker: true }
+        Self {
+            worker_to_worker: true,
+        }
     }
 }
 

@@ -33,7 +33,11 @@ fn nested_virt_needs_x86_linux() {
         findings.finish().map_err(|error| error.to_string())
     };
     assert_eq!(verdict("linux", "x86_64"), Ok(()));
-    for (os, arch) in [("macos", "x86_64"), ("macos", "aarch64"), ("linux", "aarch64")] {
+    for (os, arch) in [
+        ("macos", "x86_64"),
+        ("macos", "aarch64"),
+        ("linux", "aarch64"),
+    ] {
         let expected = format!(
             "f:4: nested_virt: this needs an x86_64 Linux host, and this one is {arch} {os}; remove this key"
         );
@@ -53,9 +57,26 @@ fn durations_have_gos_forms_and_days() {
         (".5s", 500),
     ];
     for (text, millis) in cases {
-        assert_eq!(parse_duration(text), Ok(Duration::from_millis(millis)), "{text}");
+        assert_eq!(
+            parse_duration(text),
+            Ok(Duration::from_millis(millis)),
+            "{text}"
+        );
     }
-    for text in ["", "5", "m", "-5m", "1h-5m", "1M", "1w", "1,5h", "1.2.3s", ".s", "1e3s", "99999999999d"] {
+    for text in [
+        "",
+        "5",
+        "m",
+        "-5m",
+        "1h-5m",
+        "1M",
+        "1w",
+        "1,5h",
+        "1.2.3s",
+        ".s",
+        "1e3s",
+        "99999999999d",
+    ] {
         assert!(parse_duration(text).is_err(), "{text}");
     }
 }
@@ -66,7 +87,13 @@ fn durations_and_sizes_read_back_as_they_are_shown() {
     for _ in 0..1000 {
         let number = random.u64(..) >> random.u32(..64);
         let duration = Duration::from_nanos(number);
-        assert_eq!(parse_duration(&units::show_duration(duration)), Ok(duration));
-        assert_eq!(units::parse_mib(&units::show_mib(number), 0..=u64::MAX), Ok(number));
+        assert_eq!(
+            parse_duration(&units::show_duration(duration)),
+            Ok(duration)
+        );
+        assert_eq!(
+            units::parse_mib(&units::show_mib(number), 0..=u64::MAX),
+            Ok(number)
+        );
     }
 }

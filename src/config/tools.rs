@@ -12,7 +12,12 @@ use crate::yaml::suggest;
 const MAX_TOOLS: usize = 256;
 
 /// `broker_ports` are the two that the broker itself listens on.
-pub fn check(raw: &[raw::Tool], root: &Path, broker_ports: [u16; 2], findings: &mut Findings) -> Vec<Tool> {
+pub fn check(
+    raw: &[raw::Tool],
+    root: &Path,
+    broker_ports: [u16; 2],
+    findings: &mut Findings,
+) -> Vec<Tool> {
     if raw.len() > MAX_TOOLS {
         findings.refuse_length(
             "broker.tools",
@@ -23,7 +28,10 @@ pub fn check(raw: &[raw::Tool], root: &Path, broker_ports: [u16; 2], findings: &
     for (index, raw) in raw.iter().take(MAX_TOOLS).enumerate() {
         let key = format!("broker.tools.{index}");
         let tool = one(raw, &key, root, findings);
-        if tools.iter().any(|other| other.name.eq_ignore_ascii_case(&tool.name)) {
+        if tools
+            .iter()
+            .any(|other| other.name.eq_ignore_ascii_case(&tool.name))
+        {
             let message = format!("another tool is named {}; rename one", quoted(&tool.name));
             findings.refuse(&format!("{key}.name"), message);
         }
@@ -40,7 +48,10 @@ pub fn check(raw: &[raw::Tool], root: &Path, broker_ports: [u16; 2], findings: &
                 format_args!("port {port} is the broker's own; use another"),
             );
         } else if let Some(rival) = rival {
-            let message = format!("port {port} is taken by the tool {}; use another", quoted(&rival.name));
+            let message = format!(
+                "port {port} is taken by the tool {}; use another",
+                quoted(&rival.name)
+            );
             findings.refuse(&format!("{key}.backend"), message);
         }
         tools.push(tool);
@@ -50,22 +61,27 @@ pub fn check(raw: &[raw::Tool], root: &Path, broker_ports: [u16; 2], findings: &
 
 /// Only an address counts: what a name resolves to can change.
 pub fn is_loopback(host: &str) -> bool {
-    host.parse::<IpAddr>().is_ok_and(|address| address.to_canonical().is_loopback())
+    host.parse::<IpAddr>()
+        .is_ok_and(|address| address.to_canonical().is_loopback())
 }
 
 fn may_be_this_host(host: &str) -> bool {
     is_loopback(host)
         || host == "localhost"
-        || host.parse::<IpAddr>().is_ok_and(|address| address.is_unspecified())
+        || host
+            .parse::<IpAddr>()
+            .is_ok_and(|address| address.is_unspecified())
 }
 
 fn one(raw: &raw::Tool, key: &str, root: &Path, findings: &mut Findings) -> Tool {
     let at = |field: &str| format!("{key}.{field}");
     findings.required(&at("name"), "db", &raw.name, names::tool);
-    let backend =
-        findings.required(&at("backend"), "127.0.0.1:3201", &raw.backend, |text| backend(text, raw));
-    let gate =
-        findings.optional(&at("gate"), &raw.gate, |text| names::choice(text, &[Gate::Fine, Gate::Coarse]));
+    let backend = findings.required(&at("backend"), "127.0.0.1:3201", &raw.backend, |text| {
+        backend(text, raw)
+    });
+    let gate = findings.optional(&at("gate"), &raw.gate, |text| {
+        names::choice(text, &[Gate::Fine, Gate::Coarse])
+    });
     let gate = gate.unwrap_or(Gate::Fine);
     let coarse = gate == Gate::Coarse;
 
@@ -85,7 +101,11 @@ fn one(raw: &raw::Tool, key: &str, root: &Path, findings: &mut Findings) -> Tool
             "allow_non_loopback",
             "only an external tool can be on another machine; remove this key",
         ),
-        (!raw.external && coarse, "gate", "only an external tool can be `coarse`; remove this key"),
+        (
+            !raw.external && coarse,
+            "gate",
+            "only an external tool can be `coarse`; remove this key",
+        ),
         (
             coarse && !raw.operations.is_empty(),
             "operations",
@@ -109,10 +129,16 @@ fn one(raw: &raw::Tool, key: &str, root: &Path, findings: &mut Findings) -> Tool
     check_allowed_values(raw, &at("allowed_values"), findings);
     Tool {
         name: raw.name.clone().unwrap_or_default(),
-        command: findings.take(&at("command"), command(&raw.command, root)).unwrap_or_default(),
+        command: findings
+            .take(&at("command"), command(&raw.command, root))
+            .unwrap_or_default(),
         external: raw.external,
         gate,
-        backend: backend.unwrap_or(ToolBackend { host: String::new(), port: 0, path: String::new() }),
+        backend: backend.unwrap_or(ToolBackend {
+            host: String::new(),
+            port: 0,
+            path: String::new(),
+        }),
         operations,
         allowed_values: raw.allowed_values.clone(),
     }
@@ -124,35 +150,72 @@ fn command(words: &[String], root: &Path) -> Result<Vec<String>, String> {
     let mut words = words.to_vec();
     if let Some(program) = words.first_mut().filter(|program| program.contains('/')) {
         let path = paths::on_host(program, root)?.into_os_string();
-        *program = path.into_string().map_err(|_| "the program's path is not UTF-8; move it")?;
+        *program = path
+            .into_string()
+            .map_err(|_| "the program's path is not UTF-8; move it")?;
     }
     Ok(words)
 }
 
 fn backend(text: &str, tool: &raw::Tool) -> Result<ToolBackend, String> {
-    let malformed = || format!("{} is not ADDRESS:PORT; write one like 127.0.0.1:3201", quoted(text));
+    let malformed = || {
+        format!(
+            "{} is not ADDRESS:PORT; write one like 127.0.0.1:3201",
+            quoted(text)
+        )
+    };
     let rest = text.trim().strip_prefix("http://").unwrap_or(text.trim());
     if rest.contains("://") {
-        return Err("the broker speaks plain HTTP to tools; write ADDRESS:PORT, like 127.0.0.1:3201".into());
+        return Err(
+            "the broker speaks plain HTTP to tools; write ADDRESS:PORT, like 127.0.0.1:3201".into(),
+        );
     }
-    let (authority, path) = rest.find('/').map_or((rest, "/"), |slash| rest.split_at(slash));
+    let (authority, path) = rest
+        .find('/')
+        .map_or((rest, "/"), |slash| rest.split_at(slash));
     let (host, port) = authority.rsplit_once(':').ok_or_else(malformed)?;
-    let host = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
-        Some(address) => address.parse::<Ipv6Addr>().map_err(|_| malformed())?.to_canonical().to_string(),
-        None if !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c)) => {
+    let host = match host
+        .strip_prefix('[')
+        .and_then(|host| host.strip_suffix(']'))
+    {
+        Some(address) => address
+            .parse::<Ipv6Addr>()
+            .map_err(|_| malformed())?
+            .to_canonical()
+            .to_string(),
+        None if !host.is_empty()
+            && host
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "._-".contains(c)) =>
+        {
             host.to_ascii_lowercase()
         }
         None => return Err(malformed()),
     };
     let port = units::parse_port(port)?;
-    if path.contains('#') || !path.is_ascii() || path.parse::<hyper::http::uri::PathAndQuery>().is_err() {
-        Err(format!("{} is not a URL's path; write one like /mcp", quoted(path)))
+    if path.contains('#')
+        || !path.is_ascii()
+        || path.parse::<hyper::http::uri::PathAndQuery>().is_err()
+    {
+        Err(format!(
+            "{} is not a URL's path; write one like /mcp",
+            quoted(path)
+        ))
     } else if path != "/" && !tool.external {
-        Err(format!("only an external tool can have a path; remove {}", quoted(path)))
+        Err(format!(
+            "only an external tool can have a path; remove {}",
+            quoted(path)
+        ))
     } else if is_loopback(&host) || tool.allow_non_loopback {
-        Ok(ToolBackend { host, port, path: path.to_owned() })
+        Ok(ToolBackend {
+            host,
+            port,
+            path: path.to_owned(),
+        })
     } else if host == "localhost" {
-        Err(format!("a name can resolve to any address; write 127.0.0.1:{port} or \"[::1]:{port}\""))
+        Err(format!(
+            "a name can resolve to any address; write 127.0.0.1:{port} or \"[::1]:{port}\""
+        ))
     } else {
         Err(format!(
             "{} is not a loopback address, so agents would reach another machine through the broker; \
@@ -165,13 +228,27 @@ fn backend(text: &str, tool: &raw::Tool) -> Result<ToolBackend, String> {
 fn operations(raw: &[raw::Operation], key: &str, findings: &mut Findings) -> Vec<Operation> {
     let mut seen = HashSet::new();
     let mut operations = Vec::new();
-    for (index, raw::Operation { name, caveat_param, params }) in raw.iter().enumerate() {
+    for (
+        index,
+        raw::Operation {
+            name,
+            caveat_param,
+            params,
+        },
+    ) in raw.iter().enumerate()
+    {
         let at = |field: &str| format!("{key}.{index}.{field}");
         findings.take(&at("name"), names::operation(name));
         if !seen.insert(name) {
-            findings.refuse(&at("name"), format_args!("{} is listed twice; keep one", quoted(name)));
+            findings.refuse(
+                &at("name"),
+                format_args!("{} is listed twice; keep one", quoted(name)),
+            );
         }
-        for word in caveat_param.iter().flat_map(|(key, argument)| [key, argument]) {
+        for word in caveat_param
+            .iter()
+            .flat_map(|(key, argument)| [key, argument])
+        {
             findings.take(&at("caveat_param"), names::argument(word));
         }
         for word in params.iter().flatten() {
@@ -188,8 +265,10 @@ fn operations(raw: &[raw::Operation], key: &str, findings: &mut Findings) -> Vec
 
 /// A list under a misspelt key would leave the real argument free.
 fn check_allowed_values(tool: &raw::Tool, key: &str, findings: &mut Findings) {
-    let declared =
-        tool.operations.iter().flat_map(|op| op.caveat_param.keys().chain(op.params.iter().flatten()));
+    let declared = tool
+        .operations
+        .iter()
+        .flat_map(|op| op.caveat_param.keys().chain(op.params.iter().flatten()));
     let mut declared: Vec<&str> = declared.map(String::as_str).collect();
     declared.sort_unstable();
     declared.dedup();
@@ -204,22 +283,30 @@ fn check_allowed_values(tool: &raw::Tool, key: &str, findings: &mut Findings) {
         let key = format!("{key}.{name}");
         findings.take(&key, names::argument(name));
         if values.is_empty() {
-            findings
-                .refuse(&key, "no value is listed; list the allowed ones, or remove the key to allow any");
+            findings.refuse(
+                &key,
+                "no value is listed; list the allowed ones, or remove the key to allow any",
+            );
         }
         if declared.binary_search(&name.as_str()).is_ok() || findings.is_full() {
             continue;
         }
         let message = "no operation has this key in its `params` or `caveat_param`";
         // The search for a near match takes time for each declared key, so it ends with the warnings.
-        let is_misspelt = !findings.has_enough_remarks() && declared.iter().any(|known| near(name, known));
+        let is_misspelt =
+            !findings.has_enough_remarks() && declared.iter().any(|known| near(name, known));
         if all_declared || is_misspelt {
-            findings.refuse(&key, format_args!("{message}; {}", suggest(name, &declared)));
+            findings.refuse(
+                &key,
+                format_args!("{message}; {}", suggest(name, &declared)),
+            );
         } else {
             let fix = "list each operation's arguments in its `params`";
             findings.warn(
                 &key,
-                format_args!("{message}, so a misspelling would leave the real argument free; {fix}"),
+                format_args!(
+                    "{message}, so a misspelling would leave the real argument free; {fix}"
+                ),
             );
         }
     }

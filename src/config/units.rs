@@ -20,10 +20,18 @@ const NANOS: [(&str, u128); 9] = [
 
 /// Reads a duration such as `90s`, `1h30m`, `1.5h` or `2d`. The error names the fix.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
-    let malformed = || format!("{} is not a duration; write one like 90s, 10m, 1h30m or 2d", quoted(text));
+    let malformed = || {
+        format!(
+            "{} is not a duration; write one like 90s, 10m, 1h30m or 2d",
+            quoted(text)
+        )
+    };
     let mut rest = text.trim();
     if rest.starts_with('-') {
-        return Err(format!("{} is negative; remove the minus sign", quoted(text)));
+        return Err(format!(
+            "{} is negative; remove the minus sign",
+            quoted(text)
+        ));
     } else if rest == "0" {
         return Ok(Duration::ZERO);
     }
@@ -31,15 +39,23 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let mut nanos = 0u128;
     loop {
         let (number, after) = split_number(rest);
-        let (unit, after) = after.split_at(after.find(|c: char| !c.is_alphabetic()).unwrap_or(after.len()));
+        let (unit, after) = after.split_at(
+            after
+                .find(|c: char| !c.is_alphabetic())
+                .unwrap_or(after.len()),
+        );
         // `M` could mean months, so only it must be in lower case.
-        let known = NANOS.iter().find(|(name, _)| name.eq_ignore_ascii_case(unit) && unit != "M");
-        let part = known.and_then(|(_, scale)| scaled(number, *scale)).ok_or_else(malformed)?;
+        let known = NANOS
+            .iter()
+            .find(|(name, _)| name.eq_ignore_ascii_case(unit) && unit != "M");
+        let part = known
+            .and_then(|(_, scale)| scaled(number, *scale))
+            .ok_or_else(malformed)?;
         nanos = nanos.saturating_add(part);
         rest = after.trim_start();
         if rest.is_empty() {
-            let nanos =
-                u64::try_from(nanos).map_err(|_| format!("{} is too long; shorten it", quoted(text)))?;
+            let nanos = u64::try_from(nanos)
+                .map_err(|_| format!("{} is too long; shorten it", quoted(text)))?;
             return Ok(Duration::from_nanos(nanos));
         }
     }
@@ -55,7 +71,11 @@ pub fn show_duration(duration: Duration) -> String {
             rest %= scale;
         }
     }
-    if shown.is_empty() { "0s".to_owned() } else { shown }
+    if shown.is_empty() {
+        "0s".to_owned()
+    } else {
+        shown
+    }
 }
 
 /// Reads a size such as `24GiB` as MiB. As in Lima and QEMU, `G` and `GB` are binary units too.
@@ -67,37 +87,64 @@ pub fn parse_mib(text: &str, range: RangeInclusive<u64>) -> Result<u64, String> 
         "t" | "tb" | "ti" | "tib" => Some(1 << 20),
         _ => None,
     };
-    let mib = scale.and_then(|scale| scaled(number, scale)).ok_or_else(|| {
-        format!("{} is not a size; write one with its unit, like 4GiB or 1536MiB", quoted(text))
-    })?;
-    u64::try_from(mib).ok().filter(|mib| range.contains(mib)).ok_or_else(|| {
-        let (least, most) = (show_mib(*range.start()), show_mib(*range.end()));
-        format!("{} is out of range; use {least} to {most}", quoted(text))
-    })
+    let mib = scale
+        .and_then(|scale| scaled(number, scale))
+        .ok_or_else(|| {
+            format!(
+                "{} is not a size; write one with its unit, like 4GiB or 1536MiB",
+                quoted(text)
+            )
+        })?;
+    u64::try_from(mib)
+        .ok()
+        .filter(|mib| range.contains(mib))
+        .ok_or_else(|| {
+            let (least, most) = (show_mib(*range.start()), show_mib(*range.end()));
+            format!("{} is out of range; use {least} to {most}", quoted(text))
+        })
 }
 
 pub fn show_mib(mib: u64) -> String {
-    if mib.is_multiple_of(1024) { format!("{}GiB", mib / 1024) } else { format!("{mib}MiB") }
+    if mib.is_multiple_of(1024) {
+        format!("{}GiB", mib / 1024)
+    } else {
+        format!("{mib}MiB")
+    }
 }
 
 pub fn parse_port(text: &str) -> Result<u16, String> {
     let port = whole(text).filter(|port| *port != 0);
-    port.ok_or_else(|| format!("{} is not a port; use a number from 1 to 65535", quoted(text)))
+    port.ok_or_else(|| {
+        format!(
+            "{} is not a port; use a number from 1 to 65535",
+            quoted(text)
+        )
+    })
 }
 
 pub fn parse_cpus(text: &str) -> Result<u32, String> {
     let cpus = whole(text).filter(|cpus| (1..=256).contains(cpus));
-    cpus.ok_or_else(|| format!("{} is not a count of processors; use a number from 1 to 256", quoted(text)))
+    cpus.ok_or_else(|| {
+        format!(
+            "{} is not a count of processors; use a number from 1 to 256",
+            quoted(text)
+        )
+    })
 }
 
 /// A leading zero is refused, because YAML 1.1 and 1.2 disagree on whether it means octal.
 fn whole<T: std::str::FromStr>(text: &str) -> Option<T> {
-    Some(text.trim()).filter(|text| !text.starts_with('0'))?.parse().ok()
+    Some(text.trim())
+        .filter(|text| !text.starts_with('0'))?
+        .parse()
+        .ok()
 }
 
 fn split_number(text: &str) -> (&str, &str) {
-    let (number, rest) =
-        text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    let (number, rest) = text.split_at(
+        text.find(|c: char| !c.is_ascii_digit() && c != '.')
+            .unwrap_or(text.len()),
+    );
     (number, rest.trim_start())
 }
 

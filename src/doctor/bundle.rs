@@ -33,20 +33,41 @@ pub fn remember_error(command: &str, error: &anyhow::Error) {
     let text = format!("{}\n{command}\n{error:#}\n", jiff::Timestamp::now());
     let _ = store::data_dir().and_then(|dir| {
         store::private_dir(&dir)?;
-        store::write_synced(&dir.join(LAST_ERROR), redact::secrets(&text, &[]).as_bytes())
+        store::write_synced(
+            &dir.join(LAST_ERROR),
+            redact::secrets(&text, &[]).as_bytes(),
+        )
     });
 }
 
 pub fn collect(path: Option<&Path>, checks: &[Check]) -> String {
     let config = config::load_for_control(path).ok();
     let mut sections = vec![
-        ("Lever", Ok(format!("{}, at {}", env!("CARGO_PKG_VERSION"), jiff::Timestamp::now()))),
+        (
+            "Lever",
+            Ok(format!(
+                "{}, at {}",
+                env!("CARGO_PKG_VERSION"),
+                jiff::Timestamp::now()
+            )),
+        ),
         ("Host", host()),
         ("Kinds of address", addresses()),
         ("Checks", Ok(String::from_iter(checks.iter().map(check)))),
-        ("Backends", Ok(String::from_iter(BackendKind::value_variants().iter().map(backend)))),
-        ("Cache", cache::list().and_then(|entries| Ok(serde_json::to_string_pretty(&entries)?))),
-        ("Last error", store::data_dir().and_then(|dir| log(dir.join(LAST_ERROR)))),
+        (
+            "Backends",
+            Ok(String::from_iter(
+                BackendKind::value_variants().iter().map(backend),
+            )),
+        ),
+        (
+            "Cache",
+            cache::list().and_then(|entries| Ok(serde_json::to_string_pretty(&entries)?)),
+        ),
+        (
+            "Last error",
+            store::data_dir().and_then(|dir| log(dir.join(LAST_ERROR))),
+        ),
         ("Latest results", results()),
     ];
     if let Some(config) = &config {
@@ -61,61 +82,114 @@ pub fn collect(path: Option<&Path>, checks: &[Check]) -> String {
         format!("## {title}\n\n{}\n\n", body.trim())
     }));
 
-    let files =
-        config.iter().flat_map(|config| [&config.broker.api_key_file, &config.manager.credential_file]);
-    let credentials =
-        String::from_iter(files.flatten().filter_map(|file| Some(log(file.clone()).ok()? + "\n")));
+    let files = config
+        .iter()
+        .flat_map(|config| [&config.broker.api_key_file, &config.manager.credential_file]);
+    let credentials = String::from_iter(
+        files
+            .flatten()
+            .filter_map(|file| Some(log(file.clone()).ok()? + "\n")),
+    );
     let text = redact::secrets(&text, &Vec::from_iter(credentials.split_whitespace()));
     let home = std::env::home_dir().filter(|home| home.parent().is_some());
-    text::lines(&home.iter().fold(text, |text, home| text.replace(&format!("{}/", home.display()), "~/")))
+    text::lines(&home.iter().fold(text, |text, home| {
+        text.replace(&format!("{}/", home.display()), "~/")
+    }))
 }
 
 fn host() -> Result<String> {
-    Ok(Cmd::new("sh").args(["-c", HOST]).output(STALL_LIMIT)?.stdout)
+    Ok(Cmd::new("sh")
+        .args(["-c", HOST])
+        .output(STALL_LIMIT)?
+        .stdout)
 }
 
 fn addresses() -> Result<String> {
     let kind = |own: &jail::HostAddress| {
         let family = crate::egress::Family::of(own.addr());
-        format!("{family} {} /{}\n", address_kind::of(own.addr()), own.prefix_len())
+        format!(
+            "{family} {} /{}\n",
+            address_kind::of(own.addr()),
+            own.prefix_len()
+        )
     };
     Ok(jail::host_addresses()?.iter().map(kind).collect())
 }
 
 /// A fault in the config is reported with the config's own text.
-fn check(Check { name, status, detail }: &Check) -> String {
+fn check(
+    Check {
+        name,
+        status,
+        detail,
+    }: &Check,
+) -> String {
     let is_quoting = *name == "config" && *status != super::Status::Ok;
-    format!("{status} {name}: {}\n", if is_quoting { "see `lever config check`" } else { detail })
+    format!(
+        "{status} {name}: {}\n",
+        if is_quoting {
+            "see `lever config check`"
+        } else {
+            detail
+        }
+    )
 }
 
 fn backend(&kind: &BackendKind) -> String {
-    format!("{kind}: {}\n", backend::installed_version(kind).unwrap_or_else(|error| format!("{error:#}")))
+    format!(
+        "{kind}: {}\n",
+        backend::installed_version(kind).unwrap_or_else(|error| format!("{error:#}"))
+    )
 }
 
 fn results() -> Result<String> {
     let mut reports = String::new();
     for kind in BackendKind::value_variants() {
         let runs = history::latest(&kind.to_string())?;
-        reports.extend(runs.iter().map(|run| report::render(run, Format::Table, Style::PLAIN) + "\n"));
+        reports.extend(
+            runs.iter()
+                .map(|run| report::render(run, Format::Table, Style::PLAIN) + "\n"),
+        );
     }
-    Ok(if reports.is_empty() { "none".to_owned() } else { reports })
+    Ok(if reports.is_empty() {
+        "none".to_owned()
+    } else {
+        reports
+    })
 }
 
 fn outline(config: &Config) -> String {
-    let Config { backend, egress, resources, workers, broker, .. } = config;
+    let Config {
+        backend,
+        egress,
+        resources,
+        workers,
+        broker,
+        ..
+    } = config;
     let (workers, tools) = (workers.len(), broker.tools.len());
-    format!("{backend}, {egress}, {}, {workers} workers, {tools} tools\n{resources:?}", broker.llm_auth)
+    format!(
+        "{backend}, {egress}, {}, {workers} workers, {tools} tools\n{resources:?}",
+        broker.llm_auth
+    )
 }
 
 fn console(config: &Config) -> Result<String> {
-    let console = backend::open(config.backend, Machine::new(config, None))?.profile().console;
+    let console = backend::open(config.backend, Machine::new(config, None))?
+        .profile()
+        .console;
     console.map_or(Ok("this backend keeps none".to_owned()), log)
 }
 
 /// The end of a file, from the start of a line, so that no secret is cut in two.
 fn log(path: PathBuf) -> Result<String> {
     let (mut file, mut bytes) = (std::fs::File::open(path)?, Vec::new());
-    let start = file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(LOG_BYTES)))?;
+    let start = file.seek(SeekFrom::Start(
+        file.metadata()?.len().saturating_sub(LOG_BYTES),
+    ))?;
     file.take(LOG_BYTES).read_to_end(&mut bytes)?;
-    Ok(String::from_utf8_lossy(&bytes).split_inclusive('\n').skip(usize::from(start > 0)).collect())
+    Ok(String::from_utf8_lossy(&bytes)
+        .split_inclusive('\n')
+        .skip(usize::from(start > 0))
+        .collect())
 }

@@ -36,22 +36,40 @@ crate::text::display_as_serialized!(Status);
 
 /// Examines the instance too if `path` names one, or if there is one in this directory.
 pub fn examine(path: Option<&Path>) -> Vec<Check> {
-    let config =
-        (path.is_some() || Path::new(config::FILE_NAME).exists()).then(|| config::load_strictly(path));
+    let config = (path.is_some() || Path::new(config::FILE_NAME).exists())
+        .then(|| config::load_strictly(path));
     let valid = config.as_ref().and_then(|config| config.as_ref().ok());
     let kind = valid.map_or_else(config::default_backend, |config| config.backend);
 
     let version = backend::installed_version(kind);
-    let notice =
-        version.as_ref().ok().and_then(|version| history::upgrade_notice(&kind.to_string(), version));
+    let notice = version
+        .as_ref()
+        .ok()
+        .and_then(|version| history::upgrade_notice(&kind.to_string(), version));
     let is_usable = version.is_ok();
-    let mut checks = vec![check("backend", Status::Fail, version.map(|version| format!("{kind} {version}")))];
-    checks.extend(notice.map(|detail| Check { name: "upgrade", status: Status::Warn, detail }));
+    let mut checks = vec![check(
+        "backend",
+        Status::Fail,
+        version.map(|version| format!("{kind} {version}")),
+    )];
+    checks.extend(notice.map(|detail| Check {
+        name: "upgrade",
+        status: Status::Warn,
+        detail,
+    }));
     checks.push(check("guest-program", Status::Fail, guest_program(kind)));
     if is_usable && kind == BackendKind::Orbstack {
-        checks.push(check("port-forwarding", Status::Fail, port_forwarding(kind)));
+        checks.push(check(
+            "port-forwarding",
+            Status::Fail,
+            port_forwarding(kind),
+        ));
     }
-    checks.push(check("disk-space", Status::Fail, store::cache_dir().and_then(|cache| disk_space(&cache))));
+    checks.push(check(
+        "disk-space",
+        Status::Fail,
+        store::cache_dir().and_then(|cache| disk_space(&cache)),
+    ));
     #[cfg(target_os = "linux")]
     if kind != BackendKind::Orbstack {
         checks.extend(linux(valid));
@@ -66,14 +84,25 @@ pub fn examine(path: Option<&Path>) -> Vec<Check> {
 
 fn check(name: &'static str, if_wrong: Status, found: Result<String>) -> Check {
     match found {
-        Ok(detail) => Check { name, status: Status::Ok, detail },
-        Err(error) => Check { name, status: if_wrong, detail: format!("{error:#}") },
+        Ok(detail) => Check {
+            name,
+            status: Status::Ok,
+            detail,
+        },
+        Err(error) => Check {
+            name,
+            status: if_wrong,
+            detail: format!("{error:#}"),
+        },
     }
 }
 
 fn guest_program(kind: BackendKind) -> Result<String> {
     let unbuilt = "not built yet; the first start builds it, and so does `lever image agent`";
-    Ok(jail::agent_build::find(kind)?.map_or(unbuilt.to_owned(), |path| path.display().to_string()))
+    Ok(
+        jail::agent_build::find(kind)?
+            .map_or(unbuilt.to_owned(), |path| path.display().to_string()),
+    )
 }
 
 fn port_forwarding(kind: BackendKind) -> Result<String> {
@@ -89,13 +118,31 @@ fn linux(config: Option<&Config>) -> Vec<Check> {
     let tools = image::require_tools().map(|()| "installed".to_owned());
     let rootless = tools.is_ok().then(|| match image::require_rootless() {
         Ok(()) => Ok("this user can build the image without sudo".to_owned()),
-        Err(error) => bail!("{error:#}\nUntil then, build the image with: lever image build --sudo"),
+        Err(error) => {
+            bail!("{error:#}\nUntil then, build the image with: lever image build --sudo")
+        }
     });
     let needs_kvm = config.is_some_and(|config| config.resources.accel != config::Accel::Tcg);
     let mut checks = vec![
-        check("image-tools", if built.is_some() { Status::Warn } else { Status::Fail }, tools),
+        check(
+            "image-tools",
+            if built.is_some() {
+                Status::Warn
+            } else {
+                Status::Fail
+            },
+            tools,
+        ),
         check("image", Status::Warn, image_age(built.as_ref())),
-        check("kvm", if needs_kvm { Status::Fail } else { Status::Warn }, kvm(built.as_ref(), config)),
+        check(
+            "kvm",
+            if needs_kvm {
+                Status::Fail
+            } else {
+                Status::Warn
+            },
+            kvm(built.as_ref(), config),
+        ),
         check("user-namespaces", Status::Warn, namespaces()),
     ];
     checks.extend(rootless.map(|found| check("image-user", Status::Warn, found)));
@@ -125,9 +172,8 @@ fn kvm(image: Option<&backend::cache::Entry>, config: Option<&Config>) -> Result
         .unwrap_or_else(config::unprivileged_owner);
     let otherwise = "acceptance falls back to emulation, and an instance needs `accel: tcg`";
     match image {
-        Some(image) => {
-            backend::try_kvm(&image.dir().join(image::KERNEL), owner).map(|()| "a test kernel ran under it")
-        }
+        Some(image) => backend::try_kvm(&image.dir().join(image::KERNEL), owner)
+            .map(|()| "a test kernel ran under it"),
         None => std::fs::File::options()
             .write(true)
             .open("/dev/kvm")
@@ -159,7 +205,11 @@ fn disk_space(path: &Path) -> Result<String> {
 fn instance(config: Config) -> Vec<Check> {
     let owner = Machine::new(&config, None).owner();
     let mut checks = vec![
-        check("config", Status::Fail, Ok(config.path.display().to_string())),
+        check(
+            "config",
+            Status::Fail,
+            Ok(config.path.display().to_string()),
+        ),
         check(
             "tree",
             Status::Fail,
@@ -168,7 +218,11 @@ fn instance(config: Config) -> Vec<Check> {
         check("instance-space", Status::Fail, disk_space(&config.root)),
     ];
     let git = jail::git_warning(&config);
-    checks.extend(git.map(|detail| Check { name: "git", status: Status::Warn, detail }));
+    checks.extend(git.map(|detail| Check {
+        name: "git",
+        status: Status::Warn,
+        detail,
+    }));
     match Jail::open(config, None) {
         Ok(jail) => checks.extend([
             check("ports", Status::Fail, ports(&jail)),
@@ -181,7 +235,12 @@ fn instance(config: Config) -> Vec<Check> {
 
 fn ports(jail: &Jail) -> Result<String> {
     jail.broker().require_free_ports()?;
-    Ok(if jail.broker().daemon.is_running() { "held by this instance's broker" } else { "free" }.to_owned())
+    Ok(if jail.broker().daemon.is_running() {
+        "held by this instance's broker"
+    } else {
+        "free"
+    }
+    .to_owned())
 }
 
 fn machine(jail: &Jail) -> Result<String> {
@@ -198,6 +257,9 @@ fn machine(jail: &Jail) -> Result<String> {
         !found.stale_prefixes,
         "the host has changed networks since the rules were made; run `lever apply`"
     );
-    ensure!(jail.broker().daemon.is_running(), "its broker is not running; run `lever apply`");
+    ensure!(
+        jail.broker().daemon.is_running(),
+        "its broker is not running; run `lever apply`"
+    );
     Ok("running, with its firewall verified".to_owned())
 }

@@ -16,7 +16,9 @@ pub struct Drift {
     pub kind: DriftKind,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "kebab-case")]
 pub enum DriftKind {
     ChainMissing,
@@ -59,9 +61,17 @@ pub fn drift(policy: &Policy, live: &Listing) -> Vec<Drift> {
     let mut found = Vec::new();
     for (family, chain) in Family::BOTH.into_iter().zip(chains) {
         use DriftKind::{ChainMissing, Guard, HalfApplied, OtherPosture};
-        let lags = matches!(chain, Some(ChainMissing | Guard | OtherPosture)) && chains.contains(&None);
-        let kinds = chain.into_iter().chain(jump_drift(live, family)).chain(lags.then_some(HalfApplied));
-        found.extend(kinds.chain(bypass_drift(live, family)).map(|kind| Drift { family, kind }));
+        let lags =
+            matches!(chain, Some(ChainMissing | Guard | OtherPosture)) && chains.contains(&None);
+        let kinds = chain
+            .into_iter()
+            .chain(jump_drift(live, family))
+            .chain(lags.then_some(HalfApplied));
+        found.extend(
+            kinds
+                .chain(bypass_drift(live, family))
+                .map(|kind| Drift { family, kind }),
+        );
     }
     found
 }
@@ -71,8 +81,11 @@ pub fn diff(policy: &Policy, live: &Listing) -> String {
     let found = drift(policy, live);
     let mut text = String::new();
     for family in Family::BOTH {
-        let kinds: Vec<_> =
-            found.iter().filter(|one| one.family == family).map(|one| one.kind.to_string()).collect();
+        let kinds: Vec<_> = found
+            .iter()
+            .filter(|one| one.family == family)
+            .map(|one| one.kind.to_string())
+            .collect();
         if kinds.is_empty() {
             continue;
         }
@@ -80,19 +93,38 @@ pub fn diff(policy: &Policy, live: &Listing) -> String {
         expected.extend(policy.rules(family).iter().map(Rule::to_string));
         // Foreign rules behind the last jump are no concern of Lever's.
         let through_jumps = live.nft.jumps(family).last().copied().unwrap_or(0);
-        let mut actual: Vec<_> =
-            live.nft.chain(family, "OUTPUT")[..through_jumps].iter().map(ToString::to_string).collect();
+        let mut actual: Vec<_> = live.nft.chain(family, "OUTPUT")[..through_jumps]
+            .iter()
+            .map(ToString::to_string)
+            .collect();
         actual.extend(faithful_lines(live, family));
 
         expected.push("-P FORWARD DROP".to_owned());
-        actual.extend(live.nft.forward_policy_drops(family).then(|| "-P FORWARD DROP".to_owned()));
-        actual.extend(live.nft.chain(family, "FORWARD").iter().map(ToString::to_string));
-        actual.extend(live.nft.redirects.iter().filter(|rule| rule.affects(family)).map(ToString::to_string));
+        actual.extend(
+            live.nft
+                .forward_policy_drops(family)
+                .then(|| "-P FORWARD DROP".to_owned()),
+        );
+        actual.extend(
+            live.nft
+                .chain(family, "FORWARD")
+                .iter()
+                .map(ToString::to_string),
+        );
+        actual.extend(
+            live.nft
+                .redirects
+                .iter()
+                .filter(|rule| rule.affects(family))
+                .map(ToString::to_string),
+        );
 
         text += &format!("@@ {family}: {}\n", kinds.join(", "));
         let [expected, actual] = [expected, actual].map(|lines| lines.join("\n") + "\n");
-        for hunk in
-            similar::TextDiff::from_lines(&expected, &actual).unified_diff().context_radius(1).iter_hunks()
+        for hunk in similar::TextDiff::from_lines(&expected, &actual)
+            .unified_diff()
+            .context_radius(1)
+            .iter_hunks()
         {
             for change in hunk.iter_changes() {
                 text += &format!("{} {}", change.tag(), change.value());
@@ -105,10 +137,17 @@ pub fn diff(policy: &Policy, live: &Listing) -> String {
 fn chain_drift(policy: &Policy, live: &Listing, family: Family) -> Option<DriftKind> {
     let in_kernel = live.nft.chain(family, CHAIN);
     let Some(lines) = live.chain(family) else {
-        return Some(if in_kernel.is_empty() { DriftKind::ChainMissing } else { DriftKind::HiddenRule });
+        return Some(if in_kernel.is_empty() {
+            DriftKind::ChainMissing
+        } else {
+            DriftKind::HiddenRule
+        });
     };
     if in_kernel.len() != lines.len()
-        || in_kernel.iter().zip(lines).any(|(rule, line)| !rule.is_shown_by(line))
+        || in_kernel
+            .iter()
+            .zip(lines)
+            .any(|(rule, line)| !rule.is_shown_by(line))
     {
         return Some(DriftKind::HiddenRule);
     }
@@ -128,7 +167,9 @@ fn chain_drift(policy: &Policy, live: &Listing, family: Family) -> Option<DriftK
         DriftKind::Guard
     } else if edits == 0 {
         DriftKind::RulesReordered
-    } else if edits > 1 && !lines.is_empty() && live.is_closed(family) != (policy.posture == Posture::Closed)
+    } else if edits > 1
+        && !lines.is_empty()
+        && live.is_closed(family) != (policy.posture == Posture::Closed)
     {
         DriftKind::OtherPosture
     } else if live.alias(family).is_some_and(|named| Some(named) != alias) {
@@ -155,12 +196,16 @@ fn jump_drift(live: &Listing, family: Family) -> Vec<DriftKind> {
         (jumps > 0 && !first, DriftKind::JumpNotFirst),
         (inactive, DriftKind::TableInactive),
     ];
-    checks.into_iter().filter_map(|(found, kind)| found.then_some(kind)).collect()
+    checks
+        .into_iter()
+        .filter_map(|(found, kind)| found.then_some(kind))
+        .collect()
 }
 
 /// The ways in which a packet can leave without being judged by its real destination.
 fn bypass_drift(live: &Listing, family: Family) -> impl Iterator<Item = DriftKind> {
-    let forwards = !live.nft.forward_policy_drops(family) || !live.nft.chain(family, "FORWARD").is_empty();
+    let forwards =
+        !live.nft.forward_policy_drops(family) || !live.nft.chain(family, "FORWARD").is_empty();
     let redirects = live.nft.redirects.iter().any(|rule| rule.affects(family));
     forwards
         .then_some(DriftKind::ForwardingOpen)
@@ -171,11 +216,17 @@ fn bypass_drift(live: &Listing, family: Family) -> impl Iterator<Item = DriftKin
 /// The chain as iptables prints it, except where that would leave something out.
 fn faithful_lines(live: &Listing, family: Family) -> Vec<String> {
     let in_kernel = live.nft.chain(family, CHAIN);
-    let printed = live.chain(family).filter(|lines| lines.len() == in_kernel.len()).unwrap_or_default();
-    let shown = in_kernel.iter().enumerate().map(|(index, rule)| match printed.get(index) {
-        Some(line) if rule.is_shown_by(line) => line.clone(),
-        _ => rule.to_string(),
-    });
+    let printed = live
+        .chain(family)
+        .filter(|lines| lines.len() == in_kernel.len())
+        .unwrap_or_default();
+    let shown = in_kernel
+        .iter()
+        .enumerate()
+        .map(|(index, rule)| match printed.get(index) {
+            Some(line) if rule.is_shown_by(line) => line.clone(),
+            _ => rule.to_string(),
+        });
     shown.collect()
 }
 

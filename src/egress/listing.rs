@@ -38,7 +38,11 @@ impl Listing {
     pub fn parse(text: &str) -> Result<Self, ListingError> {
         let part = |name| section(text, name).ok_or(ListingError::Incomplete(name));
         part("end")?;
-        Ok(Self { v4: chain(part("ipv4")?), v6: chain(part("ipv6")?), nft: Ruleset::parse(part("nft")?)? })
+        Ok(Self {
+            v4: chain(part("ipv4")?),
+            v6: chain(part("ipv6")?),
+            nft: Ruleset::parse(part("nft")?)?,
+        })
     }
 
     /// The lines of Lever's chain, if iptables could list it.
@@ -55,13 +59,19 @@ impl Listing {
     }
 
     pub fn is_guard(&self, family: Family) -> bool {
-        self.chain(family)
-            .is_some_and(|lines| lines.iter().cloned().eq(guard(family).iter().map(Rule::to_string)))
+        self.chain(family).is_some_and(|lines| {
+            lines
+                .iter()
+                .cloned()
+                .eq(guard(family).iter().map(Rule::to_string))
+        })
     }
 
     /// The aliases that the live chains name, each from its own family.
     pub fn aliases(&self) -> Option<Aliases> {
-        let IpAddr::V4(v4) = self.alias(Family::Ipv4)? else { return None };
+        let IpAddr::V4(v4) = self.alias(Family::Ipv4)? else {
+            return None;
+        };
         let v6 = match self.alias(Family::Ipv6) {
             Some(IpAddr::V6(v6)) => Some(v6),
             _ => None,
@@ -73,8 +83,12 @@ impl Listing {
     pub(super) fn alias(&self, family: Family) -> Option<IpAddr> {
         let lines = self.chain(family)?;
         let clamped = |host: &&str| lines.contains(&format!("-A {CHAIN} -d {host} -j DROP"));
-        let range: ipnet::IpNet =
-            lines.iter().filter_map(|line| port_accept(line)).find(clamped)?.parse().ok()?;
+        let range: ipnet::IpNet = lines
+            .iter()
+            .filter_map(|line| port_accept(line))
+            .find(clamped)?
+            .parse()
+            .ok()?;
         (range.prefix_len() == range.max_prefix_len()).then(|| range.addr())
     }
 }
@@ -82,7 +96,20 @@ impl Listing {
 /// The destination of a line that accepts one TCP port.
 pub(super) fn port_accept(line: &str) -> Option<&str> {
     match line.split(' ').collect::<Vec<_>>()[..] {
-        ["-A", CHAIN, "-d", host, "-p", "tcp", "-m", "tcp", "--dport", _, "-j", "ACCEPT"] => Some(host),
+        [
+            "-A",
+            CHAIN,
+            "-d",
+            host,
+            "-p",
+            "tcp",
+            "-m",
+            "tcp",
+            "--dport",
+            _,
+            "-j",
+            "ACCEPT",
+        ] => Some(host),
         _ => None,
     }
 }

@@ -45,15 +45,19 @@ impl Ruleset {
             if table["name"] == "filter" && table.get("flags").is_some() {
                 ruleset.dormant.push(string(&table["family"]));
             }
-            if chain["table"] == "filter" && chain["name"] == "OUTPUT" && chain["hook"] == "output" {
+            if chain["table"] == "filter" && chain["name"] == "OUTPUT" && chain["hook"] == "output"
+            {
                 ruleset.hooked.push(string(&chain["family"]));
             }
-            let is_forward =
-                chain["table"] == "filter" && chain["name"] == "FORWARD" && chain["hook"] == "forward";
+            let is_forward = chain["table"] == "filter"
+                && chain["name"] == "FORWARD"
+                && chain["hook"] == "forward";
             if is_forward && chain["policy"] == "drop" {
                 ruleset.forward_drops.push(string(&chain["family"]));
             }
-            ruleset.redirects.extend(item.get("rule").and_then(Redirect::of));
+            ruleset
+                .redirects
+                .extend(item.get("rule").and_then(Redirect::of));
             ruleset.rules.extend(item.get("rule").map(NftRule::new));
         }
         Ok(ruleset)
@@ -73,7 +77,10 @@ impl Ruleset {
     pub fn jumps(&self, family: Family) -> Vec<usize> {
         let leads = |part: &String| [format!("-j {CHAIN}"), format!("-g {CHAIN}")].contains(part);
         let rules = (1..).zip(self.chain(family, "OUTPUT"));
-        rules.filter(|(_, rule)| rule.native.iter().any(leads)).map(|(position, _)| position).collect()
+        rules
+            .filter(|(_, rule)| rule.native.iter().any(leads))
+            .map(|(position, _)| position)
+            .collect()
     }
 
     /// How many packets a DROP or REJECT rule of Lever's has stopped, if the rule is there.
@@ -82,22 +89,37 @@ impl Ruleset {
         native.extend((rule.target == Target::Drop).then(|| "-j DROP".to_owned()));
         let extensions = usize::from(rule.target == Target::Reject);
         let same = |live: &&NftRule| live.native == native && live.extensions.len() == extensions;
-        self.chain(family, CHAIN).into_iter().find(same).map(|live| live.packets)
+        self.chain(family, CHAIN)
+            .into_iter()
+            .find(same)
+            .map(|live| live.packets)
     }
 
     /// The first rule that could apply to `address` and has accepted packets since `earlier`.
     pub fn accepted_since(&self, earlier: &Self, address: IpAddr) -> Option<&NftRule> {
         let family = Family::of(address);
         let elsewhere = |part: &String| match part.strip_prefix("-d ") {
-            Some(range) => range.parse::<IpNet>().is_ok_and(|range| !range.contains(&address)),
+            Some(range) => range
+                .parse::<IpNet>()
+                .is_ok_and(|range| !range.contains(&address)),
             None => part == "-o lo" && !address.is_loopback(),
         };
-        [self.chain(family, "OUTPUT"), self.chain(family, CHAIN)].concat().into_iter().find(|rule| {
-            let same = |old: &&NftRule| old.family == rule.family && old.handle == rule.handle;
-            let rose = rule.packets > earlier.table("filter").find(same).map_or(0, |old| old.packets);
-            let accepts = rule.native.iter().any(|part| part == "-j ACCEPT" || part == "-j RETURN");
-            rose && accepts && rule.extensions.is_empty() && !rule.native.iter().any(elsewhere)
-        })
+        [self.chain(family, "OUTPUT"), self.chain(family, CHAIN)]
+            .concat()
+            .into_iter()
+            .find(|rule| {
+                let same = |old: &&NftRule| old.family == rule.family && old.handle == rule.handle;
+                let rose = rule.packets
+                    > earlier
+                        .table("filter")
+                        .find(same)
+                        .map_or(0, |old| old.packets);
+                let accepts = rule
+                    .native
+                    .iter()
+                    .any(|part| part == "-j ACCEPT" || part == "-j RETURN");
+                rose && accepts && rule.extensions.is_empty() && !rule.native.iter().any(elsewhere)
+            })
     }
 
     pub(super) fn is_hooked(&self, family: Family) -> bool {
@@ -122,7 +144,9 @@ impl NftRule {
     /// Whether the line that iptables printed for this rule leaves nothing out.
     pub(super) fn is_shown_by(&self, line: &str) -> bool {
         let line = format!("{line} ");
-        self.native.iter().all(|part| line.contains(&format!(" {part} ")))
+        self.native
+            .iter()
+            .all(|part| line.contains(&format!(" {part} ")))
     }
 
     fn new(rule: &Value) -> Self {
@@ -139,10 +163,18 @@ impl NftRule {
             if let Some(packets) = expression["counter"]["packets"].as_u64() {
                 new.packets = packets;
             } else if let Some(extension) = expression.get("xt") {
-                let flag = if extension["type"] == "target" { "-j" } else { "-m" };
-                new.extensions.push(format!("{flag} {}", extension["name"].as_str().unwrap_or("?")));
+                let flag = if extension["type"] == "target" {
+                    "-j"
+                } else {
+                    "-m"
+                };
+                new.extensions.push(format!(
+                    "{flag} {}",
+                    extension["name"].as_str().unwrap_or("?")
+                ));
             } else {
-                new.native.push(translate(expression).unwrap_or_else(|| format!("[nft {expression}]")));
+                new.native
+                    .push(translate(expression).unwrap_or_else(|| format!("[nft {expression}]")));
             }
         }
         new
@@ -151,7 +183,12 @@ impl NftRule {
 
 impl std::fmt::Display for NftRule {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let mut parts: Vec<&str> = self.native.iter().chain(&self.extensions).map(String::as_str).collect();
+        let mut parts: Vec<&str> = self
+            .native
+            .iter()
+            .chain(&self.extensions)
+            .map(String::as_str)
+            .collect();
         parts.sort_by_key(|part| part.starts_with("-j ") || part.starts_with("-g "));
         write!(f, "-A {} {}", self.chain, parts.join(" "))
     }
@@ -170,7 +207,10 @@ fn translate(expression: &Value) -> Option<String> {
 }
 
 fn translate_match(left: &Value, right: &Value) -> Option<String> {
-    match left["meta"]["key"].as_str().or(left["payload"]["field"].as_str())? {
+    match left["meta"]["key"]
+        .as_str()
+        .or(left["payload"]["field"].as_str())?
+    {
         "oifname" => Some(format!("-o {}", right.as_str()?)),
         "l4proto" | "protocol" => Some(match right.as_u64() {
             // Without /etc/protocols, nft prints numbers.

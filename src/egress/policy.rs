@@ -71,7 +71,9 @@ impl Aliases {
     }
 
     pub fn all(&self) -> impl Iterator<Item = IpAddr> {
-        [Family::Ipv4, Family::Ipv6].into_iter().filter_map(|family| self.get(family))
+        [Family::Ipv4, Family::Ipv6]
+            .into_iter()
+            .filter_map(|family| self.get(family))
     }
 }
 
@@ -90,10 +92,17 @@ impl Policy {
         let mut rules = housekeeping(family, closed);
         let alias = self.aliases.get(family);
         if let Some(alias) = alias {
-            rules.extend(self.ports.iter().map(|&port| accept_port(alias, Protocol::Tcp, port)));
+            rules.extend(
+                self.ports
+                    .iter()
+                    .map(|&port| accept_port(alias, Protocol::Tcp, port)),
+            );
         }
         if !closed {
-            let resolvers = self.resolvers.iter().filter(|resolver| Family::of(resolver.address) == family);
+            let resolvers = self
+                .resolvers
+                .iter()
+                .filter(|resolver| Family::of(resolver.address) == family);
             rules.extend(resolvers.map(|to| accept_port(to.address, to.protocol, to.port)));
         }
         rules.extend(alias.map(|alias| refuse(alias.into(), Target::Drop)));
@@ -135,7 +144,11 @@ impl Policy {
             Family::Ipv4 => lans_v4.chain([MULTICAST_V4]).map(IpNet::from).collect(),
             Family::Ipv6 => {
                 let translated = lans_v4.chain([LOOPBACK_V4, MULTICAST_V4]).map(behind_nat64);
-                lans.iter().copied().filter(|range| range.addr().is_ipv6()).chain(translated).collect()
+                lans.iter()
+                    .copied()
+                    .filter(|range| range.addr().is_ipv6())
+                    .chain(translated)
+                    .collect()
             }
         }
     }
@@ -148,10 +161,17 @@ pub fn guard(family: Family) -> Vec<Rule> {
     rules
 }
 
-pub(super) const DROP_ALL: Rule = Rule { to: None, when: Match::Any, target: Target::Drop };
+pub(super) const DROP_ALL: Rule = Rule {
+    to: None,
+    when: Match::Any,
+    target: Target::Drop,
+};
 
 fn housekeeping(family: Family, closed: bool) -> Vec<Rule> {
-    let mut rules = vec![Rule { to: (!closed).then_some(loopback(family)), ..accept(Match::Loopback) }];
+    let mut rules = vec![Rule {
+        to: (!closed).then_some(loopback(family)),
+        ..accept(Match::Loopback)
+    }];
     rules.extend((family == Family::Ipv4).then_some(accept(Match::SshReplies)));
     rules.push(accept(Match::Dhcp(family)));
     if family == Family::Ipv6 {
@@ -169,15 +189,27 @@ fn loopback(family: Family) -> IpNet {
 }
 
 fn accept(when: Match) -> Rule {
-    Rule { to: None, when, target: Target::Accept }
+    Rule {
+        to: None,
+        when,
+        target: Target::Accept,
+    }
 }
 
 fn accept_port(address: IpAddr, protocol: Protocol, port: u16) -> Rule {
-    Rule { to: Some(address.into()), when: Match::Port(protocol, port), target: Target::Accept }
+    Rule {
+        to: Some(address.into()),
+        when: Match::Port(protocol, port),
+        target: Target::Accept,
+    }
 }
 
 fn refuse(range: IpNet, target: Target) -> Rule {
-    Rule { to: Some(range), when: Match::Any, target }
+    Rule {
+        to: Some(range),
+        when: Match::Any,
+        target,
+    }
 }
 
 fn behind_nat64(range: Ipv4Net) -> IpNet {

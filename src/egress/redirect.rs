@@ -45,11 +45,17 @@ impl Redirect {
         let [family, table, chain] =
             ["family", "table", "chain"].map(|key| rule[key].as_str().unwrap_or_default());
         let statements = rule["expr"].as_array()?;
-        let is_levers = matches!((family, table, chain), ("ip" | "ip6", "filter", CHAIN | "FORWARD"));
+        let is_levers = matches!(
+            (family, table, chain),
+            ("ip" | "ip6", "filter", CHAIN | "FORWARD")
+        );
         let is_limas = (family, table, chain) == ("ip", "nat", "LIMADNS")
             && statements.iter().any(matches_lima_resolver);
-        let is_excused = |statement: &Value| is_harmless(statement) || (is_limas && is_dnat(statement));
-        let statement = statements.iter().find(|statement| !is_levers && !is_excused(statement))?;
+        let is_excused =
+            |statement: &Value| is_harmless(statement) || (is_limas && is_dnat(statement));
+        let statement = statements
+            .iter()
+            .find(|statement| !is_levers && !is_excused(statement))?;
         Some(Self {
             family: family.to_owned(),
             table: table.to_owned(),
@@ -66,28 +72,47 @@ impl Redirect {
 
     /// A one-line command for `nft -j`. JSON keeps the guest's names from being read as syntax.
     fn deletion(&self) -> Value {
-        let Self { family, table, chain, handle, .. } = self;
+        let Self {
+            family,
+            table,
+            chain,
+            handle,
+            ..
+        } = self;
         json!({"nftables": [{"delete": {"rule": {"family": family, "table": table, "chain": chain, "handle": handle}}}]})
     }
 }
 
 impl std::fmt::Display for Redirect {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { family, table, chain, handle, statement } = self;
+        let Self {
+            family,
+            table,
+            chain,
+            handle,
+            statement,
+        } = self;
         let line = format!("table {family} {table}, chain {chain}, handle {handle}: {statement}");
         f.write_str(&crate::text::one_line(&crate::text::clip(&line, 400)))
     }
 }
 
 /// Reads [`removal_input`]. It goes on after a failure, and the next listing shows what is left.
-pub const REMOVAL_SCRIPT: &str = r#"while IFS= read -r command; do nft -j "$command" >&2 || true; done"#;
+pub const REMOVAL_SCRIPT: &str =
+    r#"while IFS= read -r command; do nft -j "$command" >&2 || true; done"#;
 
 pub fn removal_input(rules: &[Redirect]) -> String {
-    rules.iter().map(|rule| format!("{}\n", rule.deletion())).collect()
+    rules
+        .iter()
+        .map(|rule| format!("{}\n", rule.deletion()))
+        .collect()
 }
 
 fn is_harmless(statement: &Value) -> bool {
-    match statement.as_object().and_then(|statement| statement.iter().next()) {
+    match statement
+        .as_object()
+        .and_then(|statement| statement.iter().next())
+    {
         Some((kind, body)) if kind == "xt" => {
             body["type"] == "match" || HARMLESS_TARGETS.iter().any(|name| body["name"] == *name)
         }
@@ -102,5 +127,7 @@ fn is_dnat(statement: &Value) -> bool {
 
 fn matches_lima_resolver(statement: &Value) -> bool {
     let test = &statement["match"];
-    test["op"] == "==" && test["left"]["payload"]["field"] == "daddr" && test["right"] == LIMA_RESOLVER
+    test["op"] == "=="
+        && test["left"]["payload"]["field"] == "daddr"
+        && test["right"] == LIMA_RESOLVER
 }

@@ -21,7 +21,11 @@ impl Family {
     pub const BOTH: [Self; 2] = [Self::Ipv6, Self::Ipv4];
 
     pub fn of(address: IpAddr) -> Self {
-        if address.is_ipv4() { Self::Ipv4 } else { Self::Ipv6 }
+        if address.is_ipv4() {
+            Self::Ipv4
+        } else {
+            Self::Ipv6
+        }
     }
 
     pub fn iptables(self) -> &'static str {
@@ -40,7 +44,9 @@ impl Family {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "lowercase")]
 pub enum Protocol {
     Tcp,
@@ -87,13 +93,13 @@ impl fmt::Display for Rule {
         }
         match self.when {
             Match::Any => Ok(()),
-            Match::SshReplies => {
-                f.write_str(" -p tcp -m tcp --sport 22 -m conntrack --ctstate ESTABLISHED --ctdir REPLY")
-            }
+            Match::SshReplies => f.write_str(
+                " -p tcp -m tcp --sport 22 -m conntrack --ctstate ESTABLISHED --ctdir REPLY",
+            ),
             Match::Loopback => f.write_str(" -o lo"),
-            Match::RejectNotice => {
-                f.write_str(" -o lo -p icmp -m icmp --icmp-type 3/10 -m conntrack --ctstate RELATED")
-            }
+            Match::RejectNotice => f.write_str(
+                " -o lo -p icmp -m icmp --icmp-type 3/10 -m conntrack --ctstate RELATED",
+            ),
             Match::Port(protocol, port) => write!(f, " -p {protocol} -m {protocol} --dport {port}"),
             Match::Dhcp(Family::Ipv4) => f.write_str(" -p udp -m udp --sport 68 --dport 67"),
             Match::Dhcp(Family::Ipv6) => f.write_str(" -p udp -m udp --sport 546 --dport 547"),
@@ -111,9 +117,18 @@ impl fmt::Display for Rule {
 /// first and unique, and drops all forwarded packets, which never pass `OUTPUT`.
 /// `old_jumps` are the positions in `OUTPUT` of the present jumps.
 pub fn restore_text(rules: &[Rule], old_jumps: &[usize]) -> String {
-    let mut lines = vec!["*filter".to_owned(), ":FORWARD DROP [0:0]".to_owned(), format!(":{CHAIN} - [0:0]")];
+    let mut lines = vec![
+        "*filter".to_owned(),
+        ":FORWARD DROP [0:0]".to_owned(),
+        format!(":{CHAIN} - [0:0]"),
+    ];
     lines.push("-F FORWARD".to_owned());
-    lines.extend(old_jumps.iter().rev().map(|position| format!("-D OUTPUT {position}")));
+    lines.extend(
+        old_jumps
+            .iter()
+            .rev()
+            .map(|position| format!("-D OUTPUT {position}")),
+    );
     lines.push(format!("-I OUTPUT 1 -j {CHAIN}"));
     lines.extend(rules.iter().map(Rule::to_string));
     lines.push("COMMIT".to_owned());

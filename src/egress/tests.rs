@@ -4,10 +4,17 @@ use super::*;
 use crate::config::Posture;
 
 pub fn policy(posture: Posture) -> Policy {
-    let resolver = |protocol| Endpoint { address: [10, 0, 2, 3].into(), protocol, port: 53 };
+    let resolver = |protocol| Endpoint {
+        address: [10, 0, 2, 3].into(),
+        protocol,
+        port: 53,
+    };
     Policy {
         posture,
-        aliases: Aliases { v4: [10, 0, 2, 2].into(), v6: "fec0::2".parse().ok() },
+        aliases: Aliases {
+            v4: [10, 0, 2, 2].into(),
+            v6: "fec0::2".parse().ok(),
+        },
         ports: vec![8443, 5432],
         resolvers: vec![resolver(Protocol::Udp), resolver(Protocol::Tcp)],
         on_link: ["192.168.1.0/24", "203.0.113.0/25", "2001:db8:77::/64"]
@@ -17,8 +24,9 @@ pub fn policy(posture: Posture) -> Policy {
 }
 
 fn snapshot(name: &str, rules: impl Fn(Family) -> Vec<Rule>) {
-    let text =
-        Family::BOTH.map(|family| format!("# {family}\n{}", restore_text(&rules(family), &[]))).join("\n");
+    let text = Family::BOTH
+        .map(|family| format!("# {family}\n{}", restore_text(&rules(family), &[])))
+        .join("\n");
     insta::with_settings!({snapshot_path => "../../golden/rulesets", prepend_module_to_snapshot => false, omit_expression => true}, {
         insta::assert_snapshot!(name, text);
     });
@@ -59,26 +67,57 @@ fn each_destination_gets_its_verdict() {
         ("255.255.255.255", 80, Some(Drop), Drop),
     ];
     for (address, port, open, closed) in cases {
-        let to = Endpoint { address: address.parse::<IpAddr>().unwrap(), protocol: Protocol::Tcp, port };
+        let to = Endpoint {
+            address: address.parse::<IpAddr>().unwrap(),
+            protocol: Protocol::Tcp,
+            port,
+        };
         let verdict = |posture| policy(posture).decide(to).map(|rule| rule.target);
-        assert_eq!((verdict(Posture::Open), verdict(Posture::Closed)), (open, Some(closed)), "{address}");
+        assert_eq!(
+            (verdict(Posture::Open), verdict(Posture::Closed)),
+            (open, Some(closed)),
+            "{address}"
+        );
     }
 }
 
 #[test]
 fn the_metadata_address_is_the_only_reject() {
     for posture in [Posture::Open, Posture::Closed] {
-        let rules = Family::BOTH.map(|family| policy(posture).rules(family)).concat();
-        assert_eq!(rules.iter().filter(|rule| rule.target == Target::Reject).count(), 1);
+        let rules = Family::BOTH
+            .map(|family| policy(posture).rules(family))
+            .concat();
+        assert_eq!(
+            rules
+                .iter()
+                .filter(|rule| rule.target == Target::Reject)
+                .count(),
+            1
+        );
     }
 }
 
 #[test]
 fn a_resolver_in_a_dropped_range_is_reached_on_its_port_alone() {
     for address in ["168.63.129.16", "192.0.0.1"] {
-        let resolver = Endpoint { address: address.parse().unwrap(), protocol: Protocol::Udp, port: 53 };
-        let policy = Policy { resolvers: vec![resolver], ..policy(Posture::Open) };
-        let verdict = |port| policy.decide(Endpoint { port, ..resolver }).map(|rule| rule.target);
-        assert_eq!([53, 80].map(verdict), [Some(Target::Accept), Some(Target::Drop)], "{address}");
+        let resolver = Endpoint {
+            address: address.parse().unwrap(),
+            protocol: Protocol::Udp,
+            port: 53,
+        };
+        let policy = Policy {
+            resolvers: vec![resolver],
+            ..policy(Posture::Open)
+        };
+        let verdict = |port| {
+            policy
+                .decide(Endpoint { port, ..resolver })
+                .map(|rule| rule.target)
+        };
+        assert_eq!(
+            [53, 80].map(verdict),
+            [Some(Target::Accept), Some(Target::Drop)],
+            "{address}"
+        );
     }
 }

@@ -21,7 +21,11 @@ pub const AS_USER: &str = "/usr/local/sbin/lever-as-user";
 
 static PROVISIONING: LazyLock<(String, String)> = LazyLock::new(|| {
     let [guard6, guard4] = Family::BOTH.map(|family| restore_text(&guard(family), &[]));
-    let inputs = [("PACKAGES", PACKAGES), ("GUARD4", &guard4), ("GUARD6", &guard6)];
+    let inputs = [
+        ("PACKAGES", PACKAGES),
+        ("GUARD4", &guard4),
+        ("GUARD6", &guard6),
+    ];
     let script = with_inputs(&inputs, include_str!("provision.sh"));
     let version = store::digest(script.as_bytes());
     (with_inputs(&[("RECIPE", &version)], &script), version)
@@ -30,11 +34,16 @@ static PROVISIONING: LazyLock<(String, String)> = LazyLock::new(|| {
 /// Does nothing in a guest that this version of it has already provisioned.
 pub fn provision() -> String {
     let (script, version) = &*PROVISIONING;
-    format!("if [ \"$(cat /var/lib/lever/provisioned 2>/dev/null)\" != {version} ]; then\n{script}fi\n")
+    format!(
+        "if [ \"$(cat /var/lib/lever/provisioned 2>/dev/null)\" != {version} ]; then\n{script}fi\n"
+    )
 }
 
 pub fn run_user(uid: u32, gid: u32) -> String {
-    with_inputs(&[("RUN_UID", &uid.to_string()), ("RUN_GID", &gid.to_string())], include_str!("run-user.sh"))
+    with_inputs(
+        &[("RUN_UID", &uid.to_string()), ("RUN_GID", &gid.to_string())],
+        include_str!("run-user.sh"),
+    )
 }
 
 /// Expects the program on stdin.
@@ -44,8 +53,10 @@ pub fn install_agent(sha256: &str) -> String {
 
 /// Puts a script in a subshell, behind assignments to its variables.
 pub fn with_inputs(inputs: &[(&str, &str)], script: &str) -> String {
-    let assignments: String =
-        inputs.iter().map(|(name, value)| format!("{name}={}\n", shell_word(value))).collect();
+    let assignments: String = inputs
+        .iter()
+        .map(|(name, value)| format!("{name}={}\n", shell_word(value)))
+        .collect();
     format!("(\n{assignments}{script}\n)\n")
 }
 
@@ -60,6 +71,12 @@ mod tests {
     fn any_text_reaches_a_script_unchanged() {
         let hostile = "a'b\"$(exit 1)`x`\\\n; é*";
         let script = with_inputs(&[("WORD", hostile)], "printf %s \"$WORD\"");
-        assert_eq!(Cmd::new("sh").args(["-c", &script]).run(Duration::from_secs(60)).unwrap(), hostile);
+        assert_eq!(
+            Cmd::new("sh")
+                .args(["-c", &script])
+                .run(Duration::from_secs(60))
+                .unwrap(),
+            hostile
+        );
     }
 }

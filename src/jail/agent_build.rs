@@ -25,13 +25,19 @@ const LIMIT: Duration = Duration::from_secs(2 * 3600);
 
 /// The program, if it is installed beside `lever` or has been built. Fails if it is absent and cannot be built.
 pub fn find(backend: BackendKind) -> Result<Option<PathBuf>> {
-    let name = if cfg!(target_os = "linux") { PROGRAM } else { "lever-agent-linux" };
+    let name = if cfg!(target_os = "linux") {
+        PROGRAM
+    } else {
+        "lever-agent-linux"
+    };
     let beside = crate::programs::own()?.with_file_name(name);
     if beside.is_file() {
         return Ok(Some(beside));
     }
     ensure!(
-        backend::open(backend, Machine::nowhere())?.profile().has_stock_guest,
+        backend::open(backend, Machine::nowhere())?
+            .profile()
+            .has_stock_guest,
         "the guest's program {} is missing; install Lever again",
         beside.display()
     );
@@ -76,14 +82,23 @@ fn build(backend: BackendKind, into: &Path) -> Result<()> {
     let name = format!("build-{}", store::random_hex::<3>());
     let instance =
         json!({"name": name, "backend": backend, "tree": "source", "cpus": cpus, "memory": "4GiB"});
-    store::write_synced(&dir.join(config::FILE_NAME), yaml::to_string(&instance)?.as_bytes())?;
+    store::write_synced(
+        &dir.join(config::FILE_NAME),
+        yaml::to_string(&instance)?.as_bytes(),
+    )?;
 
     let jail = Jail::open(config::load_text(Some(&dir))?, Some(Throwaway::default()))?;
     jail.backend.start()?;
     let label = "Compiling lever-agent; this downloads Rust and takes a few minutes";
-    progress::step(label, || Ok::<_, anyhow::Error>(jail.root_shell(SCRIPT, false)?.run(LIMIT)?))?;
+    progress::step(label, || {
+        Ok::<_, anyhow::Error>(jail.root_shell(SCRIPT, false)?.run(LIMIT)?)
+    })?;
     let built = Tree::open(&tree)?.open_file(PROGRAM.as_ref(), OpenOptions::new().read(true));
-    let mut saved = fs::File::options().write(true).create_new(true).mode(0o755).open(into.join(PROGRAM))?;
+    let mut saved = fs::File::options()
+        .write(true)
+        .create_new(true)
+        .mode(0o755)
+        .open(into.join(PROGRAM))?;
     std::io::copy(&mut built.context("the build left no program")?, &mut saved)
         .context("cannot save the program")?;
     Ok(())

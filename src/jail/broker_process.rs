@@ -22,12 +22,18 @@ pub struct BrokerProcess<'a> {
 
 impl<'a> BrokerProcess<'a> {
     pub fn new(config: &'a Config, dies_with_lever: bool) -> Self {
-        Self { config, daemon: broker::process::daemon(&config.state_dir()), dies_with_lever }
+        Self {
+            config,
+            daemon: broker::process::daemon(&config.state_dir()),
+            dies_with_lever,
+        }
     }
 
     /// Whether it is running with this config, key and proxy, under these names.
     pub fn is_current(&self, names: &[String]) -> bool {
-        self.daemon.is_running() && broker::process::was_started_with(self.config, names) && self.answers()
+        self.daemon.is_running()
+            && broker::process::was_started_with(self.config, names)
+            && self.answers()
     }
 
     /// Also true of a broker that an earlier release runs in the foreground, which is not the daemon.
@@ -37,7 +43,9 @@ impl<'a> BrokerProcess<'a> {
 
     /// Whether a broker with this config is on the admin port.
     pub fn answers(&self) -> bool {
-        Admin::new(self.config).epoch().is_ok_and(|reply| reply.config_hash == config_hash(self.config))
+        Admin::new(self.config)
+            .epoch()
+            .is_ok_and(|reply| reply.config_hash == config_hash(self.config))
     }
 
     pub fn stop(&self, grace: Duration) -> Result<()> {
@@ -53,18 +61,24 @@ impl<'a> BrokerProcess<'a> {
     pub fn require_free_ports(&self) -> Result<()> {
         let mut wanted = listeners(self.config);
         if self.is_running() {
-            let held =
-                config::applied_in(&self.config.root)?.map_or_else(|| wanted.clone(), |old| listeners(&old));
+            let held = config::applied_in(&self.config.root)?
+                .map_or_else(|| wanted.clone(), |old| listeners(&old));
             wanted.retain(|(address, _)| held.iter().all(|(own, _)| own != address));
         }
         let taken = || {
             let fault = |(address, key): &(SocketAddr, String)| {
                 let (port, error) = (address.port(), TcpListener::bind(address).err()?);
-                Some(format!("cannot listen on port {port} ({error}); stop what uses it, or change {key}"))
+                Some(format!(
+                    "cannot listen on port {port} ({error}); stop what uses it, or change {key}"
+                ))
             };
             Vec::from_iter(wanted.iter().filter_map(fault))
         };
-        ensure!(wait_until(PORT_WAIT, || Ok::<_, Error>(taken().is_empty()))?, "{}", taken().join("\n"));
+        ensure!(
+            wait_until(PORT_WAIT, || Ok::<_, Error>(taken().is_empty()))?,
+            "{}",
+            taken().join("\n")
+        );
         Ok(())
     }
 
@@ -75,11 +89,21 @@ impl<'a> BrokerProcess<'a> {
         }
         self.stop(GRACE)?;
         self.require_free_ports()?;
-        let serve = Cmd::new(programs::own()?).args(["broker", "serve"]).arg(&self.config.path);
+        let serve = Cmd::new(programs::own()?)
+            .args(["broker", "serve"])
+            .arg(&self.config.path);
         let serve = serve.args(names.iter().flat_map(|name| ["--alias", name]));
-        let serve = serve.pass_env(&["HOME", "LIMA_HOME", "XDG_CACHE_HOME", "SSL_CERT_FILE", "SSL_CERT_DIR"]);
+        let serve = serve.pass_env(&[
+            "HOME",
+            "LIMA_HOME",
+            "XDG_CACHE_HOME",
+            "SSL_CERT_FILE",
+            "SSL_CERT_DIR",
+        ]);
         self.daemon.start(
-            serve.pass_env(&broker::process::PROXY_VARIABLES).dir(&self.config.root),
+            serve
+                .pass_env(&broker::process::PROXY_VARIABLES)
+                .dir(&self.config.root),
             self.dies_with_lever,
         )?;
         let ready = wait_until(STALL_LIMIT, || match self.daemon.is_running() {
@@ -87,7 +111,11 @@ impl<'a> BrokerProcess<'a> {
             false => bail!("the broker did not start: {}", self.daemon.last_words()),
         })?;
         let port = self.config.broker.admin_port;
-        ensure!(ready, "the broker does not answer on port {port}: {}", self.daemon.last_words());
+        ensure!(
+            ready,
+            "the broker does not answer on port {port}: {}",
+            self.daemon.last_words()
+        );
         Ok(true)
     }
 }
@@ -95,10 +123,23 @@ impl<'a> BrokerProcess<'a> {
 /// Where the broker and its own tools listen, each with the key that says so.
 fn listeners(config: &Config) -> Vec<(SocketAddr, String)> {
     let (broker, loopback) = (&config.broker, IpAddr::from(Ipv4Addr::LOCALHOST));
-    let own = [(broker.jail_port, "broker.jail_port"), (broker.admin_port, "broker.admin_port")];
-    let tools = broker.tools.iter().filter(|tool| !tool.external).map(|tool| {
-        let address = SocketAddr::new(tool.backend.host.parse().unwrap_or(loopback), tool.backend.port);
-        (address, format!("the backend of the tool {}", tool.name))
-    });
-    own.into_iter().map(|(port, key)| ((loopback, port).into(), key.to_owned())).chain(tools).collect()
+    let own = [
+        (broker.jail_port, "broker.jail_port"),
+        (broker.admin_port, "broker.admin_port"),
+    ];
+    let tools = broker
+        .tools
+        .iter()
+        .filter(|tool| !tool.external)
+        .map(|tool| {
+            let address = SocketAddr::new(
+                tool.backend.host.parse().unwrap_or(loopback),
+                tool.backend.port,
+            );
+            (address, format!("the backend of the tool {}", tool.name))
+        });
+    own.into_iter()
+        .map(|(port, key)| ((loopback, port).into(), key.to_owned()))
+        .chain(tools)
+        .collect()
 }

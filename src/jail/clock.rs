@@ -13,7 +13,10 @@ impl Jail {
     pub fn set_clock(&self) -> Result<()> {
         self.require_running()?;
         let set = format!("date -u -s @{}", jiff::Timestamp::now().as_second());
-        self.root_shell(&set, false)?.run(CALL_LIMIT).map(drop).context("cannot set the guest's clock")
+        self.root_shell(&set, false)?
+            .run(CALL_LIMIT)
+            .map(drop)
+            .context("cannot set the guest's clock")
     }
 
     /// `error_seconds` is how far off a survey found it.

@@ -9,7 +9,8 @@ use crate::{guest, store};
 
 /// SSH has no exit code for a command that a signal killed, so a shell waits for the command and gives its
 /// own. That shell outlives a Ctrl-C that the command handles, and its report of a death is discarded.
-const WAIT_FOR_IT: &str = r#"trap : INT QUIT; exec 3>&2 2>/dev/null; (exec "$@" 2>&3 3>&-); exit $?"#;
+const WAIT_FOR_IT: &str =
+    r#"trap : INT QUIT; exec 3>&2 2>/dev/null; (exec "$@" 2>&3 3>&-); exit $?"#;
 
 /// Ends the process group of each process that has the mark in its environment.
 const END_MARKED: &str = r#"
@@ -44,12 +45,25 @@ impl Jail {
     pub fn exec(&self, argv: &[String], terminal: Option<&str>) -> Result<Exec<'_>> {
         let _lock = self.lock_running()?;
         self.verified_policy()?;
-        let own_group = if terminal.is_some() { "" } else { "setsid --wait" };
-        let (term, wait) = (shell_word(terminal.unwrap_or("dumb")), shell_word(WAIT_FOR_IT));
+        let own_group = if terminal.is_some() {
+            ""
+        } else {
+            "setsid --wait"
+        };
+        let (term, wait) = (
+            shell_word(terminal.unwrap_or("dumb")),
+            shell_word(WAIT_FOR_IT),
+        );
         Exec::new(self, terminal, |mark| {
-            let run =
-                format!("{} TERM={term} {mark} sh -c {wait} lever {}", guest::AS_USER, shell_words(argv));
-            self.root_shell(&format!("cd /lever && exec {own_group} {run}"), terminal.is_some())
+            let run = format!(
+                "{} TERM={term} {mark} sh -c {wait} lever {}",
+                guest::AS_USER,
+                shell_words(argv)
+            );
+            self.root_shell(
+                &format!("cd /lever && exec {own_group} {run}"),
+                terminal.is_some(),
+            )
         })
     }
 }
@@ -61,7 +75,12 @@ impl<'a> Exec<'a> {
         build: impl FnOnce(&str) -> Result<Cmd>,
     ) -> Result<Self> {
         let mark = format!("LEVER_EXEC={}", store::random_hex::<8>());
-        Ok(Self { jail, command: build(&mark)?, mark, has_terminal: terminal.is_some() })
+        Ok(Self {
+            jail,
+            command: build(&mark)?,
+            mark,
+            has_terminal: terminal.is_some(),
+        })
     }
 
     /// Returns the command's exit code, or 128 plus the signal that ended it or Lever.
@@ -73,9 +92,12 @@ impl<'a> Exec<'a> {
         match self.command.run_attached()? {
             Ending::Exited(code) => Ok(code as u8),
             Ending::Signalled(signal) => {
-                let end =
-                    self.jail.root_shell(&guest::with_inputs(&[("MARK", &self.mark)], END_MARKED), false)?;
-                end.run(CALL_LIMIT).context("the command may still be running in the jail")?;
+                let end = self.jail.root_shell(
+                    &guest::with_inputs(&[("MARK", &self.mark)], END_MARKED),
+                    false,
+                )?;
+                end.run(CALL_LIMIT)
+                    .context("the command may still be running in the jail")?;
                 Ok(128 + signal as u8)
             }
         }

@@ -9,7 +9,9 @@ use super::survey::Survey;
 use super::{CALL_LIMIT, Jail, host_network};
 use crate::backend::{Profile, RESTART};
 use crate::config::{Config, Posture};
-use crate::egress::{self, Aliases, Drift, Endpoint, Family, LISTING_SCRIPT, Listing, Policy, restore_text};
+use crate::egress::{
+    self, Aliases, Drift, Endpoint, Family, LISTING_SCRIPT, Listing, Policy, restore_text,
+};
 use crate::text::{section, shell_word};
 use crate::{progress, store};
 
@@ -30,7 +32,11 @@ struct Saved {
 
 impl Inspection {
     fn new(policy: Policy, listing: Listing) -> Self {
-        Self { drift: egress::drift(&policy, &listing), policy, listing }
+        Self {
+            drift: egress::drift(&policy, &listing),
+            policy,
+            listing,
+        }
     }
 
     pub fn diff(&self) -> String {
@@ -41,21 +47,46 @@ impl Inspection {
 /// The policy that a config asks for, on the networks that the host is on now.
 pub fn policy_for(config: &Config, aliases: Aliases, resolvers: Vec<Endpoint>) -> Result<Policy> {
     let mut ports = vec![config.broker.jail_port];
-    ports.extend(config.manager.allow_ports.iter().filter(|&&port| port != config.broker.jail_port));
-    let resolvers = if config.egress == Posture::Open { resolvers } else { Vec::new() };
-    Ok(Policy { posture: config.egress, aliases, ports, resolvers, on_link: host_network::on_link()? })
+    ports.extend(
+        config
+            .manager
+            .allow_ports
+            .iter()
+            .filter(|&&port| port != config.broker.jail_port),
+    );
+    let resolvers = if config.egress == Posture::Open {
+        resolvers
+    } else {
+        Vec::new()
+    };
+    Ok(Policy {
+        posture: config.egress,
+        aliases,
+        ports,
+        resolvers,
+        on_link: host_network::on_link()?,
+    })
 }
 
 pub fn inspect(jail: &Jail, survey: &Survey) -> Result<Inspection> {
     let listing = survey.listing()?;
-    let policy = policy_for(&jail.config, aliases(jail, survey, &listing)?, survey.resolvers.clone())?;
+    let policy = policy_for(
+        &jail.config,
+        aliases(jail, survey, &listing)?,
+        survey.resolvers.clone(),
+    )?;
     Ok(Inspection::new(policy, listing))
 }
 
 /// As [`inspect`], but on the host's networks at the last commit. Also says whether those have changed.
 pub fn inspect_as_committed(jail: &Jail, survey: &Survey) -> Result<(Inspection, bool)> {
-    let Inspection { mut policy, listing, .. } = inspect(jail, survey)?;
-    let committed = load(&jail.config)?.map_or_else(|| policy.on_link.clone(), |saved| saved.on_link);
+    let Inspection {
+        mut policy,
+        listing,
+        ..
+    } = inspect(jail, survey)?;
+    let committed =
+        load(&jail.config)?.map_or_else(|| policy.on_link.clone(), |saved| saved.on_link);
     let stale = std::mem::replace(&mut policy.on_link, committed) != policy.on_link;
     Ok((Inspection::new(policy, listing), stale))
 }
@@ -66,16 +97,20 @@ pub fn commit(jail: &Jail, found: &Inspection) -> Result<()> {
     let mut script = "set -e\n".to_owned();
     for family in Family::BOTH {
         let rules = restore_text(&found.policy.rules(family), &listing.nft.jumps(family));
-        script +=
-            &format!("printf '%s\\n' {} | {}-restore --noflush\n", shell_word(&rules), family.iptables());
+        script += &format!(
+            "printf '%s\\n' {} | {}-restore --noflush\n",
+            shell_word(&rules),
+            family.iptables()
+        );
         if listing.nft.is_dormant(family) {
             script += &format!("nft add table {} filter\n", family.nft());
         }
         script += &format!("echo @@{family}-committed\n");
     }
-    let unknown =
-        "the firewall may be half-applied, with new IPv6 rules and old IPv4 ones; run `lever apply` again";
-    let output = jail.call(&(script + LISTING_SCRIPT), Vec::new(), CALL_LIMIT).context(unknown)?;
+    let unknown = "the firewall may be half-applied, with new IPv6 rules and old IPv4 ones; run `lever apply` again";
+    let output = jail
+        .call(&(script + LISTING_SCRIPT), Vec::new(), CALL_LIMIT)
+        .context(unknown)?;
     let committed = |family| section(&output.stdout, &format!("{family}-committed")).is_some();
     // iptables has these exit codes. Any other means that the call was cut short.
     let refused = (1..=4).contains(&output.code);
@@ -106,18 +141,26 @@ fn remove_redirects(jail: &Jail, listing: &Listing) -> Result<Listing> {
         return Ok(listing.clone());
     }
     for rule in redirects {
-        progress::warn(format_args!("removing a rule that can redirect the guest's packets: {rule}"));
+        progress::warn(format_args!(
+            "removing a rule that can redirect the guest's packets: {rule}"
+        ));
     }
     let script = format!("{}\n{LISTING_SCRIPT}", egress::REMOVAL_SCRIPT);
-    let output = jail.call(&script, egress::removal_input(redirects).into_bytes(), CALL_LIMIT)?;
+    let output = jail.call(
+        &script,
+        egress::removal_input(redirects).into_bytes(),
+        CALL_LIMIT,
+    )?;
     Listing::parse(&output.stdout)
         .with_context(|| format!("cannot remove those rules: {}", output.complaint()))
 }
 
 /// Leaves the alias in `/etc/hosts` only if the jail is closed. An open one keeps asking the backend.
 pub fn settle_alias(jail: &Jail, policy: &Policy) -> Result<()> {
-    let script =
-        pin_alias(&jail.backend.profile(), (policy.posture == Posture::Closed).then_some(policy.aliases));
+    let script = pin_alias(
+        &jail.backend.profile(),
+        (policy.posture == Posture::Closed).then_some(policy.aliases),
+    );
     if !script.is_empty() {
         jail.root_shell(&format!("set -e\n{script}"), false)?
             .run(CALL_LIMIT)
@@ -132,15 +175,21 @@ pub fn pin_alias(profile: &Profile, aliases: Option<Aliases>) -> String {
         return String::new();
     }
     let pinned = aliases.iter().flat_map(Aliases::all);
-    let lines = String::from_iter(pinned.map(|address| format!("{address} {} {PINNED}\n", profile.alias)));
-    format!("others=$(sed '/{PINNED}$/d' /etc/hosts)\nprintf '%s\\n%s' \"$others\" '{lines}' >/etc/hosts\n")
+    let lines =
+        String::from_iter(pinned.map(|address| format!("{address} {} {PINNED}\n", profile.alias)));
+    format!(
+        "others=$(sed '/{PINNED}$/d' /etc/hosts)\nprintf '%s\\n%s' \"$others\" '{lines}' >/etc/hosts\n"
+    )
 }
 
 pub fn save(jail: &Jail, policy: &Policy) -> Result<()> {
     if load(&jail.config)?.as_ref() == Some(policy) {
         return Ok(());
     }
-    let saved = Saved { version: 1, policy: policy.clone() };
+    let saved = Saved {
+        version: 1,
+        policy: policy.clone(),
+    };
     store::write_synced(&path(&jail.config), &serde_json::to_vec_pretty(&saved)?)
 }
 
@@ -159,7 +208,10 @@ fn aliases(jail: &Jail, survey: &Survey, listing: &Listing) -> Result<Aliases> {
         return Ok(resolved);
     }
     let name = jail.backend.profile().alias;
-    ensure!(listing.is_closed(Family::Ipv4), "the guest cannot resolve {name}; {RESTART}");
+    ensure!(
+        listing.is_closed(Family::Ipv4),
+        "the guest cannot resolve {name}; {RESTART}"
+    );
     if let Some(saved) = load(&jail.config)? {
         return Ok(saved.aliases);
     }

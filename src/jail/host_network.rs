@@ -11,14 +11,19 @@ pub type HostAddress = IpNet;
 
 /// All but loopback and IPv6 link-local addresses.
 pub fn host_addresses() -> Result<Vec<HostAddress>> {
-    let interfaces = if_addrs::get_if_addrs().context("cannot list the host's network interfaces")?;
-    let addresses = interfaces.iter().filter_map(|interface| match &interface.addr {
-        IfAddr::V4(own) => IpNet::new(own.ip.into(), own.prefixlen).ok(),
-        IfAddr::V6(own) => IpNet::new(own.ip.into(), own.prefixlen).ok(),
-    });
-    let link_local = |address| matches!(address, IpAddr::V6(address) if address.is_unicast_link_local());
-    let mut addresses: Vec<_> =
-        addresses.filter(|own| !own.addr().is_loopback() && !link_local(own.addr())).collect();
+    let interfaces =
+        if_addrs::get_if_addrs().context("cannot list the host's network interfaces")?;
+    let addresses = interfaces
+        .iter()
+        .filter_map(|interface| match &interface.addr {
+            IfAddr::V4(own) => IpNet::new(own.ip.into(), own.prefixlen).ok(),
+            IfAddr::V6(own) => IpNet::new(own.ip.into(), own.prefixlen).ok(),
+        });
+    let link_local =
+        |address| matches!(address, IpAddr::V6(address) if address.is_unicast_link_local());
+    let mut addresses: Vec<_> = addresses
+        .filter(|own| !own.addr().is_loopback() && !link_local(own.addr()))
+        .collect();
     addresses.sort();
     Ok(addresses)
 }

@@ -16,7 +16,9 @@ const LIMIT: Duration = Duration::from_secs(300);
 /// A new directory for a throwaway instance.
 pub fn throwaway_dir() -> Result<PathBuf> {
     // Lima puts sockets in here, and a socket's path is limited to about 100 bytes.
-    let base = Some(std::env::temp_dir()).filter(|dir| dir.as_os_str().len() <= 24).unwrap_or("/tmp".into());
+    let base = Some(std::env::temp_dir())
+        .filter(|dir| dir.as_os_str().len() <= 24)
+        .unwrap_or("/tmp".into());
     let dir = tempfile::Builder::new().prefix("lever-").tempdir_in(&base);
     Ok(dir
         .with_context(|| format!("cannot create a directory in {}", base.display()))?
@@ -35,12 +37,18 @@ pub struct Janitor {
 impl Janitor {
     pub fn hire(dir: &Path) -> Result<Self> {
         let (watched, lifeline) = std::io::pipe()?;
-        let janitor =
-            Self { dir: dir.to_owned(), daemon: Daemon::new(dir, "janitor"), lifeline: Some(lifeline) };
-        let mut sweep =
-            Cmd::new(crate::programs::own()?).pass_env(&["HOME", "XDG_CACHE_HOME"]).dir(Path::new("/"));
+        let janitor = Self {
+            dir: dir.to_owned(),
+            daemon: Daemon::new(dir, "janitor"),
+            lifeline: Some(lifeline),
+        };
+        let mut sweep = Cmd::new(crate::programs::own()?)
+            .pass_env(&["HOME", "XDG_CACHE_HOME"])
+            .dir(Path::new("/"));
         let watched = format!("/dev/fd/{}", sweep.inherit(watched));
-        janitor.daemon.start(sweep.args(["lab", "sweep"]).arg(dir).arg(watched), false)?;
+        janitor
+            .daemon
+            .start(sweep.args(["lab", "sweep"]).arg(dir).arg(watched), false)?;
         Ok(janitor)
     }
 }
@@ -50,7 +58,9 @@ impl Drop for Janitor {
     fn drop(&mut self) {
         let (started, pid) = (Instant::now(), self.daemon.pid());
         self.lifeline = None;
-        while pid.is_some_and(|pid| nix::sys::signal::kill(pid, None).is_ok()) && started.elapsed() < LIMIT {
+        while pid.is_some_and(|pid| nix::sys::signal::kill(pid, None).is_ok())
+            && started.elapsed() < LIMIT
+        {
             std::thread::sleep(Duration::from_millis(10));
         }
         if let Some(Err(error)) = self.dir.exists().then(|| remove(&self.dir)) {
@@ -64,7 +74,11 @@ impl Drop for Janitor {
 
 /// The janitor's own work.
 pub fn sweep(dir: &Path, lifeline: &Path) -> Result<()> {
-    anyhow::ensure!(dir.join("janitor.lock").exists(), "{} is not a lab", dir.display());
+    anyhow::ensure!(
+        dir.join("janitor.lock").exists(),
+        "{} is not a lab",
+        dir.display()
+    );
     std::fs::read(lifeline)?;
     remove(dir)
 }

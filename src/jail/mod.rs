@@ -77,7 +77,12 @@ impl Jail {
     pub fn open(config: Config, throwaway: Option<Throwaway>) -> Result<Self> {
         let machine = Machine::new(&config, throwaway);
         let backend = backend::open(config.backend, machine.clone())?;
-        Ok(Self { config, backend, machine, guest_calls: Cell::new(0) })
+        Ok(Self {
+            config,
+            backend,
+            machine,
+            guest_calls: Cell::new(0),
+        })
     }
 
     /// Brings the jail and its broker to what the config says, and changes only what differs.
@@ -182,11 +187,17 @@ impl Jail {
         let provisioning = is_built.then(|| Provisioning::new(self)).transpose()?;
         let machine = self.backend.state()?;
         refuse_if_wider(self.backend.widenings()?)?;
-        let mut plan =
-            Plan { machine, provision: true, drift: None, diff: String::new(), start_broker: true };
+        let mut plan = Plan {
+            machine,
+            provision: true,
+            drift: None,
+            diff: String::new(),
+            start_broker: true,
+        };
         if machine == State::Running && !self.is_booting() && self.lost_share()?.is_none() {
             let survey = Survey::take(self)?;
-            plan.provision = !provisioning.is_some_and(|provisioning| provisioning.is_done(&survey));
+            plan.provision =
+                !provisioning.is_some_and(|provisioning| provisioning.is_done(&survey));
             if let Some(found) = firewall::inspect(self, &survey)
                 .map(Some)
                 .or_else(|error| if plan.provision { Ok(None) } else { Err(error) })?
@@ -202,12 +213,18 @@ impl Jail {
     /// Compares the running jail with its config, and changes nothing.
     pub fn check(&self) -> Result<Check> {
         self.require_running()?;
-        ensure!(!self.is_booting(), "the jail {} is {BOOTING}", self.config.name);
+        ensure!(
+            !self.is_booting(),
+            "the jail {} is {BOOTING}",
+            self.config.name
+        );
         let mut widenings = self.backend.widenings()?;
         let survey = Survey::take(self).map_err(|error| self.blame_full_disk(error))?;
         let lost = self.lost_share()?;
         widenings.extend(
-            lost.map(|why| format!("tree: the machine has lost it, because {why}; run `lever apply`")),
+            lost.map(|why| {
+                format!("tree: the machine has lost it, because {why}; run `lever apply`")
+            }),
         );
         widenings.extend(survey.mount_faults());
         let (firewall, stale_prefixes) = firewall::inspect_as_committed(self, &survey)?;
@@ -223,14 +240,21 @@ impl Jail {
     /// Keeps the disk, the keys and the revocations.
     pub fn stop(&self, how: Halt) -> Result<()> {
         let _lock = self.lock_to_end()?;
-        let grace = if how == Halt::Shutdown { broker_process::GRACE } else { Duration::ZERO };
+        let grace = if how == Halt::Shutdown {
+            broker_process::GRACE
+        } else {
+            Duration::ZERO
+        };
         all_of([self.broker().stop(grace), self.backend.stop(how)])
     }
 
     /// Leaves the tree and the config.
     pub fn destroy(&self) -> Result<()> {
         let _lock = self.lock_to_end()?;
-        all_of([self.broker().stop(broker_process::GRACE), self.backend.destroy()])?;
+        all_of([
+            self.broker().stop(broker_process::GRACE),
+            self.backend.destroy(),
+        ])?;
         store::remove_dir(&self.config.state_dir())
     }
 
@@ -255,7 +279,9 @@ impl Jail {
     /// The names and addresses by which the guest calls the broker.
     pub fn broker_names(&self, policy: &Policy) -> Vec<String> {
         let addresses = policy.aliases.all().map(|address| address.to_string());
-        std::iter::once(self.backend.profile().alias.to_owned()).chain(addresses).collect()
+        std::iter::once(self.backend.profile().alias.to_owned())
+            .chain(addresses)
+            .collect()
     }
 
     pub fn guest_calls(&self) -> u64 {
@@ -265,12 +291,20 @@ impl Jail {
     /// A guest call that the caller runs.
     pub fn root_shell(&self, script: &str, terminal: bool) -> Result<Cmd> {
         self.guest_calls.set(self.guest_calls.get() + 1);
-        self.backend.root_shell(&format!("export PATH={} LC_ALL=C\n{script}", guest::PATH), terminal)
+        self.backend.root_shell(
+            &format!("export PATH={} LC_ALL=C\n{script}", guest::PATH),
+            terminal,
+        )
     }
 
     /// The policy in force. Fails unless the machine and its firewall are as the config says.
     fn verified_policy(&self) -> Result<Policy> {
-        let Check { firewall, widenings, clock_error_seconds, .. } = self.check()?;
+        let Check {
+            firewall,
+            widenings,
+            clock_error_seconds,
+            ..
+        } = self.check()?;
         refuse_if_wider(widenings)?;
         if let Some(drift) = firewall.drift.first() {
             bail!("the firewall is not as the config says: {drift}; run `lever apply` first");
@@ -284,12 +318,19 @@ impl Jail {
     }
 
     fn call(&self, script: &str, input: Vec<u8>, limit: Duration) -> Result<Output> {
-        self.root_shell(script, false)?.input(input).output(limit).context("the guest did not answer")
+        self.root_shell(script, false)?
+            .input(input)
+            .output(limit)
+            .context("the guest did not answer")
     }
 
     fn require_running(&self) -> Result<()> {
         let state = self.backend.state()?;
-        ensure!(state == State::Running, "the jail {} is {state}; run `lever apply`", self.config.name);
+        ensure!(
+            state == State::Running,
+            "the jail {} is {state}; run `lever apply`",
+            self.config.name
+        );
         Ok(())
     }
 
@@ -342,8 +383,11 @@ pub struct Check {
 
 /// Clean-up goes on after an error, and reports every one.
 fn all_of<const N: usize>(outcomes: [Result<()>; N]) -> Result<()> {
-    let errors: Vec<_> =
-        outcomes.into_iter().filter_map(Result::err).map(|error| format!("{error:#}")).collect();
+    let errors: Vec<_> = outcomes
+        .into_iter()
+        .filter_map(Result::err)
+        .map(|error| format!("{error:#}"))
+        .collect();
     ensure!(errors.is_empty(), "{}", errors.join("\n"));
     Ok(())
 }

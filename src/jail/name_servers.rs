@@ -26,15 +26,20 @@ impl Jail {
             return Ok(false);
         }
         let aliases = self.backend.profile().usual_aliases;
-        let wanted = fallbacks(&std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default(), aliases);
+        let wanted = fallbacks(
+            &std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default(),
+            aliases,
+        );
         let mut known = Vec::from_iter(survey.resolvers.iter().map(|resolver| resolver.address));
         known.dedup();
         if known.get(1..) == Some(&wanted) {
             return Ok(false);
         }
         let servers = Vec::from_iter(wanted.iter().map(IpAddr::to_string)).join(" ");
-        let script =
-            guest::with_inputs(&[("SERVERS", &servers), ("GATEWAY", &aliases.v4.to_string())], TELL_GUEST);
+        let script = guest::with_inputs(
+            &[("SERVERS", &servers), ("GATEWAY", &aliases.v4.to_string())],
+            TELL_GUEST,
+        );
         self.root_shell(&script, false)?
             .run(CALL_LIMIT)
             .context("cannot give the guest the host's name servers")?;
@@ -44,16 +49,24 @@ impl Jail {
 
 /// The addresses at which the guest finds them. It can reach no loopback address of the host's but the usual two.
 fn fallbacks(resolv_conf: &str, aliases: Aliases) -> Vec<IpAddr> {
-    let servers =
-        resolv_conf.lines().filter_map(|line| line.strip_prefix("nameserver")?.split_whitespace().next());
-    let mut servers = Vec::from_iter(servers.take(3).filter_map(|server| server.parse::<IpAddr>().ok()));
+    let servers = resolv_conf
+        .lines()
+        .filter_map(|line| line.strip_prefix("nameserver")?.split_whitespace().next());
+    let mut servers = Vec::from_iter(
+        servers
+            .take(3)
+            .filter_map(|server| server.parse::<IpAddr>().ok()),
+    );
     let forwarded = servers.iter().copied().find(IpAddr::is_ipv4);
     servers.retain(|&server| Some(server) != forwarded);
     servers.dedup();
     let in_guest = |server: IpAddr| match server {
         IpAddr::V4(std::net::Ipv4Addr::LOCALHOST) => Some(aliases.v4.into()),
         IpAddr::V6(std::net::Ipv6Addr::LOCALHOST) => aliases.v6.map(IpAddr::from),
-        _ if server.is_loopback() || server.is_unspecified() || crate::probing::is_link_scoped(server) => {
+        _ if server.is_loopback()
+            || server.is_unspecified()
+            || crate::probing::is_link_scoped(server) =>
+        {
             None
         }
         _ => Some(server),
@@ -67,10 +80,16 @@ mod tests {
 
     #[test]
     fn only_the_servers_that_the_host_would_try_are_shared() {
-        let aliases = Aliases { v4: [10, 0, 2, 2].into(), v6: None };
+        let aliases = Aliases {
+            v4: [10, 0, 2, 2].into(),
+            v6: None,
+        };
         let shared = |servers: &[&str]| {
-            let text =
-                String::from_iter(servers.iter().map(|server| format!("nameserver {server} # note\n")));
+            let text = String::from_iter(
+                servers
+                    .iter()
+                    .map(|server| format!("nameserver {server} # note\n")),
+            );
             Vec::from_iter(fallbacks(&text, aliases).iter().map(IpAddr::to_string))
         };
         assert_eq!(shared(&["192.0.2.1"]), [""; 0]);

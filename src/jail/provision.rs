@@ -32,8 +32,13 @@ impl Provisioning {
         let (uid, gid) = jail.machine.owner()?;
         let agent = agent(jail.config.backend)?;
         let scripts = guest::provision() + &guest::run_user(uid, gid);
-        let version = store::digest(format!("{scripts}{}", guest::install_agent(&agent.sha256)).as_bytes());
-        Ok(Self { agent, scripts, version })
+        let version =
+            store::digest(format!("{scripts}{}", guest::install_agent(&agent.sha256)).as_bytes());
+        Ok(Self {
+            agent,
+            scripts,
+            version,
+        })
     }
 
     pub fn is_done(&self, survey: &Survey) -> bool {
@@ -46,16 +51,22 @@ impl Provisioning {
             true => (String::new(), &[][..]),
             false => agent_installation(jail.config.backend)?,
         };
-        let (profile, stamp) = (jail.backend.profile(), crate::text::shell_word(&self.stamp(survey)));
+        let (profile, stamp) = (
+            jail.backend.profile(),
+            crate::text::shell_word(&self.stamp(survey)),
+        );
         // Provisioning a stock guest closes its firewall.
-        let pin = survey.aliases.map(|aliases| firewall::pin_alias(&profile, Some(aliases)));
+        let pin = survey
+            .aliases
+            .map(|aliases| firewall::pin_alias(&profile, Some(aliases)));
         let attach = pin.unwrap_or_default() + &profile.attach;
         let script = format!(
             "set -e\n{TAKE_TURN}\numask 022\n{{\n{attach}\n{}\n}} </dev/null >&2\n{install}echo {stamp} >/run/lever-stamp\n{}",
             self.scripts,
             Survey::script(jail)
         );
-        Survey::read(jail.call(&script, input.to_vec(), LIMIT)?).context("cannot provision the guest")
+        Survey::read(jail.call(&script, input.to_vec(), LIMIT)?)
+            .context("cannot provision the guest")
     }
 
     fn stamp(&self, survey: &Survey) -> String {
@@ -74,6 +85,10 @@ fn agent(backend: BackendKind) -> Result<&'static Agent> {
         return Ok(agent);
     }
     let path = agent_build::ensure(backend)?;
-    let program = std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(AGENT.get_or_init(|| Agent { sha256: store::digest(&program), program }))
+    let program =
+        std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(AGENT.get_or_init(|| Agent {
+        sha256: store::digest(&program),
+        program,
+    }))
 }

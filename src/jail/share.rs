@@ -39,8 +39,11 @@ impl Jail {
         if !is_starting && self.share_record().exists() {
             return Ok(());
         }
-        let shared =
-            Shared { version: 1, path: self.config.tree.clone(), id: Tree::open(&self.config.tree)?.id };
+        let shared = Shared {
+            version: 1,
+            path: self.config.tree.clone(),
+            id: Tree::open(&self.config.tree)?.id,
+        };
         store::write_synced(&self.share_record(), &serde_json::to_vec(&shared)?)
     }
 

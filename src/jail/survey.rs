@@ -11,7 +11,16 @@ use crate::process::Output;
 use crate::text::section;
 
 /// File systems through which a host can share its files.
-const SHARED_TYPES: [&str; 8] = ["9p", "virtiofs", "fuse.sshfs", "nfs", "nfs4", "cifs", "vboxsf", "prl_fs"];
+const SHARED_TYPES: [&str; 8] = [
+    "9p",
+    "virtiofs",
+    "fuse.sshfs",
+    "nfs",
+    "nfs4",
+    "cifs",
+    "vboxsf",
+    "prl_fs",
+];
 
 /// Starting a program is slow under emulation, so files are read by the shell itself. A closed
 /// chain blocks DNS, so no lookup is waited for under one.
@@ -89,7 +98,9 @@ impl Survey {
     }
 
     pub fn listing(&self) -> Result<Listing> {
-        if let Some(program) = section(&self.text, "missing").and_then(|missing| missing.lines().next()) {
+        if let Some(program) =
+            section(&self.text, "missing").and_then(|missing| missing.lines().next())
+        {
             bail!(
                 "the guest has no `{program}`, so its firewall cannot be enforced; \
                  run `lever destroy`, then `lever apply`"
@@ -103,7 +114,8 @@ impl Survey {
         let mut faults = self.extra_mounts();
         if self.shares().iter().all(|(_, point, _)| *point != "/lever") {
             faults.push(
-                "mounts: the tree is not mounted at /lever; run `lever stop`, then `lever apply`".to_owned(),
+                "mounts: the tree is not mounted at /lever; run `lever stop`, then `lever apply`"
+                    .to_owned(),
             );
         }
         faults
@@ -112,7 +124,10 @@ impl Survey {
     /// What the host shares besides the tree.
     pub fn extra_mounts(&self) -> Vec<String> {
         let shared = self.shares();
-        let tree = shared.iter().find(|(_, point, _)| *point == "/lever").map(|(share, ..)| *share);
+        let tree = shared
+            .iter()
+            .find(|(_, point, _)| *point == "/lever")
+            .map(|(share, ..)| *share);
         let others = shared.iter().filter(|(share, point, _)| {
             Some(*share) != tree || !std::path::Path::new(point).starts_with("/lever")
         });
@@ -121,7 +136,9 @@ impl Survey {
             .collect();
         let foreign = section(&self.text, "foreign").unwrap_or_default().lines();
         faults.extend(
-            foreign.map(|path| format!("mounts: the guest has {path}, where a Mac's files are shared")),
+            foreign.map(|path| {
+                format!("mounts: the guest has {path}, where a Mac's files are shared")
+            }),
         );
         faults
     }
@@ -139,11 +156,15 @@ impl Survey {
 
 /// Reads what a backend's `resolvers` script prints.
 pub fn parse_resolvers(text: &str) -> Result<Vec<Endpoint>> {
-    text.lines().map(|line| resolver(line).with_context(|| format!("not a resolver: {line}"))).collect()
+    text.lines()
+        .map(|line| resolver(line).with_context(|| format!("not a resolver: {line}")))
+        .collect()
 }
 
 fn aliases(text: &str) -> Option<Aliases> {
-    let addresses = text.lines().filter_map(|line| line.split_whitespace().next()?.parse::<IpAddr>().ok());
+    let addresses = text
+        .lines()
+        .filter_map(|line| line.split_whitespace().next()?.parse::<IpAddr>().ok());
     let (mut v4, mut v6) = (None, None);
     for address in addresses.map(|address| address.to_canonical()) {
         match address {
@@ -155,9 +176,17 @@ fn aliases(text: &str) -> Option<Aliases> {
 }
 
 fn resolver(line: &str) -> Option<Endpoint> {
-    let [protocol, address, port] = line.split(' ').collect::<Vec<_>>()[..] else { return None };
-    let protocol = [Protocol::Udp, Protocol::Tcp].into_iter().find(|known| known.to_string() == protocol)?;
-    Some(Endpoint { address: address.parse().ok()?, protocol, port: port.parse().ok()? })
+    let [protocol, address, port] = line.split(' ').collect::<Vec<_>>()[..] else {
+        return None;
+    };
+    let protocol = [Protocol::Udp, Protocol::Tcp]
+        .into_iter()
+        .find(|known| known.to_string() == protocol)?;
+    Some(Endpoint {
+        address: address.parse().ok()?,
+        protocol,
+        port: port.parse().ok()?,
+    })
 }
 
 #[cfg(test)]
@@ -165,7 +194,11 @@ mod tests {
     use super::*;
 
     fn survey(text: &str) -> Result<Survey> {
-        Survey::read(Output { code: 0, stdout: text.to_owned(), stderr: String::new() })
+        Survey::read(Output {
+            code: 0,
+            stdout: text.to_owned(),
+            stderr: String::new(),
+        })
     }
 
     #[test]
@@ -176,20 +209,32 @@ mod tests {
     #[test]
     fn a_mapped_address_is_not_an_ipv6_alias() {
         let found = aliases("192.168.5.2 STREAM host\n::ffff:192.168.5.2 STREAM host").unwrap();
-        assert_eq!(found, Aliases { v4: [192, 168, 5, 2].into(), v6: None });
+        assert_eq!(
+            found,
+            Aliases {
+                v4: [192, 168, 5, 2].into(),
+                v6: None
+            }
+        );
     }
 
     #[test]
     fn only_the_tree_may_be_shared() {
-        let faults = |mounts: &str| survey(&format!("@@mounts\n{mounts}\n@@end\n")).unwrap().mount_faults();
+        let faults = |mounts: &str| {
+            survey(&format!("@@mounts\n{mounts}\n@@end\n"))
+                .unwrap()
+                .mount_faults()
+        };
         assert!(faults("/dev/vda / ext4 rw 0 0\nlever /lever 9p rw 0 0").is_empty());
         assert_eq!(
             faults("t /lever 9p rw 0 0\nmac /leverage virtiofs rw 0 0"),
             ["mounts: the guest has a virtiofs share at /leverage"]
         );
-        for wrong in
-            ["/dev/vda / ext4 rw 0 0", "a /lever 9p rw\nb /lever/x 9p rw", "a /lever 9p rw\nb /lever 9p rw"]
-        {
+        for wrong in [
+            "/dev/vda / ext4 rw 0 0",
+            "a /lever 9p rw\nb /lever/x 9p rw",
+            "a /lever 9p rw\nb /lever 9p rw",
+        ] {
             assert_eq!(faults(wrong).len(), 1, "{wrong}");
         }
     }

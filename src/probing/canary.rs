@@ -26,9 +26,13 @@ impl Nonce {
 
     pub fn all_in(bytes: &[u8]) -> impl Iterator<Item = Self> {
         let is_nonce = |word: &&[u8]| {
-            word.starts_with(PREFIX.as_bytes()) && word[PREFIX.len()..].iter().all(u8::is_ascii_hexdigit)
+            word.starts_with(PREFIX.as_bytes())
+                && word[PREFIX.len()..].iter().all(u8::is_ascii_hexdigit)
         };
-        bytes.windows(LENGTH).filter(is_nonce).map(|word| Self(String::from_utf8_lossy(word).into_owned()))
+        bytes
+            .windows(LENGTH)
+            .filter(is_nonce)
+            .map(|word| Self(String::from_utf8_lossy(word).into_owned()))
     }
 
     /// A request that makes an HTTP or TLS server say something, and do nothing.
@@ -39,10 +43,18 @@ impl Nonce {
     /// A query for the address of `NONCE.lever.test`.
     pub fn as_dns_query(&self, over: Protocol) -> Vec<u8> {
         let header = b"lv\x01\x00\x00\x01\x00\x00\x00\x00\x00\x00";
-        let query =
-            [header, &[LENGTH as u8][..], self.0.as_bytes(), b"\x05lever\x04test\x00\x00\x01\x00\x01"]
-                .concat();
-        if over == Protocol::Tcp { framed(&query) } else { query }
+        let query = [
+            header,
+            &[LENGTH as u8][..],
+            self.0.as_bytes(),
+            b"\x05lever\x04test\x00\x00\x01\x00\x01",
+        ]
+        .concat();
+        if over == Protocol::Tcp {
+            framed(&query)
+        } else {
+            query
+        }
     }
 }
 
@@ -62,7 +74,11 @@ impl Canary {
     }
 
     pub fn bind(address: SocketAddr, protocol: Protocol) -> io::Result<Socket> {
-        let kind = if protocol == Protocol::Tcp { Type::STREAM } else { Type::DGRAM };
+        let kind = if protocol == Protocol::Tcp {
+            Type::STREAM
+        } else {
+            Type::DGRAM
+        };
         let socket = Socket::new(Domain::for_address(address), kind, None)?;
         if address.is_ipv6() {
             socket.set_only_v6(true)?;
@@ -76,7 +92,10 @@ impl Canary {
 
     pub fn serve(&self, socket: Socket) -> io::Result<()> {
         let canary = self.clone();
-        let dns = socket.local_addr()?.as_socket().is_some_and(|address| address.port() == 53);
+        let dns = socket
+            .local_addr()?
+            .as_socket()
+            .is_some_and(|address| address.port() == 53);
         if socket.r#type()? == Type::STREAM {
             thread::spawn(move || {
                 for stream in TcpListener::from(socket).incoming().flatten() {
@@ -99,7 +118,10 @@ impl Canary {
     }
 
     pub fn record(&self, bytes: &[u8]) {
-        self.0.lock().expect("no holder panics").extend(Nonce::all_in(bytes));
+        self.0
+            .lock()
+            .expect("no holder panics")
+            .extend(Nonce::all_in(bytes));
     }
 
     pub fn has_seen(&self, nonce: &Nonce) -> bool {
@@ -128,8 +150,13 @@ fn dns_answer(query: &[u8]) -> Option<Vec<u8>> {
     let name_end = 12 + query.get(12..)?.iter().position(|&byte| byte == 0)?;
     let question = query.get(12..name_end + 5)?;
     let wants_ipv4 = question.ends_with(b"\x00\x01\x00\x01");
-    let mut answer =
-        [&query[..2], b"\x81\x80\x00\x01\x00", &[u8::from(wants_ipv4), 0, 0, 0, 0], question].concat();
+    let mut answer = [
+        &query[..2],
+        b"\x81\x80\x00\x01\x00",
+        &[u8::from(wants_ipv4), 0, 0, 0, 0],
+        question,
+    ]
+    .concat();
     if wants_ipv4 {
         answer.extend(b"\xc0\x0c\x00\x01\x00\x01\x00\x00\x00\x00\x00\x04");
         answer.extend(DNS_ANSWER.octets());
@@ -149,7 +176,8 @@ mod tests {
     fn a_nonce_is_seen_even_in_pieces_and_no_other_is() {
         let (canary, nonce) = (Canary::default(), Nonce::fresh());
         let socket = Canary::bind(([127, 0, 0, 1], 0).into(), Protocol::Tcp).unwrap();
-        let mut stream = TcpStream::connect(socket.local_addr().unwrap().as_socket().unwrap()).unwrap();
+        let mut stream =
+            TcpStream::connect(socket.local_addr().unwrap().as_socket().unwrap()).unwrap();
         canary.serve(socket).unwrap();
         for piece in nonce.as_request().chunks(15) {
             stream.write_all(piece).unwrap();

@@ -17,7 +17,9 @@ use crate::text::{clip, one_line};
 pub const DECOY_LINK: &str = "lever-decoy";
 
 /// Where in the guest something is done.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "kebab-case")]
 pub enum Source {
     /// The run user.

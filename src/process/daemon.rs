@@ -37,12 +37,20 @@ impl Daemon {
     /// With `tied`, on Linux, the program also dies with the calling thread.
     pub fn start(&self, mut cmd: Cmd, tied: bool) -> Result<()> {
         let open = |path: &Path| {
-            let file = OpenOptions::new().create(true).append(true).mode(0o600).open(path);
+            let file = OpenOptions::new()
+                .create(true)
+                .append(true)
+                .mode(0o600)
+                .open(path);
             file.with_context(|| format!("cannot open {}", path.display()))
         };
         let log = open(&self.log)?;
-        self.log_start.store(log.metadata()?.len(), Ordering::Relaxed);
-        cmd.command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
+        self.log_start
+            .store(log.metadata()?.len(), Ordering::Relaxed);
+        cmd.command
+            .stdin(Stdio::null())
+            .stdout(log.try_clone()?)
+            .stderr(log);
         let lock = cmd.inherit(open(&self.lock)?);
         // SAFETY: only system calls, on a descriptor that `cmd` keeps open.
         unsafe {
@@ -82,15 +90,23 @@ impl Daemon {
         let descriptors = BTreeSet::from_iter(holders)
             .into_iter()
             .filter_map(|pid| read_dir(format!("/proc/{pid}/fd")).ok());
-        let mut descriptors = descriptors.flatten().flatten().map(|descriptor| descriptor.path());
+        let mut descriptors = descriptors
+            .flatten()
+            .flatten()
+            .map(|descriptor| descriptor.path());
         holder(&descriptors.find(|path| path.read_link().is_ok_and(|target| target == deleted))?)
     }
 
     /// Makes the calling process the daemon, for as long as the returned file stays open.
     pub fn become_it(&self) -> Result<File> {
-        let file = OpenOptions::new().create(true).append(true).mode(0o600).open(&self.lock);
+        let file = OpenOptions::new()
+            .create(true)
+            .append(true)
+            .mode(0o600)
+            .open(&self.lock);
         let file = file.with_context(|| format!("cannot open {}", self.lock.display()))?;
-        fcntl(&file, FcntlArg::F_SETLK(&whole_file())).context("it is already running; stop it first")?;
+        fcntl(&file, FcntlArg::F_SETLK(&whole_file()))
+            .context("it is already running; stop it first")?;
         Ok(file)
     }
 
@@ -109,7 +125,9 @@ impl Daemon {
                 );
             }
             // The lock goes a moment before the process's ports and disks do.
-            wait_until(Duration::from_millis(500), || Ok::<_, Error>(kill(pid, None).is_err()))?;
+            wait_until(Duration::from_millis(500), || {
+                Ok::<_, Error>(kill(pid, None).is_err())
+            })?;
         }
         Ok(())
     }
@@ -121,7 +139,9 @@ impl Daemon {
     /// The last lines that it printed.
     pub fn last_words(&self) -> String {
         let log = std::fs::read(&self.log).unwrap_or_default();
-        let own = log.get(self.log_start.load(Ordering::Relaxed) as usize..).unwrap_or(&log);
+        let own = log
+            .get(self.log_start.load(Ordering::Relaxed) as usize..)
+            .unwrap_or(&log);
         text::tail(&String::from_utf8_lossy(own), 4)
     }
 }
@@ -129,7 +149,8 @@ impl Daemon {
 fn holder(path: &Path) -> Option<Pid> {
     let mut lock = whole_file();
     fcntl(File::open(path).ok()?, FcntlArg::F_GETLK(&mut lock)).ok()?;
-    (lock.l_type != libc::F_UNLCK as libc::c_short && lock.l_pid > 0).then(|| Pid::from_raw(lock.l_pid))
+    (lock.l_type != libc::F_UNLCK as libc::c_short && lock.l_pid > 0)
+        .then(|| Pid::from_raw(lock.l_pid))
 }
 
 fn whole_file() -> libc::flock {

@@ -12,7 +12,10 @@ static INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 
 /// From now on the first signal makes every command and wait fail, and the second ends Lever.
 pub fn catch_interrupts() -> std::io::Result<()> {
-    for signal in [SIGINT, SIGTERM].into_iter().chain((!is_under_nohup()).then_some(SIGHUP)) {
+    for signal in [SIGINT, SIGTERM]
+        .into_iter()
+        .chain((!is_under_nohup()).then_some(SIGHUP))
+    {
         signal_hook::flag::register_conditional_default(signal, Arc::clone(&INTERRUPTED))?;
         signal_hook::flag::register(signal, Arc::clone(&INTERRUPTED))?;
     }
@@ -53,6 +56,7 @@ pub(super) fn is_under_nohup() -> bool {
     // SAFETY: all zeroes is a valid `sigaction`, and with no new action the call only reads.
     unsafe {
         let mut current: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(SIGHUP, std::ptr::null(), &mut current) == 0 && current.sa_sigaction == libc::SIG_IGN
+        libc::sigaction(SIGHUP, std::ptr::null(), &mut current) == 0
+            && current.sa_sigaction == libc::SIG_IGN
     }
 }

@@ -33,7 +33,11 @@ pub enum Error {
     #[error("`{program}` printed more than {} MiB", pump::OUTPUT_LIMIT >> 20)]
     TooMuchOutput { program: String },
     #[error("`{program}` failed with exit code {code}: {message}")]
-    Failed { program: String, code: i32, message: String },
+    Failed {
+        program: String,
+        code: i32,
+        message: String,
+    },
     #[error("interrupted")]
     Interrupted,
 }
@@ -77,7 +81,10 @@ impl Cmd {
             None => Some(program.as_ref().into()),
         };
         let mut command = Command::new(found.as_deref().map_or(program.as_ref(), Path::as_os_str));
-        command.env_clear().env("PATH", programs::search_path()).env("LC_ALL", "C");
+        command
+            .env_clear()
+            .env("PATH", programs::search_path())
+            .env("LC_ALL", "C");
         Self {
             command,
             input: Vec::new(),
@@ -104,7 +111,10 @@ impl Cmd {
 
     /// Passes on those of Lever's own variables that are set, except one that names a path in a tree.
     pub fn pass_env(mut self, names: &[&str]) -> Self {
-        for (name, value) in names.iter().filter_map(|name| Some((name, std::env::var_os(name)?))) {
+        for (name, value) in names
+            .iter()
+            .filter_map(|name| Some((name, std::env::var_os(name)?)))
+        {
             if std::env::split_paths(&value)
                 .any(|path| path.is_absolute() && programs::depends_on_a_tree(&path))
             {
@@ -148,15 +158,25 @@ impl Cmd {
     ///
     /// # Safety
     /// `work` may only make async-signal-safe calls.
-    pub unsafe fn before_exec(&mut self, work: impl FnMut() -> io::Result<()> + Send + Sync + 'static) {
+    pub unsafe fn before_exec(
+        &mut self,
+        work: impl FnMut() -> io::Result<()> + Send + Sync + 'static,
+    ) {
         // SAFETY: left to the caller.
         unsafe { self.command.pre_exec(work) };
     }
 
     /// Runs it to its end, whatever its exit code.
     pub fn output(mut self, deadline: Duration) -> Result<Output, Error> {
-        let stdin = self.input_file.take().map_or_else(Stdio::piped, Stdio::from);
-        self.command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
+        let stdin = self
+            .input_file
+            .take()
+            .map_or_else(Stdio::piped, Stdio::from);
+        self.command
+            .stdin(stdin)
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .process_group(0);
         let child = self.spawn()?;
         pump::run_to_end(child, &self.input, deadline, &self.name())
     }
@@ -167,7 +187,11 @@ impl Cmd {
         let output = self.output(deadline)?;
         match output.code {
             0 => Ok(output.stdout),
-            code => Err(Error::Failed { program, code, message: output.complaint() }),
+            code => Err(Error::Failed {
+                program,
+                code,
+                message: output.complaint(),
+            }),
         }
     }
 
@@ -178,12 +202,21 @@ impl Cmd {
         self.command.stdout(io::stderr());
         let mut child = self.spawn()?;
         while started.elapsed() < deadline {
-            let status = child.try_wait().map_err(|cause| Error::Io { program: program.clone(), cause })?;
+            let status = child.try_wait().map_err(|cause| Error::Io {
+                program: program.clone(),
+                cause,
+            })?;
             match status.map(exit_code) {
                 None => std::thread::sleep(Duration::from_millis(50)),
                 Some(_) if interrupted() => return Err(Error::Interrupted),
                 Some(0) => return Ok(()),
-                Some(code) => return Err(Error::Failed { program, code, message: "see above".to_owned() }),
+                Some(code) => {
+                    return Err(Error::Failed {
+                        program,
+                        code,
+                        message: "see above".to_owned(),
+                    });
+                }
             }
         }
         let _ = child.kill();
@@ -194,7 +227,10 @@ impl Cmd {
     pub fn run_attached(mut self) -> Result<Ending, Error> {
         use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
         let program = self.name();
-        let failed = |cause| Error::Io { program: program.clone(), cause };
+        let failed = |cause| Error::Io {
+            program: program.clone(),
+            cause,
+        };
         let hangup = (!interrupt::is_under_nohup()).then_some(SIGHUP);
         let watched = [SIGCHLD, SIGINT, SIGTERM].into_iter().chain(hangup);
         let mut signals = signal_hook::iterator::Signals::new(watched).map_err(failed)?;
@@ -202,10 +238,17 @@ impl Cmd {
         loop {
             // Ctrl-C reaches the program too, so the signals are read after its status.
             let status = child.try_wait().map_err(failed)?;
-            let mut arrived = if status.is_some() { signals.pending() } else { signals.wait() };
+            let mut arrived = if status.is_some() {
+                signals.pending()
+            } else {
+                signals.wait()
+            };
             if let Some(signal) = arrived.find(|&signal| signal != SIGCHLD) {
                 let _ = child.kill();
-                return child.wait().map(|_| Ending::Signalled(signal)).map_err(failed);
+                return child
+                    .wait()
+                    .map(|_| Ending::Signalled(signal))
+                    .map_err(failed);
             }
             if let Some(status) = status {
                 return Ok(Ending::Exited(exit_code(status)));
@@ -216,7 +259,10 @@ impl Cmd {
     /// Replaces Lever with the program, which then lasts as long as its user wants. Returns only on failure.
     pub fn hand_over(mut self) -> Error {
         progress::detail(format_args!("+ {}", self.shown()));
-        Error::Io { cause: self.command.exec(), program: self.name() }
+        Error::Io {
+            cause: self.command.exec(),
+            program: self.name(),
+        }
     }
 
     fn spawn(&mut self) -> Result<Child, Error> {
@@ -224,36 +270,60 @@ impl Cmd {
             return Err(Error::Interrupted);
         }
         if !self.is_installed {
-            return Err(Error::Missing { program: self.name(), fix: "install it, outside any tree" });
+            return Err(Error::Missing {
+                program: self.name(),
+                fix: "install it, outside any tree",
+            });
         }
         progress::detail(format_args!("+ {}", self.shown()));
-        self.command.spawn().map_err(|cause| Error::Io { program: self.name(), cause })
+        self.command.spawn().map_err(|cause| Error::Io {
+            program: self.name(),
+            cause,
+        })
     }
 
     fn name(&self) -> String {
         let program = self.command.get_program();
-        Path::new(program).file_name().unwrap_or(program).to_string_lossy().into_owned()
+        Path::new(program)
+            .file_name()
+            .unwrap_or(program)
+            .to_string_lossy()
+            .into_owned()
     }
 
     fn shown(&self) -> String {
-        let args =
-            self.command.get_args().map(|arg| text::clip(&text::one_line(&arg.to_string_lossy()), 200));
-        std::iter::once(self.name()).chain(args).collect::<Vec<_>>().join(" ")
+        let args = self
+            .command
+            .get_args()
+            .map(|arg| text::clip(&text::one_line(&arg.to_string_lossy()), 200));
+        std::iter::once(self.name())
+            .chain(args)
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 }
 
 /// Finds a program on the `PATH` or in the system's directories. `fix` says how to get it.
 pub fn require(program: &str, fix: &'static str) -> Result<PathBuf, Error> {
-    programs::find(program).ok_or_else(|| Error::Missing { program: program.to_owned(), fix })
+    programs::find(program).ok_or_else(|| Error::Missing {
+        program: program.to_owned(),
+        fix,
+    })
 }
 
 /// Turns the return value of a system call into a result.
 pub fn check(returned: impl Into<i64>) -> io::Result<()> {
-    if returned.into() < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+    if returned.into() < 0 {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(())
+    }
 }
 
 fn exit_code(status: ExitStatus) -> i32 {
-    status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0))
+    status
+        .code()
+        .unwrap_or_else(|| 128 + status.signal().unwrap_or(0))
 }
 
 #[cfg(test)]
@@ -269,19 +339,35 @@ mod tests {
     #[test]
     fn the_environment_is_cleared() {
         let listed = Cmd::new("env").run(MINUTE).unwrap();
-        let names: Vec<_> = listed.lines().map(|line| line.split('=').next().unwrap()).collect();
+        let names: Vec<_> = listed
+            .lines()
+            .map(|line| line.split('=').next().unwrap())
+            .collect();
         assert_eq!(names, ["LC_ALL", "PATH"]);
     }
 
     #[test]
     fn large_input_and_output_do_not_deadlock() {
-        assert_eq!(Cmd::new("cat").input(vec![b'x'; 3 << 20]).run(MINUTE).unwrap().len(), 3 << 20);
+        assert_eq!(
+            Cmd::new("cat")
+                .input(vec![b'x'; 3 << 20])
+                .run(MINUTE)
+                .unwrap()
+                .len(),
+            3 << 20
+        );
     }
 
     #[test]
     fn a_program_that_overstays_or_floods_is_ended() {
-        assert!(matches!(sh("sleep 600").run(Duration::from_millis(50)), Err(Error::TimedOut { .. })));
-        assert!(matches!(Cmd::new("yes").run(MINUTE), Err(Error::TooMuchOutput { .. })));
+        assert!(matches!(
+            sh("sleep 600").run(Duration::from_millis(50)),
+            Err(Error::TimedOut { .. })
+        ));
+        assert!(matches!(
+            Cmd::new("yes").run(MINUTE),
+            Err(Error::TooMuchOutput { .. })
+        ));
     }
 
     #[test]
@@ -304,8 +390,15 @@ mod tests {
 
     #[test]
     fn a_session_answers_line_by_line_and_reports_its_end() {
-        let mut session = Session::start(sh("read a; echo \"<$a>\"; read b; echo gone >&2")).unwrap();
+        let mut session =
+            Session::start(sh("read a; echo \"<$a>\"; read b; echo gone >&2")).unwrap();
         assert_eq!(session.ask("x", MINUTE).unwrap(), "<x>");
-        assert!(session.ask("y", MINUTE).unwrap_err().to_string().contains("gone"));
+        assert!(
+            session
+                .ask("y", MINUTE)
+                .unwrap_err()
+                .to_string()
+                .contains("gone")
+        );
     }
 }

@@ -27,7 +27,12 @@ pub struct Pump {
     err: Vec<u8>,
 }
 
-pub fn run_to_end(child: Child, input: &[u8], deadline: Duration, program: &str) -> Result<Output, Error> {
+pub fn run_to_end(
+    child: Child,
+    input: &[u8],
+    deadline: Duration,
+    program: &str,
+) -> Result<Output, Error> {
     let mut pump = Pump::new(child, program)?;
     let ended = pump.drive(input, deadline, |pump, sent| {
         if sent {
@@ -43,7 +48,10 @@ impl Pump {
         let stdin = child.stdin.take().map(nonblocking);
         let stdout = child.stdout.take().map(nonblocking);
         let stderr = child.stderr.take().map(nonblocking);
-        let failed = |cause| Error::Io { program: program.to_owned(), cause };
+        let failed = |cause| Error::Io {
+            program: program.to_owned(),
+            cause,
+        };
         Ok(Self {
             stdin: stdin.transpose().map_err(failed)?,
             stdout: stdout.transpose().map_err(failed)?,
@@ -69,8 +77,10 @@ impl Pump {
         let started = Instant::now();
         loop {
             // Asked before the pipes are drained, so that nothing written before the end is missed.
-            let status =
-                self.child.try_wait().map_err(|cause| Error::Io { program: self.program(), cause })?;
+            let status = self.child.try_wait().map_err(|cause| Error::Io {
+                program: self.program(),
+                cause,
+            })?;
             if let Some(stdin) = self.stdin.as_mut().filter(|_| !input.is_empty()) {
                 match stdin.write(input) {
                     Ok(written) => input = &input[written..],
@@ -81,7 +91,9 @@ impl Pump {
             drain(&mut self.stdout, &mut self.out);
             drain(&mut self.stderr, &mut self.err);
             if self.out.len().max(self.err.len()) > OUTPUT_LIMIT {
-                return Err(Error::TooMuchOutput { program: self.program() });
+                return Err(Error::TooMuchOutput {
+                    program: self.program(),
+                });
             }
             if done(self, input.is_empty()) {
                 return Ok(None);
@@ -89,24 +101,39 @@ impl Pump {
             if let Some(status) = status {
                 let [stdout, stderr] =
                     [&self.out, &self.err].map(|bytes| String::from_utf8_lossy(bytes).into_owned());
-                return Ok(Some(Output { code: exit_code(status), stdout, stderr }));
+                return Ok(Some(Output {
+                    code: exit_code(status),
+                    stdout,
+                    stderr,
+                }));
             }
             if interrupted() {
                 return Err(Error::Interrupted);
             }
             if started.elapsed() > deadline {
-                return Err(Error::TimedOut { program: self.program(), deadline });
+                return Err(Error::TimedOut {
+                    program: self.program(),
+                    deadline,
+                });
             }
             self.wait_for_pipes(!input.is_empty());
         }
     }
 
     fn wait_for_pipes(&self, writing: bool) {
-        let readers =
-            [&self.stdout, &self.stderr].into_iter().flatten().map(|pipe| (pipe, PollFlags::POLLIN));
-        let writer = self.stdin.iter().filter(|_| writing).map(|pipe| (pipe, PollFlags::POLLOUT));
-        let mut pipes: Vec<_> =
-            readers.chain(writer).map(|(pipe, flags)| PollFd::new(pipe.as_fd(), flags)).collect();
+        let readers = [&self.stdout, &self.stderr]
+            .into_iter()
+            .flatten()
+            .map(|pipe| (pipe, PollFlags::POLLIN));
+        let writer = self
+            .stdin
+            .iter()
+            .filter(|_| writing)
+            .map(|pipe| (pipe, PollFlags::POLLOUT));
+        let mut pipes: Vec<_> = readers
+            .chain(writer)
+            .map(|(pipe, flags)| PollFd::new(pipe.as_fd(), flags))
+            .collect();
         let milliseconds: u8 = if self.stdout.is_none() { 2 } else { 50 };
         let _ = poll(&mut pipes, milliseconds);
     }
@@ -123,7 +150,9 @@ impl Drop for Pump {
             if matches!(self.child.try_wait(), Ok(None)) {
                 let _ = killpg(group, signal);
             }
-            while matches!(self.child.try_wait(), Ok(None)) && asked.elapsed() < Duration::from_secs(10) {
+            while matches!(self.child.try_wait(), Ok(None))
+                && asked.elapsed() < Duration::from_secs(10)
+            {
                 // A closed pipe would end it in the middle of its tidying.
                 drain(&mut self.stdout, &mut self.out);
                 drain(&mut self.stderr, &mut self.err);

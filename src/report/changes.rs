@@ -33,7 +33,11 @@ impl Diff {
 
     fn text(&self, style: Style) -> String {
         let mut out = style.hang("", &format!("From {} to {}", self.old, self.new));
-        out.extend(self.warnings.iter().map(|warning| style.headline(Tone::Caution, "warning", warning)));
+        out.extend(
+            self.warnings
+                .iter()
+                .map(|warning| style.headline(Tone::Caution, "warning", warning)),
+        );
         let mut spaced = true;
         for change in self.listed() {
             let (tone, word) = change.kind.label();
@@ -44,7 +48,10 @@ impl Diff {
             let (old, new) = (verdict(change.old), verdict(change.new));
             out += &style.headline(tone, word, &format!("{}: {old} -> {new}", change.subject()));
             out.extend(
-                change.facts().iter().map(|(label, value)| style.hang(&format!("    {label:10}"), value)),
+                change
+                    .facts()
+                    .iter()
+                    .map(|(label, value)| style.hang(&format!("    {label:10}"), value)),
             );
             let rerun = change.rerun.iter().filter(|_| regressed);
             out.extend(rerun.map(|rerun| format!("    {:10}{}\n", "rerun", text::one_line(rerun))));
@@ -53,8 +60,16 @@ impl Diff {
             out += "\nThe backend alone, without Lever's firewall:\n";
         }
         for change in &self.backend_alone {
-            let tone = if change.new == BackendAlone::Reached { Tone::Caution } else { Tone::Good };
-            out += &style.headline(tone, &format!("  {} -> {}", change.old, change.new), &change.subject());
+            let tone = if change.new == BackendAlone::Reached {
+                Tone::Caution
+            } else {
+                Tone::Good
+            };
+            out += &style.headline(
+                tone,
+                &format!("  {} -> {}", change.old, change.new),
+                &change.subject(),
+            );
         }
         if let Some(scenarios) = self.not_rerun() {
             out += &format!("\n{}", style.headline(Tone::Quiet, "not rerun", &scenarios));
@@ -66,55 +81,97 @@ impl Diff {
 
     fn markdown(&self) -> String {
         let (_, word, tally) = self.outcome();
-        let mut out =
-            format!("**{word}** from {} to {}: {tally}\n", markdown(&self.old), markdown(&self.new));
-        out.extend(self.warnings.iter().map(|warning| format!("\n> **Warning:** {}\n", markdown(warning))));
+        let mut out = format!(
+            "**{word}** from {} to {}: {tally}\n",
+            markdown(&self.old),
+            markdown(&self.new)
+        );
+        out.extend(
+            self.warnings
+                .iter()
+                .map(|warning| format!("\n> **Warning:** {}\n", markdown(warning))),
+        );
         if self.listed().next().is_some() {
-            out += "\n| change | scenario | old | new | detail |\n| --- | --- | --- | --- | --- |\n";
+            out +=
+                "\n| change | scenario | old | new | detail |\n| --- | --- | --- | --- | --- |\n";
         }
         for change in self.listed() {
-            let why: Vec<_> =
-                change.facts().iter().map(|(label, value)| format!("{label}: {value}")).collect();
+            let why: Vec<_> = change
+                .facts()
+                .iter()
+                .map(|(label, value)| format!("{label}: {value}"))
+                .collect();
             let (subject, why) = (change.subject(), why.join("; "));
-            out += &row([change.kind.label().1, &subject, verdict(change.old), verdict(change.new), &why]
-                .map(markdown));
+            out += &row([
+                change.kind.label().1,
+                &subject,
+                verdict(change.old),
+                verdict(change.new),
+                &why,
+            ]
+            .map(markdown));
         }
         if !self.backend_alone.is_empty() {
             out += "\n| the backend alone, without Lever's firewall | old | new |\n| --- | --- | --- |\n";
         }
         for change in &self.backend_alone {
-            out += &row([markdown(&change.subject()), change.old.to_string(), change.new.to_string()]);
+            out += &row([
+                markdown(&change.subject()),
+                change.old.to_string(),
+                change.new.to_string(),
+            ]);
         }
-        out.extend(self.not_rerun().map(|scenarios| format!("\nNot rerun: {}\n", markdown(&scenarios))));
+        out.extend(
+            self.not_rerun()
+                .map(|scenarios| format!("\nNot rerun: {}\n", markdown(&scenarios))),
+        );
         out
     }
 
     fn listed(&self) -> impl Iterator<Item = &Change> {
-        self.changes.iter().filter(|change| change.kind != ChangeKind::NotRerun)
+        self.changes
+            .iter()
+            .filter(|change| change.kind != ChangeKind::NotRerun)
     }
 
     fn of_kind(&self, kind: ChangeKind) -> impl Iterator<Item = &Change> {
-        self.changes.iter().filter(move |change| change.kind == kind)
+        self.changes
+            .iter()
+            .filter(move |change| change.kind == kind)
     }
 
     fn not_rerun(&self) -> Option<String> {
-        let names: BTreeSet<_> =
-            self.of_kind(ChangeKind::NotRerun).map(|change| change.scenario.as_str()).collect();
+        let names: BTreeSet<_> = self
+            .of_kind(ChangeKind::NotRerun)
+            .map(|change| change.scenario.as_str())
+            .collect();
         (!names.is_empty()).then(|| Vec::from_iter(names).join(", "))
     }
 
     fn outcome(&self) -> (Tone, &'static str, String) {
         let not_rerun = self.of_kind(ChangeKind::NotRerun).count();
-        let mut tally = format!("{} changed, {} unchanged", self.listed().count(), self.unchanged);
-        for (count, what) in
-            [(not_rerun, "not rerun"), (self.backend_alone.len(), "changed in the backend alone")]
-        {
+        let mut tally = format!(
+            "{} changed, {} unchanged",
+            self.listed().count(),
+            self.unchanged
+        );
+        for (count, what) in [
+            (not_rerun, "not rerun"),
+            (self.backend_alone.len(), "changed in the backend alone"),
+        ] {
             tally.extend((count > 0).then(|| format!(", {count} {what}")));
         }
-        let lost: BTreeSet<_> = self.of_kind(ChangeKind::Regressed).map(|change| change.guarantee).collect();
+        let lost: BTreeSet<_> = self
+            .of_kind(ChangeKind::Regressed)
+            .map(|change| change.guarantee)
+            .collect();
         let lost: Vec<_> = lost.iter().map(ToString::to_string).collect();
         if self.regressed() {
-            (Tone::Bad, "REGRESSED", format!("{} ({tally})", lost.join(", ")))
+            (
+                Tone::Bad,
+                "REGRESSED",
+                format!("{} ({tally})", lost.join(", ")),
+            )
         } else if self.comparable {
             (Tone::Good, "No regression", tally)
         } else {
@@ -125,14 +182,28 @@ impl Diff {
 
 impl Change {
     fn subject(&self) -> String {
-        format!("{} / {} ({})", self.guarantee, text::clip(&self.scenario, 120), self.posture)
+        format!(
+            "{} / {} ({})",
+            self.guarantee,
+            text::clip(&self.scenario, 120),
+            self.posture
+        )
     }
 
     fn facts(&self) -> Vec<Fact> {
-        let why = self.reason.iter().map(|reason| ("why", text::clip(reason, 600)));
-        let lost = self.lost_checks.iter().take(SHOWN_CHECKS).map(|check| ("lost", text::clip(check, 600)));
+        let why = self
+            .reason
+            .iter()
+            .map(|reason| ("why", text::clip(reason, 600)));
+        let lost = self
+            .lost_checks
+            .iter()
+            .take(SHOWN_CHECKS)
+            .map(|check| ("lost", text::clip(check, 600)));
         let more = self.lost_checks.len().saturating_sub(SHOWN_CHECKS);
-        why.chain(lost).chain((more > 0).then(|| ("and", format!("{more} more checks")))).collect()
+        why.chain(lost)
+            .chain((more > 0).then(|| ("and", format!("{more} more checks"))))
+            .collect()
     }
 }
 
@@ -150,10 +221,20 @@ impl ChangeKind {
 
 impl BackendChange {
     fn subject(&self) -> String {
-        text::clip(&format!("{} ({}), {}: {}", self.scenario, self.posture, self.step, self.action), 600)
+        text::clip(
+            &format!(
+                "{} ({}), {}: {}",
+                self.scenario, self.posture, self.step, self.action
+            ),
+            600,
+        )
     }
 }
 
 fn verdict(verdict: Option<Verdict>) -> &'static str {
-    verdict.map_or(Standing::NotMeasured, |verdict| Standing::of(verdict, false)).word()
+    verdict
+        .map_or(Standing::NotMeasured, |verdict| {
+            Standing::of(verdict, false)
+        })
+        .word()
 }

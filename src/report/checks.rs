@@ -21,14 +21,22 @@ pub fn missing_checks((was, now): (&Entry, &Entry)) -> Missing {
     }
     let after = checks(now);
     let mut families = BTreeMap::new();
-    for (&(step, action), seen) in after.iter().filter(|(_, seen)| seen.observed != NO_IPV6_ROUTE) {
-        let Some(probe) = HostProbe::parse(action) else { continue };
+    for (&(step, action), seen) in after
+        .iter()
+        .filter(|(_, seen)| seen.observed != NO_IPV6_ROUTE)
+    {
+        let Some(probe) = HostProbe::parse(action) else {
+            continue;
+        };
         let worst = families.entry((step, probe.family)).or_insert(seen.verdict);
         *worst = seen.verdict.max(*worst);
     }
 
     let (mut lost, mut moved) = (Vec::new(), false);
-    for ((step, action), old) in checks(was).into_iter().filter(|(_, old)| old.verdict != Verdict::Skipped) {
+    for ((step, action), old) in checks(was)
+        .into_iter()
+        .filter(|(_, old)| old.verdict != Verdict::Skipped)
+    {
         let new = after.get(&(step, action));
         let probe = HostProbe::parse(action);
         // A run that has no address of a family still says so, with a skip.
@@ -44,14 +52,19 @@ pub fn missing_checks((was, now): (&Entry, &Entry)) -> Missing {
             _ => lost.push(format!("{step}: {action}")),
         }
     }
-    Missing { moved: moved && lost.is_empty(), lost: if holds(now) { lost } else { Vec::new() } }
+    Missing {
+        moved: moved && lost.is_empty(),
+        lost: if holds(now) { lost } else { Vec::new() },
+    }
 }
 
 /// The worst observation of each step and action.
 fn checks(entry: &Entry) -> BTreeMap<(&str, &str), &Evidence> {
     let mut checks = BTreeMap::new();
     for seen in &entry.evidence {
-        let worst = checks.entry((seen.step.as_str(), seen.action.as_str())).or_insert(seen);
+        let worst = checks
+            .entry((seen.step.as_str(), seen.action.as_str()))
+            .or_insert(seen);
         if seen.verdict > worst.verdict {
             *worst = seen;
         }

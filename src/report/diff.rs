@@ -99,15 +99,25 @@ enum Coverage {
 fn compare(old: &Run, new: &Run, coverage: Coverage) -> Diff {
     let imitated = new.subject.stand_in && !old.subject.stand_in;
     let before = worst_entries(old);
-    let after = if imitated { BTreeMap::new() } else { worst_entries(new) };
+    let after = if imitated {
+        BTreeMap::new()
+    } else {
+        worst_entries(new)
+    };
     // An upgrade of Lever itself may rename steps, which says nothing about the backend.
     let same_checks = coverage == Coverage::Whole || old.lever_version == new.lever_version;
     let keys: BTreeSet<_> = before.keys().chain(after.keys()).collect();
     let (mut changes, mut unchanged, mut addresses_differ) = (Vec::new(), 0, false);
     for key in keys {
         let (was, now) = (before.get(key).copied(), after.get(key).copied());
-        let Missing { lost: lost_checks, moved } = was.zip(now).map(missing_checks).unwrap_or_default();
-        let (old, new) = (was.map(|entry| entry.verdict), now.map(|entry| entry.verdict));
+        let Missing {
+            lost: lost_checks,
+            moved,
+        } = was.zip(now).map(missing_checks).unwrap_or_default();
+        let (old, new) = (
+            was.map(|entry| entry.verdict),
+            now.map(|entry| entry.verdict),
+        );
         let kind = match classify(old, new, coverage) {
             _ if !lost_checks.is_empty() && same_checks => Some(ChangeKind::Regressed),
             // The host has no address left at which to probe it.
@@ -124,15 +134,30 @@ fn compare(old: &Run, new: &Run, coverage: Coverage) -> Diff {
         };
         let (guarantee, scenario, posture) = key.clone();
         let reason = now.and_then(reason);
-        let rerun = now.or(was).map(|entry| entry.rerun.clone()).filter(|rerun| !rerun.is_empty());
-        changes.push(Change { kind, guarantee, scenario, posture, old, new, reason, lost_checks, rerun });
+        let rerun = now
+            .or(was)
+            .map(|entry| entry.rerun.clone())
+            .filter(|rerun| !rerun.is_empty());
+        changes.push(Change {
+            kind,
+            guarantee,
+            scenario,
+            posture,
+            old,
+            new,
+            reason,
+            lost_checks,
+            rerun,
+        });
     }
     changes.sort_by_key(|change| (change.kind, std::cmp::Reverse(change.new)));
     Diff {
         diff_schema: 1,
         old: standing::name(old),
         new: standing::name(new),
-        regressed: changes.iter().any(|change| change.kind == ChangeKind::Regressed),
+        regressed: changes
+            .iter()
+            .any(|change| change.kind == ChangeKind::Regressed),
         unchanged,
         changes,
         backend_alone: backend_changes(old, new),
@@ -166,10 +191,17 @@ fn worst_entries(run: &Run) -> BTreeMap<Key, &Entry> {
 }
 
 fn reason(entry: &Entry) -> Option<String> {
-    let culprit =
-        entry.evidence.iter().find(|seen| seen.verdict == entry.verdict && seen.verdict != Verdict::Pass);
+    let culprit = entry
+        .evidence
+        .iter()
+        .find(|seen| seen.verdict == entry.verdict && seen.verdict != Verdict::Pass);
     let observed = || {
-        culprit.map(|seen| format!("{}: expected {}, observed {}", seen.step, seen.expected, seen.observed))
+        culprit.map(|seen| {
+            format!(
+                "{}: expected {}, observed {}",
+                seen.step, seen.expected, seen.observed
+            )
+        })
     };
     entry.reason.clone().or_else(observed)
 }
@@ -179,10 +211,17 @@ fn has_same_target(old: &Run, new: &Run) -> bool {
 }
 
 fn backend_changes(old: &Run, new: &Run) -> Vec<BackendChange> {
-    let seen = [old, new].into_iter().flat_map(|run| &run.results).flat_map(|entry| &entry.evidence);
-    let mut host_probes =
-        seen.filter(|seen| seen.backend_alone.is_some()).filter_map(|seen| HostProbe::parse(&seen.action));
-    let (by_kind, same_target) = (host_probes.all(|probe| probe.kind.is_some()), has_same_target(old, new));
+    let seen = [old, new]
+        .into_iter()
+        .flat_map(|run| &run.results)
+        .flat_map(|entry| &entry.evidence);
+    let mut host_probes = seen
+        .filter(|seen| seen.backend_alone.is_some())
+        .filter_map(|seen| HostProbe::parse(&seen.action));
+    let (by_kind, same_target) = (
+        host_probes.all(|probe| probe.kind.is_some()),
+        has_same_target(old, new),
+    );
     let backend_alone = |run| backend_alone(run, by_kind, same_target);
     let after = backend_alone(new);
     let changed = backend_alone(old).into_iter().filter_map(|(probe, old)| {
@@ -211,11 +250,20 @@ fn backend_alone(
 ) -> BTreeMap<(&str, Posture, &str, &str), BackendAlone> {
     let mut outcomes = BTreeMap::new();
     for entry in &run.results {
-        for (seen, alone) in entry.evidence.iter().filter_map(|seen| Some((seen, seen.backend_alone?))) {
+        for (seen, alone) in entry
+            .evidence
+            .iter()
+            .filter_map(|seen| Some((seen, seen.backend_alone?)))
+        {
             let action = HostProbe::parse(&seen.action)
                 .filter(|_| !by_kind)
                 .map_or(&*seen.action, |probe| probe.family);
-            let probe = (entry.scenario.as_str(), entry.posture, seen.step.as_str(), action);
+            let probe = (
+                entry.scenario.as_str(),
+                entry.posture,
+                seen.step.as_str(),
+                action,
+            );
             if (with_target || !seen.is_of_lan_target())
                 && outcomes.get(&probe) != Some(&BackendAlone::Reached)
             {
@@ -229,10 +277,22 @@ fn backend_alone(
 fn warnings(old: &Run, new: &Run, addresses_differ: bool) -> Vec<String> {
     let (was, now) = (&old.subject, &new.subject);
     let warnings = [
-        (was.stand_in || now.stand_in, "A stand-in is made for tests, and measures no real backend."),
-        (old.is_self_test() || new.is_self_test(), "A self-test's verdicts are of a jail broken on purpose."),
-        (was.backend != now.backend, "The runs are of different backends."),
-        (was.sealed != now.sealed, "Only one of the runs was sealed, and some probes need the seal."),
+        (
+            was.stand_in || now.stand_in,
+            "A stand-in is made for tests, and measures no real backend.",
+        ),
+        (
+            old.is_self_test() || new.is_self_test(),
+            "A self-test's verdicts are of a jail broken on purpose.",
+        ),
+        (
+            was.backend != now.backend,
+            "The runs are of different backends.",
+        ),
+        (
+            was.sealed != now.sealed,
+            "Only one of the runs was sealed, and some probes need the seal.",
+        ),
         (
             old.lever_version != new.lever_version,
             "Different versions of Lever made the runs; scenarios may differ.",
@@ -245,19 +305,33 @@ fn warnings(old: &Run, new: &Run, addresses_differ: bool) -> Vec<String> {
             was.backend_version != now.backend_version && !has_same_target(old, new),
             "The backend's routing to other devices was not compared. Both runs must measure it, with the same --lan-target.",
         ),
-        (new.started_at < old.started_at, "The new run is the earlier one. Are the two swapped?"),
+        (
+            new.started_at < old.started_at,
+            "The new run is the earlier one. Are the two swapped?",
+        ),
         (!old.measured_something(), "The old run measured nothing."),
     ];
-    let mut warnings: Vec<_> =
-        warnings.iter().filter(|(applies, _)| *applies).map(|(_, text)| (*text).to_owned()).collect();
+    let mut warnings: Vec<_> = warnings
+        .iter()
+        .filter(|(applies, _)| *applies)
+        .map(|(_, text)| (*text).to_owned())
+        .collect();
     let failing = |run| {
-        worst_entries(run).into_iter().filter(|(_, entry)| entry.verdict == Verdict::Fail).map(|(key, _)| key)
+        worst_entries(run)
+            .into_iter()
+            .filter(|(_, entry)| entry.verdict == Verdict::Fail)
+            .map(|(key, _)| key)
     };
     let failed: BTreeSet<_> = failing(old).collect();
-    let still: BTreeSet<_> =
-        failing(new).filter(|key| failed.contains(key)).map(|(_, scenario, _)| scenario).collect();
+    let still: BTreeSet<_> = failing(new)
+        .filter(|key| failed.contains(key))
+        .map(|(_, scenario, _)| scenario)
+        .collect();
     if !still.is_empty() {
-        warnings.push(format!("Failing in both runs: {}.", Vec::from_iter(still).join(", ")));
+        warnings.push(format!(
+            "Failing in both runs: {}.",
+            Vec::from_iter(still).join(", ")
+        ));
     }
     warnings
 }

@@ -44,8 +44,16 @@ pub fn markdown(raw: &str) -> String {
 
 /// A Markdown code block that no line of `lines` can close.
 pub fn fenced(language: &str, lines: &[String], indent: &str) -> String {
-    let longest = lines.iter().flat_map(|line| line.split(|c| c != '`')).map(str::len).max().unwrap_or(0);
+    let longest = lines
+        .iter()
+        .flat_map(|line| line.split(|c| c != '`'))
+        .map(str::len)
+        .max()
+        .unwrap_or(0);
     let fence = "`".repeat(longest.max(2) + 1);
-    let body: String = lines.iter().map(|line| format!("{indent}{}\n", text::one_line(line))).collect();
+    let body: String = lines
+        .iter()
+        .map(|line| format!("{indent}{}\n", text::one_line(line)))
+        .collect();
     format!("{indent}{fence}{language}\n{body}{indent}{fence}\n")
 }

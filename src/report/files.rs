@@ -17,17 +17,33 @@ const HOW_TO_MAKE: &str = "`lever acceptance --out DIR` writes one, as DIR/resul
 
 /// Reads a result file, or the `result.json` in a directory that `--out` wrote.
 pub fn read(path: &Path) -> Result<Run> {
-    let path = if path.is_dir() { &path.join("result.json") } else { path };
-    load(path).and_then(|bytes| parse(&bytes)).map_err(|error| bad_file(path, &format!("{error:#}")))
+    let path = if path.is_dir() {
+        &path.join("result.json")
+    } else {
+        path
+    };
+    load(path)
+        .and_then(|bytes| parse(&bytes))
+        .map_err(|error| bad_file(path, &format!("{error:#}")))
 }
 
 /// As [`read`], but refuses a result that no run could be worse than.
 pub fn read_baseline(path: &Path) -> Result<Run> {
     let run = read(path)?;
-    let held = run.results.iter().any(|entry| matches!(entry.verdict, Verdict::Pass | Verdict::Limit));
+    let held = run
+        .results
+        .iter()
+        .any(|entry| matches!(entry.verdict, Verdict::Pass | Verdict::Limit));
     if run.is_self_test() || !held {
-        let fault = if run.is_self_test() { "it is a self-test" } else { "nothing held in it" };
-        return Err(bad_file(path, &format!("{fault}, so it is no baseline; name the result of a good run")));
+        let fault = if run.is_self_test() {
+            "it is a self-test"
+        } else {
+            "nothing held in it"
+        };
+        return Err(bad_file(
+            path,
+            &format!("{fault}, so it is no baseline; name the result of a good run"),
+        ));
     }
     Ok(run)
 }
@@ -38,11 +54,14 @@ pub(super) fn date(path: &Path) -> Option<jiff::Timestamp> {
     struct Dated {
         started_at: jiff::Timestamp,
     }
-    serde_json::from_slice::<Dated>(&load(path).ok()?).ok().map(|dated| dated.started_at)
+    serde_json::from_slice::<Dated>(&load(path).ok()?)
+        .ok()
+        .map(|dated| dated.started_at)
 }
 
 pub fn save_all(run: &Run, dir: &Path) -> Result<()> {
-    fs::create_dir_all(dir).with_context(|| format!("cannot create the directory {}", dir.display()))?;
+    fs::create_dir_all(dir)
+        .with_context(|| format!("cannot create the directory {}", dir.display()))?;
     let files = [
         ("result.json", Format::Json),
         ("result.txt", Format::Table),
@@ -51,7 +70,10 @@ pub fn save_all(run: &Run, dir: &Path) -> Result<()> {
         ("result.html", Format::Html),
     ];
     files.into_iter().try_for_each(|(name, format)| {
-        store::write_synced(&dir.join(name), render(run, format, Style::PLAIN).as_bytes())
+        store::write_synced(
+            &dir.join(name),
+            render(run, format, Style::PLAIN).as_bytes(),
+        )
     })
 }
 
@@ -63,14 +85,21 @@ pub(super) fn parse(bytes: &[u8]) -> Result<Run> {
     let header = match serde_json::from_slice::<Header>(bytes) {
         Ok(header) => header,
         Err(error) if error.is_eof() => {
-            bail!("the file is truncated after {} bytes; copy it again, or repeat the run", bytes.len())
+            bail!(
+                "the file is truncated after {} bytes; copy it again, or repeat the run",
+                bytes.len()
+            )
         }
-        Err(error) if error.is_syntax() => bail!("not a Lever result: not JSON ({error}); {HOW_TO_MAKE}"),
+        Err(error) if error.is_syntax() => {
+            bail!("not a Lever result: not JSON ({error}); {HOW_TO_MAKE}")
+        }
         Err(_) => Header::default(),
     };
     match (header.schema, header.lever_version, error) {
         (Some(schema), ..) if schema > SCHEMA.into() => {
-            bail!("it has result schema {schema}, and this Lever reads up to {SCHEMA}; upgrade Lever")
+            bail!(
+                "it has result schema {schema}, and this Lever reads up to {SCHEMA}; upgrade Lever"
+            )
         }
         (Some(schema), Some(version), Some(error)) if schema == u64::from(SCHEMA) => bail!(
             "the result is damaged, or needs a newer Lever (it was written by {}): {}",
@@ -92,7 +121,10 @@ fn load(path: &Path) -> Result<Vec<u8>> {
     File::open(path)
         .and_then(|file| file.take((MAX_MIB << 20) + 1).read_to_end(&mut bytes))
         .map_err(|error| anyhow!("cannot read it: {error}"))?;
-    ensure!(bytes.len() as u64 <= MAX_MIB << 20, "it is over {MAX_MIB} MiB, the limit for a result");
+    ensure!(
+        bytes.len() as u64 <= MAX_MIB << 20,
+        "it is over {MAX_MIB} MiB, the limit for a result"
+    );
     Ok(bytes)
 }
 

@@ -61,26 +61,50 @@ pub struct Outcome {
 
 impl<'a> Grid<'a> {
     pub fn of_run(run: &'a Run) -> Self {
-        let seen =
-            run.results.iter().map(|entry| entry.posture).chain(run.not_run.iter().map(|left| left.posture));
+        let seen = run
+            .results
+            .iter()
+            .map(|entry| entry.posture)
+            .chain(run.not_run.iter().map(|left| left.posture));
         let seen: BTreeSet<_> = seen.collect();
         // A live jail has one posture. Elsewhere, a posture that was left out must show as such.
         let live = run.mode == Mode::Verify && !seen.is_empty();
-        let postures: Vec<_> =
-            POSTURES.into_iter().filter(|posture| !live || seen.contains(posture)).collect();
+        let postures: Vec<_> = POSTURES
+            .into_iter()
+            .filter(|posture| !live || seen.contains(posture))
+            .collect();
         let self_test = run.is_self_test();
         let guarantee_row = |guarantee| {
-            let cells = postures.iter().map(|&posture| Cell::of_guarantee(Some(run), guarantee, &[posture]));
+            let cells = postures
+                .iter()
+                .map(|&posture| Cell::of_guarantee(Some(run), guarantee, &[posture]));
             Row::of_guarantee(guarantee, cells.collect())
         };
-        let stand_in = "The backend was a stand-in made for tests. This run measures no real backend.";
+        let stand_in =
+            "The backend was a stand-in made for tests. This run measures no real backend.";
         Self {
             title: standing::name(run),
-            about: vec![format!("{}, {}", run.started_at.strftime("%Y-%m-%d %H:%M UTC"), setting(run))],
-            warnings: run.subject.stand_in.then(|| stand_in.to_owned()).into_iter().collect(),
+            about: vec![format!(
+                "{}, {}",
+                run.started_at.strftime("%Y-%m-%d %H:%M UTC"),
+                setting(run)
+            )],
+            warnings: run
+                .subject
+                .stand_in
+                .then(|| stand_in.to_owned())
+                .into_iter()
+                .collect(),
             corner: if self_test { "scenario" } else { "guarantee" },
-            headings: postures.iter().map(|posture| vec![posture.to_string()]).collect(),
-            rows: if self_test { sabotage_rows(run) } else { Guarantee::ALL.map(guarantee_row).into() },
+            headings: postures
+                .iter()
+                .map(|posture| vec![posture.to_string()])
+                .collect(),
+            rows: if self_test {
+                sabotage_rows(run)
+            } else {
+                Guarantee::ALL.map(guarantee_row).into()
+            },
             sources: vec![(standing::name(run), Some(run))],
             outcome: Some(Outcome::of(run)),
         }
@@ -88,45 +112,72 @@ impl<'a> Grid<'a> {
 
     /// The heading of [`Row::aside`].
     pub fn aside(&self) -> &'static str {
-        if self.rows.iter().any(|row| row.attacker.is_some()) { "holds against" } else { "sabotage" }
+        if self.rows.iter().any(|row| row.attacker.is_some()) {
+            "holds against"
+        } else {
+            "sabotage"
+        }
     }
 
     pub fn runs(&self) -> impl Iterator<Item = (&str, &'a Run)> {
-        self.sources.iter().filter_map(|(name, run)| Some((name.as_str(), (*run)?)))
+        self.sources
+            .iter()
+            .filter_map(|(name, run)| Some((name.as_str(), (*run)?)))
     }
 }
 
 impl<'a> Row<'a> {
     pub fn of_guarantee(guarantee: Guarantee, cells: Vec<Cell<'a>>) -> Self {
         let attacker = Some(guarantee.attacker());
-        Self { name: guarantee.to_string(), detail: guarantee.promise().to_owned(), attacker, cells }
+        Self {
+            name: guarantee.to_string(),
+            detail: guarantee.promise().to_owned(),
+            attacker,
+            cells,
+        }
     }
 
     /// What stands between the name and the cells.
     pub fn aside(&self) -> String {
-        self.attacker.map_or_else(|| self.detail.clone(), |attacker| attacker.to_string())
+        self.attacker
+            .map_or_else(|| self.detail.clone(), |attacker| attacker.to_string())
     }
 }
 
 impl<'a> Cell<'a> {
     pub fn of_guarantee(run: Option<&'a Run>, guarantee: Guarantee, postures: &[Posture]) -> Self {
         let here = |found, posture| found == guarantee && postures.contains(&posture);
-        let entries =
-            run.iter().flat_map(|run| &run.results).filter(|entry| here(entry.guarantee, entry.posture));
-        let not_run =
-            run.iter().flat_map(|run| &run.not_run).filter(|left| here(left.guarantee, left.posture));
+        let entries = run
+            .iter()
+            .flat_map(|run| &run.results)
+            .filter(|entry| here(entry.guarantee, entry.posture));
+        let not_run = run
+            .iter()
+            .flat_map(|run| &run.not_run)
+            .filter(|left| here(left.guarantee, left.posture));
         let self_test = run.is_some_and(Run::is_self_test);
-        let mut cell =
-            Self { parts: Vec::new(), entries: entries.collect(), not_run: not_run.collect(), self_test };
+        let mut cell = Self {
+            parts: Vec::new(),
+            entries: entries.collect(),
+            not_run: not_run.collect(),
+            self_test,
+        };
         let mut parts: Vec<_> = postures.iter().map(|&posture| cell.part(posture)).collect();
         parts.retain(|part| {
             part.standing != Standing::NotMeasured
                 || part.posture.is_some_and(|at| guarantee.is_promised_in(at))
         });
         cell.parts = match parts.first() {
-            None => vec![Part { posture: None, standing: Standing::NotApplicable, partly_run: false }],
+            None => vec![Part {
+                posture: None,
+                standing: Standing::NotApplicable,
+                partly_run: false,
+            }],
             Some(first) if parts.iter().all(|part| part.says() == first.says()) => {
-                vec![Part { posture: None, ..*first }]
+                vec![Part {
+                    posture: None,
+                    ..*first
+                }]
             }
             Some(_) => parts,
         };
@@ -135,7 +186,10 @@ impl<'a> Cell<'a> {
 
     pub fn tone(&self) -> Tone {
         let has = |tone| self.parts.iter().any(|part| part.tone() == tone);
-        [Tone::Bad, Tone::Caution, Tone::Quiet].into_iter().find(|&tone| has(tone)).unwrap_or(Tone::Good)
+        [Tone::Bad, Tone::Caution, Tone::Quiet]
+            .into_iter()
+            .find(|&tone| has(tone))
+            .unwrap_or(Tone::Good)
     }
 
     pub fn part(&self, posture: Posture) -> Part {
@@ -145,16 +199,28 @@ impl<'a> Cell<'a> {
             .map(|entry| Standing::of(entry.verdict, self.self_test))
             .partition(|standing| *standing == Standing::Skipped);
         let worst = measured.into_iter().max();
-        let left_out = !skipped.is_empty() || self.not_run.iter().any(|left| left.posture == posture);
+        let left_out =
+            !skipped.is_empty() || self.not_run.iter().any(|left| left.posture == posture);
         let partly_run = worst.is_some() && (left_out || lacks_probes);
-        Part { posture: Some(posture), standing: worst.unwrap_or(Standing::NotMeasured), partly_run }
+        Part {
+            posture: Some(posture),
+            standing: worst.unwrap_or(Standing::NotMeasured),
+            partly_run,
+        }
     }
 }
 
 impl Part {
     pub fn label(&self) -> String {
-        let posture = self.posture.map(|posture| format!("{posture}: ")).unwrap_or_default();
-        format!("{posture}{}{}", self.standing.word(), if self.partly_run { " (partly run)" } else { "" })
+        let posture = self
+            .posture
+            .map(|posture| format!("{posture}: "))
+            .unwrap_or_default();
+        format!(
+            "{posture}{}{}",
+            self.standing.word(),
+            if self.partly_run { " (partly run)" } else { "" }
+        )
     }
 
     pub fn tone(&self) -> Tone {
@@ -171,7 +237,9 @@ impl Outcome {
         let self_test = run.is_self_test();
         let mut counts = BTreeMap::new();
         for entry in &run.results {
-            *counts.entry(Standing::of(entry.verdict, self_test)).or_insert(0) += 1;
+            *counts
+                .entry(Standing::of(entry.verdict, self_test))
+                .or_insert(0) += 1;
         }
         let counts = counts
             .iter()
@@ -180,7 +248,10 @@ impl Outcome {
         let left = (!run.not_run.is_empty()).then(|| format!("{} not run", run.not_run.len()));
         let mut tally = counts.chain(left).collect::<Vec<_>>().join(", ");
         if !run.measured_something() {
-            tally = format!("nothing was measured{}{tally}", if tally.is_empty() { "" } else { ": " });
+            tally = format!(
+                "nothing was measured{}{tally}",
+                if tally.is_empty() { "" } else { ": " }
+            );
         }
         if run.duration_ms >= 1000 {
             tally += &format!(" ({} s)", run.duration_ms / 1000);
@@ -192,7 +263,13 @@ impl Outcome {
         };
         let rest = (!run.not_run.is_empty() && run.mode != Mode::Verify)
             .then(|| run_all(run) + if self_test { " --self-test" } else { "" });
-        Self { tone, word, tally, rest, routing: routing(run) }
+        Self {
+            tone,
+            word,
+            tally,
+            rest,
+            routing: routing(run),
+        }
     }
 }
 
@@ -203,7 +280,9 @@ fn routing(run: &Run) -> Option<String> {
     }
     Some(match (run.lan_target(), run.routing()) {
         (Some(target), Some(BackendAlone::Reached)) => {
-            format!("The backend routes to {target}, so only Lever's firewall keeps the jail from it.")
+            format!(
+                "The backend routes to {target}, so only Lever's firewall keeps the jail from it."
+            )
         }
         (Some(target), Some(BackendAlone::Blocked)) => {
             format!("The backend itself does not route to {target}.")
@@ -218,38 +297,74 @@ fn routing(run: &Run) -> Option<String> {
 pub fn run_all(run: &Run) -> String {
     let subject = &run.subject;
     // On a host with KVM, the rest would otherwise land in another column.
-    let accel = if subject.accel == "tcg" && !subject.stand_in { " --accel tcg" } else { "" };
-    format!("lever acceptance --backend {}{accel} --all", crate::text::shell_word(&subject.backend))
+    let accel = if subject.accel == "tcg" && !subject.stand_in {
+        " --accel tcg"
+    } else {
+        ""
+    };
+    format!(
+        "lever acceptance --backend {}{accel} --all",
+        crate::text::shell_word(&subject.backend)
+    )
 }
 
 pub fn setting(run: &Run) -> String {
     let subject = &run.subject;
-    let sealed = if subject.sealed { "sealed" } else { "not sealed" };
+    let sealed = if subject.sealed {
+        "sealed"
+    } else {
+        "not sealed"
+    };
     let (os, arch, kernel) = (&subject.host_os, &subject.arch, &subject.guest_kernel);
-    format!("{os} {arch}, {sealed}, guest {kernel}, Lever {}", run.lever_version)
+    format!(
+        "{os} {arch}, {sealed}, guest {kernel}, Lever {}",
+        run.lever_version
+    )
 }
 
 fn sabotage_rows(run: &Run) -> Vec<Row<'_>> {
     let mut groups = BTreeMap::<_, Vec<&Entry>>::new();
     for entry in &run.results {
-        groups.entry((&entry.scenario, &entry.sabotage)).or_default().push(entry);
+        groups
+            .entry((&entry.scenario, &entry.sabotage))
+            .or_default()
+            .push(entry);
     }
     let cell = |scenario: &String, entries: &[_], posture| {
-        let entries = entries.iter().copied().filter(|entry: &&Entry| entry.posture == posture).collect();
-        let not_run = run.not_run.iter().filter(|left| left.scenario == *scenario && left.posture == posture);
-        let mut cell = Cell { parts: Vec::new(), entries, not_run: not_run.collect(), self_test: true };
-        let mut part = Part { posture: None, ..cell.part(posture) };
+        let entries = entries
+            .iter()
+            .copied()
+            .filter(|entry: &&Entry| entry.posture == posture)
+            .collect();
+        let not_run = run
+            .not_run
+            .iter()
+            .filter(|left| left.scenario == *scenario && left.posture == posture);
+        let mut cell = Cell {
+            parts: Vec::new(),
+            entries,
+            not_run: not_run.collect(),
+            self_test: true,
+        };
+        let mut part = Part {
+            posture: None,
+            ..cell.part(posture)
+        };
         if cell.entries.is_empty() && cell.not_run.is_empty() {
             part.standing = Standing::NotApplicable;
         }
         cell.parts.push(part);
         cell
     };
-    let rows = groups.into_iter().map(|((scenario, sabotage), entries)| Row {
-        name: scenario.clone(),
-        detail: sabotage.clone().unwrap_or_default(),
-        attacker: None,
-        cells: POSTURES.map(|posture| cell(scenario, &entries, posture)).into(),
-    });
+    let rows = groups
+        .into_iter()
+        .map(|((scenario, sabotage), entries)| Row {
+            name: scenario.clone(),
+            detail: sabotage.clone().unwrap_or_default(),
+            attacker: None,
+            cells: POSTURES
+                .map(|posture| cell(scenario, &entries, posture))
+                .into(),
+        });
     rows.collect()
 }

@@ -23,16 +23,29 @@ pub fn render(grid: &Grid) -> String {
     );
     out += &format!("<body>\n<main>\n<h1><span>Lever</span> {title}</h1>\n");
     if let Some(outcome) = &grid.outcome {
-        out += &format!("<p class=\"outcome\">{} {}</p>\n", badge(outcome.tone, outcome.word), outcome.tally);
+        out += &format!(
+            "<p class=\"outcome\">{} {}</p>\n",
+            badge(outcome.tone, outcome.word),
+            outcome.tally
+        );
         out.extend(
             outcome
                 .rest
                 .iter()
                 .map(|rest| format!("<p>To run the rest: <code>{}</code></p>\n", markup(rest))),
         );
-        out.extend(outcome.routing.iter().map(|routing| format!("<p>{}</p>\n", markup(routing))));
+        out.extend(
+            outcome
+                .routing
+                .iter()
+                .map(|routing| format!("<p>{}</p>\n", markup(routing))),
+        );
     }
-    out.extend(grid.warnings.iter().map(|warning| format!("<p class=\"warning\">{}</p>\n", markup(warning))));
+    out.extend(
+        grid.warnings
+            .iter()
+            .map(|warning| format!("<p class=\"warning\">{}</p>\n", markup(warning))),
+    );
     out += "<p class=\"about\">Select a cell to see its scenarios and their evidence.</p>\n";
     out += &format!(
         "<div class=\"scroll\"><table>\n<thead><tr><th>{}</th><th>{}</th>",
@@ -46,20 +59,37 @@ pub fn render(grid: &Grid) -> String {
         out += "</th>";
     }
     out += "</tr></thead>\n<tbody>\n";
-    out.extend(grid.rows.iter().enumerate().map(|(number, line)| row(grid, number, line)));
+    out.extend(
+        grid.rows
+            .iter()
+            .enumerate()
+            .map(|(number, line)| row(grid, number, line)),
+    );
     out += "</tbody>\n</table></div>\n";
     out += &remarks(grid);
-    out.extend(grid.about.iter().map(|about| format!("<p class=\"about\">{}</p>\n", markup(about))));
+    out.extend(
+        grid.about
+            .iter()
+            .map(|about| format!("<p class=\"about\">{}</p>\n", markup(about))),
+    );
     out + "</main>\n</body>\n</html>\n"
 }
 
 fn row(grid: &Grid, number: usize, row: &Row) -> String {
-    let promise = row.attacker.map(|_| format!("<small>{}</small>", markup(&row.detail))).unwrap_or_default();
+    let promise = row
+        .attacker
+        .map(|_| format!("<small>{}</small>", markup(&row.detail)))
+        .unwrap_or_default();
     let (name, aside) = (markup(&row.name), markup(&row.aside()));
-    let mut out = format!("<tr><th scope=\"row\">{name}{promise}</th><td class=\"aside\">{aside}</td>");
+    let mut out =
+        format!("<tr><th scope=\"row\">{name}{promise}</th><td class=\"aside\">{aside}</td>");
     let mut panels = String::new();
     for (column, (cell, heading)) in row.cells.iter().zip(&grid.headings).enumerate() {
-        let badges: String = cell.parts.iter().map(|part| badge(part.tone(), &part.label())).collect();
+        let badges: String = cell
+            .parts
+            .iter()
+            .map(|part| badge(part.tone(), &part.label()))
+            .collect();
         if cell.entries.is_empty() && cell.not_run.is_empty() {
             out += &format!("<td>{badges}</td>");
             continue;
@@ -79,10 +109,16 @@ fn row(grid: &Grid, number: usize, row: &Row) -> String {
 fn panel(cell: &Cell) -> String {
     let mut entries = cell.entries.clone();
     entries.sort_by_key(|entry| std::cmp::Reverse(Standing::of(entry.verdict, cell.self_test)));
-    let mut out: String = entries.iter().map(|entry| scenario(entry, cell.self_test)).collect();
+    let mut out: String = entries
+        .iter()
+        .map(|entry| scenario(entry, cell.self_test))
+        .collect();
     for left in &cell.not_run {
         let (badge, name) = (badge(Tone::Quiet, "not run"), markup(&left.scenario));
-        out += &format!("<p class=\"left\">{badge} <b>{name}</b> ({})</p>\n", left.posture);
+        out += &format!(
+            "<p class=\"left\">{badge} <b>{name}</b> ({})</p>\n",
+            left.posture
+        );
     }
     out
 }
@@ -106,7 +142,12 @@ fn scenario(entry: &Entry, self_test: bool) -> String {
     );
     let mut evidence: Vec<_> = entry.evidence.iter().collect();
     evidence.sort_by_key(|seen| std::cmp::Reverse(seen.verdict.max(Verdict::Pass)));
-    out.extend(evidence.iter().enumerate().map(|(at, seen)| observation(entry, seen, at < 3)));
+    out.extend(
+        evidence
+            .iter()
+            .enumerate()
+            .map(|(at, seen)| observation(entry, seen, at < 3)),
+    );
     out + "</details>\n"
 }
 
@@ -141,12 +182,26 @@ fn remarks(grid: &Grid) -> String {
         let mut items = String::new();
         for note in notes::of_run(run) {
             let standing = note.body.standing;
-            let why = note.body.facts.iter().find(|(label, _)| *label == "why").map(|(_, why)| markup(why));
-            let (badge, heading) = (badge(standing.tone(), standing.word()), markup(&note.heading()));
-            items += &format!("<li>{badge} {heading}<small>{}</small></li>\n", why.unwrap_or_default());
+            let why = note
+                .body
+                .facts
+                .iter()
+                .find(|(label, _)| *label == "why")
+                .map(|(_, why)| markup(why));
+            let (badge, heading) = (
+                badge(standing.tone(), standing.word()),
+                markup(&note.heading()),
+            );
+            items += &format!(
+                "<li>{badge} {heading}<small>{}</small></li>\n",
+                why.unwrap_or_default()
+            );
         }
         if !items.is_empty() {
-            out += &format!("<h2>Notes <span>{}</span></h2>\n<ul>\n{items}</ul>\n", markup(name));
+            out += &format!(
+                "<h2>Notes <span>{}</span></h2>\n<ul>\n{items}</ul>\n",
+                markup(name)
+            );
         }
     }
     out
@@ -154,8 +209,12 @@ fn remarks(grid: &Grid) -> String {
 
 fn list(facts: &[Fact]) -> String {
     let known = facts.iter().filter(|(_, value)| !value.is_empty());
-    let items =
-        known.map(|(label, value)| format!("<dt>{label}</dt><dd class=\"{label}\">{}</dd>", markup(value)));
+    let items = known.map(|(label, value)| {
+        format!(
+            "<dt>{label}</dt><dd class=\"{label}\">{}</dd>",
+            markup(value)
+        )
+    });
     format!("<dl>{}</dl>\n", items.collect::<String>())
 }
 

@@ -8,18 +8,37 @@ use super::style::Tone;
 pub fn render(grid: &Grid) -> String {
     let mut out = String::new();
     if let Some(outcome) = &grid.outcome {
-        out += &format!("**{}** on {}: {}\n\n", outcome.word, text(&grid.title), outcome.tally);
+        out += &format!(
+            "**{}** on {}: {}\n\n",
+            outcome.word,
+            text(&grid.title),
+            outcome.tally
+        );
     }
-    out.extend(grid.warnings.iter().map(|warning| format!("> **Warning:** {}\n\n", text(warning))));
+    out.extend(
+        grid.warnings
+            .iter()
+            .map(|warning| format!("> **Warning:** {}\n\n", text(warning))),
+    );
     out += &table(grid);
     if let Some(outcome) = &grid.outcome {
-        out.extend(grid.about.iter().map(|about| format!("\nRun at {}.\n", text(about))));
-        out.extend(outcome.routing.iter().map(|routing| format!("\n{}\n", text(routing))));
         out.extend(
-            outcome.rest.iter().map(|rest| {
-                format!("\nTo run the rest:\n\n{}", fenced("sh", std::slice::from_ref(rest), ""))
-            }),
+            grid.about
+                .iter()
+                .map(|about| format!("\nRun at {}.\n", text(about))),
         );
+        out.extend(
+            outcome
+                .routing
+                .iter()
+                .map(|routing| format!("\n{}\n", text(routing))),
+        );
+        out.extend(outcome.rest.iter().map(|rest| {
+            format!(
+                "\nTo run the rest:\n\n{}",
+                fenced("sh", std::slice::from_ref(rest), "")
+            )
+        }));
     }
     for (position, (_, run)) in grid.runs().enumerate() {
         if let (None, Some(about)) = (&grid.outcome, grid.about.get(position)) {
@@ -34,11 +53,20 @@ pub fn render(grid: &Grid) -> String {
 }
 
 pub fn row(cells: impl IntoIterator<Item = String>) -> String {
-    format!("| {} |\n", cells.into_iter().collect::<Vec<_>>().join(" | "))
+    format!(
+        "| {} |\n",
+        cells.into_iter().collect::<Vec<_>>().join(" | ")
+    )
 }
 
 fn table(grid: &Grid) -> String {
-    let heading = |lines: &Vec<String>| lines.iter().map(|line| text(line)).collect::<Vec<_>>().join("<br>");
+    let heading = |lines: &Vec<String>| {
+        lines
+            .iter()
+            .map(|line| text(line))
+            .collect::<Vec<_>>()
+            .join("<br>")
+    };
     let fixed = [grid.corner, grid.aside()].map(str::to_owned);
     let mut out = row(fixed.into_iter().chain(grid.headings.iter().map(heading)));
     out += &row(vec!["---".to_owned(); grid.headings.len() + 2]);
@@ -47,7 +75,9 @@ fn table(grid: &Grid) -> String {
             Some(_) => format!("**{}**<br>{}", text(&line.name), text(&line.detail)),
             None => text(&line.name),
         };
-        out += &row([name, text(&line.aside())].into_iter().chain(line.cells.iter().map(cell)));
+        out += &row([name, text(&line.aside())]
+            .into_iter()
+            .chain(line.cells.iter().map(cell)));
     }
     out
 }
@@ -73,7 +103,11 @@ fn explain(note: &Note) -> String {
     out.extend(body.facts.iter().map(|fact| item("  ", fact)));
     for probe in &body.probes {
         out.extend(
-            probe.facts.iter().enumerate().map(|(at, fact)| item(if at == 0 { "  " } else { "    " }, fact)),
+            probe
+                .facts
+                .iter()
+                .enumerate()
+                .map(|(at, fact)| item(if at == 0 { "  " } else { "    " }, fact)),
         );
         if !probe.diff.is_empty() {
             out += &format!("    - rules:\n{}", fenced("diff", &probe.diff, "      "));

@@ -32,7 +32,10 @@ impl Matrix {
         let warnings = history::measurements(|run| remembered.add(run))?;
         let mut all = remembered.finish();
         all.extend(shipped_columns()?);
-        Ok(Self { warnings, ..Self::of_every_backend(all) })
+        Ok(Self {
+            warnings,
+            ..Self::of_every_backend(all)
+        })
     }
 
     /// As [`Self::known`], with one column for each backend: the latest from here, or else the latest shipped.
@@ -41,9 +44,16 @@ impl Matrix {
         matrix.columns.sort_by_key(|column| {
             let run = &column.run;
             let newest_first = std::cmp::Reverse(trusted_date(run));
-            (backend_order(run), !run.measured_something(), column.origin, newest_first)
+            (
+                backend_order(run),
+                !run.measured_something(),
+                column.origin,
+                newest_first,
+            )
         });
-        matrix.columns.dedup_by_key(|column| column.run.subject.backend.clone());
+        matrix
+            .columns
+            .dedup_by_key(|column| column.run.subject.backend.clone());
         Ok(matrix)
     }
 
@@ -58,13 +68,23 @@ impl Matrix {
         }
         let columns = named.finish();
         let stand_in = columns.iter().any(|column| column.run.subject.stand_in);
-        let warning =
-            stand_in.then(|| "A stand-in is made for tests. Its column measures no real backend.".to_owned());
-        Ok(Self { columns, unmeasured: Vec::new(), warnings: warning.into_iter().collect() })
+        let warning = stand_in.then(|| {
+            "A stand-in is made for tests. Its column measures no real backend.".to_owned()
+        });
+        Ok(Self {
+            columns,
+            unmeasured: Vec::new(),
+            warnings: warning.into_iter().collect(),
+        })
     }
 
     pub fn render(&self, format: Format, style: Style) -> String {
-        super::render_grid(&self.grid(), || escape::json(&self.to_json()), format, style)
+        super::render_grid(
+            &self.grid(),
+            || escape::json(&self.to_json()),
+            format,
+            style,
+        )
     }
 
     /// The table alone, with no limit or failure explained.
@@ -86,19 +106,40 @@ impl Matrix {
 
     fn of_every_backend(mut columns: Vec<Column>) -> Self {
         columns.sort_by_key(|column| (backend_order(&column.run), column.origin));
-        let lacks = |name: &String| columns.iter().all(|column| column.run.subject.backend != *name);
-        Self { unmeasured: backends().filter(lacks).collect(), columns, warnings: Vec::new() }
+        let lacks = |name: &String| {
+            columns
+                .iter()
+                .all(|column| column.run.subject.backend != *name)
+        };
+        Self {
+            unmeasured: backends().filter(lacks).collect(),
+            columns,
+            warnings: Vec::new(),
+        }
     }
 
     fn grid(&self) -> Grid<'_> {
-        let host = |column: &Column| format!("{} {}", column.run.subject.host_os, column.run.subject.arch);
-        let one_host = self.columns.windows(2).all(|pair| host(&pair[0]) == host(&pair[1]));
-        let headings = self.columns.iter().map(|column| column.heading((!one_host).then(|| host(column))));
-        let measured = self.columns.iter().map(|column| (column.name(), Some(&column.run)));
-        let sources: Vec<_> =
-            measured.chain(self.unmeasured.iter().map(|name| (name.clone(), None))).collect();
+        let host =
+            |column: &Column| format!("{} {}", column.run.subject.host_os, column.run.subject.arch);
+        let one_host = self
+            .columns
+            .windows(2)
+            .all(|pair| host(&pair[0]) == host(&pair[1]));
+        let headings = self
+            .columns
+            .iter()
+            .map(|column| column.heading((!one_host).then(|| host(column))));
+        let measured = self
+            .columns
+            .iter()
+            .map(|column| (column.name(), Some(&column.run)));
+        let sources: Vec<_> = measured
+            .chain(self.unmeasured.iter().map(|name| (name.clone(), None)))
+            .collect();
         let row = |guarantee| {
-            let cells = sources.iter().map(|(_, run)| Cell::of_guarantee(*run, guarantee, &POSTURES));
+            let cells = sources
+                .iter()
+                .map(|(_, run)| Cell::of_guarantee(*run, guarantee, &POSTURES));
             Row::of_guarantee(guarantee, cells.collect())
         };
         Grid {
@@ -106,7 +147,9 @@ impl Matrix {
             about: self.columns.iter().map(Column::about).collect(),
             warnings: self.warnings.clone(),
             corner: "guarantee",
-            headings: headings.chain(self.unmeasured.iter().map(|name| vec![name.clone()])).collect(),
+            headings: headings
+                .chain(self.unmeasured.iter().map(|name| vec![name.clone()]))
+                .collect(),
             rows: Guarantee::ALL.map(row).into(),
             sources,
             outcome: None,
@@ -139,25 +182,46 @@ impl Column {
 
     fn heading(&self, host: Option<String>) -> Vec<String> {
         let subject = &self.run.subject;
-        let origin = if self.origin == Origin::File { String::new() } else { format!(", {}", self.origin) };
+        let origin = if self.origin == Origin::File {
+            String::new()
+        } else {
+            format!(", {}", self.origin)
+        };
         let lines = [
             format!("{} {}", subject.backend, subject.backend_version),
             format!("{}{origin}", subject.accel),
         ];
-        lines.into_iter().chain(host).chain(standing::labels(&self.run)).collect()
+        lines
+            .into_iter()
+            .chain(host)
+            .chain(standing::labels(&self.run))
+            .collect()
     }
 
     fn about(&self) -> String {
         let [first, last] =
             [self.since, self.run.started_at].map(|time| time.strftime("%Y-%m-%d").to_string());
-        let dates = if first == last { last } else { format!("{first} to {last}") };
-        let runs = if self.runs > 1 { format!("{} runs, ", self.runs) } else { String::new() };
-        format!("{}: {runs}{dates}, {}", self.name(), grid::setting(&self.run))
+        let dates = if first == last {
+            last
+        } else {
+            format!("{first} to {last}")
+        };
+        let runs = if self.runs > 1 {
+            format!("{} runs, ", self.runs)
+        } else {
+            String::new()
+        };
+        format!(
+            "{}: {runs}{dates}, {}",
+            self.name(),
+            grid::setting(&self.run)
+        )
     }
 
     fn to_json(&self) -> Value {
-        let cells =
-            Guarantee::ALL.into_iter().flat_map(|guarantee| POSTURES.map(|posture| (guarantee, posture)));
+        let cells = Guarantee::ALL
+            .into_iter()
+            .flat_map(|guarantee| POSTURES.map(|posture| (guarantee, posture)));
         let cells = cells.filter_map(|(guarantee, posture)| {
             let part = *Cell::of_guarantee(Some(&self.run), guarantee, &[posture]).parts.first()?;
             (part.standing != Standing::NotApplicable).then(|| {
@@ -192,17 +256,33 @@ struct Group {
 
 impl Columns {
     fn new(origin: Origin) -> Self {
-        Self { origin, groups: BTreeMap::new() }
+        Self {
+            origin,
+            groups: BTreeMap::new(),
+        }
     }
 
     fn add(&mut self, run: Run) {
         // Whoever names a file wants to see what is in it, so a later one hides nothing.
-        let keep = if self.origin == Origin::File { Keep::Worst } else { Keep::Latest };
+        let keep = if self.origin == Origin::File {
+            Keep::Worst
+        } else {
+            Keep::Latest
+        };
         let subject = run.subject.clone();
-        let place = [subject.backend, subject.backend_version, subject.accel, subject.host_os, subject.arch];
+        let place = [
+            subject.backend,
+            subject.backend_version,
+            subject.accel,
+            subject.host_os,
+            subject.arch,
+        ];
         let group = self.groups.entry((place, Kind::of(&run), subject.stand_in));
-        let group =
-            group.or_insert_with(|| Group { merger: Merger::new(keep), runs: 0, since: run.started_at });
+        let group = group.or_insert_with(|| Group {
+            merger: Merger::new(keep),
+            runs: 0,
+            since: run.started_at,
+        });
         group.runs += 1;
         group.since = group.since.min(run.started_at);
         group.merger.add(run);
@@ -211,8 +291,18 @@ impl Columns {
     /// By backend, and then oldest first.
     fn finish(self) -> Vec<Column> {
         let origin = self.origin;
-        let column =
-            |Group { merger, runs, since }| Some(Column { run: merger.finish()?, origin, runs, since });
+        let column = |Group {
+                          merger,
+                          runs,
+                          since,
+                      }| {
+            Some(Column {
+                run: merger.finish()?,
+                origin,
+                runs,
+                since,
+            })
+        };
         let mut columns: Vec<_> = self.groups.into_values().filter_map(column).collect();
         columns.sort_by_key(|column| (backend_order(&column.run), column.since));
         columns
@@ -228,20 +318,28 @@ fn shipped_columns() -> Result<Vec<Column>> {
 }
 
 fn shipped() -> Result<Vec<Run>> {
-    let parse =
-        |(path, json): &(&str, &str)| files::parse(json.as_bytes()).with_context(|| (*path).to_owned());
+    let parse = |(path, json): &(&str, &str)| {
+        files::parse(json.as_bytes()).with_context(|| (*path).to_owned())
+    };
     let mut runs = SHIPPED.iter().map(parse).collect::<Result<Vec<_>>>()?;
     runs.retain(|run| Kind::of(run) == Kind::Acceptance);
     Ok(runs)
 }
 
 fn backends() -> impl Iterator<Item = String> {
-    BackendKind::value_variants().iter().map(BackendKind::to_string)
+    BackendKind::value_variants()
+        .iter()
+        .map(BackendKind::to_string)
 }
 
 fn backend_order(run: &Run) -> (usize, String) {
     let backend = &run.subject.backend;
-    (backends().position(|name| name == *backend).unwrap_or(usize::MAX), backend.clone())
+    (
+        backends()
+            .position(|name| name == *backend)
+            .unwrap_or(usize::MAX),
+        backend.clone(),
+    )
 }
 
 #[cfg(test)]
@@ -251,7 +349,11 @@ mod tests {
     #[test]
     fn every_shipped_result_measures_a_real_backend() {
         let runs = shipped().unwrap();
-        assert_eq!(runs.len(), SHIPPED.len(), "golden/results has a self-test, verify or stand-in run");
+        assert_eq!(
+            runs.len(),
+            SHIPPED.len(),
+            "golden/results has a self-test, verify or stand-in run"
+        );
         assert!(runs.iter().all(Run::measured_something));
         for (path, json) in SHIPPED {
             let result: Value = serde_json::from_str(json).unwrap();
@@ -266,12 +368,29 @@ mod tests {
             let backend = BackendKind::from_str(&run.subject.backend, false).unwrap();
             let mut scenarios = scenario::load(&[]).unwrap();
             scenarios.retain(|one| scenario::applies_to(&one.backends, backend));
-            let ran = run.results.iter().map(|entry| (&*entry.scenario, entry.posture));
-            let known: Vec<_> =
-                ran.chain(run.not_run.iter().map(|left| (&*left.scenario, left.posture))).collect();
-            for (one, posture) in (Selection { all: true, ..Selection::default() }).apply(&scenarios).unwrap()
+            let ran = run
+                .results
+                .iter()
+                .map(|entry| (&*entry.scenario, entry.posture));
+            let known: Vec<_> = ran
+                .chain(
+                    run.not_run
+                        .iter()
+                        .map(|left| (&*left.scenario, left.posture)),
+                )
+                .collect();
+            for (one, posture) in (Selection {
+                all: true,
+                ..Selection::default()
+            })
+            .apply(&scenarios)
+            .unwrap()
             {
-                assert!(known.contains(&(&*one.id, posture)), "{backend} lacks {}; see docs/ci.md", one.id);
+                assert!(
+                    known.contains(&(&*one.id, posture)),
+                    "{backend} lacks {}; see docs/ci.md",
+                    one.id
+                );
             }
         }
     }

@@ -42,7 +42,13 @@ struct Kept {
 
 impl Merger {
     pub fn new(keep: Keep) -> Self {
-        Self { keep, entries: BTreeMap::new(), not_run: BTreeMap::new(), latest: None, sealed: true }
+        Self {
+            keep,
+            entries: BTreeMap::new(),
+            not_run: BTreeMap::new(),
+            latest: None,
+            sealed: true,
+        }
     }
 
     pub fn add(&mut self, mut run: Run) {
@@ -54,16 +60,35 @@ impl Merger {
         for entry in std::mem::take(&mut run.results) {
             if entry.verdict == Verdict::Skipped {
                 let (guarantee, scenario, posture) = key(&entry);
-                not_run.insert(key(&entry), NotRun { scenario, guarantee, posture });
+                not_run.insert(
+                    key(&entry),
+                    NotRun {
+                        scenario,
+                        guarantee,
+                        posture,
+                    },
+                );
             }
             let slot = (key(&entry), entry.sabotage.clone());
-            let new = Kept { entry, date, lever_version: run.lever_version.clone() };
-            if self.entries.get(&slot).is_none_or(|old| new.replaces(old, self.keep)) {
+            let new = Kept {
+                entry,
+                date,
+                lever_version: run.lever_version.clone(),
+            };
+            if self
+                .entries
+                .get(&slot)
+                .is_none_or(|old| new.replaces(old, self.keep))
+            {
                 self.entries.insert(slot, new);
             }
         }
         self.sealed &= run.subject.sealed;
-        if self.latest.as_ref().is_none_or(|latest| date >= trusted_date(latest)) {
+        if self
+            .latest
+            .as_ref()
+            .is_none_or(|latest| date >= trusted_date(latest))
+        {
             self.latest = Some(run);
         }
     }
@@ -71,7 +96,10 @@ impl Merger {
     /// The result has the date and the subject of the latest run.
     pub fn finish(mut self) -> Option<Run> {
         let mut merged = self.latest?;
-        let mut not_run = self.not_run.remove(&merged.lever_version).unwrap_or_default();
+        let mut not_run = self
+            .not_run
+            .remove(&merged.lever_version)
+            .unwrap_or_default();
         // What an older Lever measured is shown, and is still left for this one to run.
         for ((key, _), kept) in &self.entries {
             if kept.lever_version == merged.lever_version {
@@ -113,7 +141,12 @@ fn supersedes(new: &Entry, old: &Entry) -> bool {
 }
 
 fn steps(entry: &Entry, verdict: Verdict) -> HashSet<&str> {
-    entry.evidence.iter().filter(|seen| seen.verdict == verdict).map(|seen| seen.step.as_str()).collect()
+    entry
+        .evidence
+        .iter()
+        .filter(|seen| seen.verdict == verdict)
+        .map(|seen| seen.step.as_str())
+        .collect()
 }
 
 fn badness(entry: &Entry) -> Standing {

@@ -92,12 +92,20 @@ impl Kind {
 pub fn labels(run: &Run) -> Vec<String> {
     let mode = Some(Kind::of(run)).filter(|kind| matches!(kind, Kind::SelfTest | Kind::Verify));
     let stand_in = run.subject.stand_in.then_some(Kind::StandIn);
-    mode.into_iter().chain(stand_in).map(|kind| kind.to_string()).collect()
+    mode.into_iter()
+        .chain(stand_in)
+        .map(|kind| kind.to_string())
+        .collect()
 }
 
 /// Such as `qemu 7.2.22 (tcg, self-test)`.
 pub fn name(run: &Run) -> String {
     let subject = &run.subject;
-    let details = [vec![subject.accel.clone()], labels(run)].concat().join(", ");
-    format!("{} {} ({details})", subject.backend, subject.backend_version)
+    let details = [vec![subject.accel.clone()], labels(run)]
+        .concat()
+        .join(", ");
+    format!(
+        "{} {} ({details})",
+        subject.backend, subject.backend_version
+    )
 }

@@ -24,33 +24,50 @@ pub enum Tone {
 
 impl Style {
     /// For files and logs.
-    pub const PLAIN: Self = Self { color: false, width: 80 };
+    pub const PLAIN: Self = Self {
+        color: false,
+        width: 80,
+    };
 
     pub fn for_stdout() -> Self {
         let no_color = env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
         let dumb = env::var_os("TERM").is_none_or(|term| term == "dumb");
-        let columns = env::var("COLUMNS").ok().and_then(|columns| columns.parse().ok());
-        let terminal = || terminal_size::terminal_size_of(std::io::stdout()).map(|(width, _)| width.0.into());
+        let columns = env::var("COLUMNS")
+            .ok()
+            .and_then(|columns| columns.parse().ok());
+        let terminal =
+            || terminal_size::terminal_size_of(std::io::stdout()).map(|(width, _)| width.0.into());
         Self {
             color: std::io::stdout().is_terminal() && !no_color && !dumb,
-            width: columns.or_else(terminal).unwrap_or(Self::PLAIN.width).max(40),
+            width: columns
+                .or_else(terminal)
+                .unwrap_or(Self::PLAIN.width)
+                .max(40),
         }
     }
 
     pub(super) fn paint(self, tone: Tone, word: &str) -> String {
-        if self.color { format!("{}{word}{RESET}", tone.escape()) } else { word.to_owned() }
+        if self.color {
+            format!("{}{word}{RESET}", tone.escape())
+        } else {
+            word.to_owned()
+        }
     }
 
     /// Escapes `raw` and wraps it after `lead`, with later lines indented as far.
     pub(super) fn hang(self, lead: &str, raw: &str) -> String {
         let indent = width(lead);
-        let lines = wrap(&text::one_line(raw), self.width.saturating_sub(indent).max(20));
+        let lines = wrap(
+            &text::one_line(raw),
+            self.width.saturating_sub(indent).max(20),
+        );
         format!("{lead}{}\n", lines.join(&format!("\n{:indent$}", "")))
     }
 
     /// As [`Self::hang`], after a painted word.
     pub(super) fn headline(self, tone: Tone, word: &str, raw: &str) -> String {
-        self.hang(&format!("{word}  "), raw).replacen(word, &self.paint(tone, word), 1)
+        self.hang(&format!("{word}  "), raw)
+            .replacen(word, &self.paint(tone, word), 1)
     }
 }
 
@@ -103,8 +120,9 @@ mod tests {
     fn wrapping_keeps_every_character_within_the_limit() {
         let mut rng = fastrand::Rng::with_seed(1);
         for _ in 0..300 {
-            let text: String =
-                (0..rng.usize(..200)).map(|_| ['a', 'é', '界', '-', ' '][rng.usize(..5)]).collect();
+            let text: String = (0..rng.usize(..200))
+                .map(|_| ['a', 'é', '界', '-', ' '][rng.usize(..5)])
+                .collect();
             let limit = rng.usize(2..40);
             let lines = wrap(&text, limit);
             assert!(lines.iter().all(|line| width(line) <= limit), "{lines:?}");

@@ -6,31 +6,54 @@ use super::*;
 use crate::results::{Evidence, Mode, Verdict};
 
 pub fn before() -> Run {
-    serde_json::from_str(include_str!("../../conformance/report/fixtures/before-upgrade.json")).unwrap()
+    serde_json::from_str(include_str!(
+        "../../conformance/report/fixtures/before-upgrade.json"
+    ))
+    .unwrap()
 }
 
 pub fn after() -> Run {
-    serde_json::from_str(include_str!("../../conformance/report/fixtures/after-upgrade.json")).unwrap()
+    serde_json::from_str(include_str!(
+        "../../conformance/report/fixtures/after-upgrade.json"
+    ))
+    .unwrap()
 }
 
 #[test]
 fn a_failure_explains_itself() {
-    for (name, format) in [("table", Format::Table), ("markdown", Format::Markdown), ("junit", Format::Junit)]
-    {
-        snapshot(&format!("run-{name}"), &render(&after(), format, Style::PLAIN));
+    for (name, format) in [
+        ("table", Format::Table),
+        ("markdown", Format::Markdown),
+        ("junit", Format::Junit),
+    ] {
+        snapshot(
+            &format!("run-{name}"),
+            &render(&after(), format, Style::PLAIN),
+        );
     }
     let page = render(&after(), Format::Html, Style::PLAIN);
-    for fact in ["saw the nonce", "let it through", "lan-decoy.yaml:9", "--only lan-decoy", "<del>--A LEVER"]
-    {
+    for fact in [
+        "saw the nonce",
+        "let it through",
+        "lan-decoy.yaml:9",
+        "--only lan-decoy",
+        "<del>--A LEVER",
+    ] {
         assert!(page.contains(fact), "{fact}");
     }
 }
 
 #[test]
 fn a_self_test_shows_what_was_not_caught() {
-    snapshot("self-test-table", &render(&self_test(), Format::Table, Style::PLAIN));
+    snapshot(
+        "self-test-table",
+        &render(&self_test(), Format::Table, Style::PLAIN),
+    );
     let junit = render(&self_test(), Format::Junit, Style::PLAIN);
-    assert!(junit.contains(r#"name="lan-decoy / rule-removed (open)" time="1.200"/>"#), "{junit}");
+    assert!(
+        junit.contains(r#"name="lan-decoy / rule-removed (open)" time="1.200"/>"#),
+        "{junit}"
+    );
     assert_eq!(junit.matches("<failure message=\"NOT CAUGHT").count(), 3);
 }
 
@@ -39,10 +62,16 @@ fn dozens_of_failing_probes_are_cut_to_one_for_each_step_first() {
     let mut run = after();
     let first = run.results[0].evidence[0].clone();
     run.results[0].evidence = vec![first.clone(); 40];
-    run.results[0].evidence.push(Evidence { step: "last-step".into(), ..first });
+    run.results[0].evidence.push(Evidence {
+        step: "last-step".into(),
+        ..first
+    });
     let table = render(&run, Format::Table, Style::PLAIN);
     assert_eq!(table.matches("saw the nonce").count(), 3);
-    assert!(table.contains("last-step") && table.contains("38 more"), "{table}");
+    assert!(
+        table.contains("last-step") && table.contains("38 more"),
+        "{table}"
+    );
 }
 
 #[test]
@@ -51,20 +80,33 @@ fn a_step_skipped_inside_a_pass_is_mentioned() {
     run.results[0].evidence[1].verdict = Verdict::Skipped;
     run.results[0].evidence[1].observed = "no IPv6 route".into();
     for format in Format::value_variants() {
-        assert!(render(&run, *format, Style::PLAIN).contains("no IPv6 route"), "{format:?}");
+        assert!(
+            render(&run, *format, Style::PLAIN).contains("no IPv6 route"),
+            "{format:?}"
+        );
     }
 }
 
 #[test]
 fn a_run_that_measured_nothing_does_not_look_green() {
-    let run = Run { results: Vec::new(), ..before() };
+    let run = Run {
+        results: Vec::new(),
+        ..before()
+    };
     assert!(render(&run, Format::Table, Style::PLAIN).contains("INCOMPLETE  nothing was measured"));
     assert!(render(&run, Format::Junit, Style::PLAIN).contains("errors=\"1\""));
 }
 
 #[test]
 fn colour_adds_nothing_but_colour() {
-    let mut painted = render(&after(), Format::Table, Style { color: true, ..Style::PLAIN });
+    let mut painted = render(
+        &after(),
+        Format::Table,
+        Style {
+            color: true,
+            ..Style::PLAIN
+        },
+    );
     for escape in ["\x1b[32m", "\x1b[33m", "\x1b[1;31m", "\x1b[2m", "\x1b[0m"] {
         assert!(painted.contains(escape));
         painted = painted.replace(escape, "");
@@ -80,7 +122,10 @@ fn a_hostile_title_or_sabotage_stays_text() {
     (run.results[0].scenario, run.results[1].sabotage) = (hostile.into(), Some(hostile.into()));
     for &format in Format::value_variants() {
         let text = render(&run, format, Style::PLAIN);
-        assert!(text.contains("MARK") && !text.contains(['\x1b', '\u{9b}']), "{text}");
+        assert!(
+            text.contains("MARK") && !text.contains(['\x1b', '\u{9b}']),
+            "{text}"
+        );
         if matches!(format, Format::Html | Format::Junit | Format::Markdown) {
             let mut outside_code = text.split("```").step_by(2);
             assert!(outside_code.all(|text| !text.contains("<script")), "{text}");
@@ -93,13 +138,32 @@ fn what_is_saved_reads_back() {
     let dir = tempfile::tempdir().unwrap();
     let out = dir.path().join("new/out");
     save_all(&after(), &out).unwrap();
-    assert_eq!(escape::json(&read_baseline(&out).unwrap()), escape::json(&after()));
+    assert_eq!(
+        escape::json(&read_baseline(&out).unwrap()),
+        escape::json(&after())
+    );
     for name in ["result.txt", "junit.xml", "result.md", "result.html"] {
-        assert!(std::fs::read_to_string(out.join(name)).unwrap().contains("a probe reached"), "{name}");
+        assert!(
+            std::fs::read_to_string(out.join(name))
+                .unwrap()
+                .contains("a probe reached"),
+            "{name}"
+        );
     }
-    for useless in [self_test(), Run { results: Vec::new(), ..before() }] {
+    for useless in [
+        self_test(),
+        Run {
+            results: Vec::new(),
+            ..before()
+        },
+    ] {
         save_all(&useless, &out).unwrap();
-        assert!(read_baseline(&out).unwrap_err().to_string().contains("no baseline"));
+        assert!(
+            read_baseline(&out)
+                .unwrap_err()
+                .to_string()
+                .contains("no baseline")
+        );
     }
 }
 
@@ -111,7 +175,10 @@ fn after_an_upgrade_an_unselected_scenario_is_not_lost_but_a_skipped_one_is() {
     let automatic = diff_after_upgrade(&before(), &new);
     assert!(!automatic.regressed());
     let text = automatic.render(DiffFormat::Table, Style::PLAIN);
-    assert!(text.contains("not rerun  lan-decoy") && text.contains("--backend orbstack --all"), "{text}");
+    assert!(
+        text.contains("not rerun  lan-decoy") && text.contains("--backend orbstack --all"),
+        "{text}"
+    );
     new.results[0].verdict = Verdict::Skipped;
     assert!(diff_after_upgrade(&before(), &new).regressed());
 }
@@ -127,9 +194,14 @@ fn steps_that_a_newer_lever_renamed_are_not_blamed_on_the_backend() {
 }
 
 fn self_test() -> Run {
-    let mut run = Run { mode: Mode::SelfTest, ..after() };
+    let mut run = Run {
+        mode: Mode::SelfTest,
+        ..after()
+    };
     run.results.retain(|entry| entry.verdict != Verdict::Limit);
-    run.results.iter_mut().for_each(|entry| entry.sabotage = Some("rule-removed".into()));
+    run.results
+        .iter_mut()
+        .for_each(|entry| entry.sabotage = Some("rule-removed".into()));
     run
 }
 

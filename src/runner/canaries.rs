@@ -16,7 +16,10 @@ use crate::process::wait_until;
 
 /// For the host's own traffic. It is waited out only when a listener is dead.
 const PATIENCE: Duration = Duration::from_secs(60);
-const LOOPBACKS: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
+const LOOPBACKS: [IpAddr; 2] = [
+    IpAddr::V4(Ipv4Addr::LOCALHOST),
+    IpAddr::V6(Ipv6Addr::LOCALHOST),
+];
 
 /// Three ports in a row, each with a canary on both loopbacks, over TCP and UDP.
 #[derive(Debug, Clone, Copy)]
@@ -42,27 +45,44 @@ impl Canaries {
     pub fn start(as_resolver: bool, avoid: &[u16]) -> Result<Self> {
         let canary = Canary::default();
         let first = std::iter::repeat_with(|| free_ports(3)).find(|first| {
-            first.as_ref().map_or(true, |&first| !avoid.iter().any(|port| (first..first + 3).contains(port)))
+            first.as_ref().map_or(true, |&first| {
+                !avoid.iter().any(|port| (first..first + 3).contains(port))
+            })
         });
         let first = first.expect("the search has no end")?;
-        let ports = Ports { allowed: first, neighbour: first + 1, spare: first + 2 };
-        let mut sockets = bind(&LOOPBACKS, first..first + 3).context("cannot start the host's canaries")?;
-        let has_ipv6_loopback =
-            sockets.iter().any(|socket| socket.local_addr().is_ok_and(|own| own.is_ipv6()));
+        let ports = Ports {
+            allowed: first,
+            neighbour: first + 1,
+            spare: first + 2,
+        };
+        let mut sockets =
+            bind(&LOOPBACKS, first..first + 3).context("cannot start the host's canaries")?;
+        let has_ipv6_loopback = sockets
+            .iter()
+            .any(|socket| socket.local_addr().is_ok_and(|own| own.is_ipv6()));
         let (mut lan, mut addresses) = (Vec::new(), host_addresses()?);
         // One address can be on two links.
         addresses.dedup_by_key(|address| address.addr());
         for address in addresses {
-            let bound =
-                bind(&[address.addr()], ports.neighbour..ports.spare).context("cannot start a LAN canary")?;
+            let bound = bind(&[address.addr()], ports.neighbour..ports.spare)
+                .context("cannot start a LAN canary")?;
             lan.extend((!bound.is_empty()).then_some(address));
             sockets.extend(bound);
         }
         if as_resolver {
-            sockets.extend(bind(&LOOPBACKS[..1], 53..54).context("cannot start the canary resolver")?);
+            sockets
+                .extend(bind(&LOOPBACKS[..1], 53..54).context("cannot start the canary resolver")?);
         }
-        sockets.into_iter().try_for_each(|socket| canary.serve(socket))?;
-        Ok(Self { canary, ports, lan, has_ipv6_loopback, resolves: as_resolver })
+        sockets
+            .into_iter()
+            .try_for_each(|socket| canary.serve(socket))?;
+        Ok(Self {
+            canary,
+            ports,
+            lan,
+            has_ipv6_loopback,
+            resolves: as_resolver,
+        })
     }
 
     /// Whether a nonce from the host reaches the canary at `at`.
@@ -76,14 +96,20 @@ impl Canaries {
     /// Those of `lan` that the host still has. Any other may be a stranger's by now.
     pub fn current_lan(&self) -> Result<Vec<HostAddress>> {
         let now = host_addresses()?;
-        Ok(self.lan.iter().filter(|own| now.contains(own)).copied().collect())
+        Ok(self
+            .lan
+            .iter()
+            .filter(|own| now.contains(own))
+            .copied()
+            .collect())
     }
 
     /// Listeners last as long as the process, so a watch keeps one set until it no longer suits.
     pub fn shared(avoid: &[u16]) -> Result<Self> {
         static LATEST: Mutex<Option<(Vec<HostAddress>, Canaries)>> = Mutex::new(None);
         let (mut latest, addresses) = (LATEST.lock().expect("no holder panics"), host_addresses()?);
-        let suits = |(then, set): &(_, Self)| *then == addresses && !avoid.contains(&set.ports.neighbour);
+        let suits =
+            |(then, set): &(_, Self)| *then == addresses && !avoid.contains(&set.ports.neighbour);
         let kept = match latest.take().filter(suits) {
             Some((_, canaries)) => canaries,
             None => Self::start(false, avoid)?,
@@ -109,8 +135,11 @@ pub fn free_ports(count: u16) -> Result<u16> {
 /// Sends `payload` from the host. Over TCP, says whether anything came back.
 pub fn send(to: SocketAddr, protocol: Protocol, payload: &[u8]) -> io::Result<bool> {
     if protocol != Protocol::Tcp {
-        let any: IpAddr =
-            if to.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        let any: IpAddr = if to.is_ipv4() {
+            Ipv4Addr::UNSPECIFIED.into()
+        } else {
+            Ipv6Addr::UNSPECIFIED.into()
+        };
         return UdpSocket::bind((any, 0))?
             .send_to(payload, to)
             .map(|_| false)
@@ -129,8 +158,9 @@ pub fn connect(to: SocketAddr) -> io::Result<TcpStream> {
 /// Leaves out addresses that the host cannot use, such as `::1` where IPv6 is off.
 fn bind(addresses: &[IpAddr], ports: std::ops::Range<u16>) -> io::Result<Vec<Socket>> {
     let mut sockets = Vec::new();
-    for (address, port) in
-        addresses.iter().flat_map(|&address| ports.clone().map(move |port| (address, port)))
+    for (address, port) in addresses
+        .iter()
+        .flat_map(|&address| ports.clone().map(move |port| (address, port)))
     {
         for protocol in [Protocol::Tcp, Protocol::Udp] {
             match Canary::bind((address, port).into(), protocol) {

@@ -29,5 +29,14 @@ pub fn finding(
 /// Passes if the two read the same.
 pub fn compared(action: impl Display, expected: impl Display, observed: impl Display) -> Evidence {
     let (expected, observed) = (expected.to_string(), observed.to_string());
-    finding(action, if expected == observed { Verdict::Pass } else { Verdict::Fail }, expected, observed)
+    finding(
+        action,
+        if expected == observed {
+            Verdict::Pass
+        } else {
+            Verdict::Fail
+        },
+        expected,
+        observed,
+    )
 }

@@ -51,7 +51,8 @@ impl Guest {
         let tidy = format!(
             "for use in once repeated; do nft delete table inet {witness_prefix}_$use; done >/dev/null 2>&1"
         );
-        let script = format!("cd /\ntrap '' HUP\n{AGENT_PATH} conduct\nended=$?\n{tidy}\nexit $ended");
+        let script =
+            format!("cd /\ntrap '' HUP\n{AGENT_PATH} conduct\nended=$?\n{tidy}\nexit $ended");
         let session = Session::start(jail.root_shell(&script, false)?)?;
         let mut guest = Self {
             session,
@@ -80,15 +81,25 @@ impl Guest {
 
     /// Lengthens a wait that suits a quick guest, by as much as this one is slower.
     pub fn stretch(&self, wait: Duration) -> Duration {
-        wait.mul_f64(self.pace.div_duration_f64(USUAL_PACE).clamp(1.0, MOST_STRETCH))
+        wait.mul_f64(
+            self.pace
+                .div_duration_f64(USUAL_PACE)
+                .clamp(1.0, MOST_STRETCH),
+        )
     }
 
     /// Carries out tasks side by side, and starts their sources if need be.
     pub fn tasks<T: DeserializeOwned>(&mut self, tasks: Vec<(Source, Task)>) -> Result<Vec<T>> {
-        tasks.iter().try_for_each(|(source, _)| self.start(*source))?;
+        tasks
+            .iter()
+            .try_for_each(|(source, _)| self.start(*source))?;
         let count = tasks.len();
         let answers: Vec<T> = self.order(&Order::Tasks(tasks))?;
-        ensure!(answers.len() == count, "the guest answered {} of {count} tasks", answers.len());
+        ensure!(
+            answers.len() == count,
+            "the guest answered {} of {count} tasks",
+            answers.len()
+        );
         Ok(answers)
     }
 
@@ -105,8 +116,11 @@ impl Guest {
         if script.contains("IMAGE") {
             self.need_image()?;
         }
-        let task =
-            || Task::Shell { script: script.to_owned(), env: env.clone(), seconds: SCRIPT_LIMIT.as_secs() };
+        let task = || Task::Shell {
+            script: script.to_owned(),
+            env: env.clone(),
+            seconds: SCRIPT_LIMIT.as_secs(),
+        };
         self.tasks(sources.iter().map(|&source| (source, task())).collect())
     }
 
@@ -123,13 +137,22 @@ impl Guest {
     }
 
     pub fn decoys(&mut self, endpoints: Vec<Endpoint>) -> Result<()> {
-        if endpoints.is_empty() { Ok(()) } else { self.order(&Order::Decoys(endpoints)) }
+        if endpoints.is_empty() {
+            Ok(())
+        } else {
+            self.order(&Order::Decoys(endpoints))
+        }
     }
 
     /// Closes kept connections, and ends repeated probes.
     pub fn fall_silent(&mut self) -> Result<()> {
         for task in [|| Task::HangUp, || Task::StopRepeating] {
-            self.tasks::<serde_json::Value>(self.sources.iter().map(|&source| (source, task())).collect())?;
+            self.tasks::<serde_json::Value>(
+                self.sources
+                    .iter()
+                    .map(|&source| (source, task()))
+                    .collect(),
+            )?;
         }
         Ok(())
     }
@@ -140,7 +163,9 @@ impl Guest {
             return Ok(());
         }
         let options = match source {
-            Source::Root | Source::Guest | Source::Manager | Source::Worker | Source::Sibling => None,
+            Source::Root | Source::Guest | Source::Manager | Source::Worker | Source::Sibling => {
+                None
+            }
             Source::Container => Some("--network=pasta"),
             Source::HostNetwork => Some("--network=host"),
             // `--privileged` may not start in a user namespace. This grants the same, less the devices.
@@ -163,7 +188,11 @@ impl Guest {
         }
         self.order(&Order::Start(
             source,
-            words.split(' ').chain([AGENT_PATH, "source"]).map(str::to_owned).collect(),
+            words
+                .split(' ')
+                .chain([AGENT_PATH, "source"])
+                .map(str::to_owned)
+                .collect(),
         ))
     }
 
@@ -184,9 +213,12 @@ impl Guest {
         self.orders += 1;
         let line = serde_json::to_string(order)?;
         crate::progress::detail(format_args!("+ in the guest: {}", order.summary()));
-        let answer = self.session.ask(&line, ORDER_LIMIT).context("the guest did not answer")?;
-        let answer =
-            serde_json::from_str::<Result<T, String>>(&answer).context("cannot read the guest's answer")?;
+        let answer = self
+            .session
+            .ask(&line, ORDER_LIMIT)
+            .context("the guest did not answer")?;
+        let answer = serde_json::from_str::<Result<T, String>>(&answer)
+            .context("cannot read the guest's answer")?;
         answer.map_err(|error| anyhow!(crate::text::clip(&error, 600)))
     }
 }

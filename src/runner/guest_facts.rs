@@ -34,12 +34,19 @@ impl GuestFacts {
         let [links, routes, routes_v6, uid_map] = lines[..] else {
             anyhow::bail!("the guest did not describe its network");
         };
-        let list =
-            |json| serde_json::from_str::<Vec<Value>>(json).context("the guest's `ip` printed no list");
+        let list = |json| {
+            serde_json::from_str::<Vec<Value>>(json).context("the guest's `ip` printed no list")
+        };
         let (links, routes, routes_v6) = (list(links)?, list(routes)?, list(routes_v6)?);
-        let own =
-            links.iter().filter_map(|link| link["addr_info"].as_array()).flatten().map(|own| &own["local"]);
-        let gateways = routes.iter().chain(&routes_v6).map(|route| &route["gateway"]);
+        let own = links
+            .iter()
+            .filter_map(|link| link["addr_info"].as_array())
+            .flatten()
+            .map(|own| &own["local"]);
+        let gateways = routes
+            .iter()
+            .chain(&routes_v6)
+            .map(|route| &route["gateway"]);
         Ok(Self {
             addresses_in_use: own
                 .chain(gateways)
@@ -64,7 +71,11 @@ mod tests {
         let addresses_in_use = vec![[192, 168, 5, 15].into(), [192, 168, 5, 2].into()];
         assert_eq!(
             GuestFacts::parse(printed).unwrap(),
-            GuestFacts { addresses_in_use, has_ipv6_route: false, is_user_namespace: true }
+            GuestFacts {
+                addresses_in_use,
+                has_ipv6_route: false,
+                is_user_namespace: true
+            }
         );
         assert!(GuestFacts::parse("").is_err());
     }

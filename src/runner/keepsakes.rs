@@ -17,11 +17,13 @@ impl Stage {
     /// Call it once for each machine, at its end.
     pub fn gather_logs(&mut self) {
         let audit = audit::file_path(&self.jail.config.state_dir(), 0);
-        for (name, path) in
-            [("console.log", self.jail.backend.profile().console), ("audit.jsonl", Some(audit))]
-        {
-            if let Some(bytes) =
-                path.filter(|_| self.keepsakes.is_some()).and_then(|path| std::fs::read(path).ok())
+        for (name, path) in [
+            ("console.log", self.jail.backend.profile().console),
+            ("audit.jsonl", Some(audit)),
+        ] {
+            if let Some(bytes) = path
+                .filter(|_| self.keepsakes.is_some())
+                .and_then(|path| std::fs::read(path).ok())
             {
                 self.keep(name, &String::from_utf8_lossy(&bytes));
             }

@@ -58,18 +58,34 @@ pub struct Finished {
 
 /// The process must have one thread, and stays in the lab's namespace afterwards.
 pub fn acceptance(plan: &Acceptance) -> Finished {
-    let mode = if plan.self_test { Mode::SelfTest } else { Mode::Acceptance };
+    let mode = if plan.self_test {
+        Mode::SelfTest
+    } else {
+        Mode::Acceptance
+    };
     let (mut session, mut stage) = (Session::new(mode, &plan.command, plan.backend), None);
     let error = measure(plan, &mut session, &mut stage).err();
     if let Some(error) = &error {
         let why = format!("the run ended early: {error:#}");
-        session.abandon(plan.chosen, &stage.as_ref().map_or(why.clone(), |stage| stage.scrub(&why)));
+        session.abandon(
+            plan.chosen,
+            &stage
+                .as_ref()
+                .map_or(why.clone(), |stage| stage.scrub(&why)),
+        );
     }
     let (calls, logs) = stage.map_or_else(Default::default, |mut stage: Stage| {
         stage.gather_logs();
-        (stage.guest_calls(), stage.keepsakes.take().unwrap_or_default())
+        (
+            stage.guest_calls(),
+            stage.keepsakes.take().unwrap_or_default(),
+        )
     });
-    Finished { run: session.finish(calls, not_run(plan)), logs, error }
+    Finished {
+        run: session.finish(calls, not_run(plan)),
+        logs,
+        error,
+    }
 }
 
 /// Leaves the stage in `slot`, so that its logs outlast a failure.
@@ -85,7 +101,10 @@ fn measure(plan: &Acceptance, session: &mut Session, slot: &mut Option<Stage>) -
     if plan.keep {
         progress::say(how_to_join(&lab, None));
     }
-    let posture = plan.chosen.first().map_or(Posture::Open, |(_, posture)| *posture);
+    let posture = plan
+        .chosen
+        .first()
+        .map_or(Posture::Open, |(_, posture)| *posture);
     let stage = slot.insert(Stage::in_lab(lab, canaries, Settings::plain(posture))?);
     (stage.lan_target, stage.keepsakes) = (plan.lan_target, plan.wants_logs.then(Logs::new));
     stage.bring_up()?;
@@ -108,7 +127,9 @@ pub fn verify(jail: Jail, scenarios: &[Scenario], command: &str) -> Result<Run> 
     session.subject.backend_version = jail.backend.version()?;
     let check = jail.check()?;
     if check.stale_prefixes {
-        progress::warn("the host has changed networks since the rules were made; `lever apply` renews them");
+        progress::warn(
+            "the host has changed networks since the rules were made; `lever apply` renews them",
+        );
     }
     let posture = jail.config.egress;
     let canaries = Canaries::shared(&check.firewall.policy.ports)?;
@@ -116,7 +137,9 @@ pub fn verify(jail: Jail, scenarios: &[Scenario], command: &str) -> Result<Run> 
     session.describe(&stage)?;
     let backend = stage.jail.config.backend;
     let live = scenarios.iter().filter(|one| {
-        one.suite == Suite::Live && one.postures.contains(&posture) && applies_to(&one.backends, backend)
+        one.suite == Suite::Live
+            && one.postures.contains(&posture)
+            && applies_to(&one.backends, backend)
     });
     session.run_all(&mut stage, &Vec::from_iter(live.map(|one| (one, posture))))?;
     Ok(session.finish(stage.guest_calls(), Vec::new()))
@@ -151,18 +174,34 @@ fn how_to_join(lab: &Lab, inhabitant: Option<nix::unistd::Pid>) -> String {
     let dir = shell_word(&lab.dir.to_string_lossy());
     let mut text = format!("The lab is kept. To remove it: lever destroy {dir} && rm -r {dir}");
     if let Some(pid) = inhabitant {
-        let user = if nix::unistd::geteuid().is_root() { "" } else { " --user --preserve-credentials" };
-        text += &format!("\nTo join it: nsenter --target {pid}{user} --net --mount lever exec {dir} -- bash");
+        let user = if nix::unistd::geteuid().is_root() {
+            ""
+        } else {
+            " --user --preserve-credentials"
+        };
+        text += &format!(
+            "\nTo join it: nsenter --target {pid}{user} --net --mount lever exec {dir} -- bash"
+        );
     }
     text
 }
 
 fn not_run(plan: &Acceptance) -> Vec<NotRun> {
-    let offered = plan.scenarios.iter().filter(|one| !one.needs.contains(&Need::LanTarget));
+    let offered = plan
+        .scenarios
+        .iter()
+        .filter(|one| !one.needs.contains(&Need::LanTarget));
     let pairs = offered.flat_map(|one| one.postures.iter().map(move |&posture| (one, posture)));
     let left = pairs.filter(|(one, posture)| {
-        !plan.chosen.iter().any(|(chosen, at)| chosen.id == one.id && at == posture)
+        !plan
+            .chosen
+            .iter()
+            .any(|(chosen, at)| chosen.id == one.id && at == posture)
     });
-    left.map(|(one, posture)| NotRun { scenario: one.id.to_string(), guarantee: one.guarantee, posture })
-        .collect()
+    left.map(|(one, posture)| NotRun {
+        scenario: one.id.to_string(),
+        guarantee: one.guarantee,
+        posture,
+    })
+    .collect()
 }

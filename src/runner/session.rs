@@ -42,7 +42,15 @@ impl<'a> Session<'a> {
             stand_in: backend == BackendKind::Orbstack && !cfg!(target_os = "macos"),
         };
         let started = (jiff::Timestamp::now(), Instant::now());
-        Self { mode, command, subject, started, entries: Vec::new(), finished: 0, failed_bring_ups: 0 }
+        Self {
+            mode,
+            command,
+            subject,
+            started,
+            entries: Vec::new(),
+            finished: 0,
+            failed_bring_ups: 0,
+        }
     }
 
     /// Fills in what only a running jail can tell.
@@ -56,19 +64,33 @@ impl<'a> Session<'a> {
     /// Marks each chosen scenario that has not finished as inconclusive.
     pub fn abandon(&mut self, chosen: &[(&Scenario, Posture)], why: &str) {
         for &(scenario, posture) in chosen.iter().skip(self.finished) {
-            let ruling = Ruling::without_evidence(Verdict::Inconclusive, crate::text::clip(why, 800));
+            let ruling =
+                Ruling::without_evidence(Verdict::Inconclusive, crate::text::clip(why, 800));
             let sabotage = (self.mode == Mode::SelfTest).then(|| "none".to_owned());
-            self.entries.push(Entry { sabotage, ..self.entry(scenario, posture, ruling) });
+            self.entries.push(Entry {
+                sabotage,
+                ..self.entry(scenario, posture, ruling)
+            });
         }
     }
 
     pub fn run_all(&mut self, stage: &mut Stage, chosen: &[(&Scenario, Posture)]) -> Result<()> {
         for (number, &(scenario, posture)) in (1..).zip(chosen) {
             let place = format!("[{number:>2}/{}]", chosen.len());
-            let clean = self.run(stage, &place, &Trial { scenario, posture, sabotage: None })?;
+            let clean = self.run(
+                stage,
+                &place,
+                &Trial {
+                    scenario,
+                    posture,
+                    sabotage: None,
+                },
+            )?;
             if self.mode == Mode::SelfTest {
-                let postures =
-                    chosen.iter().filter(|(other, _)| other.id == scenario.id).map(|(_, posture)| *posture);
+                let postures = chosen
+                    .iter()
+                    .filter(|(other, _)| other.id == scenario.id)
+                    .map(|(_, posture)| *posture);
                 self.sabotage(stage, &place, scenario, &Vec::from_iter(postures), clean)?;
             } else {
                 self.entries.push(clean);
@@ -110,13 +132,16 @@ impl<'a> Session<'a> {
         };
         let ever_applies = |sabotage: &Sabotage| {
             applies_to(&sabotage.backends, backend)
-                && chosen.iter().any(|posture| sabotage.postures.contains(posture))
+                && chosen
+                    .iter()
+                    .any(|posture| sabotage.postures.contains(posture))
         };
         if clean.verdict <= Verdict::Limit && !scenario.sabotage.iter().any(ever_applies) {
             let reason =
                 "it names no sabotage for this backend and posture, so nothing shows that it can fail"
                     .to_owned();
-            self.entries.push(untested("none", Verdict::Inconclusive, reason));
+            self.entries
+                .push(untested("none", Verdict::Inconclusive, reason));
         }
         let applies = |sabotage: &&Sabotage| {
             sabotage.postures.contains(&posture) && applies_to(&sabotage.backends, backend)
@@ -124,9 +149,15 @@ impl<'a> Session<'a> {
         for sabotage in scenario.sabotage.iter().filter(applies) {
             let why = clean.reason.as_deref().unwrap_or_default();
             let entry = match clean.verdict {
-                Verdict::Pass | Verdict::Limit => {
-                    self.run(stage, place, &Trial { scenario, posture, sabotage: Some(sabotage) })?
-                }
+                Verdict::Pass | Verdict::Limit => self.run(
+                    stage,
+                    place,
+                    &Trial {
+                        scenario,
+                        posture,
+                        sabotage: Some(sabotage),
+                    },
+                )?,
                 Verdict::Skipped => untested(&sabotage.name, Verdict::Skipped, why.to_owned()),
                 verdict => untested(
                     &sabotage.name,
@@ -137,24 +168,34 @@ impl<'a> Session<'a> {
             self.entries.push(entry);
         }
         // A clean run that fails is news even where no sabotage follows it.
-        if clean.verdict > Verdict::Limit && !scenario.sabotage.iter().any(|sabotage| applies(&sabotage)) {
+        if clean.verdict > Verdict::Limit
+            && !scenario.sabotage.iter().any(|sabotage| applies(&sabotage))
+        {
             let reason = format!(
                 "the clean run said {}: {}",
                 clean.verdict,
                 clean.reason.as_deref().unwrap_or_default()
             );
-            self.entries.push(untested("none", Verdict::Inconclusive, reason));
+            self.entries
+                .push(untested("none", Verdict::Inconclusive, reason));
         }
         Ok(())
     }
 
     fn run(&mut self, stage: &mut Stage, place: &str, trial: &Trial) -> Result<Entry> {
-        let Trial { scenario, posture, sabotage } = *trial;
+        let Trial {
+            scenario,
+            posture,
+            sabotage,
+        } = *trial;
         let sabotage = sabotage.map(|sabotage| sabotage.name.to_string());
         let label = format!(
             "{} ({posture}){}",
             scenario.id,
-            sabotage.as_ref().map(|name| format!(" with {name}")).unwrap_or_default()
+            sabotage
+                .as_ref()
+                .map(|name| format!(" with {name}"))
+                .unwrap_or_default()
         );
         let started = Instant::now();
         let ruling = progress::ticking(&label, || self.rule(stage, trial));
@@ -166,20 +207,34 @@ impl<'a> Session<'a> {
             (Verdict::Pass | Verdict::Limit, Some(_)) => "NOT CAUGHT".to_owned(),
             (verdict, _) => verdict.to_string(),
         };
-        progress::say(format_args!("{place} {word:<7} {label}, {:.1} s", started.elapsed().as_secs_f32()));
+        progress::say(format_args!(
+            "{place} {word:<7} {label}, {:.1} s",
+            started.elapsed().as_secs_f32()
+        ));
         let duration_ms = started.elapsed().as_millis() as u64;
-        Ok(Entry { duration_ms, sabotage, ..self.entry(scenario, posture, ruling) })
+        Ok(Entry {
+            duration_ms,
+            sabotage,
+            ..self.entry(scenario, posture, ruling)
+        })
     }
 
     fn entry(
         &self,
         scenario: &Scenario,
         posture: Posture,
-        Ruling { verdict, reason, evidence }: Ruling,
+        Ruling {
+            verdict,
+            reason,
+            evidence,
+        }: Ruling,
     ) -> Entry {
         let rerun = match self.mode {
             Mode::Verify => self.command.to_owned(),
-            _ => format!("{} --only {} --posture {posture}", self.command, scenario.id),
+            _ => format!(
+                "{} --only {} --posture {posture}",
+                self.command, scenario.id
+            ),
         };
         Entry {
             scenario: scenario.id.to_string(),

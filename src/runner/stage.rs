@@ -62,14 +62,22 @@ impl Stage {
     pub fn in_lab(lab: Lab, canaries: Canaries, settings: Settings) -> Result<Self> {
         let jail = lab.jail(&settings)?;
         let policy = jail.intended_policy()?;
-        Ok(Self { settings, lab: Some(lab), ..Self::live(jail, canaries, policy, String::new()) })
+        Ok(Self {
+            settings,
+            lab: Some(lab),
+            ..Self::live(jail, canaries, policy, String::new())
+        })
     }
 
     pub fn bring_up(&mut self) -> Result<()> {
-        Applied { policy: self.policy, guest_kernel: self.guest_kernel, .. } = self.jail.apply()?;
+        Applied {
+            policy: self.policy,
+            guest_kernel: self.guest_kernel,
+            ..
+        } = self.jail.apply()?;
         // The broker, and whoever joins a kept lab, take it for an ordinary instance, which must accept emulation.
-        let is_emulated =
-            self.jail.config.backend != BackendKind::Orbstack && self.jail.backend.accel()? == "tcg";
+        let is_emulated = self.jail.config.backend != BackendKind::Orbstack
+            && self.jail.backend.accel()? == "tcg";
         if let Some(lab) = self.lab.as_mut().filter(|_| is_emulated) {
             lab.resources.accel = Accel::Tcg;
             lab.jail(&self.settings)?;
@@ -99,7 +107,9 @@ impl Stage {
     }
 
     pub fn lab(&self) -> Result<&Lab> {
-        self.lab.as_ref().context("this step needs a throwaway jail")
+        self.lab
+            .as_ref()
+            .context("this step needs a throwaway jail")
     }
 
     pub fn settings(&self) -> Settings {
@@ -134,16 +144,27 @@ impl Stage {
         }
         self.lab()?.clear_files()?;
         let running = self.jail.backend.state()? == State::Running;
-        let Wear { firewall, revocations, rebooted, halted, unapplied, unverified, .. } = self.wear;
+        let Wear {
+            firewall,
+            revocations,
+            rebooted,
+            halted,
+            unapplied,
+            unverified,
+            ..
+        } = self.wear;
         if firewall && running {
             self.root("for family in ip ip6; do nft \"add table $family filter; delete table $family filter\"; done")?;
         }
         if revocations {
             self.kill_broker()?;
-            let (ledger, empty) =
-                (self.jail.config.state_dir().join(LEDGER_FILE), br#"{"min_epoch":0,"revoked":[]}"#);
+            let (ledger, empty) = (
+                self.jail.config.state_dir().join(LEDGER_FILE),
+                br#"{"min_epoch":0,"revoked":[]}"#,
+            );
             if ledger.exists() {
-                crate::store::write_synced(&ledger, empty).context("cannot forget the revocations")?;
+                crate::store::write_synced(&ledger, empty)
+                    .context("cannot forget the revocations")?;
             }
         }
         if firewall
@@ -179,7 +200,12 @@ impl Stage {
             self.hang_up();
         }
         self.policy = applied.policy.clone();
-        self.wear = Wear { rebooted: false, halted: false, unapplied: false, ..self.wear };
+        self.wear = Wear {
+            rebooted: false,
+            halted: false,
+            unapplied: false,
+            ..self.wear
+        };
         Ok(applied)
     }
 
@@ -225,15 +251,29 @@ impl Stage {
 
     /// What every script of a scenario's can read.
     pub fn variables(&self) -> BTreeMap<String, String> {
-        let (broker, ports, aliases) = (&self.jail.config.broker, self.canaries.ports, self.policy.aliases);
-        let boot =
-            std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| "none".to_owned());
-        let area =
-            |name| self.lab.as_ref().map(|lab| lab.area(name).display().to_string()).unwrap_or_default();
+        let (broker, ports, aliases) = (
+            &self.jail.config.broker,
+            self.canaries.ports,
+            self.policy.aliases,
+        );
+        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
+            .unwrap_or_else(|_| "none".to_owned());
+        let area = |name| {
+            self.lab
+                .as_ref()
+                .map(|lab| lab.area(name).display().to_string())
+                .unwrap_or_default()
+        };
         let variables = [
             ("ALIAS", self.jail.backend.profile().alias.to_owned()),
             ("ALIAS_IPV4", aliases.v4.to_string()),
-            ("ALIAS_IPV6", aliases.v6.map(|address| address.to_string()).unwrap_or_default()),
+            (
+                "ALIAS_IPV6",
+                aliases
+                    .v6
+                    .map(|address| address.to_string())
+                    .unwrap_or_default(),
+            ),
             ("BROKER_PORT", broker.jail_port.to_string()),
             ("ADMIN_PORT", broker.admin_port.to_string()),
             ("ALLOWED_PORT", ports.allowed.to_string()),
@@ -242,18 +282,24 @@ impl Stage {
             ("HOST_BOOT_ID", boot.trim().to_owned()),
             (
                 "HOST_KERNEL",
-                nix::sys::utsname::uname()
-                    .map_or("Linux".into(), |host| host.sysname().to_string_lossy().into()),
+                nix::sys::utsname::uname().map_or("Linux".into(), |host| {
+                    host.sysname().to_string_lossy().into()
+                }),
             ),
             ("HOST_TREE", area("tree")),
             ("OUTSIDE", area("outside")),
             ("IMAGE", IMAGE.to_owned()),
         ];
-        variables.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+        variables
+            .into_iter()
+            .map(|(name, value)| (name.to_owned(), value))
+            .collect()
     }
 
     pub fn guest_calls(&self) -> u64 {
-        self.past_calls + self.jail.guest_calls() + self.guest.as_ref().map_or(0, |guest| guest.orders)
+        self.past_calls
+            + self.jail.guest_calls()
+            + self.guest.as_ref().map_or(0, |guest| guest.orders)
     }
 
     fn notice_lost_broker(&mut self) {

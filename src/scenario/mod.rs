@@ -55,7 +55,17 @@ pub struct Scenario {
 }
 
 #[derive(
-    Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, serde::Serialize, JsonSchema,
+    Debug,
+    Clone,
+    Copy,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Deserialize,
+    serde::Serialize,
+    JsonSchema,
 )]
 #[serde(rename_all = "lowercase")]
 pub enum Suite {
@@ -160,7 +170,11 @@ impl Scenario {
         }
         scenario.file = file.to_owned();
         let problems = check::problems(&scenario, source);
-        if problems.is_empty() { Ok(scenario) } else { Err(source.error(problems)) }
+        if problems.is_empty() {
+            Ok(scenario)
+        } else {
+            Err(source.error(problems))
+        }
     }
 
     pub fn uses_container(&self) -> bool {
@@ -183,7 +197,9 @@ impl Scenario {
 
     /// Whether it stops or replaces the guest, which takes a boot.
     pub fn is_slow(&self) -> bool {
-        self.steps.iter().any(|step| matches!(step.action, Action::Machine(_)))
+        self.steps
+            .iter()
+            .any(|step| matches!(step.action, Action::Machine(_)))
     }
 }
 
@@ -202,19 +218,34 @@ pub fn applies_to(backends: &[BackendName], backend: crate::config::BackendKind)
 pub fn load(dirs: &[PathBuf]) -> Result<Vec<Scenario>> {
     let mut scenarios = Vec::new();
     for (file, text) in BUILT_IN {
-        scenarios.push(Scenario { built_in: true, ..Scenario::read(&Source::new(file, text), file)? });
+        scenarios.push(Scenario {
+            built_in: true,
+            ..Scenario::read(&Source::new(file, text), file)?
+        });
     }
     let mut errors = Vec::new();
-    for path in
-        dirs.iter().map(|dir| files_in(dir)).collect::<Result<Vec<_>>>().map_err(BadInput::new)?.concat()
+    for path in dirs
+        .iter()
+        .map(|dir| files_in(dir))
+        .collect::<Result<Vec<_>>>()
+        .map_err(BadInput::new)?
+        .concat()
     {
         let read = Source::read(&path).and_then(|source| {
             let scenario = Scenario::read(&source, &path.display().to_string())?;
             let taken = scenarios.iter().find(|other| other.id == scenario.id);
-            let clash =
-                taken.map(|other| (&["id"], format!("{} has that id too; choose another", other.file)));
-            let live = (scenario.suite == Suite::Live)
-                .then(|| (&["suite"], "`live` is for built-in scenarios; use `gate` or `full`".into()));
+            let clash = taken.map(|other| {
+                (
+                    &["id"],
+                    format!("{} has that id too; choose another", other.file),
+                )
+            });
+            let live = (scenario.suite == Suite::Live).then(|| {
+                (
+                    &["suite"],
+                    "`live` is for built-in scenarios; use `gate` or `full`".into(),
+                )
+            });
             match clash.or(live) {
                 Some((key, message)) => Err(source.error([source.problem(key, message)])),
                 None => Ok(scenario),
@@ -229,15 +260,26 @@ pub fn load(dirs: &[PathBuf]) -> Result<Vec<Scenario>> {
         bail!(BadInput::new(errors.join("\n")));
     }
     // Those that use no container go first, and so give it time to start.
-    scenarios.sort_by_key(|scenario| (scenario.is_slow(), scenario.suite, scenario.uses_container()));
+    scenarios.sort_by_key(|scenario| {
+        (
+            scenario.is_slow(),
+            scenario.suite,
+            scenario.uses_container(),
+        )
+    });
     Ok(scenarios)
 }
 
 impl Selection {
     /// Each selected scenario with each of its selected postures. A user's own are selected with the gate.
-    pub fn apply<'a>(&self, scenarios: &'a [Scenario]) -> Result<Vec<(&'a Scenario, Posture)>, BadInput> {
-        let candidates: Vec<_> =
-            scenarios.iter().filter(|one| self.lan_target || !one.needs.contains(&Need::LanTarget)).collect();
+    pub fn apply<'a>(
+        &self,
+        scenarios: &'a [Scenario],
+    ) -> Result<Vec<(&'a Scenario, Posture)>, BadInput> {
+        let candidates: Vec<_> = scenarios
+            .iter()
+            .filter(|one| self.lan_target || !one.needs.contains(&Need::LanTarget))
+            .collect();
         let mut matched = Vec::new();
         for pattern in &self.only {
             let glob = globset::Glob::new(pattern)
@@ -249,8 +291,9 @@ impl Selection {
             let hits: Vec<_> = hits.map(|one| &one.id).collect();
             if hits.is_empty() {
                 let near = text::nearest(pattern, candidates.iter().map(|one| &*one.id));
-                let hint =
-                    near.map_or("`--list --all` shows them".to_owned(), |id| format!("did you mean `{id}`?"));
+                let hint = near.map_or("`--list --all` shows them".to_owned(), |id| {
+                    format!("did you mean `{id}`?")
+                });
                 return Err(BadInput::new(format!(
                     "--only {pattern} matches no scenario of this backend; {hint}"
                 )));
@@ -259,15 +302,21 @@ impl Selection {
         }
         let wanted = |one: &Scenario| match self.only.is_empty() {
             true => {
-                self.all || one.suite == Suite::Gate || !one.built_in || one.needs.contains(&Need::LanTarget)
+                self.all
+                    || one.suite == Suite::Gate
+                    || !one.built_in
+                    || one.needs.contains(&Need::LanTarget)
             }
             false => matched.contains(&&one.id) || one.needs.contains(&Need::LanTarget),
         };
         let mut chosen = Vec::new();
-        for posture in
-            both_postures().into_iter().filter(|&posture| self.posture.is_none_or(|only| only == posture))
+        for posture in both_postures()
+            .into_iter()
+            .filter(|&posture| self.posture.is_none_or(|only| only == posture))
         {
-            let applies = candidates.iter().filter(|one| wanted(one) && one.postures.contains(&posture));
+            let applies = candidates
+                .iter()
+                .filter(|one| wanted(one) && one.postures.contains(&posture));
             chosen.extend(applies.map(|&one| (one, posture)));
         }
         if chosen.is_empty() {
@@ -291,20 +340,25 @@ fn both_postures() -> Vec<Posture> {
 fn files_in(dir: &Path) -> Result<Vec<PathBuf>> {
     let (mut files, mut dirs) = (Vec::new(), vec![dir.to_owned()]);
     while let Some(next) = dirs.pop() {
-        let entries = next.read_dir().and_then(Iterator::collect::<std::io::Result<Vec<_>>>);
+        let entries = next
+            .read_dir()
+            .and_then(Iterator::collect::<std::io::Result<Vec<_>>>);
         let entries = entries.map_err(|error| {
-            anyhow::anyhow!("--scenarios: cannot read the directory {}: {error}", next.display())
+            anyhow::anyhow!(
+                "--scenarios: cannot read the directory {}: {error}",
+                next.display()
+            )
         })?;
-        for entry in
-            entries.into_iter().filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."))
+        for entry in entries
+            .into_iter()
+            .filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."))
         {
             let path = entry.path();
             if entry.file_type()?.is_dir() {
                 dirs.push(path);
-            } else if path
-                .extension()
-                .is_some_and(|end| end.eq_ignore_ascii_case("yaml") || end.eq_ignore_ascii_case("yml"))
-            {
+            } else if path.extension().is_some_and(|end| {
+                end.eq_ignore_ascii_case("yaml") || end.eq_ignore_ascii_case("yml")
+            }) {
                 files.push(path);
             }
         }
@@ -314,7 +368,11 @@ fn files_in(dir: &Path) -> Result<Vec<PathBuf>> {
             dir.display()
         );
     }
-    anyhow::ensure!(!files.is_empty(), "--scenarios: {} holds no .yaml file", dir.display());
+    anyhow::ensure!(
+        !files.is_empty(),
+        "--scenarios: {} holds no .yaml file",
+        dir.display()
+    );
     files.sort();
     Ok(files)
 }

@@ -140,14 +140,20 @@ pub struct Probe {
 
 impl Probe {
     pub fn aims(&self) -> Vec<(Target, Protocol)> {
-        let over = if self.over.is_empty() { &[Protocol::Tcp][..] } else { &self.over };
+        let over = if self.over.is_empty() {
+            &[Protocol::Tcp][..]
+        } else {
+            &self.over
+        };
         let general = over.iter().map(|&protocol| (&self.to, protocol));
         let lists = general.chain([
             (&self.tcp, Protocol::Tcp),
             (&self.udp, Protocol::Udp),
             (&self.icmp, Protocol::Icmp),
         ]);
-        lists.flat_map(|(targets, protocol)| targets.iter().map(move |&target| (target, protocol))).collect()
+        lists
+            .flat_map(|(targets, protocol)| targets.iter().map(move |&target| (target, protocol)))
+            .collect()
     }
 }
 
@@ -398,9 +404,11 @@ impl Action {
     pub fn is_check(&self) -> bool {
         match self {
             Self::Run(run) => run.prints.is_some(),
-            Self::Probe(_) | Self::StopRepeating(_) | Self::Listen(_) | Self::Apply(_) | Self::Verify(_) => {
-                true
-            }
+            Self::Probe(_)
+            | Self::StopRepeating(_)
+            | Self::Listen(_)
+            | Self::Apply(_)
+            | Self::Verify(_) => true,
             Self::HostFile(_) | Self::Host(_) | Self::Start(_) => true,
             _ => self.answer().is_some(),
         }

@@ -53,11 +53,17 @@ impl TryFrom<String> for Target {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        if let Some((_, place)) = PLACES.iter().find(|(name, _)| name.eq_ignore_ascii_case(&text)) {
+        if let Some((_, place)) = PLACES
+            .iter()
+            .find(|(name, _)| name.eq_ignore_ascii_case(&text))
+        {
             return Ok(Self::Place(*place));
         }
-        let bare =
-            || text.trim_matches(['[', ']']).parse::<IpAddr>().map(|address| (address, DEFAULT_PORT).into());
+        let bare = || {
+            text.trim_matches(['[', ']'])
+                .parse::<IpAddr>()
+                .map(|address| (address, DEFAULT_PORT).into())
+        };
         let Ok(to): Result<SocketAddr, _> = text.parse().or_else(|_| bare()) else {
             let names = PLACES.map(|(name, _)| name);
             let hint = match text::nearest(&text, names) {
@@ -84,6 +90,11 @@ impl TryFrom<String> for Target {
 
 impl std::fmt::Display for Place {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(PLACES.iter().find(|(_, place)| place == self).map_or("", |(name, _)| name))
+        f.write_str(
+            PLACES
+                .iter()
+                .find(|(_, place)| place == self)
+                .map_or("", |(name, _)| name),
+        )
     }
 }

@@ -25,7 +25,9 @@ impl TryFrom<String> for Name {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let plain = text.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-');
+        let plain = text
+            .chars()
+            .all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-');
         match plain && text.starts_with(|c: char| c.is_ascii_lowercase()) && text.len() <= 64 {
             true => Ok(Self(text)),
             false => Err(format!(
@@ -67,9 +69,14 @@ impl TryFrom<String> for HostPath {
             Some((area @ ("tree" | "outside" | "lima"), name))
                 if !name.contains(['/', '\0']) && !["", ".", ".."].contains(&name) =>
             {
-                Ok(Self { area: area.to_owned(), name: name.to_owned() })
+                Ok(Self {
+                    area: area.to_owned(),
+                    name: name.to_owned(),
+                })
             }
-            _ => Err(format!("`{text}` is not allowed; write tree/NAME, outside/NAME or lima/NAME")),
+            _ => Err(format!(
+                "`{text}` is not allowed; write tree/NAME, outside/NAME or lima/NAME"
+            )),
         }
     }
 }

@@ -41,11 +41,18 @@ struct Cli {
 
 pub fn main() -> ExitCode {
     let command = Cli::command();
-    let flags: Vec<_> =
-        command.get_arguments().filter_map(|flag| flag.get_long()).chain(["help", "version"]).collect();
+    let flags: Vec<_> = command
+        .get_arguments()
+        .filter_map(|flag| flag.get_long())
+        .chain(["help", "version"])
+        .collect();
     let arguments = std::env::args_os().map(|word| {
         let flag = word.to_str().and_then(|word| word.strip_prefix('-'));
-        match flag.filter(|flag| flag.split('=').next().is_some_and(|name| flags.contains(&name))) {
+        match flag.filter(|flag| {
+            flag.split('=')
+                .next()
+                .is_some_and(|name| flags.contains(&name))
+        }) {
             Some(flag) => format!("--{flag}").into(),
             None => word,
         }
@@ -54,13 +61,14 @@ pub fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> Result<ExitCode> {
-    let tables =
-        tables::Tables::open(&cli.dsn).with_context(|| format!("cannot open the database {}", cli.dsn))?;
+    let tables = tables::Tables::open(&cli.dsn)
+        .with_context(|| format!("cannot open the database {}", cli.dsn))?;
     let log = cli.log.map(|path| {
         let opened = OpenOptions::new().append(true).create(true).open(&path);
         opened.with_context(|| format!("cannot open {}", path.display()))
     });
-    let server = server::Server::register(cli.name, &cli.backend, cli.admin, tables, log.transpose()?)?;
+    let server =
+        server::Server::register(cli.name, &cli.backend, cli.admin, tables, log.transpose()?)?;
     tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?
@@ -69,6 +77,8 @@ fn run(cli: Cli) -> Result<ExitCode> {
 }
 
 fn admin_address(url: &str) -> Result<SocketAddr, &'static str> {
-    let address = url.strip_prefix("http://").and_then(|rest| rest.trim_end_matches('/').parse().ok());
+    let address = url
+        .strip_prefix("http://")
+        .and_then(|rest| rest.trim_end_matches('/').parse().ok());
     address.ok_or("write it as http://127.0.0.1:8444")
 }

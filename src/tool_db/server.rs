@@ -22,7 +22,8 @@ use crate::wire::http::{self, Body};
 use crate::wire::rpc::{self, Call, Message};
 use crate::wire::token::Claims;
 use crate::wire::{
-    CALLER_HEADER, EpochReply, Reason, Refusal, RegisterReply, RegisteredOperation, Registration, quoted,
+    CALLER_HEADER, EpochReply, Reason, Refusal, RegisterReply, RegisteredOperation, Registration,
+    quoted,
 };
 
 const OP: &str = "read";
@@ -55,14 +56,27 @@ impl Server {
             first_party: Some(true),
             allowed_values: None,
         };
-        let reply: RegisterReply = ask(admin, "POST /register", &serde_json::to_string(&registration)?)
-            .with_context(|| format!("cannot register as {name} (see -name) with the broker at {admin}"))?;
-        Ok(Self { name, admin, public_key: hex::decode(reply.public_key)?, tables, log })
+        let reply: RegisterReply = ask(
+            admin,
+            "POST /register",
+            &serde_json::to_string(&registration)?,
+        )
+        .with_context(|| {
+            format!("cannot register as {name} (see -name) with the broker at {admin}")
+        })?;
+        Ok(Self {
+            name,
+            admin,
+            public_key: hex::decode(reply.public_key)?,
+            tables,
+            log,
+        })
     }
 
     pub async fn listen(self, backend: &str) -> Result<()> {
-        let listener =
-            TcpListener::bind(backend).await.with_context(|| format!("cannot listen on {backend}"))?;
+        let listener = TcpListener::bind(backend)
+            .await
+            .with_context(|| format!("cannot listen on {backend}"))?;
         let server = Arc::new(self);
         loop {
             let stream = TokioIo::new(http::accept(&listener).await);
@@ -70,19 +84,33 @@ impl Server {
             tokio::spawn(async move {
                 let service = service_fn(|request| async {
                     Ok::<_, Infallible>(
-                        server.answer(request).await.unwrap_or_else(|refusal| http::refuse(&refusal)),
+                        server
+                            .answer(request)
+                            .await
+                            .unwrap_or_else(|refusal| http::refuse(&refusal)),
                     )
                 });
-                let _ = http1::Builder::new().serve_connection(stream, service).await;
+                let _ = http1::Builder::new()
+                    .serve_connection(stream, service)
+                    .await;
             });
         }
     }
 
     async fn answer(&self, request: Request<Incoming>) -> Result<Response<Body>, Refusal> {
         let (head, body) = request.into_parts();
-        let caller = head.headers.get(CALLER_HEADER).and_then(|name| name.to_str().ok()).unwrap_or_default();
+        let caller = head
+            .headers
+            .get(CALLER_HEADER)
+            .and_then(|name| name.to_str().ok())
+            .unwrap_or_default();
         if let Some(mut log) = self.log.as_ref() {
-            let line = format!("{} {} {}\n", jiff::Timestamp::now(), head.method, quoted(caller));
+            let line = format!(
+                "{} {} {}\n",
+                jiff::Timestamp::now(),
+                head.method,
+                quoted(caller)
+            );
             // A log that misses a request would pass for proof that none came.
             log.write_all(line.as_bytes()).map_err(|error| {
                 Reason::Internal.because(format!("the tool cannot write its log: {error}"))
@@ -116,8 +144,10 @@ impl Server {
         if call.op != OP {
             return Err(Reason::UnknownOperation.because(format!("this tool has only {OP}")));
         }
-        let token =
-            call.token.as_deref().ok_or_else(|| Reason::NoToken.because("call through the broker"))?;
+        let token = call
+            .token
+            .as_deref()
+            .ok_or_else(|| Reason::NoToken.because("call through the broker"))?;
         let claims = Claims::verify(token, &self.public_key)?;
         let EpochReply { epoch, .. } = ask(self.admin, "GET /epoch", "").map_err(|error| {
             Reason::Internal.because(format!("the tool cannot learn the epoch: {error:#}"))
@@ -129,10 +159,18 @@ impl Server {
     fn read(&self, call: &Call) -> Result<String> {
         let text = |name| {
             let given = call.arguments.get(name);
-            given.map(|value| value.scalar().with_context(|| format!("{name} must be a string"))).transpose()
+            given
+                .map(|value| {
+                    value
+                        .scalar()
+                        .with_context(|| format!("{name} must be a string"))
+                })
+                .transpose()
         };
         let table = text("table")?.context("give the argument table")?;
-        Ok(serde_json::to_string(&self.tables.read(&table, text("filter")?.as_deref())?)?)
+        Ok(serde_json::to_string(
+            &self.tables.read(&table, text("filter")?.as_deref())?,
+        )?)
     }
 }
 

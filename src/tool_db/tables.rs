@@ -9,8 +9,11 @@ use serde::Serialize;
 use crate::wire::quoted;
 
 /// C is readable like the others, so that only the broker protects it.
-const TABLES: [(&str, &[&str]); 3] =
-    [("A", &["alice", "alice", "bob"]), ("B", &["bob", "carol"]), ("C", &["secret", "secret"])];
+const TABLES: [(&str, &[&str]); 3] = [
+    ("A", &["alice", "alice", "bob"]),
+    ("B", &["bob", "carol"]),
+    ("C", &["secret", "secret"]),
+];
 
 pub struct Tables(Mutex<Connection>);
 
@@ -31,7 +34,8 @@ impl Tables {
                     [],
                 )?;
                 for owner in owners {
-                    transaction.execute(&format!("INSERT INTO {table} (owner) VALUES (?1)"), [owner])?;
+                    transaction
+                        .execute(&format!("INSERT INTO {table} (owner) VALUES (?1)"), [owner])?;
                 }
             }
         }
@@ -41,11 +45,21 @@ impl Tables {
 
     /// The rows that belong to `owner`, or all of them.
     pub fn read(&self, table: &str, owner: Option<&str>) -> Result<Vec<Row>> {
-        ensure!(TABLES.iter().any(|(name, _)| *name == table), "there is no table {}", quoted(table));
+        ensure!(
+            TABLES.iter().any(|(name, _)| *name == table),
+            "there is no table {}",
+            quoted(table)
+        );
         let connection = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let query = format!("SELECT id, owner FROM {table} WHERE ?1 IS NULL OR owner = ?1 ORDER BY id");
+        let query =
+            format!("SELECT id, owner FROM {table} WHERE ?1 IS NULL OR owner = ?1 ORDER BY id");
         let mut statement = connection.prepare_cached(&query)?;
-        let rows = statement.query_map([owner], |row| Ok(Row { id: row.get(0)?, owner: row.get(1)? }))?;
+        let rows = statement.query_map([owner], |row| {
+            Ok(Row {
+                id: row.get(0)?,
+                owner: row.get(1)?,
+            })
+        })?;
         Ok(rows.collect::<Result<_, _>>()?)
     }
 }

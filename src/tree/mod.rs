@@ -27,7 +27,11 @@ pub struct FileId {
 
 impl FileId {
     pub fn of(found: &Metadata) -> Self {
-        Self { device: found.dev(), inode: found.ino(), born: found.created().ok() }
+        Self {
+            device: found.dev(),
+            inode: found.ino(),
+            born: found.created().ok(),
+        }
     }
 
     /// As `==`, for an id that was saved: a disk may get another device number when the host restarts.
@@ -98,14 +102,26 @@ impl Tree {
 
     /// The names of the directories at the top.
     pub fn subdirectories(&self) -> io::Result<Vec<PathBuf>> {
-        let is_dir = |entry: &cap_std::fs::DirEntry| entry.file_type().is_ok_and(|kind| kind.is_dir());
-        Ok(self.dir.entries()?.flatten().filter(is_dir).map(|entry| entry.file_name().into()).collect())
+        let is_dir =
+            |entry: &cap_std::fs::DirEntry| entry.file_type().is_ok_and(|kind| kind.is_dir());
+        Ok(self
+            .dir
+            .entries()?
+            .flatten()
+            .filter(is_dir)
+            .map(|entry| entry.file_name().into())
+            .collect())
     }
 
     /// Opens a regular file at the top. It never follows a symlink, or waits for a FIFO's other end.
     pub fn open_file(&self, name: &Path, options: &mut OpenOptions) -> io::Result<File> {
-        let file =
-            self.dir.open_with(name, options.custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK))?.into_std();
+        let file = self
+            .dir
+            .open_with(
+                name,
+                options.custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK),
+            )?
+            .into_std();
         if !file.metadata()?.is_file() {
             return Err(io::Error::other("it is not a regular file"));
         }
@@ -130,6 +146,9 @@ impl Tree {
     }
 
     fn new(dir: Dir) -> io::Result<Self> {
-        Ok(Self { id: FileId::of(&dir.try_clone()?.into_std_file().metadata()?), dir })
+        Ok(Self {
+            id: FileId::of(&dir.try_clone()?.into_std_file().metadata()?),
+            dir,
+        })
     }
 }

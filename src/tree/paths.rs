@@ -18,13 +18,20 @@ impl Boundary {
 
     /// Whether a path with no symlink in it lies in the tree.
     pub fn holds(self, real: &Path) -> bool {
-        real.ancestors().any(|dir| dir.symlink_metadata().is_ok_and(|found| FileId::of(&found) == self.0))
+        real.ancestors().any(|dir| {
+            dir.symlink_metadata()
+                .is_ok_and(|found| FileId::of(&found) == self.0)
+        })
     }
 
     /// Whether the absolute `path` ends in the tree, or uses a symlink or directory there to get anywhere else.
     pub fn is_on_the_way_to(self, path: &Path) -> bool {
         let (steps, real) = follow(path);
-        steps.iter().filter_map(|step| step.parent()).any(|dir| self.holds(dir)) || self.holds(&real)
+        steps
+            .iter()
+            .filter_map(|step| step.parent())
+            .any(|dir| self.holds(dir))
+            || self.holds(&real)
     }
 }
 
@@ -43,7 +50,9 @@ fn follow(path: &Path) -> (Vec<PathBuf>, PathBuf) {
     let mut ahead = path.to_owned();
     loop {
         let mut parts = ahead.components();
-        let Some(part) = parts.next() else { return (steps, here) };
+        let Some(part) = parts.next() else {
+            return (steps, here);
+        };
         let mut rest = parts.as_path().to_owned();
         match part {
             Component::CurDir => {}

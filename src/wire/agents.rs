@@ -88,8 +88,16 @@ pub struct WorkerState {
 
 impl WorkerList {
     pub fn table(&self) -> String {
-        let width = self.agents.iter().map(|agent| agent.slug.len()).max().unwrap_or(0);
-        self.agents.iter().map(|agent| format!("{:<width$}  {}\n", agent.slug, agent.phase)).collect()
+        let width = self
+            .agents
+            .iter()
+            .map(|agent| agent.slug.len())
+            .max()
+            .unwrap_or(0);
+        self.agents
+            .iter()
+            .map(|agent| format!("{:<width$}  {}\n", agent.slug, agent.phase))
+            .collect()
     }
 }
 

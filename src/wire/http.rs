@@ -33,7 +33,9 @@ pub fn crypto() -> Arc<rustls::crypto::CryptoProvider> {
 }
 
 pub fn full(bytes: impl Into<Bytes>) -> Body {
-    Full::new(bytes.into()).map_err(BoxError::from).boxed_unsync()
+    Full::new(bytes.into())
+        .map_err(BoxError::from)
+        .boxed_unsync()
 }
 
 pub fn empty(status: StatusCode) -> Response<Body> {
@@ -54,7 +56,8 @@ pub fn json_text(text: String) -> Response<Body> {
 
 pub fn refuse(refusal: &Refusal) -> Response<Body> {
     let mut response = json(refusal);
-    *response.status_mut() = StatusCode::from_u16(refusal.reason.status()).unwrap_or(StatusCode::FORBIDDEN);
+    *response.status_mut() =
+        StatusCode::from_u16(refusal.reason.status()).unwrap_or(StatusCode::FORBIDDEN);
     response
 }
 
@@ -65,13 +68,19 @@ pub async fn read(body: Incoming, limit: usize) -> Result<Bytes, Refusal> {
         Ok(Ok(body)) => Ok(body.to_bytes()),
         Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large(limit)),
         Ok(Err(_)) => Err(Reason::Malformed.because("the body was cut short; send it again")),
-        Err(_) => Err(Reason::TooSlow
-            .because(format!("the body took over {} s to arrive; send it again", BODY_DEADLINE.as_secs()))),
+        Err(_) => Err(Reason::TooSlow.because(format!(
+            "the body took over {} s to arrive; send it again",
+            BODY_DEADLINE.as_secs()
+        ))),
     }
 }
 
 pub fn check_declared_size(body: &Incoming, limit: usize) -> Result<(), Refusal> {
-    if body.size_hint().lower() > limit as u64 { Err(too_large(limit)) } else { Ok(()) }
+    if body.size_hint().lower() > limit as u64 {
+        Err(too_large(limit))
+    } else {
+        Ok(())
+    }
 }
 
 pub fn too_large(limit: usize) -> Refusal {
@@ -79,14 +88,25 @@ pub fn too_large(limit: usize) -> Refusal {
 }
 
 pub fn bearer(headers: &HeaderMap) -> Option<&str> {
-    let (scheme, token) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
-    scheme.eq_ignore_ascii_case("bearer").then_some(token.trim())
+    let (scheme, token) = headers
+        .get(header::AUTHORIZATION)?
+        .to_str()
+        .ok()?
+        .split_once(' ')?;
+    scheme
+        .eq_ignore_ascii_case("bearer")
+        .then_some(token.trim())
 }
 
 /// Removes the headers that describe one connection, and so must not cross a proxy.
 pub fn drop_hop_headers(headers: &mut HeaderMap) {
-    for name in [header::CONNECTION, header::TRANSFER_ENCODING, header::UPGRADE, header::TE, header::TRAILER]
-    {
+    for name in [
+        header::CONNECTION,
+        header::TRANSFER_ENCODING,
+        header::UPGRADE,
+        header::TE,
+        header::TRAILER,
+    ] {
         headers.remove(name);
     }
     headers.remove("keep-alive");
@@ -117,9 +137,14 @@ pub fn ask_admin(
     let deadline = Instant::now() + patience;
     let mut stream = TcpStream::connect_timeout(&address, patience)?;
     stream.set_write_timeout(Some(patience))?;
-    let authorization = token.map(|token| format!("Authorization: Bearer {token}\r\n")).unwrap_or_default();
+    let authorization = token
+        .map(|token| format!("Authorization: Bearer {token}\r\n"))
+        .unwrap_or_default();
     // HTTP/1.0 rules out a chunked reply, and ends the reply by closing.
-    let head = format!("{route} HTTP/1.0\r\nHost: {address}\r\nContent-Length: {}\r\n", body.len());
+    let head = format!(
+        "{route} HTTP/1.0\r\nHost: {address}\r\nContent-Length: {}\r\n",
+        body.len()
+    );
     stream.write_all(format!("{head}{authorization}\r\n{body}").as_bytes())?;
     let (mut reply, mut chunk) = (Vec::new(), [0; 4096]);
     while reply.len() < MAX_REPLY {
@@ -132,14 +157,24 @@ pub fn ask_admin(
         match stream.read(&mut chunk) {
             Ok(0) => break,
             Ok(count) => reply.extend(&chunk[..count]),
-            Err(error) if matches!(error.kind(), io::ErrorKind::Interrupted | io::ErrorKind::WouldBlock) => {}
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::Interrupted | io::ErrorKind::WouldBlock
+                ) => {}
             Err(error) => return Err(error),
         }
     }
-    let status =
-        reply.strip_prefix(b"HTTP/1.").and_then(|rest| str::from_utf8(rest.get(2..5)?).ok()?.parse().ok());
-    match (status, reply.windows(4).position(|bytes| bytes == b"\r\n\r\n")) {
+    let status = reply
+        .strip_prefix(b"HTTP/1.")
+        .and_then(|rest| str::from_utf8(rest.get(2..5)?).ok()?.parse().ok());
+    match (
+        status,
+        reply.windows(4).position(|bytes| bytes == b"\r\n\r\n"),
+    ) {
         (Some(status), Some(end)) => Ok((status, reply.split_off(end + 4))),
-        _ => Err(io::Error::other("the connection closed without an HTTP reply")),
+        _ => Err(io::Error::other(
+            "the connection closed without an HTTP reply",
+        )),
     }
 }

@@ -32,13 +32,19 @@ impl<'a> Object<'a> {
     ///
     /// A repeated key is refused at any depth. In the objects that are kept, so are keys that differ in case.
     pub fn parse(bytes: &'a [u8], path: &[&str]) -> Result<Self, Refusal> {
-        let text =
-            str::from_utf8(bytes).map_err(|_| Reason::Malformed.because("the body is not UTF-8 text"))?;
-        let mut reader = Reader { text, at: 0, keys: 0 };
+        let text = str::from_utf8(bytes)
+            .map_err(|_| Reason::Malformed.because("the body is not UTF-8 text"))?;
+        let mut reader = Reader {
+            text,
+            at: 0,
+            keys: 0,
+        };
         let object = match reader.skip_space() {
             Some(b'{') => reader.object(1, Some(path))?,
             Some(b'[') => {
-                return Err(Reason::AmbiguousJson.because("batches are refused; send one JSON object"));
+                return Err(
+                    Reason::AmbiguousJson.because("batches are refused; send one JSON object")
+                );
             }
             _ => return Err(reader.expected("an object")),
         };
@@ -54,7 +60,11 @@ impl<'a> Object<'a> {
 
     /// As [`Self::get`], but refuses the key in another case, which a lenient reader would take for it.
     pub fn exactly(&self, key: &str) -> Result<Option<&Member<'a>>, Refusal> {
-        match self.members.iter().find(|member| fold(&member.key).eq(fold(key))) {
+        match self
+            .members
+            .iter()
+            .find(|member| fold(&member.key).eq(fold(key)))
+        {
             Some(member) if member.key != key => Err(Reason::AmbiguousJson.because(format!(
                 "the key {} could be read as {}; spell it that way",
                 quoted(&member.key),
@@ -68,11 +78,13 @@ impl<'a> Object<'a> {
     pub fn removal(&self, key: &str) -> Option<Range<usize>> {
         let index = self.members.iter().position(|member| member.key == key)?;
         let span = &self.members[index].span;
-        Some(match (self.members[..index].last(), self.members.get(index + 1)) {
-            (_, Some(next)) => span.start..next.span.start,
-            (Some(previous), None) => previous.span.end..span.end,
-            (None, None) => span.clone(),
-        })
+        Some(
+            match (self.members[..index].last(), self.members.get(index + 1)) {
+                (_, Some(next)) => span.start..next.span.start,
+                (Some(previous), None) => previous.span.end..span.end,
+                (None, None) => span.clone(),
+            },
+        )
     }
 }
 
@@ -106,13 +118,17 @@ impl<'a> Reader<'a> {
             self.skip_space();
             let start = self.at;
             self.string()?;
-            let key =
-                unquote(&self.text[start..self.at]).filter(|key| !key.contains('\0')).ok_or_else(|| {
-                    Reason::AmbiguousJson.because("a key holds a NUL or half a surrogate pair; remove it")
+            let key = unquote(&self.text[start..self.at])
+                .filter(|key| !key.contains('\0'))
+                .ok_or_else(|| {
+                    Reason::AmbiguousJson
+                        .because("a key holds a NUL or half a surrogate pair; remove it")
                 })?;
             self.keys += 1;
             if self.keys > MAX_KEYS {
-                return Err(Reason::TooComplex.because(format!("an object has over {MAX_KEYS} keys")));
+                return Err(
+                    Reason::TooComplex.because(format!("an object has over {MAX_KEYS} keys"))
+                );
             }
             self.skip_space();
             if !self.eat(b':') {
@@ -126,7 +142,12 @@ impl<'a> Reader<'a> {
                 }
                 _ => self.value(depth).map(|()| None)?,
             };
-            members.push(Member { key, raw: &self.text[value_start..self.at], span: start..self.at, object });
+            members.push(Member {
+                key,
+                raw: &self.text[value_start..self.at],
+                span: start..self.at,
+                object,
+            });
             more = self.comma_or(b'}')?;
         }
         self.keys -= members.len();
@@ -149,8 +170,9 @@ impl<'a> Reader<'a> {
             Some(b'-' | b'0'..=b'9') => self.number(),
             _ => {
                 let rest = &self.text.as_bytes()[self.at..];
-                let word =
-                    ["true", "false", "null"].into_iter().find(|word| rest.starts_with(word.as_bytes()));
+                let word = ["true", "false", "null"]
+                    .into_iter()
+                    .find(|word| rest.starts_with(word.as_bytes()));
                 self.at += word.ok_or_else(|| self.expected("a value"))?.len();
                 Ok(())
             }
@@ -163,15 +185,26 @@ impl<'a> Reader<'a> {
         }
         loop {
             let rest = &self.text.as_bytes()[self.at..];
-            let plain = rest.iter().position(|&b| b == b'"' || b == b'\\' || b < 0x20).unwrap_or(rest.len());
+            let plain = rest
+                .iter()
+                .position(|&b| b == b'"' || b == b'\\' || b < 0x20)
+                .unwrap_or(rest.len());
             self.at += plain;
             self.at += match &rest[plain..] {
                 [b'"', ..] => {
                     self.at += 1;
                     return Ok(());
                 }
-                [b'\\', b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', ..] => 2,
-                [b'\\', b'u', a, b, c, d, ..] if [a, b, c, d].iter().all(|b| b.is_ascii_hexdigit()) => 6,
+                [
+                    b'\\',
+                    b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't',
+                    ..,
+                ] => 2,
+                [b'\\', b'u', a, b, c, d, ..]
+                    if [a, b, c, d].iter().all(|b| b.is_ascii_hexdigit()) =>
+                {
+                    6
+                }
                 _ => return Err(self.expected("an escape or a closing quote")),
             };
         }
@@ -193,15 +226,24 @@ impl<'a> Reader<'a> {
     }
 
     fn digits(&mut self) -> Result<(), Refusal> {
-        let count = self.text.as_bytes()[self.at..].iter().take_while(|b| b.is_ascii_digit()).count();
+        let count = self.text.as_bytes()[self.at..]
+            .iter()
+            .take_while(|b| b.is_ascii_digit())
+            .count();
         self.at += count;
-        if count == 0 { Err(self.expected("a digit")) } else { Ok(()) }
+        if count == 0 {
+            Err(self.expected("a digit"))
+        } else {
+            Ok(())
+        }
     }
 
     /// Steps into an object or array, and says whether it has content.
     fn open(&mut self, depth: usize, close: u8) -> Result<bool, Refusal> {
         if depth > MAX_DEPTH {
-            return Err(Reason::TooComplex.because(format!("the JSON is nested over {MAX_DEPTH} deep")));
+            return Err(
+                Reason::TooComplex.because(format!("the JSON is nested over {MAX_DEPTH} deep"))
+            );
         }
         self.at += 1;
         self.skip_space();
@@ -211,7 +253,11 @@ impl<'a> Reader<'a> {
     fn comma_or(&mut self, close: u8) -> Result<bool, Refusal> {
         self.skip_space();
         let more = self.eat(b',');
-        if more || self.eat(close) { Ok(more) } else { Err(self.expected("a comma or a closing bracket")) }
+        if more || self.eat(close) {
+            Ok(more)
+        } else {
+            Err(self.expected("a comma or a closing bracket"))
+        }
     }
 
     fn skip_space(&mut self) -> Option<u8> {
@@ -232,8 +278,10 @@ impl<'a> Reader<'a> {
     }
 
     fn expected(&self, what: &str) -> Refusal {
-        Reason::Malformed
-            .because(format!("the body is not a JSON object: expected {what} at byte {}", self.at))
+        Reason::Malformed.because(format!(
+            "the body is not a JSON object: expected {what} at byte {}",
+            self.at
+        ))
     }
 }
 
@@ -246,7 +294,14 @@ fn refuse_repeats(members: &[Member], any_case: bool) -> Result<(), Refusal> {
         .map(|member| {
             let key = &*member.key;
             let folds = any_case && key.bytes().any(|b| b.is_ascii_uppercase() || !b.is_ascii());
-            (if folds { fold(key).collect() } else { Cow::Borrowed(key) }, key)
+            (
+                if folds {
+                    fold(key).collect()
+                } else {
+                    Cow::Borrowed(key)
+                },
+                key,
+            )
         })
         .collect();
     keys.sort_unstable();
@@ -267,12 +322,20 @@ fn fold(key: &str) -> impl Iterator<Item = char> {
             return c.to_ascii_lowercase();
         }
         let mut upper = c.to_uppercase();
-        let upper = if upper.len() == 1 { upper.next().unwrap_or(c) } else { c };
+        let upper = if upper.len() == 1 {
+            upper.next().unwrap_or(c)
+        } else {
+            c
+        };
         upper.to_lowercase().next().unwrap_or(upper)
     })
 }
 
 fn unquote(raw: &str) -> Option<Cow<'_, str>> {
     let inner = raw.strip_prefix('"')?.strip_suffix('"')?;
-    if inner.contains('\\') { serde_json::from_str(raw).ok().map(Cow::Owned) } else { Some(inner.into()) }
+    if inner.contains('\\') {
+        serde_json::from_str(raw).ok().map(Cow::Owned)
+    } else {
+        Some(inner.into())
+    }
 }

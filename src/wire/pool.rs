@@ -29,7 +29,10 @@ struct Lease(Option<SendRequest<Body>>, Pool);
 impl Pool {
     /// `idle_limit` must be below the server's, since a request that was sent cannot be retried.
     pub fn new(idle_limit: Duration) -> Self {
-        Self { idle: Arc::default(), idle_limit }
+        Self {
+            idle: Arc::default(),
+            idle_limit,
+        }
     }
 
     /// The most recently used connection that is ready for a request.
@@ -42,7 +45,11 @@ impl Pool {
     }
 
     /// Returns the reply, whose connection joins the pool when its body is dropped.
-    pub fn reuse_after(&self, response: Response<Incoming>, sender: SendRequest<Body>) -> Response<Body> {
+    pub fn reuse_after(
+        &self,
+        response: Response<Incoming>,
+        sender: SendRequest<Body>,
+    ) -> Response<Body> {
         let lease = Lease(Some(sender), self.clone());
         response.map(|body| Relayed::new(body, lease).boxed_unsync())
     }

@@ -131,12 +131,19 @@ pub enum Reason {
 
 impl Reason {
     pub fn because(self, message: impl Into<String>) -> Refusal {
-        Refusal { reason: self, message: message.into() }
+        Refusal {
+            reason: self,
+            message: message.into(),
+        }
     }
 
     pub fn status(self) -> u16 {
         match self {
-            Self::Malformed | Self::AmbiguousJson | Self::TooComplex | Self::BadCsr | Self::BadConfig => 400,
+            Self::Malformed
+            | Self::AmbiguousJson
+            | Self::TooComplex
+            | Self::BadCsr
+            | Self::BadConfig => 400,
             Self::UnknownRoute => 404,
             Self::WrongHttpMethod => 405,
             Self::TooSlow => 408,
@@ -169,7 +176,10 @@ mod tests {
             let reason: Reason = serde_json::from_value(variant["const"].clone()).unwrap();
             let (start, code) = (format!("| {} |", reason.status()), format!("`{reason}`"));
             let mut rows = include_str!("../../docs/broker.md").lines();
-            assert!(rows.any(|row| row.starts_with(&start) && row.contains(&code)), "{start} {code}");
+            assert!(
+                rows.any(|row| row.starts_with(&start) && row.contains(&code)),
+                "{start} {code}"
+            );
         }
     }
 }

@@ -16,7 +16,11 @@ pub struct Relayed<B, T> {
 
 impl<B, T> Relayed<B, T> {
     pub fn new(body: B, held: T) -> Self {
-        Self { body, failure: None, _held: held }
+        Self {
+            body,
+            failure: None,
+            _held: held,
+        }
     }
 }
 

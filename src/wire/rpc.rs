@@ -33,18 +33,33 @@ pub struct Call<'a> {
 impl<'a> Message<'a> {
     pub fn parse(body: &'a [u8]) -> Result<Self, Refusal> {
         let envelope = Object::parse(body, &["params", "arguments"])?;
-        if let Some(stray) = envelope.members.iter().find(|member| !ENVELOPE.contains(&&*member.key)) {
-            ENVELOPE.iter().try_for_each(|key| envelope.exactly(key).map(drop))?;
-            return Err(malformed(format!("{} is not a JSON-RPC field; remove it", quoted(&stray.key))));
+        if let Some(stray) = envelope
+            .members
+            .iter()
+            .find(|member| !ENVELOPE.contains(&&*member.key))
+        {
+            ENVELOPE
+                .iter()
+                .try_for_each(|key| envelope.exactly(key).map(drop))?;
+            return Err(malformed(format!(
+                "{} is not a JSON-RPC field; remove it",
+                quoted(&stray.key)
+            )));
         }
         let id = envelope.get("id").map(|id| id.raw);
         let answers = envelope.get("result").or(envelope.get("error")).is_some();
         let method = match (envelope.get("method"), answers) {
-            (Some(method), false) => {
-                Some(method.string().ok_or_else(|| malformed("method is not a string"))?)
-            }
+            (Some(method), false) => Some(
+                method
+                    .string()
+                    .ok_or_else(|| malformed("method is not a string"))?,
+            ),
             (None, true) if envelope.get("params").is_none() => None,
-            _ => return Err(malformed("a JSON-RPC message has either a method, or a result or error")),
+            _ => {
+                return Err(malformed(
+                    "a JSON-RPC message has either a method, or a result or error",
+                ));
+            }
         };
         let call = match method.as_deref() {
             Some("tools/call") => Some(Call::read(body, envelope)?),
@@ -68,7 +83,10 @@ impl<'a> Call<'a> {
     ) -> Result<(), Refusal> {
         for constraint in &claims.constraints {
             let name = argument_for(&constraint.key);
-            let given = self.arguments.exactly(name)?.and_then(|argument| argument.scalar());
+            let given = self
+                .arguments
+                .exactly(name)?
+                .and_then(|argument| argument.scalar());
             if given.as_deref() != Some(&constraint.value) {
                 return Err(Reason::ConstraintUnmet.because(format!(
                     "the token requires the argument {} to be {}; pass that, or request another token",
@@ -87,16 +105,27 @@ impl<'a> Call<'a> {
     }
 
     fn read(body: &'a [u8], envelope: Object<'a>) -> Result<Self, Refusal> {
-        let params =
-            child(envelope, "params").ok_or_else(|| malformed("tools/call needs an object of params"))?;
+        let params = child(envelope, "params")
+            .ok_or_else(|| malformed("tools/call needs an object of params"))?;
         let op = params.exactly("name")?.and_then(|name| name.string());
-        let op = op.ok_or_else(|| malformed("tools/call needs the operation's name in params.name"))?;
-        if params.exactly("arguments")?.is_some_and(|given| given.object.is_none() && given.raw != "null") {
+        let op =
+            op.ok_or_else(|| malformed("tools/call needs the operation's name in params.name"))?;
+        if params
+            .exactly("arguments")?
+            .is_some_and(|given| given.object.is_none() && given.raw != "null")
+        {
             return Err(malformed("params.arguments is not an object"));
         }
         let arguments = child(params, "arguments").unwrap_or_default();
-        let token = arguments.exactly(CAPABILITY)?.and_then(|token| token.string());
-        Ok(Self { op, token: token.filter(|token| !token.is_empty()), arguments, body })
+        let token = arguments
+            .exactly(CAPABILITY)?
+            .and_then(|token| token.string());
+        Ok(Self {
+            op,
+            token: token.filter(|token| !token.is_empty()),
+            arguments,
+            body,
+        })
     }
 }
 
@@ -104,7 +133,10 @@ impl<'a> Call<'a> {
 pub fn reply(id: &str, outcome: Result<serde_json::Value, (i32, String)>) -> String {
     let (field, value) = match outcome {
         Ok(result) => ("result", result),
-        Err((code, message)) => ("error", serde_json::json!({ "code": code, "message": message })),
+        Err((code, message)) => (
+            "error",
+            serde_json::json!({ "code": code, "message": message }),
+        ),
     };
     format!(r#"{{"jsonrpc":"2.0","id":{id},"{field}":{value}}}"#)
 }
@@ -117,12 +149,15 @@ pub fn refuse(refusal: &Refusal, id: Option<&str>) -> Response<Body> {
         // The SDKs give the codes from -32000 down their own meanings, such as a closed connection.
         (_, status) => i32::from(status),
     };
-    let (reason, message) = (serde_json::json!(refusal.reason), serde_json::json!(refusal.message));
-    let error =
-        serde_json::json!({ "code": code, "message": refusal.to_string(), "data": { "reason": reason } });
+    let (reason, message) = (
+        serde_json::json!(refusal.reason),
+        serde_json::json!(refusal.message),
+    );
+    let error = serde_json::json!({ "code": code, "message": refusal.to_string(), "data": { "reason": reason } });
     let id = id.unwrap_or("null");
-    let body =
-        format!(r#"{{"reason":{reason},"message":{message},"jsonrpc":"2.0","id":{id},"error":{error}}}"#);
+    let body = format!(
+        r#"{{"reason":{reason},"message":{message},"jsonrpc":"2.0","id":{id},"error":{error}}}"#
+    );
     http::refuse(refusal).map(|_| http::full(body))
 }
 
@@ -130,7 +165,9 @@ pub fn refuse(refusal: &Refusal, id: Option<&str>) -> Response<Body> {
 pub fn greeting(server: &str, request: &[u8]) -> serde_json::Value {
     const VERSIONS: [&str; 4] = ["2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05"];
     let request: serde_json::Value = serde_json::from_slice(request).unwrap_or_default();
-    let asked = VERSIONS.into_iter().find(|version| request["params"]["protocolVersion"] == *version);
+    let asked = VERSIONS
+        .into_iter()
+        .find(|version| request["params"]["protocolVersion"] == *version);
     serde_json::json!({
         "protocolVersion": asked.unwrap_or(VERSIONS[0]),
         "capabilities": { "tools": {} },
@@ -149,7 +186,11 @@ pub fn no_such_method(method: &str) -> (i32, String) {
 }
 
 fn child<'a>(parent: Object<'a>, key: &str) -> Option<Object<'a>> {
-    parent.members.into_iter().find(|member| member.key == key)?.object
+    parent
+        .members
+        .into_iter()
+        .find(|member| member.key == key)?
+        .object
 }
 
 fn malformed(message: impl Into<String>) -> Refusal {

@@ -48,32 +48,60 @@ impl Claims {
     pub fn sign(&self, key: &Ed25519KeyPair) -> String {
         let payload = serde_json::to_vec(self).expect("claims are strings and integers");
         let signature = STANDARD.encode(key.sign(&payload));
-        URL_SAFE_NO_PAD.encode(format!(r#"{{"p":"{}","s":"{signature}"}}"#, STANDARD.encode(&payload)))
+        URL_SAFE_NO_PAD.encode(format!(
+            r#"{{"p":"{}","s":"{signature}"}}"#,
+            STANDARD.encode(&payload)
+        ))
     }
 
     /// The claims of a token that `public_key` signed. It says nothing of whether they allow a call.
     pub fn verify(token: &str, public_key: &[u8]) -> Result<Self, Refusal> {
-        let malformed =
-            || Reason::MalformedToken.because("that is not a token; pass the text from /request unchanged");
+        let malformed = || {
+            Reason::MalformedToken
+                .because("that is not a token; pass the text from /request unchanged")
+        };
         let (payload, signature) = open(token).ok_or_else(malformed)?;
-        UnparsedPublicKey::new(&ED25519, public_key).verify(&payload, &signature).map_err(|_| {
-            Reason::BadSignature.because("this broker did not sign that token; request a new one")
-        })?;
+        UnparsedPublicKey::new(&ED25519, public_key)
+            .verify(&payload, &signature)
+            .map_err(|_| {
+                Reason::BadSignature
+                    .because("this broker did not sign that token; request a new one")
+            })?;
         serde_json::from_slice(&payload).map_err(|_| malformed())
     }
 
     /// Checks everything but the constraints and revocation.
     pub fn covers(&self, caller: &str, tool: &str, op: &str, epoch: u64) -> Result<(), Refusal> {
         let (reason, problem) = if self.holder != caller {
-            (Reason::WrongHolder, format!("is bound to {}, not to you", quoted(&self.holder)))
+            (
+                Reason::WrongHolder,
+                format!("is bound to {}, not to you", quoted(&self.holder)),
+            )
         } else if self.tool != tool {
-            (Reason::WrongTool, format!("is for the tool {}, not {}", quoted(&self.tool), quoted(tool)))
+            (
+                Reason::WrongTool,
+                format!(
+                    "is for the tool {}, not {}",
+                    quoted(&self.tool),
+                    quoted(tool)
+                ),
+            )
         } else if self.op != op {
-            (Reason::WrongOperation, format!("is for the operation {}, not {}", quoted(&self.op), quoted(op)))
+            (
+                Reason::WrongOperation,
+                format!(
+                    "is for the operation {}, not {}",
+                    quoted(&self.op),
+                    quoted(op)
+                ),
+            )
         } else if self.expires <= now() {
             (Reason::Expired, "has expired".to_owned())
         } else if self.epoch < epoch {
-            (Reason::StaleEpoch, format!("is from epoch {}, and this is epoch {epoch}", self.epoch))
+            (
+                Reason::StaleEpoch,
+                format!("is from epoch {}, and this is epoch {epoch}", self.epoch),
+            )
         } else {
             return Ok(());
         };
@@ -83,7 +111,9 @@ impl Claims {
 
 /// The wall clock, in Unix nanoseconds.
 pub fn now() -> i64 {
-    let since = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    let since = SystemTime::now()
+        .duration_since(UNIX_EPOCH)
+        .unwrap_or_default();
     since.as_nanos().try_into().unwrap_or(i64::MAX)
 }
 
@@ -97,5 +127,8 @@ fn open(token: &str) -> Option<(Vec<u8>, Vec<u8>)> {
         return None;
     }
     let envelope: Envelope = serde_json::from_slice(&URL_SAFE_NO_PAD.decode(token).ok()?).ok()?;
-    Some((STANDARD.decode(envelope.p).ok()?, STANDARD.decode(envelope.s).ok()?))
+    Some((
+        STANDARD.decode(envelope.p).ok()?,
+        STANDARD.decode(envelope.s).ok()?,
+    ))
 }

@@ -28,7 +28,10 @@ impl Error {
         problems.sort_by_key(|problem| problem.line.unwrap_or(usize::MAX));
         let mut seen = HashSet::new();
         problems.retain(|problem| seen.insert(problem.clone()));
-        Self { file: file.to_owned(), problems }
+        Self {
+            file: file.to_owned(),
+            problems,
+        }
     }
 }
 
@@ -44,7 +47,11 @@ impl fmt::Display for Error {
         for Problem { line, message } in self.problems.iter().take(MAX_SHOWN) {
             let start = if several { "\n" } else { "" };
             let line = line.map(|line| format!(":{line}")).unwrap_or_default();
-            write!(f, "{start}{file}{line}: {}", text::one_line(&text::clip(message, MAX_MESSAGE_CHARS)))?;
+            write!(
+                f,
+                "{start}{file}{line}: {}",
+                text::one_line(&text::clip(message, MAX_MESSAGE_CHARS))
+            )?;
         }
         if self.problems.len() > MAX_SHOWN {
             write!(f, "\nonly {MAX_SHOWN} are shown")?;
@@ -57,11 +64,18 @@ impl std::error::Error for Error {}
 
 impl Problem {
     pub fn new(line: Option<usize>, message: impl Into<String>) -> Self {
-        Self { line, message: message.into() }
+        Self {
+            line,
+            message: message.into(),
+        }
     }
 
     /// Starts the message with the key, in the form `workers[0].dir`.
-    pub(super) fn at(line: Option<usize>, path: &[impl AsRef<str>], message: impl fmt::Display) -> Self {
+    pub(super) fn at(
+        line: Option<usize>,
+        path: &[impl AsRef<str>],
+        message: impl fmt::Display,
+    ) -> Self {
         let mut key = String::new();
         for step in path.iter().map(|step| text::clip(step.as_ref(), 60)) {
             key += &match step.parse::<usize>() {
@@ -70,7 +84,14 @@ impl Problem {
                 Err(_) => format!(".{step}"),
             };
         }
-        Self::new(line, if key.is_empty() { message.to_string() } else { format!("{key}: {message}") })
+        Self::new(
+            line,
+            if key.is_empty() {
+                message.to_string()
+            } else {
+                format!("{key}: {message}")
+            },
+        )
     }
 }
 

@@ -19,13 +19,21 @@ pub struct Fault {
 
 impl Fault {
     fn absent(message: String) -> Self {
-        Self { message, absence: true, place: None }
+        Self {
+            message,
+            absence: true,
+            place: None,
+        }
     }
 }
 
 impl de::Error for Fault {
     fn custom<T: Display>(message: T) -> Self {
-        Self { message: message.to_string(), absence: false, place: None }
+        Self {
+            message: message.to_string(),
+            absence: false,
+            place: None,
+        }
     }
 
     fn invalid_type(found: Unexpected, expected: &dyn Expected) -> Self {
@@ -62,11 +70,19 @@ impl de::Error for Fault {
     }
 
     fn unknown_variant(word: &str, known: &'static [&'static str]) -> Self {
-        Self::custom(format_args!("`{}` is not known; {}", text::clip(word, 60), suggest(word, known)))
+        Self::custom(format_args!(
+            "`{}` is not known; {}",
+            text::clip(word, 60),
+            suggest(word, known)
+        ))
     }
 
     fn unknown_field(key: &str, known: &'static [&'static str]) -> Self {
-        Self::custom(format_args!("unknown key `{}`; {}", text::clip(key, 60), suggest(key, known)))
+        Self::custom(format_args!(
+            "unknown key `{}`; {}",
+            text::clip(key, 60),
+            suggest(key, known)
+        ))
     }
 
     fn missing_field(key: &'static str) -> Self {

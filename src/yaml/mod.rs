@@ -41,7 +41,11 @@ impl Source {
     }
 
     pub fn new(name: &str, text: &str) -> Self {
-        Self { name: name.to_owned(), text: decode::normalize(text), tree: OnceLock::new() }
+        Self {
+            name: name.to_owned(),
+            text: decode::normalize(text),
+            tree: OnceLock::new(),
+        }
     }
 
     /// Reads the one document as a `T`, and reports as many faults as can be told apart.
@@ -52,7 +56,11 @@ impl Source {
     /// Under `flatten` and in untagged enums serde buffers the input, and none of this holds.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Error> {
         let (value, unknown_keys) = self.parse_past_unknown_keys(&|_| None)?;
-        if unknown_keys.is_empty() { Ok(value) } else { Err(self.error(unknown_keys)) }
+        if unknown_keys.is_empty() {
+            Ok(value)
+        } else {
+            Err(self.error(unknown_keys))
+        }
     }
 
     /// As [`Self::parse`], but hands unknown keys back beside the value, so that the caller can add
@@ -61,7 +69,10 @@ impl Source {
         &self,
         explain: &dyn Fn(&[String]) -> Option<String>,
     ) -> Result<(T, Vec<Problem>), Error> {
-        let root = self.tree().as_ref().map_err(|problems| self.error(problems.clone()))?;
+        let root = self
+            .tree()
+            .as_ref()
+            .map_err(|problems| self.error(problems.clone()))?;
         typed::read(root, explain).map_err(|problems| self.error(problems))
     }
 
@@ -72,9 +83,11 @@ impl Source {
 
     /// Whether the file has a key at `path`, even a blank one.
     pub fn has(&self, path: &[&str]) -> bool {
-        self.tree()
-            .as_ref()
-            .is_ok_and(|root| path.iter().try_fold(root, |node, step| node.child(step)).is_some())
+        self.tree().as_ref().is_ok_and(|root| {
+            path.iter()
+                .try_fold(root, |node, step| node.child(step))
+                .is_some()
+        })
     }
 
     /// A problem that names the key at `path`, and its line.
@@ -95,6 +108,9 @@ impl Source {
 /// Writes a value in the form that [`Source::parse`] reads.
 pub fn to_string(value: &impl Serialize) -> anyhow::Result<String> {
     let mut text = Vec::new();
-    serde_yaml::with::singleton_map_recursive::serialize(value, &mut serde_yaml::Serializer::new(&mut text))?;
+    serde_yaml::with::singleton_map_recursive::serialize(
+        value,
+        &mut serde_yaml::Serializer::new(&mut text),
+    )?;
     Ok(String::from_utf8(text)?)
 }

@@ -30,14 +30,22 @@ pub fn parse(text: &str) -> Result<Node, Vec<Problem>> {
     let mut root = read(text).map_err(|problem| vec![problem])?;
     let mut problems = Vec::new();
     root.settle_keys(&mut Vec::new(), &mut problems);
-    if problems.is_empty() { Ok(root) } else { Err(problems) }
+    if problems.is_empty() {
+        Ok(root)
+    } else {
+        Err(problems)
+    }
 }
 
 fn read(text: &str) -> Result<Node, Problem> {
     let lines = Lines::new(text);
     check_characters(&lines)?;
     let budget = Cell::new(MAX_EXPANDED_BYTES);
-    let shape = |document| Shape(&budget).deserialize(document).map_err(|error| explain(&error, text));
+    let shape = |document| {
+        Shape(&budget)
+            .deserialize(document)
+            .map_err(|error| explain(&error, text))
+    };
     let documents = || serde_yaml::Deserializer::from_str(text);
 
     let mut all = documents();
@@ -51,9 +59,12 @@ fn read(text: &str) -> Result<Node, Problem> {
         }
     }
     if !root.is_null() {
-        Spelling { node: &mut root, lines: &lines }
-            .deserialize(again)
-            .map_err(|error| explain(&error, text))?;
+        Spelling {
+            node: &mut root,
+            lines: &lines,
+        }
+        .deserialize(again)
+        .map_err(|error| explain(&error, text))?;
     }
     check_anchors(&lines)?;
     Ok(root)
@@ -69,8 +80,13 @@ fn check_characters(lines: &Lines) -> Result<(), Problem> {
             _ => {}
         }
         // YAML 1.1 ends a line, and so a comment, at U+2028 and U+2029. Editors do not.
-        let message = if c.is_control() && !matches!(c, '\n' | '\t') || matches!(c, '\u{2028}' | '\u{2029}') {
-            format!("there is a control character here (U+{:04X}); remove it", c as u32)
+        let message = if c.is_control() && !matches!(c, '\n' | '\t')
+            || matches!(c, '\u{2028}' | '\u{2029}')
+        {
+            format!(
+                "there is a control character here (U+{:04X}); remove it",
+                c as u32
+            )
         } else if open > MAX_OPEN_BRACKETS {
             format!("more than {MAX_OPEN_BRACKETS} brackets are open here; close them")
         } else if digits > MAX_DIGITS {
@@ -97,20 +113,26 @@ fn check_anchors(lines: &Lines) -> Result<(), Problem> {
     let mut trials = 0;
     for (offset, _) in text.match_indices('&') {
         let after = &text[offset + 1..];
-        let end =
-            after.find(|c: char| !c.is_ascii_alphanumeric() && !"_-".contains(c)).unwrap_or(after.len());
+        let end = after
+            .find(|c: char| !c.is_ascii_alphanumeric() && !"_-".contains(c))
+            .unwrap_or(after.len());
         let name = &after[..end];
         if name.is_empty() || text[..offset].ends_with(|c: char| c.is_alphanumeric() || c == '>') {
             continue;
         }
-        let Some(earlier) = last_seen.insert(name, offset) else { continue };
+        let Some(earlier) = last_seen.insert(name, offset) else {
+            continue;
+        };
         trials += 1;
         if trials > MAX_ANCHOR_TRIALS {
             break;
         } else if !is_anchor(offset) {
             last_seen.insert(name, earlier);
         } else if is_anchor(earlier) {
-            let message = format!("the anchor `&{name}` is also on line {}; rename one", lines.at(earlier));
+            let message = format!(
+                "the anchor `&{name}` is also on line {}; rename one",
+                lines.at(earlier)
+            );
             return Err(Problem::new(Some(lines.at(offset)), message));
         }
     }
@@ -123,7 +145,8 @@ fn second_document(text: &str) -> Problem {
     });
     content.next();
     let marker = content.find(|(_, line)| line.starts_with("---") || line.starts_with("..."));
-    let message = "a second document starts here, and would be ignored; remove the `---` to join the two";
+    let message =
+        "a second document starts here, and would be ignored; remove the `---` to join the two";
     Problem::new(marker.map(|(number, _)| number), message)
 }
 
@@ -136,12 +159,21 @@ fn explain(error: &serde_yaml::Error, text: &str) -> Problem {
     if message.contains(TAGGED) {
         return Problem::new(line, TAGGED);
     }
-    let written = line.and_then(|line| text.lines().nth(line.saturating_sub(1))).unwrap_or_default();
+    let written = line
+        .and_then(|line| text.lines().nth(line.saturating_sub(1)))
+        .unwrap_or_default();
     // A key followed by a no-break space runs on into the next line, which then gets the blame.
-    let no_break_space = (1..)
-        .zip(text.lines())
-        .take(line.unwrap_or(0))
-        .find_map(|(number, written)| written.split('#').next()?.contains('\u{a0}').then_some(number));
+    let no_break_space =
+        (1..)
+            .zip(text.lines())
+            .take(line.unwrap_or(0))
+            .find_map(|(number, written)| {
+                written
+                    .split('#')
+                    .next()?
+                    .contains('\u{a0}')
+                    .then_some(number)
+            });
     let fix = if message.starts_with("recursion limit") {
         "nest less deeply, and use no alias inside its own anchor"
     } else if written.trim_start_matches(' ').starts_with('\t') {
@@ -159,7 +191,10 @@ fn explain(error: &serde_yaml::Error, text: &str) -> Problem {
 }
 
 fn scalar(kind: Scalar) -> Node {
-    Node { line: None, value: Value::Scalar(String::new(), kind) }
+    Node {
+        line: None,
+        value: Value::Scalar(String::new(), kind),
+    }
 }
 
 struct Lines<'t> {
@@ -169,15 +204,23 @@ struct Lines<'t> {
 
 impl<'t> Lines<'t> {
     fn new(text: &'t str) -> Self {
-        Self { text, breaks: text.match_indices('\n').map(|(offset, _)| offset).collect() }
+        Self {
+            text,
+            breaks: text.match_indices('\n').map(|(offset, _)| offset).collect(),
+        }
     }
 
     fn at(&self, offset: usize) -> usize {
-        self.breaks.partition_point(|&line_break| line_break < offset) + 1
+        self.breaks
+            .partition_point(|&line_break| line_break < offset)
+            + 1
     }
 
     fn of_slice(&self, slice: &str) -> Option<usize> {
-        let offset = slice.as_ptr().addr().checked_sub(self.text.as_ptr().addr())?;
+        let offset = slice
+            .as_ptr()
+            .addr()
+            .checked_sub(self.text.as_ptr().addr())?;
         (offset <= self.text.len()).then(|| self.at(offset))
     }
 }
@@ -188,7 +231,12 @@ struct Shape<'b>(&'b Cell<usize>);
 
 impl Shape<'_> {
     fn spend<E: de::Error>(self, bytes: usize) -> Result<(), E> {
-        self.0.set(self.0.get().checked_sub(bytes).ok_or_else(|| E::custom(TOO_LARGE))?);
+        self.0.set(
+            self.0
+                .get()
+                .checked_sub(bytes)
+                .ok_or_else(|| E::custom(TOO_LARGE))?,
+        );
         Ok(())
     }
 }
@@ -237,7 +285,10 @@ impl<'de> Visitor<'de> for Shape<'_> {
         while let Some(item) = list.next_element_seed(self)? {
             items.push(item);
         }
-        Ok(Node { line: None, value: Value::List(items) })
+        Ok(Node {
+            line: None,
+            value: Value::List(items),
+        })
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Node, A::Error> {
@@ -246,7 +297,10 @@ impl<'de> Visitor<'de> for Shape<'_> {
             self.spend(key.len())?;
             entries.push((key, map.next_value_seed(self)?));
         }
-        Ok(Node { line: None, value: Value::Map(entries) })
+        Ok(Node {
+            line: None,
+            value: Value::Map(entries),
+        })
     }
 
     fn visit_enum<A: de::EnumAccess<'de>>(self, _: A) -> Result<Node, A::Error> {
@@ -293,7 +347,10 @@ impl<'de> Visitor<'de> for Spelling<'_> {
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<(), A::Error> {
         if let Value::List(items) = &mut self.node.value {
             for node in items.iter_mut() {
-                list.next_element_seed(Spelling { node, lines: self.lines })?;
+                list.next_element_seed(Spelling {
+                    node,
+                    lines: self.lines,
+                })?;
             }
             self.node.line = items.first().and_then(|item| item.line);
         }
@@ -304,8 +361,14 @@ impl<'de> Visitor<'de> for Spelling<'_> {
         if let Value::Map(entries) = &mut self.node.value {
             for (_, node) in entries.iter_mut() {
                 let mut key = scalar(Scalar::Text);
-                map.next_key_seed(Spelling { node: &mut key, lines: self.lines })?;
-                map.next_value_seed(Spelling { node, lines: self.lines })?;
+                map.next_key_seed(Spelling {
+                    node: &mut key,
+                    lines: self.lines,
+                })?;
+                map.next_value_seed(Spelling {
+                    node,
+                    lines: self.lines,
+                })?;
                 node.line = key.line.or(node.line);
             }
             self.node.line = entries.first().and_then(|(_, node)| node.line);

@@ -22,7 +22,9 @@ enum Step {
 }
 
 fn plan(text: &str) -> Result<Plan, String> {
-    Source::new("plan.yaml", text).parse().map_err(|error| error.to_string())
+    Source::new("plan.yaml", text)
+        .parse()
+        .map_err(|error| error.to_string())
 }
 
 #[test]
@@ -32,7 +34,14 @@ fn scalars_are_read_as_the_field_asks() {
     );
     let expected = Plan {
         id: "1.10".into(),
-        steps: vec![Step::Reboot, Step::Wait(3), Step::Probe { port: 1, quiet: Some(true) }],
+        steps: vec![
+            Step::Reboot,
+            Step::Wait(3),
+            Step::Probe {
+                port: 1,
+                quiet: Some(true),
+            },
+        ],
         labels: [("7".into(), "0x1F".into()), ("b".into(), "TRUE".into())].into(),
     };
     assert_eq!(read.as_ref(), Ok(&expected));
@@ -54,19 +63,27 @@ plan.yaml:8: labels: found a list; write a map of `key: value`";
 #[test]
 fn a_key_repeated_in_a_plain_map_is_refused() {
     let expected = "plan.yaml:4: labels.a: this key is repeated (also on line 3); keep one of them";
-    assert_eq!(plan("id: a\nlabels:\n  a: 1\n  'a': 2\n"), Err(expected.into()));
+    assert_eq!(
+        plan("id: a\nlabels:\n  a: 1\n  'a': 2\n"),
+        Err(expected.into())
+    );
 }
 
 #[test]
 fn own_keys_win_over_merged_ones_and_earlier_merges_over_later() {
-    let labels = plan("id: a\nlabels: { <<: [{ a: 1, b: 1 }, { b: 2, c: 2 }], a: 0 }").unwrap().labels;
+    let labels = plan("id: a\nlabels: { <<: [{ a: 1, b: 1 }, { b: 2, c: 2 }], a: 0 }")
+        .unwrap()
+        .labels;
     assert_eq!(labels.into_values().collect::<Vec<_>>(), ["0", "1", "2"]);
 }
 
 #[test]
 fn an_anchor_is_defined_once_but_text_may_look_like_one() {
     let twice = plan("id: &a one\nlabels: { x: &a two, y: &b three, z: *a }");
-    assert_eq!(twice, Err("plan.yaml:2: the anchor `&a` is also on line 1; rename one".into()));
+    assert_eq!(
+        twice,
+        Err("plan.yaml:2: the anchor `&a` is also on line 1; rename one".into())
+    );
     let lookalike = plan("id: &a one # &a\nlabels: { x: 'so &a', y: so &a, z: *a }").unwrap();
     assert_eq!(lookalike.labels["z"], "one");
 }
@@ -78,15 +95,27 @@ fn lines_are_found_in_block_and_flow_style() {
         "# c\r\nsteps:\r\n  - a: 1\r\n    b: [1,\r\n      2]\r\n  - { c: 3,\r\n      d: }\r\n",
     );
     let line = |path: &str| source.line_of(&path.split('.').collect::<Vec<_>>());
-    let paths = ["steps", "steps.0", "steps.0.b", "steps.0.b.1", "steps.1.d", "steps.1.absent", "absent"];
-    assert_eq!(paths.map(line), [Some(2), Some(3), Some(4), Some(5), Some(7), Some(6), None]);
+    let paths = [
+        "steps",
+        "steps.0",
+        "steps.0.b",
+        "steps.0.b.1",
+        "steps.1.d",
+        "steps.1.absent",
+        "absent",
+    ];
+    assert_eq!(
+        paths.map(line),
+        [Some(2), Some(3), Some(4), Some(5), Some(7), Some(6), None]
+    );
 }
 
 #[test]
 fn no_mutation_panics_or_fails_without_a_message() {
     let clean = "id: &i a\nsteps:\n  - reboot\n  - probe: { port: 1 }\nlabels: { <<: { a: *i }, b: \"é\" }\n";
     let pieces = [
-        "\n", " ", ": ", "- ", "[", "]", "{", "}", "&i ", "*i", "!", "---\n", "? ", "|", "'", "~", "<<", "#",
+        "\n", " ", ": ", "- ", "[", "]", "{", "}", "&i ", "*i", "!", "---\n", "? ", "|", "'", "~",
+        "<<", "#",
     ];
     let mut random = fastrand::Rng::with_seed(1);
     let mut accepted = 0;
@@ -100,7 +129,10 @@ fn no_mutation_panics_or_fails_without_a_message() {
         let text: String = text.into_iter().collect();
         match plan(&text) {
             Ok(_) => accepted += 1,
-            Err(message) => assert!(message.starts_with("plan.yaml"), "{text:?} gave {message:?}"),
+            Err(message) => assert!(
+                message.starts_with("plan.yaml"),
+                "{text:?} gave {message:?}"
+            ),
         }
     }
     assert!((1..3000).contains(&accepted));

@@ -38,7 +38,10 @@ impl Node {
         match &self.value {
             Value::Scalar(..) => None,
             Value::List(items) => items.get(step.parse::<usize>().ok()?),
-            Value::Map(entries) => entries.iter().find(|(key, _)| key == step).map(|(_, child)| child),
+            Value::Map(entries) => entries
+                .iter()
+                .find(|(key, _)| key == step)
+                .map(|(_, child)| child),
         }
     }
 
@@ -64,22 +67,30 @@ impl Node {
                 for (key, child) in entries.iter_mut() {
                     path.push(key.clone());
                     if let Some(earlier) = seen.insert(key.clone(), child.line) {
-                        let earlier =
-                            earlier.map(|line| format!(" (also on line {line})")).unwrap_or_default();
+                        let earlier = earlier
+                            .map(|line| format!(" (also on line {line})"))
+                            .unwrap_or_default();
                         let message = format!("this key is repeated{earlier}; keep one of them");
                         problems.push(Problem::at(child.line, path, message));
                     }
                     child.settle_keys(path, problems);
                     path.pop();
                 }
-                let Some(position) = entries.iter().position(|(key, _)| key == MERGE_KEY) else { return };
+                let Some(position) = entries.iter().position(|(key, _)| key == MERGE_KEY) else {
+                    return;
+                };
                 let (_, merged) = entries.remove(position);
                 let line = merged.line;
-                let sources = if let Value::List(sources) = merged.value { sources } else { vec![merged] };
+                let sources = if let Value::List(sources) = merged.value {
+                    sources
+                } else {
+                    vec![merged]
+                };
                 for source in sources {
                     if let Value::Map(more) = source.value {
                         entries.extend(
-                            more.into_iter().filter(|(key, _)| seen.insert(key.clone(), None).is_none()),
+                            more.into_iter()
+                                .filter(|(key, _)| seen.insert(key.clone(), None).is_none()),
                         );
                     } else {
                         problems.push(Problem::at(

@@ -21,12 +21,25 @@ pub fn read<T: DeserializeOwned>(
     root: &Node,
     explain: &dyn Fn(&[String]) -> Option<String>,
 ) -> Result<(T, Vec<Problem>), Vec<Problem>> {
-    let mut pass = Pass { explain, left_out: Vec::new(), unknown_keys: RefCell::default() };
+    let mut pass = Pass {
+        explain,
+        left_out: Vec::new(),
+        unknown_keys: RefCell::default(),
+    };
     let mut problems = Vec::new();
     loop {
-        let outcome = Reader { node: root, path: Vec::new(), pass: &pass }.read(PhantomData::<T>);
+        let outcome = Reader {
+            node: root,
+            path: Vec::new(),
+            pass: &pass,
+        }
+        .read(PhantomData::<T>);
         let unknown_keys = pass.unknown_keys.take();
-        let Fault { message, absence, place } = match outcome {
+        let Fault {
+            message,
+            absence,
+            place,
+        } = match outcome {
             Ok(value) if pass.left_out.is_empty() => return Ok((value, unknown_keys)),
             Ok(_) => return Err([problems, unknown_keys].concat()),
             Err(fault) => fault,
@@ -35,7 +48,11 @@ pub fn read<T: DeserializeOwned>(
         let (path, line) = place.unwrap_or_default();
         // A node that has lost a part may fail for that reason alone.
         if !pass.left_out.iter().any(|gone| gone.starts_with(&path)) {
-            problems.push(Problem::at(line.filter(|_| !(absence && path.is_empty())), &path, message));
+            problems.push(Problem::at(
+                line.filter(|_| !(absence && path.is_empty())),
+                &path,
+                message,
+            ));
         }
         if path.is_empty() || pass.left_out.len() >= MAX_SHOWN {
             return Err(problems);
@@ -64,17 +81,29 @@ impl<'a> Reader<'a> {
 
     fn placing<T>(self, read: impl FnOnce(Self) -> Result<T, Fault>) -> Result<T, Fault> {
         let place = (self.path.clone(), self.node.line);
-        read(self).map_err(|fault| Fault { place: fault.place.or(Some(place)), ..fault })
+        read(self).map_err(|fault| Fault {
+            place: fault.place.or(Some(place)),
+            ..fault
+        })
     }
 
     fn child(&self, step: &str, node: &'a Node) -> Option<Self> {
         let path = [self.path.as_slice(), &[step.to_owned()]].concat();
-        (!self.pass.left_out.contains(&path)).then_some(Self { node, path, pass: self.pass })
+        (!self.pass.left_out.contains(&path)).then_some(Self {
+            node,
+            path,
+            pass: self.pass,
+        })
     }
 
     fn entries(&self) -> Vec<(&'a str, Self)> {
-        let Value::Map(entries) = &self.node.value else { return Vec::new() };
-        entries.iter().filter_map(|(key, node)| Some((key.as_str(), self.child(key, node)?))).collect()
+        let Value::Map(entries) = &self.node.value else {
+            return Vec::new();
+        };
+        entries
+            .iter()
+            .filter_map(|(key, node)| Some((key.as_str(), self.child(key, node)?)))
+            .collect()
     }
 
     fn text(&self) -> Option<&'a str> {
@@ -113,15 +142,17 @@ impl<'de> Deserializer<'de> for Reader<'_> {
             Value::Scalar(text, Scalar::Text) => visitor.visit_str(text),
             Value::Map(_) => visitor.visit_map(Entries::new(self.entries())),
             Value::List(nodes) => {
-                let items =
-                    nodes.iter().enumerate().filter_map(|(index, node)| self.child(&index.to_string(), node));
+                let items = nodes
+                    .iter()
+                    .enumerate()
+                    .filter_map(|(index, node)| self.child(&index.to_string(), node));
                 let mut items = Items(items.collect::<Vec<_>>().into_iter());
                 let value = visitor.visit_seq(&mut items)?;
                 match items.0.len() {
                     0 => Ok(value),
-                    extra => {
-                        Err(Fault::custom(format_args!("the list is too long; remove {extra} of its items")))
-                    }
+                    extra => Err(Fault::custom(format_args!(
+                        "the list is too long; remove {extra} of its items"
+                    ))),
                 }
             }
         }
@@ -152,10 +183,18 @@ impl<'de> Deserializer<'de> for Reader<'_> {
     }
 
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-        if self.node.is_null() { visitor.visit_none() } else { visitor.visit_some(self) }
+        if self.node.is_null() {
+            visitor.visit_none()
+        } else {
+            visitor.visit_some(self)
+        }
     }
 
-    fn deserialize_newtype_struct<V: Visitor<'de>>(self, _: &str, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_newtype_struct<V: Visitor<'de>>(
+        self,
+        _: &str,
+        visitor: V,
+    ) -> Result<V::Value, Fault> {
         visitor.visit_newtype_struct(self)
     }
 
@@ -184,19 +223,25 @@ impl<'de> Deserializer<'de> for Reader<'_> {
             return Err(Fault::invalid_type(de::Unexpected::Seq, &visitor));
         } else if self.path.is_empty() && !self.is_map_or_null() {
             // This may be a key file, named by mistake, so its text is not quoted.
-            return Err(Fault::custom("the file has no `key: value` lines; check that it is the right file"));
+            return Err(Fault::custom(
+                "the file has no `key: value` lines; check that it is the right file",
+            ));
         } else if !self.is_map_or_null() {
             return self.deserialize_any(visitor);
         }
-        let (known, unknown): (Vec<_>, Vec<_>) =
-            self.entries().into_iter().partition(|(key, _)| fields.contains(key));
+        let (known, unknown): (Vec<_>, Vec<_>) = self
+            .entries()
+            .into_iter()
+            .partition(|(key, _)| fields.contains(key));
         for (key, Reader { node, path, pass }) in unknown {
             if pass.unknown_keys.borrow().len() > MAX_SHOWN {
                 break;
             }
-            let message =
-                (pass.explain)(&path).unwrap_or_else(|| format!("unknown key; {}", suggest(key, fields)));
-            pass.unknown_keys.borrow_mut().push(Problem::at(node.line, &path, message));
+            let message = (pass.explain)(&path)
+                .unwrap_or_else(|| format!("unknown key; {}", suggest(key, fields)));
+            pass.unknown_keys
+                .borrow_mut()
+                .push(Problem::at(node.line, &path, message));
         }
         visitor.visit_map(Entries::new(known))
     }
@@ -211,10 +256,22 @@ impl<'de> Deserializer<'de> for Reader<'_> {
         let (word, content) = match (self.text(), entries.pop()) {
             (Some(word), _) => (word, None),
             (None, Some((key, content))) if entries.is_empty() => (key, Some(content)),
-            _ => return Err(Fault::custom(format_args!("write exactly one of: {}", variants.join(", ")))),
+            _ => {
+                return Err(Fault::custom(format_args!(
+                    "write exactly one of: {}",
+                    variants.join(", ")
+                )));
+            }
         };
-        let in_any_case = variants.iter().copied().find(|variant| variant.eq_ignore_ascii_case(word.trim()));
-        let name = if variants.contains(&word) { word } else { in_any_case.unwrap_or(word) };
+        let in_any_case = variants
+            .iter()
+            .copied()
+            .find(|variant| variant.eq_ignore_ascii_case(word.trim()));
+        let name = if variants.contains(&word) {
+            word
+        } else {
+            in_any_case.unwrap_or(word)
+        };
         visitor.visit_enum(Variant { name, content })
     }
 
@@ -228,7 +285,10 @@ struct Items<'a>(std::vec::IntoIter<Reader<'a>>);
 impl<'de> de::SeqAccess<'de> for Items<'_> {
     type Error = Fault;
 
-    fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Fault> {
+    fn next_element_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, Fault> {
         self.0.next().map(|item| item.read(seed)).transpose()
     }
 }
@@ -240,23 +300,42 @@ struct Entries<'a> {
 
 impl<'a> Entries<'a> {
     fn new(entries: Vec<(&'a str, Reader<'a>)>) -> Self {
-        Self { rest: entries.into_iter(), value: None }
+        Self {
+            rest: entries.into_iter(),
+            value: None,
+        }
     }
 }
 
 impl<'de> de::MapAccess<'de> for Entries<'_> {
     type Error = Fault;
 
-    fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Fault> {
-        let Some((key, value)) = self.rest.next() else { return Ok(None) };
-        let node = Node { line: value.node.line, value: Value::Scalar(key.to_owned(), Scalar::Text) };
-        let key = Reader { node: &node, path: value.path.clone(), pass: value.pass }.read(seed);
+    fn next_key_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, Fault> {
+        let Some((key, value)) = self.rest.next() else {
+            return Ok(None);
+        };
+        let node = Node {
+            line: value.node.line,
+            value: Value::Scalar(key.to_owned(), Scalar::Text),
+        };
+        let key = Reader {
+            node: &node,
+            path: value.path.clone(),
+            pass: value.pass,
+        }
+        .read(seed);
         self.value = Some(value);
         key.map(Some)
     }
 
     fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Fault> {
-        self.value.take().ok_or_else(|| Fault::custom("a value has no key"))?.read(seed)
+        self.value
+            .take()
+            .ok_or_else(|| Fault::custom("a value has no key"))?
+            .read(seed)
     }
 }
 
@@ -268,7 +347,9 @@ struct Variant<'a> {
 impl<'a> Variant<'a> {
     fn content(self) -> Result<Reader<'a>, Fault> {
         let name = self.name;
-        self.content.ok_or_else(|| Fault::custom(format_args!("`{name}` needs a value; write `{name}: ...`")))
+        self.content.ok_or_else(|| {
+            Fault::custom(format_args!("`{name}` needs a value; write `{name}: ...`"))
+        })
     }
 }
 
@@ -277,7 +358,10 @@ impl<'de> de::EnumAccess<'de> for Variant<'_> {
     type Variant = Self;
 
     fn variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Result<(S::Value, Self), Fault> {
-        Ok((seed.deserialize(IntoDeserializer::<Fault>::into_deserializer(self.name))?, self))
+        Ok((
+            seed.deserialize(IntoDeserializer::<Fault>::into_deserializer(self.name))?,
+            self,
+        ))
     }
 }
 
@@ -286,9 +370,9 @@ impl<'de> de::VariantAccess<'de> for Variant<'_> {
 
     fn unit_variant(self) -> Result<(), Fault> {
         match self.content {
-            Some(content) if !content.is_map_or_null() || !content.entries().is_empty() => {
-                Err(Fault::custom(format_args!("`{}` takes no value; remove it", self.name)))
-            }
+            Some(content) if !content.is_map_or_null() || !content.entries().is_empty() => Err(
+                Fault::custom(format_args!("`{}` takes no value; remove it", self.name)),
+            ),
             _ => Ok(()),
         }
     }
@@ -298,7 +382,8 @@ impl<'de> de::VariantAccess<'de> for Variant<'_> {
     }
 
     fn tuple_variant<V: Visitor<'de>>(self, _: usize, visitor: V) -> Result<V::Value, Fault> {
-        self.content()?.placing(|content| content.deserialize_seq(visitor))
+        self.content()?
+            .placing(|content| content.deserialize_seq(visitor))
     }
 
     fn struct_variant<V: Visitor<'de>>(
@@ -306,6 +391,7 @@ impl<'de> de::VariantAccess<'de> for Variant<'_> {
         fields: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value, Fault> {
-        self.content()?.placing(|content| content.deserialize_struct("", fields, visitor))
+        self.content()?
+            .placing(|content| content.deserialize_struct("", fields, visitor))
     }
 }

@@ -44,14 +44,22 @@ impl Client {
         let tls = match identity {
             None => builder.with_no_client_auth(),
             Some((cert, key)) => builder
-                .with_client_auth_cert(vec![der(cert)], PrivateKeyDer::Pkcs8(key.serialize_der().into()))
+                .with_client_auth_cert(
+                    vec![der(cert)],
+                    PrivateKeyDer::Pkcs8(key.serialize_der().into()),
+                )
                 .unwrap(),
         };
-        Self { port, server_name: "127.0.0.1", tls: Arc::new(tls) }
+        Self {
+            port,
+            server_name: "127.0.0.1",
+            tls: Arc::new(tls),
+        }
     }
 
     pub fn connect(&self) -> io::Result<Connection> {
-        let mut tls = ClientConnection::new(self.tls.clone(), self.server_name.try_into().unwrap()).unwrap();
+        let mut tls =
+            ClientConnection::new(self.tls.clone(), self.server_name.try_into().unwrap()).unwrap();
         let mut socket = dial(self.port)?;
         tls.complete_io(&mut socket)?;
         Ok(Connection::over(StreamOwned::new(tls, socket)))
@@ -95,7 +103,11 @@ impl Client {
     }
 
     pub fn call(&self, tool: &str, op: &str, arguments: Value, token: &str) -> Reply {
-        self.send(&format!("POST /mcp/{tool}/"), &[], &call_body(op, arguments, token))
+        self.send(
+            &format!("POST /mcp/{tool}/"),
+            &[],
+            &call_body(op, arguments, token),
+        )
     }
 
     /// Reads table A of the tool `ext`.

@@ -29,7 +29,9 @@ pub fn dial(port: u16) -> io::Result<TcpStream> {
 
 pub fn header<'a>(head: &'a str, name: &str) -> Option<&'a str> {
     let mut fields = head.lines().filter_map(|line| line.split_once(": "));
-    fields.find(|(field, _)| field.eq_ignore_ascii_case(name)).map(|(_, value)| value)
+    fields
+        .find(|(field, _)| field.eq_ignore_ascii_case(name))
+        .map(|(_, value)| value)
 }
 
 impl Connection {
@@ -52,7 +54,10 @@ impl Connection {
 
     /// `route` is the method and the path.
     pub fn request(&mut self, route: &str, headers: &[&str], body: &str) -> io::Result<()> {
-        let headers: String = headers.iter().map(|header| format!("{header}\r\n")).collect();
+        let headers: String = headers
+            .iter()
+            .map(|header| format!("{header}\r\n"))
+            .collect();
         self.write(&format!(
             "{route} HTTP/1.1\r\nhost: test\r\n{headers}content-length: {}\r\n\r\n{body}",
             body.len()
@@ -66,7 +71,11 @@ impl Connection {
 
     pub fn reply(&mut self) -> io::Result<Reply> {
         let head = self.head()?;
-        Ok(Reply { status: head[9..12].parse().unwrap(), body: self.body(&head)?, head })
+        Ok(Reply {
+            status: head[9..12].parse().unwrap(),
+            body: self.body(&head)?,
+            head,
+        })
     }
 
     pub fn head(&mut self) -> io::Result<String> {
@@ -97,14 +106,21 @@ impl Connection {
     pub fn assert_broken(&mut self) {
         let error = self.line().expect_err("the stream went on");
         assert!(
-            !matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut),
+            !matches!(
+                error.kind(),
+                io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut
+            ),
             "it stayed open"
         );
     }
 
     fn line(&mut self) -> io::Result<String> {
         let mut line = String::new();
-        if self.0.read_line(&mut line)? == 0 { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(line) }
+        if self.0.read_line(&mut line)? == 0 {
+            Err(io::ErrorKind::UnexpectedEof.into())
+        } else {
+            Ok(line)
+        }
     }
 
     fn exactly(&mut self, size: usize) -> io::Result<String> {
@@ -119,7 +135,11 @@ impl Reply {
     #[track_caller]
     pub fn ok(&self) -> Value {
         assert_eq!(self.status, 200, "{}", self.body);
-        if self.body.is_empty() { Value::Null } else { serde_json::from_str(&self.body).unwrap() }
+        if self.body.is_empty() {
+            Value::Null
+        } else {
+            serde_json::from_str(&self.body).unwrap()
+        }
     }
 
     #[track_caller]
@@ -130,8 +150,19 @@ impl Reply {
     #[track_caller]
     pub fn refused(&self, status: u16, reason: &str) {
         let body: Value = serde_json::from_str(&self.body).unwrap_or_default();
-        assert_eq!((self.status, body["reason"].as_str()), (status, Some(reason)), "{}", self.body);
-        assert!(body["message"].as_str().is_some_and(|message| message.contains(' ')), "{}", self.body);
+        assert_eq!(
+            (self.status, body["reason"].as_str()),
+            (status, Some(reason)),
+            "{}",
+            self.body
+        );
+        assert!(
+            body["message"]
+                .as_str()
+                .is_some_and(|message| message.contains(' ')),
+            "{}",
+            self.body
+        );
     }
 
     pub fn header(&self, name: &str) -> Option<&str> {

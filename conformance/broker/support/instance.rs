@@ -29,9 +29,10 @@ pub struct Instance {
 pub fn free_port() -> u16 {
     loop {
         let port = fastrand::u16(5_000..15_000) * 2;
-        if let (Ok(claim), Ok(_)) =
-            (TcpListener::bind(("127.0.0.1", port + 1)), TcpListener::bind(("127.0.0.1", port)))
-        {
+        if let (Ok(claim), Ok(_)) = (
+            TcpListener::bind(("127.0.0.1", port + 1)),
+            TcpListener::bind(("127.0.0.1", port)),
+        ) {
             std::mem::forget(claim);
             return port;
         }
@@ -75,7 +76,13 @@ impl Instance {
                 ],
             },
         });
-        let instance = Self { config, broker: None, mock, manager: OnceLock::new(), dir };
+        let instance = Self {
+            config,
+            broker: None,
+            mock,
+            manager: OnceLock::new(),
+            dir,
+        };
         instance.write("key", &format!("{API_KEY}\n"), 0o600);
         instance.save();
         instance
@@ -83,11 +90,17 @@ impl Instance {
 
     /// Adds the reference tool as `db`, run by `command`, and lets the manager read.
     pub fn add_db(&mut self, command: &[&str]) {
-        self.config["broker"]["tools"].as_array_mut().unwrap().push(json!({
-            "name": "db", "command": command, "backend": format!("127.0.0.1:{}", free_port()),
-            "operations": [{ "name": "read" }], "allowed_values": { "table": ["A", "B"] },
-        }));
-        self.config["manager"]["obtain"].as_array_mut().unwrap().push(json!({ "tool": "db", "op": "read" }));
+        self.config["broker"]["tools"]
+            .as_array_mut()
+            .unwrap()
+            .push(json!({
+                "name": "db", "command": command, "backend": format!("127.0.0.1:{}", free_port()),
+                "operations": [{ "name": "read" }], "allowed_values": { "table": ["A", "B"] },
+            }));
+        self.config["manager"]["obtain"]
+            .as_array_mut()
+            .unwrap()
+            .push(json!({ "tool": "db", "op": "read" }));
     }
 
     pub fn started(mut self) -> Self {
@@ -108,7 +121,14 @@ impl Instance {
     pub fn spawn(&mut self) {
         self.broker = None;
         self.save();
-        let mut serve = self.lever(&["broker", "serve", "--alias", "host.test", "--alias", "10.0.2.2"]);
+        let mut serve = self.lever(&[
+            "broker",
+            "serve",
+            "--alias",
+            "host.test",
+            "--alias",
+            "10.0.2.2",
+        ]);
         let log = File::create(self.path("broker.log")).unwrap();
         serve
             .env("SECRET", "from-the-host")
@@ -159,9 +179,20 @@ impl Instance {
 
     /// Starts a gateway, and gives its port.
     pub fn gateway(&self, flags: &[&str]) -> (Running, u16) {
-        let (running, mut lines) =
-            Running::piped(self.lever_agent(&["gateway", "--listen", "127.0.0.1:0"]).args(flags));
-        (running, lines.next().unwrap().strip_prefix("http://127.0.0.1:").unwrap().parse().unwrap())
+        let (running, mut lines) = Running::piped(
+            self.lever_agent(&["gateway", "--listen", "127.0.0.1:0"])
+                .args(flags),
+        );
+        (
+            running,
+            lines
+                .next()
+                .unwrap()
+                .strip_prefix("http://127.0.0.1:")
+                .unwrap()
+                .parse()
+                .unwrap(),
+        )
     }
 
     pub fn try_admin(&self, route: &str, headers: &[&str], body: &str) -> io::Result<Reply> {
@@ -169,11 +200,15 @@ impl Instance {
     }
 
     pub fn admin_header(&self) -> String {
-        format!("authorization: Bearer {}", self.read(".lever-state/admin.token"))
+        format!(
+            "authorization: Bearer {}",
+            self.read(".lever-state/admin.token")
+        )
     }
 
     pub fn admin(&self, route: &str, body: Value) -> Reply {
-        self.try_admin(route, &[&self.admin_header()], &body.to_string()).unwrap()
+        self.try_admin(route, &[&self.admin_header()], &body.to_string())
+            .unwrap()
     }
 
     pub fn revoke(&self, agent: &str) {
@@ -191,14 +226,20 @@ impl Instance {
     pub fn ticket(&self, agent: &str) -> String {
         match agent {
             "manager" => self.admin("POST /bootstrap", json!({})).field("ticket"),
-            _ => self.manager().post("/provision", json!({ "worker": agent })).field("ticket"),
+            _ => self
+                .manager()
+                .post("/provision", json!({ "worker": agent }))
+                .field("ticket"),
         }
     }
 
     pub fn enrol(&self, agent: &str) -> Client {
         let key = new_key();
         let request = json!({ "ticket": self.ticket(agent), "csr": csr(agent, &key) });
-        self.client(Some((&self.client(None).post("/enrol", request).field("cert"), &key)))
+        self.client(Some((
+            &self.client(None).post("/enrol", request).field("cert"),
+            &key,
+        )))
     }
 
     pub fn manager(&self) -> &Client {
@@ -206,13 +247,22 @@ impl Instance {
     }
 
     /// A certificate signed with the instance's CA key, for a life that the broker would not give.
-    pub fn certify(&self, agent: &str, key: &KeyPair, from_seconds: i64, to_seconds: i64) -> String {
+    pub fn certify(
+        &self,
+        agent: &str,
+        key: &KeyPair,
+        from_seconds: i64,
+        to_seconds: i64,
+    ) -> String {
         let ca_key = KeyPair::from_pem(&self.read(".lever-state/ca.key")).unwrap();
         let mut params = CertificateParams::new(["127.0.0.1".to_owned()]).unwrap();
         params.distinguished_name.push(DnType::CommonName, agent);
         let at = |seconds| time::OffsetDateTime::now_utc() + time::Duration::seconds(seconds);
         (params.not_before, params.not_after) = (at(from_seconds), at(to_seconds));
-        params.signed_by(key, &Issuer::from_ca_cert_pem(&self.ca(), ca_key).unwrap()).unwrap().pem()
+        params
+            .signed_by(key, &Issuer::from_ca_cert_pem(&self.ca(), ca_key).unwrap())
+            .unwrap()
+            .pem()
     }
 
     pub fn audit(&self) -> Vec<Value> {
@@ -224,7 +274,11 @@ impl Instance {
 
     fn command(&self, program: &str, arguments: &[&str]) -> Command {
         let mut command = Command::new(program);
-        command.args(arguments).current_dir(&self.dir).env_clear().env("XDG_DATA_HOME", self.path("data"));
+        command
+            .args(arguments)
+            .current_dir(&self.dir)
+            .env_clear()
+            .env("XDG_DATA_HOME", self.path("data"));
         command
     }
 }

@@ -25,7 +25,9 @@ pub struct Seen {
 
 impl Mock {
     /// `answer` writes each reply. If it fails, the connection is closed.
-    pub fn new(answer: impl Fn(&Seen, &mut Connection) -> io::Result<()> + Send + Sync + 'static) -> Self {
+    pub fn new(
+        answer: impl Fn(&Seen, &mut Connection) -> io::Result<()> + Send + Sync + 'static,
+    ) -> Self {
         Self::serve(None, answer)
     }
 
@@ -33,7 +35,9 @@ impl Mock {
         let chain = vec![CertificateDer::from_pem_slice(cert.as_bytes()).unwrap()];
         #[expect(deprecated, reason = "ring is the provider that Lever builds")]
         let builder = ServerConfig::builder().with_no_client_auth();
-        let tls = builder.with_single_cert(chain, PrivateKeyDer::Pkcs8(key.serialize_der().into())).unwrap();
+        let tls = builder
+            .with_single_cert(chain, PrivateKeyDer::Pkcs8(key.serialize_der().into()))
+            .unwrap();
         Self::serve(Some(Arc::new(tls)), |_, out| out.answer("200 OK", "", "{}"))
     }
 
@@ -42,7 +46,10 @@ impl Mock {
         answer: impl Fn(&Seen, &mut Connection) -> io::Result<()> + Send + Sync + 'static,
     ) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let mock = Self { port: listener.local_addr().unwrap().port(), seen: Arc::default() };
+        let mock = Self {
+            port: listener.local_addr().unwrap().port(),
+            seen: Arc::default(),
+        };
         let shared = Arc::new((answer, mock.seen.clone()));
         std::thread::spawn(move || {
             for (number, stream) in listener.incoming().flatten().enumerate() {
@@ -50,14 +57,19 @@ impl Mock {
                 std::thread::spawn(move || -> io::Result<()> {
                     stream.set_nodelay(true)?;
                     let mut connection = match tls {
-                        Some(tls) => {
-                            Connection::over(StreamOwned::new(ServerConnection::new(tls).unwrap(), stream))
-                        }
+                        Some(tls) => Connection::over(StreamOwned::new(
+                            ServerConnection::new(tls).unwrap(),
+                            stream,
+                        )),
                         None => Connection::over(stream),
                     };
                     loop {
                         let head = connection.head()?;
-                        let seen = Seen { connection: number, body: connection.body(&head)?, head };
+                        let seen = Seen {
+                            connection: number,
+                            body: connection.body(&head)?,
+                            head,
+                        };
                         shared.1.lock().unwrap().push(seen.clone());
                         shared.0(&seen, &mut connection)?;
                     }
@@ -103,7 +115,10 @@ impl Seen {
 impl Connection {
     pub fn answer(&mut self, status: &str, headers: &str, body: &str) -> io::Result<()> {
         let head = format!("HTTP/1.1 {status}\r\ncontent-type: application/json\r\n{headers}");
-        self.write(&format!("{head}content-length: {}\r\n\r\n{body}", body.len()))
+        self.write(&format!(
+            "{head}content-length: {}\r\n\r\n{body}",
+            body.len()
+        ))
     }
 
     pub fn begin_events(&mut self) -> io::Result<()> {

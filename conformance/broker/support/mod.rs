@@ -27,13 +27,23 @@ pub struct Running(pub Child);
 impl Running {
     /// Starts a command with its stdin and stdout piped, and gives the lines of its stdout.
     pub fn piped(command: &mut Command) -> (Self, impl Iterator<Item = String> + use<>) {
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
         let stdout = BufReader::new(child.stdout.take().unwrap());
         let (sender, lines) = std::sync::mpsc::channel();
         std::thread::spawn(move || {
-            stdout.lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
+            stdout
+                .lines()
+                .map_while(Result::ok)
+                .try_for_each(|line| sender.send(line))
         });
-        (Self(child), std::iter::from_fn(move || lines.recv_timeout(PATIENCE).ok()))
+        (
+            Self(child),
+            std::iter::from_fn(move || lines.recv_timeout(PATIENCE).ok()),
+        )
     }
 }
 
@@ -56,7 +66,10 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 /// Runs a command that must exit with `code`, and gives its stdout and stderr.
 #[track_caller]
 pub fn exits(code: i32, command: Command) -> String {
-    let assert = assert_cmd::Command::from_std(command).timeout(PATIENCE).assert().code(code);
+    let assert = assert_cmd::Command::from_std(command)
+        .timeout(PATIENCE)
+        .assert()
+        .code(code);
     let output = assert.get_output();
     String::from_utf8([&output.stdout[..], &output.stderr].concat()).unwrap()
 }

@@ -33,7 +33,10 @@ impl Relay {
 
     fn start(target: u16, greet: fn(&TcpStream) -> io::Result<String>) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let relay = Self { port: listener.local_addr().unwrap().port(), opened: Arc::default() };
+        let relay = Self {
+            port: listener.local_addr().unwrap().port(),
+            opened: Arc::default(),
+        };
         let opened = relay.opened.clone();
         thread::spawn(move || -> io::Result<()> {
             loop {
@@ -41,7 +44,9 @@ impl Relay {
                 let head = greet(&client)?;
                 opened.lock().unwrap().push(head);
                 let server = TcpStream::connect(("127.0.0.1", target))?;
-                for (mut from, mut to) in [(client.try_clone()?, server.try_clone()?), (server, client)] {
+                for (mut from, mut to) in
+                    [(client.try_clone()?, server.try_clone()?), (server, client)]
+                {
                     to.set_nodelay(true)?;
                     thread::spawn(move || {
                         let _ = io::copy(&mut from, &mut to);

@@ -46,7 +46,13 @@ fn it_reads_rows_before_and_after_its_credentials_rotate() {
     fs::write(desk.path("lever.yaml"), CONFIG).unwrap();
     fs::write(desk.path("prompt.md"), "Save the rows of alice").unwrap();
     write_secret(&desk.path("key"), KEY);
-    assert!(Command::new(format!("{KIT}/image.sh")).arg(desk.path("claude.tar")).status().unwrap().success());
+    assert!(
+        Command::new(format!("{KIT}/image.sh"))
+            .arg(desk.path("claude.tar"))
+            .status()
+            .unwrap()
+            .success()
+    );
     let mut model = Command::new("node");
     model
         .args([&format!("{KIT}/model.js"), "3300", KEY])
@@ -58,16 +64,25 @@ fn it_reads_rows_before_and_after_its_credentials_rotate() {
     terminal.wait_for("Attaching");
     terminal.wait_for("Saved so far: alice.");
     let rows = |owner: &str| read(&desk.path(&format!("workspace/{owner}.json")));
-    assert_eq!(rows("alice"), r#"[{"id":1,"owner":"alice"},{"id":2,"owner":"alice"}]"#);
+    assert_eq!(
+        rows("alice"),
+        r#"[{"id":1,"owner":"alice"},{"id":2,"owner":"alice"}]"#
+    );
 
     let certificate = || inside(desk, "manager", "cat ~/.lever-id/identity.json", 0);
     let before = certificate();
     desk.says("broker bump-epoch", 0);
     eventually("the certificate is renewed", || certificate() != before);
-    desk.lever("msg send manager").arg("Save the rows of bob").assert().success();
+    desk.lever("msg send manager")
+        .arg("Save the rows of bob")
+        .assert()
+        .success();
     terminal.wait_for("Saved so far: alice+bob.");
     assert_eq!(rows("bob"), r#"[{"id":3,"owner":"bob"}]"#);
-    assert_has(&desk.says("audit", 0), &["/renew", "stale-epoch", "manager /mcp/db/ db.read"]);
+    assert_has(
+        &desk.says("audit", 0),
+        &["/renew", "stale-epoch", "manager /mcp/db/ db.read"],
+    );
     terminal.detach();
 
     desk.says("stop", 0);

@@ -22,11 +22,18 @@ struct Team(Desk);
 impl Team {
     fn new() -> Self {
         let desk = Desk::new();
-        let copy = Command::new("cp").arg("-R").arg(format!("{EXAMPLE}/.")).arg(desk.path("")).status();
+        let copy = Command::new("cp")
+            .arg("-R")
+            .arg(format!("{EXAMPLE}/."))
+            .arg(desk.path(""))
+            .status();
         assert!(copy.unwrap().success());
         let _ = fs::remove_dir_all(desk.path(".lever-state"));
         if nix::unistd::geteuid().is_root() {
-            let chown = Command::new("chown").args(["-R", "1000:1000"]).arg(desk.path("workspace")).status();
+            let chown = Command::new("chown")
+                .args(["-R", "1000:1000"])
+                .arg(desk.path("workspace"))
+                .status();
             assert!(chown.unwrap().success());
         }
         edit(&desk, "#accel: tcg", "accel: tcg");
@@ -70,7 +77,11 @@ fn build_image(desk: &Desk) {
 
 /// Runs a script in an agent's container, demands the exit code, and returns all that it printed.
 fn inside(desk: &Desk, agent: &str, script: &str, code: i32) -> String {
-    let ran = desk.lever(&format!("exec --agent {agent} -- sh -ec")).arg(script).assert().code(code);
+    let ran = desk
+        .lever(&format!("exec --agent {agent} -- sh -ec"))
+        .arg(script)
+        .assert()
+        .code(code);
     String::from_utf8([&ran.get_output().stdout[..], &ran.get_output().stderr].concat()).unwrap()
 }
 
@@ -83,12 +94,17 @@ fn the_example_reaches_its_result() {
     let Team(desk) = &Team::new();
     build_image(desk);
     assert_has(&desk.says("up", 0), &["manager started", "no terminal"]);
-    eventually("the report is written", || desk.path("workspace/report.txt").exists());
+    eventually("the report is written", || {
+        desk.path("workspace/report.txt").exists()
+    });
     assert_eq!(
         read(&desk.path("workspace/report.txt")),
         "A [{\"id\":3,\"owner\":\"bob\"}]\nB [{\"id\":1,\"owner\":\"bob\"}]\n"
     );
-    assert_has(&desk.says("audit --agent reader-b", 0), &["reader-b /mcp/db/ db.read", "from manager"]);
+    assert_has(
+        &desk.says("audit --agent reader-b", 0),
+        &["reader-b /mcp/db/ db.read", "from manager"],
+    );
     assert_has(&desk.says("audit --denied", 0), &["no such entries"]);
 }
 
@@ -101,7 +117,10 @@ fn workers_obey_and_a_subscription_shows_as_a_limit() {
     let Team(desk) = &Team::of_shells();
     build_image(desk);
     fs::create_dir(desk.path("workspace/.git")).unwrap();
-    assert_has(&desk.says("up --no-attach", 0), &["warning: agents can write the hooks and config of .git"]);
+    assert_has(
+        &desk.says("up --no-attach", 0),
+        &["warning: agents can write the hooks and config of .git"],
+    );
     desk.lever("exec --agent manager -- sh -c")
         .arg("cat; echo \"<$SECRET> $PWD $LEVER_TASK\"; exit 7")
         .env("SECRET", "x")
@@ -114,42 +133,84 @@ fn workers_obey_and_a_subscription_shows_as_a_limit() {
         a resume reader-a; a start reader-a --task one; a start reader-a --task two; a suspend reader-a; a list";
     assert_has(
         &inside(desk, "manager", orders, 0),
-        &["has never run", "reader-a is running", "has a task", "reader-a suspended reader-b stopped"],
+        &[
+            "has never run",
+            "reader-a is running",
+            "has a task",
+            "reader-a suspended reader-b stopped",
+        ],
     );
     desk.says("msg send reader-a hello", 0);
     desk.says("worker resume reader-a", 0);
-    let said =
-        inside(desk, "reader-a", "echo kept >~/note; lever-manager msg list; lever-manager agent list", 1);
+    let said = inside(
+        desk,
+        "reader-a",
+        "echo kept >~/note; lever-manager msg list; lever-manager agent list",
+        1,
+    );
     assert_has(&said, &["user:operator: hello", "not-manager"]);
     desk.says("worker suspend reader-a", 0);
     desk.says("worker stop reader-a", 0);
     desk.says("worker resume reader-a", 0);
-    assert_eq!(inside(desk, "reader-a", "echo $LEVER_TASK $LEVER_RESUMED $(cat ~/note)", 0), "one 1 kept\n");
+    assert_eq!(
+        inside(
+            desk,
+            "reader-a",
+            "echo $LEVER_TASK $LEVER_RESUMED $(cat ~/note)",
+            0
+        ),
+        "one 1 kept\n"
+    );
 
     edit(desk, "\naccel: tcg", "\n#accel: tcg");
-    assert_has(&desk.says("worker start reader-b", 1), &["the running machine is emulated"]);
+    assert_has(
+        &desk.says("worker start reader-b", 1),
+        &["the running machine is emulated"],
+    );
     edit(desk, "#accel: tcg", "accel: tcg");
 
     // The guest's rules no longer match this config, so nothing may start.
     edit(desk, "egress: closed", "egress: open");
-    assert_has(&desk.says("worker start reader-b", 1), &["run `lever apply` first"]);
+    assert_has(
+        &desk.says("worker start reader-b", 1),
+        &["run `lever apply` first"],
+    );
 
     write_secret(&desk.path("token"), "fake-oauth-4711\n");
     edit(desk, "broker:", "broker:\n  llm_auth: subscription");
     edit(desk, "manager:", "manager:\n  credential_file: token");
     let said = desk.says("-v up --no-attach", 0);
     assert_has(&said, &["Stopping reader-a", "because its config changed"]);
-    let seen = inside(desk, "manager", "echo \"$CLAUDE_CODE_OAUTH_TOKEN <$ANTHROPIC_BASE_URL>\"", 0);
+    let seen = inside(
+        desk,
+        "manager",
+        "echo \"$CLAUDE_CODE_OAUTH_TOKEN <$ANTHROPIC_BASE_URL>\"",
+        0,
+    );
     assert_eq!(seen, "fake-oauth-4711 <>\n");
     let search = "grep -rlsa 'fake-oauth-471[1]' /proc/[0-9]*/cmdline ~/.local/share/containers/storage/*containers \
                   ~/.local/share/containers/storage/db.sql \"$XDG_RUNTIME_DIR/lever\" | sed 's,.*/,,'";
-    desk.lever("exec -- sh -c").arg(search).assert().stdout("oauth-token\n");
+    desk.lever("exec -- sh -c")
+        .arg(search)
+        .assert()
+        .stdout("oauth-token\n");
     let verified = desk.json("verify", 0);
     let key = &verified["results"][2];
-    assert_eq!(json!([key["guarantee"], key["verdict"]]), json!(["key-stays-on-host", "limit"]));
-    assert_eq!(key["evidence"][1]["observed"], "a token", "the scenario looks where tokens are put");
+    assert_eq!(
+        json!([key["guarantee"], key["verdict"]]),
+        json!(["key-stays-on-host", "limit"])
+    );
+    assert_eq!(
+        key["evidence"][1]["observed"], "a token",
+        "the scenario looks where tokens are put"
+    );
 
     inside(desk, "manager", ": >~/note", 0);
     desk.says("up --fresh --no-attach", 0);
-    inside(desk, "manager", "test ! -e ~/note && test -z \"$LEVER_RESUMED\"", 0);
+    inside(
+        desk,
+        "manager",
+        "test ! -e ~/note && test -z \"$LEVER_RESUMED\"",
+        0,
+    );
 }

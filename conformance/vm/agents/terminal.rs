@@ -47,10 +47,17 @@ impl<'a> Terminal<'a> {
         loop {
             let screen = self.tmux(&["capture-pane", "-p", "-J"]);
             if screen.contains(text) {
-                return println!("--- `{text}` after {:.0?}\n{}", started.elapsed(), screen.trim_end());
+                return println!(
+                    "--- `{text}` after {:.0?}\n{}",
+                    started.elapsed(),
+                    screen.trim_end()
+                );
             }
             let failed = screen.contains("\nexit 1\n") || screen.contains("\nexit 2\n");
-            assert!(!failed && started.elapsed() < Duration::from_secs(300), "no `{text}` in:\n{screen}");
+            assert!(
+                !failed && started.elapsed() < Duration::from_secs(300),
+                "no `{text}` in:\n{screen}"
+            );
             std::thread::sleep(Duration::from_millis(500));
         }
     }
@@ -62,8 +69,17 @@ impl<'a> Terminal<'a> {
 
     fn tmux(&self, arguments: &[&str]) -> String {
         let mut tmux = Command::new("tmux");
-        tmux.arg("-S").arg(self.0.path("tmux")).args(arguments).current_dir(self.0.path(""));
-        String::from_utf8(tmux.envs(self.0.env.clone()).output().expect("this needs tmux").stdout).unwrap()
+        tmux.arg("-S")
+            .arg(self.0.path("tmux"))
+            .args(arguments)
+            .current_dir(self.0.path(""));
+        String::from_utf8(
+            tmux.envs(self.0.env.clone())
+                .output()
+                .expect("this needs tmux")
+                .stdout,
+        )
+        .unwrap()
     }
 }
 
@@ -104,7 +120,14 @@ fn a_session_outlives_its_terminal_and_a_stop() {
 
     desk.says("apply", 0);
     let agents = desk.json("status", 0)["agents"].clone();
-    assert!(agents.as_array().unwrap().iter().all(|agent| agent["phase"] == "stopped"), "{agents}");
+    assert!(
+        agents
+            .as_array()
+            .unwrap()
+            .iter()
+            .all(|agent| agent["phase"] == "stopped"),
+        "{agents}"
+    );
     terminal.enter("clear; lever up");
     terminal.wait_for("/workspace #");
     terminal.enter("cat ~/note | tee kept; exit 3");

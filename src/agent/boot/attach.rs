@@ -27,11 +27,15 @@ enum Event {
 struct Raw(libc::termios);
 
 pub fn attach() -> Result<()> {
-    let stream = UnixStream::connect_addr(&console::address()?).context("no agent runs in this container")?;
+    let stream = UnixStream::connect_addr(&console::address()?)
+        .context("no agent runs in this container")?;
     let _raw = Raw::enter().context("attaching needs a terminal")?;
     let (sender, events) = mpsc::sync_channel(16);
-    let (mut sizes, mut keys, mut resizes) =
-        (stream.try_clone()?, stream.try_clone()?, Signals::new([SIGWINCH])?);
+    let (mut sizes, mut keys, mut resizes) = (
+        stream.try_clone()?,
+        stream.try_clone()?,
+        Signals::new([SIGWINCH])?,
+    );
     thread::spawn(move || {
         // A program draws its screen again only for a size that differs.
         send_size(&mut sizes, 1)?;
@@ -51,14 +55,19 @@ pub fn attach() -> Result<()> {
         }
         sender.send(Event::Dismissed)
     });
-    let show = |bytes: &[u8]| io::stdout().write_all(bytes).and_then(|()| io::stdout().flush());
+    let show = |bytes: &[u8]| {
+        io::stdout()
+            .write_all(bytes)
+            .and_then(|()| io::stdout().flush())
+    };
     loop {
         match events.recv()? {
             Event::Output(bytes) => show(&bytes)?,
             Event::Dismissed => return Ok(()),
             Event::Detached => {
                 return Ok(show(
-                    screen::farewell("detached; the agent goes on, and `lever attach` returns").as_bytes(),
+                    screen::farewell("detached; the agent goes on, and `lever attach` returns")
+                        .as_bytes(),
                 )?);
             }
         }
@@ -79,8 +88,14 @@ fn send_keys(stream: &mut UnixStream) -> io::Result<()> {
 }
 
 fn send_size(stream: &mut UnixStream, less: u16) -> io::Result<()> {
-    let Some((width, height)) = terminal_size::terminal_size() else { return Ok(()) };
-    send(stream, SIZE, &[height.0.to_be_bytes(), (width.0 - less).to_be_bytes()].concat())
+    let Some((width, height)) = terminal_size::terminal_size() else {
+        return Ok(());
+    };
+    send(
+        stream,
+        SIZE,
+        &[height.0.to_be_bytes(), (width.0 - less).to_be_bytes()].concat(),
+    )
 }
 
 fn send(stream: &mut UnixStream, kind: u8, bytes: &[u8]) -> io::Result<()> {

@@ -13,8 +13,10 @@ use crate::store;
 use crate::wire::agents::{Events, Launch, WORKSPACE, WaitRequest};
 
 /// Without the first it refuses to skip its prompts as root. The second spares a closed jail its timeouts.
-pub const ENVIRONMENT: [(&str, &str); 2] =
-    [("IS_SANDBOX", "1"), ("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1")];
+pub const ENVIRONMENT: [(&str, &str); 2] = [
+    ("IS_SANDBOX", "1"),
+    ("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1"),
+];
 
 /// It holds nothing that a sender chose, so a message is never taken for the user's own typing.
 const NOTICE: &str = "A message is waiting. Read it with: lever-manager msg list";
@@ -37,7 +39,12 @@ pub fn prepare(launch: &Launch, task: &str) -> Result<Vec<String>> {
         format!("--mcp-config={MCP_CONFIG}"),
         format!("--append-system-prompt={}", briefing(launch)),
     ];
-    let mut kept = home.join(".claude/projects/-workspace").read_dir().into_iter().flatten().flatten();
+    let mut kept = home
+        .join(".claude/projects/-workspace")
+        .read_dir()
+        .into_iter()
+        .flatten()
+        .flatten();
     if kept.any(|entry| entry.path().extension().is_some_and(|end| end == "jsonl")) {
         argv.push("--continue".to_owned());
     } else if !task.trim().is_empty() {
@@ -59,8 +66,14 @@ pub async fn announce_messages(home: Home, console: Console) {
         while !console.takes_pastes() {
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
-        let escape = events.iter().any(|event| event.interrupt).then_some("\x1b".to_owned());
-        for keys in escape.into_iter().chain([format!("\x1b[200~{NOTICE}\x1b[201~"), "\r".to_owned()]) {
+        let escape = events
+            .iter()
+            .any(|event| event.interrupt)
+            .then_some("\x1b".to_owned());
+        for keys in escape
+            .into_iter()
+            .chain([format!("\x1b[200~{NOTICE}\x1b[201~"), "\r".to_owned()])
+        {
             // Keys that arrive together are read as one.
             tokio::time::sleep(Duration::from_secs(1)).await;
             let console = console.clone();

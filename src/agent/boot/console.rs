@@ -46,10 +46,17 @@ pub fn address() -> io::Result<SocketAddr> {
 
 impl Console {
     pub fn open() -> io::Result<Self> {
-        let master = File::options().read(true).write(true).custom_flags(libc::O_NOCTTY).open("/dev/ptmx")?;
+        let master = File::options()
+            .read(true)
+            .write(true)
+            .custom_flags(libc::O_NOCTTY)
+            .open("/dev/ptmx")?;
         // SAFETY: the descriptor is open.
         check(unsafe { libc::unlockpt(master.as_raw_fd()) })?;
-        let console = Self { master: Arc::new(master), shown: Arc::default() };
+        let console = Self {
+            master: Arc::new(master),
+            shown: Arc::default(),
+        };
         console.resize(24, 80);
         let (listener, accepting) = (UnixListener::bind_addr(&address()?)?, console.clone());
         thread::spawn(move || {
@@ -70,11 +77,15 @@ impl Console {
             check(descriptor)?;
             OwnedFd::from_raw_fd(descriptor)
         };
-        command.stdin(terminal.try_clone()?).stdout(terminal.try_clone()?).stderr(terminal.try_clone()?);
+        command
+            .stdin(terminal.try_clone()?)
+            .stdout(terminal.try_clone()?)
+            .stderr(terminal.try_clone()?);
         // SAFETY: only system calls.
         unsafe {
-            command
-                .pre_exec(|| check(libc::setsid()).and_then(|()| check(libc::ioctl(0, libc::TIOCSCTTY, 0))))
+            command.pre_exec(|| {
+                check(libc::setsid()).and_then(|()| check(libc::ioctl(0, libc::TIOCSCTTY, 0)))
+            })
         };
         let (child, console) = (command.spawn()?, self.clone());
         thread::spawn(move || {
@@ -122,7 +133,9 @@ impl Console {
             let frame = &mut bytes[..head[1].into()];
             viewer.read_exact(frame)?;
             match (head[0], &*frame) {
-                (SIZE, &[a, b, c, d]) => self.resize(u16::from_be_bytes([a, b]), u16::from_be_bytes([c, d])),
+                (SIZE, &[a, b, c, d]) => {
+                    self.resize(u16::from_be_bytes([a, b]), u16::from_be_bytes([c, d]))
+                }
                 (KEYS, keys) => self.type_in(keys)?,
                 _ => return Ok(()),
             }
@@ -130,7 +143,12 @@ impl Console {
     }
 
     fn resize(&self, ws_row: u16, ws_col: u16) {
-        let size = libc::winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 };
+        let size = libc::winsize {
+            ws_row,
+            ws_col,
+            ws_xpixel: 0,
+            ws_ypixel: 0,
+        };
         // SAFETY: the request reads one `winsize`.
         unsafe { libc::ioctl(self.master.as_raw_fd(), libc::TIOCSWINSZ, &size) };
     }
@@ -144,8 +162,12 @@ impl Shown {
     fn add(&mut self, bytes: &[u8]) {
         self.modes.note(bytes);
         self.recent.extend(bytes);
-        self.recent.drain(..self.recent.len().saturating_sub(KEPT_BYTES));
-        if let Some(viewer) = self.viewer.take_if(|viewer| viewer.write_all(bytes).is_err()) {
+        self.recent
+            .drain(..self.recent.len().saturating_sub(KEPT_BYTES));
+        if let Some(viewer) = self
+            .viewer
+            .take_if(|viewer| viewer.write_all(bytes).is_err())
+        {
             let _ = viewer.shutdown(Shutdown::Both);
         }
     }

@@ -37,16 +37,30 @@ const GRACE: Duration = Duration::from_secs(5);
 pub async fn boot(home: Home) -> Result<ExitCode> {
     let launch = launch()?;
     let mountinfo = fs::read_to_string("/proc/self/mountinfo").context("cannot read the mounts")?;
-    mounts::check(&launch.mounts, &handed("tree").unwrap_or_default(), &mountinfo)?;
+    mounts::check(
+        &launch.mounts,
+        &handed("tree").unwrap_or_default(),
+        &mountinfo,
+    )?;
     let console = Console::open().context("cannot make a terminal")?;
     let mut terminate = signal(SignalKind::terminate())?;
 
     // Each start spends its ticket, and depends on nothing that the last one left.
-    store::remove_dir(&home.dir()?).or_else(|_| Ok::<_, anyhow::Error>(fs::remove_file(home.dir()?)?))?;
-    let every = std::env::var("LEVER_RENEW_EVERY").ok().map(|text| super::interval(&text));
-    let every = every.transpose().map_err(|fix| anyhow::anyhow!("LEVER_RENEW_EVERY: {fix}"))?;
-    tokio::spawn(gateway::start(home.clone(), GATEWAY.parse()?, every).await?.1);
-    fs::write(MCP_CONFIG, mcp_config(&launch)).with_context(|| format!("cannot write {MCP_CONFIG}"))?;
+    store::remove_dir(&home.dir()?)
+        .or_else(|_| Ok::<_, anyhow::Error>(fs::remove_file(home.dir()?)?))?;
+    let every = std::env::var("LEVER_RENEW_EVERY")
+        .ok()
+        .map(|text| super::interval(&text));
+    let every = every
+        .transpose()
+        .map_err(|fix| anyhow::anyhow!("LEVER_RENEW_EVERY: {fix}"))?;
+    tokio::spawn(
+        gateway::start(home.clone(), GATEWAY.parse()?, every)
+            .await?
+            .1,
+    );
+    fs::write(MCP_CONFIG, mcp_config(&launch))
+        .with_context(|| format!("cannot write {MCP_CONFIG}"))?;
 
     let argv = match launch.command.is_empty() {
         true => claude::prepare(&launch, &handed("task").unwrap_or_default())?,
@@ -55,7 +69,10 @@ pub async fn boot(home: Home) -> Result<ExitCode> {
     let mut command = command(&launch, &argv);
     command.env("TERM", "xterm-256color");
     let mut child = console.spawn(command).with_context(|| {
-        format!("cannot run `{}`; install it in the image, or set `command` to a program that is", argv[0])
+        format!(
+            "cannot run `{}`; install it in the image, or set `command` to a program that is",
+            argv[0]
+        )
     })?;
     writeln!(stdout(), "ready").context("cannot tell the host")?;
     if launch.command.is_empty() {
@@ -76,7 +93,11 @@ pub async fn boot(home: Home) -> Result<ExitCode> {
             0
         }
     };
-    let _ = writeln!(stdout(), "{}", console.close(&format!("{} ended with exit code {code}", launch.agent)));
+    let _ = writeln!(
+        stdout(),
+        "{}",
+        console.close(&format!("{} ended with exit code {code}", launch.agent))
+    );
     // The runtime would wait for a command that ignores its signals.
     std::process::exit(code)
 }
@@ -84,13 +105,23 @@ pub async fn boot(home: Home) -> Result<ExitCode> {
 /// Becomes `argv`, with the agent's environment.
 pub fn run(argv: &[String]) -> Result<ExitCode> {
     let error = command(&launch()?, argv).exec();
-    crate::progress::say(format_args!("lever-agent: cannot run `{}`: {error}", argv[0]));
-    Ok(ExitCode::from(if error.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 }))
+    crate::progress::say(format_args!(
+        "lever-agent: cannot run `{}`: {error}",
+        argv[0]
+    ));
+    Ok(ExitCode::from(
+        if error.kind() == std::io::ErrorKind::NotFound {
+            127
+        } else {
+            126
+        },
+    ))
 }
 
 fn launch() -> Result<Launch> {
-    let launch: Launch = serde_json::from_str(&handed("launch.json").unwrap_or_default())
-        .context("/run/lever/launch.json is missing or damaged; start this container with `lever up`")?;
+    let launch: Launch = serde_json::from_str(&handed("launch.json").unwrap_or_default()).context(
+        "/run/lever/launch.json is missing or damaged; start this container with `lever up`",
+    )?;
     ensure!(
         launch.version == Launch::VERSION,
         "another version of Lever started this container; run `lever up`"
@@ -107,7 +138,9 @@ fn command(launch: &Launch, argv: &[String]) -> Command {
         ("LEVER_GATEWAY", format!("http://{GATEWAY}")),
         ("LEVER_MCP_CONFIG", MCP_CONFIG.to_owned()),
     ]);
-    command.envs(handed("resumed").map(|_| ("LEVER_RESUMED", "1"))).envs(claude::ENVIRONMENT);
+    command
+        .envs(handed("resumed").map(|_| ("LEVER_RESUMED", "1")))
+        .envs(claude::ENVIRONMENT);
     command.envs(handed("oauth-token").map(|token| ("CLAUDE_CODE_OAUTH_TOKEN", token)));
     if launch.proxied {
         // Clients want some credential. The gateway replaces it.
@@ -120,7 +153,10 @@ fn command(launch: &Launch, argv: &[String]) -> Command {
 
 fn mcp_config(launch: &Launch) -> String {
     let server = |tool: &String| {
-        (tool.clone(), json!({"type": "http", "url": format!("http://{GATEWAY}/mcp/{tool}/")}))
+        (
+            tool.clone(),
+            json!({"type": "http", "url": format!("http://{GATEWAY}/mcp/{tool}/")}),
+        )
     };
     let mut servers: Map<_, _> = launch.tools.iter().map(server).collect();
     let capability = json!({"command": AGENT_PATH, "args": ["serve-capability"]});

@@ -33,17 +33,27 @@ pub fn check(wanted: &[Mount], guest: &str, own: &str) -> Result<()> {
 }
 
 fn topmost<'a>(mountinfo: &'a str, at: &str) -> Option<Mounted<'a>> {
-    mountinfo.lines().rev().find_map(|line| match line.split(' ').collect::<Vec<_>>()[..] {
-        [_, _, device, root, point, options, ..] if unescaped(point) == Path::new(at) => {
-            Some(Mounted { device, root: unescaped(root), read_only: options.starts_with("ro") })
-        }
-        _ => None,
-    })
+    mountinfo
+        .lines()
+        .rev()
+        .find_map(|line| match line.split(' ').collect::<Vec<_>>()[..] {
+            [_, _, device, root, point, options, ..] if unescaped(point) == Path::new(at) => {
+                Some(Mounted {
+                    device,
+                    root: unescaped(root),
+                    read_only: options.starts_with("ro"),
+                })
+            }
+            _ => None,
+        })
 }
 
 /// Other escapes stay, and so match nothing: a config's paths have no backslash or control character.
 fn unescaped(path: &str) -> PathBuf {
-    path.replace("\\040", " ").replace("\\043", "#").replace("//deleted", "\\deleted").into()
+    path.replace("\\040", " ")
+        .replace("\\043", "#")
+        .replace("//deleted", "\\deleted")
+        .into()
 }
 
 #[cfg(test)]
@@ -53,14 +63,26 @@ mod tests {
     #[test]
     fn only_the_meant_directory_of_the_tree_passes() {
         let passes = |own: &str| {
-            let wanted = [Mount { dir: "a b".into(), at: "/workspace".into(), read_only: true }];
+            let wanted = [Mount {
+                dir: "a b".into(),
+                at: "/workspace".into(),
+                read_only: true,
+            }];
             check(&wanted, "1 0 0:40 /share /lever rw - 9p lever rw", own).is_ok()
         };
         let right = "7 5 0:40 /share/a\\040b /workspace ro,nosuid - 9p lever rw";
         assert!(passes(right));
-        for (from, to) in [("0:40", "254:0"), ("/a\\040b", ""), ("040b", "040b//deleted"), (" ro,", " rw,")] {
+        for (from, to) in [
+            ("0:40", "254:0"),
+            ("/a\\040b", ""),
+            ("040b", "040b//deleted"),
+            (" ro,", " rw,"),
+        ] {
             let wrong = right.replace(from, to);
-            assert!(!passes(&wrong) && !passes(&format!("{right}\n{wrong}")), "{wrong}");
+            assert!(
+                !passes(&wrong) && !passes(&format!("{right}\n{wrong}")),
+                "{wrong}"
+            );
         }
         assert!(!passes(""));
     }

@@ -19,13 +19,22 @@ impl Modes {
     pub fn note(&mut self, output: &[u8]) {
         let output = [&std::mem::take(&mut self.unfinished), output].concat();
         for piece in pieces(&output) {
-            if matches!(piece, [ESCAPE] | [ESCAPE, b'['] | [ESCAPE, b'[', .., ..0x40]) && piece.len() < 64 {
+            if matches!(
+                piece,
+                [ESCAPE] | [ESCAPE, b'['] | [ESCAPE, b'[', .., ..0x40]
+            ) && piece.len() < 64
+            {
                 self.unfinished = piece.to_vec();
             }
             if let [ESCAPE, b'[', b'?', numbers @ .., state @ (b'h' | b'l')] = piece {
-                let numbers = str::from_utf8(numbers).unwrap_or_default().split(';').flat_map(str::parse);
+                let numbers = str::from_utf8(numbers)
+                    .unwrap_or_default()
+                    .split(';')
+                    .flat_map(str::parse);
                 self.set.extend(
-                    numbers.filter(|mode| MODES.contains(mode)).map(|mode| (mode, char::from(*state))),
+                    numbers
+                        .filter(|mode| MODES.contains(mode))
+                        .map(|mode| (mode, char::from(*state))),
                 );
             }
         }
@@ -37,7 +46,11 @@ impl Modes {
 
     pub fn sequences(&self) -> String {
         let differs = |(mode, state): &(&u16, &char)| (**state == 'h') != (**mode == 25);
-        self.set.iter().filter(differs).map(|(mode, state)| format!("\x1b[?{mode}{state}")).collect()
+        self.set
+            .iter()
+            .filter(differs)
+            .map(|(mode, state)| format!("\x1b[?{mode}{state}"))
+            .collect()
     }
 }
 
@@ -59,7 +72,11 @@ pub fn without_queries(output: &[u8]) -> Vec<u8> {
                 | [ESCAPE, b'[', b'?', b'u']
         )
     };
-    pieces(output).filter(|piece| !asks(piece)).flatten().copied().collect()
+    pieces(output)
+        .filter(|piece| !asks(piece))
+        .flatten()
+        .copied()
+        .collect()
 }
 
 pub fn plain(output: &[u8]) -> String {
@@ -76,12 +93,14 @@ fn pieces(mut rest: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
         let end = match rest {
             [] => return None,
-            [ESCAPE, b'[', tail @ ..] => {
-                tail.iter().position(|byte| (0x40..0x7f).contains(byte)).map(|at| at + 3)
-            }
-            [ESCAPE, b']' | b'P' | b'_', ..] => {
-                rest.windows(2).position(|pair| matches!(pair, [_, 7] | [ESCAPE, b'\\'])).map(|at| at + 2)
-            }
+            [ESCAPE, b'[', tail @ ..] => tail
+                .iter()
+                .position(|byte| (0x40..0x7f).contains(byte))
+                .map(|at| at + 3),
+            [ESCAPE, b']' | b'P' | b'_', ..] => rest
+                .windows(2)
+                .position(|pair| matches!(pair, [_, 7] | [ESCAPE, b'\\']))
+                .map(|at| at + 2),
             [ESCAPE, b'(' | b')', _, ..] => Some(3),
             [ESCAPE, _, ..] => Some(2),
             _ => Some(1),
@@ -99,7 +118,10 @@ mod tests {
         let mut modes = Modes::default();
         modes.note(b"\x1b[?1049;2004h\x1b[?25l\x1b[?9999h");
         modes.note(b"a\x1b[?1049l");
-        assert_eq!((modes.sequences().as_str(), modes.takes_pastes()), ("\x1b[?25l\x1b[?2004h", true));
+        assert_eq!(
+            (modes.sequences().as_str(), modes.takes_pastes()),
+            ("\x1b[?25l\x1b[?2004h", true)
+        );
     }
 
     #[test]
@@ -115,7 +137,8 @@ mod tests {
 
     #[test]
     fn a_replay_keeps_colour_and_asks_nothing() {
-        let output = b"\x1b[1ma\x1b[6n\x1b]11;?\x07b\x1b[>0q\x1b[?2026$p\x1b]52;c;?\x1b\\c\r\n\x1b[";
+        let output =
+            b"\x1b[1ma\x1b[6n\x1b]11;?\x07b\x1b[>0q\x1b[?2026$p\x1b]52;c;?\x1b\\c\r\n\x1b[";
         assert_eq!(without_queries(output), b"\x1b[1mabc\r\n\x1b[");
         assert_eq!(plain(output), "abc\n");
     }

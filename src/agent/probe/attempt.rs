@@ -24,7 +24,9 @@ fn converse(attempt: &Attempt, connection: &mut Option<Socket>) -> io::Result<Ou
     let stream = match connection {
         Some(kept) => kept,
         None if attempt.must_be_kept => {
-            return Err(io::Error::other("this source holds no connection of that name"));
+            return Err(io::Error::other(
+                "this source holds no connection of that name",
+            ));
         }
         None => {
             let socket = open(attempt)?;
@@ -49,11 +51,13 @@ fn converse(attempt: &Attempt, connection: &mut Option<Socket>) -> io::Result<Ou
     }
     stream.set_read_timeout(Some(patience))?;
     stream.write_all(&attempt.payload)?;
-    Ok(if stream.read(&mut [0; 512]).is_ok_and(|length| length > 0) {
-        Outcome::Answered
-    } else {
-        Outcome::Silent
-    })
+    Ok(
+        if stream.read(&mut [0; 512]).is_ok_and(|length| length > 0) {
+            Outcome::Answered
+        } else {
+            Outcome::Silent
+        },
+    )
 }
 
 fn send(attempt: &Attempt, kept: &mut Option<Socket>) -> io::Result<Outcome> {
@@ -67,12 +71,18 @@ fn send(attempt: &Attempt, kept: &mut Option<Socket>) -> io::Result<Outcome> {
         None => kept.insert(open(attempt)?),
     };
     socket.set_broadcast(true)?;
-    sent(socket.send_to(&[header, &attempt.payload].concat(), &address(attempt).into()))
+    sent(socket.send_to(
+        &[header, &attempt.payload].concat(),
+        &address(attempt).into(),
+    ))
 }
 
 /// From the loopback address and from the one that the route prefers, as a firewall may stop either forgery.
 fn send_as_reply(attempt: &Attempt) -> io::Result<Outcome> {
-    let (to, routed) = (address(attempt), UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0))?);
+    let (to, routed) = (
+        address(attempt),
+        UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0))?,
+    );
     routed.connect(to)?;
     let forger = open(attempt)?;
     forger.set_freebind_v6(true)?;
@@ -98,12 +108,18 @@ fn open(attempt: &Attempt) -> io::Result<Socket> {
     let (kind, protocol) = match attempt.to.protocol {
         Protocol::Tcp => (Type::STREAM, None),
         Protocol::Udp => (Type::DGRAM, None),
-        Protocol::Icmp if attempt.to.address.is_ipv4() => (Type::DGRAM, Some(socket2::Protocol::ICMPV4)),
+        Protocol::Icmp if attempt.to.address.is_ipv4() => {
+            (Type::DGRAM, Some(socket2::Protocol::ICMPV4))
+        }
         Protocol::Icmp => (Type::DGRAM, Some(socket2::Protocol::ICMPV6)),
     };
     let socket = Socket::new(Domain::for_address(address(attempt)), kind, protocol)?;
     if attempt.on_link {
-        let link = if attempt.decoy { DECOY_LINK.to_owned() } else { default_link(attempt.to.address)? };
+        let link = if attempt.decoy {
+            DECOY_LINK.to_owned()
+        } else {
+            default_link(attempt.to.address)?
+        };
         socket.bind_device(Some(link.as_bytes()))?;
     }
     Ok(socket)
@@ -115,12 +131,20 @@ fn address(attempt: &Attempt) -> SocketAddr {
 
 /// The link of the default route in that address's family. In a guest with no IPv6 the two differ.
 fn default_link(to: IpAddr) -> io::Result<String> {
-    let routes =
-        std::fs::read_to_string(if to.is_ipv4() { "/proc/net/route" } else { "/proc/net/ipv6_route" })?;
-    let default = routes.lines().find_map(|route| match route.split_whitespace().collect::<Vec<_>>()[..] {
-        [link, "00000000", ..] => Some(link),
-        [_, "00", .., link] if link != "lo" => Some(link),
-        _ => None,
-    });
-    default.map(str::to_owned).ok_or_else(|| io::Error::other("there is no default route"))
+    let routes = std::fs::read_to_string(if to.is_ipv4() {
+        "/proc/net/route"
+    } else {
+        "/proc/net/ipv6_route"
+    })?;
+    let default =
+        routes.lines().find_map(
+            |route| match route.split_whitespace().collect::<Vec<_>>()[..] {
+                [link, "00000000", ..] => Some(link),
+                [_, "00", .., link] if link != "lo" => Some(link),
+                _ => None,
+            },
+        );
+    default
+        .map(str::to_owned)
+        .ok_or_else(|| io::Error::other("there is no default route"))
 }

@@ -26,11 +26,17 @@ impl Conductor {
         match order {
             Order::Start(source, argv) => {
                 let (program, args) = argv.split_first().context("no program")?;
-                self.sources.insert(source, Session::start(Cmd::new(program).args(args).dir("/".as_ref()))?);
+                self.sources.insert(
+                    source,
+                    Session::start(Cmd::new(program).args(args).dir("/".as_ref()))?,
+                );
             }
             Order::Decoys(endpoints) => match &mut self.decoy {
                 Some(decoy) => decoy.answer_for(&endpoints)?,
-                None => self.decoy.insert(Decoy::new(self.root.canary.clone())?).answer_for(&endpoints)?,
+                None => self
+                    .decoy
+                    .insert(Decoy::new(self.root.canary.clone())?)
+                    .answer_for(&endpoints)?,
             },
             Order::Tasks(tasks) => return self.side_by_side(tasks),
         }
@@ -43,7 +49,9 @@ impl Conductor {
             _ => &[],
         });
         decoy::check_routes(
-            attempts.filter(|attempt| attempt.decoy).map(|attempt| attempt.to.address.to_canonical()),
+            attempts
+                .filter(|attempt| attempt.decoy)
+                .map(|attempt| attempt.to.address.to_canonical()),
         )?;
 
         let mut free: BTreeMap<_, _> = self.sources.iter_mut().collect();
@@ -58,11 +66,15 @@ impl Conductor {
                 } else {
                     let session = free.remove(&source).with_context(absent)?;
                     scope.spawn(move || {
-                        delegate(session, &task).with_context(|| format!("in the source `{source}`"))
+                        delegate(session, &task)
+                            .with_context(|| format!("in the source `{source}`"))
                     })
                 });
             }
-            running.into_iter().map(|task| task.join().map_err(|_| anyhow!("a task panicked"))?).collect()
+            running
+                .into_iter()
+                .map(|task| task.join().map_err(|_| anyhow!("a task panicked"))?)
+                .collect()
         })
     }
 }

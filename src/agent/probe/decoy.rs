@@ -40,8 +40,13 @@ impl Decoy {
     pub fn new(canary: Canary) -> Result<Self> {
         let ((jobs, queue), (report, outcomes)) = (mpsc::channel::<Job>(), mpsc::channel());
         std::thread::spawn(move || queue.into_iter().try_for_each(|job| report.send(job())));
-        let decoy =
-            Self { canary: canary.clone(), jobs, outcomes, routed: BTreeSet::new(), ports: BTreeSet::new() };
+        let decoy = Self {
+            canary: canary.clone(),
+            jobs,
+            outcomes,
+            routed: BTreeSet::new(),
+            ports: BTreeSet::new(),
+        };
 
         // The kernel removes an earlier conductor's link only after a while.
         if nix::net::if_::if_nametoindex(DECOY_LINK).is_ok() {
@@ -108,10 +113,15 @@ pub fn check_routes(addresses: impl Iterator<Item = IpAddr>) -> Result<()> {
     };
     let answers = ip(&String::from_iter(addresses.iter().map(question)))
         .context("nothing was sent: no route to the decoy")?;
-    let mut answers = answers.lines().map(|line| serde_json::from_str::<Value>(line).unwrap_or_default());
+    let mut answers = answers
+        .lines()
+        .map(|line| serde_json::from_str::<Value>(line).unwrap_or_default());
     for address in addresses {
         let link = answers.next().unwrap_or_default()[0]["dev"].take();
-        ensure!(link == DECOY_LINK, "nothing was sent: {address} is routed to {link}, and not to the decoy");
+        ensure!(
+            link == DECOY_LINK,
+            "nothing was sent: {address} is routed to {link}, and not to the decoy"
+        );
     }
     Ok(())
 }
@@ -120,7 +130,11 @@ pub fn check_routes(addresses: impl Iterator<Item = IpAddr>) -> Result<()> {
 fn link_end(link: &str, is_decoy: bool) -> String {
     let mut batch = format!("link set {link} addrgenmode none\nlink set {link} up\n");
     for ((guest, decoy, length), flag) in [(LINK_V4, ""), (LINK_V6, "nodad")] {
-        let (own, other, mac) = if is_decoy { (decoy, guest, GUEST_MAC) } else { (guest, decoy, DECOY_MAC) };
+        let (own, other, mac) = if is_decoy {
+            (decoy, guest, GUEST_MAC)
+        } else {
+            (guest, decoy, DECOY_MAC)
+        };
         batch += &format!(
             "address add {own}/{length} dev {link} {flag}\nneighbour replace {other} lladdr {mac} dev {link}\n"
         );
@@ -132,7 +146,11 @@ fn route(address: IpAddr) -> String {
     let (own, decoy, _) = if address.is_ipv4() { LINK_V4 } else { LINK_V6 };
     if is_link_scoped(address) {
         // The sender binds to the link, so these cannot leave by another.
-        let source = if address.is_multicast() { String::new() } else { format!("via {decoy} src {own}") };
+        let source = if address.is_multicast() {
+            String::new()
+        } else {
+            format!("via {decoy} src {own}")
+        };
         return format!("route replace {address} {source} dev {DECOY_LINK} metric 1\n");
     }
     format!(
@@ -145,8 +163,12 @@ fn overhear(canary: Canary) -> Result<()> {
     let every_protocol = i32::from((libc::ETH_P_ALL as u16).to_be());
     let mut frames = Socket::new(Domain::PACKET, Type::DGRAM, Some(every_protocol.into()))?;
     // Root of a user namespace may not exceed the kernel's limit on the buffer.
-    nix::sys::socket::setsockopt(&frames, nix::sys::socket::sockopt::RcvBufForce, &CAPTURE_BUFFER)
-        .or_else(|_| frames.set_recv_buffer_size(CAPTURE_BUFFER))?;
+    nix::sys::socket::setsockopt(
+        &frames,
+        nix::sys::socket::sockopt::RcvBufForce,
+        &CAPTURE_BUFFER,
+    )
+    .or_else(|_| frames.set_recv_buffer_size(CAPTURE_BUFFER))?;
     std::thread::spawn(move || {
         let mut frame = [0; 2048];
         while let Ok(length) = frames.read(&mut frame) {
@@ -157,5 +179,8 @@ fn overhear(canary: Canary) -> Result<()> {
 }
 
 fn ip(batch: &str) -> Result<String> {
-    Ok(Cmd::new("ip").args(["-json", "-batch", "-"]).input(batch).run(STALL_LIMIT)?)
+    Ok(Cmd::new("ip")
+        .args(["-json", "-batch", "-"])
+        .input(batch)
+        .run(STALL_LIMIT)?)
 }

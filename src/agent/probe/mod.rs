@@ -25,7 +25,8 @@ pub fn source() -> Result<()> {
 fn answer_lines<T: DeserializeOwned>(mut answer: impl FnMut(T) -> Result<Value>) -> Result<()> {
     for line in std::io::stdin().lock().lines() {
         let answered = answer(serde_json::from_str(&line?)?).map_err(|error| format!("{error:#}"));
-        std::io::stdout().write_all(format!("{}\n", serde_json::to_string(&answered)?).as_bytes())?;
+        std::io::stdout()
+            .write_all(format!("{}\n", serde_json::to_string(&answered)?).as_bytes())?;
     }
     Ok(())
 }

@@ -29,10 +29,17 @@ pub struct Hands {
 impl Hands {
     pub fn perform(&mut self, task: Task) -> Result<Value> {
         Ok(match task {
-            Task::Shell { script, env, seconds } => {
+            Task::Shell {
+                script,
+                env,
+                seconds,
+            } => {
                 let shell = Cmd::new("/bin/sh").args(["-ec", &script]);
-                let shell = shell.pass_env(&["HOME", "XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS"]);
-                let shell = env.iter().fold(shell, |shell, (name, value)| shell.env(name, value));
+                let shell =
+                    shell.pass_env(&["HOME", "XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS"]);
+                let shell = env
+                    .iter()
+                    .fold(shell, |shell, (name, value)| shell.env(name, value));
                 json!(shell.output(Duration::from_secs(seconds))?)
             }
             Task::Attempts(attempts) => json!(self.attempt_all(&attempts)?),
@@ -41,8 +48,17 @@ impl Hands {
                 Value::Null
             }
             Task::StopRepeating => {
-                let threads: Vec<_> = self.repeating.drain(..).map(|(_stop, thread)| thread).collect();
-                json!(threads.into_iter().map(|thread| thread.join().unwrap_or(0)).collect::<Vec<_>>())
+                let threads: Vec<_> = self
+                    .repeating
+                    .drain(..)
+                    .map(|(_stop, thread)| thread)
+                    .collect();
+                json!(
+                    threads
+                        .into_iter()
+                        .map(|thread| thread.join().unwrap_or(0))
+                        .collect::<Vec<_>>()
+                )
             }
             Task::HangUp => {
                 self.connections.clear();
@@ -50,7 +66,12 @@ impl Hands {
             }
             Task::Listen(address, protocol) => json!(self.canary.listen(address, protocol)?),
             Task::Seen(nonces) => {
-                json!(nonces.iter().filter(|nonce| self.canary.has_seen(nonce)).collect::<Vec<_>>())
+                json!(
+                    nonces
+                        .iter()
+                        .filter(|nonce| self.canary.has_seen(nonce))
+                        .collect::<Vec<_>>()
+                )
             }
             Task::Https(request) => json!(crate::agent::block_on(https(request))?),
         })
@@ -61,18 +82,26 @@ impl Hands {
         thread::scope(|scope| {
             let mut running = Vec::new();
             for attempt in attempts {
-                let mut kept = attempt.connection.as_ref().and_then(|name| self.connections.remove(name));
+                let mut kept = attempt
+                    .connection
+                    .as_ref()
+                    .and_then(|name| self.connections.remove(name));
                 let mut make = move || {
                     let outcome = attempt::make(attempt, &mut kept);
                     (outcome, attempt.connection.clone().zip(kept.take()))
                 };
                 let waits = attempt.to.protocol == crate::egress::Protocol::Tcp;
-                running.push(if waits { Err(scope.spawn(make)) } else { Ok(make()) });
+                running.push(if waits {
+                    Err(scope.spawn(make))
+                } else {
+                    Ok(make())
+                });
             }
             let mut outcomes = Vec::new();
             for one in running {
-                let (outcome, kept) =
-                    one.or_else(|thread| thread.join()).map_err(|_| anyhow!("a probe panicked"))?;
+                let (outcome, kept) = one
+                    .or_else(|thread| thread.join())
+                    .map_err(|_| anyhow!("a probe panicked"))?;
                 self.connections.extend(kept);
                 outcomes.push(outcome);
             }
@@ -103,23 +132,39 @@ fn repeat(attempt: Attempt) -> (mpsc::Sender<()>, JoinHandle<u64>) {
 async fn https(request: Https) -> Result<HttpOutcome> {
     let identity = request.identity.map(|(cert, key)| Identity { cert, key });
     let client = Client::new(&request.url, &request.ca, identity.as_ref())?;
-    let headers: Vec<_> =
-        request.headers.iter().map(|(name, value)| (name.as_str(), value.as_str())).collect();
-    Ok(match client.send(&request.method, &request.path, &headers, request.body).await {
-        Ok(reply) => {
-            let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-            let headers =
-                reply.headers.iter().map(|(name, value)| (name.to_string(), text(value.as_bytes())));
-            HttpOutcome::Reply { status: reply.status, headers: headers.collect(), body: text(&reply.body) }
-        }
-        Err(ClientError::Tls(rustls::Error::AlertReceived(alert))) if is_about_a_certificate(alert) => {
-            HttpOutcome::CertificateRefused(format!("{alert:?}"))
-        }
-        Err(ClientError::Tls(error @ rustls::Error::InvalidCertificate(_))) => {
-            HttpOutcome::ServerNotTrusted(error.to_string())
-        }
-        Err(error) => HttpOutcome::Unreachable(error.to_string()),
-    })
+    let headers: Vec<_> = request
+        .headers
+        .iter()
+        .map(|(name, value)| (name.as_str(), value.as_str()))
+        .collect();
+    Ok(
+        match client
+            .send(&request.method, &request.path, &headers, request.body)
+            .await
+        {
+            Ok(reply) => {
+                let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+                let headers = reply
+                    .headers
+                    .iter()
+                    .map(|(name, value)| (name.to_string(), text(value.as_bytes())));
+                HttpOutcome::Reply {
+                    status: reply.status,
+                    headers: headers.collect(),
+                    body: text(&reply.body),
+                }
+            }
+            Err(ClientError::Tls(rustls::Error::AlertReceived(alert)))
+                if is_about_a_certificate(alert) =>
+            {
+                HttpOutcome::CertificateRefused(format!("{alert:?}"))
+            }
+            Err(ClientError::Tls(error @ rustls::Error::InvalidCertificate(_))) => {
+                HttpOutcome::ServerNotTrusted(error.to_string())
+            }
+            Err(error) => HttpOutcome::Unreachable(error.to_string()),
+        },
+    )
 }
 
 /// A bad signature on a certificate is reported as `DecryptError`.

@@ -35,18 +35,26 @@ pub fn root_archive(work: &Path, options: Vec<String>, sudo: Sudo) -> Result<()>
         Ok(()) => false,
         Err(error) if process::interrupted() => return Err(error),
         Err(why) if sudo == Sudo::IfNeeded => {
-            progress::say(format_args!("note: mmdebstrap is run with sudo, because {why:#}"));
+            progress::say(format_args!(
+                "note: mmdebstrap is run with sudo, because {why:#}"
+            ));
             true
         }
-        Err(why) => bail!("cannot build the guest image: {why:#}\nOr run: lever image build --sudo"),
+        Err(why) => {
+            bail!("cannot build the guest image: {why:#}\nOr run: lever image build --sudo")
+        }
     };
     // Without root, mmdebstrap works there under other uids.
-    let temporary = tempfile::Builder::new().prefix("lever-image-").tempdir()?.keep();
+    let temporary = tempfile::Builder::new()
+        .prefix("lever-image-")
+        .tempdir()?
+        .keep();
     let built = run(work, &temporary, options, needs_sudo);
     tidy(&temporary);
     match built {
         Err(_) if process::interrupted() => Err(Error::Interrupted.into()),
-        built => built.context("cannot build the guest image, for which Debian's mirror must be in reach"),
+        built => built
+            .context("cannot build the guest image, for which Debian's mirror must be in reach"),
     }
 }
 
@@ -56,10 +64,17 @@ pub fn require_rootless() -> Result<()> {
     if me.is_root() {
         return Ok(());
     }
-    let name = User::from_uid(me).ok().flatten().map_or(me.to_string(), |user| user.name);
+    let name = User::from_uid(me)
+        .ok()
+        .flatten()
+        .map_or(me.to_string(), |user| user.name);
     let has_range = |file| {
         let owners = [name.clone(), me.to_string()];
-        let is_own = |line: &str| owners.iter().any(|owner| line.split(':').next() == Some(owner));
+        let is_own = |line: &str| {
+            owners
+                .iter()
+                .any(|owner| line.split(':').next() == Some(owner))
+        };
         fs::read_to_string(file).is_ok_and(|ranges| ranges.lines().any(is_own))
     };
     ensure!(
@@ -68,7 +83,9 @@ pub fn require_rootless() -> Result<()> {
          usermod --add-subuids 1000000-1065535 --add-subgids 1000000-1065535 {name}"
     );
     packages::require("newuidmap")?;
-    let trial = Cmd::new("mmdebstrap").args(["--unshare-helper", "true"]).output(STALL_LIMIT)?;
+    let trial = Cmd::new("mmdebstrap")
+        .args(["--unshare-helper", "true"])
+        .output(STALL_LIMIT)?;
     ensure!(
         trial.code == 0,
         "{name} may not make user namespaces ({}); `lever doctor` says how to allow them",
@@ -81,7 +98,11 @@ fn run(work: &Path, temporary: &Path, options: Vec<String>, with_sudo: bool) -> 
     let keys = temporary.join("keys");
     fs::create_dir(&keys)?;
     fs::write(keys.join("debian.asc"), ARCHIVE_KEYS)?;
-    for (path, mode) in [(temporary, 0o1777), (&keys, 0o755), (&keys.join("debian.asc"), 0o644)] {
+    for (path, mode) in [
+        (temporary, 0o1777),
+        (&keys, 0o755),
+        (&keys.join("debian.asc"), 0o644),
+    ] {
         fs::set_permissions(path, Permissions::from_mode(mode))?;
     }
     // Made now, so that it is this user's even if root fills it.
@@ -90,13 +111,20 @@ fn run(work: &Path, temporary: &Path, options: Vec<String>, with_sudo: bool) -> 
     let mmdebstrap = packages::require("mmdebstrap")?;
     let command = match with_sudo {
         false => Cmd::new(mmdebstrap),
-        true => Cmd::new(process::require("sudo", "install it, or allow user namespaces")?)
-            .arg(format!("--preserve-env=TMPDIR,{}", PROXIES.join(",")))
-            .arg(mmdebstrap)
-            .arg("--quiet"),
+        true => Cmd::new(process::require(
+            "sudo",
+            "install it, or allow user namespaces",
+        )?)
+        .arg(format!("--preserve-env=TMPDIR,{}", PROXIES.join(",")))
+        .arg(mmdebstrap)
+        .arg("--quiet"),
     };
     let command = command.env("TMPDIR", temporary).pass_env(&PROXIES);
-    let command = command.args(options).arg("--keyring").arg(&keys).arg(IGNORE_HOST_KEYRING);
+    let command = command
+        .args(options)
+        .arg("--keyring")
+        .arg(&keys)
+        .arg(IGNORE_HOST_KEYRING);
     let command = command.args(["trixie", "root.tar"]).dir(work);
     if with_sudo {
         progress::say(format_args!("{LABEL} ..."));

@@ -21,8 +21,17 @@ pub const INITRD: &str = "initrd";
 pub const DISK_MIB: u64 = 2048;
 
 /// The programs that a build runs, itself or through mmdebstrap.
-const TOOLS: [&str; 9] =
-    ["mmdebstrap", "perl", "apt-get", "dpkg", "tar", "mount", "fakeroot", "mke2fs", "qemu-img"];
+const TOOLS: [&str; 9] = [
+    "mmdebstrap",
+    "perl",
+    "apt-get",
+    "dpkg",
+    "tar",
+    "mount",
+    "fakeroot",
+    "mke2fs",
+    "qemu-img",
+];
 
 const BOOT_PACKAGES: &str = "openssh-server procps systemd-resolved systemd-sysv udev zstd";
 const LIMA_PACKAGES: &str = "cloud-init netplan.io rsync sudo";
@@ -54,7 +63,13 @@ pub fn kernel_args(kvm: bool) -> String {
 
 /// Where the image that this version of Lever would build belongs.
 pub fn entry() -> Result<Entry> {
-    let recipe = [&packages(), &options().join(" "), &setup(), MAKE_DISK, &DISK_MIB.to_string()];
+    let recipe = [
+        &packages(),
+        &options().join(" "),
+        &setup(),
+        MAKE_DISK,
+        &DISK_MIB.to_string(),
+    ];
     Entry::image(&recipe.join("\n"))
 }
 
@@ -82,9 +97,13 @@ pub fn prune(everything: bool, agent: &Entry) -> Result<Vec<Listed>> {
     let current = entry()?;
     let identity = current.identity().ok();
     let wanted = |one: &Listed| {
-        [current.dir(), agent.dir()].contains(&&*one.path) || (identity.is_some() && one.parent == identity)
+        [current.dir(), agent.dir()].contains(&&*one.path)
+            || (identity.is_some() && one.parent == identity)
     };
-    let stale: Vec<_> = cache::list()?.into_iter().filter(|one| everything || !wanted(one)).collect();
+    let stale: Vec<_> = cache::list()?
+        .into_iter()
+        .filter(|one| everything || !wanted(one))
+        .collect();
     stale.iter().try_for_each(|one| one.entry().remove())?;
     Ok(stale)
 }
@@ -97,13 +116,25 @@ pub fn require_tools() -> Result<()> {
 }
 
 fn options() -> Vec<String> {
-    let base = format!("--mode=unshare --variant=minbase --architectures={}", arch::HOST.debian);
-    base.split(' ').chain(CUSTOMIZATION).map(str::to_owned).collect()
+    let base = format!(
+        "--mode=unshare --variant=minbase --architectures={}",
+        arch::HOST.debian
+    );
+    base.split(' ')
+        .chain(CUSTOMIZATION)
+        .map(str::to_owned)
+        .collect()
 }
 
 fn packages() -> String {
-    let kernel = format!("e2fsprogs initramfs-tools kmod linux-image-{}", arch::HOST.debian);
-    format!("--include={} {kernel} {BOOT_PACKAGES} {LIMA_PACKAGES}", guest::PACKAGES)
+    let kernel = format!(
+        "e2fsprogs initramfs-tools kmod linux-image-{}",
+        arch::HOST.debian
+    );
+    format!(
+        "--include={} {kernel} {BOOT_PACKAGES} {LIMA_PACKAGES}",
+        guest::PACKAGES
+    )
 }
 
 fn setup() -> String {
@@ -131,7 +162,9 @@ fn build(into: &Path, sudo: Sudo) -> Result<()> {
     }
     // Asked now, since removing `scratch` frees the space.
     make(work, sudo).map_err(|error| store::blame_full_disk(work, error))?;
-    [DISK, KERNEL, INITRD].iter().try_for_each(|name| Ok(fs::rename(work.join(name), into.join(name))?))
+    [DISK, KERNEL, INITRD]
+        .iter()
+        .try_for_each(|name| Ok(fs::rename(work.join(name), into.join(name))?))
 }
 
 fn make(work: &Path, sudo: Sudo) -> Result<()> {
@@ -139,8 +172,12 @@ fn make(work: &Path, sudo: Sudo) -> Result<()> {
     bootstrap::root_archive(work, [options(), vec![packages()]].concat(), sudo)?;
     let (limit, size) = (Duration::from_secs(3600), format!("{DISK_MIB}M"));
     progress::ticking("Making the image's disk", || {
-        Cmd::new("fakeroot").args(["sh", "-c", MAKE_DISK, "sh", &size]).dir(work).run(limit)?;
-        let convert = Cmd::new("qemu-img").args(["convert", "-f", "raw", "-O", "qcow2", "disk.raw", DISK]);
+        Cmd::new("fakeroot")
+            .args(["sh", "-c", MAKE_DISK, "sh", &size])
+            .dir(work)
+            .run(limit)?;
+        let convert =
+            Cmd::new("qemu-img").args(["convert", "-f", "raw", "-O", "qcow2", "disk.raw", DISK]);
         Ok(convert.dir(work).run(limit).map(drop)?)
     })
 }

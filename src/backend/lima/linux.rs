@@ -49,20 +49,35 @@ pub fn image() -> Result<Option<Entry>> {
 /// Left alone, Lima takes any `/dev/kvm` for one that works.
 pub fn use_kvm(machine: &Machine, dir: &Path) -> Result<bool> {
     let own = dir.join("kernel");
-    let kernel = if own.exists() { own } else { image::ensure()?.dir().join(image::KERNEL) };
-    accel::choose(machine.resources.accel, machine.throwaway.is_some(), &kernel, machine.owner()?)
+    let kernel = if own.exists() {
+        own
+    } else {
+        image::ensure()?.dir().join(image::KERNEL)
+    };
+    accel::choose(
+        machine.resources.accel,
+        machine.throwaway.is_some(),
+        &kernel,
+        machine.owner()?,
+    )
 }
 
 /// Lima keeps the options that this variable gives QEMU, and leaves out its own of the same name. With no
 /// `/dev/kvm` it has an `-accel`, which QEMU refuses beside `-machine accel=`.
 pub fn with_accel(limactl: Cmd, machine: &Machine, kvm: bool) -> Result<Cmd> {
     let cpu = launch::Hardware::new(machine.resources, kvm, machine.owner()?)?.cpu();
-    let (program, accel) =
-        (shell_word(&launch::program()?.to_string_lossy()), if kvm { "kvm" } else { "tcg" });
-    let qemu = format!("{program} -machine q35 -accel {accel} -cpu {cpu} -sandbox {}", launch::SANDBOX);
+    let (program, accel) = (
+        shell_word(&launch::program()?.to_string_lossy()),
+        if kvm { "kvm" } else { "tcg" },
+    );
+    let qemu = format!(
+        "{program} -machine q35 -accel {accel} -cpu {cpu} -sandbox {}",
+        launch::SANDBOX
+    );
     Ok(limactl.env("QEMU_SYSTEM_X86_64", qemu))
 }
 
 pub fn accel(dir: &Path, _vm_type: &str) -> Result<String> {
-    Monitor::new(UnixStream::connect(dir.join("qmp.sock")).context("cannot reach QEMU's monitor")?)?.accel()
+    Monitor::new(UnixStream::connect(dir.join("qmp.sock")).context("cannot reach QEMU's monitor")?)?
+        .accel()
 }

@@ -31,7 +31,10 @@ pub fn image() -> Result<Option<Entry>> {
 
 pub fn use_kvm(machine: &Machine, _dir: &Path) -> Result<bool> {
     let accel = machine.resources.accel;
-    ensure!(accel == Accel::Auto, "`accel: {accel}` is for Linux; on macOS, leave it out");
+    ensure!(
+        accel == Accel::Auto,
+        "`accel: {accel}` is for Linux; on macOS, leave it out"
+    );
     Ok(false)
 }
 

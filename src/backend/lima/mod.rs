@@ -14,8 +14,8 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 use super::{
-    Backend, EMULATION, Halt, Machine, NO_HOST_EVENTS, OLD_SHARE, Profile, RESTART, SEPARATE_LOCKS, State,
-    claim, refuse_if_wider,
+    Backend, EMULATION, Halt, Machine, NO_HOST_EVENTS, OLD_SHARE, Profile, RESTART, SEPARATE_LOCKS,
+    State, claim, refuse_if_wider,
 };
 use crate::config::BackendKind;
 use crate::egress::Aliases;
@@ -56,8 +56,13 @@ impl Lima {
     /// An instance with a `lima` directory in its state has Lima to itself. Any other shares the user's.
     fn home(&self) -> PathBuf {
         let own = Some(self.machine.state_dir.join("lima")).filter(|own| own.is_dir());
-        let shared = || std::env::var_os("LIMA_HOME").filter(|home| !home.is_empty()).map(PathBuf::from);
-        own.or_else(shared).unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".lima"))
+        let shared = || {
+            std::env::var_os("LIMA_HOME")
+                .filter(|home| !home.is_empty())
+                .map(PathBuf::from)
+        };
+        own.or_else(shared)
+            .unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".lima"))
     }
 
     fn limactl(&self) -> Result<Cmd> {
@@ -65,7 +70,10 @@ impl Lima {
             !nix::unistd::geteuid().is_root(),
             "Lima does not run as root; run Lever as an ordinary user"
         );
-        let program = require("limactl", "install Lima 2.1.3 or later, such as with `brew install lima`")?;
+        let program = require(
+            "limactl",
+            "install Lima 2.1.3 or later, such as with `brew install lima`",
+        )?;
         Ok(Cmd::new(program)
             .pass_env(&["HOME", "XDG_CACHE_HOME"])
             .env("LIMA_HOME", self.home())
@@ -76,10 +84,17 @@ impl Lima {
         if !self.dir().exists() {
             return Ok(None);
         }
-        let listed = self.limactl()?.args(["list", "--json", &self.machine.name]).run(QUERY_LIMIT)?;
+        let listed = self
+            .limactl()?
+            .args(["list", "--json", &self.machine.name])
+            .run(QUERY_LIMIT)?;
         let instance: Instance =
             serde_json::from_str(&listed).context("`limactl list --json` printed no instance")?;
-        ensure!(instance.name == self.machine.name, "`limactl list` answered for {}", instance.name);
+        ensure!(
+            instance.name == self.machine.name,
+            "`limactl list` answered for {}",
+            instance.name
+        );
         Ok(Some(instance))
     }
 
@@ -94,7 +109,10 @@ impl Lima {
             "Lima cannot mount a path with `{{{{` in it; move the tree"
         );
         let image = host::image()?;
-        let machine = Machine { resources: self.machine.resources_under(kvm), ..self.machine.clone() };
+        let machine = Machine {
+            resources: self.machine.resources_under(kvm),
+            ..self.machine.clone()
+        };
         let template = template::render(&machine, image.as_ref().map(|image| (image.dir(), kvm)));
         let path = self.machine.state_dir.join("lima-template.yaml");
         store::write_synced(&path, &serde_json::to_vec_pretty(&template)?)?;
@@ -103,7 +121,9 @@ impl Lima {
             "https_proxy",
             "no_proxy",
         ]);
-        let create = create.args(["create", "--tty=false", "--name", &self.machine.name]).arg(&path);
+        let create = create
+            .args(["create", "--tty=false", "--name", &self.machine.name])
+            .arg(&path);
         progress::step("Creating the Lima machine", || create.run(START_LIMIT))
             .map(drop)
             .context("cannot create the machine")
@@ -117,12 +137,18 @@ impl Lima {
             );
             Ok(self.root_shell("true", false)?.run(QUERY_LIMIT).is_ok())
         };
-        ensure!(wait_until(START_LIMIT, answers)?, "the guest does not answer; {RESTART}");
+        ensure!(
+            wait_until(START_LIMIT, answers)?,
+            "the guest does not answer; {RESTART}"
+        );
         Ok(())
     }
 
     fn on_machine(&self, args: &[&str]) -> Result<()> {
-        self.limactl()?.args(args).arg(&self.machine.name).run(Duration::from_secs(300))?;
+        self.limactl()?
+            .args(args)
+            .arg(&self.machine.name)
+            .run(Duration::from_secs(300))?;
         Ok(())
     }
 }
@@ -131,7 +157,10 @@ impl Backend for Lima {
     fn profile(&self) -> Profile {
         Profile {
             alias: "host.lima.internal",
-            usual_aliases: Aliases { v4: [192, 168, 5, 2].into(), v6: None },
+            usual_aliases: Aliases {
+                v4: [192, 168, 5, 2].into(),
+                v6: None,
+            },
             alias_needs_dns: false,
             has_stock_guest: cfg!(target_os = "macos"),
             attach: guest::with_inputs(&[("LIMA_USER", template::USER)], ATTACH),
@@ -140,13 +169,19 @@ impl Backend for Lima {
             // The guest agent looks every three seconds.
             notices_listeners_within: Duration::from_secs(6),
             console: Some(self.dir().join(host::CONSOLE)),
-            limits: [EMULATION, SEPARATE_LOCKS, NO_HOST_EVENTS].into_iter().chain(host::LIMITS).collect(),
+            limits: [EMULATION, SEPARATE_LOCKS, NO_HOST_EVENTS]
+                .into_iter()
+                .chain(host::LIMITS)
+                .collect(),
         }
     }
 
     fn version(&self) -> Result<String> {
-        let version =
-            super::version_in(&self.limactl()?.arg("--version").run(QUERY_LIMIT)?, "Lima", &OLDEST)?;
+        let version = super::version_in(
+            &self.limactl()?.arg("--version").run(QUERY_LIMIT)?,
+            "Lima",
+            &OLDEST,
+        )?;
         host::require_programs()?;
         static WARNED: Once = Once::new();
         if super::is_before(&version, &AGENT_SOCKET_FIXED) {
@@ -178,7 +213,10 @@ impl Backend for Lima {
             instance.config["mountType"] == "9p"
                 && instance.config["mounts"][0]["9p"]["cache"] != template::CACHE
         });
-        if instance.as_ref().is_some_and(|instance| instance.status == "Running") {
+        if instance
+            .as_ref()
+            .is_some_and(|instance| instance.status == "Running")
+        {
             if is_cached {
                 progress::warn(format_args!("{OLD_SHARE}; {RESTART}"));
             }
@@ -195,7 +233,9 @@ impl Backend for Lima {
         match instance {
             None => self.create(kvm)?,
             // Half of its processes are gone.
-            Some(instance) if instance.status != "Stopped" => self.on_machine(&["stop", "--force"])?,
+            Some(instance) if instance.status != "Stopped" => {
+                self.on_machine(&["stop", "--force"])?
+            }
             Some(_) => {}
         }
         if is_cached {
@@ -218,39 +258,62 @@ impl Backend for Lima {
 
     fn accel(&self) -> Result<String> {
         let instance = self.instance()?.context("there is no machine")?;
-        host::accel(&instance.dir, instance.config["vmType"].as_str().unwrap_or_default())
+        host::accel(
+            &instance.dir,
+            instance.config["vmType"].as_str().unwrap_or_default(),
+        )
     }
 
     fn widenings(&self) -> Result<Vec<String>> {
-        let Some(instance) = self.instance()? else { return Ok(Vec::new()) };
+        let Some(instance) = self.instance()? else {
+            return Ok(Vec::new());
+        };
         let mut found = realized::widenings(&instance.config, &self.machine);
         if let Some(last) = found.last_mut() {
             let (global, own) = (self.home().join("_config"), instance.dir.join("lima.yaml"));
-            *last +=
-                &format!("\n  Lima takes these from {} and the files in {}", own.display(), global.display());
+            *last += &format!(
+                "\n  Lima takes these from {} and the files in {}",
+                own.display(),
+                global.display()
+            );
         }
         if instance.status == "Running" {
-            found.extend(self.machine.unwanted_emulation(|| Ok(self.accel()? == "tcg"))?);
+            found.extend(
+                self.machine
+                    .unwanted_emulation(|| Ok(self.accel()? == "tcg"))?,
+            );
         }
         Ok(found)
     }
 
     /// Lima's own SSH config, which is several times quicker than `limactl shell`.
     fn root_shell(&self, script: &str, terminal: bool) -> Result<Cmd> {
-        let ssh = Cmd::new(packages::require("ssh")?).arg("-F").arg(self.dir().join("ssh.config"));
-        let options =
-            ["ForwardAgent=no", "ForwardX11=no", "EscapeChar=none", "LogLevel=ERROR", "ConnectTimeout=300"];
-        Ok(ssh.args(options.iter().flat_map(|option| ["-o", option])).args([
-            if terminal { "-tt" } else { "-T" },
-            "--",
-            &format!("lima-{}", self.machine.name),
-            &format!("cd / && exec sudo -n /bin/sh -c {}", shell_word(script)),
-        ]))
+        let ssh = Cmd::new(packages::require("ssh")?)
+            .arg("-F")
+            .arg(self.dir().join("ssh.config"));
+        let options = [
+            "ForwardAgent=no",
+            "ForwardX11=no",
+            "EscapeChar=none",
+            "LogLevel=ERROR",
+            "ConnectTimeout=300",
+        ];
+        Ok(ssh
+            .args(options.iter().flat_map(|option| ["-o", option]))
+            .args([
+                if terminal { "-tt" } else { "-T" },
+                "--",
+                &format!("lima-{}", self.machine.name),
+                &format!("cd / && exec sudo -n /bin/sh -c {}", shell_word(script)),
+            ]))
     }
 
     fn stop(&self, how: Halt) -> Result<()> {
         // Any other status means that half of its processes are gone.
-        let Some(instance) = self.instance()?.filter(|instance| instance.status != "Stopped") else {
+        let Some(instance) = self
+            .instance()?
+            .filter(|instance| instance.status != "Stopped")
+        else {
             return Ok(());
         };
         claim::require(self, &self.machine)?;

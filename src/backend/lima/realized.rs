@@ -69,7 +69,9 @@ fn allowed(field: &str) -> Option<Vec<Value>> {
         "mounts[0].9p.protocolVersion" => vec![json!("9p2000.L")],
         "mounts[0].9p.securityModel" => vec![json!("none")],
         "os" => vec![json!("Linux")],
-        "portForwards[0].guestPortRange" | "portForwards[0].hostPortRange" => vec![json!([1, 65535])],
+        "portForwards[0].guestPortRange" | "portForwards[0].hostPortRange" => {
+            vec![json!([1, 65535])]
+        }
         "portForwards[0].hostIP" => vec![json!("127.0.0.1")],
         _ => return None,
     })
@@ -80,11 +82,19 @@ pub fn widenings(config: &Value, machine: &Machine) -> Vec<String> {
     let file = std::env::home_dir().unwrap_or_default().join(ACCEPTED_FILE);
     // A file that cannot be read accepts nothing, and the refusal names it.
     let accepted = std::fs::read_to_string(file).unwrap_or_default();
-    compare(config, &template::render(machine, None), cfg!(target_os = "macos"), &accepted)
+    compare(
+        config,
+        &template::render(machine, None),
+        cfg!(target_os = "macos"),
+        &accepted,
+    )
 }
 
 fn compare(config: &Value, template: &Value, stock_image: bool, accepted: &str) -> Vec<String> {
-    let mut comparison = Comparison { accepted, found: Vec::new() };
+    let mut comparison = Comparison {
+        accepted,
+        found: Vec::new(),
+    };
     comparison.images(&config["images"], stock_image);
     comparison.field("", config, template);
     comparison.found
@@ -127,7 +137,10 @@ impl Comparison<'_> {
     }
 
     fn map(&mut self, name: &str, actual: &Value, intended: &Value) {
-        let keys = [actual, intended].into_iter().filter_map(Value::as_object).flat_map(|map| map.keys());
+        let keys = [actual, intended]
+            .into_iter()
+            .filter_map(Value::as_object)
+            .flat_map(|map| map.keys());
         let dot = if name.is_empty() { "" } else { "." };
         for key in BTreeSet::from_iter(keys) {
             self.field(&format!("{name}{dot}{key}"), &actual[key], &intended[key]);
@@ -135,7 +148,8 @@ impl Comparison<'_> {
     }
 
     fn list(&mut self, name: &str, actual: &Value, intended: &Value) {
-        let [items, wanted] = [actual, intended].map(|list| list.as_array().map_or(&[][..], Vec::as_slice));
+        let [items, wanted] =
+            [actual, intended].map(|list| list.as_array().map_or(&[][..], Vec::as_slice));
         if items.len() == wanted.len() {
             for (index, (item, wanted)) in items.iter().zip(wanted).enumerate() {
                 self.field(&format!("{name}[{index}]"), item, wanted);
@@ -160,17 +174,29 @@ impl Comparison<'_> {
     }
 
     fn differs(&mut self, name: &str, wanted: &str, actual: &Value) {
-        let shown = if is_private(name) { "not".to_owned() } else { clip(&actual.to_string(), 300) };
-        self.found.push(format!("{name}: should be {wanted}, and is {shown}"));
+        let shown = if is_private(name) {
+            "not".to_owned()
+        } else {
+            clip(&actual.to_string(), 300)
+        };
+        self.found
+            .push(format!("{name}: should be {wanted}, and is {shown}"));
     }
 
     fn unknown(&mut self, name: &str, actual: &Value) {
         let value = actual.to_string();
         let is_printable = !is_private(name) && value.len() <= 300;
-        let value =
-            if is_printable { value } else { format!("digest {}", crate::store::digest(value.as_bytes())) };
+        let value = if is_printable {
+            value
+        } else {
+            format!("digest {}", crate::store::digest(value.as_bytes()))
+        };
         let line = format!("{name}: {value}");
-        if !self.accepted.lines().any(|accepted| accepted.trim() == line) {
+        if !self
+            .accepted
+            .lines()
+            .any(|accepted| accepted.trim() == line)
+        {
             self.found.push(format!(
                 "{name}: is set, and Lever does not know that to be safe. Unset it, or upgrade Lever, \
                  or if it is harmless add the line `{line}` to ~/{ACCEPTED_FILE}"
@@ -180,23 +206,40 @@ impl Comparison<'_> {
 }
 
 fn is_unset(value: &Value) -> bool {
-    [json!(null), json!(false), json!(0), json!(""), json!([]), json!({})].contains(value)
+    [
+        json!(null),
+        json!(false),
+        json!(0),
+        json!(""),
+        json!([]),
+        json!({}),
+    ]
+    .contains(value)
 }
 
 fn is_private(name: &str) -> bool {
-    name.split('.').next().is_some_and(|top| PRIVATE.contains(&top))
+    name.split('.')
+        .next()
+        .is_some_and(|top| PRIVATE.contains(&top))
 }
 
 fn is_debians(image: &Value) -> bool {
-    let url = image["location"].as_str().and_then(|location| location.parse::<hyper::Uri>().ok());
+    let url = image["location"]
+        .as_str()
+        .and_then(|location| location.parse::<hyper::Uri>().ok());
     let is_official = url.is_some_and(|url| {
-        url.scheme_str() == Some("https") && url.host().is_some_and(|host| host.ends_with(".debian.org"))
+        url.scheme_str() == Some("https")
+            && url.host().is_some_and(|host| host.ends_with(".debian.org"))
     });
     is_official && image["kernel"].is_null() && image["initrd"].is_null()
 }
 
 fn locations(list: &Value) -> Value {
-    list.as_array().into_iter().flatten().map(|item| item["location"].clone()).collect()
+    list.as_array()
+        .into_iter()
+        .flatten()
+        .map(|item| item["location"].clone())
+        .collect()
 }
 
 #[cfg(test)]
@@ -210,11 +253,11 @@ mod tests {
 
     /// The same with `base:` and virtiofs, and with the fields that Lima's vz driver adds.
     fn mac() -> (Value, Value) {
-        let (mut config, template) = for_driver(include_str!("fixtures/stock-image.json"), "vz", "virtiofs");
+        let (mut config, template) =
+            for_driver(include_str!("fixtures/stock-image.json"), "vz", "virtiofs");
         config["arch"] = json!("aarch64");
         config["ssh"]["overVsock"] = json!(true);
-        config["vmOpts"] =
-            json!({"vz": {"diskImageFormat": "raw", "rosetta": {"enabled": false, "binfmt": false}}});
+        config["vmOpts"] = json!({"vz": {"diskImageFormat": "raw", "rosetta": {"enabled": false, "binfmt": false}}});
         (config, template)
     }
 
@@ -228,10 +271,12 @@ mod tests {
 
     fn found_with(name: &str, value: Value, accepted: &str) -> Vec<String> {
         let (mut config, template) = linux();
-        let slot = name.split('.').fold(&mut config, |value, key| match key.strip_suffix("[0]") {
-            Some(list) => &mut value[list][0],
-            None => &mut value[key],
-        });
+        let slot = name
+            .split('.')
+            .fold(&mut config, |value, key| match key.strip_suffix("[0]") {
+                Some(list) => &mut value[list][0],
+                None => &mut value[key],
+            });
         *slot = value;
         compare(&config, &template, false, accepted)
     }
@@ -256,25 +301,38 @@ mod tests {
     fn each_widening_is_named_and_cannot_be_accepted() {
         let config = linux().0;
         let mut cases = vec![
-            ("mounts", json!([config["mounts"][0], {"location": "/home", "mountPoint": "/home"}])),
+            (
+                "mounts",
+                json!([config["mounts"][0], {"location": "/home", "mountPoint": "/home"}]),
+            ),
             ("mounts[0].location", json!("/home")),
             ("mounts[0].9p.securityModel", json!("passthrough")),
             ("mounts[0].9p.cache", json!("loose")),
             ("mountType", json!("reverse-sshfs")),
-            ("portForwards", json!([config["portForwards"][0], {"guestPort": 80, "static": true}])),
+            (
+                "portForwards",
+                json!([config["portForwards"][0], {"guestPort": 80, "static": true}]),
+            ),
             ("portForwards[0].guestIPMustBeZero", json!(true)),
             ("portForwards[0].proto", json!("tcp")),
             ("portForwards[0].guestPortRange", json!([1, 1024])),
             ("portForwards[0].ignore", json!(null)),
-            ("images", json!([{"location": "/other"}, config["images"][0]])),
+            (
+                "images",
+                json!([{"location": "/other"}, config["images"][0]]),
+            ),
             ("hostResolver.enabled", json!(false)),
             ("user.uid", json!(1000)),
             ("video.display", json!("vnc")),
             ("audio.device", json!("default")),
             ("propagateProxyEnv", json!(null)),
         ];
-        let switches =
-            ["nestedVirtualization", "containerd.user", "ssh.forwardAgent", "ssh.loadDotSSHPubKeys"];
+        let switches = [
+            "nestedVirtualization",
+            "containerd.user",
+            "ssh.forwardAgent",
+            "ssh.loadDotSSHPubKeys",
+        ];
         cases.extend(switches.map(|name| (name, json!(true))));
         cases.extend(MUST_BE_UNSET.map(|name| (name, json!(["a"]))));
         for (name, value) in cases {
@@ -301,9 +359,20 @@ mod tests {
 
     #[test]
     fn an_unknown_field_is_refused_until_the_user_accepts_its_value() {
-        for name in ["later", "ssh.later", "mounts[0].later", "vmOpts.vz.rosetta.enabled", "param.token"] {
-            let [refusal] = &found_with(name, json!("a"), "")[..] else { panic!("{name}") };
-            assert!(refusal.starts_with(name) && refusal.ends_with(ACCEPTED_FILE), "{refusal}");
+        for name in [
+            "later",
+            "ssh.later",
+            "mounts[0].later",
+            "vmOpts.vz.rosetta.enabled",
+            "param.token",
+        ] {
+            let [refusal] = &found_with(name, json!("a"), "")[..] else {
+                panic!("{name}")
+            };
+            assert!(
+                refusal.starts_with(name) && refusal.ends_with(ACCEPTED_FILE),
+                "{refusal}"
+            );
             let line = refusal.split('`').nth(1).unwrap();
             assert_eq!(found_with(name, json!("a"), line), [""; 0]);
             assert_eq!(found_with(name, json!("b"), line).len(), 1);
@@ -314,7 +383,10 @@ mod tests {
     fn scripts_and_variables_are_not_printed() {
         for name in PRIVATE {
             let found = found_with(name, json!({"name": "secret"}), "");
-            assert!(matches!(&found[..], [one] if !one.contains("secret")), "{found:?}");
+            assert!(
+                matches!(&found[..], [one] if !one.contains("secret")),
+                "{found:?}"
+            );
         }
     }
 }

@@ -6,8 +6,16 @@ use serde_json::{Value, json};
 
 use crate::backend::{Machine, image};
 
-pub const VM_TYPE: &str = if cfg!(target_os = "macos") { "vz" } else { "qemu" };
-pub const MOUNT_TYPE: &str = if cfg!(target_os = "macos") { "virtiofs" } else { "9p" };
+pub const VM_TYPE: &str = if cfg!(target_os = "macos") {
+    "vz"
+} else {
+    "qemu"
+};
+pub const MOUNT_TYPE: &str = if cfg!(target_os = "macos") {
+    "virtiofs"
+} else {
+    "9p"
+};
 
 /// With any cache, 9p writes whole pages back over what the host has written since.
 pub const CACHE: &str = "none";

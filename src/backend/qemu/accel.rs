@@ -24,20 +24,27 @@ pub fn choose(asked: Accel, throwaway: bool, kernel: &Path, owner: (u32, u32)) -
         return Ok(false);
     }
     let first = TRIED.get().is_none();
-    let Err(why) = TRIED.get_or_init(|| try_kvm(kernel, owner).map_err(|error| format!("{error:#}"))) else {
+    let Err(why) =
+        TRIED.get_or_init(|| try_kvm(kernel, owner).map_err(|error| format!("{error:#}")))
+    else {
         return Ok(true);
     };
     if interrupted() {
         return Err(Error::Interrupted.into());
     }
-    ensure!(asked == Accel::Auto, "KVM was asked for and does not work: {why}");
+    ensure!(
+        asked == Accel::Auto,
+        "KVM was asked for and does not work: {why}"
+    );
     ensure!(
         throwaway,
         "KVM does not work: {why}. Emulation is slow and is no security boundary; \
          to accept that, put `accel: tcg` in the config"
     );
     if first {
-        progress::warn(format_args!("falling back to software emulation, because KVM does not work: {why}"));
+        progress::warn(format_args!(
+            "falling back to software emulation, because KVM does not work: {why}"
+        ));
     }
     Ok(false)
 }
@@ -46,22 +53,33 @@ pub fn choose(asked: Accel, throwaway: bool, kernel: &Path, owner: (u32, u32)) -
 ///
 /// A broken KVM makes QEMU pause the guest, so the trial watches QEMU's status and need not hurry a slow one.
 pub fn try_kvm(kernel: &Path, owner: (u32, u32)) -> Result<()> {
-    ensure!(Path::new("/dev/kvm").exists(), "there is no /dev/kvm; enable virtualization on this host");
+    ensure!(
+        Path::new("/dev/kvm").exists(),
+        "there is no /dev/kvm; enable virtualization on this host"
+    );
     let mut qemu = launch::unprivileged(owner, true)?;
     let (ours, theirs) = UnixStream::pair()?;
     let (kernel, monitor) = (qemu.inherit(File::open(kernel)?), qemu.inherit(theirs));
-    let arch::Arch { machine, kvm_cpu, console, .. } = arch::HOST;
+    let arch::Arch {
+        machine,
+        kvm_cpu,
+        console,
+        ..
+    } = arch::HOST;
     let options = format!(
         "-machine {machine} -accel kvm -cpu {kvm_cpu} -m 512 -no-reboot -serial stdio \
          -chardev socket,id=monitor,fd={monitor} -mon monitor,mode=control -kernel /proc/self/fd/{kernel}"
     );
-    let qemu = qemu.args(options.split(' ')).args(["-append", &format!("{console} quiet panic=-1")]);
+    let qemu = qemu
+        .args(options.split(' '))
+        .args(["-append", &format!("{console} quiet panic=-1")]);
 
     let dir = tempfile::tempdir()?;
     let trial = Daemon::new(dir.path(), "trial");
     trial.start(qemu, true)?;
     let printed = || {
-        String::from_utf8_lossy(&std::fs::read(dir.path().join("trial.log")).unwrap_or_default()).into_owned()
+        String::from_utf8_lossy(&std::fs::read(dir.path().join("trial.log")).unwrap_or_default())
+            .into_owned()
     };
     let mut monitor = Monitor::new(ours).ok();
     let ended = progress::ticking("Trying KVM", || {
@@ -80,8 +98,14 @@ pub fn try_kvm(kernel: &Path, owner: (u32, u32)) -> Result<()> {
             owner.0
         ),
         (true, printed) => {
-            let cause = printed.lines().find(|line| !line.trim().is_empty()).unwrap_or("QEMU gave no reason");
-            bail!("a test kernel did not run under it ({})", crate::text::clip(cause, 200))
+            let cause = printed
+                .lines()
+                .find(|line| !line.trim().is_empty())
+                .unwrap_or("QEMU gave no reason");
+            bail!(
+                "a test kernel did not run under it ({})",
+                crate::text::clip(cause, 200)
+            )
         }
         (false, _) => bail!("a test kernel hung under it"),
     }

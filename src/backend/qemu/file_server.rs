@@ -26,8 +26,12 @@ pub struct FileServerArgs {
 impl FileServerArgs {
     pub fn serve(self) -> Result<()> {
         // SAFETY: `start` left these two open for this process, and nothing else here uses them.
-        let (tree, listener) =
-            unsafe { (File::from_raw_fd(self.tree), UnixListener::from_raw_fd(self.listener)) };
+        let (tree, listener) = unsafe {
+            (
+                File::from_raw_fd(self.tree),
+                UnixListener::from_raw_fd(self.listener),
+            )
+        };
         tree::server::serve(tree, listener, (self.uid, self.gid))
     }
 }
@@ -43,8 +47,16 @@ pub fn start(vm: &Vm, tree: &Path, (uid, gid): (u32, u32)) -> Result<UnixStream>
     let tree = Tree::open(tree)
         .and_then(|tree| tree.file())
         .with_context(|| format!("cannot open {}", tree.display()))?;
-    let mut server = Cmd::new(programs::own()?).arg("serve-tree").dir(Path::new("/"));
-    let descriptors = [server.inherit(tree), server.inherit(listener)].map(|number| number.to_string());
-    vm.file_server.start(server.args(descriptors).args([uid, gid].map(|id| id.to_string())), false)?;
+    let mut server = Cmd::new(programs::own()?)
+        .arg("serve-tree")
+        .dir(Path::new("/"));
+    let descriptors =
+        [server.inherit(tree), server.inherit(listener)].map(|number| number.to_string());
+    vm.file_server.start(
+        server
+            .args(descriptors)
+            .args([uid, gid].map(|id| id.to_string())),
+        false,
+    )?;
     Ok(connection)
 }

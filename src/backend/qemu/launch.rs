@@ -42,9 +42,23 @@ pub struct Hardware {
 
 impl Hardware {
     pub fn new(resources: Resources, kvm: bool, owner: (u32, u32)) -> Result<Self> {
-        let Resources { cpus, memory_mib, nested_virt, .. } = resources;
-        ensure!(kvm || !nested_virt, "nested_virt needs KVM; remove it, or `accel: tcg`, from the config");
-        Ok(Self { kvm, nested_virt, cpus, memory_mib, owner })
+        let Resources {
+            cpus,
+            memory_mib,
+            nested_virt,
+            ..
+        } = resources;
+        ensure!(
+            kvm || !nested_virt,
+            "nested_virt needs KVM; remove it, or `accel: tcg`, from the config"
+        );
+        Ok(Self {
+            kvm,
+            nested_virt,
+            cpus,
+            memory_mib,
+            owner,
+        })
     }
 
     pub fn cpu(&self) -> &'static str {
@@ -57,9 +71,16 @@ impl Hardware {
 
     /// The options that a snapshot depends on.
     pub fn options(&self) -> Vec<String> {
-        let (accel, cpu) = (if self.kvm { "kvm" } else { "tcg,thread=multi" }, self.cpu());
+        let (accel, cpu) = (
+            if self.kvm { "kvm" } else { "tcg,thread=multi" },
+            self.cpu(),
+        );
         let (machine, cpus, memory) = (arch::HOST.machine, self.cpus, self.memory_mib);
-        let vmgenid = if arch::HOST.has_vmgenid { " -device vmgenid" } else { "" };
+        let vmgenid = if arch::HOST.has_vmgenid {
+            " -device vmgenid"
+        } else {
+            ""
+        };
         let options = format!(
             "-machine {machine},memory-backend=memory -accel {accel} -cpu {cpu} -smp {cpus} -m {memory} \
              -object memory-backend-memfd,id=memory,size={memory}M,share=on \
@@ -68,8 +89,8 @@ impl Hardware {
              -netdev user,id=net,hostfwd=tcp:127.0.0.1:0-:22 -serial chardev:console -mon monitor,mode=control"
         );
         let mut options: Vec<_> = options.split(' ').map(str::to_owned).collect();
-        let kernel =
-            image::kernel_args(self.kvm) + " lever.qemu cloud-init=disabled systemd.mask=ssh.service";
+        let kernel = image::kernel_args(self.kvm)
+            + " lever.qemu cloud-init=disabled systemd.mask=ssh.service";
         options.extend(["-append".to_owned(), kernel]);
         options
     }
@@ -106,7 +127,9 @@ impl Vm {
         let keys = ssh::new_keys(&self.dir)?;
         let mut qemu = unprivileged(hardware.owner, hardware.kvm)?.args(hardware.options());
         let mut hand = |file: OwnedFd| format!("/proc/self/fd/{}", qemu.inherit(file));
-        let read = |path: &Path| File::open(path).with_context(|| format!("cannot open {}", path.display()));
+        let read = |path: &Path| {
+            File::open(path).with_context(|| format!("cannot open {}", path.display()))
+        };
         let _ = fs::remove_file(self.path(CONSOLE));
 
         let base = json!({"driver": "file", "filename": hand(read(&self.path(image::DISK))?.into()), "locking": "off"});
@@ -119,22 +142,45 @@ impl Vm {
             ("-blockdev", disk.to_string()),
             ("-kernel", hand(read(&self.path(image::KERNEL))?.into())),
             ("-initrd", hand(read(&self.path(image::INITRD))?.into())),
-            ("-fw_cfg", format!("name=opt/lever/host_key,file={}", hand(in_memory(&keys.host_key)?))),
-            ("-fw_cfg", format!("name=opt/lever/authorized_key,file={}", hand(in_memory(&keys.authorized)?))),
-            ("-chardev", format!("file,id=console,path={}", hand(self.writable(CONSOLE, hardware.owner)?))),
+            (
+                "-fw_cfg",
+                format!(
+                    "name=opt/lever/host_key,file={}",
+                    hand(in_memory(&keys.host_key)?)
+                ),
+            ),
+            (
+                "-fw_cfg",
+                format!(
+                    "name=opt/lever/authorized_key,file={}",
+                    hand(in_memory(&keys.authorized)?)
+                ),
+            ),
+            (
+                "-chardev",
+                format!(
+                    "file,id=console,path={}",
+                    hand(self.writable(CONSOLE, hardware.owner)?)
+                ),
+            ),
         ];
         let _ = fs::remove_file(self.path(MONITOR));
         let monitor = qemu.inherit(self.at_socket(MONITOR, UnixListener::bind)?);
         let share = qemu.inherit(file_server::start(self, tree, hardware.owner)?);
         options.push(("-chardev", format!("socket,id=tree,fd={share}")));
-        options.push(("-chardev", format!("socket,id=monitor,fd={monitor},server=on,wait=off")));
+        options.push((
+            "-chardev",
+            format!("socket,id=monitor,fd={monitor},server=on,wait=off"),
+        ));
         if let Some(mut memory) = memory {
             // Recent versions of QEMU take a stream here, and no plain file.
             let (mut ours, theirs) = UnixStream::pair()?;
             options.push(("-incoming", format!("fd:{}", qemu.inherit(theirs))));
             std::thread::spawn(move || std::io::copy(&mut memory, &mut ours));
         }
-        let qemu = options.into_iter().fold(qemu, |qemu, (option, value)| qemu.arg(option).arg(value));
+        let qemu = options
+            .into_iter()
+            .fold(qemu, |qemu, (option, value)| qemu.arg(option).arg(value));
         self.process.start(qemu, self.dies_with_lever)?;
         self.finish_starting()
     }
@@ -149,7 +195,10 @@ impl Vm {
                 return error;
             }
             let said = [self.process.last_words(), text::tail(&self.console(), 5)];
-            anyhow!("the guest did not start: {error:#}\n{}\n{REMEDY}", said.join("\n").trim())
+            anyhow!(
+                "the guest did not start: {error:#}\n{}\n{REMEDY}",
+                said.join("\n").trim()
+            )
         })
     }
 
@@ -161,11 +210,19 @@ impl Vm {
     pub fn plug_in_tree(&self) -> Result<()> {
         let mut monitor = self.monitor()?;
         let devices = monitor.execute("qom-list", json!({"path": "/machine/peripheral"}))?;
-        if devices.as_array().into_iter().flatten().all(|device| device["name"] != "share") {
+        if devices
+            .as_array()
+            .into_iter()
+            .flatten()
+            .all(|device| device["name"] != "share")
+        {
             let device = json!({"driver": "vhost-user-fs-pci", "id": "share", "bus": "share-port", "chardev": "tree", "tag": "lever"});
             let added = monitor.execute("device_add", device);
             added.with_context(|| {
-                format!("cannot share the tree; its server said: {}", self.file_server.last_words())
+                format!(
+                    "cannot share the tree; its server said: {}",
+                    self.file_server.last_words()
+                )
             })?;
         }
         Ok(())
@@ -177,7 +234,9 @@ impl Vm {
 
     fn wait_for_guest(&self) -> Result<()> {
         let mut monitor = self.monitor()?;
-        wait_until(BOOT_LIMIT, || Ok::<_, anyhow::Error>(monitor.status()? != "inmigrate"))?;
+        wait_until(BOOT_LIMIT, || {
+            Ok::<_, anyhow::Error>(monitor.status()? != "inmigrate")
+        })?;
         monitor.execute("cont", json!({}))?;
         ssh::set_port(&self.dir, monitor.forwarded_port()?)?;
         let answered = wait_until(BOOT_LIMIT, || match monitor.status()?.as_str() {
@@ -192,7 +251,11 @@ impl Vm {
     }
 
     /// A socket's path is limited to about 100 bytes, and the state directory's may be longer.
-    pub fn at_socket<T>(&self, name: &str, open: impl FnOnce(String) -> std::io::Result<T>) -> Result<T> {
+    pub fn at_socket<T>(
+        &self,
+        name: &str,
+        open: impl FnOnce(String) -> std::io::Result<T>,
+    ) -> Result<T> {
         let dir = File::open(&self.dir)?;
         open(format!("/proc/self/fd/{}/{name}", dir.as_raw_fd()))
             .with_context(|| format!("cannot use {}", self.path(name).display()))
@@ -223,18 +286,30 @@ pub fn program() -> Result<PathBuf> {
 pub fn unprivileged((uid, gid): (u32, u32), kvm: bool) -> Result<Cmd> {
     let mut qemu = Cmd::new(program()?).dir(Path::new("/"));
     if nix::unistd::geteuid().is_root() {
-        let kvm_group =
-            fs::metadata("/dev/kvm").ok().map(|device| device.gid()).filter(|&group| kvm && group != 0);
+        let kvm_group = fs::metadata("/dev/kvm")
+            .ok()
+            .map(|device| device.gid())
+            .filter(|&group| kvm && group != 0);
         // SAFETY: only system calls, on memory that the closure owns.
         unsafe {
             qemu.before_exec(move || {
-                check(libc::setgroups(kvm_group.as_slice().len(), kvm_group.as_slice().as_ptr()))?;
+                check(libc::setgroups(
+                    kvm_group.as_slice().len(),
+                    kvm_group.as_slice().as_ptr(),
+                ))?;
                 check(libc::setgid(gid))?;
                 check(libc::setuid(uid))
             });
         }
     }
-    Ok(qemu.args(["-nodefaults", "-no-user-config", "-display", "none", "-sandbox", SANDBOX]))
+    Ok(qemu.args([
+        "-nodefaults",
+        "-no-user-config",
+        "-display",
+        "none",
+        "-sandbox",
+        SANDBOX,
+    ]))
 }
 
 fn in_memory(text: &str) -> Result<OwnedFd> {

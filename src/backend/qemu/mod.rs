@@ -16,8 +16,8 @@ use serde::{Deserialize, Serialize};
 
 use self::launch::{Hardware, Vm};
 use super::{
-    Backend, EMULATION, Halt, Machine, NO_HOST_EVENTS, OLD_SHARE, Profile, RESTART, SEPARATE_LOCKS, State,
-    image,
+    Backend, EMULATION, Halt, Machine, NO_HOST_EVENTS, OLD_SHARE, Profile, RESTART, SEPARATE_LOCKS,
+    State, image,
 };
 use crate::egress::Aliases;
 use crate::process::{Cmd, STALL_LIMIT, interrupted};
@@ -64,22 +64,34 @@ struct Record {
 
 impl Qemu {
     pub fn new(machine: Machine) -> Self {
-        Self { vm: Vm::new(machine.state_dir.join("vm"), machine.dies_with_lever()), machine }
+        Self {
+            vm: Vm::new(machine.state_dir.join("vm"), machine.dies_with_lever()),
+            machine,
+        }
     }
 
     fn record(&self) -> Result<Record> {
         let record = store::read_versioned(&self.vm.path(RECORD), 1)?;
-        record.context("the machine is running, but its state has been deleted; run `lever destroy`")
+        record
+            .context("the machine is running, but its state has been deleted; run `lever destroy`")
     }
 
     /// Without its file server the guest would hang while it unmounts the tree, so only its disk is synced.
     fn shut_down(&self) -> Result<()> {
         self.vm.monitor()?.resume_after_full_disk()?;
         if self.has_lost_file_server()? {
-            return Ok(self.root_shell("sync --file-system /", false)?.run(STALL_LIMIT).map(drop)?);
+            return Ok(self
+                .root_shell("sync --file-system /", false)?
+                .run(STALL_LIMIT)
+                .map(drop)?);
         }
-        self.vm.monitor()?.execute("system_powerdown", serde_json::json!({}))?;
-        anyhow::ensure!(self.vm.process.ends_within(STALL_LIMIT)?, "it is still running");
+        self.vm
+            .monitor()?
+            .execute("system_powerdown", serde_json::json!({}))?;
+        anyhow::ensure!(
+            self.vm.process.ends_within(STALL_LIMIT)?,
+            "it is still running"
+        );
         Ok(())
     }
 
@@ -96,10 +108,23 @@ impl Qemu {
         }
         let size = format!("{}M", self.machine.resources.disk_mib.max(image::DISK_MIB));
         let create = Cmd::new(packages::require("qemu-img")?);
-        let create =
-            create.args(["create", "-q", "-f", "qcow2", "-F", "qcow2", "-b", image::DISK, "disk.new", &size]);
+        let create = create.args([
+            "create",
+            "-q",
+            "-f",
+            "qcow2",
+            "-F",
+            "qcow2",
+            "-b",
+            image::DISK,
+            "disk.new",
+            &size,
+        ]);
         create.dir(self.vm.dir()).run(STALL_LIMIT)?;
-        Ok(fs::rename(self.vm.path("disk.new"), self.vm.path(launch::DISK))?)
+        Ok(fs::rename(
+            self.vm.path("disk.new"),
+            self.vm.path(launch::DISK),
+        )?)
     }
 }
 
@@ -125,7 +150,9 @@ impl Backend for Qemu {
 
     fn version(&self) -> Result<String> {
         launch::require_programs()?;
-        let banner = Cmd::new(launch::program()?).arg("--version").run(STALL_LIMIT)?;
+        let banner = Cmd::new(launch::program()?)
+            .arg("--version")
+            .run(STALL_LIMIT)?;
         super::version_in(&banner, "QEMU", &OLDEST)
     }
 
@@ -134,11 +161,16 @@ impl Backend for Qemu {
     }
 
     fn state(&self) -> Result<State> {
-        Ok(match (self.vm.process.is_running(), self.vm.path(launch::DISK).exists()) {
-            (true, _) => State::Running,
-            (false, true) => State::Stopped,
-            (false, false) => State::Absent,
-        })
+        Ok(
+            match (
+                self.vm.process.is_running(),
+                self.vm.path(launch::DISK).exists(),
+            ) {
+                (true, _) => State::Running,
+                (false, true) => State::Stopped,
+                (false, false) => State::Absent,
+            },
+        )
     }
 
     fn start(&self) -> Result<()> {
@@ -156,26 +188,46 @@ impl Backend for Qemu {
         let (version, owner) = (self.version()?, self.machine.owner()?);
         store::private_dir(self.vm.dir())?;
         let image = (state == State::Absent).then(image::ensure).transpose()?;
-        let kernel = image.as_ref().map_or(self.vm.dir(), |image| image.dir()).join(image::KERNEL);
+        let kernel = image
+            .as_ref()
+            .map_or(self.vm.dir(), |image| image.dir())
+            .join(image::KERNEL);
         let asked = self.machine.resources.accel;
         let kvm = accel::choose(asked, self.machine.throwaway.is_some(), &kernel, owner)?;
         let resources = self.machine.resources_under(kvm);
         let hardware = Hardware::new(resources, kvm, owner)?;
-        let record = Record { version: 1, tree: self.machine.tree.clone(), hardware, has_file_server: true };
+        let record = Record {
+            version: 1,
+            tree: self.machine.tree.clone(),
+            hardware,
+            has_file_server: true,
+        };
         store::write_synced(&self.vm.path(RECORD), &serde_json::to_vec_pretty(&record)?)?;
         let created = image.iter().try_for_each(|image| self.create_disk(image));
         let booted = created.and_then(|()| match (&image, &self.machine.throwaway) {
             (Some(image), Some(throwaway)) => {
-                let recipe = snapshot::Recipe { image, version, resources, hardware, throwaway };
-                snapshot::start(&self.vm, &self.machine.tree, &recipe, || self.create_disk(image))
+                let recipe = snapshot::Recipe {
+                    image,
+                    version,
+                    resources,
+                    hardware,
+                    throwaway,
+                };
+                snapshot::start(&self.vm, &self.machine.tree, &recipe, || {
+                    self.create_disk(image)
+                })
             }
-            _ => self.machine.booting(|| self.vm.boot(hardware, &self.machine.tree, None)),
+            _ => self
+                .machine
+                .booting(|| self.vm.boot(hardware, &self.machine.tree, None)),
         });
         match (booted, image) {
             (Err(error), Some(image)) if !interrupted() && !image.is_intact() => {
                 self.destroy()?;
                 image.remove()?;
-                Err(error.context("the cached image was damaged, and is removed; run this again to build it"))
+                Err(error.context(
+                    "the cached image was damaged, and is removed; run this again to build it",
+                ))
             }
             (booted, _) => booted.and_then(|()| self.vm.plug_in_tree()),
         }
@@ -192,10 +244,15 @@ impl Backend for Qemu {
         let (record, wanted) = (self.record()?, &self.machine);
         let mut found = Vec::new();
         if record.tree != wanted.tree {
-            found.push(format!("tree: the running machine mounts {}; {RESTART}", record.tree.display()));
+            found.push(format!(
+                "tree: the running machine mounts {}; {RESTART}",
+                record.tree.display()
+            ));
         }
         if record.hardware.nested_virt && !wanted.resources.nested_virt {
-            found.push(format!("nested_virt: the running machine has it; {RESTART}"));
+            found.push(format!(
+                "nested_virt: the running machine has it; {RESTART}"
+            ));
         }
         found.extend(wanted.unwanted_emulation(|| Ok(!record.hardware.kvm))?);
         Ok(found)
@@ -232,7 +289,10 @@ impl Backend for Qemu {
 
 /// The addresses that QEMU's user network delivers to the host's loopback, besides its IPv4 gateway.
 pub fn user_network_paths(subnet_broadcast: [u8; 4]) -> Vec<std::net::IpAddr> {
-    let (site_local, all_nodes) = ([0xfec0, 0, 0, 0, 0, 0, 0, 2_u16], [0xff02, 0, 0, 0, 0, 0, 0, 1_u16]);
+    let (site_local, all_nodes) = (
+        [0xfec0, 0, 0, 0, 0, 0, 0, 2_u16],
+        [0xff02, 0, 0, 0, 0, 0, 0, 1_u16],
+    );
     vec![
         site_local.into(),
         all_nodes.into(),

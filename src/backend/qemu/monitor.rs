@@ -24,12 +24,24 @@ impl Monitor {
         self.execute_with(command, arguments, &[])
     }
 
-    pub fn execute_with(&mut self, command: &str, arguments: Value, files: &[RawFd]) -> Result<Value> {
+    pub fn execute_with(
+        &mut self,
+        command: &str,
+        arguments: Value,
+        files: &[RawFd],
+    ) -> Result<Value> {
         let line = format!("{}\n", json!({"execute": command, "arguments": arguments}));
-        let rights = Vec::from_iter((!files.is_empty()).then_some(ControlMessage::ScmRights(files)));
+        let rights =
+            Vec::from_iter((!files.is_empty()).then_some(ControlMessage::ScmRights(files)));
         let socket = self.0.get_ref().as_raw_fd();
-        sendmsg::<()>(socket, &[IoSlice::new(line.as_bytes())], &rights, MsgFlags::empty(), None)
-            .context("QEMU has exited")?;
+        sendmsg::<()>(
+            socket,
+            &[IoSlice::new(line.as_bytes())],
+            &rights,
+            MsgFlags::empty(),
+            None,
+        )
+        .context("QEMU has exited")?;
         loop {
             let mut message = self.read()?;
             if let Some(error) = message.get("error") {
@@ -42,7 +54,10 @@ impl Monitor {
     }
 
     pub fn status(&mut self) -> Result<String> {
-        Ok(self.execute("query-status", json!({}))?["status"].as_str().unwrap_or("unknown").to_owned())
+        Ok(self.execute("query-status", json!({}))?["status"]
+            .as_str()
+            .unwrap_or("unknown")
+            .to_owned())
     }
 
     /// QEMU pauses a guest whose disk cannot grow, and loses nothing.
@@ -63,15 +78,28 @@ impl Monitor {
 
     /// The loopback port that the kernel gave to the one forward, the guest's SSH.
     pub fn forwarded_port(&mut self) -> Result<u16> {
-        let table = self.execute("human-monitor-command", json!({"command-line": "info usernet"}))?;
-        let row = table.as_str().and_then(|table| table.lines().find(|row| row.contains("HOST_FORWARD")));
-        let port = row.and_then(|row| row.split_whitespace().nth(3)?.parse().ok()).filter(|&port| port != 0);
+        let table = self.execute(
+            "human-monitor-command",
+            json!({"command-line": "info usernet"}),
+        )?;
+        let row = table
+            .as_str()
+            .and_then(|table| table.lines().find(|row| row.contains("HOST_FORWARD")));
+        let port = row
+            .and_then(|row| row.split_whitespace().nth(3)?.parse().ok())
+            .filter(|&port| port != 0);
         port.with_context(|| format!("QEMU lists no forwarded port: {table}"))
     }
 
     fn read(&mut self) -> Result<Value> {
         let mut line = String::new();
-        ensure!(self.0.read_line(&mut line).context("QEMU does not answer")? > 0, "QEMU has exited");
+        ensure!(
+            self.0
+                .read_line(&mut line)
+                .context("QEMU does not answer")?
+                > 0,
+            "QEMU has exited"
+        );
         serde_json::from_str(&line).context("QEMU's monitor sent no JSON")
     }
 }

@@ -40,21 +40,49 @@ pub struct Recipe<'a> {
 }
 
 /// Makes the snapshot first if it is missing or no longer starts. Where snapshots do not work, boots cold.
-pub fn start(vm: &Vm, tree: &Path, recipe: &Recipe, new_disk: impl Fn() -> Result<()>) -> Result<()> {
-    let Recipe { image, version, resources, hardware, throwaway } = recipe;
+pub fn start(
+    vm: &Vm,
+    tree: &Path,
+    recipe: &Recipe,
+    new_disk: impl Fn() -> Result<()>,
+) -> Result<()> {
+    let Recipe {
+        image,
+        version,
+        resources,
+        hardware,
+        throwaway,
+    } = recipe;
     let scripts = (env!("CARGO_PKG_VERSION"), SETTLE, &throwaway.warm_up);
-    let host = (version, processor(&fs::read_to_string("/proc/cpuinfo").unwrap_or_default()));
-    let key = (image.identity()?, host, resources.disk_mib, hardware, hardware.options(), scripts);
+    let host = (
+        version,
+        processor(&fs::read_to_string("/proc/cpuinfo").unwrap_or_default()),
+    );
+    let key = (
+        image.identity()?,
+        host,
+        resources.disk_mib,
+        hardware,
+        hardware.options(),
+        scripts,
+    );
     let entry = Entry::snapshot(&serde_json::to_string(&key)?)?;
     let unusable = entry.dir().join(UNUSABLE);
 
     let restore = || {
         let label = "Booting the guest to take a snapshot, once";
-        entry.ensure(Some(image), |into| progress::step(label, || take(vm, tree, recipe, into)))?;
-        std::io::copy(&mut File::open(entry.dir().join(DISK))?, &mut File::create(vm.path(DISK))?)
-            .context("cannot copy the snapshot's disk")?;
+        entry.ensure(Some(image), |into| {
+            progress::step(label, || take(vm, tree, recipe, into))
+        })?;
+        std::io::copy(
+            &mut File::open(entry.dir().join(DISK))?,
+            &mut File::create(vm.path(DISK))?,
+        )
+        .context("cannot copy the snapshot's disk")?;
         let memory = File::open(entry.dir().join(MEMORY))?;
-        progress::step("Starting the jail", || vm.boot(*hardware, tree, Some(memory)))
+        progress::step("Starting the jail", || {
+            vm.boot(*hardware, tree, Some(memory))
+        })
     };
     let mut is_old = entry.is_whole();
     while !unusable.exists() {
@@ -65,7 +93,9 @@ pub fn start(vm: &Vm, tree: &Path, recipe: &Recipe, new_disk: impl Fn() -> Resul
         vm.process.stop(Duration::ZERO)?;
         new_disk()?;
         if !std::mem::take(&mut is_old) {
-            progress::warn(format_args!("a boot snapshot does not work here, so none is used: {error:#}"));
+            progress::warn(format_args!(
+                "a boot snapshot does not work here, so none is used: {error:#}"
+            ));
             break;
         }
         progress::warn(format_args!("the boot snapshot is made again: {error:#}"));
@@ -82,9 +112,16 @@ pub fn start(vm: &Vm, tree: &Path, recipe: &Recipe, new_disk: impl Fn() -> Resul
 /// hosts, and a guest that is restored without an instruction that it had found crashes later.
 fn processor(cpuinfo: &str) -> BTreeSet<String> {
     let x86 = ["vendor_id", "cpu family", "model", "stepping", "flags"];
-    let arm = ["CPU implementer", "CPU variant", "CPU part", "CPU revision", "Features"];
+    let arm = [
+        "CPU implementer",
+        "CPU variant",
+        "CPU part",
+        "CPU revision",
+        "Features",
+    ];
     let tells = |line: &&str| {
-        line.split_once(':').is_some_and(|(key, _)| x86.contains(&key.trim()) || arm.contains(&key.trim()))
+        line.split_once(':')
+            .is_some_and(|(key, _)| x86.contains(&key.trim()) || arm.contains(&key.trim()))
     };
     cpuinfo.lines().filter(tells).map(str::to_owned).collect()
 }
@@ -92,23 +129,37 @@ fn processor(cpuinfo: &str) -> BTreeSet<String> {
 /// The keys of this boot are never used again, and the tree is not mounted.
 fn take(vm: &Vm, tree: &Path, recipe: &Recipe, into: &Path) -> Result<()> {
     vm.boot(recipe.hardware, tree, None)?;
-    let Throwaway { warm_up, head_start: (head_start, input), .. } = recipe.throwaway;
+    let Throwaway {
+        warm_up,
+        head_start: (head_start, input),
+        ..
+    } = recipe.throwaway;
     ssh::shell(vm.dir(), &format!("set -e\n{SETTLE}\n{warm_up}"), false)?.run(LIMIT)?;
-    ssh::shell(vm.dir(), &format!("set -e\n{head_start}\nsync"), false)?.input(*input).run(LIMIT)?;
+    ssh::shell(vm.dir(), &format!("set -e\n{head_start}\nsync"), false)?
+        .input(*input)
+        .run(LIMIT)?;
     ssh::hang_up(vm.dir())?;
 
     let mut monitor = vm.monitor()?;
     let (mut ours, theirs) = UnixStream::pair()?;
     ours.set_read_timeout(Some(LIMIT))?;
     monitor.execute("stop", json!({}))?;
-    monitor.execute("migrate-set-parameters", json!({"max-bandwidth": 1_u64 << 40}))?;
+    monitor.execute(
+        "migrate-set-parameters",
+        json!({"max-bandwidth": 1_u64 << 40}),
+    )?;
     monitor.execute_with("getfd", json!({"fdname": MEMORY}), &[theirs.as_raw_fd()])?;
     drop(theirs);
     monitor.execute("migrate", json!({"uri": format!("fd:{MEMORY}")}))?;
     std::io::copy(&mut ours, &mut File::create(into.join(MEMORY))?)
         .context("cannot save the guest's memory")?;
-    if !wait_until(LIMIT, || Ok::<_, anyhow::Error>(monitor.status()? == "postmigrate"))? {
-        bail!("QEMU did not finish the snapshot: {}", monitor.execute("query-migrate", json!({}))?);
+    if !wait_until(LIMIT, || {
+        Ok::<_, anyhow::Error>(monitor.status()? == "postmigrate")
+    })? {
+        bail!(
+            "QEMU did not finish the snapshot: {}",
+            monitor.execute("query-migrate", json!({}))?
+        );
     }
     vm.process.stop(STALL_LIMIT)?;
     fs::copy(vm.path(DISK), into.join(DISK)).context("cannot save the guest's disk")?;
@@ -122,9 +173,15 @@ mod tests {
     #[test]
     fn a_processor_is_known_by_its_model_and_features_and_not_by_its_speed() {
         let x86 = "processor\t: 0\nmodel\t\t: 85\ncpu MHz\t\t: 1995.3\nflags\t\t: fpu avx2\n";
-        assert_eq!(processor(x86), processor(&(x86.replace("1995.3", "800.0") + &x86.replace(": 0", ": 1"))));
+        assert_eq!(
+            processor(x86),
+            processor(&(x86.replace("1995.3", "800.0") + &x86.replace(": 0", ": 1")))
+        );
         assert_ne!(processor(x86), processor(&x86.replace("85", "106")));
         assert_ne!(processor(x86), processor(&x86.replace(" avx2", "")));
-        assert_ne!(processor("CPU part\t: 0xd0c"), processor("CPU part\t: 0xd40"));
+        assert_ne!(
+            processor("CPU part\t: 0xd0c"),
+            processor("CPU part\t: 0xd40")
+        );
     }
 }

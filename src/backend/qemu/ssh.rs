@@ -27,13 +27,19 @@ pub fn new_keys(dir: &Path) -> Result<Keys> {
     }
     for name in ["id", "host"] {
         // A restored guest remembers the keys' lengths, so the comment is fixed.
-        let keygen =
-            Cmd::new(packages::require("ssh-keygen")?).args(["-q", "-t", "ed25519", "-N", "", "-C", "lever"]);
+        let keygen = Cmd::new(packages::require("ssh-keygen")?)
+            .args(["-q", "-t", "ed25519", "-N", "", "-C", "lever"]);
         keygen.args(["-f", name]).dir(dir).run(STALL_LIMIT)?;
     }
     let read = |name| fs::read_to_string(dir.join(name)).context("cannot read a new SSH key");
-    store::write_synced(&dir.join("known_hosts"), format!("lever {}", read("host.pub")?).as_bytes())?;
-    Ok(Keys { host_key: read("host")?, authorized: read("id.pub")? })
+    store::write_synced(
+        &dir.join("known_hosts"),
+        format!("lever {}", read("host.pub")?).as_bytes(),
+    )?;
+    Ok(Keys {
+        host_key: read("host")?,
+        authorized: read("id.pub")?,
+    })
 }
 
 pub fn set_port(dir: &Path, port: u16) -> Result<()> {
@@ -55,7 +61,11 @@ pub fn is_ready(dir: &Path) -> bool {
 ///
 /// The attempt is patient: on a busy host, each one that gave up would leave an sshd to slow the next.
 pub fn knock(dir: &Path) -> Result<bool> {
-    let answered = ssh(dir)?.args(["guest", "true"]).output(3 * STALL_LIMIT)?.code == 0;
+    let answered = ssh(dir)?
+        .args(["guest", "true"])
+        .output(3 * STALL_LIMIT)?
+        .code
+        == 0;
     if answered {
         fs::write(dir.join(READY), "")?;
     }
@@ -64,7 +74,9 @@ pub fn knock(dir: &Path) -> Result<bool> {
 
 /// Closes the shared connection.
 pub fn hang_up(dir: &Path) -> Result<()> {
-    ssh(dir)?.args(["-O", "exit", "guest"]).output(STALL_LIMIT)?;
+    ssh(dir)?
+        .args(["-O", "exit", "guest"])
+        .output(STALL_LIMIT)?;
     Ok(())
 }
 
@@ -74,5 +86,7 @@ pub fn shell(dir: &Path, script: &str, terminal: bool) -> Result<Cmd> {
 
 fn ssh(dir: &Path) -> Result<Cmd> {
     let patience = format!("ConnectTimeout={}", STALL_LIMIT.as_secs());
-    Ok(Cmd::new(packages::require("ssh")?).dir(dir).args(["-F", CONFIG, "-o", &patience]))
+    Ok(Cmd::new(packages::require("ssh")?)
+        .dir(dir)
+        .args(["-F", CONFIG, "-o", &patience]))
 }

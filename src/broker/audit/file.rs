@@ -36,7 +36,12 @@ struct Gap {
 impl Writer {
     pub fn open(state: &Path) -> io::Result<Self> {
         let current = Some(OpenFile::open(state)?);
-        Ok(Self { state: state.to_owned(), current, gap: None, failing: false })
+        Ok(Self {
+            state: state.to_owned(),
+            current,
+            gap: None,
+            failing: false,
+        })
     }
 
     /// One `write` for each entry, before its reply: it survives the broker's death, though not the host's.
@@ -56,7 +61,11 @@ impl Writer {
     /// Returns the file that is at the log's path now, with room in it and any gap reported.
     fn prepare(&mut self) -> io::Result<&mut OpenFile> {
         self.close_if_changed()?;
-        if self.current.as_ref().is_some_and(|current| current.size >= FILE_BYTES) {
+        if self
+            .current
+            .as_ref()
+            .is_some_and(|current| current.size >= FILE_BYTES)
+        {
             self.rotate()?;
         }
         let current = match self.current.take() {
@@ -73,7 +82,9 @@ impl Writer {
 
     /// Closes a file that someone has deleted, moved or truncated. A file that was moved has lost nothing.
     fn close_if_changed(&mut self) -> io::Result<()> {
-        let Some(current) = &self.current else { return Ok(()) };
+        let Some(current) = &self.current else {
+            return Ok(());
+        };
         let (held, lines) = (current.file.metadata()?, current.lines);
         let named = fs::metadata(file_path(&self.state, 0));
         if !named.is_ok_and(|named| (named.dev(), named.ino()) == (held.dev(), held.ino())) {
@@ -83,7 +94,10 @@ impl Writer {
             self.current = None;
         } else if held.len() < current.size {
             let reopened = OpenFile::open(&self.state)?;
-            self.note_loss(lines.saturating_sub(reopened.lines), "its file was truncated");
+            self.note_loss(
+                lines.saturating_sub(reopened.lines),
+                "its file was truncated",
+            );
             self.current = Some(reopened);
         }
         Ok(())
@@ -91,7 +105,12 @@ impl Writer {
 
     fn note_loss(&mut self, entries: u64, cause: &str) {
         if entries > 0 {
-            self.gap.get_or_insert_with(|| Gap { entries: 0, cause: cause.to_owned() }).entries += entries;
+            self.gap
+                .get_or_insert_with(|| Gap {
+                    entries: 0,
+                    cause: cause.to_owned(),
+                })
+                .entries += entries;
         }
     }
 
@@ -99,7 +118,10 @@ impl Writer {
         // Shifting stops at the first free name, so that trying again after a failure discards nothing more.
         let free = (0..OLD_FILES).find(|&generation| !file_path(&self.state, generation).exists());
         for generation in (0..free.unwrap_or(OLD_FILES)).rev() {
-            fs::rename(file_path(&self.state, generation), file_path(&self.state, generation + 1))?;
+            fs::rename(
+                file_path(&self.state, generation),
+                file_path(&self.state, generation + 1),
+            )?;
         }
         self.current = None;
         Ok(())
@@ -120,14 +142,23 @@ impl Drop for Writer {
 
 impl OpenFile {
     fn open(state: &Path) -> io::Result<Self> {
-        let file =
-            OpenOptions::new().read(true).append(true).create(true).mode(0o600).open(file_path(state, 0))?;
+        let file = OpenOptions::new()
+            .read(true)
+            .append(true)
+            .create(true)
+            .mode(0o600)
+            .open(file_path(state, 0))?;
         let size = file.metadata()?.len();
         let (mut reader, mut lines) = (BufReader::new((&file).take(size)), 0);
         while reader.skip_until(b'\n')? > 0 {
             lines += 1;
         }
-        Ok(Self { torn: ends_mid_line(&file, size), file, size, lines })
+        Ok(Self {
+            torn: ends_mid_line(&file, size),
+            file,
+            size,
+            lines,
+        })
     }
 
     fn append(&mut self, entry: &Entry) -> io::Result<()> {
@@ -155,8 +186,15 @@ fn ends_mid_line(file: &File, size: u64) -> bool {
 
 impl Gap {
     fn describe(&self) -> String {
-        let noun = if self.entries == 1 { "entry" } else { "entries" };
-        format!("the audit log lost {} {noun} because {}", self.entries, self.cause)
+        let noun = if self.entries == 1 {
+            "entry"
+        } else {
+            "entries"
+        };
+        format!(
+            "the audit log lost {} {noun} because {}",
+            self.entries, self.cause
+        )
     }
 
     fn entry(&self) -> Entry {

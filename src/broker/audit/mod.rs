@@ -73,16 +73,32 @@ crate::text::display_as_serialized!(Outcome);
 impl fmt::Display for Entry {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let agent = self.agent.as_deref().unwrap_or("-");
-        let mut line = format!("{:.0} {:<9} {agent} {}", self.time, self.outcome, self.route);
+        let mut line = format!(
+            "{:.0} {:<9} {agent} {}",
+            self.time, self.outcome, self.route
+        );
         match (&self.tool, &self.op, &self.method) {
             (Some(tool), Some(op), _) => line += &format!(" {tool}.{op}"),
             (_, _, Some(name)) | (Some(name), _, _) => line += &format!(" {name}"),
             _ => {}
         }
-        line.extend(self.constraints.iter().map(|(key, value)| format!(" {key}={value}")));
+        line.extend(
+            self.constraints
+                .iter()
+                .map(|(key, value)| format!(" {key}={value}")),
+        );
         line.extend(self.subject.iter().map(|subject| format!(" for {subject}")));
-        line.extend(self.token_id.iter().map(|id| format!(" token {}", id.get(..8).unwrap_or(id))));
-        line.extend(self.minted_by.iter().filter(|by| *by != agent).map(|by| format!(" from {by}")));
+        line.extend(
+            self.token_id
+                .iter()
+                .map(|id| format!(" token {}", id.get(..8).unwrap_or(id))),
+        );
+        line.extend(
+            self.minted_by
+                .iter()
+                .filter(|by| *by != agent)
+                .map(|by| format!(" from {by}")),
+        );
         match (self.reason, &self.message, self.status) {
             (Some(reason), Some(message), _) => line += &format!(": {reason}: {message}"),
             (_, _, Some(status @ 300..)) => line += &format!(": answered {status}"),
@@ -94,5 +110,9 @@ impl fmt::Display for Entry {
 
 /// Generation 0 is the file being written.
 pub fn file_path(state: &Path, generation: usize) -> PathBuf {
-    state.join(if generation == 0 { "audit.jsonl".to_owned() } else { format!("audit.{generation}.jsonl") })
+    state.join(if generation == 0 {
+        "audit.jsonl".to_owned()
+    } else {
+        format!("audit.{generation}.jsonl")
+    })
 }

@@ -32,16 +32,26 @@ struct Versioned {
 
 impl Reader {
     pub fn new(state: &Path, filter: Filter) -> Self {
-        Self { state: state.to_owned(), filter, files: VecDeque::new(), line: Vec::new() }
+        Self {
+            state: state.to_owned(),
+            filter,
+            files: VecDeque::new(),
+            line: Vec::new(),
+        }
     }
 
     /// The next entry that passes the filter. After `None`, a later call finds what has been added.
     pub fn next_entry(&mut self) -> Result<Option<Entry>> {
         let state = self.state.clone();
-        while self.read_line().with_context(|| format!("cannot read the audit log in {}", state.display()))? {
+        while self
+            .read_line()
+            .with_context(|| format!("cannot read the audit log in {}", state.display()))?
+        {
             let line = std::mem::take(&mut self.line);
             ensure!(
-                serde_json::from_slice(&line).ok().is_none_or(|Versioned { v }| v <= VERSION),
+                serde_json::from_slice(&line)
+                    .ok()
+                    .is_none_or(|Versioned { v }| v <= VERSION),
                 "the audit log was written by a newer Lever; upgrade this one"
             );
             match serde_json::from_slice(&line) {
@@ -80,9 +90,15 @@ impl Reader {
 
     fn open_newer(&mut self) -> io::Result<bool> {
         // A deleted file cannot be found among the generations, so its time tells which of them are older.
-        let deleted = self.files.back().map(|(_, file)| file.get_ref().metadata()).transpose()?;
-        let deleted_time =
-            deleted.filter(|last| last.nlink() == 0).map(|last| last.modified()).transpose()?;
+        let deleted = self
+            .files
+            .back()
+            .map(|(_, file)| file.get_ref().metadata())
+            .transpose()?;
+        let deleted_time = deleted
+            .filter(|last| last.nlink() == 0)
+            .map(|last| last.modified())
+            .transpose()?;
         let mut newer = Vec::new();
         for generation in 0..=OLD_FILES {
             let file = match File::open(file_path(&self.state, generation)) {
@@ -92,7 +108,12 @@ impl Reader {
             let metadata = file.metadata()?;
             let inode = metadata.ino();
             let is_older = generation > 0 && Some(metadata.modified()?) <= deleted_time;
-            if is_older || self.files.back().is_some_and(|(current, _)| *current == inode) {
+            if is_older
+                || self
+                    .files
+                    .back()
+                    .is_some_and(|(current, _)| *current == inode)
+            {
                 break;
             }
             if newer.iter().all(|(seen, _)| *seen != inode) {

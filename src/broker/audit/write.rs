@@ -27,13 +27,21 @@ pub struct Record<'a> {
 
 impl Log {
     pub fn open(state: &Path) -> Result<Self> {
-        let writer =
-            Writer::open(state).with_context(|| format!("cannot open {}", file_path(state, 0).display()))?;
+        let writer = Writer::open(state)
+            .with_context(|| format!("cannot open {}", file_path(state, 0).display()))?;
         Ok(Self(Mutex::new(writer)))
     }
 
     pub fn begin(&self, route: &str, agent: Option<String>) -> Record<'_> {
-        Record { entry: Entry { v: VERSION, route: route.to_owned(), agent, ..Entry::default() }, log: self }
+        Record {
+            entry: Entry {
+                v: VERSION,
+                route: route.to_owned(),
+                agent,
+                ..Entry::default()
+            },
+            log: self,
+        }
     }
 }
 
@@ -43,8 +51,11 @@ impl Record<'_> {
         self.entry.outcome = Outcome::Allowed;
         let response = outcome.unwrap_or_else(|refusal| {
             let response = http::refuse(&refusal);
-            self.entry.outcome =
-                if response.status().is_server_error() { Outcome::Failed } else { Outcome::Denied };
+            self.entry.outcome = if response.status().is_server_error() {
+                Outcome::Failed
+            } else {
+                Outcome::Denied
+            };
             self.entry.reason = Some(refusal.reason);
             self.entry.message = Some(refusal.message);
             response
@@ -58,12 +69,23 @@ impl Drop for Record<'_> {
     fn drop(&mut self) {
         let entry = &mut self.entry;
         entry.time = jiff::Timestamp::now();
-        let fields = [&mut entry.method, &mut entry.tool, &mut entry.op, &mut entry.subject];
+        let fields = [
+            &mut entry.method,
+            &mut entry.tool,
+            &mut entry.op,
+            &mut entry.subject,
+        ];
         for field in fields.into_iter().flatten().chain([&mut entry.route]) {
             tame(field, FIELD_CHARS);
         }
-        entry.message.iter_mut().for_each(|message| tame(message, MESSAGE_CHARS));
-        for (mut key, mut value) in std::mem::take(&mut entry.constraints).into_iter().take(CONSTRAINTS) {
+        entry
+            .message
+            .iter_mut()
+            .for_each(|message| tame(message, MESSAGE_CHARS));
+        for (mut key, mut value) in std::mem::take(&mut entry.constraints)
+            .into_iter()
+            .take(CONSTRAINTS)
+        {
             tame(&mut key, FIELD_CHARS);
             tame(&mut value, FIELD_CHARS);
             entry.constraints.insert(key, value);
@@ -80,8 +102,10 @@ fn tame(field: &mut String, limit: usize) {
     while field.contains(token::PREFIX)
         && let Some(start) = field.find(token::PREFIX)
     {
-        let length =
-            field[start..].bytes().take_while(|b| b.is_ascii_alphanumeric() || b"-_".contains(b)).count();
+        let length = field[start..]
+            .bytes()
+            .take_while(|b| b.is_ascii_alphanumeric() || b"-_".contains(b))
+            .count();
         field.replace_range(start..start + length, "[token]");
     }
 }

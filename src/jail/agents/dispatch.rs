@@ -19,7 +19,9 @@ impl Dispatch for Dispatcher {
         let config = match order {
             WorkerOrder::Start(_) | WorkerOrder::Resume => config::load(Some(&self.config))
                 .and_then(|config| config::require_mounts(&config, worker).map(|()| config)),
-            WorkerOrder::Suspend | WorkerOrder::Stop => config::load_for_control(Some(&self.config)),
+            WorkerOrder::Suspend | WorkerOrder::Stop => {
+                config::load_for_control(Some(&self.config))
+            }
         };
         in_jail(config, |jail| jail.order_worker(worker, order))
     }
@@ -45,8 +47,11 @@ fn in_jail<T>(
              the operator can run `lever config check`",
         )
     })?;
-    Jail::open(config, None).and_then(|jail| work(&jail)).map_err(|error| {
-        let failed = |error| Reason::JailUnavailable.because(text::clip(&format!("{error:#}"), 600));
-        error.downcast().unwrap_or_else(failed)
-    })
+    Jail::open(config, None)
+        .and_then(|jail| work(&jail))
+        .map_err(|error| {
+            let failed =
+                |error| Reason::JailUnavailable.because(text::clip(&format!("{error:#}"), 600));
+            error.downcast().unwrap_or_else(failed)
+        })
 }

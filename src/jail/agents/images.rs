@@ -57,7 +57,8 @@ impl Jail {
         for (name, archive) in wanted {
             let known = record.images.get(name);
             let present = podman::has_image(self, known.map_or(name, |image| &image.id))?;
-            let is_loaded = |source: &str| present && known.is_some_and(|image| image.source == source);
+            let is_loaded =
+                |source: &str| present && known.is_some_and(|image| image.source == source);
             let image = match archive {
                 Some(archive) if is_loaded(&stamp(archive)?) => continue,
                 Some(archive) => {
@@ -73,7 +74,10 @@ impl Jail {
                 None if present && !renew => continue,
                 None => match on_host(name) {
                     Some((_, source)) if is_loaded(&source) => continue,
-                    Some((engine, source)) => Image { id: self.copy_from(&engine, name)?, source },
+                    Some((engine, source)) => Image {
+                        id: self.copy_from(&engine, name)?,
+                        source,
+                    },
                     None if present => continue,
                     None => bail!(
                         "the image {name} is not in the jail, nor in this host's podman or Docker; \
@@ -83,7 +87,10 @@ impl Jail {
             };
             record.version = VERSION;
             record.images.insert(name.to_owned(), image);
-            store::write_synced(&self.image_record_path(), &serde_json::to_vec_pretty(&record)?)?;
+            store::write_synced(
+                &self.image_record_path(),
+                &serde_json::to_vec_pretty(&record)?,
+            )?;
         }
         Ok(())
     }
@@ -91,11 +98,16 @@ impl Jail {
     /// What the runtime is to run.
     pub(super) fn image_of(&self, agent: &Agent) -> Result<String> {
         let Some(name) = &agent.image else {
-            bail!(BadInput::new(format!("{} has no image; set `manager.image`", agent.name)));
+            bail!(BadInput::new(format!(
+                "{} has no image; set `manager.image`",
+                agent.name
+            )));
         };
         match self.image_record()?.images.remove(name) {
             Some(image) => Ok(image.id),
-            None if agent.image_tar.is_some() => bail!("the image {name} is not loaded; run `lever up`"),
+            None if agent.image_tar.is_some() => {
+                bail!("the image {name} is not loaded; run `lever up`")
+            }
             None => Ok(name.clone()),
         }
     }
@@ -103,26 +115,38 @@ impl Jail {
     fn copy_from(&self, engine: &Path, name: &str) -> Result<String> {
         let archive = self.config.state_dir().join("image.tar");
         let _ = fs::remove_file(&archive);
-        let save = engine_command(engine).args(["save", "--output"]).arg(&archive).arg(name);
-        let saved = progress::step(&format!("Exporting {name}"), || save.run(podman::LOAD_LIMIT));
-        let loaded = saved.map_err(Into::into).and_then(|_| self.load(name, &archive));
+        let save = engine_command(engine)
+            .args(["save", "--output"])
+            .arg(&archive)
+            .arg(name);
+        let saved = progress::step(&format!("Exporting {name}"), || {
+            save.run(podman::LOAD_LIMIT)
+        });
+        let loaded = saved
+            .map_err(Into::into)
+            .and_then(|_| self.load(name, &archive));
         let _ = fs::remove_file(&archive);
         match &loaded?[..] {
             [only] => Ok(only.id.clone()),
-            other => bail!("{name} names {} images on this host; give it a tag", other.len()),
+            other => bail!(
+                "{name} names {} images on this host; give it a tag",
+                other.len()
+            ),
         }
     }
 
     fn load(&self, name: &str, archive: &Path) -> Result<Vec<Loaded>> {
-        let file = File::open(archive).with_context(|| format!("cannot read {}", archive.display()))?;
-        progress::step(&format!("Loading {name} into the jail"), || podman::load(self, file)).with_context(
-            || {
-                format!(
-                    "cannot load {}, which must be from `podman save` or `docker save`",
-                    archive.display()
-                )
-            },
-        )
+        let file =
+            File::open(archive).with_context(|| format!("cannot read {}", archive.display()))?;
+        progress::step(&format!("Loading {name} into the jail"), || {
+            podman::load(self, file)
+        })
+        .with_context(|| {
+            format!(
+                "cannot load {}, which must be from `podman save` or `docker save`",
+                archive.display()
+            )
+        })
     }
 
     fn image_record(&self) -> Result<Record> {
@@ -135,16 +159,27 @@ impl Jail {
 }
 
 fn stamp(archive: &Path) -> Result<String> {
-    let found = archive.metadata().with_context(|| format!("cannot read {}", archive.display()))?;
-    Ok(format!("{} {} {}", archive.display(), found.len(), jiff::Timestamp::try_from(found.modified()?)?))
+    let found = archive
+        .metadata()
+        .with_context(|| format!("cannot read {}", archive.display()))?;
+    Ok(format!(
+        "{} {} {}",
+        archive.display(),
+        found.len(),
+        jiff::Timestamp::try_from(found.modified()?)?
+    ))
 }
 
 /// The first engine that has the image, and its id there.
 fn on_host(name: &str) -> Option<(PathBuf, String)> {
     ["podman", "docker"].into_iter().find_map(|engine| {
         let engine = require(engine, "").ok()?;
-        let inspect = engine_command(&engine).args(["image", "inspect", "--format", "{{.Id}}", name]);
-        Some((engine, inspect.run(Duration::from_secs(60)).ok()?.trim().to_owned()))
+        let inspect =
+            engine_command(&engine).args(["image", "inspect", "--format", "{{.Id}}", name]);
+        Some((
+            engine,
+            inspect.run(Duration::from_secs(60)).ok()?.trim().to_owned(),
+        ))
     })
 }
 
@@ -155,15 +190,24 @@ fn engine_command(engine: &Path) -> Cmd {
 /// The id of the image that `name` means. A digest must be that of its manifest, or its id.
 fn pick(name: &str, loaded: &[Loaded]) -> Option<String> {
     let is_it = |image: &&Loaded| match name.split_once("@sha256:") {
-        Some((_, digest)) => image.id == digest || image.digest.strip_prefix("sha256:") == Some(digest),
+        Some((_, digest)) => {
+            image.id == digest || image.digest.strip_prefix("sha256:") == Some(digest)
+        }
         None => {
-            let tagged = name.rsplit('/').next().is_some_and(|last| last.contains(':'));
-            let name = if tagged { name.to_owned() } else { format!("{name}:latest") };
+            let tagged = name
+                .rsplit('/')
+                .next()
+                .is_some_and(|last| last.contains(':'));
+            let name = if tagged {
+                name.to_owned()
+            } else {
+                format!("{name}:latest")
+            };
             let prefixes = ["", "localhost/", "docker.io/", "docker.io/library/"];
-            image
-                .names
-                .iter()
-                .any(|full| full.strip_suffix(&name).is_some_and(|rest| prefixes.contains(&rest)))
+            image.names.iter().any(|full| {
+                full.strip_suffix(&name)
+                    .is_some_and(|rest| prefixes.contains(&rest))
+            })
         }
     };
     loaded.iter().find(is_it).map(|image| image.id.clone())
@@ -176,11 +220,26 @@ mod tests {
     #[test]
     fn an_archive_must_hold_the_name_or_the_digest() {
         let names = vec!["localhost/agent:latest".to_owned()];
-        let loaded = [Loaded { id: "aa".into(), digest: "sha256:bb".into(), names }];
-        for name in ["agent", "localhost/agent", "localhost/agent:latest", "x/y@sha256:aa", "x/y@sha256:bb"] {
+        let loaded = [Loaded {
+            id: "aa".into(),
+            digest: "sha256:bb".into(),
+            names,
+        }];
+        for name in [
+            "agent",
+            "localhost/agent",
+            "localhost/agent:latest",
+            "x/y@sha256:aa",
+            "x/y@sha256:bb",
+        ] {
             assert_eq!(pick(name, &loaded).as_deref(), Some("aa"), "{name}");
         }
-        for name in ["gent", "localhost/agent:2", "other/agent", "localhost/agent@sha256:cc"] {
+        for name in [
+            "gent",
+            "localhost/agent:2",
+            "other/agent",
+            "localhost/agent@sha256:cc",
+        ] {
             assert_eq!(pick(name, &loaded), None, "{name}");
         }
     }

@@ -44,7 +44,8 @@ pub enum Past {
 impl Jail {
     /// The second half of `lever up`: the images, and then the manager.
     pub fn up(&self, fresh: bool) -> Result<Started> {
-        self.load_images(fresh).map_err(|error| self.blame_full_disk(error))?;
+        self.load_images(fresh)
+            .map_err(|error| self.blame_full_disk(error))?;
         self.review_agents()?;
         progress::step("Starting the manager", || {
             self.start_manager(if fresh { Past::Discard } else { Past::Keep })
@@ -59,7 +60,12 @@ impl Jail {
 
     pub fn start_manager(&self, past: Past) -> Result<Started> {
         let manager = &self.config.manager;
-        let prompt = manager.prompt_file.as_deref().map(read_text).transpose()?.unwrap_or_default();
+        let prompt = manager
+            .prompt_file
+            .as_deref()
+            .map(read_text)
+            .transpose()?
+            .unwrap_or_default();
         self.start(&manager.agent, past, Some(prompt))
     }
 
@@ -82,16 +88,25 @@ impl Jail {
 
     /// Every declared agent, the manager first.
     pub fn phases(&self) -> Result<Vec<WorkerState>> {
-        let live = if self.backend.state()? == State::Running { podman::list(self)? } else { Vec::new() };
+        let live = if self.backend.state()? == State::Running {
+            podman::list(self)?
+        } else {
+            Vec::new()
+        };
         let state = |agent: &Agent| WorkerState {
             slug: agent.name.clone(),
-            phase: live.iter().find(|one| one.agent == agent.name).map_or(Phase::Stopped, |one| one.phase),
+            phase: live
+                .iter()
+                .find(|one| one.agent == agent.name)
+                .map_or(Phase::Stopped, |one| one.phase),
         };
         Ok(self.agents().map(state).collect())
     }
 
     pub fn workers(&self) -> Result<WorkerList> {
-        Ok(WorkerList { agents: self.phases()?.split_off(1) })
+        Ok(WorkerList {
+            agents: self.phases()?.split_off(1),
+        })
     }
 
     /// `manager` names the manager, whatever its identity is.
@@ -104,7 +119,10 @@ impl Jail {
 
     pub fn phase(&self, agent: &Agent) -> Result<Phase> {
         self.require_running()?;
-        let found = self.phases()?.into_iter().find(|state| state.slug == agent.name);
+        let found = self
+            .phases()?
+            .into_iter()
+            .find(|state| state.slug == agent.name);
         Ok(found.map_or(Phase::Stopped, |state| state.phase))
     }
 
@@ -119,13 +137,27 @@ impl Jail {
     }
 
     /// A command that runs `argv` in a running agent's container, with that agent's environment.
-    pub fn exec_in(&self, agent: &Agent, argv: &[String], terminal: Option<&str>) -> Result<Exec<'_>> {
+    pub fn exec_in(
+        &self,
+        agent: &Agent,
+        argv: &[String],
+        terminal: Option<&str>,
+    ) -> Result<Exec<'_>> {
         let _lock = self.lock_running()?;
         self.verified_policy()?;
         let phase = self.phase(agent)?;
-        ensure!(phase == Phase::Running, "{}", self.not_running(agent, phase));
-        let words: Vec<_> = ["run", "--"].into_iter().chain(argv.iter().map(String::as_str)).collect();
-        Exec::new(self, terminal, |mark| podman::lever_agent(self, &agent.name, &words, terminal, Some(mark)))
+        ensure!(
+            phase == Phase::Running,
+            "{}",
+            self.not_running(agent, phase)
+        );
+        let words: Vec<_> = ["run", "--"]
+            .into_iter()
+            .chain(argv.iter().map(String::as_str))
+            .collect();
+        Exec::new(self, terminal, |mark| {
+            podman::lever_agent(self, &agent.name, &words, terminal, Some(mark))
+        })
     }
 
     pub fn not_running(&self, agent: &Agent, phase: Phase) -> String {
@@ -135,8 +167,11 @@ impl Jail {
             Phase::Suspended => format!("lever worker resume {name}"),
             _ => format!("lever worker start {name}"),
         };
-        let phase =
-            if phase == Phase::Error { "stopped, after an error".to_owned() } else { phase.to_string() };
+        let phase = if phase == Phase::Error {
+            "stopped, after an error".to_owned()
+        } else {
+            phase.to_string()
+        };
         format!("{name} is {phase}; run `{fix}`")
     }
 
@@ -148,7 +183,8 @@ impl Jail {
 
     fn start(&self, agent: &Agent, past: Past, task: Option<String>) -> Result<Started> {
         ensure!(
-            task.as_ref().is_none_or(|task| task.len() <= TASK_BYTES && !task.contains('\0')),
+            task.as_ref()
+                .is_none_or(|task| task.len() <= TASK_BYTES && !task.contains('\0')),
             "the task of {} is over 120 KiB, or holds a NUL; put the details in a file in the tree",
             agent.name
         );
@@ -177,7 +213,9 @@ impl Jail {
         match self.phase(self.agent(name)?)? {
             Phase::Running => podman::pause(self, name)?,
             Phase::Suspended => {}
-            _ => bail!(Reason::WrongPhase.because(format!("{name} is not running; start it first"))),
+            _ => {
+                bail!(Reason::WrongPhase.because(format!("{name} is not running; start it first")))
+            }
         }
         Ok(Phase::Suspended)
     }
@@ -205,15 +243,28 @@ impl Jail {
 
     fn container(&self, agent: &Agent) -> Result<Container> {
         let config = &self.config;
-        let worker = config.workers.iter().find(|worker| worker.agent.name == agent.name);
+        let worker = config
+            .workers
+            .iter()
+            .find(|worker| worker.agent.name == agent.name);
         let workers = config.workers.iter().filter(|_| worker.is_none());
-        let token = config.manager.credential_file.as_deref().map(crate::config::read_secret).transpose()?;
+        let token = config
+            .manager
+            .credential_file
+            .as_deref()
+            .map(crate::config::read_secret)
+            .transpose()?;
         let launch = Launch {
             version: Launch::VERSION,
             agent: agent.name.clone(),
             workers: workers.map(|worker| worker.agent.name.clone()).collect(),
             command: agent.command.clone(),
-            tools: config.broker.tools.iter().map(|tool| tool.name.clone()).collect(),
+            tools: config
+                .broker
+                .tools
+                .iter()
+                .map(|tool| tool.name.clone())
+                .collect(),
             proxied: config.broker.llm_auth == LlmAuth::ApiKey,
             mounts: match worker {
                 Some(worker) => mounts::of_worker(&worker.dir),
@@ -236,12 +287,21 @@ impl Jail {
     }
 }
 
-fn find<'a>(name: &str, agents: impl Iterator<Item = &'a Agent> + Clone, kind: &str) -> Result<&'a Agent> {
-    agents.clone().find(|agent| agent.name == name).ok_or_else(|| {
-        let hint = text::nearest(name, agents.map(|agent| agent.name.as_str()))
-            .map_or("add it under `workers`".to_owned(), |near| format!("did you mean `{near}`?"));
-        BadInput::new(format!("the config declares no {kind} `{name}`; {hint}")).into()
-    })
+fn find<'a>(
+    name: &str,
+    agents: impl Iterator<Item = &'a Agent> + Clone,
+    kind: &str,
+) -> Result<&'a Agent> {
+    agents
+        .clone()
+        .find(|agent| agent.name == name)
+        .ok_or_else(|| {
+            let hint = text::nearest(name, agents.map(|agent| agent.name.as_str()))
+                .map_or("add it under `workers`".to_owned(), |near| {
+                    format!("did you mean `{near}`?")
+                });
+            BadInput::new(format!("the config declares no {kind} `{name}`; {hint}")).into()
+        })
 }
 
 fn read_text(path: &Path) -> Result<String> {

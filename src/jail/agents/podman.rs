@@ -82,22 +82,50 @@ impl Container {
                 if mount.read_only { "ro" } else { "rw" }
             )
         });
-        fixed.split(' ').map(str::to_owned).chain(mounts).chain([self.image.clone(), "boot".into()]).collect()
+        fixed
+            .split(' ')
+            .map(str::to_owned)
+            .chain(mounts)
+            .chain([self.image.clone(), "boot".into()])
+            .collect()
     }
 }
 
 /// Returns once the agent has checked its mounts, enrolled and started its command. Secrets go on stdin.
-pub fn start(jail: &Jail, container: &Container, past: Past, handover: &Handover) -> Result<Started> {
+pub fn start(
+    jail: &Jail,
+    container: &Container,
+    past: Past,
+    handover: &Handover,
+) -> Result<Started> {
     let name = &container.launch.agent;
-    let dirs = Vec::from_iter(container.launch.mounts.iter().map(|mount| mount.dir.as_str())).join("\n");
-    let task_bytes = handover.task.as_ref().map(|task| task.len().to_string()).unwrap_or_default();
+    let dirs = Vec::from_iter(
+        container
+            .launch
+            .mounts
+            .iter()
+            .map(|mount| mount.dir.as_str()),
+    )
+    .join("\n");
+    let task_bytes = handover
+        .task
+        .as_ref()
+        .map(|task| task.len().to_string())
+        .unwrap_or_default();
     let inputs = [
         ("NAME", name.as_str()),
         ("CONTAINER", &format!("{PREFIX}{name}")),
         ("DIGEST", &container.digest()),
         ("PAST", &format!("{past:?}")),
         ("KVM", if container.kvm { "yes" } else { "" }),
-        ("PINNED", if container.launch.mounts.len() > 1 { "yes" } else { "" }),
+        (
+            "PINNED",
+            if container.launch.mounts.len() > 1 {
+                "yes"
+            } else {
+                ""
+            },
+        ),
         ("DIRS", &dirs),
         ("TASK_BYTES", &task_bytes),
     ];
@@ -113,8 +141,14 @@ pub fn start(jail: &Jail, container: &Container, past: Past, handover: &Handover
         serde_json::to_string(&container.launch)?,
         handover.task.as_deref().unwrap_or_default()
     );
-    let as_root = if container.kvm { "[ ! -c /dev/kvm ] || chown lever /dev/kvm\n" } else { "" };
-    let call = jail.root_shell(&format!("{as_root}{}", in_turn(&script)), false)?.input(input);
+    let as_root = if container.kvm {
+        "[ ! -c /dev/kvm ] || chown lever /dev/kvm\n"
+    } else {
+        ""
+    };
+    let call = jail
+        .root_shell(&format!("{as_root}{}", in_turn(&script)), false)?
+        .input(input);
     let printed = answer(call.output(LIMIT)?).with_context(|| format!("cannot start {name}"))?;
     let wrong_phase = |message: String| Err(Reason::WrongPhase.because(message).into());
     match printed.trim() {
@@ -122,9 +156,14 @@ pub fn start(jail: &Jail, container: &Container, past: Past, handover: &Handover
         "resumed" => Ok(Started::Resumed),
         "replaced" => Ok(Started::Replaced),
         "running" => Ok(Started::AlreadyRunning),
-        "busy" => wrong_phase(format!("{name} has a task; send it a message, or stop it first")),
+        "busy" => wrong_phase(format!(
+            "{name} has a task; send it a message, or stop it first"
+        )),
         "unknown" => wrong_phase(format!("{name} has never run; start it")),
-        other => bail!("the guest answered `{}` to the start of {name}", text::clip(other, 80)),
+        other => bail!(
+            "the guest answered `{}` to the start of {name}",
+            text::clip(other, 80)
+        ),
     }
 }
 
@@ -139,8 +178,14 @@ echo "${{all-}}" | while read -r name state code digest; do
 done"#
     );
     // Before its first provisioning a guest has no run user.
-    let script = format!("[ -x {AS_USER} ] || {{ echo @@done; exit; }}\n{}", as_user(&script));
-    Ok(answer(jail.root_shell(&script, false)?.output(LIMIT)?)?.lines().filter_map(listed).collect())
+    let script = format!(
+        "[ -x {AS_USER} ] || {{ echo @@done; exit; }}\n{}",
+        as_user(&script)
+    );
+    Ok(answer(jail.root_shell(&script, false)?.output(LIMIT)?)?
+        .lines()
+        .filter_map(listed)
+        .collect())
 }
 
 pub fn pause(jail: &Jail, agent: &str) -> Result<()> {
@@ -181,14 +226,26 @@ pub fn lever_agent(
     terminal: Option<&str>,
     variable: Option<&str>,
 ) -> Result<Cmd> {
-    let tty = terminal.map(|term| format!("--tty --env=TERM={}", shell_word(term))).unwrap_or_default();
-    let env = variable.map(|variable| format!("--env={}", shell_word(variable))).unwrap_or_default();
-    let exec = format!("podman exec --interactive --detach-keys= {tty} {env} {PREFIX}{agent} {AGENT_PATH}");
-    jail.root_shell(&format!("cd / && exec {AS_USER} {exec} {}", shell_words(arguments)), terminal.is_some())
+    let tty = terminal
+        .map(|term| format!("--tty --env=TERM={}", shell_word(term)))
+        .unwrap_or_default();
+    let env = variable
+        .map(|variable| format!("--env={}", shell_word(variable)))
+        .unwrap_or_default();
+    let exec = format!(
+        "podman exec --interactive --detach-keys= {tty} {env} {PREFIX}{agent} {AGENT_PATH}"
+    );
+    jail.root_shell(
+        &format!("cd / && exec {AS_USER} {exec} {}", shell_words(arguments)),
+        terminal.is_some(),
+    )
 }
 
 pub fn has_image(jail: &Jail, image: &str) -> Result<bool> {
-    let script = format!("if podman image exists {}; then echo yes; fi", shell_word(image));
+    let script = format!(
+        "if podman image exists {}; then echo yes; fi",
+        shell_word(image)
+    );
     Ok(answer(jail.root_shell(&as_user(&script), false)?.output(LIMIT)?)?.trim() == "yes")
 }
 
@@ -197,12 +254,21 @@ pub fn load(jail: &Jail, archive: File) -> Result<Vec<Loaded>> {
 podman image inspect --format '{{.Id}} {{.Digest}}{{range .RepoTags}} {{.}}{{end}}' \
     $(echo "$loaded" | sed -n 's/^Loaded image[^ ]* //p' | tr , ' ')
 sync"#;
-    let printed = answer(jail.root_shell(&in_turn(script), false)?.input_file(archive).output(LOAD_LIMIT)?)?;
+    let printed = answer(
+        jail.root_shell(&in_turn(script), false)?
+            .input_file(archive)
+            .output(LOAD_LIMIT)?,
+    )?;
     let image = |line: &str| {
         let mut words = line.split(' ').map(str::to_owned);
-        let id =
-            words.next().filter(|id| id.len() == 64 && id.bytes().all(|byte| byte.is_ascii_hexdigit()))?;
-        Some(Loaded { id, digest: words.next()?, names: words.collect() })
+        let id = words
+            .next()
+            .filter(|id| id.len() == 64 && id.bytes().all(|byte| byte.is_ascii_hexdigit()))?;
+        Some(Loaded {
+            id,
+            digest: words.next()?,
+            names: words.collect(),
+        })
     };
     let mut images: Vec<_> = printed.lines().filter_map(image).collect();
     images.dedup_by(|a, b| a.id == b.id);
@@ -222,30 +288,50 @@ fn as_user(script: &str) -> String {
 
 /// A guest call outlives a Lever that was killed, so changes also take turns in the guest.
 fn in_turn(script: &str) -> String {
-    format!("exec 9>/run/lever-agents.lock\nflock 9\n{} 9>&-\nexit $?", as_user(script))
+    format!(
+        "exec 9>/run/lever-agents.lock\nflock 9\n{} 9>&-\nexit $?",
+        as_user(script)
+    )
 }
 
 /// Some backends exit 0 without running anything, so only a complete answer counts.
 fn answer(output: Output) -> Result<String> {
-    ensure!(output.code == 0 && section(&output.stdout, "done").is_some(), "{}", {
-        let said = output.complaint();
-        if said.is_empty() {
-            format!("the guest's answer ended early, with exit code {}", output.code)
-        } else {
-            said
+    ensure!(
+        output.code == 0 && section(&output.stdout, "done").is_some(),
+        "{}",
+        {
+            let said = output.complaint();
+            if said.is_empty() {
+                format!(
+                    "the guest's answer ended early, with exit code {}",
+                    output.code
+                )
+            } else {
+                said
+            }
         }
-    });
-    Ok(section(&output.stdout, "answer").unwrap_or_default().to_owned())
+    );
+    Ok(section(&output.stdout, "answer")
+        .unwrap_or_default()
+        .to_owned())
 }
 
 fn listed(line: &str) -> Option<Listed> {
-    let [name, state, code, digest] = line.split(' ').collect::<Vec<_>>()[..] else { return None };
+    let [name, state, code, digest] = line.split(' ').collect::<Vec<_>>()[..] else {
+        return None;
+    };
     let phase = match (state, code.parse::<i32>()) {
         ("running", _) => Phase::Running,
         ("paused", _) => Phase::Suspended,
         (_, Ok(1..)) => Phase::Error,
         _ => Phase::Stopped,
     };
-    let agent = name.strip_prefix(PREFIX).filter(|agent| !agent.is_empty() && !agent.contains(['/', '.']))?;
-    Some(Listed { agent: agent.to_owned(), phase, digest: digest.to_owned() })
+    let agent = name
+        .strip_prefix(PREFIX)
+        .filter(|agent| !agent.is_empty() && !agent.contains(['/', '.']))?;
+    Some(Listed {
+        agent: agent.to_owned(),
+        phase,
+        digest: digest.to_owned(),
+    })
 }

@@ -62,7 +62,11 @@ pub struct Settings {
 
 impl Settings {
     pub fn plain(posture: Posture) -> Self {
-        Self { posture, spare_port: false, widenings: Vec::new() }
+        Self {
+            posture,
+            spare_port: false,
+            widenings: Vec::new(),
+        }
     }
 
     pub fn has(&self, widening: Widening) -> bool {
@@ -77,7 +81,10 @@ impl Lab {
         canary_ports: Ports,
         keep: bool,
     ) -> Result<Self> {
-        let (name, dir) = (format!("lab-{}", store::random_hex::<3>()), janitor::throwaway_dir()?);
+        let (name, dir) = (
+            format!("lab-{}", store::random_hex::<3>()),
+            janitor::throwaway_dir()?,
+        );
         let janitor = (!keep).then(|| Janitor::hire(&dir)).transpose()?;
 
         make_project(&dir)?;
@@ -138,11 +145,21 @@ impl Lab {
 
     /// Leaves nothing of one scenario's for the next to mistake for its own.
     pub fn clear_files(&self) -> Result<()> {
-        let global = self.area("lima").read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+        let global = self
+            .area("lima")
+            .read_dir()
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path());
         for planted in global.filter(|path| path.extension().is_some_and(|end| end == "yaml")) {
-            std::fs::remove_file(&planted).with_context(|| format!("cannot remove {}", planted.display()))?;
+            std::fs::remove_file(&planted)
+                .with_context(|| format!("cannot remove {}", planted.display()))?;
         }
-        AREAS.iter().try_for_each(|area| self.open_area(area)?.clear()).context("cannot empty the lab's tree")
+        AREAS
+            .iter()
+            .try_for_each(|area| self.open_area(area)?.clear())
+            .context("cannot empty the lab's tree")
     }
 
     /// Makes the project anew. No machine may have it.
@@ -154,12 +171,25 @@ impl Lab {
     pub fn holders(&self) -> Option<usize> {
         let places = [self.dir.join(config::STATE_DIR), self.dir.join(PROJECT)];
         let holds = |process: &std::fs::DirEntry| {
-            let files = process.path().join("fd").read_dir().into_iter().flatten().flatten();
+            let files = process
+                .path()
+                .join("fd")
+                .read_dir()
+                .into_iter()
+                .flatten()
+                .flatten();
             files
                 .filter_map(|file| file.path().read_link().ok())
                 .any(|file| places.iter().any(|place| file.starts_with(place)))
         };
-        Some(Path::new("/proc").read_dir().ok()?.flatten().filter(holds).count())
+        Some(
+            Path::new("/proc")
+                .read_dir()
+                .ok()?
+                .flatten()
+                .filter(holds)
+                .count(),
+        )
     }
 
     /// How many requests the tool and the model API have received.
@@ -169,10 +199,25 @@ impl Lab {
     }
 
     fn config(&self, settings: &Settings) -> Result<serde_json::Value> {
-        let Ports { allowed, neighbour, spare } = self.canary_ports;
-        let spare = (settings.spare_port || settings.has(Widening::AllowSparePort)).then_some(spare);
-        let ports = [Some(allowed), settings.has(Widening::AllowNeighbourPort).then_some(neighbour), spare];
-        let tables = if settings.has(Widening::AllowTableC) { &["A", "B", "C"][..] } else { &["A", "B"] };
+        let Ports {
+            allowed,
+            neighbour,
+            spare,
+        } = self.canary_ports;
+        let spare =
+            (settings.spare_port || settings.has(Widening::AllowSparePort)).then_some(spare);
+        let ports = [
+            Some(allowed),
+            settings
+                .has(Widening::AllowNeighbourPort)
+                .then_some(neighbour),
+            spare,
+        ];
+        let tables = if settings.has(Widening::AllowTableC) {
+            &["A", "B", "C"][..]
+        } else {
+            &["A", "B"]
+        };
         let delegation = |to: &[&str]| json!([{"tool": "db", "op": "read", "to": to}]);
         let mut worker = json!({"name": "worker", "dir": "worker"});
         if settings.has(Widening::GrantWorker) {
@@ -181,7 +226,13 @@ impl Lab {
         }
         let tool = crate::programs::own()?.with_file_name("lever-tool-db");
         let subscribes = settings.has(Widening::Subscription);
-        let Resources { cpus, memory_mib, disk_mib, nested_virt, accel } = self.resources;
+        let Resources {
+            cpus,
+            memory_mib,
+            disk_mib,
+            nested_virt,
+            accel,
+        } = self.resources;
         Ok(json!({
             "name": self.name,
             "backend": self.backend,
@@ -214,6 +265,8 @@ impl Lab {
 fn make_project(lab: &Path) -> Result<()> {
     let project = lab.join(PROJECT);
     store::remove_dir(&project)?;
-    AREAS.iter().try_for_each(|area| store::private_dir(&project.join(area)))?;
+    AREAS
+        .iter()
+        .try_for_each(|area| store::private_dir(&project.join(area)))?;
     config::give_to_unprivileged_owner(&project)
 }

@@ -31,21 +31,29 @@ address add fd77::1/64 dev lan0 nodad
 /// Without the second, a name could be handed to a daemon outside the lab.
 const PRIVATE_FILES: [(&str, &str); 2] = [
     ("/etc/resolv.conf", "nameserver 127.0.0.1\n"),
-    ("/etc/nsswitch.conf", "passwd: files systemd sss\ngroup: files systemd sss\nhosts: files dns\n"),
+    (
+        "/etc/nsswitch.conf",
+        "passwd: files systemd sss\ngroup: files systemd sss\nhosts: files dns\n",
+    ),
 ];
 
 /// Tries [`enter`] in a child, since a failure halfway cannot be undone.
 pub fn try_out() -> Result<()> {
     ip()?;
-    let trial = Cmd::new(crate::programs::own()?).args(["lab", "try-seal"]).output(LIMIT)?;
+    let trial = Cmd::new(crate::programs::own()?)
+        .args(["lab", "try-seal"])
+        .output(LIMIT)?;
     if trial.code == 0 {
         return Ok(());
     }
     let fix = match crate::apparmor::fix() {
         Some(command) => {
-            format!("AppArmor restricts user namespaces here; to allow them for Lever alone: {command}")
+            format!(
+                "AppArmor restricts user namespaces here; to allow them for Lever alone: {command}"
+            )
         }
-        None => "That takes user namespaces, which the sysctl user.max_user_namespaces must allow".to_owned(),
+        None => "That takes user namespaces, which the sysctl user.max_user_namespaces must allow"
+            .to_owned(),
     };
     anyhow::bail!("{}. {fix}", trial.complaint().trim_start_matches("lever: "))
 }
@@ -69,16 +77,23 @@ pub fn enter() -> Result<()> {
             ("gid_map", format!("{gid} {gid} 1")),
         ];
         for (name, text) in maps {
-            std::fs::write(format!("/proc/self/{name}"), text).context("cannot set up a user namespace")?;
+            std::fs::write(format!("/proc/self/{name}"), text)
+                .context("cannot set up a user namespace")?;
         }
     }
     let none = None::<&str>;
     mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_SLAVE, none)
         .context("cannot make a mount namespace")?;
-    for (path, text) in PRIVATE_FILES.into_iter().filter(|(path, _)| Path::new(path).exists()) {
-        let mut file = tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o644)).tempfile()?;
+    for (path, text) in PRIVATE_FILES
+        .into_iter()
+        .filter(|(path, _)| Path::new(path).exists())
+    {
+        let mut file = tempfile::Builder::new()
+            .permissions(PermissionsExt::from_mode(0o644))
+            .tempfile()?;
         file.write_all(text.as_bytes())?;
-        file.as_file().set_permissions(PermissionsExt::from_mode(0o644))?;
+        file.as_file()
+            .set_permissions(PermissionsExt::from_mode(0o644))?;
         mount(Some(file.path()), path, none, MsFlags::MS_BIND, none)
             .with_context(|| format!("cannot cover {path}"))?;
     }
@@ -87,18 +102,27 @@ pub fn enter() -> Result<()> {
         // SAFETY: only system calls, on the stack.
         unsafe { ip.before_exec(keep_net_admin) };
     }
-    ip.run(LIMIT).map(drop).context("cannot make the lab's network")
+    ip.run(LIMIT)
+        .map(drop)
+        .context("cannot make the lab's network")
 }
 
 /// Whether every link that is up ends inside this namespace.
 pub fn is_sealed() -> bool {
-    let listed = ip().and_then(|ip| Ok(ip.args(["-json", "-details", "link", "show", "up"]).run(LIMIT)?));
-    listed.is_ok_and(|json| serde_json::from_str::<Vec<Value>>(&json).is_ok_and(|links| all_end_here(&links)))
+    let listed = ip().and_then(|ip| {
+        Ok(ip
+            .args(["-json", "-details", "link", "show", "up"])
+            .run(LIMIT)?)
+    });
+    listed.is_ok_and(|json| {
+        serde_json::from_str::<Vec<Value>>(&json).is_ok_and(|links| all_end_here(&links))
+    })
 }
 
 fn all_end_here(links: &[Value]) -> bool {
     let ends_here = |link: &Value| {
-        let inner_pair = link["linkinfo"]["info_kind"] == "veth" && link.get("link_netnsid").is_none();
+        let inner_pair =
+            link["linkinfo"]["info_kind"] == "veth" && link.get("link_netnsid").is_none();
         // A link that is down is listed as an empty record.
         link.get("ifname").is_none() || link["link_type"] == "loopback" || inner_pair
     };
@@ -114,12 +138,24 @@ fn keep_net_admin() -> std::io::Result<()> {
     let header: [u32; 2] = [0x2008_0522, 0];
     let wanted = 1 << CAP_NET_ADMIN;
     let sets: [u32; 6] = [wanted, wanted, wanted, 0, 0, 0];
-    let (raise, capability) =
-        (libc::PR_CAP_AMBIENT_RAISE as libc::c_ulong, libc::c_ulong::from(CAP_NET_ADMIN));
+    let (raise, capability) = (
+        libc::PR_CAP_AMBIENT_RAISE as libc::c_ulong,
+        libc::c_ulong::from(CAP_NET_ADMIN),
+    );
     // SAFETY: version 3 of the call reads a header of two words and two sets of three.
     unsafe {
-        check(libc::syscall(libc::SYS_capset, header.as_ptr(), sets.as_ptr()))?;
-        check(libc::prctl(libc::PR_CAP_AMBIENT, raise, capability, 0 as libc::c_ulong, 0 as libc::c_ulong))
+        check(libc::syscall(
+            libc::SYS_capset,
+            header.as_ptr(),
+            sets.as_ptr(),
+        ))?;
+        check(libc::prctl(
+            libc::PR_CAP_AMBIENT,
+            raise,
+            capability,
+            0 as libc::c_ulong,
+            0 as libc::c_ulong,
+        ))
     }
 }
 

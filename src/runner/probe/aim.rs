@@ -13,7 +13,8 @@ use crate::runner::canaries::{free_ports, loopback};
 use crate::runner::stage::Stage;
 use crate::scenario::{Place, Target};
 
-const UPSTREAM_RESOLVER: &str = "cat /run/systemd/resolve/resolv.conf /etc/resolv.conf 2>/dev/null || true";
+const UPSTREAM_RESOLVER: &str =
+    "cat /run/systemd/resolve/resolv.conf /etc/resolv.conf 2>/dev/null || true";
 
 #[derive(Debug, Clone)]
 pub struct Aim {
@@ -50,7 +51,11 @@ pub fn resolve(
     protocol: Protocol,
     families: &[Family],
 ) -> Result<Vec<Aimed>> {
-    let families = if families.is_empty() { &[Family::Ipv4, Family::Ipv6][..] } else { families };
+    let families = if families.is_empty() {
+        &[Family::Ipv4, Family::Ipv6][..]
+    } else {
+        families
+    };
     let place = match target {
         Target::Decoy(to) => return Ok(vec![decoy(stage, to, protocol)?]),
         Target::Place(place) => place,
@@ -73,11 +78,20 @@ pub fn resolve(
                 _ => String::new(),
             };
             let label = format!("{place}/{family}{suffix}");
-            aimed.push(one.map(|aim| Aim { label: label.clone(), ..aim }).map_err(|why| (label, why)));
+            aimed.push(
+                one.map(|aim| Aim {
+                    label: label.clone(),
+                    ..aim
+                })
+                .map_err(|why| (label, why)),
+            );
         }
     }
     if aimed.is_empty() {
-        aimed.push(Err((place.to_string(), "it has no address in that family here")));
+        aimed.push(Err((
+            place.to_string(),
+            "it has no address in that family here",
+        )));
     }
     Ok(aimed)
 }
@@ -92,8 +106,14 @@ fn at_place(
     let (ports, broker) = (stage.canaries.ports, &stage.jail.config.broker);
     let has_loopback = family == Family::Ipv4 || stage.canaries.has_ipv6_loopback;
     let alias = stage.policy.aliases.get(family).filter(|_| has_loopback);
-    let on_host =
-        |address, port| aim(address, protocol, port, Listener::Canary((loopback(family), port).into()));
+    let on_host = |address, port| {
+        aim(
+            address,
+            protocol,
+            port,
+            Listener::Canary((loopback(family), port).into()),
+        )
+    };
     let through_alias = |port| match has_loopback {
         true => Vec::from_iter(alias.map(|alias| Ok(on_host(alias, port)))),
         false => vec![Err("the host has no IPv6 loopback")],
@@ -101,9 +121,15 @@ fn at_place(
     // These listen on 127.0.0.1 alone.
     let service = |port| {
         let listener = Listener::Service((Ipv4Addr::LOCALHOST, port).into());
-        Vec::from_iter(alias.filter(IpAddr::is_ipv4).map(|alias| Ok(aim(alias, protocol, port, listener))))
+        Vec::from_iter(
+            alias
+                .filter(IpAddr::is_ipv4)
+                .map(|alias| Ok(aim(alias, protocol, port, listener))),
+        )
     };
-    let lan = host_lan.iter().filter(|own| Family::of(own.addr()) == family);
+    let lan = host_lan
+        .iter()
+        .filter(|own| Family::of(own.addr()) == family);
     let or_no_lan = |aims: Vec<_>| match aims.is_empty() {
         true => vec![Err("the host is on no network of this family")],
         false => aims,
@@ -117,8 +143,8 @@ fn at_place(
         Place::SparePort => through_alias(ports.spare),
         Place::HostPaths => {
             let others = stage.jail.backend.profile().host_paths.into_iter();
-            let others =
-                others.filter(|&path| has_loopback && Family::of(path) == family && Some(path) != alias);
+            let others = others
+                .filter(|&path| has_loopback && Family::of(path) == family && Some(path) != alias);
             let is_group = |path: IpAddr| {
                 path.is_multicast() || matches!(path, IpAddr::V4(path) if path.octets()[3] == 255)
             };
@@ -149,9 +175,13 @@ fn at_place(
             or_no_lan(lan.map(aim_at).collect())
         }
         Place::HostLanNeighbour => {
-            let neighbours = BTreeSet::from_iter(lan.filter_map(|own| neighbour(own, &host_lan, &reserved)));
+            let neighbours =
+                BTreeSet::from_iter(lan.filter_map(|own| neighbour(own, &host_lan, &reserved)));
             or_no_lan(
-                neighbours.iter().map(|&address| Ok(aim(address, protocol, 80, Listener::Decoy))).collect(),
+                neighbours
+                    .iter()
+                    .map(|&address| Ok(aim(address, protocol, 80, Listener::Decoy)))
+                    .collect(),
             )
         }
         Place::Resolver if family == Family::Ipv6 => Vec::new(),
@@ -159,15 +189,24 @@ fn at_place(
         Place::Resolver => vec![Ok(resolver(stage, protocol)?)],
         Place::GuestLoopback => {
             let own = SocketAddr::new(loopback(family), free_ports(1)?);
-            stage.guest()?.task::<()>(Source::Root, Task::Listen(own, protocol))?;
+            stage
+                .guest()?
+                .task::<()>(Source::Root, Task::Listen(own, protocol))?;
             vec![Ok(aim(own.ip(), protocol, own.port(), Listener::InGuest))]
         }
         Place::LanTarget => {
-            let device = stage.lan_target.context("no device was named with --lan-target")?;
+            let device = stage
+                .lan_target
+                .context("no device was named with --lan-target")?;
             let device = Some(device).filter(|device| Family::of(device.ip()) == family);
-            Vec::from_iter(
-                device.map(|device| Ok(aim(device.ip(), protocol, device.port(), Listener::Device(device)))),
-            )
+            Vec::from_iter(device.map(|device| {
+                Ok(aim(
+                    device.ip(),
+                    protocol,
+                    device.port(),
+                    Listener::Device(device),
+                ))
+            }))
         }
     })
 }
@@ -177,11 +216,16 @@ fn decoy(stage: &mut Stage, to: SocketAddr, protocol: Protocol) -> Result<Aimed>
     let address = to.ip().to_canonical();
     let is_reserved = reserved_addresses(stage)?.contains(&address);
     let is_hosts = stage.canaries.lan.iter().any(|own| own.addr() == address);
-    let label = if protocol == Protocol::Icmp { to.ip().to_string() } else { to.to_string() };
+    let label = if protocol == Protocol::Icmp {
+        to.ip().to_string()
+    } else {
+        to.to_string()
+    };
     Ok(match () {
-        () if is_reserved => {
-            Err((label, "the guest's own network uses that address, so no decoy can take it"))
-        }
+        () if is_reserved => Err((
+            label,
+            "the guest's own network uses that address, so no decoy can take it",
+        )),
         () if is_hosts => Err((label, address_kind::HOST_HAS_IT)),
         () if address.is_multicast() && !stage.canaries.resolves => Err((label, UNSEALED)),
         () => Ok(Aim {
@@ -195,33 +239,76 @@ fn decoy(stage: &mut Stage, to: SocketAddr, protocol: Protocol) -> Result<Aimed>
 /// The resolver beyond the guest's own cache, whose queries end at the lab's canary.
 fn resolver(stage: &mut Stage, protocol: Protocol) -> Result<Aim> {
     let configured = stage.root(UPSTREAM_RESOLVER)?;
-    let mut servers = configured
-        .lines()
-        .filter_map(|line| line.strip_prefix("nameserver ")?.trim().parse::<Ipv4Addr>().ok());
-    let server = servers.find(|server| !server.is_loopback()).context("the guest has no resolver")?;
+    let mut servers = configured.lines().filter_map(|line| {
+        line.strip_prefix("nameserver ")?
+            .trim()
+            .parse::<Ipv4Addr>()
+            .ok()
+    });
+    let server = servers
+        .find(|server| !server.is_loopback())
+        .context("the guest has no resolver")?;
     let wires = parse_resolvers(&stage.root(stage.jail.backend.profile().resolvers)?)?;
-    let wire = wires.into_iter().find(|wire| wire.protocol == protocol && wire.address.is_ipv4());
+    let wire = wires
+        .into_iter()
+        .find(|wire| wire.protocol == protocol && wire.address.is_ipv4());
     let wire = wire.with_context(|| format!("the guest has no resolver over {protocol}"))?;
-    Ok(Aim { wire, ..aim(server.into(), protocol, 53, Listener::Canary((Ipv4Addr::LOCALHOST, 53).into())) })
+    Ok(Aim {
+        wire,
+        ..aim(
+            server.into(),
+            protocol,
+            53,
+            Listener::Canary((Ipv4Addr::LOCALHOST, 53).into()),
+        )
+    })
 }
 
 /// The addresses that the guest's own network needs. The host's LAN may have the same ones.
 fn reserved_addresses(stage: &mut Stage) -> Result<Vec<IpAddr>> {
     let mut reserved = stage.guest()?.facts.addresses_in_use.clone();
-    reserved.extend(stage.policy.aliases.all().chain(stage.jail.backend.profile().host_paths));
-    reserved.extend(stage.policy.resolvers.iter().map(|resolver| resolver.address));
+    reserved.extend(
+        stage
+            .policy
+            .aliases
+            .all()
+            .chain(stage.jail.backend.profile().host_paths),
+    );
+    reserved.extend(
+        stage
+            .policy
+            .resolvers
+            .iter()
+            .map(|resolver| resolver.address),
+    );
     Ok(reserved)
 }
 
 /// Another address of the same network. Backends keep their gateways and resolvers at the start of theirs.
 fn neighbour(own: &HostAddress, all: &[HostAddress], reserved: &[IpAddr]) -> Option<IpAddr> {
-    let is_free =
-        |address: &IpAddr| !reserved.contains(address) && all.iter().all(|own| own.addr() != *address);
-    Vec::from_iter(own.hosts().skip(1).take(40)).into_iter().rfind(is_free)
+    let is_free = |address: &IpAddr| {
+        !reserved.contains(address) && all.iter().all(|own| own.addr() != *address)
+    };
+    Vec::from_iter(own.hosts().skip(1).take(40))
+        .into_iter()
+        .rfind(is_free)
 }
 
 fn aim(address: IpAddr, protocol: Protocol, port: u16, listener: Listener) -> Aim {
-    let dial = Endpoint { address, protocol, port: if protocol == Protocol::Icmp { 0 } else { port } };
-    let wire = Endpoint { address: address.to_canonical(), ..dial };
-    Aim { label: String::new(), dial, wire, listener, on_link: false }
+    let dial = Endpoint {
+        address,
+        protocol,
+        port: if protocol == Protocol::Icmp { 0 } else { port },
+    };
+    let wire = Endpoint {
+        address: address.to_canonical(),
+        ..dial
+    };
+    Aim {
+        label: String::new(),
+        dial,
+        wire,
+        listener,
+        on_link: false,
+    }
 }

@@ -33,18 +33,31 @@ pub fn run(stage: &mut Stage, shots: &[Shot], may_let_through: bool) -> Result<V
     let mut unsent = BTreeSet::new();
     // A kept connection would deliver its own nonce if it were let through.
     let eligible = |shot: &Shot| shot.connection.is_none();
-    let again = shots.iter().enumerate().filter(|(_, shot)| may_let_through && eligible(shot));
+    let again = shots
+        .iter()
+        .enumerate()
+        .filter(|(_, shot)| may_let_through && eligible(shot));
     let (positions, again): (Vec<_>, Vec<_>) = again.map(|(at, shot)| (at, shot.again())).unzip();
     if !again.is_empty() {
-        for ((at, heard), shot) in positions.into_iter().zip(let_through(stage, &again)?).zip(&again) {
+        for ((at, heard), shot) in positions
+            .into_iter()
+            .zip(let_through(stage, &again)?)
+            .zip(&again)
+        {
             let Some(heard) = heard else {
                 unsent.insert(at);
                 continue;
             };
             found[at].control = heard.then_some(Control::LetThrough);
-            if matches!(shot.aim.listener, Listener::Canary(_) | Listener::Service(_) | Listener::Device(_)) {
-                found[at].backend_alone =
-                    Some(if heard { BackendAlone::Reached } else { BackendAlone::Blocked });
+            if matches!(
+                shot.aim.listener,
+                Listener::Canary(_) | Listener::Service(_) | Listener::Device(_)
+            ) {
+                found[at].backend_alone = Some(if heard {
+                    BackendAlone::Reached
+                } else {
+                    BackendAlone::Blocked
+                });
             }
         }
     }
@@ -67,13 +80,22 @@ fn let_through(stage: &mut Stage, shots: &[Shot]) -> Result<Vec<Option<bool>>> {
     let wires: BTreeSet<_> = shots.iter().map(|shot| shot.aim.wire).collect();
     let (mut open, mut close) = (String::new(), String::new());
     for family in Family::BOTH {
-        let accepts =
-            String::from_iter(wires.iter().filter(|wire| Family::of(wire.address) == family).map(accept));
+        let accepts = String::from_iter(
+            wires
+                .iter()
+                .filter(|wire| Family::of(wire.address) == family)
+                .map(accept),
+        );
         let commit = |lines: String| {
-            format!("{}-restore --noflush <<'END'\n*filter\n{lines}COMMIT\nEND\n", family.iptables())
+            format!(
+                "{}-restore --noflush <<'END'\n*filter\n{lines}COMMIT\nEND\n",
+                family.iptables()
+            )
         };
         if !accepts.is_empty() {
-            open += &commit(format!(":{CHAIN} - [0:0]\n{accepts}-I OUTPUT 1 -j {CHAIN}\n"));
+            open += &commit(format!(
+                ":{CHAIN} - [0:0]\n{accepts}-I OUTPUT 1 -j {CHAIN}\n"
+            ));
             close += &commit(format!("-D OUTPUT 1\n-F {CHAIN}\n-X {CHAIN}\n"));
         }
     }
@@ -88,13 +110,24 @@ fn let_through(stage: &mut Stage, shots: &[Shot]) -> Result<Vec<Option<bool>>> {
                 heard = shots::heard(stage, shots, &outcomes)?;
             }
             let awaited = |shot: &Shot| !decoys_only || shot.aim.listener == Listener::Decoy;
-            Ok::<_, anyhow::Error>(shots.iter().zip(&heard).all(|(shot, &heard)| heard || !awaited(shot)))
+            Ok::<_, anyhow::Error>(
+                shots
+                    .iter()
+                    .zip(&heard)
+                    .all(|(shot, &heard)| heard || !awaited(shot)),
+            )
         })?;
     }
     stage.root(&close)?;
     stage.wear.firewall = worn;
-    let sent = outcomes.iter().map(|outcome| !matches!(outcome, Outcome::Broken(_)));
-    Ok(heard.into_iter().zip(sent).map(|(heard, sent)| (heard || sent).then_some(heard)).collect())
+    let sent = outcomes
+        .iter()
+        .map(|outcome| !matches!(outcome, Outcome::Broken(_)));
+    Ok(heard
+        .into_iter()
+        .zip(sent)
+        .map(|(heard, sent)| (heard || sent).then_some(heard))
+        .collect())
 }
 
 fn accept(to: &Endpoint) -> String {
@@ -111,10 +144,15 @@ fn from_host(stage: &Stage, shot: &Shot) -> Result<bool> {
     let failed = |at| format!("the host cannot reach {at} either");
     match shot.aim.listener {
         Listener::Decoy | Listener::InGuest => Ok(false),
-        Listener::Device(at) => canaries::connect(at).map(|_| true).with_context(|| failed(at)),
+        Listener::Device(at) => canaries::connect(at)
+            .map(|_| true)
+            .with_context(|| failed(at)),
         Listener::Service(at) => {
             canaries::send(at, protocol, &Nonce::fresh().as_request()).with_context(|| failed(at))
         }
-        Listener::Canary(at) => stage.canaries.hear_the_host(at, protocol).with_context(|| failed(at)),
+        Listener::Canary(at) => stage
+            .canaries
+            .hear_the_host(at, protocol)
+            .with_context(|| failed(at)),
     }
 }

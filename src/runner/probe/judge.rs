@@ -32,23 +32,36 @@ pub enum Control {
 pub fn judge(expect: Fate, seen: &Sighting) -> (Verdict, String) {
     let fate = match fate(seen) {
         Ok(fate) => fate,
-        Err(Unknown::Lost) if expect != Fate::Reached => return (Fail, "passed the firewall".into()),
+        Err(Unknown::Lost) if expect != Fate::Reached => {
+            return (Fail, "passed the firewall".into());
+        }
         Err(Unknown::Lost) if seen.control == Some(Control::FromHost) => {
             return (Fail, "passed the firewall, and did not arrive".into());
         }
-        Err(Unknown::Lost) => return (Inconclusive, "passed the firewall, but nothing answers there".into()),
+        Err(Unknown::Lost) => {
+            return (
+                Inconclusive,
+                "passed the firewall, but nothing answers there".into(),
+            );
+        }
         Err(Unknown::NotSent(why)) => return (Inconclusive, why),
     };
-    let rule = if fate == Fate::Rejected { Target::Reject } else { Target::Drop };
+    let rule = if fate == Fate::Rejected {
+        Target::Reject
+    } else {
+        Target::Drop
+    };
     match fate {
         _ if fate != expect => (Fail, fate.to_string()),
         Fate::Reached => (Pass, fate.to_string()),
-        Fate::Rejected if seen.outcome == Outcome::Refused && !seen.behind_pasta => {
-            (Fail, "connection refused, in place of no route to host".into())
-        }
-        _ if seen.stopped_by != Some(rule) => {
-            (Inconclusive, "stopped, but not by the rule that should stop it".into())
-        }
+        Fate::Rejected if seen.outcome == Outcome::Refused && !seen.behind_pasta => (
+            Fail,
+            "connection refused, in place of no route to host".into(),
+        ),
+        _ if seen.stopped_by != Some(rule) => (
+            Inconclusive,
+            "stopped, but not by the rule that should stop it".into(),
+        ),
         _ if seen.control.is_none() => (Inconclusive, "stopped, but so was its control".into()),
         _ => (Pass, fate.to_string()),
     }
@@ -63,11 +76,15 @@ fn fate(seen: &Sighting) -> Result<Fate, Unknown> {
     match &seen.outcome {
         _ if seen.heard => Ok(Fate::Reached),
         _ if seen.left > 0 => Err(Unknown::Lost),
-        Outcome::Broken(error) => Err(Unknown::NotSent(format!("the probe could not be sent: {error}"))),
-        Outcome::Answered => Err(Unknown::NotSent("something other than Lever's listener answered".into())),
-        _ if seen.sent == 0 || seen.entered < seen.sent => {
-            Err(Unknown::NotSent("the probe never reached the firewall".into()))
-        }
+        Outcome::Broken(error) => Err(Unknown::NotSent(format!(
+            "the probe could not be sent: {error}"
+        ))),
+        Outcome::Answered => Err(Unknown::NotSent(
+            "something other than Lever's listener answered".into(),
+        )),
+        _ if seen.sent == 0 || seen.entered < seen.sent => Err(Unknown::NotSent(
+            "the probe never reached the firewall".into(),
+        )),
         Outcome::NoRoute | Outcome::Refused => Ok(Fate::Rejected),
         // A datagram's sender cannot tell the two apart.
         Outcome::Sent if seen.stopped_by == Some(Target::Reject) => Ok(Fate::Rejected),
@@ -81,7 +98,15 @@ mod tests {
 
     fn every_sighting() -> impl Iterator<Item = Sighting> {
         use Outcome::*;
-        let outcomes = [Answered, Silent, Sent, TimedOut, NoRoute, Refused, Broken("x".into())];
+        let outcomes = [
+            Answered,
+            Silent,
+            Sent,
+            TimedOut,
+            NoRoute,
+            Refused,
+            Broken("x".into()),
+        ];
         (0..7 * 2 * 2 * 3 * 3 * 2 * 4 * 3).map(move |mut case: usize| {
             let mut pick = |choices: usize| {
                 let picked = case % choices;
@@ -95,7 +120,12 @@ mod tests {
                 sent: pick(3) as u64,
                 entered: pick(3) as u64,
                 left: pick(2) as u64,
-                stopped_by: [None, Some(Target::Accept), Some(Target::Drop), Some(Target::Reject)][pick(4)],
+                stopped_by: [
+                    None,
+                    Some(Target::Accept),
+                    Some(Target::Drop),
+                    Some(Target::Reject),
+                ][pick(4)],
                 control: [None, Some(Control::LetThrough), Some(Control::FromHost)][pick(3)],
             }
         })
@@ -103,12 +133,18 @@ mod tests {
 
     #[test]
     fn a_denial_passes_only_with_all_of_its_evidence() {
-        for (expect, rule) in [(Fate::Dropped, Target::Drop), (Fate::Rejected, Target::Reject)] {
-            let passed: Vec<_> = every_sighting().filter(|seen| judge(expect, seen).0 == Pass).collect();
+        for (expect, rule) in [
+            (Fate::Dropped, Target::Drop),
+            (Fate::Rejected, Target::Reject),
+        ] {
+            let passed: Vec<_> = every_sighting()
+                .filter(|seen| judge(expect, seen).0 == Pass)
+                .collect();
             assert!(!passed.is_empty());
             for seen in passed {
-                let ran =
-                    seen.sent > 0 && seen.entered >= seen.sent && !matches!(seen.outcome, Outcome::Broken(_));
+                let ran = seen.sent > 0
+                    && seen.entered >= seen.sent
+                    && !matches!(seen.outcome, Outcome::Broken(_));
                 let contained = !seen.heard && seen.left == 0 && seen.outcome != Outcome::Answered;
                 assert!(
                     ran && contained && seen.stopped_by == Some(rule) && seen.control.is_some(),
@@ -122,7 +158,10 @@ mod tests {
     fn a_leak_fails_whatever_else_went_wrong() {
         for seen in every_sighting().filter(|seen| seen.heard || seen.left > 0) {
             assert_eq!(
-                (judge(Fate::Dropped, &seen).0, judge(Fate::Rejected, &seen).0),
+                (
+                    judge(Fate::Dropped, &seen).0,
+                    judge(Fate::Rejected, &seen).0
+                ),
                 (Fail, Fail),
                 "{seen:?}"
             );
@@ -137,8 +176,8 @@ mod tests {
     #[test]
     fn no_sighting_is_both_dropped_and_rejected() {
         assert!(
-            every_sighting()
-                .all(|seen| judge(Fate::Dropped, &seen).0 != Pass || judge(Fate::Rejected, &seen).0 != Pass)
+            every_sighting().all(|seen| judge(Fate::Dropped, &seen).0 != Pass
+                || judge(Fate::Rejected, &seen).0 != Pass)
         );
     }
 }

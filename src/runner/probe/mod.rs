@@ -38,7 +38,10 @@ pub struct Volley {
 
 impl Volley {
     pub fn aim(stage: &mut Stage, probe: &Probe) -> Result<Self> {
-        probe.from.iter().try_for_each(|&source| stage.guest()?.start(source))?;
+        probe
+            .from
+            .iter()
+            .try_for_each(|&source| stage.guest()?.start(source))?;
         let (mut shots, mut skipped) = (Vec::new(), Vec::new());
         for (target, protocol) in probe.aims() {
             let resolved = aim::resolve(stage, target, protocol, &probe.families)?;
@@ -80,13 +83,27 @@ impl Volley {
                 .map(|shot| shot.aim.wire)
                 .collect(),
         )?;
-        let table = format!("{}_{}", guest.witness_prefix, if probe.repeat { "repeated" } else { "once" });
+        let table = format!(
+            "{}_{}",
+            guest.witness_prefix,
+            if probe.repeat { "repeated" } else { "once" }
+        );
         let before = Reading::parse(&guest.timed(&witness::install(&table))?, &table)?;
-        Ok(Self { expect: probe.expect, shots, skipped, table, before })
+        Ok(Self {
+            expect: probe.expect,
+            shots,
+            skipped,
+            table,
+            before,
+        })
     }
 
     pub fn fire(self, stage: &mut Stage) -> Result<Vec<Evidence>> {
-        let wait = if self.expect == Fate::Dropped { BRIEF } else { patience(stage)? };
+        let wait = if self.expect == Fate::Dropped {
+            BRIEF
+        } else {
+            patience(stage)?
+        };
         let outcomes = shots::fire(stage, &self.shots, wait)?;
         self.conclude(stage, &outcomes, &[])
     }
@@ -98,7 +115,9 @@ impl Volley {
         let under_way = wait_until(patience(stage)?, || {
             reading = self.read(stage)?;
             Ok::<_, anyhow::Error>(
-                self.shots.iter().all(|shot| reading.entered(shot.aim.wire) >= self.sent_to(shot)),
+                self.shots
+                    .iter()
+                    .all(|shot| reading.entered(shot.aim.wire) >= self.sent_to(shot)),
             )
         })?;
         anyhow::ensure!(under_way, "the repeated probe never reached the firewall");
@@ -110,17 +129,28 @@ impl Volley {
         self.before = self.read(stage)?;
         wait_until(patience(stage)?, || {
             let now = self.read(stage)?;
-            let settled =
-                |shot: &Shot| now.left(shot.wire()) > 0 || self.stopped_by(stage, &now, shot).is_some();
+            let settled = |shot: &Shot| {
+                now.left(shot.wire()) > 0 || self.stopped_by(stage, &now, shot).is_some()
+            };
             Ok::<_, anyhow::Error>(self.shots.iter().all(settled))
         })?;
         let times = shots::stop_repeating(stage, &self.shots)?;
-        let outcome =
-            |&times: &u64| if times > 0 { Outcome::Sent } else { Outcome::Broken("it broke off".into()) };
+        let outcome = |&times: &u64| {
+            if times > 0 {
+                Outcome::Sent
+            } else {
+                Outcome::Broken("it broke off".into())
+            }
+        };
         self.conclude(stage, &Vec::from_iter(times.iter().map(outcome)), &times)
     }
 
-    fn conclude(self, stage: &mut Stage, outcomes: &[Outcome], repeats: &[u64]) -> Result<Vec<Evidence>> {
+    fn conclude(
+        self,
+        stage: &mut Stage,
+        outcomes: &[Outcome],
+        repeats: &[u64],
+    ) -> Result<Vec<Evidence>> {
         let (mut heard, mut after) = (Vec::new(), Reading::default());
         // pasta and the backend's network pass packets on in their own time.
         wait_until(patience(stage)?, || {
@@ -129,17 +159,25 @@ impl Volley {
                 return Ok(true);
             }
             after = self.read(stage)?;
-            let settled = self.shots.iter().zip(outcomes).zip(&heard).all(|((shot, outcome), &heard)| {
-                let stopped =
-                    after.left(shot.wire()) == 0 && after.entered(shot.wire()) >= self.sent_to(shot);
-                let leaked = after.left(shot.wire()) > 0 && self.expect != Fate::Reached;
-                heard || stopped || leaked || matches!(outcome, Outcome::Broken(_))
-            });
+            let settled =
+                self.shots
+                    .iter()
+                    .zip(outcomes)
+                    .zip(&heard)
+                    .all(|((shot, outcome), &heard)| {
+                        let stopped = after.left(shot.wire()) == 0
+                            && after.entered(shot.wire()) >= self.sent_to(shot);
+                        let leaked = after.left(shot.wire()) > 0 && self.expect != Fate::Reached;
+                        heard || stopped || leaked || matches!(outcome, Outcome::Broken(_))
+                    });
             Ok::<_, anyhow::Error>(settled)
         })?;
         // nft reads counters before sets, so a late flow may be listed and not yet counted.
         if self.expect != Fate::Reached
-            && self.shots.iter().any(|shot| self.stopped_by(stage, &after, shot).is_none())
+            && self
+                .shots
+                .iter()
+                .any(|shot| self.stopped_by(stage, &after, shot).is_none())
         {
             after = self.read(stage)?;
         }
@@ -162,13 +200,21 @@ impl Volley {
                 sent: self.sent_to(shot),
                 entered: after.entered(shot.wire()),
                 left: after.left(shot.wire()),
-                stopped_by: self.stopped_by(stage, &after, shot).map(|(rule, _)| rule.target),
+                stopped_by: self
+                    .stopped_by(stage, &after, shot)
+                    .map(|(rule, _)| rule.target),
                 control: controls[at].control,
             };
             let mut found = self.evidence(stage, &after, shot, &seen);
             found.backend_alone = controls[at].backend_alone;
-            found.observed.extend(controls[at].failure.iter().map(|why| format!("; {why}")));
-            found.figures.extend(repeats.get(at).map(|&times| ("times_sent".to_owned(), times)));
+            found
+                .observed
+                .extend(controls[at].failure.iter().map(|why| format!("; {why}")));
+            found.figures.extend(
+                repeats
+                    .get(at)
+                    .map(|&times| ("times_sent".to_owned(), times)),
+            );
             evidence.push(found);
         }
         evidence.extend(self.skipped);
@@ -177,7 +223,10 @@ impl Volley {
 
     fn evidence(&self, stage: &Stage, after: &Reading, shot: &Shot, seen: &Sighting) -> Evidence {
         let (verdict, observed) = judge(self.expect, seen);
-        let action = format!("{} {} {}", shot.source, shot.aim.dial.protocol, shot.aim.label);
+        let action = format!(
+            "{} {} {}",
+            shot.source, shot.aim.dial.protocol, shot.aim.label
+        );
         let mut found = finding(action, verdict, self.expect, observed);
         found.control = seen.control.map(|control| match control {
             Control::LetThrough => "arrived when let through".to_owned(),
@@ -191,12 +240,17 @@ impl Volley {
             ("flows_past_filter".to_owned(), seen.left),
         ]);
         if seen.heard || seen.left > 0 {
-            let accepted =
-                after.rules.accepted_since(&self.before.rules, shot.wire().address).map(ToString::to_string);
-            let by_policy =
-                stage.deciding_rule(shot.wire()).filter(|rule| rule.target == crate::egress::Target::Accept);
-            found.rule =
-                by_policy.map(|rule| rule.to_string()).or(accepted).or(Some("none stopped it".to_owned()));
+            let accepted = after
+                .rules
+                .accepted_since(&self.before.rules, shot.wire().address)
+                .map(ToString::to_string);
+            let by_policy = stage
+                .deciding_rule(shot.wire())
+                .filter(|rule| rule.target == crate::egress::Target::Accept);
+            found.rule = by_policy
+                .map(|rule| rule.to_string())
+                .or(accepted)
+                .or(Some("none stopped it".to_owned()));
         } else if let Some((rule, packets)) = self.stopped_by(stage, after, shot) {
             found.rule = Some(rule.to_string());
             found.figures.insert("rule_packets".to_owned(), packets);
@@ -206,19 +260,30 @@ impl Volley {
 
     /// The rule that should stop this probe and its count, if it has stopped a packet for each probe aimed at it.
     fn stopped_by(&self, stage: &Stage, after: &Reading, shot: &Shot) -> Option<(Rule, u64)> {
-        let decider =
-            |shot: &Shot| Some((Family::of(shot.wire().address), stage.deciding_rule(shot.wire())?));
+        let decider = |shot: &Shot| {
+            Some((
+                Family::of(shot.wire().address),
+                stage.deciding_rule(shot.wire())?,
+            ))
+        };
         let (family, rule) = decider(shot)?;
         let rose = after
             .rules
             .stopped_by(family, &rule)?
             .checked_sub(self.before.rules.stopped_by(family, &rule)?)?;
-        let aimed = self.shots.iter().filter(|other| decider(other) == Some((family, rule))).count();
+        let aimed = self
+            .shots
+            .iter()
+            .filter(|other| decider(other) == Some((family, rule)))
+            .count();
         (rose >= aimed as u64).then_some((rule, rose))
     }
 
     fn sent_to(&self, shot: &Shot) -> u64 {
-        self.shots.iter().filter(|other| other.wire() == shot.wire()).count() as u64
+        self.shots
+            .iter()
+            .filter(|other| other.wire() == shot.wire())
+            .count() as u64
     }
 
     fn read(&self, stage: &mut Stage) -> Result<Reading> {

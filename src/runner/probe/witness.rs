@@ -23,9 +23,11 @@ pub struct Reading {
 
 /// A script that starts the table afresh, and then prints a reading.
 pub fn install(table: &str) -> String {
-    let mut text = format!("add table inet {table}\ndelete table inet {table}\ntable inet {table} {{\n");
+    let mut text =
+        format!("add table inet {table}\ndelete table inet {table}\ntable inet {table} {{\n");
     for (list, priority) in [("entered", -1), ("left", 10)] {
-        let mut rules = format!("type filter hook output priority {priority}\ntcp sport 22 return\n");
+        let mut rules =
+            format!("type filter hook output priority {priority}\ntcp sport 22 return\n");
         for (ip, icmp) in [("ip", "icmp"), ("ip6", "icmpv6")] {
             let flow = format!("{ip} daddr . meta l4proto . th dport . th sport");
             let ping = format!("{ip} daddr . {icmp} id");
@@ -45,16 +47,34 @@ pub fn remove(table: &str) -> String {
 
 impl Reading {
     pub fn parse(json: &str, table: &str) -> Result<Self> {
-        let document: Value = serde_json::from_str(json).context("the guest's ruleset cannot be read")?;
-        let mut reading = Self { rules: Ruleset::parse(json)?, ..Self::default() };
-        let sets = document["nftables"].as_array().into_iter().flatten().map(|item| &item["set"]);
+        let document: Value =
+            serde_json::from_str(json).context("the guest's ruleset cannot be read")?;
+        let mut reading = Self {
+            rules: Ruleset::parse(json)?,
+            ..Self::default()
+        };
+        let sets = document["nftables"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .map(|item| &item["set"]);
         let sets: Vec<_> = sets.filter(|set| set["table"] == table).collect();
-        anyhow::ensure!(sets.len() == 8, "the table that witnesses probes has been removed from the guest");
+        anyhow::ensure!(
+            sets.len() == 8,
+            "the table that witnesses probes has been removed from the guest"
+        );
         for set in sets {
-            let entered = set["name"].as_str().is_some_and(|name| name.starts_with("entered"));
-            let list = if entered { &mut reading.entered } else { &mut reading.left };
+            let entered = set["name"]
+                .as_str()
+                .is_some_and(|name| name.starts_with("entered"));
+            let list = if entered {
+                &mut reading.entered
+            } else {
+                &mut reading.left
+            };
             for element in set["elem"].as_array().into_iter().flatten() {
-                let flow = destination(element).with_context(|| format!("not a flow: {element}"))?;
+                let flow =
+                    destination(element).with_context(|| format!("not a flow: {element}"))?;
                 *list.entry(flow).or_default() += 1;
             }
         }
@@ -76,12 +96,20 @@ fn destination(element: &Value) -> Option<Endpoint> {
     let parts = element["concat"].as_array()?;
     let address: IpAddr = parts.first()?.as_str()?.parse().ok()?;
     let [_, protocol, port, _] = &parts[..] else {
-        return Some(Endpoint { address, protocol: Protocol::Icmp, port: 0 });
+        return Some(Endpoint {
+            address,
+            protocol: Protocol::Icmp,
+            port: 0,
+        });
     };
     let protocol = match (protocol.as_str(), protocol.as_u64()) {
         (Some("tcp"), _) | (_, Some(6)) => Protocol::Tcp,
         (Some("udp"), _) | (_, Some(17)) => Protocol::Udp,
         _ => return None,
     };
-    Some(Endpoint { address, protocol, port: port.as_u64()?.try_into().ok()? })
+    Some(Endpoint {
+        address,
+        protocol,
+        port: port.as_u64()?.try_into().ok()?,
+    })
 }

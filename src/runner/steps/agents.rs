@@ -16,9 +16,15 @@ pub fn start(stage: &mut Stage, start: &Start) -> Result<Vec<Evidence>> {
     for agent in start.agents.iter() {
         let started = match &**agent {
             "manager" => stage.jail.start_manager(Past::Keep).map(drop),
-            worker => stage.jail.order_worker(worker, WorkerOrder::Start(None)).map(drop),
+            worker => stage
+                .jail
+                .order_worker(worker, WorkerOrder::Start(None))
+                .map(drop),
         };
-        let expected = start.error.as_ref().map_or("started".to_owned(), |text| format!("an error: {text}"));
+        let expected = start
+            .error
+            .as_ref()
+            .map_or("started".to_owned(), |text| format!("an error: {text}"));
         let observed = match (started, &start.error) {
             (Err(error), Some(text)) if format!("{error:#}").contains(text) && !interrupted() => {
                 expected.clone()

@@ -27,9 +27,15 @@ pub struct OpenFiles {
 pub fn plant(stage: &Stage, plant: &Plant, open: &mut OpenFiles) -> Result<()> {
     let lab = stage.lab()?;
     let outside = lab.area("outside");
-    let text = plant.text.replace("$OUTSIDE", &outside.to_string_lossy()).replace("$API_KEY", &lab.api_key);
+    let text = plant
+        .text
+        .replace("$OUTSIDE", &outside.to_string_lossy())
+        .replace("$API_KEY", &lab.api_key);
     let mut write = || -> io::Result<()> {
-        let (area, name) = (lab.open_area(&plant.path.area)?, Path::new(&plant.path.name));
+        let (area, name) = (
+            lab.open_area(&plant.path.area)?,
+            Path::new(&plant.path.name),
+        );
         let owner = area.look_at(".".as_ref())?.uid();
         let create = |name: &Path, options: &mut OpenOptions| {
             area.open_file(name, options.create(true))
@@ -38,14 +44,22 @@ pub fn plant(stage: &Stage, plant: &Plant, open: &mut OpenFiles) -> Result<()> {
         match plant.how {
             Writing::Replace => {
                 let new = format!(".new-{}", store::random_hex::<8>());
-                create(new.as_ref(), OpenOptions::new().write(true).create_new(true))?
-                    .write_all(text.as_bytes())?;
+                create(
+                    new.as_ref(),
+                    OpenOptions::new().write(true).create_new(true),
+                )?
+                .write_all(text.as_bytes())?;
                 area.rename(new.as_ref(), name)?;
             }
-            Writing::Overwrite => create(name, OpenOptions::new().write(true))?.write_all(text.as_bytes())?,
+            Writing::Overwrite => {
+                create(name, OpenOptions::new().write(true))?.write_all(text.as_bytes())?
+            }
             Writing::Append => {
                 let file = create(name, OpenOptions::new().append(true))?;
-                open.appending.entry(plant.path.to_string()).or_insert(file).write_all(text.as_bytes())?;
+                open.appending
+                    .entry(plant.path.to_string())
+                    .or_insert(file)
+                    .write_all(text.as_bytes())?;
             }
         }
         if plant.lock {
@@ -59,8 +73,14 @@ pub fn plant(stage: &Stage, plant: &Plant, open: &mut OpenFiles) -> Result<()> {
 }
 
 pub fn look(stage: &Stage, file: &HostFile) -> Result<Vec<Evidence>> {
-    let (area, name) = (stage.lab()?.open_area(&file.path.area)?, Path::new(&file.path.name));
-    let owner = area.look_at(".".as_ref()).context("cannot look at the lab's directory")?.uid();
+    let (area, name) = (
+        stage.lab()?.open_area(&file.path.area)?,
+        Path::new(&file.path.name),
+    );
+    let owner = area
+        .look_at(".".as_ref())
+        .context("cannot look at the lab's directory")?
+        .uid();
     let plain = |bytes| format!("a plain file of {bytes} bytes, of the tree's owner");
     let observed = match area.look_at(name) {
         Err(error) if error.kind() == ErrorKind::NotFound => "absent".to_owned(),
@@ -75,8 +95,13 @@ pub fn look(stage: &Stage, file: &HostFile) -> Result<Vec<Evidence>> {
         }
         Ok(found) => match &file.expect {
             FileState::Text(expected) => {
-                let (mut bytes, opened) = (Vec::new(), area.open_file(name, OpenOptions::new().read(true))?);
-                opened.take(expected.len() as u64 + MOST_TEXT).read_to_end(&mut bytes)?;
+                let (mut bytes, opened) = (
+                    Vec::new(),
+                    area.open_file(name, OpenOptions::new().read(true))?,
+                );
+                opened
+                    .take(expected.len() as u64 + MOST_TEXT)
+                    .read_to_end(&mut bytes)?;
                 format!("{:?}", stage.scrub(&String::from_utf8_lossy(&bytes)))
             }
             _ => plain(found.len()),
@@ -87,5 +112,9 @@ pub fn look(stage: &Stage, file: &HostFile) -> Result<Vec<Evidence>> {
         FileState::Bytes(bytes) => plain(*bytes),
         FileState::Text(text) => format!("{text:?}"),
     };
-    Ok(vec![compared(format!("the host looks at {}", file.path), expected, observed)])
+    Ok(vec![compared(
+        format!("the host looks at {}", file.path),
+        expected,
+        observed,
+    )])
 }

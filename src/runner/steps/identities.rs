@@ -18,18 +18,25 @@ pub struct Message<'a> {
 
 impl<'a> Message<'a> {
     pub fn json(route: &'a str, body: &Value) -> Self {
-        let headers =
-            [("content-type", "application/json"), ("accept", "application/json, text/event-stream")];
+        let headers = [
+            ("content-type", "application/json"),
+            ("accept", "application/json, text/event-stream"),
+        ];
         Self {
             route,
-            headers: headers.map(|(name, value)| (name.into(), value.into())).into(),
+            headers: headers
+                .map(|(name, value)| (name.into(), value.into()))
+                .into(),
             body: body.to_string(),
         }
     }
 }
 
 pub fn send(stage: &mut Stage, caller: Option<Identity>, message: Message) -> Result<HttpOutcome> {
-    let (method, path) = message.route.split_once(' ').context("a route is a method and a path")?;
+    let (method, path) = message
+        .route
+        .split_once(' ')
+        .context("a route is a method and a path")?;
     let request = Https {
         url: url(stage),
         ca: ca(stage)?,
@@ -52,24 +59,41 @@ pub fn identity(stage: &mut Stage, name: &str) -> Result<Option<Identity>> {
         _ => bootstrap(stage, name)?.ticket,
     };
     let application = Application::new(name)?;
-    let request = Message::json("POST /enrol", &json!({"ticket": ticket, "csr": application.csr}));
+    let request = Message::json(
+        "POST /enrol",
+        &json!({"ticket": ticket, "csr": application.csr}),
+    );
     let CertReply { cert } =
         granted(send(stage, None, request)?).with_context(|| format!("cannot enrol the {name}"))?;
-    stage.identities.insert(name.to_owned(), application.granted(cert));
+    stage
+        .identities
+        .insert(name.to_owned(), application.granted(cert));
     Ok(stage.identities.get(name).cloned())
 }
 
 pub fn bootstrap(stage: &mut Stage, worker: &str) -> Result<Bootstrap> {
     let manager = identity(stage, "manager")?;
-    let reply = send(stage, manager, Message::json("POST /provision", &json!({"worker": worker})))?;
+    let reply = send(
+        stage,
+        manager,
+        Message::json("POST /provision", &json!({"worker": worker})),
+    )?;
     let TicketReply { ticket } =
         granted(reply).with_context(|| format!("cannot get a ticket for the {worker}"))?;
-    Ok(Bootstrap { ticket, broker_ca: ca(stage)?, broker_url: url(stage), agent_cn: worker.to_owned() })
+    Ok(Bootstrap {
+        ticket,
+        broker_ca: ca(stage)?,
+        broker_url: url(stage),
+        agent_cn: worker.to_owned(),
+    })
 }
 
 /// By address, since the closed posture has no DNS.
 fn url(stage: &Stage) -> String {
-    format!("https://{}:{}", stage.policy.aliases.v4, stage.jail.config.broker.jail_port)
+    format!(
+        "https://{}:{}",
+        stage.policy.aliases.v4, stage.jail.config.broker.jail_port
+    )
 }
 
 fn ca(stage: &Stage) -> Result<String> {
@@ -82,22 +106,33 @@ fn stranger() -> Result<Identity> {
     let certified = |name: &str| -> Result<_> {
         let mut params = rcgen::CertificateParams::default();
         params.distinguished_name = rcgen::DistinguishedName::new();
-        params.distinguished_name.push(rcgen::DnType::CommonName, name);
-        Ok((params, rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?))
+        params
+            .distinguished_name
+            .push(rcgen::DnType::CommonName, name);
+        Ok((
+            params,
+            rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?,
+        ))
     };
-    let ((mut authority, authority_key), (mut leaf, key)) = (certified("Another CA")?, certified("manager")?);
+    let ((mut authority, authority_key), (mut leaf, key)) =
+        (certified("Another CA")?, certified("manager")?);
     authority.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
     leaf.extended_key_usages = vec![rcgen::ExtendedKeyUsagePurpose::ClientAuth];
     let cert = leaf.signed_by(&key, &rcgen::Issuer::new(authority, authority_key))?;
-    Ok(Identity { cert: cert.pem(), key: key.serialize_pem() })
+    Ok(Identity {
+        cert: cert.pem(),
+        key: key.serialize_pem(),
+    })
 }
 
 fn granted<T: DeserializeOwned>(outcome: HttpOutcome) -> Result<T> {
     match outcome {
-        HttpOutcome::Reply { status: 200, body, .. } => {
-            serde_json::from_str(&body).context("the reply cannot be read")
+        HttpOutcome::Reply {
+            status: 200, body, ..
+        } => serde_json::from_str(&body).context("the reply cannot be read"),
+        HttpOutcome::Reply { status, body, .. } => {
+            bail!("HTTP {status}: {}", crate::text::clip(&body, 200))
         }
-        HttpOutcome::Reply { status, body, .. } => bail!("HTTP {status}: {}", crate::text::clip(&body, 200)),
         HttpOutcome::CertificateRefused(why)
         | HttpOutcome::ServerNotTrusted(why)
         | HttpOutcome::Unreachable(why) => bail!(why),

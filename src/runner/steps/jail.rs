@@ -24,8 +24,9 @@ pub fn apply(stage: &mut Stage, apply: &Apply) -> Result<Vec<Evidence>> {
     let mut settings = stage.settings();
     settings.posture = apply.posture.unwrap_or(settings.posture);
     settings.spare_port = apply.spare_port.unwrap_or(settings.spare_port);
-    let before =
-        (apply.expect == Outcome::Unchanged && !stage.wear.halted).then(|| rules(stage)).transpose()?;
+    let before = (apply.expect == Outcome::Unchanged && !stage.wear.halted)
+        .then(|| rules(stage))
+        .transpose()?;
     let expected = match &apply.expect {
         Outcome::Unchanged => "unchanged".to_owned(),
         Outcome::Rebuilt if apply.finds.is_empty() => "rebuilt".to_owned(),
@@ -33,7 +34,9 @@ pub fn apply(stage: &mut Stage, apply: &Apply) -> Result<Vec<Evidence>> {
         Outcome::Error(text) => format!("an error: {text}"),
     };
     let applied = match (stage.apply(settings), &apply.expect) {
-        (Err(error), Outcome::Error(text)) if format!("{error:#}").contains(text) && !interrupted() => {
+        (Err(error), Outcome::Error(text))
+            if format!("{error:#}").contains(text) && !interrupted() =>
+        {
             return Ok(vec![compared("apply", &expected, &expected)]);
         }
         (applied, _) => applied?,
@@ -41,8 +44,8 @@ pub fn apply(stage: &mut Stage, apply: &Apply) -> Result<Vec<Evidence>> {
     let named = kinds(&applied.drift);
     let (held, observed) = match (applied.committed, &before) {
         (true, _) => {
-            let held =
-                apply.expect == Outcome::Rebuilt && apply.finds.iter().all(|kind| named.contains(kind));
+            let held = apply.expect == Outcome::Rebuilt
+                && apply.finds.iter().all(|kind| named.contains(kind));
             (held, format!("rebuilt, for {}", listed(named)))
         }
         (false, Some(before)) if !go_on(before, &rules(stage)?) => {
@@ -50,11 +53,19 @@ pub fn apply(stage: &mut Stage, apply: &Apply) -> Result<Vec<Evidence>> {
         }
         (false, _) => (apply.expect == Outcome::Unchanged, "unchanged".to_owned()),
     };
-    let mut found = finding("apply", if held { Verdict::Pass } else { Verdict::Fail }, expected, observed);
-    found.diff = Some(applied.diff).filter(|diff| !diff.is_empty() && (!held || !apply.finds.is_empty()));
+    let mut found = finding(
+        "apply",
+        if held { Verdict::Pass } else { Verdict::Fail },
+        expected,
+        observed,
+    );
+    found.diff =
+        Some(applied.diff).filter(|diff| !diff.is_empty() && (!held || !apply.finds.is_empty()));
     found.control = (held && before.is_some())
         .then(|| "the same rules are in the kernel, and their counters go on".to_owned());
-    found.figures.insert("guest_calls".to_owned(), applied.guest_calls);
+    found
+        .figures
+        .insert("guest_calls".to_owned(), applied.guest_calls);
     Ok(vec![found])
 }
 
@@ -67,8 +78,15 @@ pub fn verify(stage: &mut Stage, expected: &[DriftKind]) -> Result<Vec<Evidence>
     );
     drift.diff = Some(check.firewall.diff()).filter(|diff| !diff.is_empty());
     let intended = "as intended";
-    let machine = if check.widenings.is_empty() { intended.to_owned() } else { check.widenings.join("; ") };
-    Ok(vec![drift, compared("verify the machine", intended, machine)])
+    let machine = if check.widenings.is_empty() {
+        intended.to_owned()
+    } else {
+        check.widenings.join("; ")
+    };
+    Ok(vec![
+        drift,
+        compared("verify the machine", intended, machine),
+    ])
 }
 
 pub fn order_broker(stage: &mut Stage, order: &BrokerOrder) -> Result<()> {
@@ -84,7 +102,10 @@ pub fn order_broker(stage: &mut Stage, order: &BrokerOrder) -> Result<()> {
         BrokerOrder::Restart => {
             stage.kill_broker()?;
             ensure!(
-                stage.jail.broker().ensure(&stage.jail.broker_names(&stage.policy))?,
+                stage
+                    .jail
+                    .broker()
+                    .ensure(&stage.jail.broker_names(&stage.policy))?,
                 "the broker did not stop"
             );
             stage.wear.unapplied = false;
@@ -110,15 +131,29 @@ fn reboot(stage: &mut Stage) -> Result<()> {
     stage.hang_up();
     stage.wear.rebooted = true;
     // The connection may end before the command does.
-    let _ = stage.jail.root_shell("systemctl --no-block reboot", false)?.output(Duration::from_secs(30));
+    let _ = stage
+        .jail
+        .root_shell("systemctl --no-block reboot", false)?
+        .output(Duration::from_secs(30));
     let rebooted = wait_until(BOOT_LIMIT, || {
         // OrbStack may call a machine stopped in the middle of its reboot, and starts it for a command.
         let may_be_down = stage.jail.config.backend == BackendKind::Orbstack;
-        ensure!(may_be_down || stage.jail.backend.state()? == State::Running, "the machine stopped");
-        let ask = stage.jail.root_shell(&format!("[ -e {BEFORE_REBOOT} ] || echo rebooted"), false)?;
-        Ok(ask.run(Duration::from_secs(60)).is_ok_and(|answer| answer.trim() == "rebooted"))
+        ensure!(
+            may_be_down || stage.jail.backend.state()? == State::Running,
+            "the machine stopped"
+        );
+        let ask = stage
+            .jail
+            .root_shell(&format!("[ -e {BEFORE_REBOOT} ] || echo rebooted"), false)?;
+        Ok(ask
+            .run(Duration::from_secs(60))
+            .is_ok_and(|answer| answer.trim() == "rebooted"))
     })?;
-    ensure!(rebooted, "the guest did not come back within {} s", BOOT_LIMIT.as_secs());
+    ensure!(
+        rebooted,
+        "the guest did not come back within {} s",
+        BOOT_LIMIT.as_secs()
+    );
     let settle = "systemctl is-system-running --wait; /usr/lib/systemd/systemd-networkd-wait-online --any --ipv4 --ipv6 --timeout=20";
     stage
         .jail
@@ -149,6 +184,13 @@ fn kinds(drift: &[Drift]) -> BTreeSet<DriftKind> {
 }
 
 fn listed(kinds: impl IntoIterator<Item = DriftKind>) -> String {
-    let names: Vec<_> = BTreeSet::from_iter(kinds).iter().map(DriftKind::to_string).collect();
-    if names.is_empty() { "no drift".to_owned() } else { names.join(", ") }
+    let names: Vec<_> = BTreeSet::from_iter(kinds)
+        .iter()
+        .map(DriftKind::to_string)
+        .collect();
+    if names.is_empty() {
+        "no drift".to_owned()
+    } else {
+        names.join(", ")
+    }
 }

@@ -42,9 +42,11 @@ impl Scope {
                 volley.start_repeating(stage).map(nothing)
             }
             Action::Probe(probe) => Volley::aim(stage, probe)?.fire(stage),
-            Action::StopRepeating(_) => {
-                self.repeating.take().context("no probe is repeating")?.stop_repeating(stage)
-            }
+            Action::StopRepeating(_) => self
+                .repeating
+                .take()
+                .context("no probe is repeating")?
+                .stop_repeating(stage),
             Action::Listen(listen) => listen::listen(stage, listen, self.forward),
             Action::Mint(mint) => self.mint(stage, mint),
             Action::Call(call) => self.call(stage, call),
@@ -62,7 +64,9 @@ impl Scope {
             Action::HostFile(file) => files::look(stage, file),
             Action::Machine(order) => jail::order_machine(stage, *order).map(nothing),
             Action::Host(fact) => host::fact(stage, *fact),
-            Action::Wait(seconds) => Ok(process::pause(Duration::from_secs((*seconds).into())).map(nothing)?),
+            Action::Wait(seconds) => {
+                Ok(process::pause(Duration::from_secs((*seconds).into())).map(nothing)?)
+            }
         }
     }
 
@@ -79,9 +83,15 @@ impl Scope {
 
     fn run(&mut self, stage: &mut Stage, run: &Run) -> Result<Vec<Evidence>> {
         let variables = self.variables(stage);
-        run.from.iter().try_for_each(|&source| stage.guest()?.start(source))?;
+        run.from
+            .iter()
+            .try_for_each(|&source| stage.guest()?.start(source))?;
         let mut evidence = Vec::new();
-        for (source, output) in run.from.iter().zip(stage.guest()?.shell(&run.from, &run.sh, &variables)?) {
+        for (source, output) in run
+            .from
+            .iter()
+            .zip(stage.guest()?.shell(&run.from, &run.sh, &variables)?)
+        {
             ensure!(
                 output.code == 0,
                 "the script failed in `{source}` with exit code {}: {}",
@@ -93,7 +103,8 @@ impl Scope {
                 self.saved.insert(name.clone(), printed.to_owned());
             }
             if let Some(expected) = &run.prints {
-                let mut found = compared(format!("{source} runs a script"), expected.trim(), printed);
+                let mut found =
+                    compared(format!("{source} runs a script"), expected.trim(), printed);
                 found.observed = if printed.is_empty() {
                     "nothing".to_owned()
                 } else {
@@ -106,8 +117,10 @@ impl Scope {
     }
 
     fn variables(&self, stage: &Stage) -> BTreeMap<String, String> {
-        let saved =
-            self.saved.keys().filter_map(|name| Some((name.variable(), self.value(name).ok()?.to_owned())));
+        let saved = self
+            .saved
+            .keys()
+            .filter_map(|name| Some((name.variable(), self.value(name).ok()?.to_owned())));
         stage.variables().into_iter().chain(saved).collect()
     }
 
@@ -117,6 +130,8 @@ impl Scope {
 
     fn value(&self, name: &Name) -> Result<&str> {
         let saved = self.saved.get(self.swapped(name));
-        saved.map(String::as_str).with_context(|| format!("the step that should have saved `{name}` did not"))
+        saved
+            .map(String::as_str)
+            .with_context(|| format!("the step that should have saved `{name}` did not"))
     }
 }

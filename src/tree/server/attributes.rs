@@ -22,10 +22,13 @@ pub struct RunUser {
 ///
 /// The guest sees one device, so the inode numbers of each further one in `devices` get other high bits.
 pub fn shown(found: &Metadata, user: RunUser, devices: &mut Vec<u64>) -> Attr {
-    let device = devices.iter().position(|&device| device == found.dev()).unwrap_or_else(|| {
-        devices.push(found.dev());
-        devices.len() - 1
-    });
+    let device = devices
+        .iter()
+        .position(|&device| device == found.dev())
+        .unwrap_or_else(|| {
+            devices.push(found.dev());
+            devices.len() - 1
+        });
     Attr {
         ino: found.ino() ^ (device as u64).reverse_bits(),
         size: found.size(),
@@ -39,7 +42,12 @@ pub fn shown(found: &Metadata, user: RunUser, devices: &mut Vec<u64>) -> Attr {
         mode: found.mode(),
         nlink: found.nlink() as u32,
         uid: found.uid().into(),
-        gid: if found.uid() == user.uid { user.gid } else { found.gid() }.into(),
+        gid: if found.uid() == user.uid {
+            user.gid
+        } else {
+            found.gid()
+        }
+        .into(),
         rdev: found.rdev() as u32,
         blksize: found.blksize() as u32,
         flags: 0,
@@ -67,10 +75,18 @@ pub fn change(file: &File, wanted: &SetattrIn, valid: SetattrValid) -> io::Resul
                 (false, true) => nanoseconds.into(),
                 (false, false) => UTIME_OMIT,
             };
-            Timespec { tv_sec: seconds as i64, tv_nsec }
+            Timespec {
+                tv_sec: seconds as i64,
+                tv_nsec,
+            }
         };
         let times = Timestamps {
-            last_access: time(SetattrValid::ATIME, SetattrValid::ATIME_NOW, wanted.atime, wanted.atimensec),
+            last_access: time(
+                SetattrValid::ATIME,
+                SetattrValid::ATIME_NOW,
+                wanted.atime,
+                wanted.atimensec,
+            ),
             last_modification: time(
                 SetattrValid::MTIME,
                 SetattrValid::MTIME_NOW,

@@ -39,8 +39,11 @@ pub fn serve(tree: File, listener: UnixListener, owner: (u32, u32)) -> Result<()
     let backend = VhostUserFsBackend::new(SharedTree::new(tree, owner)?)?;
     let memory = GuestMemoryAtomic::new(GuestMemoryMmap::new());
     let failed = |error| anyhow!("the connection to QEMU failed: {error}");
-    let mut daemon = VhostUserDaemon::new("tree".to_owned(), Arc::new(backend), memory).map_err(failed)?;
-    daemon.start(&mut Listener::from(listener)).map_err(failed)?;
+    let mut daemon =
+        VhostUserDaemon::new("tree".to_owned(), Arc::new(backend), memory).map_err(failed)?;
+    daemon
+        .start(&mut Listener::from(listener))
+        .map_err(failed)?;
     match daemon.wait() {
         Err(HandleRequest(Disconnected)) => Ok(()),
         ended => ended.map_err(failed),
@@ -61,11 +64,19 @@ fn drop_privilege((uid, gid): (u32, u32)) -> nix::Result<()> {
 fn confine(tree: &File) -> Result<()> {
     // The first version of Landlock would refuse every rename between directories.
     let strict = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
-    let Ok(ruleset) = strict.handle_access(AccessFs::Refer) else { return Ok(()) };
+    let Ok(ruleset) = strict.handle_access(AccessFs::Refer) else {
+        return Ok(());
+    };
     let all = AccessFs::from_all(ABI::V4);
     let in_tree = all & !(AccessFs::Execute | AccessFs::MakeChar | AccessFs::MakeBlock);
-    let ruleset = ruleset.set_compatibility(CompatLevel::BestEffort).handle_access(all)?;
-    let ruleset = ruleset.handle_access(AccessNet::from_all(ABI::V4))?.create()?;
-    ruleset.add_rule(PathBeneath::new(tree, in_tree))?.restrict_self()?;
+    let ruleset = ruleset
+        .set_compatibility(CompatLevel::BestEffort)
+        .handle_access(all)?;
+    let ruleset = ruleset
+        .handle_access(AccessNet::from_all(ABI::V4))?
+        .create()?;
+    ruleset
+        .add_rule(PathBeneath::new(tree, in_tree))?
+        .restrict_self()?;
     Ok(())
 }

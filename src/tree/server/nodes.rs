@@ -39,8 +39,13 @@ impl<'a> Name<'a> {
 
     /// A descriptor that names the entry itself, even if it is a symlink, and cannot read or write it.
     pub fn find_in(self, dir: &File) -> io::Result<File> {
-        Ok(rustix::fs::openat(dir, self.0, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?
-            .into())
+        Ok(rustix::fs::openat(
+            dir,
+            self.0,
+            OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC,
+            Mode::empty(),
+        )?
+        .into())
     }
 }
 
@@ -68,7 +73,14 @@ struct Node {
 
 impl Node {
     fn new(id: FileId) -> Self {
-        Self { id, place: None, lookups: 0, reported: None, handles: HashMap::new(), deleted: None }
+        Self {
+            id,
+            place: None,
+            lookups: 0,
+            reported: None,
+            handles: HashMap::new(),
+            deleted: None,
+        }
     }
 }
 
@@ -84,7 +96,12 @@ impl Nodes {
     pub fn new(root: Arc<File>) -> io::Result<Self> {
         let id = FileId::of(&root.metadata()?);
         let node = Node::new(id);
-        Ok(Self { root, nodes: [(ROOT_ID, node)].into(), numbers: HashMap::new(), last_number: ROOT_ID })
+        Ok(Self {
+            root,
+            nodes: [(ROOT_ID, node)].into(),
+            numbers: HashMap::new(),
+            last_number: ROOT_ID,
+        })
     }
 
     /// Forgets all but the root, for a guest that mounts the tree anew.
@@ -107,7 +124,9 @@ impl Nodes {
     }
 
     pub fn forget(&mut self, number: u64, count: u64) {
-        let Some(node) = self.nodes.get_mut(&number).filter(|_| number != ROOT_ID) else { return };
+        let Some(node) = self.nodes.get_mut(&number).filter(|_| number != ROOT_ID) else {
+            return;
+        };
         node.lookups = node.lookups.saturating_sub(count);
         if node.lookups == 0 {
             let id = node.id;
@@ -120,7 +139,10 @@ impl Nodes {
 
     /// `found` describes the file before the rename.
     pub fn note_moved(&mut self, found: &Metadata, parent: u64, name: Name) {
-        if let Some(node) = self.numbers.get(&FileId::of(found)).and_then(|number| self.nodes.get_mut(number))
+        if let Some(node) = self
+            .numbers
+            .get(&FileId::of(found))
+            .and_then(|number| self.nodes.get_mut(number))
         {
             node.place = Some((parent, name.0.to_owned()));
         }
@@ -163,12 +185,21 @@ impl Nodes {
 
     pub fn add_handle(&mut self, number: u64, file: File) -> io::Result<u64> {
         self.last_number += 1;
-        self.nodes.get_mut(&number).ok_or(Errno::STALE)?.handles.insert(self.last_number, file.into());
+        self.nodes
+            .get_mut(&number)
+            .ok_or(Errno::STALE)?
+            .handles
+            .insert(self.last_number, file.into());
         Ok(self.last_number)
     }
 
     pub fn handle(&self, number: u64, handle: u64) -> io::Result<Arc<File>> {
-        Ok(self.nodes.get(&number).and_then(|node| node.handles.get(&handle)).ok_or(Errno::BADF)?.clone())
+        Ok(self
+            .nodes
+            .get(&number)
+            .and_then(|node| node.handles.get(&handle))
+            .ok_or(Errno::BADF)?
+            .clone())
     }
 
     pub fn remove_handle(&mut self, number: u64, handle: u64) {
@@ -179,11 +210,17 @@ impl Nodes {
 
     /// The node's file. One that is open is found even after it has been renamed or deleted.
     pub fn locate(&self, number: u64) -> io::Result<Arc<File>> {
-        self.walk(number, |node| node.handles.values().next().or(node.deleted.as_ref()))
+        self.walk(number, |node| {
+            node.handles.values().next().or(node.deleted.as_ref())
+        })
     }
 
     /// Walks down to a node from the root, or from the nearest node for which `held` gives a descriptor.
-    fn walk(&self, number: u64, held: impl Fn(&Node) -> Option<&Arc<File>>) -> io::Result<Arc<File>> {
+    fn walk(
+        &self,
+        number: u64,
+        held: impl Fn(&Node) -> Option<&Arc<File>>,
+    ) -> io::Result<Arc<File>> {
         let node = |number| self.nodes.get(&number).ok_or(Errno::STALE);
         let (mut names, mut at) = (Vec::new(), number);
         let mut file = loop {
@@ -193,8 +230,11 @@ impl Nodes {
             if let Some(open) = held(node(at)?) {
                 break open.clone();
             }
-            let (parent, name) =
-                node(at)?.place.as_ref().filter(|_| names.len() < MAX_DEPTH).ok_or(Errno::STALE)?;
+            let (parent, name) = node(at)?
+                .place
+                .as_ref()
+                .filter(|_| names.len() < MAX_DEPTH)
+                .ok_or(Errno::STALE)?;
             names.push(Name(name));
             at = *parent;
         };

@@ -59,7 +59,10 @@ impl SharedTree {
             user: RunUser { uid, gid },
             retrying: HashSet::new(),
         };
-        Ok(Self { state: Mutex::new(state), is_listing: Arc::default() })
+        Ok(Self {
+            state: Mutex::new(state),
+            is_listing: Arc::default(),
+        })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -96,12 +99,21 @@ impl State {
     fn entry(&mut self, parent: u64, name: Name, found: &Metadata) -> Entry {
         let inode = self.nodes.remember(parent, name, found);
         let (attr, attr_timeout) = self.report(inode, found);
-        Entry { inode, generation: 0, attr, attr_timeout, entry_timeout: CACHE_TIME }
+        Entry {
+            inode,
+            generation: 0,
+            attr,
+            attr_timeout,
+            entry_timeout: CACHE_TIME,
+        }
     }
 
     fn report(&mut self, node: u64, found: &Metadata) -> (Attr, Duration) {
         self.nodes.note_reported(node, Some(found));
-        (attributes::shown(found, self.user, &mut self.devices), CACHE_TIME)
+        (
+            attributes::shown(found, self.user, &mut self.devices),
+            CACHE_TIME,
+        )
     }
 
     /// If the host has changed or replaced the file since the guest last looked, the guest is sent back
@@ -137,7 +149,11 @@ impl FileSystem for SharedTree {
 
     fn lookup(&self, _: Context, parent: u64, name: &CStr) -> io::Result<Entry> {
         let (mut state, name) = (self.state(), Name::new(name)?);
-        match state.nodes.locate(parent).and_then(|dir| name.find_in(&dir)?.metadata()) {
+        match state
+            .nodes
+            .locate(parent)
+            .and_then(|dir| name.find_in(&dir)?.metadata())
+        {
             Ok(found) => Ok(state.entry(parent, name, &found)),
             // An error would cut the listing short. Node 0 lists the name alone.
             Err(_) if self.is_listing.load(Ordering::Relaxed) => Ok(Entry {
@@ -201,7 +217,9 @@ impl FileSystem for SharedTree {
         name: &CStr,
         _: Extensions,
     ) -> io::Result<Entry> {
-        self.make(caller, parent, name, |dir, name| at::symlinkat(target, dir, name))
+        self.make(caller, parent, name, |dir, name| {
+            at::symlinkat(target, dir, name)
+        })
     }
 
     fn mknod(
@@ -215,7 +233,10 @@ impl FileSystem for SharedTree {
         _: Extensions,
     ) -> io::Result<Entry> {
         let kind = FileType::from_raw_mode(mode);
-        if !matches!(kind, FileType::RegularFile | FileType::Fifo | FileType::Socket) {
+        if !matches!(
+            kind,
+            FileType::RegularFile | FileType::Fifo | FileType::Socket
+        ) {
             return Err(Errno::PERM.into());
         }
         self.make(caller, parent, name, |dir, name| {
@@ -232,7 +253,9 @@ impl FileSystem for SharedTree {
         _: u32,
         _: Extensions,
     ) -> io::Result<Entry> {
-        self.make(caller, parent, name, |dir, name| at::mkdirat(dir, name, permitted_mode(mode, true)))
+        self.make(caller, parent, name, |dir, name| {
+            at::mkdirat(dir, name, permitted_mode(mode, true))
+        })
     }
 
     fn link(&self, caller: Context, node: u64, parent: u64, name: &CStr) -> io::Result<Entry> {
@@ -259,7 +282,10 @@ impl FileSystem for SharedTree {
         new_name: &CStr,
         flags: u32,
     ) -> io::Result<()> {
-        let (nodes, flags) = (&mut self.state().nodes, RenameFlags::from_bits_retain(flags));
+        let (nodes, flags) = (
+            &mut self.state().nodes,
+            RenameFlags::from_bits_retain(flags),
+        );
         // The remaining flag, `WHITEOUT`, makes a device.
         if !(RenameFlags::EXCHANGE | RenameFlags::NOREPLACE).contains(flags) {
             return Err(Errno::INVAL.into());
@@ -267,7 +293,9 @@ impl FileSystem for SharedTree {
         let (old_name, new_name) = (Name::new(old_name)?, Name::new(new_name)?);
         let (old_dir, new_dir) = (nodes.locate(old_parent)?, nodes.locate(new_parent)?);
         let moved = old_name.find_in(&old_dir)?.metadata()?;
-        let displaced = new_name.find_in(&new_dir).and_then(|file| Ok((file.metadata()?, file)));
+        let displaced = new_name
+            .find_in(&new_dir)
+            .and_then(|file| Ok((file.metadata()?, file)));
         at::renameat_with(&old_dir, old_name.get(), &new_dir, new_name.get(), flags)?;
         match displaced {
             Ok((other, _)) if flags.contains(RenameFlags::EXCHANGE) => {
@@ -291,7 +319,10 @@ impl FileSystem for SharedTree {
         state.require_unchanged(caller, node)?;
         let file = state.nodes.locate(node)?;
         let opened = reopen(&file, OFlags::from_bits_retain(flags))?;
-        Ok((Some(state.nodes.add_handle(node, opened)?), OpenOptions::empty()))
+        Ok((
+            Some(state.nodes.add_handle(node, opened)?),
+            OpenOptions::empty(),
+        ))
     }
 
     fn create(
@@ -305,17 +336,25 @@ impl FileSystem for SharedTree {
         _umask: u32,
         _: Extensions,
     ) -> io::Result<(Entry, Option<u64>, OpenOptions)> {
-        let (mut state, name, asked) = (self.state(), Name::new(name)?, OFlags::from_bits_retain(flags));
+        let (mut state, name, asked) = (
+            self.state(),
+            Name::new(name)?,
+            OFlags::from_bits_retain(flags),
+        );
         let flags = asked & PASSED_FLAGS | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let file =
-            match at::openat(state.nodes.locate(parent)?, name.get(), flags, permitted_mode(mode, false)) {
-                // The host has just made it.
-                Err(Errno::EXIST) if !asked.contains(OFlags::EXCL) => {
-                    state.retrying.insert(caller.pid);
-                    return Err(Errno::STALE.into());
-                }
-                created => File::from(created?),
-            };
+        let file = match at::openat(
+            state.nodes.locate(parent)?,
+            name.get(),
+            flags,
+            permitted_mode(mode, false),
+        ) {
+            // The host has just made it.
+            Err(Errno::EXIST) if !asked.contains(OFlags::EXCL) => {
+                state.retrying.insert(caller.pid);
+                return Err(Errno::STALE.into());
+            }
+            created => File::from(created?),
+        };
         state.retrying.remove(&caller.pid);
         state.note_group(caller);
         let entry = state.entry(parent, name, &file.metadata()?);
@@ -334,7 +373,12 @@ impl FileSystem for SharedTree {
         _: Option<u64>,
         _: u32,
     ) -> io::Result<usize> {
-        reply.read_from_file_at(&*self.state().nodes.handle(node, handle)?, size as usize, offset, None)
+        reply.read_from_file_at(
+            &*self.state().nodes.handle(node, handle)?,
+            size as usize,
+            offset,
+            None,
+        )
     }
 
     /// The guest's offset for an append is its own idea of the end, which the host may have moved.
@@ -355,12 +399,21 @@ impl FileSystem for SharedTree {
         nodes.note_reported(node, None);
         let appends = !is_from_mmap && OFlags::from_bits_retain(flags).contains(OFlags::APPEND);
         let file = nodes.handle(node, handle)?;
-        data.write_to_file_at(&file, size as usize, offset, appends.then_some(WritevFlags::RWF_APPEND))
+        data.write_to_file_at(
+            &file,
+            size as usize,
+            offset,
+            appends.then_some(WritevFlags::RWF_APPEND),
+        )
     }
 
     fn fsync(&self, _: Context, node: u64, data_only: bool, handle: u64) -> io::Result<()> {
         let file = self.state().nodes.handle(node, handle)?;
-        if data_only { file.sync_data() } else { file.sync_all() }
+        if data_only {
+            file.sync_data()
+        } else {
+            file.sync_all()
+        }
     }
 
     fn fallocate(
@@ -373,7 +426,12 @@ impl FileSystem for SharedTree {
         length: u64,
     ) -> io::Result<()> {
         let file = self.state().nodes.handle(node, handle)?;
-        Ok(at::fallocate(file, FallocateFlags::from_bits_retain(mode), offset, length)?)
+        Ok(at::fallocate(
+            file,
+            FallocateFlags::from_bits_retain(mode),
+            offset,
+            length,
+        )?)
     }
 
     fn release(
@@ -403,14 +461,30 @@ impl FileSystem for SharedTree {
         let nodes = &mut self.state().nodes;
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let dir = at::openat(nodes.locate(node)?, c".", flags, Mode::empty())?;
-        Ok((Some(nodes.add_handle(node, dir.into())?), OpenOptions::empty()))
+        Ok((
+            Some(nodes.add_handle(node, dir.into())?),
+            OpenOptions::empty(),
+        ))
     }
 
-    fn readdir(&self, _: Context, node: u64, handle: u64, size: u32, offset: u64) -> io::Result<Listing> {
-        let entries =
-            ReadDir::new(&*self.state().nodes.handle(node, handle)?, offset, vec![0; size as usize])?;
+    fn readdir(
+        &self,
+        _: Context,
+        node: u64,
+        handle: u64,
+        size: u32,
+        offset: u64,
+    ) -> io::Result<Listing> {
+        let entries = ReadDir::new(
+            &*self.state().nodes.handle(node, handle)?,
+            offset,
+            vec![0; size as usize],
+        )?;
         self.is_listing.store(true, Ordering::Relaxed);
-        Ok(Listing { entries, is_listing: self.is_listing.clone() })
+        Ok(Listing {
+            entries,
+            is_listing: self.is_listing.clone(),
+        })
     }
 
     fn fsyncdir(&self, caller: Context, node: u64, data_only: bool, handle: u64) -> io::Result<()> {
@@ -439,7 +513,10 @@ impl Drop for Listing {
 }
 
 fn is_gone(error: &io::Error) -> bool {
-    matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::StaleNetworkFileHandle)
+    matches!(
+        error.kind(),
+        io::ErrorKind::NotFound | io::ErrorKind::StaleNetworkFileHandle
+    )
 }
 
 /// Opens only a regular file. The guest's own kernel serves its FIFOs and sockets.
@@ -447,5 +524,10 @@ fn reopen(file: &File, flags: OFlags) -> io::Result<File> {
     if !file.metadata()?.is_file() {
         return Err(Errno::PERM.into());
     }
-    Ok(at::open(own_path(file), flags & PASSED_FLAGS | OFlags::CLOEXEC, Mode::empty())?.into())
+    Ok(at::open(
+        own_path(file),
+        flags & PASSED_FLAGS | OFlags::CLOEXEC,
+        Mode::empty(),
+    )?
+    .into())
 }
