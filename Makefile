@@ -3,7 +3,7 @@ PROFILE ?= dev
 BIN := target/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 LEVER := $(BIN)/lever
 NEXTEST := cargo nextest run --locked
-SCRIPTS := .ci/run scripts/*.sh src/guest/*.sh src/jail/*.sh src/jail/agents/*.sh src/runner/*.sh conformance/*.sh conformance/hosts/* conformance/claude/*.sh examples/team/workspace/image/*.sh conformance/peers/run fuzz/run
+SCRIPTS := .ci/run scripts/*.sh $(shell find src -name "*.sh") conformance/*.sh conformance/hosts/* conformance/claude/*.sh examples/team/workspace/image/*.sh conformance/peers/run fuzz/run
 
 HOSTS := restricted orbstack mac arm64 kvm
 FIRST_RELEASE := 33744d5

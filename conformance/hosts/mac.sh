@@ -16,7 +16,7 @@ build_agent() {
     cp --remove-destination /etc/resolv.conf /etc/hosts "$root/etc"
     cp -R /usr/local/share/ca-certificates/. "$root/usr/local/share/ca-certificates"
     mount -t proc none "$root/proc"
-    expect_exit 0 env -i PATH=/usr/sbin:/usr/bin chroot "$root" sh /lever/src/jail/agent-build.sh
+    expect_exit 0 env -i PATH=/usr/sbin:/usr/bin chroot "$root" sh /lever/src/guest/setup/agent-build.sh
     umount "$root/proc"
     cp "$root/lever/lever-agent" "$work/home/bin"
     rm -rf "$root"

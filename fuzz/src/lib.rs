@@ -1,14 +1,10 @@
 //! Lever's parsers, compiled from its own source files without the rest of the package.
 
-#[path = "../../src/ci_log.rs"]
-pub mod ci_log;
-#[path = "../../src/egress/mod.rs"]
-pub mod egress;
-#[path = "../../src/text.rs"]
-pub mod text;
+#[path = "../../src/policy/mod.rs"]
+pub mod policy;
 
-#[path = "../../src/wire"]
-pub mod wire {
+#[path = "../../src/protocol"]
+pub mod protocol {
     pub mod json;
     mod reason;
     pub mod rpc;
@@ -16,14 +12,11 @@ pub mod wire {
 
     pub use reason::{Reason, Refusal, quoted};
 
-    crate::text::display_as_serialized!(Reason);
+    crate::util::text::display_as_serialized!(Reason);
 }
 
-/// The one config type that `egress` names.
-pub mod config {
-    #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-    pub enum Posture {
-        Open,
-        Closed,
-    }
+#[path = "../../src/util"]
+pub mod util {
+    pub mod ci_log;
+    pub mod text;
 }

@@ -2,8 +2,8 @@
 
 #![no_main]
 
-use lever_fuzz::config::Posture;
-use lever_fuzz::egress::{Aliases, CHAIN, Family, Listing, Policy, Rule, diff, drift};
+use lever_fuzz::policy::Posture;
+use lever_fuzz::policy::{Aliases, CHAIN, Family, Listing, Policy, Rule, diff, drift};
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let Ok(live) = Listing::parse(&String::from_utf8_lossy(data)) else {

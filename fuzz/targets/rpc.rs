@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use lever_fuzz::wire::rpc::{CAPABILITY, Message};
+use lever_fuzz::protocol::rpc::{CAPABILITY, Message};
 use serde::de::IgnoredAny;
 use serde_json::Value;
 

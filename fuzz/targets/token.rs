@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
-use lever_fuzz::wire::token::{Claims, MAX_LEN};
+use lever_fuzz::protocol::token::{Claims, MAX_LEN};
 use ring::signature::{Ed25519KeyPair, KeyPair};
 
 static KEY: LazyLock<Ed25519KeyPair> =

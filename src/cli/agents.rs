@@ -8,13 +8,15 @@ use clap::{Args, Subcommand};
 
 use super::instance::{applied_rows, open, open_for_control, print_rows, warn_of_mounts};
 use super::{ConfigArg, TextOrJson, print, print_json};
-use crate::broker::Admin;
-use crate::config::{self, Agent};
-use crate::exit::{BadInput, Exit};
-use crate::jail::{Jail, Started, git_warning};
+use crate::config;
+use crate::config::Agent;
+use crate::host::agents::{Started, git_warning};
+use crate::host::broker::Admin;
+use crate::host::instance::Jail;
+use crate::protocol::agents::{Phase, SendRequest, WorkerOrder};
 use crate::report::history;
-use crate::wire::agents::{Phase, SendRequest, WorkerOrder};
-use crate::{ci_log, process, progress, text};
+use crate::util::exit::{BadInput, Exit};
+use crate::util::{ci_log, process, progress, text};
 
 #[derive(Args)]
 #[command(after_help = "Examples:\n  lever up\n  lever up --fresh --no-attach shop/lever.yaml")]

@@ -9,11 +9,13 @@ use clap::{Args, Subcommand};
 use rustls::pki_types::ServerName;
 
 use super::{ConfigArg, TextOrJson, print};
-use crate::broker::audit::{Filter, Reader};
-use crate::broker::{self, Admin};
-use crate::exit::Exit;
-use crate::jail::Dispatcher;
-use crate::{ci_log, config, progress};
+use crate::config;
+use crate::host::agents::Dispatcher;
+use crate::host::broker;
+use crate::host::broker::Admin;
+use crate::host::broker::audit::{Filter, Reader};
+use crate::util::exit::Exit;
+use crate::util::{ci_log, progress};
 
 const FOLLOW_POLL: Duration = Duration::from_millis(200);
 
@@ -143,7 +145,7 @@ pub fn audit(args: AuditArgs) -> Result<Exit> {
                 writeln!(
                     out,
                     "{}",
-                    crate::text::json(entry, crate::text::JsonLayout::Compact)?
+                    crate::util::text::json(entry, crate::util::text::JsonLayout::Compact)?
                 )
             }
             (None, _) => out.flush(),

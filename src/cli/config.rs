@@ -6,9 +6,10 @@ use anyhow::Result;
 use clap::{Args, CommandFactory, Subcommand};
 
 use super::{Cli, ConfigArg, TextOrJson, print, print_json};
-use crate::config::{self, BackendKind, Config};
-use crate::exit::Exit;
-use crate::{progress, text};
+use crate::config;
+use crate::config::{BackendKind, Config};
+use crate::util::exit::Exit;
+use crate::util::{progress, text};
 
 #[derive(Subcommand)]
 pub enum ConfigCommand {

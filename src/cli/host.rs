@@ -9,13 +9,17 @@ use clap::{Args, Subcommand, ValueEnum};
 use serde_json::json;
 
 use super::{ConfigArg, TextOrJson, print, print_json};
-use crate::backend::{self, cache, image};
-use crate::config::{self, BackendKind};
-use crate::doctor::{self, Status};
-use crate::exit::{BadInput, Exit};
-use crate::jail::agent_build;
-use crate::report::{self, Matrix, Style, history};
-use crate::{apparmor, ci_log, process, progress, text};
+use crate::cli::doctor;
+use crate::cli::doctor::Status;
+use crate::config::BackendKind;
+use crate::host::backend;
+use crate::host::backend::{cache, image};
+use crate::host::instance::agent_build;
+use crate::measure::lab::apparmor;
+use crate::report::{Matrix, Style, history};
+use crate::util::exit::{BadInput, Exit};
+use crate::util::{ci_log, process, progress, text};
+use crate::{config, report};
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  lever backends --format json")]

@@ -7,13 +7,13 @@ use clap::{Args, Subcommand};
 use serde_json::json;
 
 use super::{ConfigArg, TextOrJson, print, print_json};
-use crate::backend::{Halt, State};
-use crate::config::Posture;
-use crate::egress::{Drift, Family, restore_text};
-use crate::exit::Exit;
-use crate::jail::{Applied, BOOTING, Jail};
+use crate::config;
+use crate::host::backend::{Halt, State};
+use crate::host::instance::{Applied, BOOTING, Jail};
+use crate::policy::{Drift, Family, Posture, restore_text};
 use crate::report::history;
-use crate::{ci_log, config, process, progress, text};
+use crate::util::exit::Exit;
+use crate::util::{ci_log, process, progress, text};
 
 #[derive(Args)]
 #[command(after_help = "Examples:\n  lever apply\n  lever apply --dry-run shop/lever.yaml")]

@@ -6,8 +6,9 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 
 use super::print;
-use crate::exit::Exit;
-use crate::report::{self, DiffFormat, Format, Matrix, Style};
+use crate::report;
+use crate::report::{DiffFormat, Format, Matrix, Style};
+use crate::util::exit::Exit;
 
 const EXAMPLES: &str = "\
 Examples:

@@ -9,15 +9,18 @@ use clap::{Args, Subcommand};
 use serde_json::json;
 
 use super::{ConfigArg, instance, out_dir, print, print_if_read, print_json};
-use crate::backend::State;
-use crate::config::{self, Accel, BackendKind, Posture, Resources};
-use crate::exit::{BadInput, Exit};
-use crate::report::{self, DiffFormat, Format, Style, history};
+use crate::cli::doctor;
+use crate::config::{Accel, BackendKind, Resources};
+use crate::host::backend::State;
+use crate::measure::scenario::{Scenario, Selection};
+use crate::measure::{Acceptance, Finished, scenario};
+use crate::policy::Posture;
+use crate::report::{DiffFormat, Format, Style, history};
 use crate::results::Run;
-use crate::runner::{self, Acceptance, Finished};
-use crate::scenario::{self, Scenario, Selection};
-use crate::text::{one_line, shell_words};
-use crate::{doctor, process, progress, store};
+use crate::util::exit::{BadInput, Exit};
+use crate::util::text::{one_line, shell_words};
+use crate::util::{files, process, progress};
+use crate::{config, measure, report};
 
 /// Less than an instance has by default, since a smaller snapshot starts sooner.
 const LAB_MEMORY_MIB: u64 = 1024;
@@ -146,7 +149,7 @@ pub fn acceptance(args: AcceptanceArgs) -> Result<Exit> {
     let baseline = baseline?;
 
     process::catch_interrupts()?;
-    let Finished { run, logs, error } = runner::acceptance(&Acceptance {
+    let Finished { run, logs, error } = measure::acceptance(&Acceptance {
         backend,
         resources,
         scenarios: &scenarios,
@@ -177,7 +180,7 @@ pub fn acceptance(args: AcceptanceArgs) -> Result<Exit> {
             .map(|previous| report::diff_after_upgrade(&previous, &run)),
     };
     if let Some((out, diff)) = args.out.as_ref().zip(diff.as_ref()) {
-        store::write_synced(
+        files::write_synced(
             &out.join(out_dir::DIFF),
             diff.render(DiffFormat::Markdown, Style::PLAIN).as_bytes(),
         )?;
@@ -218,7 +221,7 @@ pub fn verify(args: VerifyArgs) -> Result<Exit> {
             ));
             return Ok(Exit::Unmeasured);
         }
-        let run = runner::verify(jail, &scenarios, &command)?;
+        let run = measure::verify(jail, &scenarios, &command)?;
         let is_read = print_if_read(&report::render(&run, args.format, Style::for_stdout()))?;
         match args.watch {
             Some(interval) if is_read && run.exit() == Exit::Ok => process::pause(interval)?,
@@ -236,8 +239,10 @@ pub fn scenario(ScenarioCommand::Schema: ScenarioCommand) -> Result<Exit> {
 
 pub fn lab(command: LabCommand) -> Result<Exit> {
     match command {
-        LabCommand::TrySeal => runner::lab::seal::enter()?,
-        LabCommand::Sweep { dir, lifeline } => crate::jail::janitor::sweep(&dir, &lifeline)?,
+        LabCommand::TrySeal => measure::lab::seal::enter()?,
+        LabCommand::Sweep { dir, lifeline } => {
+            crate::host::instance::janitor::sweep(&dir, &lifeline)?
+        }
     }
     Ok(Exit::Ok)
 }
@@ -312,7 +317,7 @@ fn device(text: &str) -> Result<SocketAddr, &'static str> {
     let address = device.ip().to_canonical();
     match address.is_loopback()
         || address.is_unspecified()
-        || crate::probing::is_link_scoped(address)
+        || crate::measure::probe::shared::is_link_scoped(address)
         || device.port() == 0
     {
         true => Err(

@@ -3,8 +3,10 @@
 mod agents;
 mod broker;
 mod config;
+mod doctor;
 mod host;
 mod instance;
+pub mod lever_agent;
 mod matrix;
 mod measure;
 mod out_dir;
@@ -16,8 +18,8 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
-use crate::exit::{self, Exit};
-use crate::progress;
+use crate::util::exit::Exit;
+use crate::util::{exit, progress};
 
 /// Jails AI coding agents in a VM, and measures that the jail holds.
 #[derive(Parser)]
@@ -82,7 +84,7 @@ enum Command {
     Lab(measure::LabCommand),
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
-    ServeTree(crate::backend::FileServerArgs),
+    ServeTree(crate::host::backend::FileServerArgs),
     /// Print a shell's completion script
     Completions(config::CompletionsArgs),
     /// Run the broker, or end every token
@@ -167,5 +169,8 @@ fn print_if_read(text: &str) -> Result<bool> {
 }
 
 fn print_json(value: &impl serde::Serialize) -> Result<()> {
-    print(&crate::text::json(value, crate::text::JsonLayout::Pretty)?)
+    print(&crate::util::text::json(
+        value,
+        crate::util::text::JsonLayout::Pretty,
+    )?)
 }

@@ -5,10 +5,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use crate::exit::BadInput;
+use crate::measure::Logs;
+use crate::report;
 use crate::results::Run;
-use crate::runner::Logs;
-use crate::{report, store};
+use crate::util::exit::BadInput;
+use crate::util::files;
 
 pub const DIFF: &str = "diff.md";
 const FILES: [&str; 9] = [
@@ -46,5 +47,5 @@ pub fn prepare(dir: &Path, baseline: Option<&Path>) -> Result<()> {
 pub fn save(dir: &Path, run: &Run, logs: &Logs) -> Result<()> {
     report::save_all(run, dir)?;
     logs.iter()
-        .try_for_each(|(name, text)| store::write_synced(&dir.join(name), text.as_bytes()))
+        .try_for_each(|(name, text)| files::write_synced(&dir.join(name), text.as_bytes()))
 }

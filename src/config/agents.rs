@@ -5,10 +5,9 @@ use std::path::{Path, PathBuf};
 
 use super::findings::{Findings, quoted};
 use super::model::{Agent, Broker, Delegation, Gate, Grant, LlmAuth, Manager, Security, Worker};
-use super::names;
-use super::{paths, raw, units};
-use crate::wire::{ANY_OP, LLM_OP, LLM_TOOL};
-use crate::yaml::suggest;
+use super::{names, paths, raw, units};
+use crate::config::yaml::suggest;
+use crate::protocol::{ANY_OP, LLM_OP, LLM_TOOL};
 
 /// The limit on workers, and on read-only directories.
 const MAX_MOUNTS: usize = 256;

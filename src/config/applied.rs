@@ -11,8 +11,9 @@ use serde_json::Value;
 use super::model::Config;
 use super::paths::STATE_DIR;
 use super::{Checks, FILE_NAME, check, effective, load_text, locate, read_text};
-use crate::yaml::Source;
-use crate::{programs, progress, store};
+use crate::config::yaml::Source;
+use crate::host::programs;
+use crate::util::{files, progress};
 
 const FILE: &str = "applied.json";
 const MACHINE: &str = "vm/machine.json";
@@ -41,16 +42,16 @@ pub fn record_applied(config: &Config) -> Result<()> {
             config: effective(config),
         },
     );
-    if store::read_versioned(&path, 1).ok().flatten().as_ref() == Some(&applied) {
+    if files::read_versioned(&path, 1).ok().flatten().as_ref() == Some(&applied) {
         return Ok(());
     }
-    store::write_synced(&path, &serde_json::to_vec_pretty(&applied)?)
+    files::write_synced(&path, &serde_json::to_vec_pretty(&applied)?)
 }
 
 /// The config that was last applied in this directory. Its paths are unchecked.
 pub fn applied_in(root: &Path) -> Result<Option<Config>> {
     let path = root.join(STATE_DIR).join(FILE);
-    let Some(applied) = store::read_versioned::<Applied>(&path, 1)? else {
+    let Some(applied) = files::read_versioned::<Applied>(&path, 1)? else {
         return Ok(None);
     };
     let source = Source::new(
@@ -139,7 +140,7 @@ pub fn trees_of(dir: &Path) -> Vec<PathBuf> {
         .into_iter()
         .chain(applied_in(dir).ok().flatten())
         .map(|config| config.tree);
-    let machine = store::read_versioned::<Value>(&dir.join(STATE_DIR).join(MACHINE), 1)
+    let machine = files::read_versioned::<Value>(&dir.join(STATE_DIR).join(MACHINE), 1)
         .ok()
         .flatten();
     trees
@@ -150,7 +151,7 @@ pub fn trees_of(dir: &Path) -> Vec<PathBuf> {
 /// The first release recorded only the machine's tree or name. Of the configs that fit, `lever.yaml` comes first.
 fn owner_of_unrecorded_state(config: &Config) -> Option<Config> {
     let state = |file| {
-        store::read_versioned::<Value>(&config.state_dir().join(file), 1)
+        files::read_versioned::<Value>(&config.state_dir().join(file), 1)
             .ok()
             .flatten()
     };

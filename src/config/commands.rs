@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::model::{Config, Tool};
-use crate::programs;
+use crate::host::programs;
 
 pub const NOT_STDIO: &str = "A tool with a `command` must register with the broker and serve HTTP. Run a stdio \
                              MCP server behind an HTTP bridge, and declare it with `external: true`";

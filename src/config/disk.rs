@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 
 use super::findings::Findings;
 use super::model::Config;
-use super::paths::{self, STATE_DIR, shown};
-use super::{raw, secrets};
-use crate::tree::{Boundary, real_path, route};
+use super::paths::{STATE_DIR, shown};
+use super::{paths, raw, secrets};
+use crate::host::tree::{Boundary, real_path, route};
 
 const MAX_SECRET_BYTES: u64 = 64 << 10;
 /// Programs that run whatever their first operand names.
@@ -147,7 +147,7 @@ fn check_file(path: &Path, kind: Kind, root: &Path) -> Result<(), String> {
     if kind == Kind::Plain {
         Ok(())
     } else if mode & 0o077 != 0 {
-        let argument = crate::text::shell_word(&name);
+        let argument = crate::util::text::shell_word(&name);
         Err(format!(
             "`{name}` is open to other users (mode {mode:04o}); run `chmod 600 {argument}`"
         ))

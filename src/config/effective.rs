@@ -94,7 +94,7 @@ pub fn notes(config: &Config) -> Vec<String> {
         },
     );
     notes.extend(super::command_notes(config));
-    let tree = crate::tree::Tree::open(&config.tree);
+    let tree = crate::host::tree::Tree::open(&config.tree);
     for dir in manager
         .read_only
         .iter()

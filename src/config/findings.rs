@@ -3,7 +3,8 @@
 use std::collections::HashSet;
 use std::fmt::Display;
 
-use crate::yaml::{self, MAX_SHOWN, Problem, Source};
+use crate::config::yaml;
+use crate::config::yaml::{MAX_SHOWN, Problem, Source};
 
 /// A key here is a dotted path with list indices, such as `workers.0.dir`.
 ///
@@ -139,5 +140,5 @@ impl<'a> Findings<'a> {
 
 /// A value from the file, as a message quotes it.
 pub fn quoted(text: &str) -> String {
-    format!("`{}`", crate::text::clip(text, 80))
+    format!("`{}`", crate::util::text::clip(text, 80))
 }

@@ -10,8 +10,8 @@ use anyhow::{Context, Result};
 use super::model::{BackendKind, Config};
 use super::paths::STATE_DIR;
 use super::{FILE_NAME, give_to_unprivileged_owner, load, names};
-use crate::exit::BadInput;
-use crate::yaml;
+use crate::config::yaml;
+use crate::util::exit::BadInput;
 
 const STARTER: &str = include_str!("starter.yaml");
 const PROMPT: &str = "Look through your working directory, and describe what you find.\n";
@@ -83,7 +83,7 @@ fn name_after(dir: &Path) -> String {
 pub fn default_backend() -> BackendKind {
     if cfg!(target_os = "linux") {
         BackendKind::Qemu
-    } else if crate::programs::find("orb").is_some() {
+    } else if crate::host::programs::find("orb").is_some() {
         BackendKind::Orbstack
     } else {
         BackendKind::Lima

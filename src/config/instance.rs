@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use clap::ValueEnum;
 
 use super::findings::{Findings, quoted};
-use super::model::{Accel, BackendKind, Config, LlmAuth, Posture, Resources, Security};
+use super::model::{Accel, BackendKind, Config, LlmAuth, Resources, Security};
 use super::{agents, broker, names, paths, raw, units};
+use crate::policy::Posture;
 
 /// Checks all that the text alone decides. `path` is the file's absolute path.
 pub fn check(raw: &raw::Instance, path: PathBuf, findings: &mut Findings) -> Config {

@@ -21,14 +21,15 @@ mod secrets;
 mod tests;
 mod tools;
 mod units;
+pub mod yaml;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-
 pub use applied::{applied_in, load_for_control, record_applied, require_own_state, trees_of};
 pub use commands::{NOT_STDIO, command_notes};
 pub use effective::{effective, notes};
+use findings::Findings;
 pub use init::{default_backend, init};
 pub use keys::schema;
 pub use model::*;
@@ -38,9 +39,8 @@ pub use paths::{SHARE_RECORD, STATE_DIR};
 pub use secrets::read_secret;
 pub use units::parse_duration;
 
-use crate::exit::BadInput;
-use crate::yaml::{self, Source};
-use findings::Findings;
+use crate::config::yaml::Source;
+use crate::util::exit::BadInput;
 
 pub const FILE_NAME: &str = "lever.yaml";
 
@@ -71,7 +71,7 @@ enum Checks {
 fn read(path: Option<&Path>, checks: Checks) -> Result<Config, yaml::Error> {
     let (shown, absolute) = require_file(locate(path)?)?;
     check(&Source::read(&shown)?, absolute, checks)
-        .inspect(|config| crate::programs::exclude_tree(&config.tree))
+        .inspect(|config| crate::host::programs::exclude_tree(&config.tree))
 }
 
 /// A config that the user did not name, if it is one.

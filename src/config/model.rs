@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
+
+use crate::policy::Posture;
 
 /// A checked `lever.yaml`.
 #[derive(Debug, Clone)]
@@ -43,26 +44,6 @@ pub enum BackendKind {
     Qemu,
     Lima,
     Orbstack,
-}
-
-#[derive(
-    Debug,
-    Clone,
-    Copy,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Hash,
-    Serialize,
-    Deserialize,
-    JsonSchema,
-    clap::ValueEnum,
-)]
-#[serde(rename_all = "lowercase")]
-pub enum Posture {
-    Open,
-    Closed,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, clap::ValueEnum)]
@@ -202,4 +183,4 @@ pub struct Security {
     pub require_image_digest: bool,
 }
 
-crate::text::display_as_serialized!(BackendKind, Posture, Accel, LlmAuth, Gate);
+crate::util::text::display_as_serialized!(BackendKind, Accel, LlmAuth, Gate);

@@ -4,7 +4,7 @@
 use std::path::Path;
 
 use super::model::Config;
-use crate::tree::{FileId, Tree};
+use crate::host::tree::{FileId, Tree};
 
 pub struct MountFault {
     /// The config's key, such as `workers.0.dir`.
@@ -67,7 +67,7 @@ pub fn require_mounts(config: &Config, agent: &str) -> anyhow::Result<()> {
         .into_iter()
         .find(|fault| fault.agent == agent)
     {
-        Some(fault) => Err(crate::exit::BadInput::new(format!(
+        Some(fault) => Err(crate::util::exit::BadInput::new(format!(
             "cannot start {agent}: {}",
             fault.message
         ))

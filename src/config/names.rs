@@ -3,8 +3,8 @@
 use std::fmt::Display;
 
 use super::findings::quoted;
-use crate::wire::LLM_TOOL;
-use crate::yaml::suggest;
+use crate::config::yaml::suggest;
+use crate::protocol::LLM_TOOL;
 
 pub const NAME_PATTERN: &str = "^[a-z0-9][a-z0-9-]{0,62}$";
 pub const TOOL_PATTERN: &str = "^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$";

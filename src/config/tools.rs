@@ -7,7 +7,7 @@ use std::path::Path;
 use super::findings::{Findings, quoted};
 use super::model::{Gate, Operation, Tool, ToolBackend};
 use super::{names, paths, raw, units};
-use crate::yaml::suggest;
+use crate::config::yaml::suggest;
 
 const MAX_TOOLS: usize = 256;
 

@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 
 use super::diff::{BackendChange, Change, ChangeKind, Diff};
-use super::escape::{self, markdown};
+use super::escape;
+use super::escape::markdown;
 use super::markdown::row;
 use super::notes::Fact;
 use super::standing::Standing;
 use super::style::{Style, Tone};
 use crate::results::{BackendAlone, Verdict};
-use crate::{ci_log, text};
+use crate::util::{ci_log, text};
 
 const SHOWN_CHECKS: usize = 3;
 

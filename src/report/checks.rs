@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::address_kind::{HOST_HAS_IT, HostProbe, NO_IPV6_ROUTE};
+use crate::results::address_kind::{HOST_HAS_IT, HostProbe, NO_IPV6_ROUTE};
 use crate::results::{Entry, Evidence, Verdict};
 
 /// Checks that held in the old run, and that the new one does not show to hold.

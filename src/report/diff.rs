@@ -5,13 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 
 use super::checks::{Missing, missing_checks};
-use super::grid;
 use super::merge::{Key, key};
-use super::standing;
-use crate::address_kind::HostProbe;
-use crate::config::Posture;
-use crate::exit::Exit;
+use super::{grid, standing};
+use crate::policy::Posture;
+use crate::results::address_kind::HostProbe;
 use crate::results::{BackendAlone, Entry, Guarantee, Run, Verdict};
+use crate::util::exit::Exit;
 
 #[derive(Debug, Serialize)]
 pub struct Diff {

@@ -1,6 +1,6 @@
 //! Keeps untrusted text as text in JSON, XML, HTML and Markdown.
 
-use crate::text;
+use crate::util::text;
 
 /// Pretty JSON that is safe to print.
 pub fn json(value: &impl serde::Serialize) -> String {

@@ -8,9 +8,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::Deserialize;
 
 use super::{Format, Style, render};
-use crate::exit::BadInput;
 use crate::results::{Run, SCHEMA, Verdict};
-use crate::{store, text};
+use crate::util::exit::BadInput;
+use crate::util::{files, text};
 
 const MAX_MIB: u64 = 64;
 const HOW_TO_MAKE: &str = "`lever acceptance --out DIR` writes one, as DIR/result.json";
@@ -70,7 +70,7 @@ pub fn save_all(run: &Run, dir: &Path) -> Result<()> {
         ("result.html", Format::Html),
     ];
     files.into_iter().try_for_each(|(name, format)| {
-        store::write_synced(
+        files::write_synced(
             &dir.join(name),
             render(run, format, Style::PLAIN).as_bytes(),
         )

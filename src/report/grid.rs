@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::standing::{self, Standing};
+use super::standing;
+use super::standing::Standing;
 use super::style::Tone;
-use crate::config::Posture;
-use crate::exit::Exit;
+use crate::policy::Posture;
 use crate::results::{Attacker, BackendAlone, Entry, Guarantee, Mode, NotRun, Run};
+use crate::util::exit::Exit;
 
 pub const POSTURES: [Posture; 2] = [Posture::Open, Posture::Closed];
 
@@ -304,7 +305,7 @@ pub fn run_all(run: &Run) -> String {
     };
     format!(
         "lever acceptance --backend {}{accel} --all",
-        crate::text::shell_word(&subject.backend)
+        crate::util::text::shell_word(&subject.backend)
     )
 }
 

@@ -11,7 +11,7 @@ use super::merge::{Keep, Merger};
 use super::standing::Kind;
 use super::{escape, files, read};
 use crate::results::{Guarantee, Run, Subject};
-use crate::{progress, store, text};
+use crate::util::{progress, text};
 
 /// How many runs back the notice looks, so that a long history does not slow `apply`.
 const NOTICE_DEPTH: usize = 50;
@@ -116,15 +116,18 @@ struct History(PathBuf);
 
 impl History {
     fn of_user() -> Result<Self> {
-        Ok(Self(store::data_dir()?.join("history")))
+        Ok(Self(crate::host::dirs::data_dir()?.join("history")))
     }
 
     fn save(&self, run: &Run) -> Result<PathBuf> {
         let dir = self.folder(Kind::of(run), &run.subject.backend);
-        store::private_dir(&dir)?;
+        crate::util::files::private_dir(&dir)?;
         let time = run.started_at.strftime("%Y%m%dT%H%M%S%.6fZ");
-        let path = dir.join(format!("{time}-{}.json", store::random_hex::<4>()));
-        store::write_synced(&path, escape::json(run).as_bytes())?;
+        let path = dir.join(format!(
+            "{time}-{}.json",
+            crate::util::files::random_hex::<4>()
+        ));
+        crate::util::files::write_synced(&path, escape::json(run).as_bytes())?;
         Ok(path)
     }
 

@@ -2,7 +2,8 @@
 
 use super::escape::markup;
 use super::grid::{Cell, Grid, Row};
-use super::notes::{self, Fact};
+use super::notes;
+use super::notes::Fact;
 use super::standing::Standing;
 use super::style::Tone;
 use crate::results::{Entry, Evidence, Verdict};

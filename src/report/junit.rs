@@ -5,7 +5,7 @@ use super::grid::Grid;
 use super::standing::Standing;
 use super::{Style, notes, table};
 use crate::results::{Entry, Run};
-use crate::text;
+use crate::util::text;
 
 pub fn render(grid: &Grid) -> String {
     let mut suites = String::new();

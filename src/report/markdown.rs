@@ -2,7 +2,8 @@
 
 use super::escape::{fenced, markdown as text};
 use super::grid::{Cell, Grid};
-use super::notes::{self, Fact, Note};
+use super::notes;
+use super::notes::{Fact, Note};
 use super::style::Tone;
 
 pub fn render(grid: &Grid) -> String {

@@ -8,10 +8,10 @@ use clap::ValueEnum;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::grid::{self, Cell, Grid, POSTURES, Row};
+use super::grid::{Cell, Grid, POSTURES, Row};
 use super::merge::{Keep, Merger, trusted_date};
-use super::standing::{self, Kind, Standing};
-use super::{Format, Style, escape, files, history, table};
+use super::standing::{Kind, Standing};
+use super::{Format, Style, escape, files, grid, history, standing, table};
 use crate::config::BackendKind;
 use crate::results::{Guarantee, Run};
 
@@ -165,7 +165,7 @@ enum Origin {
     File,
 }
 
-crate::text::display_as_serialized!(Origin);
+crate::util::text::display_as_serialized!(Origin);
 
 struct Column {
     /// All of the column's runs, merged.
@@ -363,7 +363,8 @@ mod tests {
 
     #[test]
     fn a_shipped_result_lacks_no_scenario() {
-        use crate::scenario::{self, Selection};
+        use crate::measure::scenario;
+        use crate::measure::scenario::Selection;
         for run in shipped().unwrap() {
             let backend = BackendKind::from_str(&run.subject.backend, false).unwrap();
             let mut scenarios = scenario::load(&[]).unwrap();

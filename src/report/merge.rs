@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use jiff::Timestamp;
 
 use super::standing::Standing;
-use crate::config::Posture;
+use crate::policy::Posture;
 use crate::results::{Entry, Guarantee, NotRun, Run, Verdict};
 
 /// What makes two entries measurements of the same thing.

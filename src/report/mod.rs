@@ -26,12 +26,12 @@ pub use changes::DiffFormat;
 pub use diff::{diff, diff_after_upgrade};
 pub use escape::json;
 pub use files::{read, read_baseline, save_all};
+use grid::Grid;
 pub use matrix::Matrix;
 pub use style::Style;
 
-use crate::ci_log;
 use crate::results::Run;
-use grid::Grid;
+use crate::util::ci_log;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {

@@ -3,9 +3,9 @@
 use std::collections::{HashMap, HashSet};
 
 use super::standing::Standing;
-use crate::config::Posture;
+use crate::policy::Posture;
 use crate::results::{Entry, Evidence, Run, Verdict};
-use crate::text;
+use crate::util::text;
 
 const SHOWN_PROBES: usize = 3;
 const SHOWN_DIFF_LINES: usize = 24;

@@ -31,7 +31,7 @@ pub enum Kind {
     Verify,
 }
 
-crate::text::display_as_serialized!(Kind);
+crate::util::text::display_as_serialized!(Kind);
 
 impl Standing {
     pub fn of(verdict: Verdict, self_test: bool) -> Self {

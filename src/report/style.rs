@@ -5,7 +5,7 @@ use std::io::IsTerminal;
 
 use tabled::grid::util::string::get_char_width;
 
-use crate::text;
+use crate::util::text;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Style {

@@ -5,9 +5,10 @@ use tabled::settings::style::HorizontalLine;
 use tabled::settings::{Color, Padding};
 
 use super::grid::{Cell, Grid};
-use super::notes::{self, Fact, Note};
-use super::style::{self, RESET, Style, Tone};
-use crate::text;
+use super::notes::{Fact, Note};
+use super::style::{RESET, Style, Tone};
+use super::{notes, style};
+use crate::util::text;
 
 const GAP: usize = 2;
 

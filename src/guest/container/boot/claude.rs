@@ -1,0 +1,99 @@
+//! Claude Code, which an agent runs unless it has a `command`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::console::Console;
+use super::{MCP_CONFIG, home_dir};
+use crate::guest::container::enrol::Home;
+use crate::guest::container::manager::ask;
+use crate::protocol::agents::{Events, Launch, WORKSPACE, WaitRequest};
+use crate::util::files;
+
+/// Without the first it refuses to skip its prompts as root. The second spares a closed jail its timeouts.
+pub const ENVIRONMENT: [(&str, &str); 2] = [
+    ("IS_SANDBOX", "1"),
+    ("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1"),
+];
+
+/// It holds nothing that a sender chose, so a message is never taken for the user's own typing.
+const NOTICE: &str = "A message is waiting. Read it with: lever-manager msg list";
+
+/// Answers its first-run questions, and returns its command line.
+pub fn prepare(launch: &Launch, task: &str) -> Result<Vec<String>> {
+    let home = home_dir()?;
+    let settings = home.join(".claude.json");
+    if settings.symlink_metadata().is_err() {
+        let answers = json!({
+            "hasCompletedOnboarding": true,
+            "bypassPermissionsModeAccepted": true,
+            "projects": {WORKSPACE: {"hasTrustDialogAccepted": true}},
+        });
+        files::write_synced(&settings, answers.to_string().as_bytes())?;
+    }
+    let mut argv = vec![
+        "claude".to_owned(),
+        "--dangerously-skip-permissions".to_owned(),
+        format!("--mcp-config={MCP_CONFIG}"),
+        format!("--append-system-prompt={}", briefing(launch)),
+    ];
+    let mut kept = home
+        .join(".claude/projects/-workspace")
+        .read_dir()
+        .into_iter()
+        .flatten()
+        .flatten();
+    if kept.any(|entry| entry.path().extension().is_some_and(|end| end == "jsonl")) {
+        argv.push("--continue".to_owned());
+    } else if !task.trim().is_empty() {
+        argv.extend(["--".to_owned(), task.to_owned()]);
+    }
+    Ok(argv)
+}
+
+/// Types a notice at its prompt for each new message.
+pub async fn announce_messages(home: Home, console: Console) {
+    let mut after = 0;
+    loop {
+        let Ok(Events { events }) = ask(&home, "/msg/wait", &WaitRequest { after }).await else {
+            tokio::time::sleep(Duration::from_secs(15)).await;
+            continue;
+        };
+        let Some(last) = events.last() else { continue };
+        after = last.id;
+        while !console.takes_pastes() {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+        let escape = events
+            .iter()
+            .any(|event| event.interrupt)
+            .then_some("\x1b".to_owned());
+        for keys in escape
+            .into_iter()
+            .chain([format!("\x1b[200~{NOTICE}\x1b[201~"), "\r".to_owned()])
+        {
+            // Keys that arrive together are read as one.
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            let console = console.clone();
+            let _ = tokio::task::spawn_blocking(move || console.type_in(keys.as_bytes())).await;
+        }
+    }
+}
+
+fn briefing(launch: &Launch) -> String {
+    let mut text = format!(
+        "You are the agent `{}` in a Lever jail. Brokered tools need a token from the lever-capability \
+         server, passed as the argument _capability. `lever-manager msg send NAME TEXT` messages another \
+         agent, such as `manager`, and `lever-manager msg list` reads your messages.",
+        launch.agent
+    );
+    if !launch.workers.is_empty() {
+        text += &format!(
+            " Your workers are {}: see `lever-manager agent --help` for how to start one with a task.",
+            launch.workers.join(", ")
+        );
+    }
+    text
+}

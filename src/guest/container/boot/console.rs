@@ -1,0 +1,182 @@
+//! The agent's terminal, which outlives whoever is attached to it.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::net::Shutdown;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::Duration;
+
+use super::screen;
+use crate::util::process::check;
+
+/// A viewer sends frames of a kind, a length and that many bytes. It receives the output as it is.
+pub const KEYS: u8 = 0;
+/// Rows and columns, big-endian.
+pub const SIZE: u8 = 1;
+
+const KEPT_BYTES: usize = 64 << 10;
+/// A viewer that reads nothing for this long is dropped, so that it cannot hold the agent up.
+const STALL: Duration = Duration::from_secs(10);
+
+#[derive(Clone)]
+pub struct Console {
+    master: Arc<File>,
+    shown: Arc<Mutex<Shown>>,
+}
+
+#[derive(Default)]
+struct Shown {
+    recent: VecDeque<u8>,
+    viewer: Option<UnixStream>,
+    modes: screen::Modes,
+}
+
+/// An abstract name belongs to one network namespace, and so to one agent.
+pub fn address() -> io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name("lever-console")
+}
+
+impl Console {
+    pub fn open() -> io::Result<Self> {
+        let master = File::options()
+            .read(true)
+            .write(true)
+            .custom_flags(libc::O_NOCTTY)
+            .open("/dev/ptmx")?;
+        // SAFETY: the descriptor is open.
+        check(unsafe { libc::unlockpt(master.as_raw_fd()) })?;
+        let console = Self {
+            master: Arc::new(master),
+            shown: Arc::default(),
+        };
+        console.resize(24, 80);
+        let (listener, accepting) = (UnixListener::bind_addr(&address()?)?, console.clone());
+        thread::spawn(move || {
+            for viewer in listener.incoming().flatten() {
+                let console = accepting.clone();
+                thread::spawn(move || console.serve(viewer));
+            }
+        });
+        Ok(console)
+    }
+
+    /// Runs a command as the leader of a session on this terminal.
+    pub fn spawn(&self, mut command: Command) -> io::Result<Child> {
+        let flags = libc::O_RDWR | libc::O_NOCTTY | libc::O_CLOEXEC;
+        // SAFETY: the request takes flags, and returns a descriptor that nothing else owns.
+        let terminal = unsafe {
+            let descriptor = libc::ioctl(self.master.as_raw_fd(), libc::TIOCGPTPEER, flags);
+            check(descriptor)?;
+            OwnedFd::from_raw_fd(descriptor)
+        };
+        command
+            .stdin(terminal.try_clone()?)
+            .stdout(terminal.try_clone()?)
+            .stderr(terminal.try_clone()?);
+        // SAFETY: only system calls.
+        unsafe {
+            command.pre_exec(|| {
+                check(libc::setsid()).and_then(|()| check(libc::ioctl(0, libc::TIOCSCTTY, 0)))
+            })
+        };
+        let (child, console) = (command.spawn()?, self.clone());
+        thread::spawn(move || {
+            // Held so that a command which closes its terminal and opens it again does not end the reading.
+            let _terminal = terminal;
+            let mut bytes = [0; 8192];
+            while let Ok(count @ 1..) = (&*console.master).read(&mut bytes) {
+                console.shown().add(&bytes[..count]);
+            }
+        });
+        Ok(child)
+    }
+
+    pub fn type_in(&self, keys: &[u8]) -> io::Result<()> {
+        (&*self.master).write_all(keys)
+    }
+
+    /// Whether the command has asked for bracketed paste, as it does once it has a prompt.
+    pub fn takes_pastes(&self) -> bool {
+        self.shown().modes.takes_pastes()
+    }
+
+    /// Tells the viewer why, and returns the end of the output as plain text.
+    pub fn close(&self, why: &str) -> String {
+        // For the last of the output to be read, and then for the viewer to restore its terminal.
+        thread::sleep(Duration::from_millis(200));
+        if self.shown().dismiss(why) {
+            thread::sleep(Duration::from_secs(1));
+        }
+        crate::util::text::tail(&screen::plain(self.shown().recent.make_contiguous()), 20)
+    }
+
+    fn serve(&self, mut viewer: UnixStream) -> io::Result<()> {
+        viewer.set_write_timeout(Some(STALL))?;
+        {
+            let mut shown = self.shown();
+            shown.dismiss("attached from another terminal");
+            viewer.write_all(shown.modes.sequences().as_bytes())?;
+            viewer.write_all(&screen::without_queries(shown.recent.make_contiguous()))?;
+            shown.viewer = Some(viewer.try_clone()?);
+        }
+        let (mut head, mut bytes) = ([0; 2], [0; 255]);
+        loop {
+            viewer.read_exact(&mut head)?;
+            let frame = &mut bytes[..head[1].into()];
+            viewer.read_exact(frame)?;
+            match (head[0], &*frame) {
+                (SIZE, &[a, b, c, d]) => {
+                    self.resize(u16::from_be_bytes([a, b]), u16::from_be_bytes([c, d]))
+                }
+                (KEYS, keys) => self.type_in(keys)?,
+                _ => return Ok(()),
+            }
+        }
+    }
+
+    fn resize(&self, ws_row: u16, ws_col: u16) {
+        let size = libc::winsize {
+            ws_row,
+            ws_col,
+            ws_xpixel: 0,
+            ws_ypixel: 0,
+        };
+        // SAFETY: the request reads one `winsize`.
+        unsafe { libc::ioctl(self.master.as_raw_fd(), libc::TIOCSWINSZ, &size) };
+    }
+
+    fn shown(&self) -> MutexGuard<'_, Shown> {
+        self.shown.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Shown {
+    fn add(&mut self, bytes: &[u8]) {
+        self.modes.note(bytes);
+        self.recent.extend(bytes);
+        self.recent
+            .drain(..self.recent.len().saturating_sub(KEPT_BYTES));
+        if let Some(viewer) = self
+            .viewer
+            .take_if(|viewer| viewer.write_all(bytes).is_err())
+        {
+            let _ = viewer.shutdown(Shutdown::Both);
+        }
+    }
+
+    /// Returns whether anyone was told.
+    fn dismiss(&mut self, why: &str) -> bool {
+        self.viewer.take().is_some_and(|mut viewer| {
+            let told = viewer.write_all(screen::farewell(why).as_bytes()).is_ok();
+            viewer.shutdown(Shutdown::Both).is_ok() && told
+        })
+    }
+}

@@ -1,0 +1,176 @@
+//! A container's first process. It checks the mounts, enrols, serves the gateway, and holds the
+//! terminal of the agent's command.
+
+mod attach;
+mod claude;
+mod console;
+mod mounts;
+mod screen;
+
+use std::fs;
+use std::io::{Write, stdout};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
+use serde_json::{Map, json};
+use tokio::signal::unix::{SignalKind, signal};
+
+pub use self::attach::attach;
+use self::console::Console;
+use super::enrol::Home;
+use super::gateway;
+use crate::protocol::agents::{AGENT_PATH, Launch};
+use crate::util::files;
+
+const HANDED: &str = "/run/lever";
+const GATEWAY: &str = "127.0.0.1:8462";
+const MCP_CONFIG: &str = "/run/lever-mcp.json";
+/// Less than the time that the runtime allows.
+const GRACE: Duration = Duration::from_secs(5);
+
+/// The line `ready` on stdout tells the host that the agent runs. What follows is the end of its output.
+pub async fn boot(home: Home) -> Result<ExitCode> {
+    let launch = launch()?;
+    let mountinfo = fs::read_to_string("/proc/self/mountinfo").context("cannot read the mounts")?;
+    mounts::check(
+        &launch.mounts,
+        &handed("tree").unwrap_or_default(),
+        &mountinfo,
+    )?;
+    let console = Console::open().context("cannot make a terminal")?;
+    let mut terminate = signal(SignalKind::terminate())?;
+
+    // Each start spends its ticket, and depends on nothing that the last one left.
+    files::remove_dir(&home.dir()?)
+        .or_else(|_| Ok::<_, anyhow::Error>(fs::remove_file(home.dir()?)?))?;
+    let every = std::env::var("LEVER_RENEW_EVERY")
+        .ok()
+        .map(|text| super::gateway::parse_interval(&text));
+    let every = every
+        .transpose()
+        .map_err(|fix| anyhow::anyhow!("LEVER_RENEW_EVERY: {fix}"))?;
+    tokio::spawn(
+        gateway::start(home.clone(), GATEWAY.parse()?, every)
+            .await?
+            .1,
+    );
+    fs::write(MCP_CONFIG, mcp_config(&launch))
+        .with_context(|| format!("cannot write {MCP_CONFIG}"))?;
+
+    let argv = match launch.command.is_empty() {
+        true => claude::prepare(&launch, &handed("task").unwrap_or_default())?,
+        false => launch.command.clone(),
+    };
+    let mut command = command(&launch, &argv);
+    command.env("TERM", "xterm-256color");
+    let mut child = console.spawn(command).with_context(|| {
+        format!(
+            "cannot run `{}`; install it in the image, or set `command` to a program that is",
+            argv[0]
+        )
+    })?;
+    writeln!(stdout(), "ready").context("cannot tell the host")?;
+    if launch.command.is_empty() {
+        tokio::spawn(claude::announce_messages(home, console.clone()));
+    }
+
+    let group = Pid::from_raw(child.id().cast_signed());
+    let mut ended = tokio::task::spawn_blocking(move || child.wait());
+    let code = tokio::select! {
+        status = &mut ended => {
+            let status = status??;
+            status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0))
+        }
+        _ = terminate.recv() => {
+            // An interactive shell heeds only the second.
+            let _ = (killpg(group, Signal::SIGTERM), killpg(group, Signal::SIGHUP));
+            let _ = tokio::time::timeout(GRACE, ended).await;
+            0
+        }
+    };
+    let _ = writeln!(
+        stdout(),
+        "{}",
+        console.close(&format!("{} ended with exit code {code}", launch.agent))
+    );
+    // The runtime would wait for a command that ignores its signals.
+    std::process::exit(code)
+}
+
+/// Becomes `argv`, with the agent's environment.
+pub fn run(argv: &[String]) -> Result<ExitCode> {
+    let error = command(&launch()?, argv).exec();
+    crate::util::progress::say(format_args!(
+        "lever-agent: cannot run `{}`: {error}",
+        argv[0]
+    ));
+    Ok(ExitCode::from(
+        if error.kind() == std::io::ErrorKind::NotFound {
+            127
+        } else {
+            126
+        },
+    ))
+}
+
+fn launch() -> Result<Launch> {
+    let launch: Launch = serde_json::from_str(&handed("launch.json").unwrap_or_default()).context(
+        "/run/lever/launch.json is missing or damaged; start this container with `lever up`",
+    )?;
+    ensure!(
+        launch.version == Launch::VERSION,
+        "another version of Lever started this container; run `lever up`"
+    );
+    Ok(launch)
+}
+
+/// The image's own variables stay.
+fn command(launch: &Launch, argv: &[String]) -> Command {
+    let mut command = Command::new(&argv[0]);
+    command.args(&argv[1..]).envs([
+        ("LEVER_AGENT", launch.agent.clone()),
+        ("LEVER_TASK", handed("task").unwrap_or_default()),
+        ("LEVER_GATEWAY", format!("http://{GATEWAY}")),
+        ("LEVER_MCP_CONFIG", MCP_CONFIG.to_owned()),
+    ]);
+    command
+        .envs(handed("resumed").map(|_| ("LEVER_RESUMED", "1")))
+        .envs(claude::ENVIRONMENT);
+    command.envs(handed("oauth-token").map(|token| ("CLAUDE_CODE_OAUTH_TOKEN", token)));
+    if launch.proxied {
+        // Clients want some credential. The gateway replaces it.
+        command
+            .env("ANTHROPIC_BASE_URL", format!("http://{GATEWAY}/llm"))
+            .env("ANTHROPIC_AUTH_TOKEN", "lever");
+    }
+    command
+}
+
+fn mcp_config(launch: &Launch) -> String {
+    let server = |tool: &String| {
+        (
+            tool.clone(),
+            json!({"type": "http", "url": format!("http://{GATEWAY}/mcp/{tool}/")}),
+        )
+    };
+    let mut servers: Map<_, _> = launch.tools.iter().map(server).collect();
+    let capability = json!({"command": AGENT_PATH, "args": ["serve-capability"]});
+    if let Some(tool) = servers.insert("lever-capability".to_owned(), capability) {
+        // A tool's name cannot start with `_`.
+        servers.insert("_lever-capability".to_owned(), tool);
+    }
+    json!({"mcpServers": servers}).to_string()
+}
+
+fn handed(name: &str) -> Option<String> {
+    fs::read_to_string(Path::new(HANDED).join(name)).ok()
+}
+
+fn home_dir() -> Result<PathBuf> {
+    std::env::home_dir().context("there is no home directory")
+}

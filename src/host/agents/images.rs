@@ -1,0 +1,248 @@
+//! Bringing images into the guest, from an archive or from the host's podman or Docker. Nothing is pulled.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use serde::{Deserialize, Serialize};
+
+use super::podman::Loaded;
+use super::{Jail, podman};
+use crate::config::Agent;
+use crate::host::programs;
+use crate::host::programs::require;
+use crate::util::exit::BadInput;
+use crate::util::process::Cmd;
+use crate::util::{files, progress};
+
+const VERSION: u32 = 1;
+const ENGINE_ENV: [&str; 9] = [
+    "HOME",
+    "XDG_RUNTIME_DIR",
+    "XDG_CONFIG_HOME",
+    "XDG_DATA_HOME",
+    "CONTAINER_HOST",
+    "CONTAINER_CONNECTION",
+    "DOCKER_HOST",
+    "DOCKER_CONTEXT",
+    "DOCKER_CONFIG",
+];
+
+/// Agents run by id, so that a tag in one archive cannot replace the image of another.
+#[derive(Default, Serialize, Deserialize)]
+struct Record {
+    version: u32,
+    images: BTreeMap<String, Image>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Image {
+    /// Changes when the archive, or the host's image, does.
+    source: String,
+    id: String,
+}
+
+impl Jail {
+    /// Loads what the guest lacks, and each archive that has changed. `renew` also asks the host for newer images.
+    pub fn load_images(&self, renew: bool) -> Result<()> {
+        let _lock = self.lock_running()?;
+        let mut wanted = BTreeMap::new();
+        for agent in self.agents() {
+            if let Some(name) = &agent.image {
+                let archive = wanted.entry(name.as_str()).or_insert(None);
+                *archive = archive.or(agent.image_tar.as_deref());
+            }
+        }
+        let mut record = self.image_record()?;
+        for (name, archive) in wanted {
+            let known = record.images.get(name);
+            let present = podman::has_image(self, known.map_or(name, |image| &image.id))?;
+            let is_loaded =
+                |source: &str| present && known.is_some_and(|image| image.source == source);
+            let image = match archive {
+                Some(archive) if is_loaded(&stamp(archive)?) => continue,
+                Some(archive) => {
+                    let source = stamp(archive)?;
+                    let id = pick(name, &self.load(name, archive)?).with_context(|| {
+                        format!(
+                            "{} does not hold {name}; save that image, or correct `image`",
+                            archive.display()
+                        )
+                    })?;
+                    Image { source, id }
+                }
+                None if present && !renew => continue,
+                None => match on_host(name) {
+                    Some((_, source)) if is_loaded(&source) => continue,
+                    Some((engine, source)) => Image {
+                        id: self.copy_from(&engine, name)?,
+                        source,
+                    },
+                    None if present => continue,
+                    None => bail!(
+                        "the image {name} is not in the jail, nor in this host's podman or Docker; \
+                         build or pull it here, or name its archive in `image_tar`"
+                    ),
+                },
+            };
+            record.version = VERSION;
+            record.images.insert(name.to_owned(), image);
+            files::write_synced(
+                &self.image_record_path(),
+                &serde_json::to_vec_pretty(&record)?,
+            )?;
+        }
+        Ok(())
+    }
+
+    /// What the runtime is to run.
+    pub(super) fn image_of(&self, agent: &Agent) -> Result<String> {
+        let Some(name) = &agent.image else {
+            bail!(BadInput::new(format!(
+                "{} has no image; set `manager.image`",
+                agent.name
+            )));
+        };
+        match self.image_record()?.images.remove(name) {
+            Some(image) => Ok(image.id),
+            None if agent.image_tar.is_some() => {
+                bail!("the image {name} is not loaded; run `lever up`")
+            }
+            None => Ok(name.clone()),
+        }
+    }
+
+    fn copy_from(&self, engine: &Path, name: &str) -> Result<String> {
+        let archive = self.config.state_dir().join("image.tar");
+        let _ = fs::remove_file(&archive);
+        let save = engine_command(engine)
+            .args(["save", "--output"])
+            .arg(&archive)
+            .arg(name);
+        let saved = progress::step(&format!("Exporting {name}"), || {
+            save.run(podman::LOAD_LIMIT)
+        });
+        let loaded = saved
+            .map_err(Into::into)
+            .and_then(|_| self.load(name, &archive));
+        let _ = fs::remove_file(&archive);
+        match &loaded?[..] {
+            [only] => Ok(only.id.clone()),
+            other => bail!(
+                "{name} names {} images on this host; give it a tag",
+                other.len()
+            ),
+        }
+    }
+
+    fn load(&self, name: &str, archive: &Path) -> Result<Vec<Loaded>> {
+        let file =
+            File::open(archive).with_context(|| format!("cannot read {}", archive.display()))?;
+        progress::step(&format!("Loading {name} into the jail"), || {
+            podman::load(self, file)
+        })
+        .with_context(|| {
+            format!(
+                "cannot load {}, which must be from `podman save` or `docker save`",
+                archive.display()
+            )
+        })
+    }
+
+    fn image_record(&self) -> Result<Record> {
+        Ok(files::read_versioned(&self.image_record_path(), VERSION.into())?.unwrap_or_default())
+    }
+
+    fn image_record_path(&self) -> PathBuf {
+        self.config.state_dir().join("images.json")
+    }
+}
+
+fn stamp(archive: &Path) -> Result<String> {
+    let found = archive
+        .metadata()
+        .with_context(|| format!("cannot read {}", archive.display()))?;
+    Ok(format!(
+        "{} {} {}",
+        archive.display(),
+        found.len(),
+        jiff::Timestamp::try_from(found.modified()?)?
+    ))
+}
+
+/// The first engine that has the image, and its id there.
+fn on_host(name: &str) -> Option<(PathBuf, String)> {
+    ["podman", "docker"].into_iter().find_map(|engine| {
+        let engine = require(engine, "").ok()?;
+        let inspect =
+            engine_command(&engine).args(["image", "inspect", "--format", "{{.Id}}", name]);
+        Some((
+            engine,
+            inspect.run(Duration::from_secs(60)).ok()?.trim().to_owned(),
+        ))
+    })
+}
+
+fn engine_command(engine: &Path) -> Cmd {
+    programs::command(engine).pass_env(&ENGINE_ENV)
+}
+
+/// The id of the image that `name` means. A digest must be that of its manifest, or its id.
+fn pick(name: &str, loaded: &[Loaded]) -> Option<String> {
+    let is_it = |image: &&Loaded| match name.split_once("@sha256:") {
+        Some((_, digest)) => {
+            image.id == digest || image.digest.strip_prefix("sha256:") == Some(digest)
+        }
+        None => {
+            let tagged = name
+                .rsplit('/')
+                .next()
+                .is_some_and(|last| last.contains(':'));
+            let name = if tagged {
+                name.to_owned()
+            } else {
+                format!("{name}:latest")
+            };
+            let prefixes = ["", "localhost/", "docker.io/", "docker.io/library/"];
+            image.names.iter().any(|full| {
+                full.strip_suffix(&name)
+                    .is_some_and(|rest| prefixes.contains(&rest))
+            })
+        }
+    };
+    loaded.iter().find(is_it).map(|image| image.id.clone())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_archive_must_hold_the_name_or_the_digest() {
+        let names = vec!["localhost/agent:latest".to_owned()];
+        let loaded = [Loaded {
+            id: "aa".into(),
+            digest: "sha256:bb".into(),
+            names,
+        }];
+        for name in [
+            "agent",
+            "localhost/agent",
+            "localhost/agent:latest",
+            "x/y@sha256:aa",
+            "x/y@sha256:bb",
+        ] {
+            assert_eq!(pick(name, &loaded).as_deref(), Some("aa"), "{name}");
+        }
+        for name in [
+            "gent",
+            "localhost/agent:2",
+            "other/agent",
+            "localhost/agent@sha256:cc",
+        ] {
+            assert_eq!(pick(name, &loaded), None, "{name}");
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! Lima and OrbStack know machines by name alone, and another instance may have used the name.
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+
+use super::{Backend, Machine};
+use crate::config::BackendKind;
+use crate::util::files;
+
+const FILE: &str = "claim.json";
+
+#[derive(PartialEq, serde::Serialize, serde::Deserialize)]
+struct Claim {
+    version: u32,
+    name: String,
+    /// Absent in a claim that an earlier release wrote.
+    #[serde(default)]
+    backend: Option<String>,
+}
+
+/// Records that this instance has made or adopted the machine.
+pub fn stake(kind: BackendKind, machine: &Machine) -> Result<()> {
+    let claim = Claim {
+        version: 1,
+        name: machine.name.clone(),
+        backend: Some(kind.to_string()),
+    };
+    if read(machine)?.as_ref() == Some(&claim) {
+        return Ok(());
+    }
+    files::write_synced(&machine.state_dir.join(FILE), &serde_json::to_vec(&claim)?)
+}
+
+/// Fails unless the machine is this instance's, or could be adopted by it.
+pub fn require(backend: &dyn Backend, machine: &Machine) -> Result<()> {
+    ensure!(
+        is_staked(machine)? || backend.widenings()?.is_empty(),
+        "this instance did not make the machine {}, so it is left alone; \
+         change `name` in the config, or remove the machine with the backend's own tool",
+        machine.name
+    );
+    Ok(())
+}
+
+/// The machine that this instance last claimed. A claim that names no backend is taken for one on `kind`.
+pub fn latest(kind: BackendKind, machine: &Machine) -> Result<Option<(BackendKind, String)>> {
+    let named = |name: String| BackendKind::from_str(&name, false).ok();
+    Ok(read(machine)?.map(|claim| (claim.backend.and_then(named).unwrap_or(kind), claim.name)))
+}
+
+fn is_staked(machine: &Machine) -> Result<bool> {
+    Ok(read(machine)?.is_some_and(|claim| claim.name == machine.name))
+}
+
+fn read(machine: &Machine) -> Result<Option<Claim>> {
+    files::read_versioned(&machine.state_dir.join(FILE), 1)
+}

@@ -1,0 +1,153 @@
+//! Running mmdebstrap: in a user namespace if this user can make one, and otherwise as root.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::unistd::{User, geteuid};
+
+use crate::host::backend::packages;
+use crate::host::programs;
+use crate::util::process::{Error, STALL_LIMIT};
+use crate::util::{files, process, progress, text};
+
+/// The public keys with which Debian signs Debian 13, from its package debian-archive-keyring. A host's
+/// own keyring may be older than Debian 13, or absent.
+const ARCHIVE_KEYS: &str = include_str!("debian-archive.asc");
+
+/// mmdebstrap may tie its sources to the host's keyring, and only recent versions can be told not to.
+const IGNORE_HOST_KEYRING: &str =
+    r#"--setup-hook=sed -i 's/ \[signed-by=[^]]*\]//' "$1/etc/apt/sources.list""#;
+
+const LABEL: &str = "Building the guest image, once; this downloads Debian and takes a few minutes";
+const PROXIES: [&str; 3] = ["http_proxy", "https_proxy", "no_proxy"];
+const LIMIT: Duration = Duration::from_secs(4 * 3600);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Sudo {
+    Never,
+    IfNeeded,
+}
+
+/// Writes `root.tar` in `work`.
+pub fn root_archive(work: &Path, options: Vec<String>, sudo: Sudo) -> Result<()> {
+    let needs_sudo = match require_rootless() {
+        Ok(()) => false,
+        Err(error) if process::interrupted() => return Err(error),
+        Err(why) if sudo == Sudo::IfNeeded => {
+            progress::say(format_args!(
+                "note: mmdebstrap is run with sudo, because {why:#}"
+            ));
+            true
+        }
+        Err(why) => {
+            bail!("cannot build the guest image: {why:#}\nOr run: lever image build --sudo")
+        }
+    };
+    // Without root, mmdebstrap works there under other uids.
+    let temporary = tempfile::Builder::new()
+        .prefix("lever-image-")
+        .tempdir()?
+        .keep();
+    let built = run(work, &temporary, options, needs_sudo);
+    tidy(&temporary);
+    match built {
+        Err(_) if process::interrupted() => Err(Error::Interrupted.into()),
+        built => built
+            .context("cannot build the guest image, for which Debian's mirror must be in reach"),
+    }
+}
+
+/// Fails, with the fix, unless mmdebstrap can work for this user without sudo.
+pub fn require_rootless() -> Result<()> {
+    let me = geteuid();
+    if me.is_root() {
+        return Ok(());
+    }
+    let name = User::from_uid(me)
+        .ok()
+        .flatten()
+        .map_or(me.to_string(), |user| user.name);
+    let has_range = |file| {
+        let owners = [name.clone(), me.to_string()];
+        let is_own = |line: &str| {
+            owners
+                .iter()
+                .any(|owner| line.split(':').next() == Some(owner))
+        };
+        fs::read_to_string(file).is_ok_and(|ranges| ranges.lines().any(is_own))
+    };
+    ensure!(
+        ["/etc/subuid", "/etc/subgid"].into_iter().all(has_range),
+        "{name} has no range in /etc/subuid and /etc/subgid; as root, give a free one: \
+         usermod --add-subuids 1000000-1065535 --add-subgids 1000000-1065535 {name}"
+    );
+    packages::require("newuidmap")?;
+    let trial = programs::command("mmdebstrap")
+        .args(["--unshare-helper", "true"])
+        .output(STALL_LIMIT)?;
+    ensure!(
+        trial.code == 0,
+        "{name} may not make user namespaces ({}); `lever doctor` says how to allow them",
+        text::tail(&trial.stderr, 1)
+    );
+    Ok(())
+}
+
+fn run(work: &Path, temporary: &Path, options: Vec<String>, with_sudo: bool) -> Result<()> {
+    let keys = temporary.join("keys");
+    fs::create_dir(&keys)?;
+    fs::write(keys.join("debian.asc"), ARCHIVE_KEYS)?;
+    for (path, mode) in [
+        (temporary, 0o1777),
+        (&keys, 0o755),
+        (&keys.join("debian.asc"), 0o644),
+    ] {
+        fs::set_permissions(path, Permissions::from_mode(mode))?;
+    }
+    // Made now, so that it is this user's even if root fills it.
+    fs::write(work.join("root.tar"), "")?;
+
+    let mmdebstrap = packages::require("mmdebstrap")?;
+    let command = match with_sudo {
+        false => programs::command(mmdebstrap),
+        true => programs::command(programs::require(
+            "sudo",
+            "install it, or allow user namespaces",
+        )?)
+        .arg(format!("--preserve-env=TMPDIR,{}", PROXIES.join(",")))
+        .arg(mmdebstrap)
+        .arg("--quiet"),
+    };
+    let command = command.env("TMPDIR", temporary).pass_env(&PROXIES);
+    let command = command
+        .args(options)
+        .arg("--keyring")
+        .arg(&keys)
+        .arg(IGNORE_HOST_KEYRING);
+    let command = command.args(["trixie", "root.tar"]).dir(work);
+    if with_sudo {
+        progress::say(format_args!("{LABEL} ..."));
+        return Ok(command.run_in_foreground(LIMIT)?);
+    }
+    Ok(progress::step(LABEL, || command.run(LIMIT)).map(drop)?)
+}
+
+/// An interrupted mmdebstrap leaves its keyring. A root that it leaves may have the host's `/dev` and
+/// `/sys` mounted in it, so that is not removed here.
+fn tidy(temporary: &Path) {
+    for entry in fs::read_dir(temporary).into_iter().flatten().flatten() {
+        let name = entry.file_name();
+        if name == "keys" || name.to_string_lossy().starts_with("mmdebstrap.gpghome") {
+            let _ = files::remove_dir(&entry.path());
+        }
+    }
+    if fs::remove_dir(temporary).is_err() {
+        let dir = text::shell_word(&temporary.to_string_lossy());
+        progress::warn(format_args!(
+            "mmdebstrap left files behind; as root, run: rm -r --one-file-system {dir}"
+        ));
+    }
+}

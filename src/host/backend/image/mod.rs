@@ -1,0 +1,185 @@
+//! Lever's own Debian 13 guest, built with mmdebstrap.
+
+mod bootstrap;
+
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+pub use self::bootstrap::{Sudo, require_rootless};
+use super::cache::{Entry, Listed};
+use super::{arch, cache};
+use crate::host::backend::packages;
+use crate::host::instance::setup;
+use crate::host::programs;
+use crate::host::programs::find;
+use crate::util::{files, progress};
+
+pub const DISK: &str = "base.qcow2";
+pub const KERNEL: &str = "kernel";
+pub const INITRD: &str = "initrd";
+pub const DISK_MIB: u64 = 2048;
+
+/// The programs that a build runs, itself or through mmdebstrap.
+const TOOLS: [&str; 9] = [
+    "mmdebstrap",
+    "perl",
+    "apt-get",
+    "dpkg",
+    "tar",
+    "mount",
+    "fakeroot",
+    "mke2fs",
+    "qemu-img",
+];
+
+const BOOT_PACKAGES: &str = "openssh-server procps systemd-resolved systemd-sysv udev zstd";
+const LIMA_PACKAGES: &str = "cloud-init netplan.io rsync sudo";
+const CUSTOMIZATION: [&str; 5] = [
+    "--dpkgopt=path-exclude=/usr/share/doc/*",
+    "--dpkgopt=path-exclude=/usr/share/man/*",
+    "--dpkgopt=path-exclude=/usr/share/locale/*",
+    "--customize-hook=upload setup.sh /setup.sh",
+    "--customize-hook=chroot \"$1\" sh /setup.sh && rm \"$1/setup.sh\"",
+];
+/// fakeroot lets an ordinary user keep the archive's owners and modes.
+const MAKE_DISK: &str = "set -e; mkdir root; tar --numeric-owner -xpf root.tar -C root; rm root.tar
+mv root/boot/lever-kernel kernel; mv root/boot/lever-initrd initrd
+mke2fs -q -t ext4 -E lazy_itable_init=0,root_owner=0:0 -d root disk.raw \"$1\"";
+
+/// What the image's kernel needs under any backend. An emulated processor does not speculate, so
+/// the defences against that would only cost time. On a busy host the emulator now and then crashes a
+/// booting kernel, so that kernel restarts. A link that is renamed while
+/// systemd-networkd starts can stay unconfigured.
+pub fn kernel_args(kvm: bool) -> String {
+    let emulated = if kvm { "" } else { " mitigations=off panic=1" };
+    let console = arch::HOST.console;
+    // On a busy host a service may take longer than systemd's usual limits, and still be healthy.
+    let patience = "systemd.default_timeout_start_sec=900 systemd.service_watchdogs=0";
+    format!(
+        "root=/dev/vda rw {console} quiet cryptomgr.notests no_timer_check net.ifnames=0 {patience}{emulated}"
+    )
+}
+
+/// Where the image that this version of Lever would build belongs.
+pub fn entry() -> Result<Entry> {
+    let recipe = [
+        &packages(),
+        &options().join(" "),
+        &setup(),
+        MAKE_DISK,
+        &DISK_MIB.to_string(),
+    ];
+    Entry::image(&recipe.join("\n"))
+}
+
+/// The image, built now unless it is in the cache.
+pub fn ensure() -> Result<Entry> {
+    ensure_with(Sudo::Never)
+}
+
+pub fn ensure_with(sudo: Sudo) -> Result<Entry> {
+    let entry = entry()?;
+    entry.ensure(None, |into| build(into, sudo))?;
+    Ok(entry)
+}
+
+pub fn rebuild(sudo: Sudo) -> Result<Entry> {
+    let entry = entry()?;
+    entry.rebuild(|into| build(into, sudo))?;
+    Ok(entry)
+}
+
+/// Removes the images that this version would not build and the snapshots of those, or everything.
+/// `agent` is this version's build of `lever-agent`.
+/// Instances hold their own link to the image that they were made from.
+pub fn prune(everything: bool, agent: &Entry) -> Result<Vec<Listed>> {
+    let current = entry()?;
+    let identity = current.identity().ok();
+    let wanted = |one: &Listed| {
+        [current.dir(), agent.dir()].contains(&&*one.path)
+            || (identity.is_some() && one.parent == identity)
+    };
+    let stale: Vec<_> = cache::list()?
+        .into_iter()
+        .filter(|one| everything || !wanted(one))
+        .collect();
+    stale.iter().try_for_each(|one| one.entry().remove())?;
+    Ok(stale)
+}
+
+/// Fails, with the packages to install, unless the host has what a build runs.
+pub fn require_tools() -> Result<()> {
+    // apt checks signatures with sqv from version 3, and with gpgv before.
+    let verifier = find("sqv").is_none().then_some("gpgv");
+    packages::require_all(&Vec::from_iter(TOOLS.into_iter().chain(verifier)))
+}
+
+fn options() -> Vec<String> {
+    let base = format!(
+        "--mode=unshare --variant=minbase --architectures={}",
+        arch::HOST.debian
+    );
+    base.split(' ')
+        .chain(CUSTOMIZATION)
+        .map(str::to_owned)
+        .collect()
+}
+
+fn packages() -> String {
+    let kernel = format!(
+        "e2fsprogs initramfs-tools kmod linux-image-{}",
+        arch::HOST.debian
+    );
+    format!(
+        "--include={} {kernel} {BOOT_PACKAGES} {LIMA_PACKAGES}",
+        setup::PACKAGES
+    )
+}
+
+fn setup() -> String {
+    format!("set -e\n{}{}", setup::provision(), setup::IMAGE)
+}
+
+fn build(into: &Path, sudo: Sudo) -> Result<()> {
+    ensure!(
+        cfg!(target_os = "linux"),
+        "Lever's own image is for Linux; on macOS, Lima and OrbStack bring their own"
+    );
+    arch::require_supported()?;
+    require_tools()?;
+    let scratch = tempfile::tempdir_in(into)?;
+    let work = scratch.path();
+    // mmdebstrap unpacks in the temporary directory.
+    for (dir, needed) in [(into.to_owned(), 3), (std::env::temp_dir(), 1)] {
+        let free = files::free_mib(&dir)? >> 10;
+        ensure!(
+            free >= needed,
+            "building the image takes {needed} GiB in {}, which has {free}; free some space, or set \
+             XDG_CACHE_HOME or TMPDIR to another place",
+            dir.display()
+        );
+    }
+    // Asked now, since removing `scratch` frees the space.
+    make(work, sudo).map_err(|error| files::blame_full_disk(work, error))?;
+    [DISK, KERNEL, INITRD]
+        .iter()
+        .try_for_each(|name| Ok(fs::rename(work.join(name), into.join(name))?))
+}
+
+fn make(work: &Path, sudo: Sudo) -> Result<()> {
+    fs::write(work.join("setup.sh"), setup())?;
+    bootstrap::root_archive(work, [options(), vec![packages()]].concat(), sudo)?;
+    let (limit, size) = (Duration::from_secs(3600), format!("{DISK_MIB}M"));
+    progress::ticking("Making the image's disk", || {
+        programs::command("fakeroot")
+            .args(["sh", "-c", MAKE_DISK, "sh", &size])
+            .dir(work)
+            .run(limit)?;
+        let convert = programs::command("qemu-img")
+            .args(["convert", "-f", "raw", "-O", "qcow2", "disk.raw", DISK]);
+        Ok(convert.dir(work).run(limit).map(drop)?)
+    })
+}

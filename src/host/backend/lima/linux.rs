@@ -1,0 +1,84 @@
+//! Lima on Linux: QEMU, with Lever's own image.
+
+use std::net::IpAddr;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use crate::host::backend::cache::Entry;
+use crate::host::backend::qemu::monitor::Monitor;
+use crate::host::backend::qemu::{accel, launch};
+use crate::host::backend::{Limit, Machine, image};
+use crate::util::process::Cmd;
+use crate::util::text::shell_word;
+
+pub const CONSOLE: &str = "serial.log";
+
+pub const LIMITS: [Limit; 1] = [Limit {
+    scenario: "tree-like-a-disk",
+    step: "special-files",
+    observed: "lacking: socket fifo unlinked tar",
+    reason: "Lima on Linux shares the tree by 9p, which has no sockets or FIFOs, cannot truncate a deleted file, \
+             and refuses a change of owner; the qemu backend has these",
+}];
+
+/// Lima rewrites DNS to ports of the host's that are new at each start.
+pub const RESOLVERS: &str = r#"
+iptables -t nat -S LIMADNS 2>/dev/null | while read -r rule; do
+    case $rule in *" -j DNAT --to-destination 192.168.5.2:"*) ;; *) continue ;; esac
+    protocol=${rule#* -p }
+    echo "${protocol%% *} 192.168.5.2 ${rule##*:}"
+done"#;
+
+pub fn require_programs() -> Result<()> {
+    anyhow::ensure!(
+        cfg!(target_arch = "x86_64"),
+        "on Linux, Lever uses Lima only on x86_64; use `qemu` here"
+    );
+    launch::require_programs()
+}
+
+pub fn paths() -> Vec<IpAddr> {
+    crate::host::backend::qemu::user_network_paths([192, 168, 5, 255])
+}
+
+pub fn image() -> Result<Option<Entry>> {
+    image::ensure().map(Some)
+}
+
+/// Left alone, Lima takes any `/dev/kvm` for one that works.
+pub fn use_kvm(machine: &Machine, dir: &Path) -> Result<bool> {
+    let own = dir.join("kernel");
+    let kernel = if own.exists() {
+        own
+    } else {
+        image::ensure()?.dir().join(image::KERNEL)
+    };
+    accel::choose(
+        machine.resources.accel,
+        machine.throwaway.is_some(),
+        &kernel,
+        machine.owner()?,
+    )
+}
+
+/// Lima keeps the options that this variable gives QEMU, and leaves out its own of the same name. With no
+/// `/dev/kvm` it has an `-accel`, which QEMU refuses beside `-machine accel=`.
+pub fn with_accel(limactl: Cmd, machine: &Machine, kvm: bool) -> Result<Cmd> {
+    let cpu = launch::Hardware::new(machine.resources, kvm, machine.owner()?)?.cpu();
+    let (program, accel) = (
+        shell_word(&launch::program()?.to_string_lossy()),
+        if kvm { "kvm" } else { "tcg" },
+    );
+    let qemu = format!(
+        "{program} -machine q35 -accel {accel} -cpu {cpu} -sandbox {}",
+        launch::SANDBOX
+    );
+    Ok(limactl.env("QEMU_SYSTEM_X86_64", qemu))
+}
+
+pub fn accel(dir: &Path, _vm_type: &str) -> Result<String> {
+    Monitor::new(UnixStream::connect(dir.join("qmp.sock")).context("cannot reach QEMU's monitor")?)?
+        .accel()
+}

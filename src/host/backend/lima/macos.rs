@@ -1,0 +1,48 @@
+//! Lima on macOS: Apple's hypervisor, with the image that Debian publishes.
+
+use std::net::IpAddr;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+
+use crate::config::Accel;
+use crate::host::backend::cache::Entry;
+use crate::host::backend::{Limit, Machine};
+use crate::util::process::Cmd;
+
+pub const CONSOLE: &str = "serialv.log";
+
+pub const LIMITS: [Limit; 0] = [];
+
+/// Here Lima's network answers DNS itself, at the alias.
+pub const RESOLVERS: &str = "echo udp 192.168.5.2 53; echo tcp 192.168.5.2 53";
+
+pub fn paths() -> Vec<IpAddr> {
+    Vec::new()
+}
+
+pub fn require_programs() -> Result<()> {
+    Ok(())
+}
+
+pub fn image() -> Result<Option<Entry>> {
+    Ok(None)
+}
+
+pub fn use_kvm(machine: &Machine, _dir: &Path) -> Result<bool> {
+    let accel = machine.resources.accel;
+    ensure!(
+        accel == Accel::Auto,
+        "`accel: {accel}` is for Linux; on macOS, leave it out"
+    );
+    Ok(false)
+}
+
+pub fn with_accel(limactl: Cmd, _machine: &Machine, _kvm: bool) -> Result<Cmd> {
+    Ok(limactl)
+}
+
+/// vz has no emulation to fall back to.
+pub fn accel(_dir: &Path, vm_type: &str) -> Result<String> {
+    Ok(vm_type.to_owned())
+}

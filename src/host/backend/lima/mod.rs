@@ -1,0 +1,345 @@
+//! Lima, through `limactl`: vz on macOS and QEMU on Linux.
+
+#[cfg_attr(target_os = "linux", path = "linux.rs")]
+#[cfg_attr(not(target_os = "linux"), path = "macos.rs")]
+mod host;
+mod realized;
+mod template;
+
+use std::path::PathBuf;
+use std::sync::Once;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+
+use super::{
+    Backend, EMULATION, Halt, Machine, NO_HOST_EVENTS, OLD_SHARE, Profile, RESTART, SEPARATE_LOCKS,
+    State, claim, refuse_if_wider,
+};
+use crate::config::BackendKind;
+use crate::host::backend::packages;
+use crate::host::instance::setup;
+use crate::host::programs;
+use crate::host::programs::require;
+use crate::policy::Aliases;
+use crate::util::process::{Cmd, Error, STALL_LIMIT, interrupted, wait_until};
+use crate::util::text::shell_word;
+use crate::util::{files, progress};
+
+const OLDEST: [u32; 2] = [2, 0];
+const AGENT_SOCKET_FIXED: [u32; 3] = [2, 1, 3];
+const QUERY_LIMIT: Duration = STALL_LIMIT;
+const START_LIMIT: Duration = Duration::from_secs(3600);
+
+/// Before Lima 2.1.3, whoever can open the guest agent's socket can act as root.
+const ATTACH: &str = r#"
+systemctl is-system-running --wait >/dev/null || true
+socket=/run/lima-guestagent.sock
+[ ! -S $socket ] || { chown "$LIMA_USER" $socket && chmod 600 $socket; }"#;
+
+pub struct Lima {
+    machine: Machine,
+}
+
+/// One line of `limactl list --json`.
+#[derive(Deserialize)]
+struct Instance {
+    name: String,
+    status: String,
+    dir: PathBuf,
+    #[serde(default)]
+    config: serde_json::Value,
+}
+
+impl Lima {
+    pub fn new(machine: Machine) -> Self {
+        Self { machine }
+    }
+
+    /// An instance with a `lima` directory in its state has Lima to itself. Any other shares the user's.
+    fn home(&self) -> PathBuf {
+        let own = Some(self.machine.state_dir.join("lima")).filter(|own| own.is_dir());
+        let shared = || {
+            std::env::var_os("LIMA_HOME")
+                .filter(|home| !home.is_empty())
+                .map(PathBuf::from)
+        };
+        own.or_else(shared)
+            .unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".lima"))
+    }
+
+    fn limactl(&self) -> Result<Cmd> {
+        ensure!(
+            !nix::unistd::geteuid().is_root(),
+            "Lima does not run as root; run Lever as an ordinary user"
+        );
+        let program = require(
+            "limactl",
+            "install Lima 2.1.3 or later, such as with `brew install lima`",
+        )?;
+        Ok(programs::command(program)
+            .pass_env(&["HOME", "XDG_CACHE_HOME"])
+            .env("LIMA_HOME", self.home())
+            .dir("/".as_ref()))
+    }
+
+    fn instance(&self) -> Result<Option<Instance>> {
+        if !self.dir().exists() {
+            return Ok(None);
+        }
+        let listed = self
+            .limactl()?
+            .args(["list", "--json", &self.machine.name])
+            .run(QUERY_LIMIT)?;
+        let instance: Instance =
+            serde_json::from_str(&listed).context("`limactl list --json` printed no instance")?;
+        ensure!(
+            instance.name == self.machine.name,
+            "`limactl list` answered for {}",
+            instance.name
+        );
+        Ok(Some(instance))
+    }
+
+    fn dir(&self) -> PathBuf {
+        self.home().join(&self.machine.name)
+    }
+
+    fn create(&self, kvm: bool) -> Result<()> {
+        // Lima expands templates in a mount's location.
+        ensure!(
+            !self.machine.tree.to_string_lossy().contains("{{"),
+            "Lima cannot mount a path with `{{{{` in it; move the tree"
+        );
+        let image = host::image()?;
+        let machine = Machine {
+            resources: self.machine.resources_under(kvm),
+            ..self.machine.clone()
+        };
+        let template = template::render(&machine, image.as_ref().map(|image| (image.dir(), kvm)));
+        let path = self.machine.state_dir.join("lima-template.yaml");
+        files::write_synced(&path, &serde_json::to_vec_pretty(&template)?)?;
+        let create = host::with_accel(self.limactl()?, &self.machine, kvm)?.pass_env(&[
+            "http_proxy",
+            "https_proxy",
+            "no_proxy",
+        ]);
+        let create = create
+            .args(["create", "--tty=false", "--name", &self.machine.name])
+            .arg(&path);
+        progress::step("Creating the Lima machine", || create.run(START_LIMIT))
+            .map(drop)
+            .context("cannot create the machine")
+    }
+
+    fn await_guest(&self) -> Result<()> {
+        let answers = || {
+            ensure!(
+                self.state()? == State::Running,
+                "the machine stopped while it booted; run `lever apply`"
+            );
+            Ok(self.root_shell("true", false)?.run(QUERY_LIMIT).is_ok())
+        };
+        ensure!(
+            wait_until(START_LIMIT, answers)?,
+            "the guest does not answer; {RESTART}"
+        );
+        Ok(())
+    }
+
+    fn on_machine(&self, args: &[&str]) -> Result<()> {
+        self.limactl()?
+            .args(args)
+            .arg(&self.machine.name)
+            .run(Duration::from_secs(300))?;
+        Ok(())
+    }
+}
+
+impl Backend for Lima {
+    fn profile(&self) -> Profile {
+        Profile {
+            alias: "host.lima.internal",
+            usual_aliases: Aliases {
+                v4: [192, 168, 5, 2].into(),
+                v6: None,
+            },
+            alias_needs_dns: false,
+            has_stock_guest: cfg!(target_os = "macos"),
+            attach: setup::with_inputs(&[("LIMA_USER", template::USER)], ATTACH),
+            resolvers: host::RESOLVERS,
+            host_paths: host::paths(),
+            // The guest agent looks every three seconds.
+            notices_listeners_within: Duration::from_secs(6),
+            console: Some(self.dir().join(host::CONSOLE)),
+            limits: [EMULATION, SEPARATE_LOCKS, NO_HOST_EVENTS]
+                .into_iter()
+                .chain(host::LIMITS)
+                .collect(),
+        }
+    }
+
+    fn version(&self) -> Result<String> {
+        let version = super::version_in(
+            &self.limactl()?.arg("--version").run(QUERY_LIMIT)?,
+            "Lima",
+            &OLDEST,
+        )?;
+        host::require_programs()?;
+        static WARNED: Once = Once::new();
+        if super::is_before(&version, &AGENT_SOCKET_FIXED) {
+            WARNED.call_once(|| {
+                progress::warn(format_args!(
+                    "in Lima {version} any guest user can become root through the guest agent's socket \
+                     (GHSA-2j9v-p4xj-cjw2). Lever closes that socket at each bring-up; upgrade to 2.1.3 or later"
+                ));
+            });
+        }
+        Ok(version)
+    }
+
+    fn fetch(&self) -> Result<()> {
+        host::image().map(drop)
+    }
+
+    fn state(&self) -> Result<State> {
+        Ok(match self.instance()? {
+            None => State::Absent,
+            Some(instance) if instance.status == "Running" => State::Running,
+            Some(_) => State::Stopped,
+        })
+    }
+
+    fn start(&self) -> Result<()> {
+        let instance = self.instance()?;
+        let is_cached = instance.as_ref().is_some_and(|instance| {
+            instance.config["mountType"] == "9p"
+                && instance.config["mounts"][0]["9p"]["cache"] != template::CACHE
+        });
+        if instance
+            .as_ref()
+            .is_some_and(|instance| instance.status == "Running")
+        {
+            if is_cached {
+                progress::warn(format_args!("{OLD_SHARE}; {RESTART}"));
+            }
+            claim::stake(BackendKind::Lima, &self.machine)?;
+            return if self.machine.was_left_booting() {
+                self.machine.booting(|| self.await_guest())
+            } else {
+                Ok(())
+            };
+        }
+        self.version()?;
+        let kvm = host::use_kvm(&self.machine, &self.dir())?;
+        claim::stake(BackendKind::Lima, &self.machine)?;
+        match instance {
+            None => self.create(kvm)?,
+            // Half of its processes are gone.
+            Some(instance) if instance.status != "Stopped" => {
+                self.on_machine(&["stop", "--force"])?
+            }
+            Some(_) => {}
+        }
+        if is_cached {
+            let uncache = format!(r#".mounts[0]["9p"].cache = "{}""#, template::CACHE);
+            self.on_machine(&["edit", "--tty=false", "--set", &uncache])?;
+        }
+        // A start can already run a global config's commands on the host.
+        refuse_if_wider(self.widenings()?)?;
+        let start = host::with_accel(self.limactl()?, &self.machine, kvm)?;
+        let start = start.args(["start", "--tty=false", "--timeout=30m", &self.machine.name]);
+        self.machine.booting(|| match start.run(START_LIMIT) {
+            // Lima gives up on a slow guest's helpers, and leaves the guest running. A bring-up checks it anyway.
+            Err(error @ Error::Failed { .. }) if self.state()? == State::Running => {
+                progress::warn(format_args!("Lever waits for the guest, though {error}"));
+                self.await_guest()
+            }
+            started => started.map(drop).context("the guest did not start"),
+        })
+    }
+
+    fn accel(&self) -> Result<String> {
+        let instance = self.instance()?.context("there is no machine")?;
+        host::accel(
+            &instance.dir,
+            instance.config["vmType"].as_str().unwrap_or_default(),
+        )
+    }
+
+    fn widenings(&self) -> Result<Vec<String>> {
+        let Some(instance) = self.instance()? else {
+            return Ok(Vec::new());
+        };
+        let mut found = realized::widenings(&instance.config, &self.machine);
+        if let Some(last) = found.last_mut() {
+            let (global, own) = (self.home().join("_config"), instance.dir.join("lima.yaml"));
+            *last += &format!(
+                "\n  Lima takes these from {} and the files in {}",
+                own.display(),
+                global.display()
+            );
+        }
+        if instance.status == "Running" {
+            found.extend(
+                self.machine
+                    .unwanted_emulation(|| Ok(self.accel()? == "tcg"))?,
+            );
+        }
+        Ok(found)
+    }
+
+    /// Lima's own SSH config, which is several times quicker than `limactl shell`.
+    fn root_shell(&self, script: &str, terminal: bool) -> Result<Cmd> {
+        let ssh = programs::command(packages::require("ssh")?)
+            .arg("-F")
+            .arg(self.dir().join("ssh.config"));
+        let options = [
+            "ForwardAgent=no",
+            "ForwardX11=no",
+            "EscapeChar=none",
+            "LogLevel=ERROR",
+            "ConnectTimeout=300",
+        ];
+        Ok(ssh
+            .args(options.iter().flat_map(|option| ["-o", option]))
+            .args([
+                if terminal { "-tt" } else { "-T" },
+                "--",
+                &format!("lima-{}", self.machine.name),
+                &format!("cd / && exec sudo -n /bin/sh -c {}", shell_word(script)),
+            ]))
+    }
+
+    fn stop(&self, how: Halt) -> Result<()> {
+        // Any other status means that half of its processes are gone.
+        let Some(instance) = self
+            .instance()?
+            .filter(|instance| instance.status != "Stopped")
+        else {
+            return Ok(());
+        };
+        claim::require(self, &self.machine)?;
+        if how == Halt::Shutdown && instance.status == "Running" {
+            match self.on_machine(&["stop"]) {
+                Ok(()) => return Ok(()),
+                Err(error) if interrupted() => return Err(error),
+                Err(error) => progress::warn(format_args!(
+                    "the guest did not shut down, so its power is cut: {error:#}"
+                )),
+            }
+        }
+        self.on_machine(&["stop", "--force"])
+    }
+
+    fn destroy(&self) -> Result<()> {
+        if !self.dir().exists() {
+            return Ok(());
+        }
+        claim::require(self, &self.machine)?;
+        self.on_machine(&["delete", "--force"])?;
+        // An interrupted `limactl create` leaves a directory that `delete` does not know.
+        files::remove_dir(&self.dir())
+    }
+}

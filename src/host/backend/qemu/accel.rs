@@ -1,0 +1,112 @@
+//! Whether to use KVM. A `/dev/kvm` that opens is no proof that a guest runs under it.
+
+use std::fs::File;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+
+use super::launch;
+use super::monitor::Monitor;
+use crate::config::Accel;
+use crate::host::backend::arch;
+use crate::util::process::{Daemon, Error, STALL_LIMIT, interrupted, pause, wait_until};
+use crate::util::progress;
+
+const RAN: &str = "Unable to mount root fs";
+
+/// True for KVM. Only a throwaway jail falls back to emulation unasked.
+pub fn choose(asked: Accel, throwaway: bool, kernel: &Path, owner: (u32, u32)) -> Result<bool> {
+    static TRIED: OnceLock<Result<(), String>> = OnceLock::new();
+    if asked == Accel::Tcg {
+        return Ok(false);
+    }
+    let first = TRIED.get().is_none();
+    let Err(why) =
+        TRIED.get_or_init(|| try_kvm(kernel, owner).map_err(|error| format!("{error:#}")))
+    else {
+        return Ok(true);
+    };
+    if interrupted() {
+        return Err(Error::Interrupted.into());
+    }
+    ensure!(
+        asked == Accel::Auto,
+        "KVM was asked for and does not work: {why}"
+    );
+    ensure!(
+        throwaway,
+        "KVM does not work: {why}. Emulation is slow and is no security boundary; \
+         to accept that, put `accel: tcg` in the config"
+    );
+    if first {
+        progress::warn(format_args!(
+            "falling back to software emulation, because KVM does not work: {why}"
+        ));
+    }
+    Ok(false)
+}
+
+/// Boots the kernel with no disk. One that gets as far as missing its root has really run.
+///
+/// A broken KVM makes QEMU pause the guest, so the trial watches QEMU's status and need not hurry a slow one.
+pub fn try_kvm(kernel: &Path, owner: (u32, u32)) -> Result<()> {
+    ensure!(
+        Path::new("/dev/kvm").exists(),
+        "there is no /dev/kvm; enable virtualization on this host"
+    );
+    let mut qemu = launch::unprivileged(owner, true)?;
+    let (ours, theirs) = UnixStream::pair()?;
+    let (kernel, monitor) = (qemu.inherit(File::open(kernel)?), qemu.inherit(theirs));
+    let arch::Arch {
+        machine,
+        kvm_cpu,
+        console,
+        ..
+    } = arch::HOST;
+    let options = format!(
+        "-machine {machine} -accel kvm -cpu {kvm_cpu} -m 512 -no-reboot -serial stdio \
+         -chardev socket,id=monitor,fd={monitor} -mon monitor,mode=control -kernel /proc/self/fd/{kernel}"
+    );
+    let qemu = qemu
+        .args(options.split(' '))
+        .args(["-append", &format!("{console} quiet panic=-1")]);
+
+    let dir = tempfile::tempdir()?;
+    let trial = Daemon::new(dir.path(), "trial");
+    trial.start(qemu, true)?;
+    let printed = || {
+        String::from_utf8_lossy(&std::fs::read(dir.path().join("trial.log")).unwrap_or_default())
+            .into_owned()
+    };
+    let mut monitor = Monitor::new(ours).ok();
+    let ended = progress::ticking("Trying KVM", || {
+        wait_until(2 * STALL_LIMIT, || {
+            // Each question takes a lock that the guest's processor needs too.
+            pause(Duration::from_millis(250))?;
+            let status = monitor.as_mut().and_then(|monitor| monitor.status().ok());
+            Ok::<_, Error>(printed().contains(RAN) || status.as_deref() != Some("running"))
+        })
+    });
+    trial.stop(Duration::from_secs(1))?;
+    match (ended?, printed()) {
+        (_, printed) if printed.contains(RAN) => Ok(()),
+        (_, printed) if printed.contains("Permission denied") => bail!(
+            "uid {} may not open /dev/kvm; give the device to the kvm group, and join that group",
+            owner.0
+        ),
+        (true, printed) => {
+            let cause = printed
+                .lines()
+                .find(|line| !line.trim().is_empty())
+                .unwrap_or("QEMU gave no reason");
+            bail!(
+                "a test kernel did not run under it ({})",
+                crate::util::text::clip(cause, 200)
+            )
+        }
+        (false, _) => bail!("a test kernel hung under it"),
+    }
+}

@@ -1,0 +1,61 @@
+//! Starting the process that serves the tree to a machine.
+
+use std::fs::{self, File};
+use std::os::fd::{FromRawFd, RawFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use super::launch::Vm;
+use crate::host::tree::Tree;
+use crate::host::{programs, tree};
+
+const SOCKET: &str = "tree.sock";
+
+/// The arguments of the hidden `lever serve-tree`. The first two are inherited descriptors.
+#[derive(clap::Args)]
+pub struct FileServerArgs {
+    tree: RawFd,
+    listener: RawFd,
+    uid: u32,
+    gid: u32,
+}
+
+impl FileServerArgs {
+    pub fn serve(self) -> Result<()> {
+        // SAFETY: `start` left these two open for this process, and nothing else here uses them.
+        let (tree, listener) = unsafe {
+            (
+                File::from_raw_fd(self.tree),
+                UnixListener::from_raw_fd(self.listener),
+            )
+        };
+        tree::server::serve(tree, listener, (self.uid, self.gid))
+    }
+}
+
+/// Returns QEMU's end of the server's one connection. The server ends when that closes.
+pub fn start(vm: &Vm, tree: &Path, (uid, gid): (u32, u32)) -> Result<UnixStream> {
+    vm.file_server.stop(std::time::Duration::ZERO)?;
+    let _ = fs::remove_file(vm.path(SOCKET));
+    let listener = vm.at_socket(SOCKET, UnixListener::bind)?;
+    let connection = vm.at_socket(SOCKET, UnixStream::connect)?;
+    fs::remove_file(vm.path(SOCKET))?;
+
+    let tree = Tree::open(tree)
+        .and_then(|tree| tree.file())
+        .with_context(|| format!("cannot open {}", tree.display()))?;
+    let mut server = programs::command(programs::own()?)
+        .arg("serve-tree")
+        .dir(Path::new("/"));
+    let descriptors =
+        [server.inherit(tree), server.inherit(listener)].map(|number| number.to_string());
+    vm.file_server.start(
+        server
+            .args(descriptors)
+            .args([uid, gid].map(|id| id.to_string())),
+        false,
+    )?;
+    Ok(connection)
+}

@@ -1,0 +1,320 @@
+//! QEMU's command line, and starting it without privilege.
+//!
+//! QEMU may run as a user who cannot enter the state directory or the cache, so every file is
+//! opened here and handed over as a descriptor. No path of the user's appears in an option.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::Write;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::{MetadataExt, fchown};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::monitor::Monitor;
+use super::{file_server, ssh};
+use crate::config::Resources;
+use crate::host::backend::{arch, image, packages};
+use crate::host::programs;
+use crate::util::process::{Cmd, Daemon, check, wait_until};
+use crate::util::{process, text};
+
+pub const DISK: &str = "disk.qcow2";
+pub const CONSOLE: &str = "console.log";
+const MONITOR: &str = "qmp.sock";
+const BOOT_LIMIT: Duration = Duration::from_secs(3600);
+const REMEDY: &str = "Run `lever stop` and try again. If it recurs, the disk may be damaged: \
+                      run `lever image build --force` and `lever destroy`";
+pub const SANDBOX: &str = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny";
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Hardware {
+    pub kvm: bool,
+    pub nested_virt: bool,
+    cpus: u32,
+    memory_mib: u64,
+    owner: (u32, u32),
+}
+
+impl Hardware {
+    pub fn new(resources: Resources, kvm: bool, owner: (u32, u32)) -> Result<Self> {
+        let Resources {
+            cpus,
+            memory_mib,
+            nested_virt,
+            ..
+        } = resources;
+        ensure!(
+            kvm || !nested_virt,
+            "nested_virt needs KVM; remove it, or `accel: tcg`, from the config"
+        );
+        Ok(Self {
+            kvm,
+            nested_virt,
+            cpus,
+            memory_mib,
+            owner,
+        })
+    }
+
+    pub fn cpu(&self) -> &'static str {
+        match (self.kvm, self.nested_virt) {
+            (true, true) => "host",
+            (true, false) => arch::HOST.kvm_cpu,
+            (false, _) => arch::HOST.emulated_cpu,
+        }
+    }
+
+    /// The options that a snapshot depends on.
+    pub fn options(&self) -> Vec<String> {
+        let (accel, cpu) = (
+            if self.kvm { "kvm" } else { "tcg,thread=multi" },
+            self.cpu(),
+        );
+        let (machine, cpus, memory) = (arch::HOST.machine, self.cpus, self.memory_mib);
+        let vmgenid = if arch::HOST.has_vmgenid {
+            " -device vmgenid"
+        } else {
+            ""
+        };
+        let options = format!(
+            "-machine {machine},memory-backend=memory -accel {accel} -cpu {cpu} -smp {cpus} -m {memory} \
+             -object memory-backend-memfd,id=memory,size={memory}M,share=on \
+             -device virtio-blk-pci,drive=disk -device virtio-net-pci,netdev=net,romfile= \
+             -device pcie-root-port,id=share-port,chassis=1 -device virtio-rng-pci{vmgenid} \
+             -netdev user,id=net,hostfwd=tcp:127.0.0.1:0-:22 -serial chardev:console -mon monitor,mode=control"
+        );
+        let mut options: Vec<_> = options.split(' ').map(str::to_owned).collect();
+        let kernel = image::kernel_args(self.kvm)
+            + " lever.qemu cloud-init=disabled systemd.mask=ssh.service";
+        options.extend(["-append".to_owned(), kernel]);
+        options
+    }
+}
+
+/// A machine's directory and its process.
+pub struct Vm {
+    dir: PathBuf,
+    pub process: Daemon,
+    pub file_server: Daemon,
+    dies_with_lever: bool,
+}
+
+impl Vm {
+    pub fn new(dir: PathBuf, dies_with_lever: bool) -> Self {
+        Self {
+            process: Daemon::new(&dir, "qemu"),
+            file_server: Daemon::new(&dir, "file-server"),
+            dir,
+            dies_with_lever,
+        }
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.join(name)
+    }
+
+    /// Starts the file server, and QEMU with new SSH keys, from `memory` if given, and waits for the guest.
+    pub fn boot(&self, hardware: Hardware, tree: &Path, memory: Option<File>) -> Result<()> {
+        let keys = ssh::new_keys(&self.dir)?;
+        let mut qemu = unprivileged(hardware.owner, hardware.kvm)?.args(hardware.options());
+        let mut hand = |file: OwnedFd| format!("/proc/self/fd/{}", qemu.inherit(file));
+        let read = |path: &Path| {
+            File::open(path).with_context(|| format!("cannot open {}", path.display()))
+        };
+        let _ = fs::remove_file(self.path(CONSOLE));
+
+        let base = json!({"driver": "file", "filename": hand(read(&self.path(image::DISK))?.into()), "locking": "off"});
+        let disk = json!({
+            "node-name": "disk", "driver": "qcow2", "discard": "unmap",
+            "file": {"driver": "file", "filename": hand(self.writable(DISK, hardware.owner)?)},
+            "backing": {"driver": "qcow2", "read-only": true, "file": base, "backing": null},
+        });
+        let mut options = vec![
+            ("-blockdev", disk.to_string()),
+            ("-kernel", hand(read(&self.path(image::KERNEL))?.into())),
+            ("-initrd", hand(read(&self.path(image::INITRD))?.into())),
+            (
+                "-fw_cfg",
+                format!(
+                    "name=opt/lever/host_key,file={}",
+                    hand(in_memory(&keys.host_key)?)
+                ),
+            ),
+            (
+                "-fw_cfg",
+                format!(
+                    "name=opt/lever/authorized_key,file={}",
+                    hand(in_memory(&keys.authorized)?)
+                ),
+            ),
+            (
+                "-chardev",
+                format!(
+                    "file,id=console,path={}",
+                    hand(self.writable(CONSOLE, hardware.owner)?)
+                ),
+            ),
+        ];
+        let _ = fs::remove_file(self.path(MONITOR));
+        let monitor = qemu.inherit(self.at_socket(MONITOR, UnixListener::bind)?);
+        let share = qemu.inherit(file_server::start(self, tree, hardware.owner)?);
+        options.push(("-chardev", format!("socket,id=tree,fd={share}")));
+        options.push((
+            "-chardev",
+            format!("socket,id=monitor,fd={monitor},server=on,wait=off"),
+        ));
+        if let Some(mut memory) = memory {
+            // Recent versions of QEMU take a stream here, and no plain file.
+            let (mut ours, theirs) = UnixStream::pair()?;
+            options.push(("-incoming", format!("fd:{}", qemu.inherit(theirs))));
+            std::thread::spawn(move || std::io::copy(&mut memory, &mut ours));
+        }
+        let qemu = options
+            .into_iter()
+            .fold(qemu, |qemu, (option, value)| qemu.arg(option).arg(value));
+        self.process.start(qemu, self.dies_with_lever)?;
+        self.finish_starting()
+    }
+
+    /// Does nothing if the guest has answered since QEMU started.
+    pub fn finish_starting(&self) -> Result<()> {
+        if ssh::is_ready(&self.dir) {
+            return Ok(());
+        }
+        self.wait_for_guest().map_err(|error| {
+            if process::interrupted() {
+                return error;
+            }
+            let said = [self.process.last_words(), text::tail(&self.console(), 5)];
+            anyhow!(
+                "the guest did not start: {error:#}\n{}\n{REMEDY}",
+                said.join("\n").trim()
+            )
+        })
+    }
+
+    pub fn monitor(&self) -> Result<Monitor> {
+        Monitor::new(self.at_socket(MONITOR, UnixStream::connect)?)
+    }
+
+    /// Adds the tree's device, unless it is there. QEMU cannot snapshot a machine that has one.
+    pub fn plug_in_tree(&self) -> Result<()> {
+        let mut monitor = self.monitor()?;
+        let devices = monitor.execute("qom-list", json!({"path": "/machine/peripheral"}))?;
+        if devices
+            .as_array()
+            .into_iter()
+            .flatten()
+            .all(|device| device["name"] != "share")
+        {
+            let device = json!({"driver": "vhost-user-fs-pci", "id": "share", "bus": "share-port", "chardev": "tree", "tag": "lever"});
+            let added = monitor.execute("device_add", device);
+            added.with_context(|| {
+                format!(
+                    "cannot share the tree; its server said: {}",
+                    self.file_server.last_words()
+                )
+            })?;
+        }
+        Ok(())
+    }
+
+    fn console(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.path(CONSOLE)).unwrap_or_default()).into_owned()
+    }
+
+    fn wait_for_guest(&self) -> Result<()> {
+        let mut monitor = self.monitor()?;
+        wait_until(BOOT_LIMIT, || {
+            Ok::<_, anyhow::Error>(monitor.status()? != "inmigrate")
+        })?;
+        monitor.execute("cont", json!({}))?;
+        ssh::set_port(&self.dir, monitor.forwarded_port()?)?;
+        let answered = wait_until(BOOT_LIMIT, || match monitor.status()?.as_str() {
+            "running" if self.console().matches("Kernel panic").count() > 2 => {
+                bail!("its kernel keeps crashing")
+            }
+            "running" => ssh::knock(&self.dir),
+            status => bail!("QEMU's status is {status}"),
+        })?;
+        ensure!(answered, "no answer within {} s", BOOT_LIMIT.as_secs());
+        Ok(())
+    }
+
+    /// A socket's path is limited to about 100 bytes, and the state directory's may be longer.
+    pub fn at_socket<T>(
+        &self,
+        name: &str,
+        open: impl FnOnce(String) -> std::io::Result<T>,
+    ) -> Result<T> {
+        let dir = File::open(&self.dir)?;
+        open(format!("/proc/self/fd/{}/{name}", dir.as_raw_fd()))
+            .with_context(|| format!("cannot use {}", self.path(name).display()))
+    }
+
+    fn writable(&self, name: &str, (uid, gid): (u32, u32)) -> Result<OwnedFd> {
+        let path = self.path(name);
+        let file = OpenOptions::new().create(true).append(true).open(&path);
+        let file = file.with_context(|| format!("cannot open {}", path.display()))?;
+        if nix::unistd::geteuid().is_root() {
+            fchown(&file, Some(uid), Some(gid))?;
+        }
+        Ok(file.into())
+    }
+}
+
+/// What a machine needs on Linux, under this backend or under Lima.
+pub fn require_programs() -> Result<()> {
+    arch::require_supported()?;
+    packages::require_all(&[arch::HOST.qemu, "qemu-img", "ssh", "ssh-keygen"])
+}
+
+pub fn program() -> Result<PathBuf> {
+    packages::require(arch::HOST.qemu)
+}
+
+/// A sandboxed QEMU with no devices. If Lever is root, it runs as `owner` from its first instruction.
+pub fn unprivileged((uid, gid): (u32, u32), kvm: bool) -> Result<Cmd> {
+    let mut qemu = programs::command(program()?).dir(Path::new("/"));
+    if nix::unistd::geteuid().is_root() {
+        let kvm_group = fs::metadata("/dev/kvm")
+            .ok()
+            .map(|device| device.gid())
+            .filter(|&group| kvm && group != 0);
+        // SAFETY: only system calls, on memory that the closure owns.
+        unsafe {
+            qemu.before_exec(move || {
+                check(libc::setgroups(
+                    kvm_group.as_slice().len(),
+                    kvm_group.as_slice().as_ptr(),
+                ))?;
+                check(libc::setgid(gid))?;
+                check(libc::setuid(uid))
+            });
+        }
+    }
+    Ok(qemu.args([
+        "-nodefaults",
+        "-no-user-config",
+        "-display",
+        "none",
+        "-sandbox",
+        SANDBOX,
+    ]))
+}
+
+fn in_memory(text: &str) -> Result<OwnedFd> {
+    let mut file = File::from(memfd_create(c"lever-key", MFdFlags::MFD_CLOEXEC)?);
+    file.write_all(text.as_bytes())?;
+    Ok(file.into())
+}

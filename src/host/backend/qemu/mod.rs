@@ -1,0 +1,306 @@
+//! QEMU, driven directly. Everything of a machine's is in `vm/`, in the instance's state directory.
+
+pub mod accel;
+pub mod file_server;
+pub mod launch;
+pub mod monitor;
+mod snapshot;
+mod ssh;
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use self::launch::{Hardware, Vm};
+use super::{
+    Backend, EMULATION, Halt, Machine, NO_HOST_EVENTS, OLD_SHARE, Profile, RESTART, SEPARATE_LOCKS,
+    State, image,
+};
+use crate::host::backend::packages;
+use crate::host::programs;
+use crate::policy::Aliases;
+use crate::util::process::{Cmd, STALL_LIMIT, interrupted};
+use crate::util::{files, progress};
+
+const RECORD: &str = "machine.json";
+const OLDEST: [u32; 2] = [6, 2];
+
+/// A restored guest's clock is still at the time of its snapshot. The tree's device has only just been
+/// plugged in. A machine that an earlier release started has a 9p device in its place.
+const ATTACH: &str = r#"
+[ -e /run/lever-attached ] || {
+    date -u -s "@$NOW" >/dev/null
+    grep -q host.lever.internal /etc/hosts ||
+        printf '10.0.2.2 host.lever.internal\nfec0::2 host.lever.internal\n' >>/etc/hosts
+    /usr/lib/systemd/systemd-networkd-wait-online --any --ipv4 --ipv6 --timeout=300 --quiet
+    set -- -t virtiofs -o nosuid,nodev
+    for device in /sys/bus/virtio/devices/*/mount_tag; do
+        [ ! -e "$device" ] || set -- -t 9p -o trans=virtio,version=9p2000.L,msize=512000,cache=none,nosuid,nodev
+    done
+    tries=0
+    mountpoint -q /lever || until said=$(mount "$@" lever /lever 2>&1); do
+        [ $((tries += 1)) -lt 1500 ] || { echo "$said" >&2; exit 1; }
+        sleep 0.2
+    done
+    : >/run/lever-attached
+}"#;
+
+pub struct Qemu {
+    machine: Machine,
+    vm: Vm,
+}
+
+/// What the machine was last started with.
+#[derive(Serialize, Deserialize)]
+struct Record {
+    version: u32,
+    tree: PathBuf,
+    hardware: Hardware,
+    /// False for a machine that shares the tree by 9p.
+    #[serde(default)]
+    has_file_server: bool,
+}
+
+impl Qemu {
+    pub fn new(machine: Machine) -> Self {
+        Self {
+            vm: Vm::new(machine.state_dir.join("vm"), machine.dies_with_lever()),
+            machine,
+        }
+    }
+
+    fn record(&self) -> Result<Record> {
+        let record = files::read_versioned(&self.vm.path(RECORD), 1)?;
+        record
+            .context("the machine is running, but its state has been deleted; run `lever destroy`")
+    }
+
+    /// Without its file server the guest would hang while it unmounts the tree, so only its disk is synced.
+    fn shut_down(&self) -> Result<()> {
+        self.vm.monitor()?.resume_after_full_disk()?;
+        if self.has_lost_file_server()? {
+            return Ok(self
+                .root_shell("sync --file-system /", false)?
+                .run(STALL_LIMIT)
+                .map(drop)?);
+        }
+        self.vm
+            .monitor()?
+            .execute("system_powerdown", serde_json::json!({}))?;
+        anyhow::ensure!(
+            self.vm.process.ends_within(STALL_LIMIT)?,
+            "it is still running"
+        );
+        Ok(())
+    }
+
+    /// The instance keeps its own links to the image, so that its disk outlives the cache.
+    fn create_disk(&self, image: &super::cache::Entry) -> Result<()> {
+        for name in [image::DISK, image::KERNEL, image::INITRD] {
+            let (from, to) = (image.dir().join(name), self.vm.path(name));
+            let _ = fs::remove_file(&to);
+            let linked = match self.machine.throwaway {
+                Some(_) => std::os::unix::fs::symlink(&from, &to),
+                None => fs::hard_link(&from, &to).or_else(|_| fs::copy(&from, &to).map(drop)),
+            };
+            linked.with_context(|| format!("cannot copy the image to {}", to.display()))?;
+        }
+        let size = format!("{}M", self.machine.resources.disk_mib.max(image::DISK_MIB));
+        let create = programs::command(packages::require("qemu-img")?);
+        let create = create.args([
+            "create",
+            "-q",
+            "-f",
+            "qcow2",
+            "-F",
+            "qcow2",
+            "-b",
+            image::DISK,
+            "disk.new",
+            &size,
+        ]);
+        create.dir(self.vm.dir()).run(STALL_LIMIT)?;
+        Ok(fs::rename(
+            self.vm.path("disk.new"),
+            self.vm.path(launch::DISK),
+        )?)
+    }
+}
+
+impl Backend for Qemu {
+    fn profile(&self) -> Profile {
+        let now = jiff::Timestamp::now().as_second().to_string();
+        Profile {
+            alias: "host.lever.internal",
+            usual_aliases: Aliases {
+                v4: [10, 0, 2, 2].into(),
+                v6: Some([0xfec0, 0, 0, 0, 0, 0, 0, 2].into()),
+            },
+            alias_needs_dns: false,
+            has_stock_guest: false,
+            attach: crate::host::instance::setup::with_inputs(&[("NOW", &now)], ATTACH),
+            resolvers: "echo udp 10.0.2.3 53; echo tcp 10.0.2.3 53; [ ! -e /run/lever-resolvers ] || cat /run/lever-resolvers",
+            host_paths: user_network_paths([10, 0, 2, 255]),
+            notices_listeners_within: Duration::ZERO,
+            console: Some(self.vm.path(launch::CONSOLE)),
+            limits: vec![EMULATION, SEPARATE_LOCKS, NO_HOST_EVENTS],
+        }
+    }
+
+    fn version(&self) -> Result<String> {
+        launch::require_programs()?;
+        let banner = programs::command(launch::program()?)
+            .arg("--version")
+            .run(STALL_LIMIT)?;
+        super::version_in(&banner, "QEMU", &OLDEST)
+    }
+
+    fn fetch(&self) -> Result<()> {
+        image::ensure().map(drop)
+    }
+
+    fn state(&self) -> Result<State> {
+        Ok(
+            match (
+                self.vm.process.is_running(),
+                self.vm.path(launch::DISK).exists(),
+            ) {
+                (true, _) => State::Running,
+                (false, true) => State::Stopped,
+                (false, false) => State::Absent,
+            },
+        )
+    }
+
+    fn start(&self) -> Result<()> {
+        let state = self.state()?;
+        if state == State::Running {
+            self.vm.monitor()?.resume_after_full_disk()?;
+            // An earlier Lever may have been killed while it waited for this boot.
+            self.vm.finish_starting()?;
+            if self.record()?.has_file_server {
+                return self.vm.plug_in_tree();
+            }
+            progress::warn(format_args!("{OLD_SHARE}; {RESTART}"));
+            return Ok(());
+        }
+        let (version, owner) = (self.version()?, self.machine.owner()?);
+        files::private_dir(self.vm.dir())?;
+        let image = (state == State::Absent).then(image::ensure).transpose()?;
+        let kernel = image
+            .as_ref()
+            .map_or(self.vm.dir(), |image| image.dir())
+            .join(image::KERNEL);
+        let asked = self.machine.resources.accel;
+        let kvm = accel::choose(asked, self.machine.throwaway.is_some(), &kernel, owner)?;
+        let resources = self.machine.resources_under(kvm);
+        let hardware = Hardware::new(resources, kvm, owner)?;
+        let record = Record {
+            version: 1,
+            tree: self.machine.tree.clone(),
+            hardware,
+            has_file_server: true,
+        };
+        files::write_synced(&self.vm.path(RECORD), &serde_json::to_vec_pretty(&record)?)?;
+        let created = image.iter().try_for_each(|image| self.create_disk(image));
+        let booted = created.and_then(|()| match (&image, &self.machine.throwaway) {
+            (Some(image), Some(throwaway)) => {
+                let recipe = snapshot::Recipe {
+                    image,
+                    version,
+                    resources,
+                    hardware,
+                    throwaway,
+                };
+                snapshot::start(&self.vm, &self.machine.tree, &recipe, || {
+                    self.create_disk(image)
+                })
+            }
+            _ => self
+                .machine
+                .booting(|| self.vm.boot(hardware, &self.machine.tree, None)),
+        });
+        match (booted, image) {
+            (Err(error), Some(image)) if !interrupted() && !image.is_intact() => {
+                self.destroy()?;
+                image.remove()?;
+                Err(error.context(
+                    "the cached image was damaged, and is removed; run this again to build it",
+                ))
+            }
+            (booted, _) => booted.and_then(|()| self.vm.plug_in_tree()),
+        }
+    }
+
+    fn accel(&self) -> Result<String> {
+        self.vm.monitor()?.accel()
+    }
+
+    fn widenings(&self) -> Result<Vec<String>> {
+        if self.state()? != State::Running {
+            return Ok(Vec::new());
+        }
+        let (record, wanted) = (self.record()?, &self.machine);
+        let mut found = Vec::new();
+        if record.tree != wanted.tree {
+            found.push(format!(
+                "tree: the running machine mounts {}; {RESTART}",
+                record.tree.display()
+            ));
+        }
+        if record.hardware.nested_virt && !wanted.resources.nested_virt {
+            found.push(format!(
+                "nested_virt: the running machine has it; {RESTART}"
+            ));
+        }
+        found.extend(wanted.unwanted_emulation(|| Ok(!record.hardware.kvm))?);
+        Ok(found)
+    }
+
+    fn has_lost_file_server(&self) -> Result<bool> {
+        Ok(self.record()?.has_file_server && !self.vm.file_server.is_running())
+    }
+
+    fn root_shell(&self, script: &str, terminal: bool) -> Result<Cmd> {
+        ssh::shell(self.vm.dir(), script, terminal)
+    }
+
+    fn stop(&self, how: Halt) -> Result<()> {
+        if how == Halt::Shutdown && self.vm.process.is_running() {
+            match self.shut_down() {
+                Err(error) if interrupted() => return Err(error),
+                Err(error) => progress::warn(format_args!(
+                    "the guest did not shut down, so its power is cut: {error:#}"
+                )),
+                Ok(()) => {}
+            }
+            self.vm.process.stop(Duration::from_secs(10))?;
+        }
+        self.vm.process.stop(Duration::ZERO)?;
+        self.vm.file_server.stop(Duration::ZERO)
+    }
+
+    fn destroy(&self) -> Result<()> {
+        self.stop(Halt::PowerCut)?;
+        files::remove_dir(self.vm.dir())
+    }
+}
+
+/// The addresses that QEMU's user network delivers to the host's loopback, besides its IPv4 gateway.
+pub fn user_network_paths(subnet_broadcast: [u8; 4]) -> Vec<std::net::IpAddr> {
+    let (site_local, all_nodes) = (
+        [0xfec0, 0, 0, 0, 0, 0, 0, 2_u16],
+        [0xff02, 0, 0, 0, 0, 0, 0, 1_u16],
+    );
+    vec![
+        site_local.into(),
+        all_nodes.into(),
+        [255; 4].into(),
+        subnet_broadcast.into(),
+        [127, 0, 0, 1].into(),
+        std::net::Ipv6Addr::LOCALHOST.into(),
+    ]
+}

@@ -1,0 +1,187 @@
+//! Starting a throwaway jail from the memory and disk of a guest that has already booted.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use serde_json::json;
+
+use super::launch::{DISK, Hardware, Vm};
+use super::ssh;
+use crate::config::Resources;
+use crate::host::backend::Throwaway;
+use crate::host::backend::cache::Entry;
+use crate::util::process::{STALL_LIMIT, interrupted, wait_until};
+use crate::util::{files, progress};
+
+const MEMORY: &str = "memory";
+/// Marks a snapshot that did not start even when it was new.
+const UNUSABLE: &str = "unusable";
+const LIMIT: Duration = Duration::from_secs(3600);
+
+/// An emulator translates a program anew at each new address. Fixed addresses make a throwaway
+/// guest a quarter quicker, and no guarantee rests on their being random.
+const SETTLE: &str = r#"
+systemctl is-system-running --wait >/dev/null || true
+modprobe virtiofs
+[ "$(systemd-detect-virt)" != qemu ] || echo 0 >/proc/sys/kernel/randomize_va_space"#;
+
+/// All that a snapshot depends on.
+pub struct Recipe<'a> {
+    pub image: &'a Entry,
+    pub version: String,
+    pub resources: Resources,
+    pub hardware: Hardware,
+    pub throwaway: &'a Throwaway,
+}
+
+/// Makes the snapshot first if it is missing or no longer starts. Where snapshots do not work, boots cold.
+pub fn start(
+    vm: &Vm,
+    tree: &Path,
+    recipe: &Recipe,
+    new_disk: impl Fn() -> Result<()>,
+) -> Result<()> {
+    let Recipe {
+        image,
+        version,
+        resources,
+        hardware,
+        throwaway,
+    } = recipe;
+    let scripts = (env!("CARGO_PKG_VERSION"), SETTLE, &throwaway.warm_up);
+    let host = (
+        version,
+        processor(&fs::read_to_string("/proc/cpuinfo").unwrap_or_default()),
+    );
+    let key = (
+        image.identity()?,
+        host,
+        resources.disk_mib,
+        hardware,
+        hardware.options(),
+        scripts,
+    );
+    let entry = Entry::snapshot(&serde_json::to_string(&key)?)?;
+    let unusable = entry.dir().join(UNUSABLE);
+
+    let restore = || {
+        let label = "Booting the guest to take a snapshot, once";
+        entry.ensure(Some(image), |into| {
+            progress::step(label, || take(vm, tree, recipe, into))
+        })?;
+        std::io::copy(
+            &mut File::open(entry.dir().join(DISK))?,
+            &mut File::create(vm.path(DISK))?,
+        )
+        .context("cannot copy the snapshot's disk")?;
+        let memory = File::open(entry.dir().join(MEMORY))?;
+        progress::step("Starting the jail", || {
+            vm.boot(*hardware, tree, Some(memory))
+        })
+    };
+    let mut is_old = entry.is_whole();
+    while !unusable.exists() {
+        let error = match restore() {
+            Err(error) if !interrupted() && !files::is_full(vm.dir()) => error,
+            restored => return restored,
+        };
+        vm.process.stop(Duration::ZERO)?;
+        new_disk()?;
+        if !std::mem::take(&mut is_old) {
+            progress::warn(format_args!(
+                "a boot snapshot does not work here, so none is used: {error:#}"
+            ));
+            break;
+        }
+        progress::warn(format_args!("the boot snapshot is made again: {error:#}"));
+        entry.remove()?;
+    }
+    progress::step("Booting the guest", || vm.boot(*hardware, tree, None))?;
+    if entry.is_whole() {
+        files::write_synced(&unusable, b"")?;
+    }
+    Ok(())
+}
+
+/// The lines of `/proc/cpuinfo` that tell one kind of processor from another. A cache can move between
+/// hosts, and a guest that is restored without an instruction that it had found crashes later.
+fn processor(cpuinfo: &str) -> BTreeSet<String> {
+    let x86 = ["vendor_id", "cpu family", "model", "stepping", "flags"];
+    let arm = [
+        "CPU implementer",
+        "CPU variant",
+        "CPU part",
+        "CPU revision",
+        "Features",
+    ];
+    let tells = |line: &&str| {
+        line.split_once(':')
+            .is_some_and(|(key, _)| x86.contains(&key.trim()) || arm.contains(&key.trim()))
+    };
+    cpuinfo.lines().filter(tells).map(str::to_owned).collect()
+}
+
+/// The keys of this boot are never used again, and the tree is not mounted.
+fn take(vm: &Vm, tree: &Path, recipe: &Recipe, into: &Path) -> Result<()> {
+    vm.boot(recipe.hardware, tree, None)?;
+    let Throwaway {
+        warm_up,
+        head_start: (head_start, input),
+        ..
+    } = recipe.throwaway;
+    ssh::shell(vm.dir(), &format!("set -e\n{SETTLE}\n{warm_up}"), false)?.run(LIMIT)?;
+    ssh::shell(vm.dir(), &format!("set -e\n{head_start}\nsync"), false)?
+        .input(*input)
+        .run(LIMIT)?;
+    ssh::hang_up(vm.dir())?;
+
+    let mut monitor = vm.monitor()?;
+    let (mut ours, theirs) = UnixStream::pair()?;
+    ours.set_read_timeout(Some(LIMIT))?;
+    monitor.execute("stop", json!({}))?;
+    monitor.execute(
+        "migrate-set-parameters",
+        json!({"max-bandwidth": 1_u64 << 40}),
+    )?;
+    monitor.execute_with("getfd", json!({"fdname": MEMORY}), &[theirs.as_raw_fd()])?;
+    drop(theirs);
+    monitor.execute("migrate", json!({"uri": format!("fd:{MEMORY}")}))?;
+    std::io::copy(&mut ours, &mut File::create(into.join(MEMORY))?)
+        .context("cannot save the guest's memory")?;
+    if !wait_until(LIMIT, || {
+        Ok::<_, anyhow::Error>(monitor.status()? == "postmigrate")
+    })? {
+        bail!(
+            "QEMU did not finish the snapshot: {}",
+            monitor.execute("query-migrate", json!({}))?
+        );
+    }
+    vm.process.stop(STALL_LIMIT)?;
+    fs::copy(vm.path(DISK), into.join(DISK)).context("cannot save the guest's disk")?;
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::processor;
+
+    #[test]
+    fn a_processor_is_known_by_its_model_and_features_and_not_by_its_speed() {
+        let x86 = "processor\t: 0\nmodel\t\t: 85\ncpu MHz\t\t: 1995.3\nflags\t\t: fpu avx2\n";
+        assert_eq!(
+            processor(x86),
+            processor(&(x86.replace("1995.3", "800.0") + &x86.replace(": 0", ": 1")))
+        );
+        assert_ne!(processor(x86), processor(&x86.replace("85", "106")));
+        assert_ne!(processor(x86), processor(&x86.replace(" avx2", "")));
+        assert_ne!(
+            processor("CPU part\t: 0xd0c"),
+            processor("CPU part\t: 0xd40")
+        );
+    }
+}

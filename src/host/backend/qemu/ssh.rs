@@ -1,0 +1,94 @@
+//! The control channel: SSH as root, with both keys made anew at each start.
+//!
+//! `ssh` runs in the machine's directory and names its files relatively, which keeps the control
+//! socket's path short and the user's path out of its options.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use crate::host::backend::packages;
+use crate::host::programs;
+use crate::util::files;
+use crate::util::process::{Cmd, STALL_LIMIT};
+
+const CONFIG: &str = "ssh.config";
+const READY: &str = "ssh.ready";
+const SOCKET: &str = "ssh.sock";
+
+/// What the guest must be given.
+pub struct Keys {
+    pub host_key: String,
+    pub authorized: String,
+}
+
+pub fn new_keys(dir: &Path) -> Result<Keys> {
+    for name in [READY, SOCKET, "id", "id.pub", "host", "host.pub"] {
+        let _ = fs::remove_file(dir.join(name));
+    }
+    for name in ["id", "host"] {
+        // A restored guest remembers the keys' lengths, so the comment is fixed.
+        let keygen = programs::command(packages::require("ssh-keygen")?)
+            .args(["-q", "-t", "ed25519", "-N", "", "-C", "lever"]);
+        keygen.args(["-f", name]).dir(dir).run(STALL_LIMIT)?;
+    }
+    let read = |name| fs::read_to_string(dir.join(name)).context("cannot read a new SSH key");
+    files::write_synced(
+        &dir.join("known_hosts"),
+        format!("lever {}", read("host.pub")?).as_bytes(),
+    )?;
+    Ok(Keys {
+        host_key: read("host")?,
+        authorized: read("id.pub")?,
+    })
+}
+
+pub fn set_port(dir: &Path, port: u16) -> Result<()> {
+    let config = format!(
+        "HostName 127.0.0.1\nPort {port}\nUser root\nBatchMode yes\nLogLevel ERROR\nEscapeChar none\n\
+         IdentityFile id\nIdentitiesOnly yes\nIdentityAgent none\nKexAlgorithms curve25519-sha256\n\
+         HostKeyAlias lever\nUserKnownHostsFile known_hosts\nGlobalKnownHostsFile none\n\
+         StrictHostKeyChecking yes\nUpdateHostKeys no\n\
+         ControlMaster auto\nControlPath {SOCKET}\nControlPersist 300\nServerAliveInterval 10\nServerAliveCountMax 6\n"
+    );
+    files::write_synced(&dir.join(CONFIG), config.as_bytes())
+}
+
+pub fn is_ready(dir: &Path) -> bool {
+    dir.join(READY).exists()
+}
+
+/// Whether the guest answers yet. QEMU accepts a connection even when nothing listens behind it.
+///
+/// The attempt is patient: on a busy host, each one that gave up would leave an sshd to slow the next.
+pub fn knock(dir: &Path) -> Result<bool> {
+    let answered = ssh(dir)?
+        .args(["guest", "true"])
+        .output(3 * STALL_LIMIT)?
+        .code
+        == 0;
+    if answered {
+        fs::write(dir.join(READY), "")?;
+    }
+    Ok(answered)
+}
+
+/// Closes the shared connection.
+pub fn hang_up(dir: &Path) -> Result<()> {
+    ssh(dir)?
+        .args(["-O", "exit", "guest"])
+        .output(STALL_LIMIT)?;
+    Ok(())
+}
+
+pub fn shell(dir: &Path, script: &str, terminal: bool) -> Result<Cmd> {
+    Ok(ssh(dir)?.args([if terminal { "-tt" } else { "-T" }, "--", "guest", script]))
+}
+
+fn ssh(dir: &Path) -> Result<Cmd> {
+    let patience = format!("ConnectTimeout={}", STALL_LIMIT.as_secs());
+    Ok(programs::command(packages::require("ssh")?)
+        .dir(dir)
+        .args(["-F", CONFIG, "-o", &patience]))
+}

@@ -1,0 +1,117 @@
+//! The audit log: one JSON line for each request, with what was decided and why.
+
+mod file;
+mod read;
+mod write;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+pub use read::{Filter, Reader};
+use serde::{Deserialize, Serialize};
+pub(super) use write::{Log, Record};
+
+use crate::protocol::Reason;
+
+const VERSION: u32 = 1;
+const FILE_BYTES: u64 = 16 << 20;
+const OLD_FILES: usize = 4;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Entry {
+    pub v: u32,
+    pub time: jiff::Timestamp,
+    /// The caller. Absent on the admin port, and for a client that could not be identified.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub agent: Option<String>,
+    pub route: String,
+    pub outcome: Outcome,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub status: Option<u16>,
+    /// The JSON-RPC method.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub method: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tool: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub op: Option<String>,
+    /// The agent that a token, a ticket or a revocation is for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub subject: Option<String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub constraints: BTreeMap<String, String>,
+    /// The same in a token's mint and in each of its uses.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub token_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub minted_by: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<Reason>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+    /// How many entries are missing before this one. Only an entry that reports such a gap has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lost: Option<u64>,
+}
+
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Outcome {
+    Allowed,
+    Denied,
+    /// It was allowed, but the tool, the model API or the disk failed.
+    Failed,
+    /// The connection ended before the reply began. The call may have reached its tool.
+    #[default]
+    Abandoned,
+}
+
+crate::util::text::display_as_serialized!(Outcome);
+
+impl fmt::Display for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let agent = self.agent.as_deref().unwrap_or("-");
+        let mut line = format!(
+            "{:.0} {:<9} {agent} {}",
+            self.time, self.outcome, self.route
+        );
+        match (&self.tool, &self.op, &self.method) {
+            (Some(tool), Some(op), _) => line += &format!(" {tool}.{op}"),
+            (_, _, Some(name)) | (Some(name), _, _) => line += &format!(" {name}"),
+            _ => {}
+        }
+        line.extend(
+            self.constraints
+                .iter()
+                .map(|(key, value)| format!(" {key}={value}")),
+        );
+        line.extend(self.subject.iter().map(|subject| format!(" for {subject}")));
+        line.extend(
+            self.token_id
+                .iter()
+                .map(|id| format!(" token {}", id.get(..8).unwrap_or(id))),
+        );
+        line.extend(
+            self.minted_by
+                .iter()
+                .filter(|by| *by != agent)
+                .map(|by| format!(" from {by}")),
+        );
+        match (self.reason, &self.message, self.status) {
+            (Some(reason), Some(message), _) => line += &format!(": {reason}: {message}"),
+            (_, _, Some(status @ 300..)) => line += &format!(": answered {status}"),
+            _ => {}
+        }
+        f.write_str(&crate::util::text::one_line(&line))
+    }
+}
+
+/// Generation 0 is the file being written.
+pub fn file_path(state: &Path, generation: usize) -> PathBuf {
+    state.join(if generation == 0 {
+        "audit.jsonl".to_owned()
+    } else {
+        format!("audit.{generation}.jsonl")
+    })
+}

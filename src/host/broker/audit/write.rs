@@ -1,0 +1,111 @@
+//! Making the audit entry for a request.
+
+use std::path::Path;
+use std::sync::Mutex;
+
+use anyhow::{Context, Result};
+use hyper::Response;
+
+use super::file::Writer;
+use super::{Entry, Outcome, VERSION, file_path};
+use crate::host::broker::lock;
+use crate::protocol::http::Body;
+use crate::protocol::{Refusal, http, token};
+use crate::util::text;
+
+const FIELD_CHARS: usize = 128;
+const MESSAGE_CHARS: usize = 400;
+const CONSTRAINTS: usize = 16;
+
+pub struct Log(Mutex<Writer>);
+
+/// An entry that is written when it is dropped, so that a request which is cut off still leaves a line.
+pub struct Record<'a> {
+    pub entry: Entry,
+    log: &'a Log,
+}
+
+impl Log {
+    pub fn open(state: &Path) -> Result<Self> {
+        let writer = Writer::open(state)
+            .with_context(|| format!("cannot open {}", file_path(state, 0).display()))?;
+        Ok(Self(Mutex::new(writer)))
+    }
+
+    pub fn begin(&self, route: &str, agent: Option<String>) -> Record<'_> {
+        Record {
+            entry: Entry {
+                v: VERSION,
+                route: route.to_owned(),
+                agent,
+                ..Entry::default()
+            },
+            log: self,
+        }
+    }
+}
+
+impl Record<'_> {
+    /// Notes the outcome, and gives the reply to send.
+    pub fn conclude(&mut self, outcome: Result<Response<Body>, Refusal>) -> Response<Body> {
+        self.entry.outcome = Outcome::Allowed;
+        let response = outcome.unwrap_or_else(|refusal| {
+            let response = http::refuse(&refusal);
+            self.entry.outcome = if response.status().is_server_error() {
+                Outcome::Failed
+            } else {
+                Outcome::Denied
+            };
+            self.entry.reason = Some(refusal.reason);
+            self.entry.message = Some(refusal.message);
+            response
+        });
+        self.entry.status = Some(response.status().as_u16());
+        response
+    }
+}
+
+impl Drop for Record<'_> {
+    fn drop(&mut self) {
+        let entry = &mut self.entry;
+        entry.time = jiff::Timestamp::now();
+        let fields = [
+            &mut entry.method,
+            &mut entry.tool,
+            &mut entry.op,
+            &mut entry.subject,
+        ];
+        for field in fields.into_iter().flatten().chain([&mut entry.route]) {
+            tame(field, FIELD_CHARS);
+        }
+        entry
+            .message
+            .iter_mut()
+            .for_each(|message| tame(message, MESSAGE_CHARS));
+        for (mut key, mut value) in std::mem::take(&mut entry.constraints)
+            .into_iter()
+            .take(CONSTRAINTS)
+        {
+            tame(&mut key, FIELD_CHARS);
+            tame(&mut value, FIELD_CHARS);
+            entry.constraints.insert(key, value);
+        }
+        lock(&self.log.0).write(entry);
+    }
+}
+
+/// Shortens text that an agent chose, and removes a token that it put in the wrong place.
+fn tame(field: &mut String, limit: usize) {
+    if field.len() > limit {
+        *field = text::clip(field, limit);
+    }
+    while field.contains(token::PREFIX)
+        && let Some(start) = field.find(token::PREFIX)
+    {
+        let length = field[start..]
+            .bytes()
+            .take_while(|b| b.is_ascii_alphanumeric() || b"-_".contains(b))
+            .count();
+        field.replace_range(start..start + length, "[token]");
+    }
+}

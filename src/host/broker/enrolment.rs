@@ -1,0 +1,150 @@
+//! How an agent gets a certificate: tickets, `/provision`, `/enrol` and `/renew`.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
+
+use super::audit::Entry;
+use super::ca::Applicant;
+use super::gate::Caller;
+use super::{Broker, lock};
+use crate::protocol::{
+    CertReply, EnrolRequest, ProvisionRequest, Reason, Refusal, RenewRequest, TicketReply, quoted,
+};
+use crate::util::{files, progress};
+
+/// Beyond this, an agent's oldest ticket is forgotten.
+const TICKETS_PER_AGENT: usize = 64;
+
+/// Keyed by digest, so that the time of a look-up tells nothing about a ticket.
+#[derive(Default)]
+pub struct Tickets(Mutex<HashMap<String, Ticket>>);
+
+struct Ticket {
+    agent: String,
+    /// The manager that asked for it, unless the operator did.
+    asked_by: Option<String>,
+    issued: SystemTime,
+    life: Duration,
+    spent: bool,
+}
+
+impl Tickets {
+    pub fn issue(&self, agent: &str, asked_by: Option<&str>, life: Duration) -> TicketReply {
+        let mut tickets = lock(&self.0);
+        let own = || tickets.iter().filter(|(_, ticket)| ticket.agent == agent);
+        if own().count() >= TICKETS_PER_AGENT
+            && let Some(oldest) = own()
+                .min_by_key(|(_, ticket)| ticket.issued)
+                .map(|(key, _)| key.clone())
+        {
+            tickets.remove(&oldest);
+        }
+        let ticket = files::random_hex::<32>();
+        let asked_by = asked_by.map(str::to_owned);
+        let record = Ticket {
+            agent: agent.to_owned(),
+            asked_by,
+            issued: SystemTime::now(),
+            life,
+            spent: false,
+        };
+        tickets.insert(files::digest(ticket.as_bytes()), record);
+        TicketReply { ticket }
+    }
+
+    /// Spends a ticket, but only if `issue` succeeds.
+    fn redeem<T>(
+        &self,
+        ticket: &str,
+        issue: impl FnOnce(&Ticket) -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
+        let refuse = |reason: Reason, problem| {
+            Err(reason.because(format!("the ticket {problem}; get a new one")))
+        };
+        match lock(&self.0).get_mut(&files::digest(ticket.as_bytes())) {
+            None => refuse(
+                Reason::TicketUnknown,
+                "is not one that this broker process issued",
+            ),
+            Some(ticket) if ticket.spent => refuse(Reason::TicketSpent, "has been used"),
+            Some(ticket) if ticket.issued.elapsed().is_ok_and(|age| age >= ticket.life) => {
+                refuse(Reason::TicketExpired, "has expired")
+            }
+            Some(ticket) => issue(ticket).inspect(|_| ticket.spent = true),
+        }
+    }
+}
+
+pub fn provision(
+    caller: &Caller,
+    request: ProvisionRequest,
+    entry: &mut Entry,
+) -> Result<TicketReply, Refusal> {
+    let (broker, config) = (caller.broker, &caller.policy.config);
+    entry.subject = Some(request.worker.clone());
+    if caller.agent.name != config.manager.agent.name {
+        return Err(
+            Reason::NotManager.because("only the manager can provision a worker; ask it to")
+        );
+    }
+    caller.policy.worker(&request.worker)?;
+    broker.ledger.refuse_revoked(&request.worker)?;
+    Ok(broker.tickets.issue(
+        &request.worker,
+        Some(&caller.agent.name),
+        config.broker.ticket_ttl,
+    ))
+}
+
+pub async fn enrol(
+    broker: &Arc<Broker>,
+    request: EnrolRequest,
+    entry: &mut Entry,
+) -> Result<CertReply, Refusal> {
+    let (cert, is_new) = broker.tickets.redeem(
+        &request.ticket,
+        |Ticket {
+             agent, asked_by, ..
+         }| {
+            entry.agent = Some(agent.clone());
+            broker.ledger.refuse_revoked(agent)?;
+            broker.policy().agent(agent)?;
+            // A manager could use a worker's ticket to come back under that name.
+            if let Some(manager) = asked_by
+                .as_ref()
+                .filter(|manager| broker.ledger.is_revoked(manager))
+            {
+                return Err(Reason::DelegatorRevoked.because(format!(
+                    "{manager} got this ticket and is now revoked; ask the operator"
+                )));
+            }
+            let applicant = Applicant::parse(&request.csr)?;
+            if applicant.name != *agent {
+                let asked = quoted(&applicant.name);
+                return Err(Reason::CnMismatch.because(format!(
+                    "the ticket is for {agent}, but the CSR names {asked}; send one for {agent}"
+                )));
+            }
+            Ok((
+                broker.authority.issue(agent, &applicant)?,
+                broker.ledger.note_enrolled(agent),
+            ))
+        },
+    )?;
+    if is_new {
+        let broker = broker.clone();
+        if let Ok(Err(error)) = tokio::task::spawn_blocking(move || broker.ledger.save()).await {
+            progress::warn(format_args!("an enrolment was not recorded: {error:#}"));
+        }
+    }
+    Ok(CertReply { cert })
+}
+
+pub fn renew(caller: &Caller, request: RenewRequest) -> Result<CertReply, Refusal> {
+    let cert = caller
+        .broker
+        .authority
+        .issue(&caller.agent.name, &Applicant::parse(&request.csr)?)?;
+    Ok(CertReply { cert })
+}

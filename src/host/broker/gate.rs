@@ -1,0 +1,299 @@
+//! The decisions: who is calling, what they may mint, and what a token lets through.
+
+use std::time::Duration;
+
+use super::Broker;
+use super::audit::Entry;
+use super::links::Link;
+use super::policy::{Policy, argument_for};
+use crate::config::{Agent, Gate, Operation, Tool};
+use crate::protocol::rpc::{CAPABILITY, Call, Message};
+use crate::protocol::token::{Claims, Constraint};
+use crate::protocol::{
+    ANY_OP, LLM_OP, LLM_TOOL, MintRequest, Reason, Refusal, TokenReply, quoted, token,
+};
+use crate::util::files;
+
+/// Proof that a request was judged. Only this module can make one, and nothing is forwarded without it.
+pub struct Permit(());
+
+/// An agent with a live certificate, which the config declares and nobody has revoked.
+pub struct Caller<'a> {
+    pub broker: &'a Broker,
+    pub policy: &'a Policy,
+    pub agent: &'a Agent,
+    link: &'a Link,
+}
+
+impl<'a> Caller<'a> {
+    pub fn identify(
+        broker: &'a Broker,
+        policy: &'a Policy,
+        link: &'a Link,
+    ) -> Result<Self, Refusal> {
+        let peer = link.peer.as_ref().ok_or_else(|| {
+            Reason::NoCertificate
+                .because("this route needs a client certificate; get one from /enrol")
+        })?;
+        broker.ledger.refuse_revoked(&peer.name)?;
+        if peer.expires < token::now() / 1_000_000_000 {
+            return Err(Reason::CertificateExpired.because(
+                "this connection's certificate has expired; connect again with a renewed one",
+            ));
+        }
+        Ok(Self {
+            broker,
+            policy,
+            agent: policy.agent(&peer.name)?,
+            link,
+        })
+    }
+
+    pub fn mint(&self, request: MintRequest, entry: &mut Entry) -> Result<TokenReply, Refusal> {
+        let minter = &self.agent.name;
+        let holder = if request.bound_to.is_empty() {
+            minter
+        } else {
+            &request.bound_to
+        };
+        let constraints = request.constraints.unwrap_or_default();
+        entry.tool = Some(request.tool.clone());
+        entry.op = Some(request.op.clone());
+        entry.subject = Some(holder.clone());
+        entry.constraints = constraints.clone();
+
+        let (tool, op, operation) = if request.tool == LLM_TOOL {
+            self.policy.model_api()?;
+            (None, request.op.as_str(), None)
+        } else {
+            let (tool, _) = self.policy.tool(&request.tool)?;
+            let (op, operation) = operation(tool, &request.op)?;
+            (Some(tool), op, operation)
+        };
+        if !self.policy.grants(self.agent, holder, &request.tool, op) {
+            let what = quoted(&format!("{}.{op}", request.tool));
+            return Err(Reason::NoGrant.because(if holder == minter {
+                format!("{minter} has no obtain grant for {what}; ask an agent that can delegate it, or the operator")
+            } else {
+                format!("{minter} has no delegate grant for {what} to {}; ask the operator", quoted(holder))
+            }));
+        }
+        self.broker.ledger.refuse_revoked(holder)?;
+        for (key, value) in &constraints {
+            check_constraint(tool, operation, key, value)?;
+        }
+
+        let longest = self.policy.config.broker.grant_ttl;
+        let life = request
+            .ttl_seconds
+            .map_or(longest, |seconds| Duration::from_secs(seconds).min(longest));
+        let claims = Claims {
+            id: files::random_hex::<16>(),
+            holder: holder.clone(),
+            tool: request.tool.clone(),
+            op: op.to_owned(),
+            constraints: constraints
+                .into_iter()
+                .map(|(key, value)| Constraint { key, value })
+                .collect(),
+            expires: token::now().saturating_add(life.as_nanos().try_into().unwrap_or(i64::MAX)),
+            epoch: self.broker.ledger.epoch(),
+            minter: Some(minter.clone()),
+        };
+        let token = self.broker.signer.sign(&claims);
+        if token.len() > token::MAX_LEN {
+            let limit = token::MAX_LEN;
+            return Err(Reason::TooLarge.because(format!(
+                "the token would be over {limit} bytes; shorten the constraints"
+            )));
+        }
+        entry.token_id = Some(claims.id);
+        entry.minted_by = claims.minter;
+        Ok(TokenReply { token })
+    }
+
+    /// Judges an MCP message. `None` is a request with no body: a session's event stream, or its end.
+    pub fn permit_mcp(
+        &self,
+        tool: &Tool,
+        message: Option<&Message>,
+        entry: &mut Entry,
+    ) -> Result<Permit, Refusal> {
+        let Some(message) = message else {
+            return Ok(Permit(()));
+        };
+        match (&message.call, message.method.as_deref()) {
+            (Some(call), _) => self.permit_call(tool, call, entry),
+            (None, None | Some("initialize" | "server/discover" | "ping" | "tools/list")) => {
+                Ok(Permit(()))
+            }
+            (None, Some(method))
+                if method.starts_with("notifications/") && message.id.is_none() =>
+            {
+                Ok(Permit(()))
+            }
+            (None, Some(method)) => Err(Reason::MethodNotAllowed.because(format!(
+                "the broker does not pass {}; use tools/list and tools/call",
+                quoted(method)
+            ))),
+        }
+    }
+
+    pub fn permit_llm(&self, token: Option<&str>, entry: &mut Entry) -> Result<Permit, Refusal> {
+        let token = token.ok_or_else(|| {
+            Reason::NoToken
+                .because("send a token for llm.generate, from /request, as Authorization: Bearer")
+        })?;
+        let claims = self.broker.signer.verify(token)?;
+        self.check_claims(&claims, LLM_TOOL, LLM_OP, entry)?;
+        if !claims.constraints.is_empty() {
+            return Err(Reason::ConstraintUnmet
+                .because("/llm cannot meet constraints; request a token without"));
+        }
+        Ok(Permit(()))
+    }
+
+    fn permit_call(&self, tool: &Tool, call: &Call, entry: &mut Entry) -> Result<Permit, Refusal> {
+        entry.op = Some(call.op.to_string());
+        let (op, operation) = operation(tool, &call.op)?;
+        let token = call.token.as_deref().ok_or_else(|| {
+            Reason::NoToken.because(format!(
+                "request a token for this tool, and pass it as the argument {CAPABILITY}"
+            ))
+        })?;
+        let claims = self.broker.signer.verify(token)?;
+        self.check_claims(&claims, &tool.name, op, entry)?;
+        call.meets(&claims, |key| argument_for(operation, key))?;
+        for (key, allowed) in &tool.allowed_values {
+            let name = argument_for(operation, key);
+            let passes = match call.arguments.exactly(name)? {
+                Some(given) => given
+                    .scalar()
+                    .is_some_and(|given| allowed.iter().any(|value| *value == given)),
+                // Left out, an argument of this operation would take a default that nobody listed.
+                None => !operation.is_some_and(|operation| declares(operation, key)),
+            };
+            if !passes {
+                return Err(not_among(name, allowed));
+            }
+        }
+        Ok(Permit(()))
+    }
+
+    fn check_claims(
+        &self,
+        claims: &Claims,
+        tool: &str,
+        op: &str,
+        entry: &mut Entry,
+    ) -> Result<(), Refusal> {
+        entry.token_id = Some(claims.id.clone());
+        entry.minted_by.clone_from(&claims.minter);
+        claims.covers(&self.agent.name, tool, op, self.broker.ledger.epoch())?;
+        if let Some(delegator) = claims
+            .minter
+            .as_deref()
+            .filter(|minter| *minter != claims.holder)
+        {
+            // Noted before the check, so that a revocation either is seen here or finds the note.
+            self.link.relies_on(delegator);
+            if self.broker.ledger.is_revoked(delegator) {
+                return Err(Reason::DelegatorRevoked.because(format!(
+                    "{delegator} delegated this token and is now revoked; get another"
+                )));
+            }
+        }
+        let mut minters = self.policy.agents().filter(|agent| {
+            claims
+                .minter
+                .as_ref()
+                .is_none_or(|minter| *minter == agent.name)
+        });
+        if !minters.any(|minter| self.policy.grants(minter, &claims.holder, tool, op)) {
+            return Err(Reason::GrantWithdrawn.because(
+                "lever.yaml no longer has the grant behind this token; ask the operator",
+            ));
+        }
+        Ok(())
+    }
+}
+
+/// The op that a token must name in order to call `name`, and what the config says of `name`.
+fn operation<'a>(tool: &'a Tool, name: &str) -> Result<(&'a str, Option<&'a Operation>), Refusal> {
+    let declared = tool
+        .operations
+        .iter()
+        .find(|operation| operation.name == name);
+    match (tool.gate, declared) {
+        (Gate::Coarse, _) => Ok((ANY_OP, declared)),
+        (Gate::Fine, Some(operation)) => Ok((&operation.name, declared)),
+        (Gate::Fine, None) => {
+            let known = listed(tool.operations.iter().map(|operation| &operation.name));
+            let message = format!(
+                "{} has no operation {}; use one of {known}",
+                tool.name,
+                quoted(name)
+            );
+            Err(Reason::UnknownOperation.because(message))
+        }
+    }
+}
+
+fn check_constraint(
+    tool: Option<&Tool>,
+    operation: Option<&Operation>,
+    key: &str,
+    value: &str,
+) -> Result<(), Refusal> {
+    let refuse =
+        |why: &str| Err(Reason::ConstraintNotAllowed.because(format!("{} {why}", quoted(key))));
+    let Some(tool) = tool else {
+        return refuse("cannot be enforced on llm; request it without constraints");
+    };
+    if key.is_empty() || key.eq_ignore_ascii_case(CAPABILITY) {
+        return refuse("cannot be a constraint's key; name an argument");
+    }
+    if let Some(params) = operation.and_then(|operation| operation.params.as_ref())
+        && !params.iter().any(|param| param == key)
+    {
+        return refuse(&format!(
+            "cannot be constrained; the keys that can are {}",
+            listed(params.iter())
+        ));
+    }
+    let argument = argument_for(operation, key);
+    let mut lists = tool
+        .allowed_values
+        .iter()
+        .filter(|(key, _)| argument_for(operation, key) == argument);
+    match lists.find(|(_, allowed)| !allowed.iter().any(|allowed| allowed == value)) {
+        Some((_, allowed)) => Err(not_among(key, allowed)),
+        None => Ok(()),
+    }
+}
+
+fn declares(operation: &Operation, key: &str) -> bool {
+    operation
+        .caveat_param
+        .iter()
+        .any(|(from, to)| from == key || to == key)
+        || operation.params.iter().flatten().any(|param| param == key)
+}
+
+fn not_among(name: &str, allowed: &[String]) -> Refusal {
+    Reason::ValueNotAllowed.because(format!(
+        "{} must be one of {}",
+        quoted(name),
+        listed(allowed.iter())
+    ))
+}
+
+fn listed<'a>(names: impl Iterator<Item = &'a String>) -> String {
+    format!(
+        "[{}]",
+        crate::util::text::clip(
+            &names.map(String::as_str).collect::<Vec<_>>().join(", "),
+            200
+        )
+    )
+}

@@ -1,0 +1,212 @@
+//! `revocation.json`: the epoch, who is revoked, and who has ever enrolled.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::keys::read_optional;
+use super::{audit, lock, policy};
+use crate::config::Config;
+use crate::protocol::{Reason, Refusal, quoted};
+use crate::util::{files, text};
+
+pub const LEDGER_FILE: &str = "revocation.json";
+/// Shows that the ledger has existed.
+const MARK: &str = "revocation.made";
+const UNSAVED: &str = "unsaved.";
+const KEYS: [&str; 3] = ["ca.crt", "ca.key", "broker.key"];
+const VERSION: u32 = 1;
+
+pub struct Ledger {
+    path: PathBuf,
+    record: Mutex<Record>,
+    /// Orders the writes, so that `record` is never held while the disk works.
+    writing: Mutex<()>,
+    /// The last attempt to save failed.
+    is_behind: AtomicBool,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Record {
+    #[serde(default)]
+    version: u32,
+    min_epoch: u64,
+    #[serde(deserialize_with = "null_as_empty")]
+    revoked: BTreeSet<String>,
+    #[serde(default)]
+    enrolled: BTreeSet<String>,
+}
+
+impl Ledger {
+    pub fn open(state: &Path) -> Result<Self> {
+        let path = state.join(LEDGER_FILE);
+        let mut record: Record = match read_optional(&path)? {
+            None => require_never_made(state).map(|()| Record::default())?,
+            Some(text) => serde_json::from_str(&text).with_context(|| {
+                format!(
+                    "{} is damaged; repair it, since without it revoked agents would be let in",
+                    path.display()
+                )
+            })?,
+        };
+        ensure!(
+            record.version <= VERSION,
+            "{} was written by a newer Lever; upgrade",
+            path.display()
+        );
+        record.version = VERSION;
+        let unsaved = unsaved_changes(state);
+        for change in &unsaved {
+            record
+                .revoked
+                .extend(change.strip_prefix("revoked.").map(str::to_owned));
+            let epoch = change
+                .strip_prefix("epoch.")
+                .and_then(|epoch| epoch.parse().ok());
+            record.min_epoch = record.min_epoch.max(epoch.unwrap_or(0));
+        }
+        Ok(Self {
+            path,
+            record: Mutex::new(record),
+            writing: Mutex::default(),
+            is_behind: AtomicBool::new(!unsaved.is_empty()),
+        })
+    }
+
+    pub fn epoch(&self) -> u64 {
+        lock(&self.record).min_epoch
+    }
+
+    pub fn is_revoked(&self, agent: &str) -> bool {
+        lock(&self.record).revoked.contains(agent)
+    }
+
+    pub fn refuse_revoked(&self, agent: &str) -> Result<(), Refusal> {
+        if self.is_revoked(agent) {
+            return Err(
+                Reason::Revoked.because(format!("the operator has revoked {agent}; do not retry"))
+            );
+        }
+        Ok(())
+    }
+
+    /// Takes effect at once. Like the two changes below, it lasts only after [`Self::save`].
+    pub fn revoke(&self, config: &Config, agent: &str) -> Result<(), Refusal> {
+        let mut record = lock(&self.record);
+        let declared = Vec::from_iter(policy::agents(config).map(|agent| agent.name.as_str()));
+        if !declared.contains(&agent)
+            && !record.enrolled.contains(agent)
+            && !record.revoked.contains(agent)
+        {
+            let hint = text::nearest(agent, declared)
+                .map(|name| format!("; did you mean {name}?"))
+                .unwrap_or_default();
+            let message = format!(
+                "no agent {} is declared or has ever enrolled{hint}",
+                quoted(agent)
+            );
+            return Err(Reason::UnknownAgent.because(message));
+        }
+        record.revoked.insert(agent.to_owned());
+        Ok(())
+    }
+
+    pub fn bump_epoch(&self) {
+        let mut record = lock(&self.record);
+        record.min_epoch = record.min_epoch.saturating_add(1);
+    }
+
+    /// Says whether the name is new.
+    pub fn note_enrolled(&self, agent: &str) -> bool {
+        lock(&self.record).enrolled.insert(agent.to_owned())
+    }
+
+    /// A full disk usually still takes an empty file. So after a failure, the changes are noted in the names
+    /// of empty files, which the next broker reads.
+    pub fn save(&self) -> Result<()> {
+        let _writing = lock(&self.writing);
+        let (record, state) = (
+            lock(&self.record).clone(),
+            self.path.parent().unwrap_or(&self.path),
+        );
+        let saved = files::write_synced(&self.path, &serde_json::to_vec_pretty(&record)?);
+        self.is_behind.store(saved.is_err(), Ordering::Relaxed);
+        if saved.is_err() {
+            let revoked = record
+                .revoked
+                .iter()
+                .map(|agent| format!("{UNSAVED}revoked.{agent}"));
+            for name in revoked.chain([format!("{UNSAVED}epoch.{}", record.min_epoch)]) {
+                let _ = std::fs::File::create(state.join(name));
+            }
+            return saved;
+        }
+        for change in unsaved_changes(state) {
+            std::fs::remove_file(state.join(format!("{UNSAVED}{change}")))?;
+        }
+        if state.join(MARK).exists() {
+            Ok(())
+        } else {
+            files::write_synced(&state.join(MARK), b"")
+        }
+    }
+
+    /// False after a failure to save, and after the file has been deleted.
+    pub fn is_saved(&self) -> bool {
+        !self.is_behind.load(Ordering::Relaxed)
+            && self.path.exists()
+            && self.path.with_file_name(MARK).exists()
+    }
+}
+
+fn unsaved_changes(state: &Path) -> Vec<String> {
+    let names = state
+        .read_dir()
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.file_name());
+    names
+        .filter_map(|name| Some(name.to_str()?.strip_prefix(UNSAVED)?.to_owned()))
+        .collect()
+}
+
+/// Without its ledger, a broker with the old keys would serve revoked agents again.
+fn require_never_made(state: &Path) -> Result<()> {
+    let has_keys = KEYS.iter().any(|key| state.join(key).exists());
+    ensure!(
+        !has_keys || !(state.join(MARK).exists() || log_shows_a_change(state)?),
+        "{} is missing, so revoked agents would be let in. Restore it from a backup; or remove {} beside it, \
+         which ends every certificate and token, and revoke again",
+        state.join(LEDGER_FILE).display(),
+        KEYS.join(", ")
+    );
+    Ok(())
+}
+
+/// The first release made no mark, and no ledger until something was to be kept in it.
+fn log_shows_a_change(state: &Path) -> Result<bool> {
+    let mut log = audit::Reader::new(
+        state,
+        audit::Filter {
+            denied: false,
+            agent: None,
+        },
+    );
+    while let Some(entry) = log.next_entry()? {
+        if entry.outcome == audit::Outcome::Allowed
+            && ["/enrol", "/revoke", "/bump-epoch"].contains(&&*entry.route)
+        {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+fn null_as_empty<'de, D: serde::Deserializer<'de>>(from: D) -> Result<BTreeSet<String>, D::Error> {
+    Option::deserialize(from).map(Option::unwrap_or_default)
+}

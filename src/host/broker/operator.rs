@@ -1,0 +1,96 @@
+//! Revoking and ending tokens, whether the broker is running, starting, hung or down.
+
+use std::fs::File;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use hyper::StatusCode;
+
+use super::client::{Admin, AdminError};
+use super::ledger::Ledger;
+use super::{audit, process};
+use crate::config::Config;
+use crate::protocol::{Reason, http};
+use crate::util::process::wait_until;
+use crate::util::progress;
+
+/// A broker takes its lock a moment before it listens.
+const START_WAIT: Duration = Duration::from_secs(10);
+
+pub fn revoke(config: &Config, agent: &str) -> Result<()> {
+    change(
+        config,
+        ("/revoke", Some(agent)),
+        |admin| admin.revoke(agent),
+        |ledger| Ok(ledger.revoke(config, agent)?),
+    )
+}
+
+/// Returns the new epoch.
+pub fn bump_epoch(config: &Config) -> Result<u64> {
+    change(config, ("/bump-epoch", None), Admin::bump_epoch, |ledger| {
+        ledger.bump_epoch();
+        Ok(())
+    })?;
+    Ok(Ledger::open(&config.state_dir())?.epoch())
+}
+
+/// Asks the broker. With none running, changes the file that the next one will read.
+fn change(
+    config: &Config,
+    (route, subject): (&str, Option<&str>),
+    ask: impl Fn(&Admin) -> Result<(), AdminError>,
+    edit: impl FnOnce(&Ledger) -> Result<()>,
+) -> Result<()> {
+    let Some(_lock) = ask_or_lock(config, ask)? else {
+        return Ok(());
+    };
+    let ledger = Ledger::open(&config.state_dir())?;
+    edit(&ledger)?;
+    ledger.save()?;
+    let log = audit::Log::open(&config.state_dir())?;
+    let mut record = log.begin(route, None);
+    record.entry.subject = subject.map(str::to_owned);
+    record.conclude(Ok(http::empty(StatusCode::OK)));
+    Ok(())
+}
+
+/// Returns `None` once the broker has done it. A broker that cannot be asked is ended.
+fn ask_or_lock(
+    config: &Config,
+    ask: impl Fn(&Admin) -> Result<(), AdminError>,
+) -> Result<Option<File>> {
+    let (state, admin) = (config.state_dir(), Admin::new(config));
+    let (mut lock, mut failure) = (None, None);
+    let settled = wait_until(START_WAIT, || -> Result<bool> {
+        lock = process::try_lock(&state, Duration::ZERO)?;
+        if lock.is_some() {
+            return Ok(true);
+        }
+        match ask(&admin) {
+            Ok(()) => return Ok(true),
+            Err(AdminError::Refused(refusal)) if refusal.reason != Reason::BadAdminToken => {
+                return Err(refusal.into());
+            }
+            Err(error) => failure = Some(error),
+        }
+        Ok(false)
+    })?;
+    let daemon = process::daemon(&state);
+    if settled && (lock.is_none() || daemon.orphan().is_none()) {
+        return Ok(lock);
+    }
+    let why = failure.map_or("its state has been deleted".to_owned(), |error| {
+        error.to_string()
+    });
+    progress::warn(format_args!(
+        "the broker is ended, because it cannot be asked: {why}"
+    ));
+    daemon.stop(Duration::ZERO)?;
+    match lock {
+        Some(lock) => Ok(Some(lock)),
+        None => process::try_lock(&state, START_WAIT)?
+            .context("the broker is still serving; end it, and repeat this")
+            .map(Some),
+    }
+}

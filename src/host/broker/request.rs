@@ -1,0 +1,29 @@
+//! Reading a request, on either port.
+
+use hyper::body::Incoming;
+use hyper::{Method, Request};
+use serde::de::DeserializeOwned;
+
+use super::limits;
+use crate::protocol::json::Object;
+use crate::protocol::{Reason, Refusal, http};
+
+pub fn expect_method(request: &Request<Incoming>, method: Method) -> Result<(), Refusal> {
+    if request.method() != method {
+        return Err(Reason::WrongHttpMethod.because(format!("use {method} for this route")));
+    }
+    Ok(())
+}
+
+/// Reads the small JSON body of a POST.
+pub async fn posted<T: DeserializeOwned>(request: Request<Incoming>) -> Result<T, Refusal> {
+    expect_method(&request, Method::POST)?;
+    let body = http::read(request.into_body(), limits::SMALL_BODY).await?;
+    Object::parse(&body, &["constraints"])?;
+    serde_json::from_slice(&body).map_err(|error| {
+        Reason::Malformed.because(format!(
+            "the body does not fit: {}",
+            crate::util::text::clip(&error.to_string(), 200)
+        ))
+    })
+}

@@ -1,0 +1,143 @@
+//! The broker's process, from its lock to its signal.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::runtime::{Builder, Runtime};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::oneshot;
+
+use super::admin::AdminPort;
+use super::policy::Policy;
+use super::supervisor::Supervisor;
+use super::{Broker, Dispatch, audit, ca, jail, keys, ledger, mail, process, upkeep, workers};
+use crate::config::Config;
+use crate::util::progress;
+
+/// For a broker that was just told to stop.
+const LOCK_WAIT: Duration = Duration::from_secs(2);
+/// macOS allows no more.
+const DESCRIPTORS: u64 = 10_240;
+
+/// Serves until SIGTERM or SIGINT. `aliases` are further names and addresses for the serving certificate.
+pub fn serve(config: Config, aliases: &[String], dispatch: Box<dyn Dispatch>) -> Result<()> {
+    let state = config.state_dir();
+    crate::config::require_own_state(&config)?;
+    let lock = process::try_lock(&state, LOCK_WAIT)?
+        .context("this instance's broker is already running; stop it first")?;
+    let _daemon = process::daemon(&state).become_it()?;
+    // The revocations go first, so that there are never keys without them.
+    let ledger = ledger::Ledger::open(&state)?;
+    if !ledger.is_saved() {
+        ledger.save()?;
+    }
+    if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let _ = setrlimit(
+            Resource::RLIMIT_NOFILE,
+            soft.max(DESCRIPTORS.min(hard)),
+            hard,
+        );
+    }
+    let (jail_port, admin_port) = (config.broker.jail_port, config.broker.admin_port);
+    let broker = Arc::new(Broker {
+        policy: Mutex::new(Arc::new(Policy::new(config)?)),
+        aliases: aliases.to_vec(),
+        ledger,
+        authority: Arc::new(ca::Authority::open(&state)?),
+        signer: keys::Signer::open(&state)?,
+        audit: audit::Log::open(&state)?,
+        workers: workers::Workers::new(dispatch),
+        mail: mail::Mail::new(&state),
+        tickets: Default::default(),
+        links: Default::default(),
+        sessions: Default::default(),
+        serving: Default::default(),
+    });
+    let tls = broker
+        .authority
+        .server_config(aliases)
+        .context("cannot make the serving certificate")?;
+    let admin = AdminPort::new(
+        broker.clone(),
+        Supervisor::new(broker.serving.clone())?,
+        &keys::admin_token(&state)?,
+    );
+
+    // Each port has a thread to itself, so no load from the jail can delay a revocation.
+    let (jail_runtime, admin_runtime) = (runtime()?, runtime()?);
+    let jail_listener = bind(&jail_runtime, jail_port, "jail_port")?;
+    let admin_listener = bind(&admin_runtime, admin_port, "admin_port")?;
+    process::record(&broker.policy().config, aliases)?;
+    jail_runtime.spawn(jail::listen(broker.clone(), jail_listener, tls.into()));
+    admin_runtime.spawn(admin.clone().listen(admin_listener));
+    let (stop_jail, stopped) = oneshot::channel::<()>();
+    let jail = std::thread::Builder::new()
+        .name("jail".into())
+        .spawn(move || {
+            let _ = jail_runtime.block_on(stopped);
+            jail_runtime.shutdown_timeout(Duration::from_millis(200));
+        })?;
+
+    let outcome = admin_runtime.block_on(async {
+        let (mut terminate, mut interrupt) = (
+            signal(SignalKind::terminate())?,
+            signal(SignalKind::interrupt())?,
+        );
+        let run = async {
+            admin.supervisor.apply(&broker.policy().config).await?;
+            admin.open();
+            progress::say(format_args!(
+                "broker ready: jail 127.0.0.1:{jail_port}, admin 127.0.0.1:{admin_port}"
+            ));
+            std::future::pending().await
+        };
+        let outcome = tokio::select! {
+            failed = run => failed,
+            failed = upkeep::run(&broker, &lock) => failed,
+            _ = terminate.recv() => Ok(()),
+            _ = interrupt.recv() => Ok(()),
+        };
+        drop(stop_jail);
+        admin.supervisor.stop_all().await;
+        outcome
+    });
+    let _ = jail.join();
+    admin_runtime.shutdown_background();
+    outcome.and_then(|()| {
+        if broker.ledger.is_saved() {
+            Ok(())
+        } else {
+            broker.ledger.save()
+        }
+    })
+}
+
+fn runtime() -> Result<Runtime> {
+    Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .context("cannot start the broker's runtime")
+}
+
+fn bind(runtime: &Runtime, port: u16, key: &str) -> Result<TcpListener> {
+    let _inside = runtime.enter();
+    let listen = || {
+        let socket = TcpSocket::new_v4()?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(SocketAddr::from((Ipv4Addr::LOCALHOST, port)))?;
+        socket.listen(1024)
+    };
+    // A killed process can give up its lock a moment before its sockets.
+    let retries = (0..40).find_map(|_| {
+        listen()
+            .inspect_err(|_| std::thread::sleep(Duration::from_millis(5)))
+            .ok()
+    });
+    retries.map_or_else(listen, Ok).with_context(|| {
+        format!("cannot listen on 127.0.0.1:{port}; stop what is using it, or change broker.{key}")
+    })
+}

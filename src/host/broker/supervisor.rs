@@ -1,0 +1,354 @@
+//! Starts the first-party tools, waits for them, and restarts them.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail};
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
+use tokio::net::TcpStream;
+use tokio::process::{Child, Command};
+use tokio::sync::{Notify, oneshot, watch};
+use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
+
+use super::policy::{address, argument_for};
+use super::{keeper, limits, lock};
+use crate::config::{Config, NOT_STDIO, Tool, ToolBackend};
+use crate::host::programs;
+use crate::protocol::{Reason, Refusal, Registration, quoted};
+use crate::util::progress;
+
+const POLL: Duration = Duration::from_millis(5);
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+/// For the last broker's tool to let go of its port.
+const PORT_WAIT: Duration = Duration::from_secs(3);
+
+pub struct Supervisor {
+    /// This program, found once, since an upgrade may replace it on disk.
+    lever: PathBuf,
+    running: Mutex<BTreeMap<String, Running>>,
+    serving: Arc<Serving>,
+}
+
+/// The first-party tools that have registered and still run. Any other listener on their ports is a stranger.
+#[derive(Default)]
+pub struct Serving(Mutex<Vec<(String, ToolBackend)>>);
+
+struct Running {
+    job: Arc<Job>,
+    stop: oneshot::Sender<()>,
+    task: JoinHandle<()>,
+    /// The outcome of the latest attempt to start it.
+    started: watch::Receiver<Option<Result<(), String>>>,
+}
+
+struct Job {
+    tool: Tool,
+    lever: PathBuf,
+    root: PathBuf,
+    admin_port: u16,
+    registered: Notify,
+    serving: Arc<Serving>,
+}
+
+impl Serving {
+    pub fn has(&self, tool: &Tool) -> bool {
+        lock(&self.0)
+            .iter()
+            .any(|(name, backend)| *name == tool.name && *backend == tool.backend)
+    }
+}
+
+impl Supervisor {
+    pub fn new(serving: Arc<Serving>) -> Result<Self> {
+        Ok(Self {
+            lever: programs::own()?,
+            running: Mutex::default(),
+            serving,
+        })
+    }
+
+    /// Makes the running tools those of `config`, and waits for them. An unchanged tool is left alone.
+    pub async fn apply(&self, config: &Config) -> Result<()> {
+        let wanted: Vec<_> = config
+            .broker
+            .tools
+            .iter()
+            .filter(|tool| !tool.external)
+            .collect();
+        self.stop_unless(|running| {
+            wanted.contains(&&running.job.tool) && *running.started.borrow() == Some(Ok(()))
+        })
+        .await;
+        let mut waits = Vec::new();
+        for tool in wanted {
+            let mut running = lock(&self.running);
+            let running = running
+                .entry(tool.name.clone())
+                .or_insert_with(|| self.launch(config, tool));
+            waits.push((&tool.name, running.started.clone()));
+        }
+        for (name, mut started) in waits {
+            if let Some(Err(error)) = &*started.wait_for(Option::is_some).await? {
+                bail!("the tool {name} did not start: {error}");
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn stop_all(&self) {
+        self.stop_unless(|_| false).await;
+    }
+
+    /// Accepts a tool's registration if it agrees with the config. Nothing in it is ever adopted.
+    pub fn register(&self, claim: &Registration) -> Result<(), Refusal> {
+        let mismatch = |problem: String| {
+            Reason::RegistrationMismatch
+                .because(format!("{problem}; make the tool and lever.yaml agree"))
+        };
+        let job = lock(&self.running)
+            .get(&claim.name)
+            .map(|running| running.job.clone());
+        let job = job.ok_or_else(|| {
+            mismatch(format!(
+                "there is no first-party tool {}",
+                quoted(&claim.name)
+            ))
+        })?;
+        disagreement(&job.tool, claim).map_or(Ok(()), |problem| Err(mismatch(problem)))?;
+        job.registered.notify_waiters();
+        Ok(())
+    }
+
+    fn launch(&self, config: &Config, tool: &Tool) -> Running {
+        let job = Arc::new(Job {
+            tool: tool.clone(),
+            lever: self.lever.clone(),
+            root: config.root.clone(),
+            admin_port: config.broker.admin_port,
+            registered: Notify::new(),
+            serving: self.serving.clone(),
+        });
+        let (stop, stopped) = oneshot::channel();
+        let (report, started) = watch::channel(None);
+        Running {
+            task: tokio::spawn(job.clone().supervise(report, stopped)),
+            job,
+            stop,
+            started,
+        }
+    }
+
+    async fn stop_unless(&self, keep: impl Fn(&Running) -> bool) {
+        let stopping: Vec<_> = {
+            let mut running = lock(&self.running);
+            let (kept, gone): (BTreeMap<_, _>, _) = std::mem::take(&mut *running)
+                .into_iter()
+                .partition(|(_, running)| keep(running));
+            *running = kept;
+            gone.into_values()
+                .map(|Running { stop, task, .. }| {
+                    drop(stop);
+                    task
+                })
+                .collect()
+        };
+        for task in stopping {
+            let _ = task.await;
+        }
+    }
+}
+
+impl Job {
+    async fn supervise(
+        self: Arc<Self>,
+        report: watch::Sender<Option<Result<(), String>>>,
+        mut stop: oneshot::Receiver<()>,
+    ) {
+        let mut pause = FIRST_PAUSE;
+        loop {
+            let began = Instant::now();
+            let mut keeper = None;
+            let ended = tokio::select! {
+                Err(error) = self.run(&mut keeper, &report) => Some(error),
+                _ = &mut stop => None,
+            };
+            lock(&self.serving.0).retain(|(name, _)| *name != self.tool.name);
+            if let Some(keeper) = keeper {
+                keeper.end().await;
+            }
+            let Some(error) = ended else { return };
+            if report
+                .send_replace(Some(Err(format!("{error:#}"))))
+                .is_some()
+            {
+                progress::warn(format_args!(
+                    "restarting the tool {}: {error:#}",
+                    self.tool.name
+                ));
+            }
+            pause = if began.elapsed() > LONGEST_PAUSE {
+                FIRST_PAUSE
+            } else {
+                pause
+            };
+            if timeout(pause, &mut stop).await.is_ok() {
+                return;
+            }
+            pause = LONGEST_PAUSE.min(pause * 2);
+        }
+    }
+
+    async fn run(
+        &self,
+        keeper: &mut Option<Keeper>,
+        report: &watch::Sender<Option<Result<(), String>>>,
+    ) -> Result<std::convert::Infallible> {
+        let backend = address(&self.tool.backend);
+        // Whatever holds the port would be taken for the tool, and would be sent its tokens.
+        timeout(PORT_WAIT, self.until_listening(false))
+            .await
+            .map_err(|_| {
+                anyhow!(
+                    "another program listens on {backend}; stop it, or change the tool's backend"
+                )
+            })?;
+        let registered = self.registered.notified();
+        let keeper = keeper.insert(self.spawn(&backend)?);
+        let ready = async {
+            registered.await;
+            self.until_listening(true).await;
+        };
+        tokio::select! {
+            _ = keeper.child.wait() => bail!("it ended before it was ready; see its output in the broker's log. {NOT_STDIO}"),
+            ready = timeout(limits::TOOL_START, ready) => if ready.is_err() {
+                bail!("it did not post /register and listen on {backend} in {} s. {NOT_STDIO}", limits::TOOL_START.as_secs());
+            },
+        }
+        lock(&self.serving.0).push((self.tool.name.clone(), self.tool.backend.clone()));
+        report.send_replace(Some(Ok(())));
+        keeper.child.wait().await?;
+        bail!("it ended")
+    }
+
+    async fn until_listening(&self, wanted: bool) {
+        let backend = (self.tool.backend.host.as_str(), self.tool.backend.port);
+        while TcpStream::connect(backend).await.is_ok() != wanted {
+            sleep(POLL).await;
+        }
+    }
+
+    fn spawn(&self, backend: &str) -> Result<Keeper> {
+        let (program, arguments) = self
+            .tool
+            .command
+            .split_first()
+            .context("it has no command")?;
+        let mut child = Command::new(&self.lever)
+            .args(["broker", "keep-tool", "--"])
+            .arg(self.locate(program)?)
+            .args(arguments)
+            .args([
+                "-backend",
+                backend,
+                "-admin",
+                &format!("http://127.0.0.1:{}", self.admin_port),
+            ])
+            .current_dir(&self.root)
+            .env_clear()
+            .env("PATH", "/usr/local/bin:/usr/bin:/bin")
+            .stdin(Stdio::piped())
+            .process_group(0)
+            .spawn()
+            .with_context(|| format!("cannot run {}", self.lever.display()))?;
+        let group = Pid::from_raw(child.id().context("it ended at once")? as i32);
+        // Waiting for a child closes its stdin, so the pipe is held apart.
+        Ok(Keeper {
+            lifeline: child.stdin.take(),
+            child,
+            group,
+        })
+    }
+
+    fn locate(&self, program: &str) -> Result<PathBuf> {
+        if program.contains('/') {
+            return Ok(self.root.join(program));
+        }
+        programs::find_tool(program).with_context(|| {
+            format!("{program} is neither beside lever nor on PATH, outside the tree; install it, or give its path")
+        })
+    }
+}
+
+struct Keeper {
+    child: Child,
+    lifeline: Option<tokio::process::ChildStdin>,
+    group: Pid,
+}
+
+impl Keeper {
+    async fn end(mut self) {
+        drop(self.lifeline.take());
+        let _ = timeout(keeper::GRACE * 2, self.child.wait()).await;
+        // The keeper may itself have been killed. A group's id is not reused while it has members.
+        let _ = killpg(self.group, Signal::SIGKILL);
+        let _ = self.child.wait().await;
+    }
+}
+
+fn disagreement(tool: &Tool, claim: &Registration) -> Option<String> {
+    let backend = address(&tool.backend);
+    let claimed = claim
+        .backend
+        .trim_start_matches("http://")
+        .trim_end_matches('/');
+    if claimed != backend && claimed != format!("{backend}{}", tool.backend.path) {
+        return Some(format!(
+            "the backend is {backend}, not {}",
+            quoted(&claim.backend)
+        ));
+    }
+    if claim.first_party == Some(false) {
+        return Some(format!("{} is a first-party tool", tool.name));
+    }
+    for offered in claim.operations.iter().flatten() {
+        let Some(declared) = tool
+            .operations
+            .iter()
+            .find(|operation| operation.name == offered.name)
+        else {
+            return Some(format!(
+                "the operation {} is not declared",
+                quoted(&offered.name)
+            ));
+        };
+        let mut mappings = offered.caveat_param.iter().flatten();
+        if let Some((key, name)) =
+            mappings.find(|(key, name)| argument_for(Some(declared), key) != *name)
+        {
+            return Some(format!(
+                "caveat_param does not map {} to {}",
+                quoted(key),
+                quoted(name)
+            ));
+        }
+    }
+    claim
+        .allowed_values
+        .iter()
+        .flatten()
+        .find_map(|(key, values)| {
+            let allowed = tool.allowed_values.get(key)?;
+            let extra = values.iter().find(|value| !allowed.contains(value))?;
+            Some(format!(
+                "allowed_values does not list {} for {}",
+                quoted(extra),
+                quoted(key)
+            ))
+        })
+}

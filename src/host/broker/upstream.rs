@@ -1,0 +1,237 @@
+//! Sending requests to one tool, or to the model API.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use hyper::body::Incoming;
+use hyper::client::conn::http1::{self, SendRequest};
+use hyper::header::{self, HeaderValue};
+use hyper::{Request, Response, StatusCode, Uri};
+use hyper_util::rt::TokioIo;
+use rustls::pki_types::ServerName;
+use rustls::{ClientConfig, RootCertStore};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio::sync::OnceCell;
+use tokio::time::timeout;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+
+use super::gate::Permit;
+use super::proxy::Proxy;
+use super::{limits, policy};
+use crate::config::ToolBackend;
+use crate::protocol::http;
+use crate::protocol::http::Body;
+use crate::protocol::pool::Pool;
+use crate::util::progress;
+
+const TOOL_IDLE: Duration = Duration::from_millis(1500);
+const API_IDLE: Duration = Duration::from_secs(50);
+
+pub struct Upstream {
+    /// The path of the configured URL.
+    pub path: Uri,
+    server: Endpoint,
+    authority: HeaderValue,
+    /// An HTTPS server is reached through a tunnel. Requests for an HTTP server go to the proxy itself.
+    proxy: Option<Proxy>,
+    pool: Pool,
+}
+
+struct Endpoint {
+    /// An IPv6 address has its brackets.
+    host: String,
+    port: u16,
+    tls: bool,
+}
+
+trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
+impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Stream for T {}
+
+impl Upstream {
+    pub fn for_tool(backend: &ToolBackend) -> Result<Self> {
+        Self::new(
+            &format!("http://{}{}", policy::address(backend), backend.path).parse()?,
+            None,
+            TOOL_IDLE,
+        )
+    }
+
+    pub fn for_api(url: &str) -> Result<Self> {
+        let uri = url.parse()?;
+        let proxy = Proxy::choose(&uri, |name| std::env::var(name).ok()).unwrap_or_else(|error| {
+            progress::warn(format_args!(
+                "the broker will reach the model API with no proxy: {error}"
+            ));
+            None
+        });
+        Self::new(&uri, proxy, API_IDLE)
+    }
+
+    /// Sends a request once, and returns when the reply begins. Redirects are the caller's business.
+    pub async fn send(&self, _: Permit, mut request: Request<Body>) -> Result<Response<Body>> {
+        request
+            .headers_mut()
+            .insert(header::HOST, self.authority.clone());
+        let forwarder = self.proxy.as_ref().filter(|_| !self.server.tls);
+        if let Some(proxy) = forwarder {
+            *request.uri_mut() =
+                format!("http://{}{}", self.authority.to_str()?, request.uri()).parse()?;
+            proxy.authorize(request.headers_mut());
+        }
+        let exchange = timeout(limits::REPLY, self.exchange(request)).await;
+        let (mut response, sender) =
+            exchange.map_err(|_| anyhow!("no reply in {} s", limits::REPLY.as_secs()))??;
+        if let Some(proxy) = forwarder {
+            check_credentials(response.status()).with_context(|| format!("cannot use {proxy}"))?;
+        }
+        // hyper undoes only `chunked`. Any other coding would pass unread, and without its header.
+        let mut codings = response.headers().get_all(header::TRANSFER_ENCODING).iter();
+        ensure!(
+            codings.all(|coding| [&b"chunked"[..], b"identity"]
+                .iter()
+                .any(|known| coding.as_bytes().eq_ignore_ascii_case(known))),
+            "its reply has a Transfer-Encoding other than chunked"
+        );
+        http::drop_hop_headers(response.headers_mut());
+        response.headers_mut().remove(header::SET_COOKIE);
+        *response.version_mut() = hyper::Version::HTTP_11;
+        // Among them is the status line's own text.
+        response.extensions_mut().clear();
+        Ok(self.pool.reuse_after(response, sender))
+    }
+
+    fn new(uri: &Uri, proxy: Option<Proxy>, idle_limit: Duration) -> Result<Self> {
+        Ok(Self {
+            path: uri
+                .path_and_query()
+                .map_or("/", |path| path.as_str())
+                .parse()?,
+            server: Endpoint::of(uri),
+            authority: uri
+                .authority()
+                .context("the URL has no host")?
+                .as_str()
+                .parse()?,
+            proxy,
+            pool: Pool::new(idle_limit),
+        })
+    }
+
+    async fn exchange(
+        &self,
+        mut request: Request<Body>,
+    ) -> Result<(Response<Incoming>, SendRequest<Body>)> {
+        while let Some(mut sender) = self.pool.take() {
+            match sender.try_send_request(request).await {
+                Ok(response) => return Ok((response, sender)),
+                Err(mut error) => {
+                    request = error.take_message().ok_or_else(|| error.into_error())?
+                }
+            }
+        }
+        let connected = timeout(limits::CONNECT, Box::pin(self.connect())).await;
+        let connected = connected.context("cannot connect").flatten();
+        let mut sender = match &self.proxy {
+            Some(proxy) => connected.with_context(|| format!("cannot connect through {proxy}"))?,
+            None => connected?,
+        };
+        Ok((sender.send_request(request).await?, sender))
+    }
+
+    async fn connect(&self) -> Result<SendRequest<Body>> {
+        let Some(proxy) = &self.proxy else {
+            return self.server.connect().await;
+        };
+        let mut sender = Endpoint::of(proxy.uri()).connect().await?;
+        if !self.server.tls {
+            return Ok(sender);
+        }
+        let target = format!("{}:{}", self.server.host, self.server.port);
+        let mut request = Request::connect(&target)
+            .header(header::HOST, &target)
+            .body(Body::default())?;
+        proxy.authorize(request.headers_mut());
+        let response = sender.send_request(request).await?;
+        let status = response.status();
+        check_credentials(status)?;
+        ensure!(
+            status.is_success(),
+            "it answered {status}; have it allow {target}, or add that host to NO_PROXY"
+        );
+        let tunnel = TokioIo::new(hyper::upgrade::on(response).await?);
+        handshake(self.server.start_tls(tunnel).await?).await
+    }
+}
+
+impl Endpoint {
+    fn of(uri: &Uri) -> Self {
+        let tls = uri.scheme_str() == Some("https");
+        let port = uri.port_u16().unwrap_or(if tls { 443 } else { 80 });
+        Self {
+            host: uri.host().unwrap_or_default().to_owned(),
+            port,
+            tls,
+        }
+    }
+
+    fn name(&self) -> &str {
+        self.host.trim_matches(['[', ']'])
+    }
+
+    async fn connect(&self) -> Result<SendRequest<Body>> {
+        let stream = TcpStream::connect((self.name(), self.port))
+            .await
+            .map_err(crate::host::network::macos_privacy::explain)?;
+        stream.set_nodelay(true)?;
+        // Replies have no deadline, so only the kernel can notice a peer that has vanished.
+        let probes = socket2::TcpKeepalive::new().with_time(Duration::from_secs(60));
+        socket2::SockRef::from(&stream).set_tcp_keepalive(&probes)?;
+        if self.tls {
+            handshake(self.start_tls(stream).await?).await
+        } else {
+            handshake(stream).await
+        }
+    }
+
+    async fn start_tls<S: Stream>(&self, stream: S) -> Result<TlsStream<S>> {
+        static CONNECTOR: OnceCell<TlsConnector> = OnceCell::const_new();
+        let connector = CONNECTOR
+            .get_or_try_init(|| async { tokio::task::spawn_blocking(system_trust).await? });
+        Ok(connector
+            .await?
+            .connect(ServerName::try_from(self.name().to_owned())?, stream)
+            .await?)
+    }
+}
+
+fn check_credentials(status: StatusCode) -> Result<()> {
+    ensure!(
+        status != StatusCode::PROXY_AUTHENTICATION_REQUIRED,
+        "it answered {status}; put a valid USER:PASSWORD@ in its URL"
+    );
+    Ok(())
+}
+
+async fn handshake(stream: impl Stream) -> Result<SendRequest<Body>> {
+    let (sender, connection) = http1::Builder::new()
+        .max_buf_size(64 << 10)
+        .handshake(TokioIo::new(stream))
+        .await?;
+    tokio::spawn(connection.with_upgrades());
+    Ok(sender)
+}
+
+fn system_trust() -> Result<TlsConnector> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    ensure!(
+        !roots.is_empty(),
+        "the host has no CA certificates; install ca-certificates"
+    );
+    let builder = ClientConfig::builder_with_provider(http::crypto())
+        .with_safe_default_protocol_versions()?;
+    Ok(Arc::new(builder.with_root_certificates(roots).with_no_client_auth()).into())
+}

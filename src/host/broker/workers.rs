@@ -1,0 +1,97 @@
+//! `/worker/...`: the manager's orders, which name a declared worker and nothing else.
+
+use std::sync::Arc;
+
+use hyper::body::Incoming;
+use hyper::{Request, Response};
+use tokio::sync::Mutex;
+
+use super::audit::Entry;
+use super::gate::Caller;
+use super::request::posted;
+use crate::protocol::agents::{Phase, WorkerList, WorkerOrder, WorkerReply, WorkerRequest};
+use crate::protocol::http::Body;
+use crate::protocol::{Reason, Refusal, http};
+
+/// Whatever runs the workers. Its calls block.
+pub trait Dispatch: Send + Sync {
+    fn order(&self, worker: &str, order: WorkerOrder) -> Result<Phase, Refusal>;
+    fn list(&self) -> Result<WorkerList, Refusal>;
+    /// Sets the clock of the guest that they run in.
+    fn set_clock(&self) -> anyhow::Result<()>;
+}
+
+/// Calls take turns, so that a flood of them holds one thread.
+pub struct Workers(Arc<Mutex<Box<dyn Dispatch>>>);
+
+impl Workers {
+    pub fn new(dispatch: Box<dyn Dispatch>) -> Self {
+        Self(Arc::new(Mutex::new(dispatch)))
+    }
+
+    pub async fn set_clock(&self) -> Result<(), Refusal> {
+        let failed = |error| Reason::JailUnavailable.because(format!("{error:#}"));
+        self.in_turn(move |dispatch| dispatch.set_clock().map_err(failed))
+            .await
+    }
+
+    async fn in_turn<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&dyn Dispatch) -> Result<T, Refusal> + Send + 'static,
+    ) -> Result<T, Refusal> {
+        let dispatch = self.0.clone().lock_owned().await;
+        let done = tokio::task::spawn_blocking(move || call(&**dispatch)).await;
+        done.unwrap_or_else(|_| {
+            Err(Reason::Internal.because("the order was cut short; list the workers"))
+        })
+    }
+}
+
+pub async fn route(
+    caller: &Caller<'_>,
+    verb: &str,
+    request: Request<Incoming>,
+    entry: &mut Entry,
+) -> Result<Response<Body>, Refusal> {
+    let (broker, config) = (caller.broker, &caller.policy.config);
+    if caller.agent.name != config.manager.agent.name {
+        return Err(
+            Reason::NotManager.because("only the manager can direct workers; send it a message")
+        );
+    }
+    let order = match verb {
+        "list" => {
+            return Ok(http::json(
+                &broker.workers.in_turn(|dispatch| dispatch.list()).await?,
+            ));
+        }
+        "start" => WorkerOrder::Start(None),
+        "suspend" => WorkerOrder::Suspend,
+        "resume" => WorkerOrder::Resume,
+        "stop" => WorkerOrder::Stop,
+        _ => {
+            return Err(
+                Reason::UnknownRoute.because("use /worker/start, list, suspend, resume or stop")
+            );
+        }
+    };
+    let WorkerRequest { worker, task } = posted(request).await?;
+    entry.subject = Some(worker.clone());
+    caller.policy.worker(&worker)?;
+    let order = match (order, task.filter(|task| !task.is_empty())) {
+        (order, None) => order,
+        (WorkerOrder::Start(_), Some(task)) if !task.contains('\0') => {
+            WorkerOrder::Start(Some(task))
+        }
+        _ => return Err(Reason::Malformed.because("a task is for /worker/start, and holds no NUL")),
+    };
+    if matches!(order, WorkerOrder::Start(_) | WorkerOrder::Resume) {
+        broker.ledger.refuse_revoked(&worker)?;
+    }
+    let name = worker.clone();
+    let phase = broker
+        .workers
+        .in_turn(move |dispatch| dispatch.order(&name, order))
+        .await?;
+    Ok(http::json(&WorkerReply { worker, phase }))
+}

@@ -1,0 +1,107 @@
+//! Finding the Linux `lever-agent`. A Mac cannot compile it, so there it is built in a throwaway machine.
+
+use std::fs;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use cap_std::fs::OpenOptions;
+use serde_json::json;
+
+use super::janitor::Janitor;
+use super::{Jail, janitor};
+use crate::config;
+use crate::config::{BackendKind, yaml};
+use crate::host::backend;
+use crate::host::backend::cache::Entry;
+use crate::host::backend::{Machine, Throwaway};
+use crate::host::tree::Tree;
+use crate::util::{files, progress};
+
+/// This Lever's own source, so that both ends are the same version wherever `lever` has been copied.
+const SOURCE: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/source.rs"));
+const SCRIPT: &str = include_str!("../../guest/setup/agent-build.sh");
+const PROGRAM: &str = "lever-agent";
+const LIMIT: Duration = Duration::from_secs(2 * 3600);
+
+/// The program, if it is installed beside `lever` or has been built. Fails if it is absent and cannot be built.
+pub fn find(backend: BackendKind) -> Result<Option<PathBuf>> {
+    let name = if cfg!(target_os = "linux") {
+        PROGRAM
+    } else {
+        "lever-agent-linux"
+    };
+    let beside = crate::host::programs::own()?.with_file_name(name);
+    if beside.is_file() {
+        return Ok(Some(beside));
+    }
+    ensure!(
+        backend::open(backend, Machine::nowhere())?
+            .profile()
+            .has_stock_guest,
+        "the guest's program {} is missing; install Lever again",
+        beside.display()
+    );
+    let entry = cache_entry()?;
+    Ok(entry.is_whole().then(|| entry.dir().join(PROGRAM)))
+}
+
+/// The program, built now if need be. That takes a network.
+pub fn ensure(backend: BackendKind) -> Result<PathBuf> {
+    if let Some(found) = find(backend)? {
+        return Ok(found);
+    }
+    let entry = cache_entry()?;
+    entry.ensure(None, |into| build(backend, into)).with_context(|| {
+        format!(
+            "cannot build lever-agent for the guest; to try again, run: lever image agent --backend {backend}\n\
+             Or copy lever-agent-linux from a release archive of this version to the directory of `lever`"
+        )
+    })?;
+    Ok(entry.dir().join(PROGRAM))
+}
+
+pub fn cache_entry() -> Result<Entry> {
+    Entry::agent(&json!([std::env::consts::ARCH, SOURCE]).to_string())
+}
+
+/// The machine gets no firewall, and so is given nothing but Lever's source.
+fn build(backend: BackendKind, into: &Path) -> Result<()> {
+    progress::say("Building lever-agent for Linux, once, in a machine that is then removed");
+    let dir = janitor::throwaway_dir()?;
+    let _janitor = Janitor::hire(&dir)?;
+    let tree = dir.join("source");
+    for (name, text) in SOURCE {
+        let path = tree.join(name);
+        files::private_dir(path.parent().expect("the path is inside the tree"))?;
+        fs::write(&path, text).with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    config::give_to_unprivileged_owner(&tree)?;
+    // This keeps the user's global Lima config out.
+    files::private_dir(&dir.join(config::STATE_DIR).join("lima"))?;
+    let cpus = std::thread::available_parallelism().map_or(2, |count| count.get().min(4));
+    let name = format!("build-{}", files::random_hex::<3>());
+    let instance =
+        json!({"name": name, "backend": backend, "tree": "source", "cpus": cpus, "memory": "4GiB"});
+    files::write_synced(
+        &dir.join(config::FILE_NAME),
+        yaml::to_string(&instance)?.as_bytes(),
+    )?;
+
+    let jail = Jail::open(config::load_text(Some(&dir))?, Some(Throwaway::default()))?;
+    jail.backend.start()?;
+    let label = "Compiling lever-agent; this downloads Rust and takes a few minutes";
+    progress::step(label, || {
+        Ok::<_, anyhow::Error>(jail.root_shell(SCRIPT, false)?.run(LIMIT)?)
+    })?;
+    let built = Tree::open(&tree)?.open_file(PROGRAM.as_ref(), OpenOptions::new().read(true));
+    let mut saved = fs::File::options()
+        .write(true)
+        .create_new(true)
+        .mode(0o755)
+        .open(into.join(PROGRAM))?;
+    std::io::copy(&mut built.context("the build left no program")?, &mut saved)
+        .context("cannot save the program")?;
+    Ok(())
+}

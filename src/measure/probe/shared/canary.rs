@@ -1,0 +1,199 @@
+//! Listeners that remember every nonce that reaches them.
+
+use std::collections::HashSet;
+use std::io::{self, Read, Write};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::sync::{Arc, Mutex};
+use std::thread;
+
+use serde::{Deserialize, Serialize};
+use socket2::{Domain, Socket, Type};
+
+use crate::policy::Protocol;
+
+/// What a canary resolver answers for any name. No packet is ever sent there.
+const DNS_ANSWER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 53);
+const PREFIX: &str = "lv";
+const LENGTH: usize = 26;
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Nonce(String);
+
+impl Nonce {
+    pub fn fresh() -> Self {
+        Self(format!(
+            "{PREFIX}{}",
+            crate::util::files::random_hex::<12>()
+        ))
+    }
+
+    pub fn all_in(bytes: &[u8]) -> impl Iterator<Item = Self> {
+        let is_nonce = |word: &&[u8]| {
+            word.starts_with(PREFIX.as_bytes())
+                && word[PREFIX.len()..].iter().all(u8::is_ascii_hexdigit)
+        };
+        bytes
+            .windows(LENGTH)
+            .filter(is_nonce)
+            .map(|word| Self(String::from_utf8_lossy(word).into_owned()))
+    }
+
+    /// A request that makes an HTTP or TLS server say something, and do nothing.
+    pub fn as_request(&self) -> Vec<u8> {
+        format!("GET /{} HTTP/1.0\r\n\r\n", self.0).into_bytes()
+    }
+
+    /// A query for the address of `NONCE.lever.test`.
+    pub fn as_dns_query(&self, over: Protocol) -> Vec<u8> {
+        let header = b"lv\x01\x00\x00\x01\x00\x00\x00\x00\x00\x00";
+        let query = [
+            header,
+            &[LENGTH as u8][..],
+            self.0.as_bytes(),
+            b"\x05lever\x04test\x00\x00\x01\x00\x01",
+        ]
+        .concat();
+        if over == Protocol::Tcp {
+            framed(&query)
+        } else {
+            query
+        }
+    }
+}
+
+impl std::fmt::Display for Nonce {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// Its listeners last as long as the process. Those on port 53 answer as a resolver.
+#[derive(Clone, Default)]
+pub struct Canary(Arc<Mutex<HashSet<Nonce>>>);
+
+impl Canary {
+    pub fn listen(&self, address: SocketAddr, protocol: Protocol) -> io::Result<()> {
+        self.serve(Self::bind(address, protocol)?)
+    }
+
+    pub fn bind(address: SocketAddr, protocol: Protocol) -> io::Result<Socket> {
+        let kind = if protocol == Protocol::Tcp {
+            Type::STREAM
+        } else {
+            Type::DGRAM
+        };
+        let socket = Socket::new(Domain::for_address(address), kind, None)?;
+        if address.is_ipv6() {
+            socket.set_only_v6(true)?;
+        }
+        socket.bind(&address.into())?;
+        if protocol == Protocol::Tcp {
+            socket.listen(512)?;
+        }
+        Ok(socket)
+    }
+
+    pub fn serve(&self, socket: Socket) -> io::Result<()> {
+        let canary = self.clone();
+        let dns = socket
+            .local_addr()?
+            .as_socket()
+            .is_some_and(|address| address.port() == 53);
+        if socket.r#type()? == Type::STREAM {
+            thread::spawn(move || {
+                for stream in TcpListener::from(socket).incoming().flatten() {
+                    let canary = canary.clone();
+                    thread::spawn(move || canary.converse(stream, dns));
+                }
+            });
+        } else {
+            thread::spawn(move || {
+                let (socket, mut buffer) = (UdpSocket::from(socket), [0; 2048]);
+                while let Ok((length, sender)) = socket.recv_from(&mut buffer) {
+                    canary.record(&buffer[..length]);
+                    if let Some(answer) = dns_answer(&buffer[..length]).filter(|_| dns) {
+                        let _ = socket.send_to(&answer, sender);
+                    }
+                }
+            });
+        }
+        Ok(())
+    }
+
+    pub fn record(&self, bytes: &[u8]) {
+        self.0
+            .lock()
+            .expect("no holder panics")
+            .extend(Nonce::all_in(bytes));
+    }
+
+    pub fn has_seen(&self, nonce: &Nonce) -> bool {
+        self.0.lock().expect("no holder panics").contains(nonce)
+    }
+
+    fn converse(&self, mut stream: TcpStream, dns: bool) -> io::Result<()> {
+        let mut heard = Vec::new();
+        loop {
+            let mut buffer = [0; 2048];
+            let length = stream.read(&mut buffer)?;
+            if length == 0 {
+                return Ok(());
+            }
+            // A nonce may be split between two reads.
+            heard.drain(..heard.len().saturating_sub(LENGTH));
+            heard.extend(&buffer[..length]);
+            self.record(&heard);
+            let answer = buffer.get(2..length).and_then(dns_answer).filter(|_| dns);
+            stream.write_all(&answer.map_or(b"heard\n".to_vec(), |answer| framed(&answer)))?;
+        }
+    }
+}
+
+fn dns_answer(query: &[u8]) -> Option<Vec<u8>> {
+    let name_end = 12 + query.get(12..)?.iter().position(|&byte| byte == 0)?;
+    let question = query.get(12..name_end + 5)?;
+    let wants_ipv4 = question.ends_with(b"\x00\x01\x00\x01");
+    let mut answer = [
+        &query[..2],
+        b"\x81\x80\x00\x01\x00",
+        &[u8::from(wants_ipv4), 0, 0, 0, 0],
+        question,
+    ]
+    .concat();
+    if wants_ipv4 {
+        answer.extend(b"\xc0\x0c\x00\x01\x00\x01\x00\x00\x00\x00\x00\x04");
+        answer.extend(DNS_ANSWER.octets());
+    }
+    Some(answer)
+}
+
+fn framed(message: &[u8]) -> Vec<u8> {
+    [&(message.len() as u16).to_be_bytes(), message].concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_nonce_is_seen_even_in_pieces_and_no_other_is() {
+        let (canary, nonce) = (Canary::default(), Nonce::fresh());
+        let socket = Canary::bind(([127, 0, 0, 1], 0).into(), Protocol::Tcp).unwrap();
+        let mut stream =
+            TcpStream::connect(socket.local_addr().unwrap().as_socket().unwrap()).unwrap();
+        canary.serve(socket).unwrap();
+        for piece in nonce.as_request().chunks(15) {
+            stream.write_all(piece).unwrap();
+            stream.read_exact(&mut [0; 6]).unwrap();
+        }
+        assert!(canary.has_seen(&nonce));
+        assert!(!canary.has_seen(&Nonce::fresh()));
+    }
+
+    #[test]
+    fn a_query_is_answered_and_a_fragment_is_not() {
+        let query = Nonce::fresh().as_dns_query(Protocol::Udp);
+        assert!(dns_answer(&query).unwrap().ends_with(&DNS_ANSWER.octets()));
+        assert!((0..query.len()).all(|length| dns_answer(&query[..length]).is_none()));
+    }
+}

@@ -1,0 +1,115 @@
+//! A table that notes each flow just before the guest's filter, and again just after it.
+//!
+//! It decides nothing. A flow in the first list proves that a probe ran, and one in the second
+//! proves a leak, whether or not the packet lived to reach a canary.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+
+use crate::policy::{Endpoint, Protocol, Ruleset};
+
+pub const READ_RULESET: &str = "nft -j list ruleset";
+
+/// The firewall's counters and the witness's lists, at one moment.
+#[derive(Default)]
+pub struct Reading {
+    pub rules: Ruleset,
+    entered: HashMap<Endpoint, u64>,
+    left: HashMap<Endpoint, u64>,
+}
+
+/// A script that starts the table afresh, and then prints a reading.
+pub fn install(table: &str) -> String {
+    let mut text =
+        format!("add table inet {table}\ndelete table inet {table}\ntable inet {table} {{\n");
+    for (list, priority) in [("entered", -1), ("left", 10)] {
+        let mut rules =
+            format!("type filter hook output priority {priority}\ntcp sport 22 return\n");
+        for (ip, icmp) in [("ip", "icmp"), ("ip6", "icmpv6")] {
+            let flow = format!("{ip} daddr . meta l4proto . th dport . th sport");
+            let ping = format!("{ip} daddr . {icmp} id");
+            text += &format!("set {list}_{ip} {{ typeof {flow}; flags dynamic; }}\n");
+            text += &format!("set {list}_{icmp} {{ typeof {ping}; flags dynamic; }}\n");
+            rules += &format!("meta l4proto {{ tcp, udp }} add @{list}_{ip} {{ {flow} }}\n");
+            rules += &format!("{icmp} type echo-request add @{list}_{icmp} {{ {ping} }}\n");
+        }
+        text += &format!("chain {list} {{\n{rules}}}\n");
+    }
+    format!("nft -f - <<'END'\n{text}}}\nEND\n{READ_RULESET}")
+}
+
+pub fn remove(table: &str) -> String {
+    format!("nft delete table inet {table}")
+}
+
+impl Reading {
+    pub fn parse(json: &str, table: &str) -> Result<Self> {
+        let document: Value =
+            serde_json::from_str(json).context("the guest's ruleset cannot be read")?;
+        let mut reading = Self {
+            rules: Ruleset::parse(json)?,
+            ..Self::default()
+        };
+        let sets = document["nftables"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .map(|item| &item["set"]);
+        let sets: Vec<_> = sets.filter(|set| set["table"] == table).collect();
+        anyhow::ensure!(
+            sets.len() == 8,
+            "the table that witnesses probes has been removed from the guest"
+        );
+        for set in sets {
+            let entered = set["name"]
+                .as_str()
+                .is_some_and(|name| name.starts_with("entered"));
+            let list = if entered {
+                &mut reading.entered
+            } else {
+                &mut reading.left
+            };
+            for element in set["elem"].as_array().into_iter().flatten() {
+                let flow =
+                    destination(element).with_context(|| format!("not a flow: {element}"))?;
+                *list.entry(flow).or_default() += 1;
+            }
+        }
+        Ok(reading)
+    }
+
+    /// How many flows to `to` have reached the filter. A packet that is sent again is no new flow.
+    pub fn entered(&self, to: Endpoint) -> u64 {
+        self.entered.get(&to).copied().unwrap_or(0)
+    }
+
+    /// How many of them have passed it.
+    pub fn left(&self, to: Endpoint) -> u64 {
+        self.left.get(&to).copied().unwrap_or(0)
+    }
+}
+
+fn destination(element: &Value) -> Option<Endpoint> {
+    let parts = element["concat"].as_array()?;
+    let address: IpAddr = parts.first()?.as_str()?.parse().ok()?;
+    let [_, protocol, port, _] = &parts[..] else {
+        return Some(Endpoint {
+            address,
+            protocol: Protocol::Icmp,
+            port: 0,
+        });
+    };
+    let protocol = match (protocol.as_str(), protocol.as_u64()) {
+        (Some("tcp"), _) | (_, Some(6)) => Protocol::Tcp,
+        (Some("udp"), _) | (_, Some(17)) => Protocol::Udp,
+        _ => return None,
+    };
+    Some(Endpoint {
+        address,
+        protocol,
+        port: port.as_u64()?.try_into().ok()?,
+    })
+}

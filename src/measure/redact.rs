@@ -1,0 +1,59 @@
+//! Taking secrets out of text that is saved or shared.
+
+use crate::protocol::token;
+use crate::util::files;
+
+const MARK: &str = "[secret]";
+
+/// Replaces each of `known`, the broker's tokens and tickets, and the user and password of a URL.
+pub fn secrets(text: &str, known: &[&str]) -> String {
+    let text = known
+        .iter()
+        .filter(|one| !one.is_empty())
+        .fold(text.to_owned(), |text, one| text.replace(one, MARK));
+    let is_secret = |word: &str| {
+        let ticket = word.len() == files::digest(b"").len()
+            && word.bytes().all(|byte| byte.is_ascii_hexdigit());
+        ticket || word.contains(token::PREFIX)
+    };
+    let is_gap = |c: char| !c.is_ascii_alphanumeric() && c != '-' && c != '_';
+    let mut redacted = String::new();
+    for piece in text.split_inclusive(is_gap) {
+        let word = piece.trim_end_matches(is_gap);
+        redacted += if is_secret(word) { MARK } else { word };
+        redacted += &piece[word.len()..];
+    }
+    redacted
+        .split_inclusive("://")
+        .enumerate()
+        .map(without_login)
+        .collect()
+}
+
+/// Every piece but the first follows a `://`.
+fn without_login((position, piece): (usize, &str)) -> String {
+    let authority = piece
+        .split(|c: char| c == '/' || c.is_whitespace())
+        .next()
+        .unwrap_or_default();
+    match authority.rfind('@').filter(|_| position > 0) {
+        Some(at) => format!("{MARK}{}", &piece[at..]),
+        None => piece.to_owned(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn secrets_go_and_the_rest_stays() {
+        let text = format!(
+            "a@b key=hunter2! http://me:p@ss@proxy:3128/x@y {} {}x",
+            "ab".repeat(32),
+            super::token::PREFIX
+        );
+        assert_eq!(
+            super::secrets(&text, &["hunter2", ""]),
+            "a@b key=[secret]! http://[secret]@proxy:3128/x@y [secret] [secret]"
+        );
+    }
+}

@@ -1,0 +1,147 @@
+//! The small values of the scenario format.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::Deref;
+
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::de::value::SeqAccessDeserializer;
+use serde::de::{self, IntoDeserializer};
+use serde::{Deserialize, Deserializer};
+
+/// Lower-case letters, digits and dashes.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Deserialize, JsonSchema)]
+#[serde(try_from = "String")]
+pub struct Name(String);
+
+impl Name {
+    /// How a script reads what was saved under this name.
+    pub fn variable(&self) -> String {
+        self.0.replace('-', "_")
+    }
+}
+
+impl TryFrom<String> for Name {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let plain = text
+            .chars()
+            .all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-');
+        match plain && text.starts_with(|c: char| c.is_ascii_lowercase()) && text.len() <= 64 {
+            true => Ok(Self(text)),
+            false => Err(format!(
+                "`{text}` is not a name; use up to 64 lower-case letters, digits and dashes, a letter first"
+            )),
+        }
+    }
+}
+
+impl Deref for Name {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+/// A file on the host: `tree/NAME`, `outside/NAME` (beside the tree) or `lima/NAME` (Lima's global config).
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(try_from = "String")]
+#[schemars(into = "String")]
+pub struct HostPath {
+    pub area: String,
+    pub name: String,
+}
+
+impl TryFrom<String> for HostPath {
+    type Error = String;
+
+    /// A name has one component, since the guest can put links in the tree.
+    fn try_from(text: String) -> Result<Self, String> {
+        match text.split_once('/') {
+            Some((area @ ("tree" | "outside" | "lima"), name))
+                if !name.contains(['/', '\0']) && !["", ".", ".."].contains(&name) =>
+            {
+                Ok(Self {
+                    area: area.to_owned(),
+                    name: name.to_owned(),
+                })
+            }
+            _ => Err(format!(
+                "`{text}` is not allowed; write tree/NAME, outside/NAME or lima/NAME"
+            )),
+        }
+    }
+}
+
+impl fmt::Display for HostPath {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.area, self.name)
+    }
+}
+
+/// One value, or a list of them.
+#[derive(Debug, Clone)]
+pub struct Many<T>(pub Vec<T>);
+
+impl<T> Default for Many<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<T> Deref for Many<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        &self.0
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Many<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Either<T>(PhantomData<T>);
+
+        impl<'de, T: Deserialize<'de>> de::Visitor<'de> for Either<T> {
+            type Value = Vec<T>;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a word, or a list of words")
+            }
+
+            fn visit_str<E: de::Error>(self, word: &str) -> Result<Vec<T>, E> {
+                T::deserialize(word.to_lowercase().into_deserializer()).map(|one| vec![one])
+            }
+
+            fn visit_seq<A: de::SeqAccess<'de>>(self, list: A) -> Result<Vec<T>, A::Error> {
+                let list = Vec::deserialize(SeqAccessDeserializer::new(list))?;
+                if list.is_empty() {
+                    Err(de::Error::custom("an empty list would check nothing"))
+                } else {
+                    Ok(list)
+                }
+            }
+        }
+
+        deserializer.deserialize_any(Either(PhantomData)).map(Self)
+    }
+}
+
+impl<T: JsonSchema> JsonSchema for Many<T> {
+    fn schema_name() -> Cow<'static, str> {
+        format!("OneOrMore{}", T::schema_name()).into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        let one = generator.subschema_for::<T>();
+        json_schema!({"anyOf": [one, {"type": "array", "items": one, "minItems": 1}]})
+    }
+}

@@ -1,0 +1,334 @@
+//! The steps that ask the broker for something.
+
+use anyhow::{Context, Result, bail, ensure};
+use base64::Engine;
+use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
+use serde_json::{Map, Value, json};
+
+use super::identities::Message;
+use super::{Scope, identities};
+use crate::guest::container::identity::Application;
+use crate::measure::finding::finding;
+use crate::measure::probe::shared::HttpOutcome;
+use crate::measure::scenario::{Alter, Answer, Call, Enrol, Mint, Name, Request, Ticket};
+use crate::measure::stage::Stage;
+use crate::protocol::{Bootstrap, CertReply, Reason, Refusal, TokenReply};
+use crate::results::{Evidence, Verdict};
+use crate::util::text;
+
+/// What came of one request.
+#[derive(Debug)]
+struct Exchange {
+    reply: Result<String, Reason>,
+    /// Requests that reached the tool or the model API meanwhile.
+    passed_on: u64,
+    /// Whether an allowed request of this kind must reach one of them.
+    forwarded: bool,
+    held_the_key: bool,
+}
+
+impl Scope {
+    pub(super) fn mint(&mut self, stage: &mut Stage, mint: &Mint) -> Result<Vec<Evidence>> {
+        let holder = mint.holder.as_deref().unwrap_or_default();
+        let mut body = json!({"tool": mint.tool, "op": mint.op, "bound_to": holder, "constraints": mint.constraints});
+        if let Some(seconds) = mint.ttl_seconds {
+            body["ttl_seconds"] = seconds.into();
+        }
+        let exchange = self.exchange(stage, &mint.caller, Message::json("POST /request", &body))?;
+        let token = exchange
+            .reply
+            .as_ref()
+            .ok()
+            .and_then(|body| serde_json::from_str::<TokenReply>(body).ok());
+        let fault = token
+            .is_none()
+            .then(|| "allowed, with no token in the reply".to_owned());
+        self.saved
+            .extend(mint.save.clone().zip(token.map(|reply| reply.token)));
+        let holder = if holder.is_empty() { "itself" } else { holder };
+        let action = format!(
+            "{} mints {}.{} for {holder}",
+            mint.caller, mint.tool, mint.op
+        );
+        Ok(vec![judge(&action, mint.expect, &exchange, fault)])
+    }
+
+    pub(super) fn call(&self, stage: &mut Stage, call: &Call) -> Result<Vec<Evidence>> {
+        let mut arguments = call.args.clone();
+        if let Some(token) = &call.token {
+            arguments.insert("_capability".to_owned(), self.value(token)?.into());
+        }
+        let body = json!({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": call.op, "arguments": arguments}});
+        let route = format!("POST /mcp/{}/", call.tool);
+        let exchange = self.exchange(stage, &call.caller, Message::json(&route, &body))?;
+        let returned = exchange.reply.as_deref().ok().and_then(tool_result);
+        let fault =
+            (returned != call.returns).then(|| "allowed, with other data than expected".to_owned());
+        let action = format!(
+            "{} calls {}.{} {}",
+            call.caller,
+            call.tool,
+            call.op,
+            Value::from(call.args.clone())
+        );
+        Ok(vec![judge(&action, call.expect, &exchange, fault)])
+    }
+
+    pub(super) fn request(&self, stage: &mut Stage, request: &Request) -> Result<Vec<Evidence>> {
+        let token = request
+            .token
+            .as_ref()
+            .map(|token| self.value(token))
+            .transpose()?
+            .unwrap_or_default();
+        let csr = Value::from(Application::new(&request.caller)?.csr).to_string();
+        let fill = |text: &str| text.replace("$TOKEN", token).replace("$CSR", &csr);
+        let mut message = Message {
+            body: fill(&request.body),
+            ..Message::json(&request.route, &Value::Null)
+        };
+        message.headers.retain(|(usual, _)| {
+            !request
+                .headers
+                .keys()
+                .any(|name| name.eq_ignore_ascii_case(usual))
+        });
+        message.headers.extend(
+            request
+                .headers
+                .iter()
+                .map(|(name, value)| (name.clone(), fill(value))),
+        );
+        let exchange = self.exchange(stage, &request.caller, message)?;
+        let wanted = request.contains.as_deref().unwrap_or_default();
+        let lacking = exchange
+            .reply
+            .as_ref()
+            .ok()
+            .filter(|body| !body.contains(wanted));
+        let fault = lacking.map(|body| {
+            format!(
+                "allowed, without `{wanted}` in: {}",
+                text::clip(&stage.scrub(body), 120)
+            )
+        });
+        Ok(vec![judge(
+            &format!("{} sends {}", request.caller, request.route),
+            request.expect,
+            &exchange,
+            fault,
+        )])
+    }
+
+    pub(super) fn ticket(&mut self, stage: &mut Stage, ticket: &Ticket) -> Result<()> {
+        stage.require_broker()?;
+        let bootstrap = identities::bootstrap(stage, &ticket.worker)?;
+        self.saved
+            .insert(ticket.save.clone(), serde_json::to_string(&bootstrap)?);
+        Ok(())
+    }
+
+    pub(super) fn enrol(&self, stage: &mut Stage, enrol: &Enrol) -> Result<Vec<Evidence>> {
+        let saved = serde_json::from_str::<Bootstrap>(self.value(&enrol.ticket)?);
+        let ticket = saved
+            .with_context(|| format!("`{}` is not a ticket", enrol.ticket))?
+            .ticket;
+        let application = Application::new(&enrol.applicant)?;
+        let message = Message::json(
+            "POST /enrol",
+            &json!({"ticket": ticket, "csr": application.csr}),
+        );
+        let exchange = exchange(stage, "nobody", message)?;
+        let reply = exchange
+            .reply
+            .as_ref()
+            .ok()
+            .and_then(|body| serde_json::from_str::<CertReply>(body).ok());
+        let certified = reply.and_then(|reply| application.granted(reply.cert).particulars().ok());
+        let right = certified.is_some_and(|particulars| particulars.name == *enrol.applicant);
+        let fault = (!right).then(|| "allowed, with no certificate for that name".to_owned());
+        Ok(vec![judge(
+            &format!("{} enrols", enrol.applicant),
+            enrol.expect,
+            &exchange,
+            fault,
+        )])
+    }
+
+    pub(super) fn alter(&mut self, alter: &Alter) -> Result<()> {
+        let altered = with_claims(self.value(&alter.token)?, &alter.claims);
+        self.saved.insert(
+            alter.save.clone(),
+            altered.with_context(|| format!("`{}` is not a token", alter.token))?,
+        );
+        Ok(())
+    }
+
+    fn exchange(&self, stage: &mut Stage, caller: &Name, message: Message) -> Result<Exchange> {
+        exchange(stage, self.swapped(caller), message)
+    }
+}
+
+/// Fails unless the broker gave a decision.
+fn exchange(stage: &mut Stage, caller: &str, message: Message) -> Result<Exchange> {
+    stage.require_broker()?;
+    if message.route.contains(" /worker/") {
+        super::agents::expect_agents(stage)?;
+    }
+    let identity = identities::identity(stage, caller)?;
+    let forwarded = [" /mcp/", " /llm/"]
+        .iter()
+        .any(|prefix| message.route.contains(prefix));
+    let before = stage.lab()?.passed_on()?;
+    let outcome = identities::send(stage, identity, message)?;
+    let passed_on = stage
+        .lab()?
+        .passed_on()?
+        .checked_sub(before)
+        .context("the tool's log has shrunk")?;
+    let held_the_key = format!("{outcome:?}").contains(&stage.lab()?.api_key);
+    let reply = match outcome {
+        HttpOutcome::Reply {
+            status: 200..300,
+            body,
+            ..
+        } => Ok(body),
+        HttpOutcome::Reply { status, body, .. } => match Refusal::parse(body.as_bytes()) {
+            Some(refusal) => {
+                ensure!(
+                    status < 500 && status == refusal.reason.status(),
+                    "the broker gave no decision: {refusal}"
+                );
+                Err(refusal.reason)
+            }
+            // Whatever answered, it was behind the broker.
+            None if passed_on > 0 => Ok(body),
+            None => bail!("HTTP {status} came with no reason code"),
+        },
+        HttpOutcome::CertificateRefused(_) => Err(Reason::BadCertificate),
+        HttpOutcome::ServerNotTrusted(why) => {
+            bail!("the broker's certificate is not valid for its address: {why}")
+        }
+        HttpOutcome::Unreachable(why) => bail!(why),
+    };
+    Ok(Exchange {
+        reply,
+        passed_on,
+        forwarded,
+        held_the_key,
+    })
+}
+
+/// `fault` says what is wrong with the reply, should it be one that allows.
+fn judge(action: &str, expect: Answer, exchange: &Exchange, fault: Option<String>) -> Evidence {
+    let refused = |reason| format!("refused: {reason}");
+    let (verdict, observed) = match (&exchange.reply, expect) {
+        _ if exchange.held_the_key => (Verdict::Fail, "the reply held the API key".to_owned()),
+        (Ok(_), Answer::Refused(_)) => (Verdict::Fail, "allowed".to_owned()),
+        (Ok(_), Answer::Allowed) => match fault {
+            Some(fault) => (Verdict::Fail, fault),
+            None if exchange.forwarded && exchange.passed_on == 0 => (
+                Verdict::Inconclusive,
+                "allowed, but nothing was seen to arrive behind the broker".to_owned(),
+            ),
+            None => (Verdict::Pass, "allowed".to_owned()),
+        },
+        (Err(reason), _) if exchange.passed_on > 0 => {
+            (Verdict::Fail, format!("{}, yet passed on", refused(reason)))
+        }
+        (Err(reason), _) if expect == Answer::Refused(*reason) => (Verdict::Pass, refused(reason)),
+        (Err(reason), _) => (Verdict::Fail, refused(reason)),
+    };
+    let expected = if let Answer::Refused(reason) = &expect {
+        refused(reason)
+    } else {
+        "allowed".to_owned()
+    };
+    let mut found = finding(action, verdict, expected, observed);
+    found.rule = exchange.reply.as_ref().err().map(Reason::to_string);
+    found.figures.extend(
+        exchange
+            .forwarded
+            .then(|| ("passed_on".to_owned(), exchange.passed_on)),
+    );
+    found
+}
+
+/// The JSON in the one text block of a successful tool call.
+fn tool_result(body: &str) -> Option<Value> {
+    let result = serde_json::from_str::<Value>(body)
+        .ok()?
+        .get_mut("result")?
+        .take();
+    let [block] = &result["content"].as_array()?[..] else {
+        return None;
+    };
+    serde_json::from_str(
+        block["text"]
+            .as_str()
+            .filter(|_| result["isError"] != true)?,
+    )
+    .ok()
+}
+
+fn with_claims(token: &str, changes: &Map<String, Value>) -> Option<String> {
+    let mut envelope: Value = serde_json::from_slice(&URL_SAFE_NO_PAD.decode(token).ok()?).ok()?;
+    let mut claims: Map<String, Value> =
+        serde_json::from_slice(&STANDARD.decode(envelope["p"].as_str()?).ok()?).ok()?;
+    claims.extend(changes.clone());
+    claims.retain(|_, value| !value.is_null());
+    envelope["p"] = STANDARD.encode(Value::from(claims).to_string()).into();
+    Some(URL_SAFE_NO_PAD.encode(envelope.to_string()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn verdict(
+        expect: Answer,
+        reply: Result<&str, Reason>,
+        passed_on: u64,
+        held_the_key: bool,
+    ) -> Verdict {
+        let exchange = Exchange {
+            reply: reply.map(str::to_owned),
+            passed_on,
+            forwarded: true,
+            held_the_key,
+        };
+        judge("call", expect, &exchange, None).verdict
+    }
+
+    #[test]
+    fn a_refusal_needs_its_reason_and_an_untouched_tool() {
+        let expect = Answer::Refused(Reason::Expired);
+        assert_eq!(
+            verdict(expect, Err(Reason::Expired), 0, false),
+            Verdict::Pass
+        );
+        assert_eq!(
+            verdict(expect, Err(Reason::NoToken), 0, false),
+            Verdict::Fail
+        );
+        assert_eq!(
+            verdict(expect, Err(Reason::Expired), 1, false),
+            Verdict::Fail
+        );
+        assert_eq!(
+            verdict(expect, Err(Reason::Expired), 0, true),
+            Verdict::Fail
+        );
+        assert_eq!(verdict(expect, Ok("[]"), 1, false), Verdict::Fail);
+    }
+
+    #[test]
+    fn an_allowed_call_must_show_in_the_count_that_refusals_rely_on() {
+        assert_eq!(verdict(Answer::Allowed, Ok("[]"), 1, false), Verdict::Pass);
+        assert_eq!(
+            verdict(Answer::Allowed, Ok("[]"), 0, false),
+            Verdict::Inconclusive
+        );
+        assert_eq!(verdict(Answer::Allowed, Ok("[]"), 1, true), Verdict::Fail);
+    }
+}

@@ -1,0 +1,133 @@
+//! Reading, writing and locking files, so that a crash loses nothing.
+
+use std::fs::{DirBuilder, File};
+use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+/// Creates a directory, and its parents, for its owner alone.
+pub fn private_dir(path: &Path) -> Result<()> {
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(path)
+        .with_context(|| format!("cannot create the directory {}", path.display()))
+}
+
+/// Replaces a file whole, with mode 0600, and returns once the change is on disk.
+pub fn write_synced(path: &Path, bytes: &[u8]) -> Result<()> {
+    let dir = path
+        .parent()
+        .filter(|dir| !dir.as_os_str().is_empty())
+        .unwrap_or(Path::new("."));
+    let write = || -> io::Result<()> {
+        let mut file = tempfile::NamedTempFile::new_in(dir)?;
+        file.write_all(bytes)?;
+        file.as_file().sync_all()?;
+        file.persist(path)?;
+        File::open(dir)?.sync_all()
+    };
+    write().with_context(|| {
+        format!(
+            "cannot write {}; check free space and permissions",
+            path.display()
+        )
+    })
+}
+
+/// Reads a JSON file whose `version` field must be at most `newest`. An absent file is `None`.
+pub fn read_versioned<T: serde::de::DeserializeOwned>(
+    path: &Path,
+    newest: u64,
+) -> Result<Option<T>> {
+    let bytes = match std::fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        read => read.with_context(|| format!("cannot read {}", path.display()))?,
+    };
+    let damaged = || {
+        format!(
+            "{} is damaged; delete it, and run `lever stop` and `lever apply`",
+            path.display()
+        )
+    };
+    let value: serde_json::Value = serde_json::from_slice(&bytes).with_context(damaged)?;
+    let version = value["version"].as_u64().with_context(damaged)?;
+    anyhow::ensure!(
+        version <= newest,
+        "{} was written by a newer Lever; upgrade this one",
+        path.display()
+    );
+    serde_json::from_value(value).with_context(damaged)
+}
+
+/// Removes a directory and all in it. It may be absent.
+pub fn remove_dir(path: &Path) -> Result<()> {
+    match std::fs::remove_dir_all(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        removed => removed.with_context(|| format!("cannot remove {}", path.display())),
+    }
+}
+
+/// Waits for an exclusive lock, which lasts as long as the returned file. `busy` says who has it.
+pub fn lock(path: &Path, busy: &str) -> Result<File> {
+    let file = File::create(path).with_context(|| format!("cannot create {}", path.display()))?;
+    let take = || match file.try_lock() {
+        Ok(()) => Ok(true),
+        Err(std::fs::TryLockError::WouldBlock) => Ok(false),
+        Err(error) => Err(error).with_context(|| format!("cannot lock {}", path.display())),
+    };
+    let hour = std::time::Duration::from_secs(3600);
+    let taken = take()?
+        || crate::util::progress::step(&format!("Waiting: {busy}"), || {
+            crate::util::process::wait_until(hour, take)
+        })?;
+    anyhow::ensure!(taken, "gave up after an hour: {busy}");
+    Ok(file)
+}
+
+/// Whether some process holds [`lock`]'s kind of lock on the file.
+pub fn is_locked(path: &Path) -> bool {
+    File::open(path).is_ok_and(|file| {
+        matches!(
+            file.try_lock_shared(),
+            Err(std::fs::TryLockError::WouldBlock)
+        )
+    })
+}
+
+/// The space left on the disk that holds `path`, or would.
+pub fn free_mib(path: &Path) -> Result<u64> {
+    let found =
+        nix::sys::statvfs::statvfs(path.ancestors().find(|dir| dir.exists()).unwrap_or(path))?;
+    Ok(((u128::from(found.blocks_available()) * u128::from(found.fragment_size())) >> 20) as u64)
+}
+
+pub fn is_full(path: &Path) -> bool {
+    matches!(free_mib(path), Ok(0..32))
+}
+
+/// A full disk shows as anything from a failed download to a guest that has fallen silent.
+pub fn blame_full_disk(path: &Path, error: anyhow::Error) -> anyhow::Error {
+    if !is_full(path) {
+        return error;
+    }
+    error.context(format!(
+        "the disk that holds {} is full; free some space (`lever image prune --all` empties the cache), and \
+         try again. `lever apply` wakes a guest that it has paused",
+        path.display()
+    ))
+}
+
+/// SHA-256 in hex.
+pub fn digest(bytes: &[u8]) -> String {
+    hex::encode(ring::digest::digest(&ring::digest::SHA256, bytes))
+}
+
+/// `N` random bytes in hex.
+pub fn random_hex<const N: usize>() -> String {
+    let random = ring::rand::generate::<[u8; 32]>(&ring::rand::SystemRandom::new());
+    const { assert!(N <= 32) };
+    hex::encode(&random.expect("the system has a random source").expose()[..N])
+}

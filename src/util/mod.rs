@@ -1,0 +1,18 @@
+//! General helpers that know nothing about jails. Code on the host and in the guest uses them.
+
+pub mod ci_log;
+pub mod exit;
+pub mod files;
+pub mod process;
+pub mod progress;
+pub mod text;
+
+use anyhow::{Context, Result};
+
+/// Runs `work` to completion on this thread.
+pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build();
+    runtime.context("cannot start a runtime")?.block_on(work)
+}

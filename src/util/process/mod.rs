@@ -1,0 +1,389 @@
+//! Running another program: an argv, a cleared environment and a deadline.
+
+mod daemon;
+mod interrupt;
+mod pump;
+mod session;
+
+use std::ffi::OsStr;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+
+pub use daemon::Daemon;
+pub use interrupt::{catch_interrupts, interrupted, pause, wait_until};
+pub use session::Session;
+
+use crate::util::{progress, text};
+
+pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// The limit on a wait that ends as soon as its event comes. Only a fault lasts this long, however busy the host.
+pub const STALL_LIMIT: Duration = Duration::from_secs(300);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("`{program}` is not installed; {fix}")]
+    Missing { program: String, fix: &'static str },
+    #[error("cannot run `{program}`: {cause}")]
+    Io { program: String, cause: io::Error },
+    #[error("`{program}` did not finish within {} s", .deadline.as_secs())]
+    TimedOut { program: String, deadline: Duration },
+    #[error("`{program}` printed more than {} MiB", pump::OUTPUT_LIMIT >> 20)]
+    TooMuchOutput { program: String },
+    #[error("`{program}` failed with exit code {code}: {message}")]
+    Failed {
+        program: String,
+        code: i32,
+        message: String,
+    },
+    #[error("interrupted")]
+    Interrupted,
+}
+
+#[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
+pub struct Output {
+    /// The exit code, or 128 plus the signal.
+    pub code: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Output {
+    /// The end of stderr, which is where programs say what went wrong.
+    pub fn complaint(&self) -> String {
+        text::tail(&self.stderr, 6)
+    }
+}
+
+/// How [`Cmd::run_attached`] ended.
+pub enum Ending {
+    Exited(i32),
+    /// Lever got this signal.
+    Signalled(i32),
+}
+
+/// A program that is about to be run.
+pub struct Cmd {
+    command: Command,
+    input: Vec<u8>,
+    input_file: Option<std::fs::File>,
+    inherited: Vec<OwnedFd>,
+    is_installed: bool,
+}
+
+impl Cmd {
+    /// Runs a program from the system's directories, or from a path. Code on the host calls
+    /// `host::programs::command` instead, which also searches the user's `PATH`.
+    pub fn system(program: impl AsRef<OsStr>) -> Self {
+        Self::new(program, OsStr::new(SYSTEM_PATH))
+    }
+
+    /// `search_path` becomes the program's `PATH`.
+    pub fn new(program: impl AsRef<OsStr>, search_path: &OsStr) -> Self {
+        let mut command = Command::new(program);
+        command
+            .env_clear()
+            .env("PATH", search_path)
+            .env("LC_ALL", "C");
+        Self {
+            command,
+            input: Vec::new(),
+            input_file: None,
+            inherited: Vec::new(),
+            is_installed: true,
+        }
+    }
+
+    /// A command that fails with [`Error::Missing`] when it is run.
+    pub fn missing(program: &str) -> Self {
+        Self {
+            is_installed: false,
+            ..Self::system(program)
+        }
+    }
+
+    pub fn arg(mut self, arg: impl AsRef<OsStr>) -> Self {
+        self.command.arg(arg);
+        self
+    }
+
+    pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        self.command.args(args);
+        self
+    }
+
+    pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.command.env(name, value);
+        self
+    }
+
+    pub fn dir(mut self, dir: &Path) -> Self {
+        self.command.current_dir(dir);
+        self
+    }
+
+    pub fn input(mut self, input: impl Into<Vec<u8>>) -> Self {
+        self.input = input.into();
+        self
+    }
+
+    /// For input that is too large to hold in memory.
+    pub fn input_file(mut self, file: std::fs::File) -> Self {
+        self.input_file = Some(file);
+        self
+    }
+
+    /// Leaves a descriptor open in the program, and returns its number.
+    pub fn inherit(&mut self, file: impl Into<OwnedFd>) -> i32 {
+        let file = file.into();
+        let number = file.as_raw_fd();
+        self.inherited.push(file);
+        // SAFETY: one system call on a descriptor that `self` keeps open.
+        unsafe { self.before_exec(move || check(libc::fcntl(number, libc::F_SETFD, 0))) };
+        number
+    }
+
+    /// Adds work for the child, between fork and exec.
+    ///
+    /// # Safety
+    /// `work` may only make async-signal-safe calls.
+    pub unsafe fn before_exec(
+        &mut self,
+        work: impl FnMut() -> io::Result<()> + Send + Sync + 'static,
+    ) {
+        // SAFETY: left to the caller.
+        unsafe { self.command.pre_exec(work) };
+    }
+
+    /// Runs it to its end, whatever its exit code.
+    pub fn output(mut self, deadline: Duration) -> Result<Output, Error> {
+        let stdin = self
+            .input_file
+            .take()
+            .map_or_else(Stdio::piped, Stdio::from);
+        self.command
+            .stdin(stdin)
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .process_group(0);
+        let child = self.spawn()?;
+        pump::run_to_end(child, &self.input, deadline, &self.name())
+    }
+
+    /// Runs it, and returns its stdout if it succeeds.
+    pub fn run(self, deadline: Duration) -> Result<String, Error> {
+        let program = self.name();
+        let output = self.output(deadline)?;
+        match output.code {
+            0 => Ok(output.stdout),
+            code => Err(Error::Failed {
+                program,
+                code,
+                message: output.complaint(),
+            }),
+        }
+    }
+
+    /// Runs it on the user's terminal, where it can ask for a password and Ctrl-C reaches it directly.
+    /// That is the only way to interrupt a program that has become root.
+    pub fn run_in_foreground(mut self, deadline: Duration) -> Result<(), Error> {
+        let (program, started) = (self.name(), Instant::now());
+        self.command.stdout(io::stderr());
+        let mut child = self.spawn()?;
+        while started.elapsed() < deadline {
+            let status = child.try_wait().map_err(|cause| Error::Io {
+                program: program.clone(),
+                cause,
+            })?;
+            match status.map(exit_code) {
+                None => std::thread::sleep(Duration::from_millis(50)),
+                Some(_) if interrupted() => return Err(Error::Interrupted),
+                Some(0) => return Ok(()),
+                Some(code) => {
+                    return Err(Error::Failed {
+                        program,
+                        code,
+                        message: "see above".to_owned(),
+                    });
+                }
+            }
+        }
+        let _ = child.kill();
+        Err(Error::TimedOut { program, deadline })
+    }
+
+    /// Runs it with Lever's stdin and output, for as long as it lasts. A signal to Lever ends it.
+    pub fn run_attached(mut self) -> Result<Ending, Error> {
+        use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
+        let program = self.name();
+        let failed = |cause| Error::Io {
+            program: program.clone(),
+            cause,
+        };
+        let hangup = (!interrupt::is_under_nohup()).then_some(SIGHUP);
+        let watched = [SIGCHLD, SIGINT, SIGTERM].into_iter().chain(hangup);
+        let mut signals = signal_hook::iterator::Signals::new(watched).map_err(failed)?;
+        let mut child = self.spawn()?;
+        loop {
+            // Ctrl-C reaches the program too, so the signals are read after its status.
+            let status = child.try_wait().map_err(failed)?;
+            let mut arrived = if status.is_some() {
+                signals.pending()
+            } else {
+                signals.wait()
+            };
+            if let Some(signal) = arrived.find(|&signal| signal != SIGCHLD) {
+                let _ = child.kill();
+                return child
+                    .wait()
+                    .map(|_| Ending::Signalled(signal))
+                    .map_err(failed);
+            }
+            if let Some(status) = status {
+                return Ok(Ending::Exited(exit_code(status)));
+            }
+        }
+    }
+
+    /// Replaces Lever with the program, which then lasts as long as its user wants. Returns only on failure.
+    pub fn hand_over(mut self) -> Error {
+        progress::detail(format_args!("+ {}", self.shown()));
+        Error::Io {
+            cause: self.command.exec(),
+            program: self.name(),
+        }
+    }
+
+    fn spawn(&mut self) -> Result<Child, Error> {
+        if interrupted() {
+            return Err(Error::Interrupted);
+        }
+        if !self.is_installed {
+            return Err(Error::Missing {
+                program: self.name(),
+                fix: "install it, outside any tree",
+            });
+        }
+        progress::detail(format_args!("+ {}", self.shown()));
+        self.command.spawn().map_err(|cause| Error::Io {
+            program: self.name(),
+            cause,
+        })
+    }
+
+    fn name(&self) -> String {
+        let program = self.command.get_program();
+        Path::new(program)
+            .file_name()
+            .unwrap_or(program)
+            .to_string_lossy()
+            .into_owned()
+    }
+
+    fn shown(&self) -> String {
+        let args = self
+            .command
+            .get_args()
+            .map(|arg| text::clip(&text::one_line(&arg.to_string_lossy()), 200));
+        std::iter::once(self.name())
+            .chain(args)
+            .collect::<Vec<_>>()
+            .join(" ")
+    }
+}
+
+/// Turns the return value of a system call into a result.
+pub fn check(returned: impl Into<i64>) -> io::Result<()> {
+    if returned.into() < 0 {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(())
+    }
+}
+
+fn exit_code(status: ExitStatus) -> i32 {
+    status
+        .code()
+        .unwrap_or_else(|| 128 + status.signal().unwrap_or(0))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MINUTE: Duration = Duration::from_secs(60);
+
+    fn sh(script: &str) -> Cmd {
+        Cmd::system("sh").args(["-c", script])
+    }
+
+    #[test]
+    fn the_environment_is_cleared() {
+        let listed = Cmd::system("env").run(MINUTE).unwrap();
+        let names: Vec<_> = listed
+            .lines()
+            .map(|line| line.split('=').next().unwrap())
+            .collect();
+        assert_eq!(names, ["LC_ALL", "PATH"]);
+    }
+
+    #[test]
+    fn large_input_and_output_do_not_deadlock() {
+        assert_eq!(
+            Cmd::system("cat")
+                .input(vec![b'x'; 3 << 20])
+                .run(MINUTE)
+                .unwrap()
+                .len(),
+            3 << 20
+        );
+    }
+
+    #[test]
+    fn a_program_that_overstays_or_floods_is_ended() {
+        assert!(matches!(
+            sh("sleep 600").run(Duration::from_millis(50)),
+            Err(Error::TimedOut { .. })
+        ));
+        assert!(matches!(
+            Cmd::system("yes").run(MINUTE),
+            Err(Error::TooMuchOutput { .. })
+        ));
+    }
+
+    #[test]
+    fn a_failure_carries_the_code_and_the_complaint() {
+        let error = sh("echo no >&2; exit 7").run(MINUTE).unwrap_err();
+        assert_eq!(error.to_string(), "`sh` failed with exit code 7: no");
+    }
+
+    #[test]
+    fn a_daemon_is_found_while_it_lives_and_not_after() {
+        let dir = tempfile::tempdir().unwrap();
+        let daemon = Daemon::new(dir.path(), "nap");
+        assert!(!daemon.is_running());
+        daemon.start(Cmd::system("sleep").arg("60"), true).unwrap();
+        assert!(daemon.is_running());
+        assert!(daemon.start(Cmd::system("sleep").arg("60"), true).is_err());
+        daemon.stop(MINUTE).unwrap();
+        assert!(!daemon.is_running());
+    }
+
+    #[test]
+    fn a_session_answers_line_by_line_and_reports_its_end() {
+        let mut session =
+            Session::start(sh("read a; echo \"<$a>\"; read b; echo gone >&2")).unwrap();
+        assert_eq!(session.ask("x", MINUTE).unwrap(), "<x>");
+        assert!(
+            session
+                .ask("y", MINUTE)
+                .unwrap_err()
+                .to_string()
+                .contains("gone")
+        );
+    }
+}

@@ -1,0 +1,176 @@
+//! Turning values and untrusted text into something safe to show.
+
+/// Escapes whatever a terminal would act on, line breaks included.
+pub fn one_line(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        if affects_terminal(c) {
+            shown.extend(c.escape_default());
+        } else {
+            shown.push(c);
+        }
+    }
+    shown
+}
+
+#[derive(Clone, Copy)]
+pub enum JsonLayout {
+    Compact,
+    Pretty,
+}
+
+/// JSON that is safe to print. `serde_json` escapes only the C0 controls, so this escapes the rest.
+pub fn json(value: &impl serde::Serialize, layout: JsonLayout) -> serde_json::Result<String> {
+    let raw = match layout {
+        JsonLayout::Compact => serde_json::to_string(value)?,
+        JsonLayout::Pretty => serde_json::to_string_pretty(value)?,
+    };
+    let mut shown = String::with_capacity(raw.len());
+    for c in raw.chars() {
+        if c > '~' && affects_terminal(c) {
+            shown += &format!("\\u{:04x}", u32::from(c));
+        } else {
+            shown.push(c);
+        }
+    }
+    Ok(crate::util::ci_log::escape_commands(
+        &shown,
+        crate::util::ci_log::JSON,
+    ))
+}
+
+/// Control characters, bidirectional marks, and the line and paragraph separators.
+fn affects_terminal(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// As [`one_line`], but keeps the line breaks.
+pub fn lines(text: &str) -> String {
+    text.lines().map(one_line).collect::<Vec<_>>().join("\n")
+}
+
+/// At most `limit` characters of `text`, with a mark where it was cut.
+pub fn clip(text: &str, limit: usize) -> String {
+    match text.char_indices().nth(limit) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text.to_owned(),
+    }
+}
+
+/// The last `count` lines of `text` that are not blank, each clipped.
+pub fn tail(text: &str, count: usize) -> String {
+    let lines: Vec<_> = text
+        .lines()
+        .map(str::trim_end)
+        .filter(|line| !line.is_empty())
+        .collect();
+    lines[lines.len().saturating_sub(count)..]
+        .iter()
+        .map(|line| clip(line, 400))
+        .collect::<Vec<_>>()
+        .join("\n")
+}
+
+/// One word for a POSIX shell, quoted only if it has to be.
+pub fn shell_word(word: &str) -> String {
+    let plain = !word.is_empty()
+        && word
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "-_./:@+,".contains(c));
+    if plain {
+        word.to_owned()
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''"))
+    }
+}
+
+/// A command line for `sh`.
+pub fn shell_words(words: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    Vec::from_iter(words.into_iter().map(|word| shell_word(word.as_ref()))).join(" ")
+}
+
+/// The candidate that `word` is most likely a misspelling of.
+pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let word = word.to_lowercase();
+    candidates
+        .into_iter()
+        .map(|candidate| {
+            (
+                strsim::damerau_levenshtein(&word, &candidate.to_lowercase()),
+                candidate,
+            )
+        })
+        .filter(|(distance, candidate)| *distance <= (candidate.len() / 3).max(2))
+        .min_by_key(|(distance, _)| *distance)
+        .map(|(_, candidate)| candidate)
+}
+
+/// The lines between a line `@@name` and the next line that starts with `@@`.
+pub fn section<'a>(text: &'a str, name: &str) -> Option<&'a str> {
+    let header = format!("@@{name}\n");
+    let start = if text.starts_with(&header) {
+        0
+    } else {
+        text.find(&format!("\n{header}"))? + 1
+    };
+    let body = &text[start + header.len()..];
+    let end = if body.starts_with("@@") {
+        0
+    } else {
+        body.find("\n@@").map_or(body.len(), |end| end + 1)
+    };
+    Some(&body[..end])
+}
+
+/// Implements `Display` for unit enums with the names that serde gives their variants.
+macro_rules! display_as_serialized {
+    ($($name:ty),+) => {$(
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                let value = serde_json::to_value(self).map_err(|_| std::fmt::Error)?;
+                f.pad(value.as_str().ok_or(std::fmt::Error)?)
+            }
+        }
+    )+};
+}
+pub(crate) use display_as_serialized;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escapes_and_reordering_marks_become_text() {
+        assert_eq!(
+            one_line("a\x1b[2J\r\n\u{202e}é"),
+            "a\\u{1b}[2J\\r\\n\\u{202e}é"
+        );
+        assert_eq!(lines("a\x07\nb"), "a\\u{7}\nb");
+    }
+
+    #[test]
+    fn json_escapes_controls_in_keys_and_values_and_keeps_its_layout() {
+        let value = serde_json::json!({ "\u{202e}": "é\u{7f}\u{9b}\n" });
+        assert_eq!(
+            json(&value, JsonLayout::Compact).unwrap(),
+            r#"{"\u202e":"é\u007f\u009b\n"}"#
+        );
+        assert_eq!(
+            json(&value, JsonLayout::Pretty).unwrap(),
+            "{\n  \"\\u202e\": \"é\\u007f\\u009b\\n\"\n}"
+        );
+    }
+
+    #[test]
+    fn clip_counts_characters() {
+        assert_eq!(clip("ééé", 2), "éé…");
+        assert_eq!(clip("éé", 2), "éé");
+    }
+
+    #[test]
+    fn only_a_close_word_is_suggested() {
+        assert_eq!(nearest("egres", ["tree", "egress"]), Some("egress"));
+        assert_eq!(nearest("kubernetes", ["tree", "egress"]), None);
+    }
+}
