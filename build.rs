@@ -23,7 +23,7 @@ fn main() -> io::Result<()> {
     embed(
         "source.rs",
         source,
-        &["toml", "lock", "rs", "sh", "yaml", "css", "asc"],
+        &["toml", "lock", "rs", "sh", "yaml", "css", "html", "asc"],
     )
 }
 

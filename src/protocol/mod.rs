@@ -1,6 +1,7 @@
 //! What the broker, the agent and the tools say to each other.
 
 pub mod agents;
+pub mod control;
 pub mod http;
 pub mod json;
 mod messages;
