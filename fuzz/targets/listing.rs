@@ -3,10 +3,13 @@
 #![no_main]
 
 use lever_fuzz::policy::Posture;
-use lever_fuzz::policy::{Aliases, CHAIN, Family, Listing, Policy, Rule, diff, drift};
+use lever_fuzz::policy::{Aliases, CHAIN, Family, Listing, Policy, RawListing, Rule, diff, drift};
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
-    let Ok(live) = Listing::parse(&String::from_utf8_lossy(data)) else {
+    let text = String::from_utf8_lossy(data);
+    let mut parts = text.splitn(3, "---\n").map(str::to_owned);
+    let [ipv4, ipv6, nft] = [(); 3].map(|()| parts.next().unwrap_or_default());
+    let Ok(live) = Listing::parse(&RawListing { ipv4, ipv6, nft }) else {
         return;
     };
     judge(&live, Posture::Closed);

@@ -72,6 +72,9 @@ enum Command {
     },
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
+    Control { request: Option<String> },
+    #[cfg(target_os = "linux")]
+    #[command(hide = true)]
     Conduct,
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
@@ -100,6 +103,8 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Seccomp => seccomp::print_profile()?,
         #[cfg(target_os = "linux")]
         Command::Run { argv } => return boot::run(&argv),
+        #[cfg(target_os = "linux")]
+        Command::Control { request } => crate::guest::control::serve(request)?,
         #[cfg(target_os = "linux")]
         Command::Conduct => helper::conduct()?,
         #[cfg(target_os = "linux")]

@@ -3,3 +3,5 @@
 //! The provisioning scripts are in `setup/`. The host embeds them and sends them to the guest.
 
 pub mod container;
+#[cfg(target_os = "linux")]
+pub mod control;

@@ -61,12 +61,12 @@ pub fn drift(policy: &Policy, live: &Listing) -> Vec<Drift> {
     let mut found = Vec::new();
     for (family, chain) in Family::BOTH.into_iter().zip(chains) {
         use DriftKind::{ChainMissing, Guard, HalfApplied, OtherPosture};
-        let lags =
+        let is_behind =
             matches!(chain, Some(ChainMissing | Guard | OtherPosture)) && chains.contains(&None);
         let kinds = chain
             .into_iter()
             .chain(jump_drift(live, family))
-            .chain(lags.then_some(HalfApplied));
+            .chain(is_behind.then_some(HalfApplied));
         found.extend(
             kinds
                 .chain(bypass_drift(live, family))
@@ -91,13 +91,13 @@ pub fn diff(policy: &Policy, live: &Listing) -> String {
         }
         let mut expected = vec![format!("-A OUTPUT -j {CHAIN}")];
         expected.extend(policy.rules(family).iter().map(Rule::to_string));
-        // Foreign rules behind the last jump are no concern of Lever's.
+        // Rules after the last jump cannot let a packet past Lever's chain, so they are left out.
         let through_jumps = live.nft.jumps(family).last().copied().unwrap_or(0);
         let mut actual: Vec<_> = live.nft.chain(family, "OUTPUT")[..through_jumps]
             .iter()
             .map(ToString::to_string)
             .collect();
-        actual.extend(faithful_lines(live, family));
+        actual.extend(complete_lines(live, family));
 
         expected.push("-P FORWARD DROP".to_owned());
         actual.extend(
@@ -213,8 +213,8 @@ fn bypass_drift(live: &Listing, family: Family) -> impl Iterator<Item = DriftKin
         .chain(redirects.then_some(DriftKind::RedirectingRule))
 }
 
-/// The chain as iptables prints it, except where that would leave something out.
-fn faithful_lines(live: &Listing, family: Family) -> Vec<String> {
+/// The chain as iptables prints it. Where iptables omits part of a rule, nft's version is used.
+fn complete_lines(live: &Listing, family: Family) -> Vec<String> {
     let in_kernel = live.nft.chain(family, CHAIN);
     let printed = live
         .chain(family)

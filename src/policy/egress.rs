@@ -1,4 +1,4 @@
-//! From what a jail may reach to the rules that say so.
+//! The egress policy: what a jail may reach, and the rules that enforce that.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -19,7 +19,7 @@ const PRIVATE_V4: [Ipv4Net; 10] = [
     v4([168, 63, 129, 16], 32),
     LINK_LOCAL,
     v4([172, 16, 0, 0], 12),
-    // Reserved for protocols, such as a host's own end of 464XLAT.
+    // Reserved for protocols. A host that uses 464XLAT has an address here.
     v4([192, 0, 0, 0], 24),
     v4([192, 168, 0, 0], 16),
     v4([198, 18, 0, 0], 15),
@@ -38,8 +38,8 @@ const PRIVATE_V6: [Ipv6Net; 6] = [
     Ipv6Net::new_assert(Ipv6Addr::new(0, 0, 0, 0, 0, 0xffff, 0, 0), 96),
 ];
 const NAT64: Ipv6Net = v6([0x64, 0xff9b, 0], 96);
-/// Router and neighbour solicitations, neighbour advertisements and the multicast reports behind
-/// them. Sending any of these takes a raw socket.
+/// Router and neighbour solicitations, neighbour advertisements and the multicast reports that
+/// they need. Only a raw socket can send these, so an agent cannot.
 const NEIGHBOUR_DISCOVERY: [u8; 4] = [133, 135, 136, 143];
 
 /// Everything that the rules depend on.
@@ -89,7 +89,7 @@ impl Policy {
     /// The chain of one family, in order.
     pub fn rules(&self, family: Family) -> Vec<Rule> {
         let closed = self.posture == Posture::Closed;
-        let mut rules = housekeeping(family, closed);
+        let mut rules = base_rules(family, closed);
         let alias = self.aliases.get(family);
         if let Some(alias) = alias {
             rules.extend(
@@ -120,7 +120,7 @@ impl Policy {
     }
 
     /// The rule that decides a new flow from an unprivileged process to another machine.
-    /// With none, the packet leaves.
+    /// If no rule matches, the packet is allowed out.
     pub fn decide(&self, to: Endpoint) -> Option<Rule> {
         self.rules(Family::of(to.address)).into_iter().find(|rule| {
             let flow = rule.when == Match::Any || rule.when == Match::Port(to.protocol, to.port);
@@ -154,9 +154,17 @@ impl Policy {
     }
 }
 
+/// Whether an address means something on one link only, so that a sender has to name the link.
+pub fn is_link_scoped(address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(address) => address.is_multicast() || address.is_broadcast(),
+        IpAddr::V6(address) => address.is_multicast() || address.is_unicast_link_local(),
+    }
+}
+
 /// The chain that a guest boots with, until Lever applies a policy.
 pub fn guard(family: Family) -> Vec<Rule> {
-    let mut rules = housekeeping(family, true);
+    let mut rules = base_rules(family, true);
     rules.push(DROP_ALL);
     rules
 }
@@ -167,7 +175,8 @@ pub(super) const DROP_ALL: Rule = Rule {
     target: Target::Drop,
 };
 
-fn housekeeping(family: Family, closed: bool) -> Vec<Rule> {
+/// What the guest needs in order to work at all: loopback, SSH replies, DHCP and neighbour discovery.
+fn base_rules(family: Family, closed: bool) -> Vec<Rule> {
     let mut rules = vec![Rule {
         to: (!closed).then_some(loopback(family)),
         ..accept(Match::Loopback)
@@ -180,7 +189,8 @@ fn housekeeping(family: Family, closed: bool) -> Vec<Rule> {
     rules
 }
 
-/// A socket that is bound to the guest's link sends these addresses out of it, to the host's loopback.
+/// The rules must cover loopback addresses too. A socket that is bound to the guest's network link
+/// sends packets for them out of the guest, and they then reach the host's loopback.
 fn loopback(family: Family) -> IpNet {
     match family {
         Family::Ipv4 => LOOPBACK_V4.into(),

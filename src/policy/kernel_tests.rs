@@ -11,6 +11,19 @@ use crate::policy::Posture::{Closed, Open};
 use crate::util::process::Cmd;
 use crate::util::text::shell_word;
 
+const LIST: &str = "
+iptables -S LEVER_EGRESS 2>/dev/null || true; echo ---
+ip6tables -S LEVER_EGRESS 2>/dev/null || true; echo ---
+nft -j list ruleset
+";
+
+/// Reads what [`LIST`] printed.
+fn parse(text: &str) -> Listing {
+    let mut parts = text.split("---\n").map(str::to_owned);
+    let [ipv4, ipv6, nft] = [(); 3].map(|()| parts.next().unwrap());
+    Listing::parse(&RawListing { ipv4, ipv6, nft }).unwrap()
+}
+
 /// Demands the script's last line, since bash also exits 0 when a command has consumed the rest of its input.
 fn in_namespace(script: &str) -> String {
     let as_root = (!nix::unistd::geteuid().is_root()).then_some("--map-root-user");
@@ -45,15 +58,12 @@ fn commit(policy: &Policy) -> String {
 fn listings_after(policy: &Policy, edits: &[String]) -> Vec<Listing> {
     let round = |edit| {
         format!(
-            "nft flush ruleset\n{}{edit}\n{LISTING_SCRIPT}echo ===\n",
+            "nft flush ruleset\n{}{edit}\n{LIST}echo ===\n",
             commit(policy)
         )
     };
     let printed = in_namespace(&String::from_iter(edits.iter().map(round)));
-    let listings: Vec<_> = printed
-        .split_terminator("===\n")
-        .map(|text| Listing::parse(text).unwrap())
-        .collect();
+    let listings: Vec<_> = printed.split_terminator("===\n").map(parse).collect();
     assert_eq!(listings.len(), edits.len());
     listings
 }
@@ -156,18 +166,13 @@ fn each_kind_of_drift_is_named() {
 fn any_single_edit_to_a_listing_is_drift() {
     let mut random = fastrand::Rng::with_seed(1);
     for policy in [Open, Closed].map(policy) {
-        let text = in_namespace(&(commit(&policy) + LISTING_SCRIPT));
+        let text = in_namespace(&(commit(&policy) + LIST));
         let lines: Vec<_> = text.lines().map(str::to_owned).collect();
         let rules: Vec<_> = (0..lines.len())
             .filter(|&at| lines[at].starts_with("-A "))
             .collect();
-        let is_drift = |lines: &[String]| {
-            !drift(
-                &policy,
-                &Listing::parse(&(lines.join("\n") + "\n")).unwrap(),
-            )
-            .is_empty()
-        };
+        let is_drift =
+            |lines: &[String]| !drift(&policy, &parse(&(lines.join("\n") + "\n"))).is_empty();
         assert!(!is_drift(&lines));
         for (&at, edit) in rules
             .iter()
@@ -377,10 +382,9 @@ fn every_redirecting_rule_is_removed_and_no_other() {
         unreachable!()
     };
     assert_eq!(before.nft.redirects.len(), redirections().len());
-    edits += &format!(
-        "printf %s {} | {REMOVAL_SCRIPT}",
-        shell_word(&removal_input(&before.nft.redirects))
-    );
+    for redirect in &before.nft.redirects {
+        edits += &format!("nft -j {}\n", shell_word(&redirect.rule.deletion()));
+    }
     let [after] = &listings_after(&policy(Open), &[edits])[..] else {
         unreachable!()
     };
@@ -532,7 +536,7 @@ fn endpoints(policy: &Policy, random: &mut fastrand::Rng) -> Vec<Endpoint> {
     let sendable = |address: &IpAddr| {
         let special =
             address.is_loopback() || address.is_unspecified() || address.to_canonical() != *address;
-        !special && !crate::measure::probe::shared::is_link_scoped(*address)
+        !special && !is_link_scoped(*address)
     };
     let mut endpoints = std::collections::BTreeSet::new();
     for (address, protocol) in addresses

@@ -5,19 +5,24 @@ use std::net::IpAddr;
 use super::egress::{Aliases, DROP_ALL, guard};
 use super::nft::Ruleset;
 use super::rule::{CHAIN, Family, Rule};
-use crate::util::text::section;
+use serde::{Deserialize, Serialize};
 
-/// Prints what [`Listing::parse`] reads. A chain that cannot be listed leaves its section empty.
-/// Starting a program is slow under emulation, so `nft` runs beside the other two.
-pub const LISTING_SCRIPT: &str = r#"
-{
-    echo @@ipv4; iptables -S LEVER_EGRESS 2>/dev/null || true
-    echo @@ipv6; ip6tables -S LEVER_EGRESS 2>/dev/null || true
-} &
-ruleset=$(nft -j list ruleset)
-wait $!
-printf '@@nft\n%s\n@@end\n' "$ruleset"
-"#;
+/// What the guest's programs printed.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct RawListing {
+    /// From `iptables -S LEVER_EGRESS`. Empty if the chain cannot be listed.
+    pub ipv4: String,
+    /// From `ip6tables`, likewise.
+    pub ipv6: String,
+    /// From `nft -j list ruleset`.
+    pub nft: String,
+}
+
+impl RawListing {
+    pub fn drops_all_ipv4(&self) -> bool {
+        self.ipv4.lines().last() == Some(&DROP_ALL.to_string())
+    }
+}
 
 #[derive(Debug, Clone)]
 pub struct Listing {
@@ -27,21 +32,15 @@ pub struct Listing {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum ListingError {
-    #[error("the guest's firewall listing has no `{0}` part")]
-    Incomplete(&'static str),
-    #[error("the guest's nftables listing cannot be read: {0}")]
-    Nft(#[from] serde_json::Error),
-}
+#[error("the guest's nftables listing cannot be read: {0}")]
+pub struct ListingError(#[from] serde_json::Error);
 
 impl Listing {
-    pub fn parse(text: &str) -> Result<Self, ListingError> {
-        let part = |name| section(text, name).ok_or(ListingError::Incomplete(name));
-        part("end")?;
+    pub fn parse(raw: &RawListing) -> Result<Self, ListingError> {
         Ok(Self {
-            v4: chain(part("ipv4")?),
-            v6: chain(part("ipv6")?),
-            nft: Ruleset::parse(part("nft")?)?,
+            v4: chain(&raw.ipv4),
+            v6: chain(&raw.ipv6),
+            nft: Ruleset::parse(&raw.nft)?,
         })
     }
 
@@ -67,7 +66,7 @@ impl Listing {
         })
     }
 
-    /// The aliases that the live chains name, each from its own family.
+    /// The addresses that the live chains treat as the host's alias.
     pub fn aliases(&self) -> Option<Aliases> {
         let IpAddr::V4(v4) = self.alias(Family::Ipv4)? else {
             return None;
@@ -79,14 +78,14 @@ impl Listing {
         Some(Aliases { v4, v6 })
     }
 
-    /// An alias is an address with an accepted port, and a DROP for the rest of it.
+    /// Recognises the alias by its rules: one that accepts a port, and one that drops all the others.
     pub(super) fn alias(&self, family: Family) -> Option<IpAddr> {
         let lines = self.chain(family)?;
-        let clamped = |host: &&str| lines.contains(&format!("-A {CHAIN} -d {host} -j DROP"));
+        let has_drop_rule = |host: &&str| lines.contains(&format!("-A {CHAIN} -d {host} -j DROP"));
         let range: ipnet::IpNet = lines
             .iter()
             .filter_map(|line| port_accept(line))
-            .find(clamped)?
+            .find(has_drop_rule)?
             .parse()
             .ok()?;
         (range.prefix_len() == range.max_prefix_len()).then(|| range.addr())

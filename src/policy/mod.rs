@@ -1,4 +1,7 @@
-//! The jail's firewall as pure functions: a policy gives rules, and a listing gives drift.
+//! The jail's firewall, as pure functions. Nothing here does I/O.
+//!
+//! A [`Policy`] says what a jail may reach, and renders that as iptables rules. [`drift`] compares
+//! a policy with a [`Listing`] of the rules that a guest really has.
 
 mod drift;
 mod egress;
@@ -10,11 +13,11 @@ mod redirect;
 mod rule;
 
 pub use drift::{Drift, DriftKind, diff, drift};
-pub use egress::{Aliases, Endpoint, Policy, guard};
-pub use listing::{LISTING_SCRIPT, Listing};
+pub use egress::{Aliases, Endpoint, Policy, guard, is_link_scoped};
+pub use listing::{Listing, RawListing};
 pub use nft::Ruleset;
 pub use posture::Posture;
-pub use redirect::{REMOVAL_SCRIPT, removal_input};
+pub use redirect::RuleHandle;
 pub use rule::{CHAIN, Family, Protocol, Rule, Target, restore_text};
 
 #[cfg(all(test, target_os = "linux"))]

@@ -14,7 +14,7 @@ pub struct Ruleset {
     /// The families whose `filter` table sees outgoing packets in a chain named `OUTPUT`.
     hooked: Vec<String>,
     dormant: Vec<String>,
-    /// The families whose `filter` table drops, by the policy of `FORWARD`, what no rule there accepts.
+    /// The families whose `FORWARD` chain has the default policy `drop`.
     forward_drops: Vec<String>,
     pub redirects: Vec<Redirect>,
 }
@@ -26,9 +26,9 @@ pub struct NftRule {
     chain: String,
     pub handle: u64,
     pub packets: u64,
-    /// Each native expression, in the words of iptables where it has some.
+    /// Each native nft expression, written as iptables would print it where that is possible.
     native: Vec<String>,
-    /// Extensions of iptables. It prints these faithfully, and nft only names them.
+    /// The names of iptables extensions. iptables prints these in full, and nft gives only the name.
     extensions: Vec<String>,
 }
 
@@ -194,7 +194,7 @@ impl std::fmt::Display for NftRule {
     }
 }
 
-/// Only the expressions that Lever's own rules become, and verdicts.
+/// Translates verdicts, and the expressions that Lever's own rules use, to iptables syntax.
 fn translate(expression: &Value) -> Option<String> {
     let (kind, body) = expression.as_object()?.iter().next()?;
     match kind.as_str() {

@@ -1,11 +1,15 @@
-//! Foreign rules that can change where a packet goes, so that Lever's chain judges the wrong destination.
+//! Finding rules outside Lever's chains that can change where a packet goes.
+//!
+//! With such a rule, Lever's chain could accept one destination while the packet goes to another.
 
+use crate::util::text;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::rule::{CHAIN, Family};
 
-/// Statements that only match, count, log, decide or change the source. Any other counts as a
-/// redirection, so one that nft adds later, or cannot print as JSON, is not missed.
+/// Statements that only match, count, log, decide or change the source. Every other statement
+/// counts as a redirection, including any that a later nft adds or cannot print as JSON.
 const HARMLESS: [&str; 17] = [
     "accept",
     "continue",
@@ -27,20 +31,34 @@ const HARMLESS: [&str; 17] = [
 ];
 const HARMLESS_TARGETS: [&str; 5] = ["LOG", "MASQUERADE", "NFLOG", "REJECT", "SNAT"];
 
-/// Lima translates queries to this address before the filter, which then judges the real destination.
+/// Lima redirects DNS queries for this address. That is allowed, because it happens before the
+/// filter, which therefore sees the real destination.
 const LIMA_RESOLVER: &str = "192.168.5.3";
 
 #[derive(Debug, Clone)]
 pub struct Redirect {
+    pub rule: RuleHandle,
+    statement: String,
+}
+
+/// Identifies one rule to nftables.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct RuleHandle {
     family: String,
     table: String,
     chain: String,
     handle: u64,
-    statement: String,
+}
+
+impl RuleHandle {
+    /// A command for `nft -j`. JSON keeps names that the guest chose from being read as syntax.
+    pub fn deletion(&self) -> String {
+        json!({"nftables": [{"delete": {"rule": self}}]}).to_string()
+    }
 }
 
 impl Redirect {
-    /// Takes a rule of `nft -j list ruleset`. The chains that Lever replaces are compared elsewhere.
+    /// Takes one rule from `nft -j list ruleset`. Lever's own chains are left to `drift`.
     pub(super) fn of(rule: &Value) -> Option<Self> {
         let [family, table, chain] =
             ["family", "table", "chain"].map(|key| rule[key].as_str().unwrap_or_default());
@@ -56,58 +74,39 @@ impl Redirect {
         let statement = statements
             .iter()
             .find(|statement| !is_levers && !is_excused(statement))?;
-        Some(Self {
+        let rule = RuleHandle {
             family: family.to_owned(),
             table: table.to_owned(),
             chain: chain.to_owned(),
             handle: rule["handle"].as_u64().unwrap_or(0),
+        };
+        Some(Self {
+            rule,
             statement: statement.to_string(),
         })
     }
 
     /// Tables such as `inet` and `netdev` see both families.
     pub(super) fn affects(&self, family: Family) -> bool {
-        self.family == family.nft() || Family::BOTH.iter().all(|any| self.family != any.nft())
-    }
-
-    /// A one-line command for `nft -j`. JSON keeps the guest's names from being read as syntax.
-    fn deletion(&self) -> Value {
-        let Self {
-            family,
-            table,
-            chain,
-            handle,
-            ..
-        } = self;
-        json!({"nftables": [{"delete": {"rule": {"family": family, "table": table, "chain": chain, "handle": handle}}}]})
+        let own = &self.rule.family;
+        own == family.nft() || Family::BOTH.iter().all(|any| own != any.nft())
     }
 }
 
 impl std::fmt::Display for Redirect {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self {
+        let RuleHandle {
             family,
             table,
             chain,
             handle,
-            statement,
-        } = self;
-        let line = format!("table {family} {table}, chain {chain}, handle {handle}: {statement}");
-        f.write_str(&crate::util::text::one_line(&crate::util::text::clip(
-            &line, 400,
-        )))
+        } = &self.rule;
+        let line = format!(
+            "table {family} {table}, chain {chain}, handle {handle}: {}",
+            self.statement
+        );
+        f.write_str(&text::one_line(&text::clip(&line, 400)))
     }
-}
-
-/// Reads [`removal_input`]. It goes on after a failure, and the next listing shows what is left.
-pub const REMOVAL_SCRIPT: &str =
-    r#"while IFS= read -r command; do nft -j "$command" >&2 || true; done"#;
-
-pub fn removal_input(rules: &[Redirect]) -> String {
-    rules
-        .iter()
-        .map(|rule| format!("{}\n", rule.deletion()))
-        .collect()
 }
 
 fn is_harmless(statement: &Value) -> bool {

@@ -66,14 +66,14 @@ pub struct Rule {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Match {
     Any,
-    /// Answers on the host's SSH connection. No wider: over IPv6, any process can forge the first
-    /// packet of a flow from elsewhere, and then send "replies" there.
+    /// Replies on the host's SSH connection. The rule must not cover all replies: over IPv6, any
+    /// process can forge the first packet of a flow from another address, and then "reply" to it.
     SshReplies,
     Loopback,
-    /// The ICMP error of the one REJECT, on its way back to the sender.
+    /// The ICMP error that the REJECT rule for the metadata address sends back to the sender.
     RejectNotice,
     Port(Protocol, u16),
-    /// From a privileged port, so only the guest's DHCP client can use it.
+    /// The source port is privileged, so only the guest's DHCP client matches.
     Dhcp(Family),
     Icmp6(u8),
 }
@@ -113,9 +113,9 @@ impl fmt::Display for Rule {
     }
 }
 
-/// Input for `iptables-restore --noflush`: one transaction that replaces the chain, makes the jump to it
-/// first and unique, and drops all forwarded packets, which never pass `OUTPUT`.
-/// `old_jumps` are the positions in `OUTPUT` of the present jumps.
+/// One transaction for `iptables-restore --noflush`. It replaces Lever's chain, and makes the jump
+/// to that chain the first rule of `OUTPUT` and the only such jump. It also drops all forwarded
+/// packets, because those never pass `OUTPUT`. `old_jumps` are the positions of the present jumps.
 pub fn restore_text(rules: &[Rule], old_jumps: &[usize]) -> String {
     let mut lines = vec![
         "*filter".to_owned(),

@@ -8,16 +8,17 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
-use super::podman::Loaded;
-use super::{Jail, podman};
+use super::Jail;
 use crate::config::Agent;
 use crate::host::programs;
 use crate::host::programs::require;
+use crate::protocol::control::{HasImage, LoadImages, LoadedImage};
 use crate::util::exit::BadInput;
 use crate::util::process::Cmd;
 use crate::util::{files, progress};
 
 const VERSION: u32 = 1;
+const LOAD_LIMIT: Duration = Duration::from_secs(3600);
 const ENGINE_ENV: [&str; 9] = [
     "HOME",
     "XDG_RUNTIME_DIR",
@@ -32,7 +33,7 @@ const ENGINE_ENV: [&str; 9] = [
 
 /// Agents run by id, so that a tag in one archive cannot replace the image of another.
 #[derive(Default, Serialize, Deserialize)]
-struct Record {
+struct ImageIndex {
     version: u32,
     images: BTreeMap<String, Image>,
 }
@@ -55,10 +56,10 @@ impl Jail {
                 *archive = archive.or(agent.image_tar.as_deref());
             }
         }
-        let mut record = self.image_record()?;
+        let mut index = self.image_index()?;
         for (name, archive) in wanted {
-            let known = record.images.get(name);
-            let present = podman::has_image(self, known.map_or(name, |image| &image.id))?;
+            let known = index.images.get(name);
+            let present = self.ask(HasImage(known.map_or(name, |image| &image.id).to_owned()))?;
             let is_loaded =
                 |source: &str| present && known.is_some_and(|image| image.source == source);
             let image = match archive {
@@ -87,11 +88,11 @@ impl Jail {
                     ),
                 },
             };
-            record.version = VERSION;
-            record.images.insert(name.to_owned(), image);
+            index.version = VERSION;
+            index.images.insert(name.to_owned(), image);
             files::write_synced(
-                &self.image_record_path(),
-                &serde_json::to_vec_pretty(&record)?,
+                &self.image_index_path(),
+                &serde_json::to_vec_pretty(&index)?,
             )?;
         }
         Ok(())
@@ -105,7 +106,7 @@ impl Jail {
                 agent.name
             )));
         };
-        match self.image_record()?.images.remove(name) {
+        match self.image_index()?.images.remove(name) {
             Some(image) => Ok(image.id),
             None if agent.image_tar.is_some() => {
                 bail!("the image {name} is not loaded; run `lever up`")
@@ -121,15 +122,13 @@ impl Jail {
             .args(["save", "--output"])
             .arg(&archive)
             .arg(name);
-        let saved = progress::step(&format!("Exporting {name}"), || {
-            save.run(podman::LOAD_LIMIT)
-        });
+        let saved = progress::step(&format!("Exporting {name}"), || save.run(LOAD_LIMIT));
         let loaded = saved
             .map_err(Into::into)
             .and_then(|_| self.load(name, &archive));
         let _ = fs::remove_file(&archive);
         match &loaded?[..] {
-            [only] => Ok(only.id.clone()),
+            [only] => Ok(only.id.as_str().to_owned()),
             other => bail!(
                 "{name} names {} images on this host; give it a tag",
                 other.len()
@@ -137,11 +136,11 @@ impl Jail {
         }
     }
 
-    fn load(&self, name: &str, archive: &Path) -> Result<Vec<Loaded>> {
+    fn load(&self, name: &str, archive: &Path) -> Result<Vec<LoadedImage>> {
         let file =
             File::open(archive).with_context(|| format!("cannot read {}", archive.display()))?;
         progress::step(&format!("Loading {name} into the jail"), || {
-            podman::load(self, file)
+            self.ask_with_input(LoadImages, &file, LOAD_LIMIT)
         })
         .with_context(|| {
             format!(
@@ -151,11 +150,11 @@ impl Jail {
         })
     }
 
-    fn image_record(&self) -> Result<Record> {
-        Ok(files::read_versioned(&self.image_record_path(), VERSION.into())?.unwrap_or_default())
+    fn image_index(&self) -> Result<ImageIndex> {
+        Ok(files::read_versioned(&self.image_index_path(), VERSION.into())?.unwrap_or_default())
     }
 
-    fn image_record_path(&self) -> PathBuf {
+    fn image_index_path(&self) -> PathBuf {
         self.config.state_dir().join("images.json")
     }
 }
@@ -190,10 +189,11 @@ fn engine_command(engine: &Path) -> Cmd {
 }
 
 /// The id of the image that `name` means. A digest must be that of its manifest, or its id.
-fn pick(name: &str, loaded: &[Loaded]) -> Option<String> {
-    let is_it = |image: &&Loaded| match name.split_once("@sha256:") {
+fn pick(name: &str, loaded: &[LoadedImage]) -> Option<String> {
+    let is_it = |image: &&LoadedImage| match name.split_once("@sha256:") {
         Some((_, digest)) => {
-            image.id == digest || image.digest.strip_prefix("sha256:") == Some(digest)
+            image.id.as_str() == digest
+                || image.digest.as_str().strip_prefix("sha256:") == Some(digest)
         }
         None => {
             let tagged = name
@@ -207,12 +207,16 @@ fn pick(name: &str, loaded: &[Loaded]) -> Option<String> {
             };
             let prefixes = ["", "localhost/", "docker.io/", "docker.io/library/"];
             image.names.iter().any(|full| {
-                full.strip_suffix(&name)
+                full.as_str()
+                    .strip_suffix(&name)
                     .is_some_and(|rest| prefixes.contains(&rest))
             })
         }
     };
-    loaded.iter().find(is_it).map(|image| image.id.clone())
+    loaded
+        .iter()
+        .find(is_it)
+        .map(|image| image.id.as_str().to_owned())
 }
 
 #[cfg(test)]
@@ -221,20 +225,21 @@ mod tests {
 
     #[test]
     fn an_archive_must_hold_the_name_or_the_digest() {
-        let names = vec!["localhost/agent:latest".to_owned()];
-        let loaded = [Loaded {
-            id: "aa".into(),
+        let id = "a".repeat(64);
+        let loaded = [LoadedImage {
+            id: id.clone().try_into().unwrap(),
             digest: "sha256:bb".into(),
-            names,
+            names: vec!["localhost/agent:latest".into()],
         }];
+        let by_id = format!("x/y@sha256:{id}");
         for name in [
             "agent",
             "localhost/agent",
             "localhost/agent:latest",
-            "x/y@sha256:aa",
+            &by_id,
             "x/y@sha256:bb",
         ] {
-            assert_eq!(pick(name, &loaded).as_deref(), Some("aa"), "{name}");
+            assert_eq!(pick(name, &loaded).as_ref(), Some(&id), "{name}");
         }
         for name in [
             "gent",

@@ -4,7 +4,6 @@
 mod dispatch;
 mod images;
 mod mounts;
-mod podman;
 
 use std::fs;
 use std::path::Path;
@@ -13,13 +12,17 @@ use anyhow::{Context, Result, bail, ensure};
 
 pub use self::dispatch::Dispatcher;
 pub use self::mounts::git_warning;
-use self::podman::{Container, Handover};
-pub use self::podman::{Started, enter};
 use super::instance::{Exec, Jail};
 use crate::config::{Agent, LlmAuth};
 use crate::host::backend::State;
 use crate::host::broker::Admin;
+use crate::protocol::agents::AGENT_PATH;
 use crate::protocol::agents::{Launch, Phase, WorkerList, WorkerOrder, WorkerState};
+use crate::protocol::control::{
+    AS_USER, ContainerSpec, DiscardAgents, GuestText, HomePolicy, ListAgents, PauseAgent, ReadLog,
+    RemoveAgent, StartAgent, StartResult, container_name,
+};
+pub use crate::protocol::control::{HomePolicy as Past, Started};
 use crate::protocol::{Bootstrap, Reason};
 use crate::util::exit::BadInput;
 use crate::util::process::Cmd;
@@ -28,19 +31,6 @@ use crate::util::{progress, text};
 /// A task reaches its command as one argument or variable, and Linux limits those to 128 KiB.
 const TASK_BYTES: usize = 120 << 10;
 
-/// What becomes of an agent's earlier life when it is started.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Past {
-    /// Its home is kept, and a container that runs as the config says is left alone.
-    Keep,
-    /// As `Keep`, and there must be one.
-    Require,
-    /// It is ended, and its home is removed.
-    Discard,
-    /// As `Discard`, unless it is running or suspended.
-    DiscardIfEnded,
-}
-
 impl Jail {
     /// The second half of `lever up`: the images, and then the manager.
     pub fn up(&self, fresh: bool) -> Result<Started> {
@@ -48,7 +38,11 @@ impl Jail {
             .map_err(|error| self.blame_full_disk(error))?;
         self.review_agents()?;
         progress::step("Starting the manager", || {
-            self.start_manager(if fresh { Past::Discard } else { Past::Keep })
+            self.start_manager(if fresh {
+                HomePolicy::Discard
+            } else {
+                HomePolicy::Keep
+            })
         })
     }
 
@@ -58,7 +52,7 @@ impl Jail {
         self.retire_outdated_workers()
     }
 
-    pub fn start_manager(&self, past: Past) -> Result<Started> {
+    pub fn start_manager(&self, home: HomePolicy) -> Result<Started> {
         let manager = &self.config.manager;
         let prompt = manager
             .prompt_file
@@ -66,30 +60,32 @@ impl Jail {
             .map(read_text)
             .transpose()?
             .unwrap_or_default();
-        self.start(&manager.agent, past, Some(prompt))
+        self.start(&manager.agent, home, Some(prompt))
     }
 
     /// An error holds a `Refusal` if the order does not fit the worker's phase.
     pub fn order_worker(&self, name: &str, order: WorkerOrder) -> Result<Phase> {
         let workers = || self.config.workers.iter().map(|worker| &worker.agent);
         let worker = find(name, workers(), "worker")?;
-        let (past, task) = match order {
-            WorkerOrder::Start(None) => (Past::Keep, None),
-            WorkerOrder::Start(task) => (Past::DiscardIfEnded, task),
-            WorkerOrder::Resume => (Past::Require, None),
+        let (home, task) = match order {
+            WorkerOrder::Start(None) => (HomePolicy::Keep, None),
+            WorkerOrder::Start(task) => (HomePolicy::DiscardIfEnded, task),
+            WorkerOrder::Resume => (HomePolicy::Require, None),
             WorkerOrder::Suspend => return self.suspend(name),
             WorkerOrder::Stop => {
                 let _lock = self.lock_running()?;
-                return podman::remove(self, &[name]).map(|()| Phase::Stopped);
+                return self
+                    .ask(RemoveAgent(name.to_owned()))
+                    .map(|()| Phase::Stopped);
             }
         };
-        self.start(worker, past, task).map(|_| Phase::Running)
+        self.start(worker, home, task).map(|_| Phase::Running)
     }
 
     /// Every declared agent, the manager first.
     pub fn phases(&self) -> Result<Vec<WorkerState>> {
         let live = if self.backend.state()? == State::Running {
-            podman::list(self)?
+            self.ask(ListAgents)?
         } else {
             Vec::new()
         };
@@ -97,7 +93,7 @@ impl Jail {
             slug: agent.name.clone(),
             phase: live
                 .iter()
-                .find(|one| one.agent == agent.name)
+                .find(|one| one.name.as_str() == agent.name)
                 .map_or(Phase::Stopped, |one| one.phase),
         };
         Ok(self.agents().map(state).collect())
@@ -128,12 +124,13 @@ impl Jail {
 
     /// The end of what an agent printed, once it has ended. It is the agent's own text.
     pub fn last_words(&self, agent: &Agent) -> Result<String> {
-        podman::last_words(self, &agent.name)
+        let lines = self.ask(ReadLog(agent.name.clone()))?;
+        Ok(Vec::from_iter(lines.iter().map(GuestText::as_str)).join("\n"))
     }
 
     /// A command that joins a running agent's terminal.
     pub fn attach(&self, agent: &Agent) -> Result<Cmd> {
-        podman::lever_agent(self, &agent.name, &["attach"], Some("xterm"), None)
+        self.in_container(&agent.name, &["attach"], Some("xterm"), None)
     }
 
     /// A command that runs `argv` in a running agent's container, with that agent's environment.
@@ -156,7 +153,7 @@ impl Jail {
             .chain(argv.iter().map(String::as_str))
             .collect();
         Exec::new(self, terminal, |mark| {
-            podman::lever_agent(self, &agent.name, &words, terminal, Some(mark))
+            self.in_container(&agent.name, &words, terminal, Some(mark))
         })
     }
 
@@ -178,10 +175,10 @@ impl Jail {
     /// Ends every agent, and removes every home.
     pub fn discard_agents(&self) -> Result<()> {
         let _lock = self.lock_running()?;
-        podman::discard_all(self)
+        self.ask(DiscardAgents)
     }
 
-    fn start(&self, agent: &Agent, past: Past, task: Option<String>) -> Result<Started> {
+    fn start(&self, agent: &Agent, home: HomePolicy, task: Option<String>) -> Result<Started> {
         ensure!(
             task.as_ref()
                 .is_none_or(|task| task.len() <= TASK_BYTES && !task.contains('\0')),
@@ -205,13 +202,47 @@ impl Jail {
             broker_ca: read_text(&self.config.state_dir().join("ca.crt"))?,
             agent_cn: agent.name.clone(),
         };
-        podman::start(self, &container, past, &Handover { bootstrap, task })
+        let name = &agent.name;
+        let request = StartAgent {
+            container: Box::new(container),
+            home,
+            bootstrap,
+            task,
+        };
+        let refusal = match self
+            .ask(request)
+            .with_context(|| format!("cannot start {name}"))?
+        {
+            StartResult::Started(started) => return Ok(started),
+            StartResult::Busy => format!("{name} has a task; send it a message, or stop it first"),
+            StartResult::NeverRan => format!("{name} has never run; start it"),
+        };
+        bail!(Reason::WrongPhase.because(refusal))
+    }
+
+    /// A command that runs `lever-agent` in an agent's container. `variable` is added to its environment.
+    fn in_container(
+        &self,
+        agent: &str,
+        arguments: &[&str],
+        terminal: Option<&str>,
+        variable: Option<&str>,
+    ) -> Result<Cmd> {
+        let exec = [AS_USER, "podman", "exec", "--interactive", "--detach-keys="];
+        let mut argv = Vec::from(exec.map(str::to_owned));
+        if let Some(term) = terminal {
+            argv.extend(["--tty".to_owned(), format!("--env=TERM={term}")]);
+        }
+        argv.extend(variable.map(|variable| format!("--env={variable}")));
+        argv.extend([container_name(agent), AGENT_PATH.to_owned()]);
+        argv.extend(arguments.iter().map(|&argument| argument.to_owned()));
+        self.root_command("/", &argv, terminal.is_some())
     }
 
     fn suspend(&self, name: &str) -> Result<Phase> {
         let _lock = self.lock_running()?;
         match self.phase(self.agent(name)?)? {
-            Phase::Running => podman::pause(self, name)?,
+            Phase::Running => self.ask(PauseAgent(name.to_owned()))?,
             Phase::Suspended => {}
             _ => {
                 bail!(Reason::WrongPhase.because(format!("{name} is not running; start it first")))
@@ -224,24 +255,25 @@ impl Jail {
     /// Returns whether the manager, which is left alone, runs with such a config.
     fn retire_outdated_workers(&self) -> Result<bool> {
         let mut manager_is_outdated = false;
-        for found in podman::list(self)? {
-            let declared = self.agents().find(|agent| agent.name == found.agent);
+        for found in self.ask(ListAgents)? {
+            let name = found.name.as_str();
+            let declared = self.agents().find(|agent| agent.name == name);
             let why = match declared.map(|agent| self.container(agent)) {
-                Some(Ok(current)) if current.digest() == found.digest => continue,
+                Some(Ok(current)) if current.digest() == found.digest.as_str() => continue,
                 Some(Err(error)) => format!("whose config cannot be used: {error:#}"),
                 _ => "whose config has changed".to_owned(),
             };
-            if found.agent == self.config.manager.agent.name {
+            if name == self.config.manager.agent.name {
                 manager_is_outdated = found.phase == Phase::Running;
             } else {
-                progress::say(format_args!("Stopping {}, {why}", found.agent));
-                podman::remove(self, &[&found.agent])?;
+                progress::say(format_args!("Stopping {name}, {why}"));
+                self.ask(RemoveAgent(name.to_owned()))?;
             }
         }
         Ok(manager_is_outdated)
     }
 
-    fn container(&self, agent: &Agent) -> Result<Container> {
+    fn container(&self, agent: &Agent) -> Result<ContainerSpec> {
         let config = &self.config;
         let worker = config
             .workers
@@ -272,10 +304,10 @@ impl Jail {
             },
         };
         let kvm = worker.is_none() && config.resources.nested_virt;
-        Ok(Container {
+        Ok(ContainerSpec {
             image: self.image_of(agent)?,
             launch,
-            token,
+            oauth_token: token,
             kvm,
             broker_port: config.broker.jail_port,
         })
@@ -306,4 +338,8 @@ fn find<'a>(
 
 fn read_text(path: &Path) -> Result<String> {
     fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
+}
+
+pub fn enter(agent: &str) -> String {
+    format!("podman exec --interactive {}", container_name(agent))
 }

@@ -1,25 +1,24 @@
-//! Keeping the guest's clock right. It stands still while the host sleeps, and certificates depend on it.
+//! Keeping the guest's clock right. It stops while the host sleeps, and certificates depend on it.
 
 use anyhow::{Context, Result};
 
-use super::{CALL_LIMIT, Jail};
+use super::Jail;
+use crate::protocol::control::SetClock;
 use crate::util::progress;
 
-/// A smaller difference may be the time that a busy guest took to answer.
+/// A smaller difference may only be the time that a busy guest took to answer.
 const TOLERANCE_SECONDS: u64 = 60;
 
 impl Jail {
-    /// Sets it to the host's.
+    /// Sets the guest's clock to the host's time.
     pub fn set_clock(&self) -> Result<()> {
         self.require_running()?;
-        let set = format!("date -u -s @{}", jiff::Timestamp::now().as_second());
-        self.root_shell(&set, false)?
-            .run(CALL_LIMIT)
-            .map(drop)
+        let now = jiff::Timestamp::now().as_second();
+        self.ask(SetClock(now))
             .context("cannot set the guest's clock")
     }
 
-    /// `error_seconds` is how far off a survey found it.
+    /// Sets the guest's clock if `error_seconds` is past the tolerance. A failure is only a warning.
     pub(super) fn correct_clock(&self, error_seconds: u64) {
         if error_seconds > TOLERANCE_SECONDS
             && let Err(error) = self.set_clock()

@@ -1,104 +1,84 @@
-//! A user's command in the guest, which ends when the `lever` that started it is told to.
+//! Running a user's command in the guest. A signal that ends `lever exec` ends the command too.
 
 use anyhow::{Context, Result};
 
-use super::{CALL_LIMIT, Jail};
-use crate::host::instance::setup;
+use super::Jail;
+use crate::protocol::control::{AS_USER, EndCommand, TREE_MOUNT};
 use crate::util::files;
 use crate::util::process::{Cmd, Ending};
-use crate::util::text::{shell_word, shell_words};
 
-/// SSH has no exit code for a command that a signal killed, so a shell waits for the command and gives its
-/// own. That shell outlives a Ctrl-C that the command handles, and its report of a death is discarded.
-const WAIT_FOR_IT: &str =
+/// SSH has no exit code for a command that a signal killed. So a shell waits for the command, and
+/// exits with 128 plus the signal. The shell survives a Ctrl-C, which the command may handle, and
+/// its own "Killed" message is discarded.
+const WAIT_FOR_COMMAND: &str =
     r#"trap : INT QUIT; exec 3>&2 2>/dev/null; (exec "$@" 2>&3 3>&-); exit $?"#;
-
-/// Ends the process group of each process that has the mark in its environment.
-const END_MARKED: &str = r#"
-groups() {
-    for file in $(grep -lszxF -e "$MARK" /proc/[0-9]*/environ); do
-        read -r stat 2>/dev/null <"${file%/*}/stat" || continue
-        set -- ${stat##*) }
-        [ "$3" -le 1 ] || echo "-$3"
-    done
-}
-found=$(groups)
-[ -n "$found" ] || exit 0
-kill -TERM $found 2>/dev/null
-for _ in 1 2 3 4 5; do
-    left=
-    for group in $found; do ! kill -0 "$group" 2>/dev/null || left="$left $group"; done
-    [ -n "$left" ] || exit 0
-    sleep 1
-done
-kill -KILL $left 2>/dev/null || true"#;
 
 pub struct Exec<'a> {
     jail: &'a Jail,
     command: Cmd,
-    /// A variable in the environment of the command and of all that it starts.
-    mark: String,
+    /// A variable in the environment of the command and its children, by which they can be found.
+    marker: String,
     has_terminal: bool,
 }
 
 impl Jail {
-    /// `argv` as the run user, in the tree, once the firewall has been verified.
+    /// Verifies the firewall, and prepares to run `argv` in the tree as the run user.
+    /// `terminal` is the value of `TERM`, if the command is to have a terminal.
     pub fn exec(&self, argv: &[String], terminal: Option<&str>) -> Result<Exec<'_>> {
         let _lock = self.lock_running()?;
         self.verified_policy()?;
-        let own_group = if terminal.is_some() {
-            ""
-        } else {
-            "setsid --wait"
-        };
-        let (term, wait) = (
-            shell_word(terminal.unwrap_or("dumb")),
-            shell_word(WAIT_FOR_IT),
-        );
-        Exec::new(self, terminal, |mark| {
-            let run = format!(
-                "{} TERM={term} {mark} sh -c {wait} lever {}",
-                setup::AS_USER,
-                shell_words(argv)
-            );
-            self.root_shell(
-                &format!("cd /lever && exec {own_group} {run}"),
-                terminal.is_some(),
-            )
+        let term = format!("TERM={}", terminal.unwrap_or("dumb"));
+        Exec::new(self, terminal, |marker| {
+            // With no terminal, the command needs a process group of its own for `EndCommand`.
+            let mut words = if terminal.is_none() {
+                vec!["setsid", "--wait"]
+            } else {
+                Vec::new()
+            };
+            words.extend([
+                AS_USER,
+                &term,
+                marker,
+                "sh",
+                "-c",
+                WAIT_FOR_COMMAND,
+                "lever",
+            ]);
+            words.extend(argv.iter().map(String::as_str));
+            self.root_command(TREE_MOUNT, &words, terminal.is_some())
         })
     }
 }
 
 impl<'a> Exec<'a> {
+    /// `build` must put the marker that it is given in the command's environment.
     pub(in crate::host) fn new(
         jail: &'a Jail,
         terminal: Option<&str>,
         build: impl FnOnce(&str) -> Result<Cmd>,
     ) -> Result<Self> {
-        let mark = format!("LEVER_EXEC={}", files::random_hex::<8>());
+        let marker = format!("LEVER_EXEC={}", files::random_hex::<8>());
         Ok(Self {
             jail,
-            command: build(&mark)?,
-            mark,
+            command: build(&marker)?,
+            marker,
             has_terminal: terminal.is_some(),
         })
     }
 
-    /// Returns the command's exit code, or 128 plus the signal that ended it or Lever.
+    /// Returns the command's exit code, or 128 plus the signal that ended the command or Lever.
     pub fn run(self) -> Result<u8> {
-        // The guest hangs up on a terminal's processes by itself.
+        // When a terminal closes, the guest sends SIGHUP to its processes, so Lever need not stay.
         if self.has_terminal {
             return Err(self.command.hand_over().into());
         }
         match self.command.run_attached()? {
             Ending::Exited(code) => Ok(code as u8),
             Ending::Signalled(signal) => {
-                let end = self.jail.root_shell(
-                    &setup::with_inputs(&[("MARK", &self.mark)], END_MARKED),
-                    false,
-                )?;
-                end.run(CALL_LIMIT)
-                    .context("the command may still be running in the jail")?;
+                let ended = self.jail.ask(EndCommand {
+                    marker: self.marker,
+                });
+                ended.context("the command may still be running in the jail")?;
                 Ok(128 + signal as u8)
             }
         }

@@ -3,38 +3,36 @@
 pub mod agent_build;
 mod broker_process;
 mod clock;
+mod control;
 mod exec;
+mod guest_state;
 pub mod janitor;
 mod provision;
 pub mod setup;
 mod share;
-pub(super) mod survey;
 
 use std::cell::Cell;
 use std::fs::File;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use serde::Serialize;
 
 pub use self::broker_process::BrokerProcess;
 pub use self::exec::Exec;
+pub use self::guest_state::parse_resolvers;
 use self::provision::Provisioning;
 pub use self::provision::agent_installation;
-use self::survey::Survey;
-pub use self::survey::parse_resolvers;
 use crate::config;
 use crate::config::Config;
 use crate::host::backend;
 use crate::host::backend::{Backend, Halt, Machine, State, Throwaway, refuse_if_wider};
 use crate::host::network::firewall::{self, Inspection};
 use crate::policy::{Drift, Policy};
-use crate::util::process::{Cmd, Output};
 use crate::util::{files, progress};
 
 pub const BOOTING: &str = "booting, or its last bring-up did not finish; run `lever apply`";
 const LOCK: &str = "instance.lock";
-pub(super) const CALL_LIMIT: Duration = Duration::from_secs(600);
 
 pub struct Jail {
     pub config: Config,
@@ -94,26 +92,26 @@ impl Jail {
         let started = self.start_machine()?;
 
         // Provisioning starts the run user's services, so the mounts are checked before it as well.
-        let mut survey = Survey::take(self)?;
-        self.stop_if_wider(survey.extra_mounts())?;
-        let provisioned = !provisioning.is_done(&survey);
+        let mut guest = self.guest_state()?;
+        self.stop_if_wider(guest.extra_mounts())?;
+        let provisioned = !provisioning.is_done(&guest);
         if provisioned {
-            survey = progress::step("Provisioning the guest", || provisioning.run(self, &survey))?;
+            guest = progress::step("Provisioning the guest", || provisioning.run(self, &guest))?;
         }
-        self.stop_if_wider(survey.mount_faults())?;
-        self.correct_clock(survey.clock_error_seconds);
-        if self.share_name_servers(&survey)? {
-            survey = Survey::take(self)?;
+        self.stop_if_wider(guest.mount_faults())?;
+        self.correct_clock(guest.clock_error_seconds());
+        if self.share_name_servers(&guest)? {
+            guest = self.guest_state()?;
         }
 
-        let found = firewall::inspect(self, &survey)?;
+        let found = firewall::inspect(self, &guest)?;
         let committed = !found.drift.is_empty();
         if committed {
             firewall::commit(self, &found)?;
         }
         firewall::save(self, &found.policy)?;
         if committed || provisioned {
-            firewall::settle_alias(self, &found.policy)?;
+            firewall::pin_alias_if_closed(self, &found.policy)?;
         }
         self.machine.finish_booting()?;
         let broker_started = self.broker().ensure(&self.broker_names(&found.policy))?;
@@ -124,7 +122,7 @@ impl Jail {
             committed,
             broker_started,
             guest_calls: self.guest_calls() - calls_before,
-            guest_kernel: survey.kernel,
+            guest_kernel: guest.kernel.to_string(),
             diff: found.diff(),
             drift: found.drift,
             policy: found.policy,
@@ -138,7 +136,9 @@ impl Jail {
         // A setting may have changed only for the next boot. The guest's mounts show whether it is in force.
         if is_running
             && !widenings.is_empty()
-            && Survey::take(self).is_ok_and(|found| !found.extra_mounts().is_empty())
+            && self
+                .guest_state()
+                .is_ok_and(|found| !found.extra_mounts().is_empty())
         {
             self.stop_if_wider(widenings.clone())?;
         }
@@ -192,10 +192,9 @@ impl Jail {
             start_broker: true,
         };
         if machine == State::Running && !self.is_booting() && self.lost_share()?.is_none() {
-            let survey = Survey::take(self)?;
-            plan.provision =
-                !provisioning.is_some_and(|provisioning| provisioning.is_done(&survey));
-            if let Some(found) = firewall::inspect(self, &survey)
+            let guest = self.guest_state()?;
+            plan.provision = !provisioning.is_some_and(|provisioning| provisioning.is_done(&guest));
+            if let Some(found) = firewall::inspect(self, &guest)
                 .map(Some)
                 .or_else(|error| if plan.provision { Ok(None) } else { Err(error) })?
             {
@@ -216,21 +215,23 @@ impl Jail {
             self.config.name
         );
         let mut widenings = self.backend.widenings()?;
-        let survey = Survey::take(self).map_err(|error| self.blame_full_disk(error))?;
+        let guest = self
+            .guest_state()
+            .map_err(|error| self.blame_full_disk(error))?;
         let lost = self.lost_share()?;
         widenings.extend(
             lost.map(|why| {
                 format!("tree: the machine has lost it, because {why}; run `lever apply`")
             }),
         );
-        widenings.extend(survey.mount_faults());
-        let (firewall, stale_prefixes) = firewall::inspect_as_committed(self, &survey)?;
+        widenings.extend(guest.mount_faults());
+        let (firewall, stale_prefixes) = firewall::inspect_as_committed(self, &guest)?;
         Ok(Check {
             firewall,
             stale_prefixes,
             widenings,
-            guest_kernel: survey.kernel,
-            clock_error_seconds: survey.clock_error_seconds,
+            guest_kernel: guest.kernel.to_string(),
+            clock_error_seconds: guest.clock_error_seconds(),
         })
     }
 
@@ -285,15 +286,6 @@ impl Jail {
         self.guest_calls.get()
     }
 
-    /// A guest call that the caller runs.
-    pub fn root_shell(&self, script: &str, terminal: bool) -> Result<Cmd> {
-        self.guest_calls.set(self.guest_calls.get() + 1);
-        self.backend.root_shell(
-            &format!("export PATH={} LC_ALL=C\n{script}", setup::PATH),
-            terminal,
-        )
-    }
-
     /// The policy in force. Fails unless the machine and its firewall are as the config says.
     pub(super) fn verified_policy(&self) -> Result<Policy> {
         let Check {
@@ -312,13 +304,6 @@ impl Jail {
 
     pub(super) fn blame_full_disk(&self, error: anyhow::Error) -> anyhow::Error {
         files::blame_full_disk(&self.config.root, error)
-    }
-
-    pub(super) fn call(&self, script: &str, input: Vec<u8>, limit: Duration) -> Result<Output> {
-        self.root_shell(script, false)?
-            .input(input)
-            .output(limit)
-            .context("the guest did not answer")
     }
 
     pub(super) fn require_running(&self) -> Result<()> {

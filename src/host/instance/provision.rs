@@ -1,96 +1,77 @@
-//! Setting a guest up once a boot, under a stamp. The stamp never stands in for the firewall.
+//! Provisioning a guest once in each boot. A stamp in the guest records that it was done.
+//!
+//! The stamp says nothing about the firewall, which every bring-up verifies.
 
-use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::survey::Survey;
-use super::{Jail, agent_build};
+use super::control::GuestProgram;
+use super::{Jail, setup};
 use crate::config::BackendKind;
-use crate::host::instance::setup;
 use crate::host::network::firewall;
+use crate::protocol::control::GuestState;
 use crate::util::files;
 
-/// Installing packages in a stock guest, under emulation.
+/// Long enough to install packages in a stock guest, under emulation.
 const LIMIT: Duration = Duration::from_secs(2400);
 
-/// A guest call outlives a Lever that was killed, and may still be at work.
-const TAKE_TURN: &str = "exec 9>/run/lever-provisioning.lock; flock 9";
+/// If Lever is killed, its provisioning goes on in the guest. The next one must wait for it.
+const TAKE_LOCK: &str = "exec 9>/run/lever-provisioning.lock; flock 9";
 
 pub struct Provisioning {
-    agent: &'static Agent,
+    program: &'static GuestProgram,
     scripts: String,
-    version: String,
-}
-
-struct Agent {
-    program: Vec<u8>,
-    sha256: String,
+    install_agent: String,
 }
 
 impl Provisioning {
     pub fn new(jail: &Jail) -> Result<Self> {
         let (uid, gid) = jail.machine.owner()?;
-        let agent = agent(jail.config.backend)?;
-        let scripts = setup::provision() + &setup::run_user(uid, gid);
-        let version =
-            files::digest(format!("{scripts}{}", setup::install_agent(&agent.sha256)).as_bytes());
+        let program = GuestProgram::get(jail.config.backend)?;
         Ok(Self {
-            agent,
-            scripts,
-            version,
+            program,
+            scripts: setup::provision() + &setup::run_user(uid, gid),
+            install_agent: setup::install_agent(&program.helper_path()),
         })
     }
 
-    pub fn is_done(&self, survey: &Survey) -> bool {
-        survey.stamp == self.stamp(survey)
+    pub fn is_done(&self, guest: &GuestState) -> bool {
+        guest.stamp.as_str() == self.stamp(guest)
     }
 
-    /// Returns a new survey, taken in the same call.
-    pub fn run(&self, jail: &Jail, survey: &Survey) -> Result<Survey> {
-        let (install, input) = match survey.agent == self.agent.sha256 {
-            true => (String::new(), &[][..]),
-            false => agent_installation(jail.config.backend)?,
-        };
-        let (profile, stamp) = (
-            jail.backend.profile(),
-            crate::util::text::shell_word(&self.stamp(survey)),
-        );
-        // Provisioning a stock guest closes its firewall.
-        let pin = survey
-            .aliases
-            .map(|aliases| firewall::pin_alias(&profile, Some(aliases)));
-        let attach = pin.unwrap_or_default() + &profile.attach;
-        let script = format!(
-            "set -e\n{TAKE_TURN}\numask 022\n{{\n{attach}\n{}\n}} </dev/null >&2\n{install}echo {stamp} >/run/lever-stamp\n{}",
-            self.scripts,
-            Survey::script(jail)
-        );
-        Survey::read(jail.call(&script, input.to_vec(), LIMIT)?)
-            .context("cannot provision the guest")
+    /// Returns the guest's state afterwards.
+    pub fn run(&self, jail: &Jail, guest: &GuestState) -> Result<GuestState> {
+        // Provisioning a stock guest closes its firewall, and the alias must still resolve then.
+        if guest.aliases.is_some() {
+            firewall::pin_alias(jail, guest.aliases)?;
+        }
+        let has_agent = guest.agent_sha256.as_str() == self.program.sha256;
+        let steps: [&str; 4] = [
+            &jail.backend.profile().attach,
+            &self.scripts,
+            if has_agent { "" } else { &self.install_agent },
+            &setup::with_inputs(
+                &[("STAMP", &self.stamp(guest))],
+                r#"echo "$STAMP" >/run/lever-stamp"#,
+            ),
+        ];
+        let steps = steps.join("\n");
+        let script = format!("set -e\n{TAKE_LOCK}\numask 022\n{{\n{steps}\n}} </dev/null >&2");
+        let provisioned = jail.ask_after(&script, jail.inspect_request(), LIMIT);
+        provisioned.context("cannot provision the guest")
     }
 
-    fn stamp(&self, survey: &Survey) -> String {
-        format!("{} {}", self.version, survey.boot)
+    fn stamp(&self, guest: &GuestState) -> String {
+        let version = files::digest(format!("{}{}", self.scripts, self.install_agent).as_bytes());
+        format!("{version} {}", guest.boot_id)
     }
 }
 
-/// The root script that puts `lever-agent` in a guest, and its stdin.
+/// A root script that installs `lever-agent` as the helper and for containers, and the script's stdin.
 pub fn agent_installation(backend: BackendKind) -> Result<(String, &'static [u8])> {
-    agent(backend).map(|agent| (setup::install_agent(&agent.sha256), &agent.program[..]))
-}
-
-fn agent(backend: BackendKind) -> Result<&'static Agent> {
-    static AGENT: OnceLock<Agent> = OnceLock::new();
-    if let Some(agent) = AGENT.get() {
-        return Ok(agent);
-    }
-    let path = agent_build::ensure(backend)?;
-    let program =
-        std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(AGENT.get_or_init(|| Agent {
-        sha256: files::digest(&program),
-        program,
-    }))
+    let program = GuestProgram::get(backend)?;
+    let helper = program.helper_path();
+    let script = setup::install_helper(&helper) + &setup::install_agent(&helper);
+    Ok((script, &program.bytes))
 }

@@ -1,4 +1,4 @@
-//! The shell scripts that set a guest up, whichever backend runs it.
+//! The scripts in `guest/setup/`, with their inputs filled in. Every backend uses them.
 
 use std::sync::LazyLock;
 
@@ -6,19 +6,16 @@ use crate::policy::{Family, guard, restore_text};
 use crate::util::files;
 use crate::util::text::shell_word;
 
-/// What a jail needs beyond a booting Debian.
+/// The packages that a jail needs, besides those that boot Debian.
 pub const PACKAGES: &str = "busybox-static ca-certificates catatonit crun dbus-user-session iproute2 iptables \
                             libpam-systemd nftables passt podman uidmap";
 
-/// Makes a root built by mmdebstrap bootable.
+/// The script that makes a root file system from mmdebstrap bootable.
 pub const IMAGE: &str = include_str!("../../guest/setup/image.sh");
 
-/// Root's `PATH` in every guest call.
-pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin";
+pub use crate::protocol::control::{AS_USER, ROOT_PATH as PATH};
 
-/// Runs a command as the run user, with a fixed environment.
-pub const AS_USER: &str = "/usr/local/sbin/lever-as-user";
-
+/// The script, and the hash that identifies this version of it.
 static PROVISIONING: LazyLock<(String, String)> = LazyLock::new(|| {
     let [guard6, guard4] = Family::BOTH.map(|family| restore_text(&guard(family), &[]));
     let inputs = [
@@ -31,7 +28,7 @@ static PROVISIONING: LazyLock<(String, String)> = LazyLock::new(|| {
     (with_inputs(&[("RECIPE", &version)], &script), version)
 });
 
-/// Does nothing in a guest that this version of it has already provisioned.
+/// The script does nothing in a guest where the same version has already run.
 pub fn provision() -> String {
     let (script, version) = &*PROVISIONING;
     format!(
@@ -46,15 +43,23 @@ pub fn run_user(uid: u32, gid: u32) -> String {
     )
 }
 
-/// Expects the program on stdin.
-pub fn install_agent(sha256: &str) -> String {
+/// The script reads `lever-agent` from stdin, and installs it at `helper`.
+pub fn install_helper(helper: &str) -> String {
     with_inputs(
-        &[("AGENT", sha256)],
+        &[("HELPER", helper)],
+        include_str!("../../guest/setup/control.sh"),
+    )
+}
+
+/// The script makes the program at `helper` available to containers.
+pub fn install_agent(helper: &str) -> String {
+    with_inputs(
+        &[("HELPER", helper)],
         include_str!("../../guest/setup/agent.sh"),
     )
 }
 
-/// Puts a script in a subshell, behind assignments to its variables.
+/// Wraps a script in a subshell that first assigns `inputs`, quoted, to variables.
 pub fn with_inputs(inputs: &[(&str, &str)], script: &str) -> String {
     let assignments: String = inputs
         .iter()

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 /// An address of the host's, with the length of its network's prefix.
 pub type HostAddress = IpNet;
 
-/// All but loopback and IPv6 link-local addresses.
+/// The host's addresses, except loopback and IPv6 link-local ones.
 pub fn host_addresses() -> Result<Vec<HostAddress>> {
     let interfaces =
         if_addrs::get_if_addrs().context("cannot list the host's network interfaces")?;
@@ -35,8 +35,8 @@ pub fn on_link() -> Result<Vec<IpNet>> {
     Ok(prefixes)
 }
 
-/// DHCPv6 hands out single addresses, though the neighbours share a /64. A prefix of length 0 is
-/// a tunnel's, and names no LAN.
+/// The LAN that an address is on. DHCPv6 gives a host a /128 although its neighbours share a /64, so
+/// an IPv6 prefix is widened to that. A prefix of length 0 belongs to a tunnel, and is not a LAN.
 fn network(address: HostAddress) -> IpNet {
     let length = match (address, address.prefix_len()) {
         (_, 0) => address.max_prefix_len(),

@@ -1,4 +1,4 @@
-//! Choosing the policy for a guest, verifying its chains, and replacing them.
+//! The guest's firewall: choosing its policy, verifying its rules, and replacing them.
 
 use std::path::PathBuf;
 
@@ -7,37 +7,37 @@ use serde::{Deserialize, Serialize};
 
 use super::addresses;
 use crate::config::Config;
-use crate::host::backend::{Profile, RESTART};
-use crate::host::instance::survey::Survey;
-use crate::host::instance::{CALL_LIMIT, Jail};
-use crate::policy;
+use crate::host::backend::RESTART;
+use crate::host::instance::Jail;
 use crate::policy::{
-    Aliases, Drift, Endpoint, Family, LISTING_SCRIPT, Listing, Policy, Posture, restore_text,
+    self, Aliases, Drift, Endpoint, Family, Listing, Policy, Posture, restore_text,
 };
-use crate::util::text::{section, shell_word};
+use crate::protocol::control::{
+    CommitResult, CommitRules, DeleteRules, FamilyRules, GuestState, PinAlias,
+};
 use crate::util::{files, progress};
 
-const PINNED: &str = "# while the jail is closed";
-
-/// The live chains against a policy.
+/// The guest's rules, compared with a policy.
 pub struct Inspection {
     pub policy: Policy,
     pub listing: Listing,
     pub drift: Vec<Drift>,
 }
 
+/// `egress.json`: the policy of the last bring-up.
 #[derive(Serialize, Deserialize)]
-struct Saved {
+struct SavedPolicy {
     version: u32,
     policy: Policy,
 }
 
 impl Inspection {
     fn new(policy: Policy, listing: Listing) -> Self {
+        let drift = policy::drift(&policy, &listing);
         Self {
-            drift: policy::drift(&policy, &listing),
             policy,
             listing,
+            drift,
         }
     }
 
@@ -46,7 +46,7 @@ impl Inspection {
     }
 }
 
-/// The policy that a config asks for, on the networks that the host is on now.
+/// The policy that a config asks for, given the networks that the host is on now.
 pub fn policy_for(config: &Config, aliases: Aliases, resolvers: Vec<Endpoint>) -> Result<Policy> {
     let mut ports = vec![config.broker.jail_port];
     ports.extend(
@@ -70,63 +70,58 @@ pub fn policy_for(config: &Config, aliases: Aliases, resolvers: Vec<Endpoint>) -
     })
 }
 
-pub fn inspect(jail: &Jail, survey: &Survey) -> Result<Inspection> {
-    let listing = survey.listing()?;
-    let policy = policy_for(
-        &jail.config,
-        aliases(jail, survey, &listing)?,
-        survey.resolvers.clone(),
-    )?;
+pub fn inspect(jail: &Jail, guest: &GuestState) -> Result<Inspection> {
+    let listing = guest.listing()?;
+    let aliases = aliases(jail, guest, &listing)?;
+    let policy = policy_for(&jail.config, aliases, guest.resolvers.clone())?;
     Ok(Inspection::new(policy, listing))
 }
 
-/// As [`inspect`], but on the host's networks at the last commit. Also says whether those have changed.
-pub fn inspect_as_committed(jail: &Jail, survey: &Survey) -> Result<(Inspection, bool)> {
+/// As [`inspect`], but with the networks that the host was on at the last commit. Also returns
+/// whether the host has changed networks since.
+pub fn inspect_as_committed(jail: &Jail, guest: &GuestState) -> Result<(Inspection, bool)> {
     let Inspection {
         mut policy,
         listing,
         ..
-    } = inspect(jail, survey)?;
-    let committed =
-        load(&jail.config)?.map_or_else(|| policy.on_link.clone(), |saved| saved.on_link);
-    let stale = std::mem::replace(&mut policy.on_link, committed) != policy.on_link;
-    Ok((Inspection::new(policy, listing), stale))
+    } = inspect(jail, guest)?;
+    let mut has_moved = false;
+    if let Some(saved) = load(&jail.config)? {
+        has_moved = saved.on_link != policy.on_link;
+        policy.on_link = saved.on_link;
+    }
+    Ok((Inspection::new(policy, listing), has_moved))
 }
 
-/// One transaction a family, IPv6 first. The chains are read back in the same call.
+/// Replaces the rules with one transaction for each family, IPv6 first. Then checks the result.
 pub fn commit(jail: &Jail, found: &Inspection) -> Result<()> {
     let listing = remove_redirects(jail, &found.listing)?;
-    let mut script = "set -e\n".to_owned();
-    for family in Family::BOTH {
-        let rules = restore_text(&found.policy.rules(family), &listing.nft.jumps(family));
-        script += &format!(
-            "printf '%s\\n' {} | {}-restore --noflush\n",
-            shell_word(&rules),
-            family.iptables()
-        );
-        if listing.nft.is_dormant(family) {
-            script += &format!("nft add table {} filter\n", family.nft());
+    let request = CommitRules(Family::BOTH.map(|family| FamilyRules {
+        family,
+        transaction: restore_text(&found.policy.rules(family), &listing.nft.jumps(family)),
+        activate_table: listing.nft.is_dormant(family),
+    }));
+    let result = jail.ask(request).context(
+        "the commit was interrupted, so the firewall may be half-applied, with new IPv6 rules and \
+         old IPv4 ones; run `lever apply` again",
+    )?;
+    let committed = match result {
+        CommitResult::Committed(listing) => Listing::parse(&listing)?,
+        CommitResult::Refused {
+            family: Family::Ipv6,
+            message,
+        } => {
+            bail!("the IPv6 commit failed, and nothing changed ({message})")
         }
-        script += &format!("echo @@{family}-committed\n");
-    }
-    let unknown = "the firewall may be half-applied, with new IPv6 rules and old IPv4 ones; run `lever apply` again";
-    let output = jail
-        .call(&(script + LISTING_SCRIPT), Vec::new(), CALL_LIMIT)
-        .context(unknown)?;
-    let committed = |family| section(&output.stdout, &format!("{family}-committed")).is_some();
-    // iptables has these exit codes. Any other means that the call was cut short.
-    let refused = (1..=4).contains(&output.code);
-    let why = format!("exit code {}: {}", output.code, output.complaint());
-    match Family::BOTH.map(committed) {
-        [true, true] => {}
-        [false, _] if refused => bail!("the IPv6 commit failed, and nothing changed ({why})"),
-        [true, false] if refused => bail!(
-            "the IPv4 commit failed, so the firewall is half-applied: IPv6 has the new rules and IPv4 the old; \
-             run `lever apply` again ({why})"
+        CommitResult::Refused {
+            family: Family::Ipv4,
+            message,
+        } => bail!(
+            "the IPv4 commit failed, so the firewall is half-applied: IPv6 has the new rules and \
+             IPv4 the old; run `lever apply` again ({message})"
         ),
-        _ => bail!("the commit was interrupted, so {unknown} ({why})"),
-    }
-    let after = Inspection::new(found.policy.clone(), Listing::parse(&output.stdout)?);
+    };
+    let after = Inspection::new(found.policy.clone(), committed);
     ensure!(
         after.drift.is_empty(),
         "the firewall still differs after its commit, so the jail is not used:\n{}",
@@ -135,8 +130,8 @@ pub fn commit(jail: &Jail, found: &Inspection) -> Result<()> {
     Ok(())
 }
 
-/// Returns the listing afterwards, since a removal can move the jumps. A rule that cannot be removed
-/// does not stop the commit, whose check then refuses the jail and names the rule.
+/// Returns a new listing, because removing a rule can move the jumps in `OUTPUT`. If a rule cannot
+/// be removed, the commit still goes ahead, and its check then refuses the jail and names the rule.
 fn remove_redirects(jail: &Jail, listing: &Listing) -> Result<Listing> {
     let redirects = &listing.nft.redirects;
     if redirects.is_empty() {
@@ -147,48 +142,40 @@ fn remove_redirects(jail: &Jail, listing: &Listing) -> Result<Listing> {
             "removing a rule that can redirect the guest's packets: {rule}"
         ));
     }
-    let script = format!("{}\n{LISTING_SCRIPT}", policy::REMOVAL_SCRIPT);
-    let output = jail.call(
-        &script,
-        policy::removal_input(redirects).into_bytes(),
-        CALL_LIMIT,
-    )?;
-    Listing::parse(&output.stdout)
-        .with_context(|| format!("cannot remove those rules: {}", output.complaint()))
+    let handles = redirects.iter().map(|redirect| redirect.rule.clone());
+    let after = jail
+        .ask(DeleteRules(handles.collect()))
+        .context("cannot remove those rules")?;
+    Ok(Listing::parse(&after)?)
 }
 
-/// Leaves the alias in `/etc/hosts` only if the jail is closed. An open one keeps asking the backend.
-pub fn settle_alias(jail: &Jail, policy: &Policy) -> Result<()> {
-    let script = pin_alias(
-        &jail.backend.profile(),
+/// Keeps the alias in `/etc/hosts` only while the jail is closed. An open jail can use DNS.
+pub fn pin_alias_if_closed(jail: &Jail, policy: &Policy) -> Result<()> {
+    pin_alias(
+        jail,
         (policy.posture == Posture::Closed).then_some(policy.aliases),
-    );
-    if !script.is_empty() {
-        jail.root_shell(&format!("set -e\n{script}"), false)?
-            .run(CALL_LIMIT)
-            .context("cannot write /etc/hosts")?;
-    }
-    Ok(())
+    )
 }
 
-/// A script that puts the alias in `/etc/hosts`, for a guest that is about to lose DNS, or takes it out again.
-pub fn pin_alias(profile: &Profile, aliases: Option<Aliases>) -> String {
+/// Puts the alias in `/etc/hosts` or, with `None`, takes it out. Does nothing on a backend whose
+/// guests can resolve the alias without DNS.
+pub fn pin_alias(jail: &Jail, aliases: Option<Aliases>) -> Result<()> {
+    let profile = jail.backend.profile();
     if !profile.alias_needs_dns {
-        return String::new();
+        return Ok(());
     }
-    let pinned = aliases.iter().flat_map(Aliases::all);
-    let lines =
-        String::from_iter(pinned.map(|address| format!("{address} {} {PINNED}\n", profile.alias)));
-    format!(
-        "others=$(sed '/{PINNED}$/d' /etc/hosts)\nprintf '%s\\n%s' \"$others\" '{lines}' >/etc/hosts\n"
-    )
+    let request = PinAlias {
+        name: profile.alias.to_owned(),
+        addresses: aliases.iter().flat_map(Aliases::all).collect(),
+    };
+    jail.ask(request).context("cannot write /etc/hosts")
 }
 
 pub fn save(jail: &Jail, policy: &Policy) -> Result<()> {
     if load(&jail.config)?.as_ref() == Some(policy) {
         return Ok(());
     }
-    let saved = Saved {
+    let saved = SavedPolicy {
         version: 1,
         policy: policy.clone(),
     };
@@ -196,17 +183,17 @@ pub fn save(jail: &Jail, policy: &Policy) -> Result<()> {
 }
 
 pub fn load(config: &Config) -> Result<Option<Policy>> {
-    Ok(files::read_versioned::<Saved>(&path(config), 1)?.map(|saved| saved.policy))
+    Ok(files::read_versioned::<SavedPolicy>(&path(config), 1)?.map(|saved| saved.policy))
 }
 
 fn path(config: &Config) -> PathBuf {
     config.state_dir().join("egress.json")
 }
 
-/// A closed chain blocks DNS. The saved aliases then come before the chain's own, or a chain
-/// rewritten for another address would vouch for itself.
-fn aliases(jail: &Jail, survey: &Survey, listing: &Listing) -> Result<Aliases> {
-    if let Some(resolved) = survey.aliases {
+/// A closed firewall blocks DNS, so the alias may not resolve. The saved addresses are then
+/// preferred to those in the live rules, or rules that name a wrong address would pass the check.
+fn aliases(jail: &Jail, guest: &GuestState, listing: &Listing) -> Result<Aliases> {
+    if let Some(resolved) = guest.aliases {
         return Ok(resolved);
     }
     let name = jail.backend.profile().alias;
@@ -218,12 +205,14 @@ fn aliases(jail: &Jail, survey: &Survey, listing: &Listing) -> Result<Aliases> {
         return Ok(saved.aliases);
     }
     let named = listing.aliases().with_context(|| {
-        format!("the guest's closed firewall keeps it from resolving {name}; run `lever destroy`, then `lever apply`")
+        format!(
+            "the guest's closed firewall keeps it from resolving {name}; run `lever destroy`, \
+             then `lever apply`"
+        )
     })?;
-    let shown: Vec<_> = named.all().map(|address| address.to_string()).collect();
+    let shown = Vec::from_iter(named.all().map(|address| address.to_string())).join(" and ");
     progress::warn(format_args!(
-        "{name} does not resolve; using {}, as the live rules do",
-        shown.join(" and ")
+        "{name} does not resolve; using {shown}, as the live rules do"
     ));
     Ok(named)
 }

@@ -5,7 +5,7 @@ use std::io;
 const HINT: &str = "allow the app that runs Lever, such as your terminal, in System Settings > Privacy & Security > \
                     Local Network. Under tmux or launchd, Lever may lack that permission even so";
 
-/// Adds the setting to an error that it can cause.
+/// If the privacy setting could have caused `error`, adds a hint about the setting.
 pub fn explain(error: io::Error) -> io::Error {
     explain_on(std::env::consts::OS, error)
 }

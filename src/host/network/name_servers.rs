@@ -1,52 +1,43 @@
-//! The host's second and third name servers. QEMU's user network forwards only to the first, so the guest
-//! is given the others, and moves on to them as the host does.
+//! Giving the guest the host's second and third name servers.
+//!
+//! QEMU's user network forwards queries only to the host's first name server. With the others, the
+//! guest can fall back to them as the host does.
 
 use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 
-use crate::config::BackendKind;
-use crate::host::instance::survey::Survey;
-use crate::host::instance::{CALL_LIMIT, Jail, setup};
-use crate::policy::Aliases;
-
-/// The backend's `resolvers` script prints this file, so the firewall accepts what it lists.
-const TELL_GUEST: &str = r#"
-set -e
-link=$(ip -o route get "$GATEWAY")
-link=${link#* dev }
-resolvectl dns "${link%% *}" 10.0.2.3 $SERVERS
-for server in $SERVERS; do echo "udp $server 53"; echo "tcp $server 53"; done >/run/lever-resolvers"#;
+use crate::host::instance::Jail;
+use crate::policy::{Aliases, is_link_scoped};
+use crate::protocol::control::{GuestState, ResolverSource, SetNameServers};
 
 impl Jail {
     /// Returns whether the guest's list had to change.
-    pub(in crate::host) fn share_name_servers(&self, survey: &Survey) -> Result<bool> {
-        if self.config.backend != BackendKind::Qemu {
+    pub(in crate::host) fn share_name_servers(&self, guest: &GuestState) -> Result<bool> {
+        let ResolverSource::WithFallbacks(first) = self.inspect_request().resolvers else {
             return Ok(false);
-        }
+        };
         let aliases = self.backend.profile().usual_aliases;
-        let wanted = fallbacks(
-            &std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default(),
-            aliases,
-        );
-        let mut known = Vec::from_iter(survey.resolvers.iter().map(|resolver| resolver.address));
+        let resolv_conf = std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default();
+        let fallbacks = fallbacks(&resolv_conf, aliases);
+        let mut known = Vec::from_iter(guest.resolvers.iter().map(|resolver| resolver.address));
         known.dedup();
-        if known.get(1..) == Some(&wanted) {
+        if known.get(1..) == Some(&fallbacks) {
             return Ok(false);
         }
-        let servers = Vec::from_iter(wanted.iter().map(IpAddr::to_string)).join(" ");
-        let script = setup::with_inputs(
-            &[("SERVERS", &servers), ("GATEWAY", &aliases.v4.to_string())],
-            TELL_GUEST,
-        );
-        self.root_shell(&script, false)?
-            .run(CALL_LIMIT)
+        let request = SetNameServers {
+            gateway: aliases.v4.into(),
+            first,
+            fallbacks,
+        };
+        self.ask(request)
             .context("cannot give the guest the host's name servers")?;
         Ok(true)
     }
 }
 
-/// The addresses at which the guest finds them. It can reach no loopback address of the host's but the usual two.
+/// The servers that QEMU does not forward to, at the addresses where the guest can reach them.
+/// Of the host's loopback addresses, the guest can reach only 127.0.0.1 and ::1.
 fn fallbacks(resolv_conf: &str, aliases: Aliases) -> Vec<IpAddr> {
     let servers = resolv_conf
         .lines()
@@ -62,12 +53,7 @@ fn fallbacks(resolv_conf: &str, aliases: Aliases) -> Vec<IpAddr> {
     let in_guest = |server: IpAddr| match server {
         IpAddr::V4(std::net::Ipv4Addr::LOCALHOST) => Some(aliases.v4.into()),
         IpAddr::V6(std::net::Ipv6Addr::LOCALHOST) => aliases.v6.map(IpAddr::from),
-        _ if server.is_loopback()
-            || server.is_unspecified()
-            || crate::measure::probe::shared::is_link_scoped(server) =>
-        {
-            None
-        }
+        _ if server.is_loopback() || server.is_unspecified() || is_link_scoped(server) => None,
         _ => Some(server),
     };
     servers.into_iter().filter_map(in_guest).collect()

@@ -1,0 +1,147 @@
+//! Asking a guest for its state, and judging what it reports.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+
+use super::Jail;
+use crate::config::BackendKind;
+use crate::policy::{Endpoint, Listing, Protocol};
+use crate::protocol::control::{
+    FirewallState, GuestState, Inspect, ResolverSource, Share, TREE_MOUNT,
+};
+
+impl Jail {
+    pub(super) fn guest_state(&self) -> Result<GuestState> {
+        self.ask(self.inspect_request())
+    }
+
+    pub(in crate::host) fn inspect_request(&self) -> Inspect {
+        let resolvers = match self.config.backend {
+            BackendKind::Qemu => ResolverSource::WithFallbacks([10, 0, 2, 3].into()),
+            BackendKind::Lima => ResolverSource::LimaRedirects([192, 168, 5, 2].into()),
+            BackendKind::Orbstack => ResolverSource::Fixed([0, 250, 250, 200].into()),
+        };
+        Inspect {
+            alias: self.backend.profile().alias.to_owned(),
+            resolvers,
+        }
+    }
+}
+
+impl GuestState {
+    pub fn listing(&self) -> Result<Listing> {
+        match &self.firewall {
+            FirewallState::Listed(listing) => Ok(Listing::parse(listing)?),
+            FirewallState::MissingProgram(program) => bail!(
+                "the guest has no `{program}`, so its firewall cannot be enforced; \
+                 run `lever destroy`, then `lever apply`"
+            ),
+        }
+    }
+
+    /// How far the guest's clock is from the host's. Call this soon after the reply arrives.
+    pub fn clock_error_seconds(&self) -> u64 {
+        jiff::Timestamp::now().as_second().abs_diff(self.clock)
+    }
+
+    /// Empty only if the tree is mounted, and the host shares nothing else.
+    pub fn mount_faults(&self) -> Vec<String> {
+        let mut faults = self.extra_mounts();
+        if tree_share(&self.shares).is_none() {
+            let fault =
+                "mounts: the tree is not mounted at /lever; run `lever stop`, then `lever apply`";
+            faults.push(fault.to_owned());
+        }
+        faults
+    }
+
+    /// Describes what the host shares besides the tree.
+    pub fn extra_mounts(&self) -> Vec<String> {
+        let shares = other_shares(&self.shares).map(|share| {
+            format!(
+                "mounts: the guest has a {} share at {}",
+                share.file_system, share.mount_point
+            )
+        });
+        let mac_paths = self.mac_paths.iter();
+        let mac_paths = mac_paths
+            .map(|path| format!("mounts: the guest has {path}, where a Mac's files are shared"));
+        shares.chain(mac_paths).collect()
+    }
+}
+
+fn tree_share(shares: &[Share]) -> Option<&Share> {
+    shares
+        .iter()
+        .find(|share| share.mount_point.as_str() == TREE_MOUNT)
+}
+
+/// A bind mount of the tree's own share, below the tree, exposes nothing more.
+fn other_shares(shares: &[Share]) -> impl Iterator<Item = &Share> {
+    let tree = tree_share(shares).map(|share| &share.source);
+    shares.iter().filter(move |share| {
+        Some(&share.source) != tree
+            || !Path::new(share.mount_point.as_str()).starts_with(TREE_MOUNT)
+    })
+}
+
+pub fn parse_resolvers(text: &str) -> Result<Vec<Endpoint>> {
+    let resolver = |line: &str| {
+        let [protocol, address, port] = line.split(' ').collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        let protocol = [Protocol::Udp, Protocol::Tcp]
+            .into_iter()
+            .find(|known| known.to_string() == protocol)?;
+        Some(Endpoint {
+            address: address.parse().ok()?,
+            protocol,
+            port: port.parse().ok()?,
+        })
+    };
+    text.lines()
+        .map(|line| resolver(line).context("not a resolver"))
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn faults(shares: &[(&str, &str)]) -> Vec<String> {
+        let share = |&(source, mount_point): &(&str, &str)| Share {
+            source: source.into(),
+            mount_point: mount_point.into(),
+            file_system: "virtiofs".into(),
+        };
+        let state = GuestState {
+            boot_id: Default::default(),
+            kernel: Default::default(),
+            clock: 0,
+            stamp: Default::default(),
+            agent_sha256: Default::default(),
+            shares: shares.iter().map(share).collect(),
+            mac_paths: Vec::new(),
+            aliases: None,
+            resolvers: Vec::new(),
+            firewall: FirewallState::MissingProgram("nft".into()),
+        };
+        state.mount_faults()
+    }
+
+    #[test]
+    fn only_the_tree_may_be_shared() {
+        assert_eq!(
+            faults(&[("lever", "/lever"), ("lever", "/lever/x")]),
+            [""; 0]
+        );
+        assert_eq!(
+            faults(&[("lever", "/lever"), ("lever", "/leverage")]),
+            ["mounts: the guest has a virtiofs share at /leverage"]
+        );
+        assert_eq!(faults(&[]).len(), 1);
+        assert_eq!(faults(&[("a", "/lever"), ("b", "/lever/x")]).len(), 1);
+        assert_eq!(faults(&[("a", "/lever"), ("b", "/lever")]).len(), 1);
+    }
+}

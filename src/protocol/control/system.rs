@@ -1,0 +1,134 @@
+//! Requests that the helper carries out as guest root.
+
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+use super::{GuestText, requests};
+use crate::policy::{Aliases, Endpoint, Family, RawListing, RuleHandle};
+
+/// Where the tree is mounted in the guest.
+pub const TREE_MOUNT: &str = "/lever";
+/// Root's `PATH` in every guest call.
+pub const ROOT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin";
+/// A script in the guest that runs its arguments as the run user, with a fixed environment.
+pub const AS_USER: &str = "/usr/local/sbin/lever-as-user";
+
+requests!(SystemRequest in System {
+    Inspect => GuestState,
+    ListResolvers => Vec<Endpoint>,
+    CommitRules => CommitResult,
+    DeleteRules => RawListing,
+    PinAlias => (),
+    SetNameServers => (),
+    SetClock => (),
+    EndCommand => (),
+});
+
+/// Reads all that a bring-up needs to know, and changes nothing.
+#[derive(Serialize, Deserialize)]
+pub struct Inspect {
+    /// The name by which the guest finds the host's loopback.
+    pub alias: String,
+    pub resolvers: ResolverSource,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct GuestState {
+    pub boot_id: GuestText,
+    pub kernel: GuestText,
+    /// The guest's clock, in seconds since 1970.
+    pub clock: i64,
+    /// Written by provisioning. Empty until this boot has been provisioned.
+    pub stamp: GuestText,
+    /// The SHA-256 of the `lever-agent` that containers run.
+    pub agent_sha256: GuestText,
+    /// The mounts whose type can share a host's files.
+    pub shares: Vec<Share>,
+    /// Directories in which a Mac's files would be shared, if they exist.
+    pub mac_paths: Vec<GuestText>,
+    /// What the alias resolves to now, if it resolves.
+    pub aliases: Option<Aliases>,
+    pub resolvers: Vec<Endpoint>,
+    pub firewall: FirewallState,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Share {
+    pub source: GuestText,
+    pub mount_point: GuestText,
+    pub file_system: GuestText,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum FirewallState {
+    Listed(RawListing),
+    /// The guest lacks this program, so it cannot have a firewall.
+    MissingProgram(GuestText),
+}
+
+/// How to find where DNS queries are going at the point where the firewall sees them.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub enum ResolverSource {
+    /// Port 53 of this address.
+    Fixed(IpAddr),
+    /// Port 53 of this address, and of each fallback in the last [`SetNameServers`].
+    WithFallbacks(IpAddr),
+    /// The ports of this address to which Lima's `LIMADNS` chain redirects. They change at each start.
+    LimaRedirects(IpAddr),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ListResolvers(pub ResolverSource);
+
+/// Commits each family in turn, stops at the first failure, and then lists the rules.
+#[derive(Serialize, Deserialize)]
+pub struct CommitRules(pub [FamilyRules; 2]);
+
+#[derive(Serialize, Deserialize)]
+pub struct FamilyRules {
+    pub family: Family,
+    /// One transaction for `iptables-restore --noflush`.
+    pub transaction: String,
+    /// The `filter` table is dormant, and must be activated after the transaction.
+    pub activate_table: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum CommitResult {
+    Committed(RawListing),
+    /// iptables rejected this family's transaction, so the family's rules are as they were.
+    Refused {
+        family: Family,
+        message: GuestText,
+    },
+}
+
+/// Deletes as many of these rules as it can. The listing in the reply shows what is left.
+#[derive(Serialize, Deserialize)]
+pub struct DeleteRules(pub Vec<RuleHandle>);
+
+/// Replaces Lever's lines in `/etc/hosts`. With no addresses, it removes them.
+#[derive(Serialize, Deserialize)]
+pub struct PinAlias {
+    pub name: String,
+    pub addresses: Vec<IpAddr>,
+}
+
+/// Sets the name servers of the link that leads to `gateway`.
+#[derive(Serialize, Deserialize)]
+pub struct SetNameServers {
+    pub gateway: IpAddr,
+    pub first: IpAddr,
+    pub fallbacks: Vec<IpAddr>,
+}
+
+/// Sets the clock, in seconds since 1970.
+#[derive(Serialize, Deserialize)]
+pub struct SetClock(pub i64);
+
+/// Ends the process group of every process whose environment holds `marker`, given as `NAME=VALUE`.
+#[derive(Serialize, Deserialize)]
+pub struct EndCommand {
+    pub marker: String,
+}
