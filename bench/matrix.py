@@ -11,7 +11,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 FIXTURE = Path(__file__).parent.parent / "conformance/report/fixtures/after-upgrade.json"
-COPIES_OF_EACH_ENTRY = 8
+COPIES_OF_EACH_CASE = 8
 REPEATS = 3
 SHAPES: dict[str, Callable[[int], int]] = {
     "ten versions": lambda number: number % 10,
@@ -24,9 +24,9 @@ def write_history(data: Path, count: int, version_of: Callable[[int], int]) -> N
     folder.mkdir(parents=True)
     run = json.loads(FIXTURE.read_text())
     run["results"] = [
-        {**entry, "scenario": f"{entry['scenario']}-{copy}"}
-        for copy in range(COPIES_OF_EACH_ENTRY)
-        for entry in run["results"]
+        {**case, "scenario": f"{case['scenario']}-{copy}"}
+        for copy in range(COPIES_OF_EACH_CASE)
+        for case in run["results"]
     ]
     for number in range(count):
         run["subject"].update(backend="fixture", backend_version=str(version_of(number)), stand_in=False)

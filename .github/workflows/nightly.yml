@@ -39,7 +39,7 @@ jobs:
             jq --exit-status '.subject | .accel == "kvm" and .sealed' "target/nightly/$run/result.json"
           done
 
-  # GitHub's arm64 runners may have no KVM. The job that needs it then shows as skipped, and not as passed.
+  # GitHub's arm64 runners may have no KVM. Check first, so that kvm-arm64 then shows as skipped, not passed.
   arm64-has-kvm:
     runs-on: ubuntu-24.04-arm
     timeout-minutes: 5
@@ -85,7 +85,7 @@ jobs:
     steps:
       - uses: actions/checkout@v5
         with:
-          # test-upgrade builds the first release from the history.
+          # test-upgrade builds the first release from the git history.
           fetch-depth: 0
       - uses: ./.github/actions/rust
       - uses: lima-vm/lima-actions/setup@v1

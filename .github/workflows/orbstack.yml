@@ -1,6 +1,6 @@
 name: OrbStack
 
-# Manual only: it runs the chosen branch's code on a self-hosted machine.
+# Started only by hand, because this workflow runs the chosen branch's code on a self-hosted machine.
 on:
   workflow_dispatch:
 

@@ -10,7 +10,7 @@ permissions:
 jobs:
   linux:
     runs-on: ${{ matrix.runner }}
-    # Debian 12, so that the binaries need no recent glibc.
+    # Build on Debian 12, so that the binaries do not need a recent glibc.
     container: rust:1.95.0-bookworm
     timeout-minutes: 45
     strategy:

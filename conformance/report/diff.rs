@@ -1,3 +1,5 @@
+//! Tests of `lever matrix diff`: what counts as a regression.
+
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -24,8 +26,8 @@ fn every_change_of_verdict_has_its_exit_code() {
         [0, 0, 0, 1, 0, 0],
     ];
     let result = |verdict| {
-        let entries = [entry("steady", "pass"), entry("a", verdict)];
-        run(1, &entries[..if verdict == "absent" { 1 } else { 2 }])
+        let cases = [case("steady", "pass"), case("a", verdict)];
+        run(1, &cases[..if verdict == "absent" { 1 } else { 2 }])
     };
     for (old, row) in verdicts.into_iter().zip(codes) {
         for (new, code) in verdicts.into_iter().zip(row) {
@@ -41,13 +43,19 @@ fn every_change_of_verdict_has_its_exit_code() {
 }
 
 #[test]
-fn a_pass_with_less_evidence_is_a_loss() {
-    let old = run(1, &[stepped("pass", &[("ipv4", "pass"), ("ipv6", "pass")])]);
+fn a_pass_with_less_evidence_is_a_regression() {
+    let old = run(
+        1,
+        &[case_with_steps(
+            "pass",
+            &[("ipv4", "pass"), ("ipv6", "pass")],
+        )],
+    );
     for steps in [
         &[("ipv4", "pass")][..],
         &[("ipv4", "pass"), ("ipv6", "skipped")],
     ] {
-        let new = run(2, &[stepped("pass", steps)]);
+        let new = run(2, &[case_with_steps("pass", steps)]);
         let output = diff(old.clone(), new.clone());
         assert_eq!(output.code, 1);
         assert!(
@@ -60,8 +68,16 @@ fn a_pass_with_less_evidence_is_a_loss() {
 }
 
 #[test]
-fn a_limit_that_spreads_is_a_loss() {
-    let limited = |second| run(1, &[stepped("limit", &[("one", "limit"), ("two", second)])]);
+fn a_limit_in_one_more_step_is_a_regression() {
+    let limited = |second| {
+        run(
+            1,
+            &[case_with_steps(
+                "limit",
+                &[("one", "limit"), ("two", second)],
+            )],
+        )
+    };
     assert_eq!(diff(limited("pass"), limited("limit")).code, 1);
     assert_eq!(diff(limited("limit"), limited("limit")).code, 0);
 }
@@ -69,11 +85,11 @@ fn a_limit_that_spreads_is_a_loss() {
 #[test]
 fn a_change_in_the_backend_alone_is_listed_and_is_no_regression() {
     let result = |outcomes: [&str; 2]| {
-        let mut entry = stepped("pass", &[("one", "pass"), ("two", "pass")]);
+        let mut case = case_with_steps("pass", &[("one", "pass"), ("two", "pass")]);
         for (at, outcome) in outcomes.into_iter().enumerate() {
-            entry["evidence"][at]["backend_alone"] = outcome.into();
+            case["evidence"][at]["backend_alone"] = outcome.into();
         }
-        run(1, &[entry])
+        run(1, &[case])
     };
     let output = diff(
         result(["reached", "blocked"]),
@@ -90,23 +106,24 @@ fn a_change_in_the_backend_alone_is_listed_and_is_no_regression() {
     assert!(!output.stdout.contains("one: probe"));
 }
 
-/// A run with one scenario, from each probe's label, verdict and outcome with the backend alone.
-fn probed(verdict: &str, probes: &[(&str, &str, Option<&str>)]) -> Value {
-    let seen = |(label, verdict, alone): &(&str, &str, Option<&str>)| {
+/// Builds a run from each probe's label, verdict and `backend_alone` value. A second scenario
+/// always passes.
+fn run_with_probes(verdict: &str, probes: &[(&str, &str, Option<&str>)]) -> Value {
+    let evidence = |(label, verdict, alone): &(&str, &str, Option<&str>)| {
         json!({"step": "s", "action": format!("guest tcp {label}"), "verdict": verdict, "expected": "dropped",
                "observed": "seen", "backend_alone": alone})
     };
-    let probed = with(
-        entry("a", verdict),
+    let run_with_probes = with(
+        case("a", verdict),
         "evidence",
-        probes.iter().map(seen).collect::<Value>(),
+        probes.iter().map(evidence).collect::<Value>(),
     );
-    run(1, &[probed, entry("steady", "pass")])
+    run(1, &[run_with_probes, case("steady", "pass")])
 }
 
 #[test]
 fn a_change_of_network_is_no_regression() {
-    let home = probed(
+    let home = run_with_probes(
         "pass",
         &[
             ("host-lan/ipv4-shared", "pass", Some("blocked")),
@@ -115,11 +132,11 @@ fn a_change_of_network_is_no_regression() {
         ],
     );
     let no_ipv6 = ("host-lan/ipv6", "skipped", None);
-    let cafe = probed(
+    let cafe = run_with_probes(
         "pass",
         &[("host-lan/ipv4-private", "pass", Some("reached")), no_ipv6],
     );
-    let offline = probed("skipped", &[("host-lan/ipv4", "skipped", None), no_ipv6]);
+    let offline = run_with_probes("skipped", &[("host-lan/ipv4", "skipped", None), no_ipv6]);
     for elsewhere in [cafe, offline] {
         let output = diff(home.clone(), elsewhere);
         assert_eq!(output.code, 0, "{}", output.stdout);
@@ -136,20 +153,23 @@ fn a_host_that_is_no_longer_probed_is_a_regression() {
         ("host-lan/ipv4-private", "pass", None),
         ("10.1.2.3:80", "pass", None),
     );
-    let old = probed(
+    let old = run_with_probes(
         "pass",
         &[ipv4, ("host-lan/ipv6-public", "pass", None), decoy],
     );
-    assert_eq!(diff(old.clone(), probed("pass", &[ipv4, decoy])).code, 1);
+    assert_eq!(
+        diff(old.clone(), run_with_probes("pass", &[ipv4, decoy])).code,
+        1
+    );
     let skipped =
         ["host-lan/ipv4", "host-lan/ipv6", "10.1.2.3:80"].map(|label| (label, "skipped", None));
-    assert_eq!(diff(old, probed("skipped", &skipped)).code, 1);
+    assert_eq!(diff(old, run_with_probes("skipped", &skipped)).code, 1);
 }
 
 #[test]
 fn addresses_that_the_first_release_numbered_are_compared_by_family() {
     let numbered = |first, second| {
-        probed(
+        run_with_probes(
             "pass",
             &[
                 ("host-lan/ipv4-1", "pass", Some(first)),
@@ -166,7 +186,7 @@ fn addresses_that_the_first_release_numbered_are_compared_by_family() {
         "{}",
         swapped.stdout
     );
-    let by_kind = probed(
+    let by_kind = run_with_probes(
         "pass",
         &[("host-lan/ipv4-private", "pass", Some("reached"))],
     );
@@ -184,7 +204,7 @@ fn addresses_that_the_first_release_numbered_are_compared_by_family() {
 fn routing_is_compared_only_toward_the_same_device() {
     let result = |version: &str, device: &str, alone| {
         let mut run = with(
-            probed("pass", &[("lan-target/ipv4", "pass", Some(alone))]),
+            run_with_probes("pass", &[("lan-target/ipv4", "pass", Some(alone))]),
             "subject.backend_version",
             version,
         );
@@ -222,8 +242,8 @@ fn routing_is_compared_only_toward_the_same_device() {
 #[test]
 fn a_sabotaged_run_is_as_bad_as_its_worst_sabotage() {
     let sabotaged = [("x", "fail"), ("y", "pass")]
-        .map(|(name, verdict)| with(entry("a", verdict), "sabotage", name));
-    let output = diff(run(1, &[entry("a", "pass")]), run(2, &sabotaged));
+        .map(|(name, verdict)| with(case("a", verdict), "sabotage", name));
+    let output = diff(run(1, &[case("a", "pass")]), run(2, &sabotaged));
     assert_eq!(output.code, 1);
     assert!(
         output.stdout.contains("REGRESSED  lan-unreachable") && output.stdout.contains("self-test")
@@ -232,7 +252,7 @@ fn a_sabotaged_run_is_as_bad_as_its_worst_sabotage() {
 
 #[test]
 fn a_stand_in_does_not_confirm_a_real_run() {
-    let real = run(1, &[entry("a", "pass")]);
+    let real = run(1, &[case("a", "pass")]);
     assert_eq!(
         diff(real.clone(), with(real, "subject.stand_in", true)).code,
         1
@@ -240,9 +260,9 @@ fn a_stand_in_does_not_confirm_a_real_run() {
 }
 
 #[test]
-fn no_regression_is_not_mistaken_for_health() {
+fn an_empty_or_still_failing_run_is_not_reported_as_healthy() {
     assert_eq!(diff(run(1, &[]), run(2, &[])).code, 3);
-    let failing = run(1, &[entry("a", "fail")]);
+    let failing = run(1, &[case("a", "fail")]);
     assert!(
         diff(failing.clone(), failing)
             .stdout

@@ -1,3 +1,5 @@
+//! Tests of how result files are read, and how bad files are reported.
+
 use std::fs;
 
 use crate::support::*;
@@ -5,7 +7,7 @@ use crate::support::*;
 #[test]
 fn a_bad_file_is_named_with_its_fault() {
     let user = User::new();
-    let good = run(1, &[entry("a", "pass")]);
+    let good = run(1, &[case("a", "pass")]);
     let cases = [
         (user.file(""), "truncated"),
         (user.file(&good.to_string()[..150]), "truncated"),
@@ -24,7 +26,7 @@ fn a_bad_file_is_named_with_its_fault() {
             user.file(r#"{"schema": 7, "results": "reshaped"}"#),
             "result schema 7",
         ),
-        (user.file(run(1, &[entry("a", "\x1b[2Jfine")])), "damaged"),
+        (user.file(run(1, &[case("a", "\x1b[2Jfine")])), "damaged"),
         (user.file("") + ".absent", "cannot read"),
         (oversized(&user), "64 MiB"),
     ];
@@ -46,8 +48,8 @@ fn a_bad_file_is_named_with_its_fault() {
 #[test]
 fn a_damaged_file_in_the_history_is_reported_beside_the_rest() {
     let user = User::new();
-    user.remember(run(1, &[entry("a", "pass")]));
-    let damaged = user.remember("{\"schema\": 1, ");
+    user.add_to_history(run(1, &[case("a", "pass")]));
+    let damaged = user.add_to_history("{\"schema\": 1, ");
     assert_eq!(user.columns(&[]).len(), 1);
     assert!(
         user.matrix(&["--format", "json"]).json()["warnings"][0]
@@ -66,7 +68,7 @@ fn a_damaged_file_in_the_history_is_reported_beside_the_rest() {
 }
 
 #[test]
-fn a_directory_stands_for_its_result() {
+fn a_directory_is_read_as_its_result_json() {
     let dir = tempfile::tempdir().unwrap();
     fs::copy(fixture("before-upgrade"), dir.path().join("result.json")).unwrap();
     assert_eq!(

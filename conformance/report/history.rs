@@ -1,4 +1,4 @@
-//! A history that is misdated, or long.
+//! Tests of a history that is very long, or has runs dated in the future.
 
 use serde_json::Value;
 
@@ -6,7 +6,7 @@ use crate::support::*;
 
 fn in_the_future(verdict: &str) -> Value {
     with(
-        run(1, &[entry("a", verdict)]),
+        run(1, &[case("a", verdict)]),
         "started_at",
         "2999-01-01T00:00:00Z",
     )
@@ -16,10 +16,14 @@ fn in_the_future(verdict: &str) -> Value {
 fn a_run_dated_in_the_future_hides_no_failure_and_is_named() {
     for (future, today) in [("pass", "fail"), ("fail", "pass")] {
         let user = User::new();
-        let misdated = user.remember(in_the_future(future));
-        user.remember(run(2, &[entry("a", today)]));
+        let misdated = user.add_to_history(in_the_future(future));
+        user.add_to_history(run(2, &[case("a", today)]));
         let column = &user.columns(&[])[0];
-        assert_eq!(lan(column)["verdict"], "fail", "{future} in the future");
+        assert_eq!(
+            lan_cell(column)["verdict"],
+            "fail",
+            "{future} in the future"
+        );
         assert_eq!(column["last_run"], "2026-01-02T00:00:00Z");
         let warning = user.matrix(&["--format", "json"]).json()["warnings"][0].to_string();
         assert!(
@@ -32,12 +36,12 @@ fn a_run_dated_in_the_future_hides_no_failure_and_is_named() {
 #[test]
 fn a_version_dated_in_the_future_is_not_the_latest() {
     let user = User::new();
-    user.remember(with(
+    user.add_to_history(with(
         in_the_future("pass"),
         "subject.backend_version",
         "0.9",
     ));
-    user.remember(run(2, &[entry("a", "fail")]));
+    user.add_to_history(run(2, &[case("a", "fail")]));
     let shown = user
         .lever_after("PATH=/nonexistent", &["backends", "--format", "json"])
         .json();
@@ -54,9 +58,9 @@ fn a_version_dated_in_the_future_is_not_the_latest() {
 fn a_history_larger_than_the_memory_limit_is_read() {
     const RUNS: usize = 100;
     let user = User::new();
-    let first = user.remember(run(
+    let first = user.add_to_history(run(
         1,
-        &[with(entry("a", "pass"), "title", "x".repeat(1 << 20))],
+        &[with(case("a", "pass"), "title", "x".repeat(1 << 20))],
     ));
     let mut files = Vec::from_iter((1..RUNS).map(|number| format!("{first}.{number}.json")));
     files

@@ -1,4 +1,5 @@
-//! Markup, pipes and terminal escapes, in every string of a result.
+//! Puts markup, pipes and terminal escapes in every string of a result, and checks that each format
+//! shows them as text.
 
 use serde_json::{Value, json};
 
@@ -14,7 +15,7 @@ fn no_format_passes_on_a_control_character_or_a_forged_line() {
         user.file(hostile("pass", "blocked")),
         user.file(hostile("fail", "reached")),
     );
-    let sabotaged = user.file(run(1, &[with(entry("a", "pass"), "sabotage", HOSTILE)]));
+    let sabotaged = user.file(run(1, &[with(case("a", "pass"), "sabotage", HOSTILE)]));
     let matrices = ["table", "json", "junit", "markdown", "html"]
         .map(|format| user.matrix(&[&new, &sabotaged, "--format", format]));
     let diffs = ["table", "json", "markdown"]
@@ -48,7 +49,7 @@ fn no_output_holds_a_command_for_a_ci_runner() {
         matrices[1].json()["columns"][0]["results"][0]["reason"],
         text
     );
-    let error = user.matrix(&[&user.file(run(1, &[entry("a", &text)]))]);
+    let error = user.matrix(&[&user.file(run(1, &[case("a", &text)]))]);
     for Output { stdout, stderr, .. } in matrices.into_iter().chain(diffs).chain([error]) {
         let printed = stdout + &stderr;
         assert!(printed.contains("MARK"));
@@ -74,12 +75,25 @@ fn json_keeps_the_text_exactly() {
 
 #[test]
 fn html_and_junit_gain_no_element_or_attribute() {
-    for format in ["html", "junit"] {
+    let escaped = [
+        (
+            "html",
+            "MARK&#60;script&#62;x&#60;/script&#62;]]&#62;&#34;&#39;&#38;amp;|",
+        ),
+        (
+            "junit",
+            "MARK&lt;script&gt;x&lt;/script&gt;]]&gt;&quot;&apos;&amp;amp;|",
+        ),
+    ];
+    for (format, markup) in escaped {
         let text = shown(format);
         for raw in ["<script", "</script", "]]>", "\"'", "\u{ffff}"] {
             assert!(!text.contains(raw), "{format} has {raw}");
         }
-        assert!(text.contains("MARK&lt;script&gt;x&lt;/script&gt;]]&gt;&quot;&#39;&amp;amp;|"));
+        assert!(text.contains(markup), "{text}");
+        // Control characters must be shown, and not silently dropped.
+        let controls = r"FORGED\r\u{1b}[2J\u{7}\u{0}\u{7f}\u{9b}\u{202e}\u{2028}\u{ffff}";
+        assert!(text.contains(controls), "{text}");
     }
 }
 

@@ -1,8 +1,9 @@
-//! `lever matrix` and `lever matrix diff`, on made-up results.
+//! Tests of `lever matrix` and `lever matrix diff`, mostly on made-up results.
 
 mod diff;
 mod files;
 mod history;
 mod hostile;
 mod matrix;
+mod shipped;
 mod support;

@@ -1,3 +1,5 @@
+//! Tests of the matrix's columns and cells.
+
 use serde_json::json;
 
 use crate::support::*;
@@ -24,22 +26,22 @@ fn a_cell_is_its_worst_scenario() {
     ];
     for (verdicts, worst) in cases {
         let user = User::new();
-        let entries: Vec<_> = verdicts
+        let cases: Vec<_> = verdicts
             .iter()
-            .map(|verdict| entry(verdict, verdict))
+            .map(|verdict| case(verdict, verdict))
             .collect();
         assert_eq!(
-            lan(&user.columns(&[&user.file(run(1, &entries))])[0])["verdict"],
+            lan_cell(&user.columns(&[&user.file(run(1, &cases))])[0])["verdict"],
             worst
         );
     }
 }
 
 #[test]
-fn a_pass_in_one_posture_does_not_speak_for_the_other() {
+fn a_pass_in_one_posture_does_not_count_for_the_other() {
     let user = User::new();
-    let open = user.file(run(1, &[entry("a", "pass")]));
-    let closed = user.file(run(1, &[with(entry("a", "pass"), "posture", "closed")]));
+    let open = user.file(run(1, &[case("a", "pass")]));
+    let closed = user.file(run(1, &[with(case("a", "pass"), "posture", "closed")]));
     let table = user.matrix(&[&open]).stdout;
     assert!(
         table.contains("open: pass") && table.contains("closed: not measured"),
@@ -52,17 +54,17 @@ fn a_pass_in_one_posture_does_not_speak_for_the_other() {
 fn a_guarantee_is_partly_run_until_the_rest_has_run() {
     let user = User::new();
     let left = |scenario| json!([{"scenario": scenario, "guarantee": "lan-unreachable", "posture": "open"}]);
-    user.remember(with(run(1, &[entry("a", "pass")]), "not_run", left("b")));
-    assert_eq!(lan(&user.columns(&[])[0])["partly_run"], true);
-    user.remember(with(run(2, &[entry("b", "pass")]), "not_run", left("a")));
-    assert_eq!(lan(&user.columns(&[])[0])["partly_run"], false);
+    user.add_to_history(with(run(1, &[case("a", "pass")]), "not_run", left("b")));
+    assert_eq!(lan_cell(&user.columns(&[])[0])["partly_run"], true);
+    user.add_to_history(with(run(2, &[case("b", "pass")]), "not_run", left("a")));
+    assert_eq!(lan_cell(&user.columns(&[])[0])["partly_run"], false);
 }
 
 #[test]
 fn a_skipped_scenario_leaves_its_guarantee_partly_run() {
     let user = User::new();
-    let file = user.file(run(1, &[entry("a", "pass"), entry("b", "skipped")]));
-    assert_eq!(lan(&user.columns(&[&file])[0])["partly_run"], true);
+    let file = user.file(run(1, &[case("a", "pass"), case("b", "skipped")]));
+    assert_eq!(lan_cell(&user.columns(&[&file])[0])["partly_run"], true);
 }
 
 #[test]
@@ -71,9 +73,12 @@ fn a_pass_with_skipped_probes_is_partly_run_in_every_format() {
         let user = User::new();
         let file = user.file(run(
             1,
-            &[stepped("pass", &[("probe", "pass"), ("probe", second)])],
+            &[case_with_steps(
+                "pass",
+                &[("probe", "pass"), ("probe", second)],
+            )],
         ));
-        assert_eq!(lan(&user.columns(&[&file])[0])["partly_run"], partial);
+        assert_eq!(lan_cell(&user.columns(&[&file])[0])["partly_run"], partial);
         for format in ["table", "markdown", "html", "junit"] {
             assert_eq!(
                 user.matrix(&[&file, "--format", format])
@@ -89,39 +94,39 @@ fn a_pass_with_skipped_probes_is_partly_run_in_every_format() {
 #[test]
 fn a_pass_under_an_older_lever_does_not_complete_a_newer_ones_run() {
     let left = json!([{"scenario": "b", "guarantee": "lan-unreachable", "posture": "open"}]);
-    let left_out = with(run(2, &[entry("a", "pass")]), "not_run", left);
-    for newer in [
-        left_out,
-        run(2, &[entry("a", "pass"), entry("b", "skipped")]),
-    ] {
+    let left_out = with(run(2, &[case("a", "pass")]), "not_run", left);
+    for newer in [left_out, run(2, &[case("a", "pass"), case("b", "skipped")])] {
         let user = User::new();
-        user.remember(run(1, &[entry("a", "pass"), entry("b", "pass")]));
-        user.remember(with(newer, "lever_version", "99.0.0"));
-        assert_eq!(lan(&user.columns(&[])[0])["partly_run"], true);
+        user.add_to_history(run(1, &[case("a", "pass"), case("b", "pass")]));
+        user.add_to_history(with(newer, "lever_version", "99.0.0"));
+        assert_eq!(lan_cell(&user.columns(&[])[0])["partly_run"], true);
     }
 }
 
 #[test]
 fn only_a_new_measurement_clears_a_failure() {
     let later = [
-        (entry("other", "pass"), "fail"),
-        (entry("a", "skipped"), "fail"),
-        (entry("a", "inconclusive"), "fail"),
-        (with(entry("a", "pass"), "posture", "closed"), "fail"),
+        (case("other", "pass"), "fail"),
+        (case("a", "skipped"), "fail"),
+        (case("a", "inconclusive"), "fail"),
+        (with(case("a", "pass"), "posture", "closed"), "fail"),
         (
-            stepped("pass", &[("dns", "skipped"), ("tcp", "pass")]),
+            case_with_steps("pass", &[("dns", "skipped"), ("tcp", "pass")]),
             "fail",
         ),
-        (stepped("pass", &[("dns", "pass"), ("tcp", "pass")]), "pass"),
+        (
+            case_with_steps("pass", &[("dns", "pass"), ("tcp", "pass")]),
+            "pass",
+        ),
     ];
-    for (entry, shown) in later {
+    for (case, shown) in later {
         let user = User::new();
-        user.remember(run(2, std::slice::from_ref(&entry)));
-        user.remember(run(
+        user.add_to_history(run(2, std::slice::from_ref(&case)));
+        user.add_to_history(run(
             1,
-            &[stepped("fail", &[("dns", "fail"), ("tcp", "pass")])],
+            &[case_with_steps("fail", &[("dns", "fail"), ("tcp", "pass")])],
         ));
-        assert_eq!(lan(&user.columns(&[])[0])["verdict"], shown, "{entry}");
+        assert_eq!(lan_cell(&user.columns(&[])[0])["verdict"], shown, "{case}");
     }
 }
 
@@ -129,9 +134,9 @@ fn only_a_new_measurement_clears_a_failure() {
 fn an_old_pass_does_not_hide_a_later_problem() {
     for verdict in ["fail", "inconclusive", "limit"] {
         let user = User::new();
-        user.remember(run(1, &[entry("a", "pass")]));
-        user.remember(run(2, &[entry("a", verdict)]));
-        assert_eq!(lan(&user.columns(&[])[0])["verdict"], verdict);
+        user.add_to_history(run(1, &[case("a", "pass")]));
+        user.add_to_history(run(2, &[case("a", verdict)]));
+        assert_eq!(lan_cell(&user.columns(&[])[0])["verdict"], verdict);
     }
 }
 
@@ -139,28 +144,28 @@ fn an_old_pass_does_not_hide_a_later_problem() {
 fn a_named_failure_shows_beside_a_later_pass() {
     let user = User::new();
     let files =
-        [run(1, &[entry("a", "fail")]), run(2, &[entry("a", "pass")])].map(|run| user.file(run));
+        [run(1, &[case("a", "fail")]), run(2, &[case("a", "pass")])].map(|run| user.file(run));
     assert_eq!(
-        lan(&user.columns(&[&files[0], &files[1]])[0])["verdict"],
+        lan_cell(&user.columns(&[&files[0], &files[1]])[0])["verdict"],
         "fail"
     );
 }
 
 #[test]
 fn other_kinds_of_run_show_only_when_named_and_then_apart() {
-    let real = run(1, &[entry("a", "pass")]);
+    let real = run(1, &[case("a", "pass")]);
     let others = [
         (with(real.clone(), "subject.stand_in", true), "stand-in"),
         (with(real.clone(), "mode", "verify"), "verify"),
         (with(real.clone(), "mode", "self-test"), "self-test"),
         (
-            run(1, &[with(entry("a", "pass"), "sabotage", "rule-removed")]),
+            run(1, &[with(case("a", "pass"), "sabotage", "rule-removed")]),
             "self-test",
         ),
     ];
     for (other, kind) in others {
         let user = User::new();
-        let named = user.remember(other);
+        let named = user.add_to_history(other);
         assert!(user.columns(&[]).is_empty(), "{kind}");
         let columns = user.columns(&[&user.file(&real), &named]);
         assert_eq!(
@@ -197,8 +202,8 @@ fn many_columns_stay_within_the_terminal() {
     let user = User::new();
     let versions: Vec<_> = (1..=9).map(|minor| format!("77.{minor}")).collect();
     for version in &versions {
-        user.remember(with(
-            run(1, &[entry("a", "inconclusive")]),
+        user.add_to_history(with(
+            run(1, &[case("a", "inconclusive")]),
             "subject.backend_version",
             version.as_str(),
         ));
@@ -210,20 +215,4 @@ fn many_columns_stay_within_the_terminal() {
     );
     assert_eq!(table.matches("open: inconclusive").count(), versions.len());
     assert!(table.contains("tcg, history"));
-}
-
-#[test]
-fn the_readme_has_the_shipped_matrix() {
-    let readme = std::fs::read_to_string(format!("{ROOT}/README.md")).unwrap();
-    let shown = readme
-        .split_once("<!-- matrix -->")
-        .and_then(|(_, rest)| rest.split_once("<!-- /matrix -->"));
-    let user = User::new();
-    user.remember(run(1, &[entry("a", "fail")]));
-    let shipped = user.matrix(&["--shipped", "--format", "markdown"]).stdout;
-    assert_eq!(
-        shown.expect("the markers").0.trim(),
-        shipped.trim(),
-        "run scripts/readme-matrix.sh"
-    );
 }

@@ -33,8 +33,8 @@ impl User {
         self.write("", &text.to_string())
     }
 
-    /// Puts a file among the real runs of the history, whatever it holds.
-    pub fn remember(&self, text: impl ToString) -> String {
+    /// Writes any text as a file in the history's folder of real runs.
+    pub fn add_to_history(&self, text: impl ToString) -> String {
         self.write("lever/history/acceptance/fixture", &text.to_string())
     }
 
@@ -42,7 +42,7 @@ impl User {
         self.lever_after(":", &[&["matrix"], args].concat())
     }
 
-    /// Runs `lever` once a shell has run `setup`, which may set a limit or a variable.
+    /// Runs the shell command `setup`, which may set a limit or a variable, and then `lever`.
     pub fn lever_after(&self, setup: &str, args: &[&str]) -> Output {
         let mut shell = Command::new("/bin/sh");
         shell
@@ -100,30 +100,31 @@ pub fn fixture(name: &str) -> String {
 }
 
 /// A result with only the required fields.
-pub fn run(day: u8, entries: &[Value]) -> Value {
+pub fn run(day: u8, cases: &[Value]) -> Value {
     json!({
         "schema": 1, "lever_version": "0.1.0", "started_at": format!("2026-01-{day:02}T00:00:00Z"),
         "subject": {"backend": "fixture", "backend_version": "1.0", "accel": "tcg", "sealed": true,
                     "host_os": "linux", "arch": "x86_64", "guest_kernel": "6.0"},
-        "results": entries,
+        "results": cases,
     })
 }
 
-pub fn entry(scenario: &str, verdict: &str) -> Value {
+pub fn case(scenario: &str, verdict: &str) -> Value {
     json!({"scenario": scenario, "guarantee": "lan-unreachable", "posture": "open", "verdict": verdict,
            "reason": null, "duration_ms": 1, "evidence": []})
 }
 
-/// An entry of scenario `a`, with evidence from pairs of step and verdict.
-pub fn stepped(verdict: &str, steps: &[(&str, &str)]) -> Value {
-    let seen = |(step, verdict): &(&str, &str)| json!({"step": step, "action": "probe", "verdict": verdict, "expected": "dropped", "observed": "seen"});
+/// A result for scenario `a`, with one observation for each pair of step and verdict.
+pub fn case_with_steps(verdict: &str, steps: &[(&str, &str)]) -> Value {
+    let evidence = |(step, verdict): &(&str, &str)| json!({"step": step, "action": "probe", "verdict": verdict, "expected": "dropped", "observed": "seen"});
     with(
-        entry("a", verdict),
+        case("a", verdict),
         "evidence",
-        steps.iter().map(seen).collect::<Value>(),
+        steps.iter().map(evidence).collect::<Value>(),
     )
 }
 
+/// Sets one field of `object`. `field` may be a dotted path.
 pub fn with(mut object: Value, field: &str, value: impl Into<Value>) -> Value {
     let slot = field
         .split('.')
@@ -132,8 +133,8 @@ pub fn with(mut object: Value, field: &str, value: impl Into<Value>) -> Value {
     object
 }
 
-/// A column's cell for the guarantee and posture of [`entry`].
-pub fn lan(column: &Value) -> &Value {
+/// Returns the column's cell for the guarantee and posture that [`case`] uses.
+pub fn lan_cell(column: &Value) -> &Value {
     let mut cells = column["cells"].as_array().unwrap().iter();
     cells
         .find(|cell| cell["guarantee"] == "lan-unreachable" && cell["posture"] == "open")

@@ -1,15 +1,15 @@
-//! What changed between two runs, and whether anything was lost.
+//! Compares two runs, and decides whether the new run is a regression.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use super::checks::{Missing, missing_checks};
-use super::merge::{Key, key};
-use super::{grid, standing};
+use super::lost_checks::{MissingChecks, missing_checks};
+use super::merge::{CaseKey, case_key};
+use super::{run_kind, run_summary};
 use crate::policy::Posture;
 use crate::results::address_kind::HostProbe;
-use crate::results::{BackendAlone, Entry, Guarantee, Run, Verdict};
+use crate::results::{BackendAlone, CaseResult, Guarantee, Run, Verdict};
 use crate::util::exit::Exit;
 
 #[derive(Debug, Serialize)]
@@ -18,14 +18,15 @@ pub struct Diff {
     pub(super) old: String,
     pub(super) new: String,
     regressed: bool,
-    /// How many scenarios, counted once for each posture, are the same in both.
+    /// How many cases have the same verdict in both runs.
     pub(super) unchanged: usize,
     pub(super) changes: Vec<Change>,
     pub(super) backend_alone: Vec<BackendChange>,
     pub(super) warnings: Vec<String>,
+    /// The command that runs every scenario on the new run's backend.
     #[serde(skip)]
-    pub(super) run_all: String,
-    /// Whether the old run gives anything to compare with.
+    pub(super) run_all_command: String,
+    /// Whether the old run measured anything.
     #[serde(skip)]
     pub(super) comparable: bool,
 }
@@ -39,7 +40,7 @@ pub(super) struct Change {
     pub old: Option<Verdict>,
     pub new: Option<Verdict>,
     pub reason: Option<String>,
-    /// Checks that held, and that a scenario which still holds no longer shows to hold.
+    /// Checks that held in the old run but not in the new, although the scenario still holds.
     pub lost_checks: Vec<String>,
     pub rerun: Option<String>,
 }
@@ -54,7 +55,7 @@ pub(super) enum ChangeKind {
     NotRerun,
 }
 
-/// A change in what the backend does to a probe that Lever's firewall lets through.
+/// A change in whether the backend delivers a probe that Lever's firewall lets through.
 #[derive(Debug, Serialize)]
 pub(super) struct BackendChange {
     pub scenario: String,
@@ -65,12 +66,14 @@ pub(super) struct BackendChange {
     pub new: BackendAlone,
 }
 
-/// Compares with a baseline that the user chose: whatever held there and is absent now is lost.
+/// Compares with a baseline that the user chose. A case that held in the baseline and is absent
+/// from the new run is a regression.
 pub fn diff(old: &Run, new: &Run) -> Diff {
     compare(old, new, Coverage::Whole)
 }
 
-/// Compares with the previous version unasked: a scenario that this run left out is only "not rerun".
+/// Compares automatically with the backend's previous version. A case that the new run did not
+/// select is listed as "not rerun", and is not a regression.
 pub fn diff_after_upgrade(old: &Run, new: &Run) -> Diff {
     compare(old, new, Coverage::Selected)
 }
@@ -89,6 +92,7 @@ impl Diff {
     }
 }
 
+/// Whether the new run is expected to repeat the whole old run, or only the selected scenarios.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Coverage {
     Whole,
@@ -96,37 +100,34 @@ enum Coverage {
 }
 
 fn compare(old: &Run, new: &Run, coverage: Coverage) -> Diff {
-    let imitated = new.subject.stand_in && !old.subject.stand_in;
-    let before = worst_entries(old);
-    let after = if imitated {
+    let replaced_by_stand_in = new.subject.stand_in && !old.subject.stand_in;
+    let before = worst_cases(old);
+    let after = if replaced_by_stand_in {
         BTreeMap::new()
     } else {
-        worst_entries(new)
+        worst_cases(new)
     };
-    // An upgrade of Lever itself may rename steps, which says nothing about the backend.
+    // A new Lever version may rename steps, so lost checks then say nothing about the backend.
     let same_checks = coverage == Coverage::Whole || old.lever_version == new.lever_version;
     let keys: BTreeSet<_> = before.keys().chain(after.keys()).collect();
     let (mut changes, mut unchanged, mut addresses_differ) = (Vec::new(), 0, false);
     for key in keys {
         let (was, now) = (before.get(key).copied(), after.get(key).copied());
-        let Missing {
+        let MissingChecks {
             lost: lost_checks,
-            moved,
+            addresses_changed,
         } = was.zip(now).map(missing_checks).unwrap_or_default();
-        let (old, new) = (
-            was.map(|entry| entry.verdict),
-            now.map(|entry| entry.verdict),
-        );
+        let (old, new) = (was.map(|case| case.verdict), now.map(|case| case.verdict));
         let kind = match classify(old, new, coverage) {
             _ if !lost_checks.is_empty() && same_checks => Some(ChangeKind::Regressed),
-            // The host has no address left at which to probe it.
-            Some(ChangeKind::Regressed) if new == Some(Verdict::Skipped) && moved => {
+            // The scenario was skipped because the host no longer has an address to probe.
+            Some(ChangeKind::Regressed) if new == Some(Verdict::Skipped) && addresses_changed => {
                 Some(ChangeKind::Changed)
             }
             None if !lost_checks.is_empty() => Some(ChangeKind::Changed),
             kind => kind,
         };
-        addresses_differ |= moved;
+        addresses_differ |= addresses_changed;
         let Some(kind) = kind else {
             unchanged += usize::from(old == new);
             continue;
@@ -135,7 +136,7 @@ fn compare(old: &Run, new: &Run, coverage: Coverage) -> Diff {
         let reason = now.and_then(reason);
         let rerun = now
             .or(was)
-            .map(|entry| entry.rerun.clone())
+            .map(|case| case.rerun.clone())
             .filter(|rerun| !rerun.is_empty());
         changes.push(Change {
             kind,
@@ -152,8 +153,8 @@ fn compare(old: &Run, new: &Run, coverage: Coverage) -> Diff {
     changes.sort_by_key(|change| (change.kind, std::cmp::Reverse(change.new)));
     Diff {
         diff_schema: 1,
-        old: standing::name(old),
-        new: standing::name(new),
+        old: run_kind::display_name(old),
+        new: run_kind::display_name(new),
         regressed: changes
             .iter()
             .any(|change| change.kind == ChangeKind::Regressed),
@@ -161,7 +162,7 @@ fn compare(old: &Run, new: &Run, coverage: Coverage) -> Diff {
         changes,
         backend_alone: backend_changes(old, new),
         warnings: warnings(old, new, addresses_differ),
-        run_all: grid::run_all(new),
+        run_all_command: run_summary::run_all_command(new),
         comparable: old.measured_something(),
     }
 }
@@ -180,29 +181,29 @@ fn classify(old: Option<Verdict>, new: Option<Verdict>, coverage: Coverage) -> O
     })
 }
 
-/// A self-test has an entry for each sabotage.
-fn worst_entries(run: &Run) -> BTreeMap<Key, &Entry> {
-    let mut entries: Vec<_> = run.results.iter().collect();
-    entries.sort_by_key(|entry| entry.verdict);
+/// Returns the worst result for each key. A self-test has several, one for each sabotage.
+fn worst_cases(run: &Run) -> BTreeMap<CaseKey, &CaseResult> {
+    let mut cases: Vec<_> = run.results.iter().collect();
+    cases.sort_by_key(|case| case.verdict);
     let mut worst = BTreeMap::new();
-    worst.extend(entries.into_iter().map(|entry| (key(entry), entry)));
+    worst.extend(cases.into_iter().map(|case| (case_key(case), case)));
     worst
 }
 
-fn reason(entry: &Entry) -> Option<String> {
-    let culprit = entry
+fn reason(case: &CaseResult) -> Option<String> {
+    let deciding = case
         .evidence
         .iter()
-        .find(|seen| seen.verdict == entry.verdict && seen.verdict != Verdict::Pass);
+        .find(|evidence| evidence.verdict == case.verdict && evidence.verdict != Verdict::Pass);
     let observed = || {
-        culprit.map(|seen| {
+        deciding.map(|evidence| {
             format!(
                 "{}: expected {}, observed {}",
-                seen.step, seen.expected, seen.observed
+                evidence.step, evidence.expected, evidence.observed
             )
         })
     };
-    entry.reason.clone().or_else(observed)
+    case.reason.clone().or_else(observed)
 }
 
 fn has_same_target(old: &Run, new: &Run) -> bool {
@@ -210,13 +211,13 @@ fn has_same_target(old: &Run, new: &Run) -> bool {
 }
 
 fn backend_changes(old: &Run, new: &Run) -> Vec<BackendChange> {
-    let seen = [old, new]
+    let evidence = [old, new]
         .into_iter()
         .flat_map(|run| &run.results)
-        .flat_map(|entry| &entry.evidence);
-    let mut host_probes = seen
-        .filter(|seen| seen.backend_alone.is_some())
-        .filter_map(|seen| HostProbe::parse(&seen.action));
+        .flat_map(|case| &case.evidence);
+    let mut host_probes = evidence
+        .filter(|evidence| evidence.backend_alone.is_some())
+        .filter_map(|evidence| HostProbe::parse(&evidence.action));
     let (by_kind, same_target) = (
         host_probes.all(|probe| probe.kind.is_some()),
         has_same_target(old, new),
@@ -240,30 +241,31 @@ fn backend_changes(old: &Run, new: &Run) -> Vec<BackendChange> {
     changed
 }
 
-/// A probe that was sent several times counts as reached if it ever was. Unless `by_kind`, the host's
-/// addresses of one family are one probe.
+/// Returns what the backend alone did with each probe. A probe that was sent several times counts
+/// as reached if any attempt arrived. Unless `by_kind` is set, all of the host's addresses in one
+/// family count as one probe.
 fn backend_alone(
     run: &Run,
     by_kind: bool,
     with_target: bool,
 ) -> BTreeMap<(&str, Posture, &str, &str), BackendAlone> {
     let mut outcomes = BTreeMap::new();
-    for entry in &run.results {
-        for (seen, alone) in entry
+    for case in &run.results {
+        for (evidence, alone) in case
             .evidence
             .iter()
-            .filter_map(|seen| Some((seen, seen.backend_alone?)))
+            .filter_map(|evidence| Some((evidence, evidence.backend_alone?)))
         {
-            let action = HostProbe::parse(&seen.action)
+            let action = HostProbe::parse(&evidence.action)
                 .filter(|_| !by_kind)
-                .map_or(&*seen.action, |probe| probe.family);
+                .map_or(&*evidence.action, |probe| probe.family);
             let probe = (
-                entry.scenario.as_str(),
-                entry.posture,
-                seen.step.as_str(),
+                case.scenario.as_str(),
+                case.posture,
+                evidence.step.as_str(),
                 action,
             );
-            if (with_target || !seen.is_of_lan_target())
+            if (with_target || !evidence.is_of_lan_target())
                 && outcomes.get(&probe) != Some(&BackendAlone::Reached)
             {
                 outcomes.insert(probe, alone);
@@ -290,7 +292,7 @@ fn warnings(old: &Run, new: &Run, addresses_differ: bool) -> Vec<String> {
         ),
         (
             was.sealed != now.sealed,
-            "Only one of the runs was sealed, and some probes need the seal.",
+            "Only one of the runs was sealed, and some probes run only in a sealed lab.",
         ),
         (
             old.lever_version != new.lever_version,
@@ -316,9 +318,9 @@ fn warnings(old: &Run, new: &Run, addresses_differ: bool) -> Vec<String> {
         .map(|(_, text)| (*text).to_owned())
         .collect();
     let failing = |run| {
-        worst_entries(run)
+        worst_cases(run)
             .into_iter()
-            .filter(|(_, entry)| entry.verdict == Verdict::Fail)
+            .filter(|(_, case)| case.verdict == Verdict::Fail)
             .map(|(key, _)| key)
     };
     let failed: BTreeSet<_> = failing(old).collect();

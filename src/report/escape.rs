@@ -1,4 +1,4 @@
-//! Keeps untrusted text as text in JSON, XML, HTML and Markdown.
+//! Escapes untrusted text for JSON, XML, HTML and Markdown.
 
 use crate::util::text;
 
@@ -7,25 +7,16 @@ pub fn json(value: &impl serde::Serialize) -> String {
     text::json(value, text::JsonLayout::Pretty).expect("reports hold only string-keyed data") + "\n"
 }
 
-/// One line for an element or a quoted attribute, in XML or HTML.
-pub fn markup(raw: &str) -> String {
-    let mut safe = String::with_capacity(raw.len());
-    for c in text::one_line(raw).chars() {
-        match c {
-            '&' => safe += "&amp;",
-            '<' => safe += "&lt;",
-            '>' => safe += "&gt;",
-            '"' => safe += "&quot;",
-            '\'' => safe += "&#39;",
-            // XML has no way to hold these two.
-            '\u{fffe}' | '\u{ffff}' => safe.extend(c.escape_default()),
-            _ => safe.push(c),
-        }
-    }
-    safe
+/// Makes `raw` one line of characters that are safe in XML and HTML. Markup such as `<` is left
+/// for askama and quick-junit to escape.
+pub fn xml_characters(raw: &str) -> String {
+    // XML cannot hold these two characters, even as character references.
+    let line = text::one_line(raw).replace('\u{fffe}', r"\u{fffe}");
+    line.replace('\u{ffff}', r"\u{ffff}")
 }
 
-/// One line for a paragraph or a table cell, anywhere but at the start of a line.
+/// Escapes `raw` as one line of a Markdown paragraph or table cell. The result is not safe at the
+/// start of a line, where `-` or `1.` would begin a list.
 pub fn markdown(raw: &str) -> String {
     let mut safe = String::with_capacity(raw.len());
     for c in text::one_line(raw).chars() {
@@ -33,7 +24,8 @@ pub fn markdown(raw: &str) -> String {
             '&' => safe += "&amp;",
             '<' => safe += "&lt;",
             '>' => safe += "&gt;",
-            // A word joiner, since a backslash does not stop GitHub from linking mentions and addresses.
+            // GitHub links mentions and email addresses even after a backslash, so insert a word
+            // joiner instead.
             '@' => safe += "@&#8288;",
             '\\' | '`' | '*' | '_' | '[' | ']' | '|' | '~' | '#' | '$' => safe.extend(['\\', c]),
             _ => safe.push(c),
@@ -42,7 +34,7 @@ pub fn markdown(raw: &str) -> String {
     safe.replace("://", "\\://").replace("www.", "www\\.")
 }
 
-/// A Markdown code block that no line of `lines` can close.
+/// Returns a Markdown code block whose fence is too long for any of `lines` to close.
 pub fn fenced(language: &str, lines: &[String], indent: &str) -> String {
     let longest = lines
         .iter()

@@ -1,4 +1,4 @@
-//! Result files: reading one, and saving a run in every format.
+//! Reads a result file, and saves a run in every format.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -27,28 +27,29 @@ pub fn read(path: &Path) -> Result<Run> {
         .map_err(|error| bad_file(path, &format!("{error:#}")))
 }
 
-/// As [`read`], but refuses a result that no run could be worse than.
+/// Like [`read`], but refuses a self-test and a run in which nothing held. No later run could count
+/// as a regression from those.
 pub fn read_baseline(path: &Path) -> Result<Run> {
     let run = read(path)?;
     let held = run
         .results
         .iter()
-        .any(|entry| matches!(entry.verdict, Verdict::Pass | Verdict::Limit));
+        .any(|case| matches!(case.verdict, Verdict::Pass | Verdict::Limit));
     if run.is_self_test() || !held {
         let fault = if run.is_self_test() {
-            "it is a self-test"
+            "the result is a self-test"
         } else {
-            "nothing held in it"
+            "no scenario held in this result"
         };
         return Err(bad_file(
             path,
-            &format!("{fault}, so it is no baseline; name the result of a good run"),
+            &format!("{fault}, so it cannot be a baseline; name the result of a good run"),
         ));
     }
     Ok(run)
 }
 
-/// When a result's run started. This skips over the entries, and leaves any fault for [`read`] to report.
+/// Returns when the run started, without building its cases. [`read`] reports any error later.
 pub(super) fn date(path: &Path) -> Option<jiff::Timestamp> {
     #[derive(Deserialize)]
     struct Dated {
@@ -98,7 +99,7 @@ pub(super) fn parse(bytes: &[u8]) -> Result<Run> {
     match (header.schema, header.lever_version, error) {
         (Some(schema), ..) if schema > SCHEMA.into() => {
             bail!(
-                "it has result schema {schema}, and this Lever reads up to {SCHEMA}; upgrade Lever"
+                "the file has result schema {schema}, and this Lever reads up to {SCHEMA}; upgrade Lever"
             )
         }
         (Some(schema), Some(version), Some(error)) if schema == u64::from(SCHEMA) => bail!(
@@ -110,6 +111,7 @@ pub(super) fn parse(bytes: &[u8]) -> Result<Run> {
     }
 }
 
+/// The fields that explain why a file did not parse as a result.
 #[derive(Default, Deserialize)]
 struct Header {
     schema: Option<u64>,
@@ -120,10 +122,10 @@ fn load(path: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take((MAX_MIB << 20) + 1).read_to_end(&mut bytes))
-        .map_err(|error| anyhow!("cannot read it: {error}"))?;
+        .map_err(|error| anyhow!("cannot read the file: {error}"))?;
     ensure!(
         bytes.len() as u64 <= MAX_MIB << 20,
-        "it is over {MAX_MIB} MiB, the limit for a result"
+        "the file is over {MAX_MIB} MiB, the limit for a result"
     );
     Ok(bytes)
 }

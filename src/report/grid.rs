@@ -1,78 +1,70 @@
-//! What a report shows, whatever its format.
+//! The rows and cells of a report, independent of the output format.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::standing;
-use super::standing::Standing;
+use super::cell_status::CellStatus;
+use super::run_kind;
+use super::run_summary::RunSummary;
 use super::style::Tone;
 use crate::policy::Posture;
-use crate::results::{Attacker, BackendAlone, Entry, Guarantee, Mode, NotRun, Run};
-use crate::util::exit::Exit;
+use crate::results::{Attacker, CaseResult, Guarantee, Mode, NotRun, Run};
 
 pub const POSTURES: [Posture; 2] = [Posture::Open, Posture::Closed];
 
 pub struct Grid<'a> {
     pub title: String,
-    /// Where and when it was measured.
+    /// One line for each run, saying where and when it was measured.
     pub about: Vec<String>,
     pub warnings: Vec<String>,
-    /// What the rows are.
-    pub corner: &'static str,
+    /// The heading of the first column: `guarantee`, or `scenario` in a self-test.
+    pub row_heading: &'static str,
     /// The lines of each column's heading.
     pub headings: Vec<Vec<String>>,
     pub rows: Vec<Row<'a>>,
-    /// The runs behind the cells, by name. A backend that nothing measured has none.
+    /// Each source's name and run. The run is `None` for a backend that was never measured.
     pub sources: Vec<(String, Option<&'a Run>)>,
-    /// Only the report of a single run has one.
-    pub outcome: Option<Outcome>,
+    /// Present in the report of a single run, and absent in the matrix.
+    pub summary: Option<RunSummary>,
 }
 
 pub struct Row<'a> {
     pub name: String,
-    /// The promise, or in a self-test the sabotage.
+    /// The guarantee's promise, or the sabotage's name in a self-test.
     pub detail: String,
     pub attacker: Option<Attacker>,
     pub cells: Vec<Cell<'a>>,
 }
 
 pub struct Cell<'a> {
-    /// One for the whole cell, or one for each posture where they differ.
+    /// One part for the whole cell, or one for each posture if their statuses differ.
     pub parts: Vec<Part>,
-    pub entries: Vec<&'a Entry>,
+    pub cases: Vec<&'a CaseResult>,
     pub not_run: Vec<&'a NotRun>,
     pub self_test: bool,
 }
 
+/// One line of a cell. `posture` is `None` if the line covers the whole cell.
 #[derive(Clone, Copy)]
 pub struct Part {
     pub posture: Option<Posture>,
-    pub standing: Standing,
+    pub status: CellStatus,
     pub partly_run: bool,
-}
-
-pub struct Outcome {
-    pub tone: Tone,
-    pub word: &'static str,
-    pub tally: String,
-    /// The command that runs what this run left out.
-    pub rest: Option<String>,
-    /// What the run found out about the backend's own routing to other devices.
-    pub routing: Option<String>,
 }
 
 impl<'a> Grid<'a> {
     pub fn of_run(run: &'a Run) -> Self {
-        let seen = run
+        let present = run
             .results
             .iter()
-            .map(|entry| entry.posture)
-            .chain(run.not_run.iter().map(|left| left.posture));
-        let seen: BTreeSet<_> = seen.collect();
-        // A live jail has one posture. Elsewhere, a posture that was left out must show as such.
-        let live = run.mode == Mode::Verify && !seen.is_empty();
+            .map(|case| case.posture)
+            .chain(run.not_run.iter().map(|unselected| unselected.posture));
+        let present: BTreeSet<_> = present.collect();
+        // `lever verify` measures a live jail, which has only one posture. Other runs show both
+        // postures, so that the reader sees if one was left out.
+        let live = run.mode == Mode::Verify && !present.is_empty();
         let postures: Vec<_> = POSTURES
             .into_iter()
-            .filter(|posture| !live || seen.contains(posture))
+            .filter(|posture| !live || present.contains(posture))
             .collect();
         let self_test = run.is_self_test();
         let guarantee_row = |guarantee| {
@@ -84,11 +76,11 @@ impl<'a> Grid<'a> {
         let stand_in =
             "The backend was a stand-in made for tests. This run measures no real backend.";
         Self {
-            title: standing::name(run),
+            title: run_kind::display_name(run),
             about: vec![format!(
                 "{}, {}",
                 run.started_at.strftime("%Y-%m-%d %H:%M UTC"),
-                setting(run)
+                describe_environment(run)
             )],
             warnings: run
                 .subject
@@ -96,7 +88,7 @@ impl<'a> Grid<'a> {
                 .then(|| stand_in.to_owned())
                 .into_iter()
                 .collect(),
-            corner: if self_test { "scenario" } else { "guarantee" },
+            row_heading: if self_test { "scenario" } else { "guarantee" },
             headings: postures
                 .iter()
                 .map(|posture| vec![posture.to_string()])
@@ -106,13 +98,13 @@ impl<'a> Grid<'a> {
             } else {
                 Guarantee::ALL.map(guarantee_row).into()
             },
-            sources: vec![(standing::name(run), Some(run))],
-            outcome: Some(Outcome::of(run)),
+            sources: vec![(run_kind::display_name(run), Some(run))],
+            summary: Some(RunSummary::of(run)),
         }
     }
 
-    /// The heading of [`Row::aside`].
-    pub fn aside(&self) -> &'static str {
+    /// The heading of the column that holds [`Row::qualifier`].
+    pub fn qualifier_heading(&self) -> &'static str {
         if self.rows.iter().any(|row| row.attacker.is_some()) {
             "holds against"
         } else {
@@ -138,8 +130,8 @@ impl<'a> Row<'a> {
         }
     }
 
-    /// What stands between the name and the cells.
-    pub fn aside(&self) -> String {
+    /// The text of the second column: the attacker, or the sabotage in a self-test.
+    pub fn qualifier(&self) -> String {
         self.attacker
             .map_or_else(|| self.detail.clone(), |attacker| attacker.to_string())
     }
@@ -148,33 +140,37 @@ impl<'a> Row<'a> {
 impl<'a> Cell<'a> {
     pub fn of_guarantee(run: Option<&'a Run>, guarantee: Guarantee, postures: &[Posture]) -> Self {
         let here = |found, posture| found == guarantee && postures.contains(&posture);
-        let entries = run
+        let cases = run
             .iter()
             .flat_map(|run| &run.results)
-            .filter(|entry| here(entry.guarantee, entry.posture));
+            .filter(|case| here(case.guarantee, case.posture));
         let not_run = run
             .iter()
             .flat_map(|run| &run.not_run)
-            .filter(|left| here(left.guarantee, left.posture));
+            .filter(|unselected| here(unselected.guarantee, unselected.posture));
         let self_test = run.is_some_and(Run::is_self_test);
         let mut cell = Self {
             parts: Vec::new(),
-            entries: entries.collect(),
+            cases: cases.collect(),
             not_run: not_run.collect(),
             self_test,
         };
         let mut parts: Vec<_> = postures.iter().map(|&posture| cell.part(posture)).collect();
         parts.retain(|part| {
-            part.standing != Standing::NotMeasured
+            part.status != CellStatus::NotMeasured
                 || part.posture.is_some_and(|at| guarantee.is_promised_in(at))
         });
         cell.parts = match parts.first() {
             None => vec![Part {
                 posture: None,
-                standing: Standing::NotApplicable,
+                status: CellStatus::NotApplicable,
                 partly_run: false,
             }],
-            Some(first) if parts.iter().all(|part| part.says() == first.says()) => {
+            Some(first)
+                if parts
+                    .iter()
+                    .all(|part| part.appearance() == first.appearance()) =>
+            {
                 vec![Part {
                     posture: None,
                     ..*first
@@ -193,19 +189,23 @@ impl<'a> Cell<'a> {
             .unwrap_or(Tone::Good)
     }
 
+    /// Sums up the cell's cases in one posture.
     pub fn part(&self, posture: Posture) -> Part {
-        let entries = self.entries.iter().filter(|entry| entry.posture == posture);
-        let lacks_probes = entries.clone().any(|entry| entry.is_partly_run());
-        let (skipped, measured): (Vec<_>, Vec<_>) = entries
-            .map(|entry| Standing::of(entry.verdict, self.self_test))
-            .partition(|standing| *standing == Standing::Skipped);
+        let cases = self.cases.iter().filter(|case| case.posture == posture);
+        let lacks_probes = cases.clone().any(|case| case.is_partly_run());
+        let (skipped, measured): (Vec<_>, Vec<_>) = cases
+            .map(|case| CellStatus::of(case.verdict, self.self_test))
+            .partition(|status| *status == CellStatus::Skipped);
         let worst = measured.into_iter().max();
-        let left_out =
-            !skipped.is_empty() || self.not_run.iter().any(|left| left.posture == posture);
+        let left_out = !skipped.is_empty()
+            || self
+                .not_run
+                .iter()
+                .any(|unselected| unselected.posture == posture);
         let partly_run = worst.is_some() && (left_out || lacks_probes);
         Part {
             posture: Some(posture),
-            standing: worst.unwrap_or(Standing::NotMeasured),
+            status: worst.unwrap_or(CellStatus::NotMeasured),
             partly_run,
         }
     }
@@ -219,97 +219,21 @@ impl Part {
             .unwrap_or_default();
         format!(
             "{posture}{}{}",
-            self.standing.word(),
+            self.status.word(),
             if self.partly_run { " (partly run)" } else { "" }
         )
     }
 
     pub fn tone(&self) -> Tone {
-        self.standing.tone()
+        self.status.tone()
     }
 
-    fn says(&self) -> (Standing, bool) {
-        (self.standing, self.partly_run)
-    }
-}
-
-impl Outcome {
-    fn of(run: &Run) -> Self {
-        let self_test = run.is_self_test();
-        let mut counts = BTreeMap::new();
-        for entry in &run.results {
-            *counts
-                .entry(Standing::of(entry.verdict, self_test))
-                .or_insert(0) += 1;
-        }
-        let counts = counts
-            .iter()
-            .rev()
-            .map(|(standing, count)| format!("{count} {}", standing.word().to_lowercase()));
-        let left = (!run.not_run.is_empty()).then(|| format!("{} not run", run.not_run.len()));
-        let mut tally = counts.chain(left).collect::<Vec<_>>().join(", ");
-        if !run.measured_something() {
-            tally = format!(
-                "nothing was measured{}{tally}",
-                if tally.is_empty() { "" } else { ": " }
-            );
-        }
-        if run.duration_ms >= 1000 {
-            tally += &format!(" ({} s)", run.duration_ms / 1000);
-        }
-        let (tone, word) = match run.exit() {
-            Exit::Ok => (Tone::Good, "OK"),
-            Exit::Unmeasured => (Tone::Caution, "INCOMPLETE"),
-            Exit::Failed | Exit::BadInput => (Tone::Bad, "FAILED"),
-        };
-        let rest = (!run.not_run.is_empty() && run.mode != Mode::Verify)
-            .then(|| run_all(run) + if self_test { " --self-test" } else { "" });
-        Self {
-            tone,
-            word,
-            tally,
-            rest,
-            routing: routing(run),
-        }
+    fn appearance(&self) -> (CellStatus, bool) {
+        (self.status, self.partly_run)
     }
 }
 
-/// Decoys in the guest measure Lever's rules. Only a real device shows what lies beyond them.
-fn routing(run: &Run) -> Option<String> {
-    if run.mode != Mode::Acceptance || run.is_self_test() {
-        return None;
-    }
-    Some(match (run.lan_target(), run.routing()) {
-        (Some(target), Some(BackendAlone::Reached)) => {
-            format!(
-                "The backend routes to {target}, so only Lever's firewall keeps the jail from it."
-            )
-        }
-        (Some(target), Some(BackendAlone::Blocked)) => {
-            format!("The backend itself does not route to {target}.")
-        }
-        (Some(target), None) => format!("The backend's routing to {target} was not measured."),
-        (None, _) => "The backend's routing to other devices was not measured. To measure it, add \
-                 --lan-target ADDR:PORT, with an open TCP port of a device of yours."
-            .to_owned(),
-    })
-}
-
-pub fn run_all(run: &Run) -> String {
-    let subject = &run.subject;
-    // On a host with KVM, the rest would otherwise land in another column.
-    let accel = if subject.accel == "tcg" && !subject.stand_in {
-        " --accel tcg"
-    } else {
-        ""
-    };
-    format!(
-        "lever acceptance --backend {}{accel} --all",
-        crate::util::text::shell_word(&subject.backend)
-    )
-}
-
-pub fn setting(run: &Run) -> String {
+pub fn describe_environment(run: &Run) -> String {
     let subject = &run.subject;
     let sealed = if subject.sealed {
         "sealed"
@@ -323,27 +247,28 @@ pub fn setting(run: &Run) -> String {
     )
 }
 
+/// A self-test has a row for each pair of scenario and sabotage.
 fn sabotage_rows(run: &Run) -> Vec<Row<'_>> {
-    let mut groups = BTreeMap::<_, Vec<&Entry>>::new();
-    for entry in &run.results {
+    let mut groups = BTreeMap::<_, Vec<&CaseResult>>::new();
+    for case in &run.results {
         groups
-            .entry((&entry.scenario, &entry.sabotage))
+            .entry((&case.scenario, &case.sabotage))
             .or_default()
-            .push(entry);
+            .push(case);
     }
-    let cell = |scenario: &String, entries: &[_], posture| {
-        let entries = entries
+    let cell = |scenario: &String, cases: &[_], posture| {
+        let cases = cases
             .iter()
             .copied()
-            .filter(|entry: &&Entry| entry.posture == posture)
+            .filter(|case: &&CaseResult| case.posture == posture)
             .collect();
         let not_run = run
             .not_run
             .iter()
-            .filter(|left| left.scenario == *scenario && left.posture == posture);
+            .filter(|unselected| unselected.scenario == *scenario && unselected.posture == posture);
         let mut cell = Cell {
             parts: Vec::new(),
-            entries,
+            cases,
             not_run: not_run.collect(),
             self_test: true,
         };
@@ -351,21 +276,19 @@ fn sabotage_rows(run: &Run) -> Vec<Row<'_>> {
             posture: None,
             ..cell.part(posture)
         };
-        if cell.entries.is_empty() && cell.not_run.is_empty() {
-            part.standing = Standing::NotApplicable;
+        if cell.cases.is_empty() && cell.not_run.is_empty() {
+            part.status = CellStatus::NotApplicable;
         }
         cell.parts.push(part);
         cell
     };
-    let rows = groups
-        .into_iter()
-        .map(|((scenario, sabotage), entries)| Row {
-            name: scenario.clone(),
-            detail: sabotage.clone().unwrap_or_default(),
-            attacker: None,
-            cells: POSTURES
-                .map(|posture| cell(scenario, &entries, posture))
-                .into(),
-        });
+    let rows = groups.into_iter().map(|((scenario, sabotage), cases)| Row {
+        name: scenario.clone(),
+        detail: sabotage.clone().unwrap_or_default(),
+        attacker: None,
+        cells: POSTURES
+            .map(|posture| cell(scenario, &cases, posture))
+            .into(),
+    });
     rows.collect()
 }

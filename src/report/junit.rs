@@ -1,200 +1,154 @@
-//! The report as JUnit XML. Only a pass, or a caught sabotage, is a passing test case.
+//! Renders a report as JUnit XML. Only a pass, or a caught sabotage, is a passing test case.
+//!
+//! quick-junit escapes markup, but deletes some control characters and passes the rest through.
+//! Every string from a result therefore goes through [`xml_characters`] first.
 
-use super::escape::markup;
+use std::time::Duration;
+
+use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
+
+use super::cell_status::CellStatus;
+use super::escape::xml_characters;
 use super::grid::Grid;
-use super::standing::Standing;
 use super::{Style, notes, table};
-use crate::results::{Entry, Run};
+use crate::results::{CaseResult, Run};
 use crate::util::text;
 
+/// The class name of test cases that belong to no guarantee.
+const GENERAL_CLASS: &str = "lever";
+const MESSAGE_CHARS: usize = 600;
+
+/// Each run is a test suite. The warnings, if any, are skipped cases in one more suite.
 pub fn render(grid: &Grid) -> String {
-    let mut suites = String::new();
-    let mut all = Vec::new();
+    let mut report = Report::new("lever");
     for (name, run) in &grid.sources {
-        let cases = run.map_or_else(|| vec![Case::of_nothing(SKIPPED)], cases);
-        let started = run.map(|run| {
-            format!(
-                " timestamp=\"{}\"",
-                run.started_at.strftime("%Y-%m-%dT%H:%M:%S")
-            )
+        report.add_test_suite(match run {
+            Some(run) => run_suite(name, run),
+            None => suite(name, vec![nothing_measured(TestCaseStatus::skipped())]),
         });
-        suites += &suite(name, &started.unwrap_or_default(), &cases);
-        all.extend(cases);
     }
     if !grid.warnings.is_empty() {
-        let cases: Vec<_> = grid
-            .warnings
-            .iter()
-            .map(|warning| Case::of_warning(warning))
-            .collect();
-        suites += &suite("warnings", "", &cases);
-        all.extend(cases);
+        let warnings = grid.warnings.iter();
+        let cases = warnings.map(|warning| skipped(GENERAL_CLASS, warning, "warning"));
+        report.add_test_suite(suite("warnings", cases.collect()));
     }
-    let declaration = r#"<?xml version="1.0" encoding="UTF-8"?>"#;
-    format!(
-        "{declaration}\n<testsuites name=\"lever\" {}>\n{suites}</testsuites>\n",
-        totals(&all)
-    )
+    report.time = Some(total(report.test_suites.iter().map(|suite| suite.time)));
+    report.to_string().expect("writing to a string cannot fail")
 }
 
-const FAILURE: &str = "failure";
-const ERROR: &str = "error";
-const SKIPPED: &str = "skipped";
-
-#[derive(Default)]
-struct Case {
-    class: String,
-    name: String,
-    duration_ms: u64,
-    /// The element that marks a case that did not pass.
-    mark: Option<&'static str>,
-    message: String,
-    explanation: String,
-}
-
-fn suite(name: &str, attributes: &str, cases: &[Case]) -> String {
-    let body: String = cases.iter().map(Case::xml).collect();
-    format!(
-        "  <testsuite name=\"{}\" {}{attributes}>\n{body}  </testsuite>\n",
-        markup(name),
-        totals(cases)
-    )
-}
-
-fn cases(run: &Run) -> Vec<Case> {
+fn run_suite(name: &str, run: &Run) -> TestSuite {
     let self_test = run.is_self_test();
     let mut cases: Vec<_> = run
         .results
         .iter()
-        .map(|entry| Case::of_entry(entry, self_test))
+        .map(|case| measured(case, self_test))
         .collect();
-    cases.extend(
-        run.results
-            .iter()
-            .filter(|entry| entry.is_partly_run())
-            .map(|entry| Case {
-                class: entry.guarantee.to_string(),
-                name: format!("{} ({}), skipped probes", entry.scenario, entry.posture),
-                mark: Some(SKIPPED),
-                message: "partly run".to_owned(),
-                ..Case::default()
-            }),
-    );
-    cases.extend(run.not_run.iter().map(|left| Case {
-        class: left.guarantee.to_string(),
-        name: format!("{} ({})", left.scenario, left.posture),
-        mark: Some(SKIPPED),
-        message: "not run".to_owned(),
-        ..Case::default()
-    }));
+    for case in run.results.iter().filter(|case| case.is_partly_run()) {
+        let name = format!("{} ({}), skipped probes", case.scenario, case.posture);
+        cases.push(skipped(&case.guarantee.to_string(), &name, "partly run"));
+    }
+    for case in &run.not_run {
+        let name = format!("{} ({})", case.scenario, case.posture);
+        cases.push(skipped(&case.guarantee.to_string(), &name, "not run"));
+    }
     if !run.measured_something() {
-        cases.push(Case::of_nothing(ERROR));
+        let error = TestCaseStatus::non_success(NonSuccessKind::Error);
+        cases.push(nothing_measured(error));
     }
-    cases
+    let mut suite = suite(name, cases);
+    // `set_timestamp` would add a time zone, which the Ant schema for JUnit does not allow.
+    let started = run.started_at.strftime("%Y-%m-%dT%H:%M:%S").to_string();
+    suite.extra.insert("timestamp".into(), started.into());
+    suite
 }
 
-impl Case {
-    fn of_entry(entry: &Entry, self_test: bool) -> Self {
-        let standing = Standing::of(entry.verdict, self_test);
-        let suffix = |text: &Option<String>, joint| {
-            text.as_ref()
-                .map(|text| format!("{joint}{text}"))
-                .unwrap_or_default()
-        };
-        let unwrapped = Style {
-            width: usize::MAX,
-            ..Style::PLAIN
-        };
-        Self {
-            class: entry.guarantee.to_string(),
-            name: format!(
-                "{}{} ({})",
-                entry.scenario,
-                suffix(&entry.sabotage, " / "),
-                entry.posture
-            ),
-            duration_ms: entry.duration_ms,
-            mark: match standing {
-                Standing::Pass | Standing::Caught => None,
-                Standing::Fail | Standing::NotCaught => Some(FAILURE),
-                Standing::Inconclusive => Some(ERROR),
-                Standing::Limit
-                | Standing::Skipped
-                | Standing::NotMeasured
-                | Standing::NotApplicable => Some(SKIPPED),
-            },
-            message: text::clip(
-                &format!("{}{}", standing.word(), suffix(&entry.reason, ": ")),
-                600,
-            ),
-            explanation: notes::of_entry(entry, self_test)
-                .iter()
-                .map(|note| table::explain(note, unwrapped))
-                .collect(),
-        }
-    }
-
-    fn of_nothing(mark: &'static str) -> Self {
-        let (class, name) = ("lever".to_owned(), "something was measured".to_owned());
-        Self {
-            class,
-            name,
-            mark: Some(mark),
-            message: "not measured".to_owned(),
-            ..Self::default()
-        }
-    }
-
-    fn of_warning(warning: &str) -> Self {
-        let (class, name) = ("lever".to_owned(), warning.to_owned());
-        Self {
-            class,
-            name,
-            mark: Some(SKIPPED),
-            message: "warning".to_owned(),
-            ..Self::default()
-        }
-    }
-
-    fn xml(&self) -> String {
-        let (class, name, time) = (
-            markup(&self.class),
-            markup(&self.name),
-            seconds(self.duration_ms),
-        );
-        let head = format!("    <testcase classname=\"{class}\" name=\"{name}\" time=\"{time}\"");
-        let body = self
-            .explanation
-            .lines()
-            .map(markup)
-            .collect::<Vec<_>>()
-            .join("\n");
-        let child = match self.mark {
-            Some(mark) => format!(
-                "<{mark} message=\"{}\">{body}</{mark}>",
-                markup(&self.message)
-            ),
-            None if body.is_empty() => return head + "/>\n",
-            None => format!("<system-out>{body}</system-out>"),
-        };
-        format!("{head}>\n      {child}\n    </testcase>\n")
-    }
+fn suite(name: &str, cases: Vec<TestCase>) -> TestSuite {
+    let mut suite = TestSuite::new(xml_characters(name));
+    suite.set_time(total(cases.iter().map(|case| case.time)));
+    suite.add_test_cases(cases);
+    suite
 }
 
-fn totals(cases: &[Case]) -> String {
-    let [failures, errors, skipped] = [FAILURE, ERROR, SKIPPED]
-        .map(|mark| cases.iter().filter(|case| case.mark == Some(mark)).count());
-    let time = seconds(
-        cases
-            .iter()
-            .fold(0, |sum, case| case.duration_ms.saturating_add(sum)),
+fn measured(case: &CaseResult, self_test: bool) -> TestCase {
+    let status = CellStatus::of(case.verdict, self_test);
+    let name = match &case.sabotage {
+        Some(sabotage) => format!("{} / {sabotage} ({})", case.scenario, case.posture),
+        None => format!("{} ({})", case.scenario, case.posture),
+    };
+    let message = match &case.reason {
+        Some(reason) => format!("{}: {reason}", status.word()),
+        None => status.word().to_owned(),
+    };
+    let message = text::clip(&message, MESSAGE_CHARS);
+    let mut test = test_case(
+        &case.guarantee.to_string(),
+        &name,
+        junit_status(status),
+        &message,
     );
-    let tests = cases.len();
-    format!(
-        r#"tests="{tests}" failures="{failures}" errors="{errors}" skipped="{skipped}" time="{time}""#
+    test.set_time(Duration::from_millis(case.duration_ms));
+
+    let explanation = explanation(case, self_test);
+    if explanation.is_empty() {
+        return test;
+    }
+    // A passing test case has no element of its own to hold text.
+    if matches!(test.status, TestCaseStatus::Success { .. }) {
+        test.set_system_out(explanation);
+    } else {
+        test.status.set_description(explanation);
+    }
+    test
+}
+
+fn junit_status(status: CellStatus) -> TestCaseStatus {
+    use CellStatus::*;
+    match status {
+        Pass | Caught => TestCaseStatus::success(),
+        Fail | NotCaught => TestCaseStatus::non_success(NonSuccessKind::Failure),
+        Inconclusive => TestCaseStatus::non_success(NonSuccessKind::Error),
+        Limit | Skipped | NotMeasured | NotApplicable => TestCaseStatus::skipped(),
+    }
+}
+
+/// The case's notes as the table format prints them, without wrapping.
+fn explanation(case: &CaseResult, self_test: bool) -> String {
+    let unwrapped = Style {
+        width: usize::MAX,
+        ..Style::PLAIN
+    };
+    let notes = notes::of_case(case, self_test);
+    let printed: String = notes
+        .iter()
+        .map(|note| table::explain(note, unwrapped))
+        .collect();
+    let lines: Vec<_> = printed.lines().map(xml_characters).collect();
+    lines.join("\n")
+}
+
+fn nothing_measured(status: TestCaseStatus) -> TestCase {
+    test_case(
+        GENERAL_CLASS,
+        "something was measured",
+        status,
+        "not measured",
     )
 }
 
-fn seconds(ms: u64) -> String {
-    format!("{}.{:03}", ms / 1000, ms % 1000)
+fn skipped(class: &str, name: &str, message: &str) -> TestCase {
+    test_case(class, name, TestCaseStatus::skipped(), message)
+}
+
+fn test_case(class: &str, name: &str, mut status: TestCaseStatus, message: &str) -> TestCase {
+    status.set_message(xml_characters(message));
+    let mut test = TestCase::new(xml_characters(name), status);
+    test.set_classname(class);
+    test.set_time(Duration::ZERO);
+    test
+}
+
+fn total(times: impl Iterator<Item = Option<Duration>>) -> Duration {
+    times
+        .flatten()
+        .fold(Duration::ZERO, Duration::saturating_add)
 }

@@ -1,4 +1,4 @@
-//! The report as GitHub's Markdown. It has no headings, so it fits into any page.
+//! Renders a report as GitHub Markdown. The output has no headings, so it fits into any page.
 
 use super::escape::{fenced, markdown as text};
 use super::grid::{Cell, Grid};
@@ -8,12 +8,12 @@ use super::style::Tone;
 
 pub fn render(grid: &Grid) -> String {
     let mut out = String::new();
-    if let Some(outcome) = &grid.outcome {
+    if let Some(summary) = &grid.summary {
         out += &format!(
             "**{}** on {}: {}\n\n",
-            outcome.word,
+            summary.word,
             text(&grid.title),
-            outcome.tally
+            summary.counts_text
         );
     }
     out.extend(
@@ -22,27 +22,27 @@ pub fn render(grid: &Grid) -> String {
             .map(|warning| format!("> **Warning:** {}\n\n", text(warning))),
     );
     out += &table(grid);
-    if let Some(outcome) = &grid.outcome {
+    if let Some(summary) = &grid.summary {
         out.extend(
             grid.about
                 .iter()
                 .map(|about| format!("\nRun at {}.\n", text(about))),
         );
         out.extend(
-            outcome
+            summary
                 .routing
                 .iter()
                 .map(|routing| format!("\n{}\n", text(routing))),
         );
-        out.extend(outcome.rest.iter().map(|rest| {
+        out.extend(summary.rest_command.iter().map(|rest_command| {
             format!(
                 "\nTo run the rest:\n\n{}",
-                fenced("sh", std::slice::from_ref(rest), "")
+                fenced("sh", std::slice::from_ref(rest_command), "")
             )
         }));
     }
     for (position, (_, run)) in grid.runs().enumerate() {
-        if let (None, Some(about)) = (&grid.outcome, grid.about.get(position)) {
+        if let (None, Some(about)) = (&grid.summary, grid.about.get(position)) {
             out += &format!("\nOn {}.\n", text(about));
         }
         let notes: String = notes::of_run(run).iter().map(explain).collect();
@@ -68,7 +68,7 @@ fn table(grid: &Grid) -> String {
             .collect::<Vec<_>>()
             .join("<br>")
     };
-    let fixed = [grid.corner, grid.aside()].map(str::to_owned);
+    let fixed = [grid.row_heading, grid.qualifier_heading()].map(str::to_owned);
     let mut out = row(fixed.into_iter().chain(grid.headings.iter().map(heading)));
     out += &row(vec!["---".to_owned(); grid.headings.len() + 2]);
     for line in &grid.rows {
@@ -76,7 +76,7 @@ fn table(grid: &Grid) -> String {
             Some(_) => format!("**{}**<br>{}", text(&line.name), text(&line.detail)),
             None => text(&line.name),
         };
-        out += &row([name, text(&line.aside())]
+        out += &row([name, text(&line.qualifier())]
             .into_iter()
             .chain(line.cells.iter().map(cell)));
     }
@@ -93,16 +93,25 @@ fn cell(cell: &Cell) -> String {
 }
 
 fn explain(note: &Note) -> String {
-    let body = &note.body;
-    let mut out = format!("- **{}** {}", body.standing.word(), text(&note.heading()));
-    if !body.standing.needs_action() {
-        out.extend(body.facts.iter().map(|(_, why)| format!(": {}", text(why))));
+    let explanation = &note.explanation;
+    let mut out = format!(
+        "- **{}** {}",
+        explanation.status.word(),
+        text(&note.heading())
+    );
+    if !explanation.status.needs_action() {
+        out.extend(
+            explanation
+                .facts
+                .iter()
+                .map(|(_, why)| format!(": {}", text(why))),
+        );
         return out + "\n";
     }
     let item = |indent, (label, value): &Fact| format!("{indent}- {label}: {}\n", text(value));
     out.push('\n');
-    out.extend(body.facts.iter().map(|fact| item("  ", fact)));
-    for probe in &body.probes {
+    out.extend(explanation.facts.iter().map(|fact| item("  ", fact)));
+    for probe in &explanation.probes {
         out.extend(
             probe
                 .facts
@@ -114,7 +123,7 @@ fn explain(note: &Note) -> String {
             out += &format!("    - rules:\n{}", fenced("diff", &probe.diff, "      "));
         }
     }
-    out.extend(body.more().map(|more| item("  ", &more)));
+    out.extend(explanation.more().map(|more| item("  ", &more)));
     if !note.reruns.is_empty() {
         out += &format!("  - rerun:\n{}", fenced("sh", &note.reruns, "    "));
     }

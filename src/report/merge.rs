@@ -1,41 +1,42 @@
-//! Several runs of one subject, as one.
+//! Merges several runs of the same backend and version into one run.
 
 use std::collections::{BTreeMap, HashSet};
 
 use jiff::Timestamp;
 
-use super::standing::Standing;
+use super::cell_status::CellStatus;
 use crate::policy::Posture;
-use crate::results::{Entry, Guarantee, NotRun, Run, Verdict};
+use crate::results::{CaseResult, Guarantee, NotRun, Run, Verdict};
 
-/// What makes two entries measurements of the same thing.
-pub type Key = (Guarantee, String, Posture);
+/// Two case results with the same key measure the same thing.
+pub type CaseKey = (Guarantee, String, Posture);
 
-/// Which entry stands when several runs have the same scenario.
+/// Which result to keep when several runs have the same case.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Keep {
-    /// The latest one that really measured it again. Runs must be added oldest first.
+    /// The latest result that really measured the case again. Add runs oldest first.
     Latest,
     Worst,
 }
 
-pub fn key(entry: &Entry) -> Key {
-    (entry.guarantee, entry.scenario.clone(), entry.posture)
+pub fn case_key(case: &CaseResult) -> CaseKey {
+    (case.guarantee, case.scenario.clone(), case.posture)
 }
 
-/// Takes runs one at a time, so that its memory does not grow with their number.
+/// Takes one run at a time, so that memory use does not grow with the number of runs.
 pub struct Merger {
     keep: Keep,
-    entries: BTreeMap<(Key, Option<String>), Kept>,
-    /// What each version of Lever left out or skipped. Another version may list scenarios that no longer exist.
-    not_run: BTreeMap<String, BTreeMap<Key, NotRun>>,
-    /// The latest run, without its entries.
+    cases: BTreeMap<(CaseKey, Option<String>), Kept>,
+    /// The unselected and skipped cases, by Lever version. Only the latest run's version is used,
+    /// because another version may list scenarios that no longer exist.
+    not_run: BTreeMap<String, BTreeMap<CaseKey, NotRun>>,
+    /// The latest run, without its cases.
     latest: Option<Run>,
     sealed: bool,
 }
 
 struct Kept {
-    entry: Entry,
+    case: CaseResult,
     date: Option<Timestamp>,
     lever_version: String,
 }
@@ -44,7 +45,7 @@ impl Merger {
     pub fn new(keep: Keep) -> Self {
         Self {
             keep,
-            entries: BTreeMap::new(),
+            cases: BTreeMap::new(),
             not_run: BTreeMap::new(),
             latest: None,
             sealed: true,
@@ -54,14 +55,21 @@ impl Merger {
     pub fn add(&mut self, mut run: Run) {
         let date = trusted_date(&run);
         let not_run = self.not_run.entry(run.lever_version.clone()).or_default();
-        for left in std::mem::take(&mut run.not_run) {
-            not_run.insert((left.guarantee, left.scenario.clone(), left.posture), left);
+        for unselected in std::mem::take(&mut run.not_run) {
+            not_run.insert(
+                (
+                    unselected.guarantee,
+                    unselected.scenario.clone(),
+                    unselected.posture,
+                ),
+                unselected,
+            );
         }
-        for entry in std::mem::take(&mut run.results) {
-            if entry.verdict == Verdict::Skipped {
-                let (guarantee, scenario, posture) = key(&entry);
+        for case in std::mem::take(&mut run.results) {
+            if case.verdict == Verdict::Skipped {
+                let (guarantee, scenario, posture) = case_key(&case);
                 not_run.insert(
-                    key(&entry),
+                    case_key(&case),
                     NotRun {
                         scenario,
                         guarantee,
@@ -69,18 +77,18 @@ impl Merger {
                     },
                 );
             }
-            let slot = (key(&entry), entry.sabotage.clone());
+            let id = (case_key(&case), case.sabotage.clone());
             let new = Kept {
-                entry,
+                case,
                 date,
                 lever_version: run.lever_version.clone(),
             };
             if self
-                .entries
-                .get(&slot)
+                .cases
+                .get(&id)
                 .is_none_or(|old| new.replaces(old, self.keep))
             {
-                self.entries.insert(slot, new);
+                self.cases.insert(id, new);
             }
         }
         self.sealed &= run.subject.sealed;
@@ -93,43 +101,45 @@ impl Merger {
         }
     }
 
-    /// The result has the date and the subject of the latest run.
+    /// Returns the merged run, which has the date and subject of the latest run.
     pub fn finish(mut self) -> Option<Run> {
         let mut merged = self.latest?;
         let mut not_run = self
             .not_run
             .remove(&merged.lever_version)
             .unwrap_or_default();
-        // What an older Lever measured is shown, and is still left for this one to run.
-        for ((key, _), kept) in &self.entries {
+        // A case that only another Lever version measured is shown, but also stays in `not_run`.
+        for ((key, _), kept) in &self.cases {
             if kept.lever_version == merged.lever_version {
                 not_run.remove(key);
             }
         }
         merged.subject.sealed = self.sealed;
-        merged.results = self.entries.into_values().map(|kept| kept.entry).collect();
+        merged.results = self.cases.into_values().map(|kept| kept.case).collect();
         merged.not_run = not_run.into_values().collect();
         Some(merged)
     }
 }
 
 impl Kept {
-    /// Where the dates do not tell which is later, the worse entry stands.
+    /// If the dates do not show which result is later, the worse result is kept.
     fn replaces(&self, old: &Self, keep: Keep) -> bool {
         if keep == Keep::Latest && old.date.is_some() && old.date < self.date {
-            return supersedes(&self.entry, &old.entry);
+            return supersedes(&self.case, &old.case);
         }
-        (badness(&self.entry), self.date) >= (badness(&old.entry), old.date)
+        (severity(&self.case), self.date) >= (severity(&old.case), old.date)
     }
 }
 
-/// `None` sorts before every date, so a run from the future is never the latest.
+/// Returns `None` for a run dated in the future. `None` sorts before every date, so such a run is
+/// never the latest.
 pub fn trusted_date(run: &Run) -> Option<Timestamp> {
     (!run.is_dated_in_the_future()).then_some(run.started_at)
 }
 
-/// A run that skipped the steps which showed a failure or a limit does not clear it.
-fn supersedes(new: &Entry, old: &Entry) -> bool {
+/// Whether a later result replaces an earlier one. A failure or limit is not cleared by a run that
+/// skipped the steps that showed it.
+fn supersedes(new: &CaseResult, old: &CaseResult) -> bool {
     match (old.verdict, new.verdict) {
         (old, Verdict::Skipped) => old == Verdict::Skipped,
         (Verdict::Fail, Verdict::Inconclusive) => false,
@@ -140,15 +150,14 @@ fn supersedes(new: &Entry, old: &Entry) -> bool {
     }
 }
 
-fn steps(entry: &Entry, verdict: Verdict) -> HashSet<&str> {
-    entry
-        .evidence
+fn steps(case: &CaseResult, verdict: Verdict) -> HashSet<&str> {
+    case.evidence
         .iter()
-        .filter(|seen| seen.verdict == verdict)
-        .map(|seen| seen.step.as_str())
+        .filter(|evidence| evidence.verdict == verdict)
+        .map(|evidence| evidence.step.as_str())
         .collect()
 }
 
-fn badness(entry: &Entry) -> Standing {
-    Standing::of(entry.verdict, entry.sabotage.is_some())
+fn severity(case: &CaseResult) -> CellStatus {
+    CellStatus::of(case.verdict, case.sabotage.is_some())
 }

@@ -1,29 +1,32 @@
-//! Everything that reads results: the five formats, the history, the matrix and the diff.
+//! Reads results, and renders them: a run's report in five formats, the matrix, the diff of two
+//! runs, and the history.
 //!
-//! Any string in a result may come from a guest or a foreign file. `grid` and `notes` carry it raw,
-//! and each format escapes it as it writes.
+//! Any string in a result may come from a guest or from someone else's file. `grid` and `notes`
+//! hold such strings unescaped, and each format escapes them as it writes.
 
-mod changes;
-mod checks;
+mod cell_status;
 mod diff;
+mod diff_output;
 mod escape;
 mod files;
 mod grid;
 pub mod history;
 mod html;
 mod junit;
+mod lost_checks;
 mod markdown;
 mod matrix;
 mod merge;
 mod notes;
-mod standing;
+mod run_kind;
+mod run_summary;
 mod style;
 mod table;
 #[cfg(test)]
 mod tests;
 
-pub use changes::DiffFormat;
 pub use diff::{diff, diff_after_upgrade};
+pub use diff_output::DiffFormat;
 pub use escape::json;
 pub use files::{read, read_baseline, save_all};
 use grid::Grid;
@@ -43,7 +46,7 @@ pub enum Format {
     Html,
 }
 
-/// One run's report. Only the table heeds `style`.
+/// Renders the report of one run. `style` affects only the table format.
 pub fn render(run: &Run, format: Format, style: Style) -> String {
     render_grid(&Grid::of_run(run), || escape::json(run), format, style)
 }

@@ -1,31 +1,31 @@
-//! Why an entry is anything but a plain pass.
+//! Builds the notes that explain each case that is not a plain pass.
 
 use std::collections::{HashMap, HashSet};
 
-use super::standing::Standing;
+use super::cell_status::CellStatus;
 use crate::policy::Posture;
-use crate::results::{Entry, Evidence, Run, Verdict};
+use crate::results::{CaseResult, Evidence, Run, Verdict};
 use crate::util::text;
 
 const SHOWN_PROBES: usize = 3;
 const SHOWN_DIFF_LINES: usize = 24;
 const SHOWN_CHARS: usize = 600;
 
-/// One explanation, shared by the postures for which it is the same.
+/// One explanation, with all the postures that it applies to.
 pub struct Note {
-    pub body: Body,
+    pub explanation: Explanation,
     pub postures: Vec<Posture>,
     pub reruns: Vec<String>,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Body {
-    pub standing: Standing,
+pub struct Explanation {
+    pub status: CellStatus,
     /// Such as `lan-unreachable / metadata-reject`.
     pub subject: String,
     pub facts: Vec<Fact>,
     pub probes: Vec<Probe>,
-    /// How many more probes have the entry's verdict.
+    /// How many probes with the case's verdict are not shown.
     pub more: usize,
 }
 
@@ -35,86 +35,83 @@ pub struct Probe {
     pub diff: Vec<String>,
 }
 
+/// A label and its value.
 pub type Fact = (&'static str, String);
 
-/// Worst first.
+/// Returns the run's notes, worst first.
 pub fn of_run(run: &Run) -> Vec<Note> {
     let self_test = run.is_self_test();
-    let (mut notes, mut index) = (Vec::<Note>::new(), HashMap::<Body, usize>::new());
-    for note in run
-        .results
-        .iter()
-        .flat_map(|entry| of_entry(entry, self_test))
-    {
-        if let Some(&same) = index.get(&note.body) {
+    let (mut notes, mut index) = (Vec::<Note>::new(), HashMap::<Explanation, usize>::new());
+    for note in run.results.iter().flat_map(|case| of_case(case, self_test)) {
+        if let Some(&same) = index.get(&note.explanation) {
             notes[same].postures.extend(note.postures);
             notes[same].reruns.extend(note.reruns);
             notes[same].reruns.dedup();
         } else {
-            index.insert(note.body.clone(), notes.len());
+            index.insert(note.explanation.clone(), notes.len());
             notes.push(note);
         }
     }
-    notes.sort_by_key(|note| std::cmp::Reverse(note.body.standing));
+    notes.sort_by_key(|note| std::cmp::Reverse(note.explanation.status));
     notes
 }
 
-/// The entry's own note, and one for the steps that it skipped.
-pub fn of_entry(entry: &Entry, self_test: bool) -> Vec<Note> {
-    let standing = Standing::of(entry.verdict, self_test);
-    let sabotage = entry
+/// Returns a note on the case's verdict, and another on any steps that the case skipped.
+pub fn of_case(case: &CaseResult, self_test: bool) -> Vec<Note> {
+    let status = CellStatus::of(case.verdict, self_test);
+    let sabotage = case
         .sabotage
         .as_ref()
         .map(|sabotage| format!(" / {sabotage}"))
         .unwrap_or_default();
-    let subject = format!("{} / {}{sabotage}", entry.guarantee, entry.scenario);
-    let note = |standing, subject, facts| Note {
-        body: Body {
-            standing,
+    let subject = format!("{} / {}{sabotage}", case.guarantee, case.scenario);
+    let note = |status, subject, facts| Note {
+        explanation: Explanation {
+            status,
             subject,
-            facts: shown(facts),
+            facts: clip_facts(facts),
             probes: Vec::new(),
             more: 0,
         },
-        postures: vec![entry.posture],
+        postures: vec![case.posture],
         reruns: Vec::new(),
     };
     let mut notes = Vec::new();
-    if standing.needs_action() {
-        let culprits: Vec<_> = with(entry, entry.verdict)
-            .filter(|_| standing != Standing::NotCaught)
+    if status.needs_action() {
+        let deciding: Vec<_> = evidence_with(case, case.verdict)
+            .filter(|_| status != CellStatus::NotCaught)
             .collect();
-        let file = if culprits.is_empty() {
-            entry.file.clone()
+        let file = if deciding.is_empty() {
+            case.file.clone()
         } else {
             String::new()
         };
         let facts = vec![
-            ("checks", entry.title.clone()),
-            ("why", why(entry, standing)),
+            ("checks", case.title.clone()),
+            ("why", why(case, status)),
             ("file", file),
         ];
-        let mut note = note(standing, subject.clone(), facts);
-        note.body.more = culprits.len().saturating_sub(SHOWN_PROBES);
-        note.body.probes = first_few(culprits)
+        let mut note = note(status, subject.clone(), facts);
+        note.explanation.more = deciding.len().saturating_sub(SHOWN_PROBES);
+        note.explanation.probes = pick_shown_probes(deciding)
             .into_iter()
-            .map(|seen| probe(entry, seen))
+            .map(|evidence| probe(case, evidence))
             .collect();
         note.reruns
-            .extend(Some(entry.rerun.clone()).filter(|rerun| !rerun.is_empty()));
+            .extend(Some(case.rerun.clone()).filter(|rerun| !rerun.is_empty()));
         notes.push(note);
-    } else if matches!(standing, Standing::Limit | Standing::Skipped) {
+    } else if matches!(status, CellStatus::Limit | CellStatus::Skipped) {
         notes.push(note(
-            standing,
+            status,
             subject.clone(),
-            vec![("why", why(entry, standing))],
+            vec![("why", why(case, status))],
         ));
     }
-    if !self_test && matches!(standing, Standing::Pass | Standing::Limit) {
-        let skipped = observations(entry, Verdict::Skipped);
+    if !self_test && matches!(status, CellStatus::Pass | CellStatus::Limit) {
+        let skipped = observations(case, Verdict::Skipped);
         if !skipped.is_empty() {
             notes.push(note(
-                Standing::Skipped,
+                CellStatus::Skipped,
                 format!("part of {subject}"),
                 vec![("why", skipped)],
             ));
@@ -123,24 +120,25 @@ pub fn of_entry(entry: &Entry, self_test: bool) -> Vec<Note> {
     notes
 }
 
-/// Everything that is known of one observation, but for its rule diff.
-pub fn facts(entry: &Entry, seen: &Evidence) -> Vec<Fact> {
-    let figures: Vec<_> = seen
+/// Returns every field of an observation except its rule diff.
+pub fn facts(case: &CaseResult, evidence: &Evidence) -> Vec<Fact> {
+    let figures: Vec<_> = evidence
         .figures
         .iter()
         .map(|(name, figure)| format!("{name} {figure}"))
         .collect();
     let mut facts = vec![
-        ("step", seen.step.clone()),
-        ("at", place(entry, seen)),
-        ("action", seen.action.clone()),
-        ("expected", seen.expected.clone()),
-        ("observed", seen.observed.clone()),
-        ("control", seen.control.clone().unwrap_or_default()),
-        ("rule", seen.rule.clone().unwrap_or_default()),
+        ("step", evidence.step.clone()),
+        ("at", location(case, evidence)),
+        ("action", evidence.action.clone()),
+        ("expected", evidence.expected.clone()),
+        ("observed", evidence.observed.clone()),
+        ("control", evidence.control.clone().unwrap_or_default()),
+        ("rule", evidence.rule.clone().unwrap_or_default()),
         (
             "backend",
-            seen.backend_alone
+            evidence
+                .backend_alone
                 .map(|alone| format!("{alone} without Lever's firewall"))
                 .unwrap_or_default(),
         ),
@@ -155,13 +153,13 @@ impl Note {
         let postures: Vec<_> = self.postures.iter().map(Posture::to_string).collect();
         format!(
             "{} ({})",
-            text::clip(&self.body.subject, SHOWN_CHARS),
+            text::clip(&self.explanation.subject, SHOWN_CHARS),
             postures.join(", ")
         )
     }
 }
 
-impl Body {
+impl Explanation {
     pub fn more(&self) -> Option<Fact> {
         (self.more > 0).then(|| {
             (
@@ -175,69 +173,74 @@ impl Body {
     }
 }
 
-fn why(entry: &Entry, standing: Standing) -> String {
-    let reason = entry.reason.clone().filter(|reason| !reason.is_empty());
-    reason.unwrap_or_else(|| match standing {
-        Standing::NotCaught => {
+fn why(case: &CaseResult, status: CellStatus) -> String {
+    let reason = case.reason.clone().filter(|reason| !reason.is_empty());
+    reason.unwrap_or_else(|| match status {
+        CellStatus::NotCaught => {
             "the scenario did not fail on a jail that was broken on purpose".to_owned()
         }
-        Standing::Limit | Standing::Skipped => observations(entry, entry.verdict),
+        CellStatus::Limit | CellStatus::Skipped => observations(case, case.verdict),
         _ => String::new(),
     })
 }
 
-fn with(entry: &Entry, verdict: Verdict) -> impl Iterator<Item = &Evidence> {
-    entry
-        .evidence
+fn evidence_with(case: &CaseResult, verdict: Verdict) -> impl Iterator<Item = &Evidence> {
+    case.evidence
         .iter()
-        .filter(move |seen| seen.verdict == verdict)
+        .filter(move |evidence| evidence.verdict == verdict)
 }
 
-fn observations(entry: &Entry, verdict: Verdict) -> String {
+fn observations(case: &CaseResult, verdict: Verdict) -> String {
     let mut known = HashSet::new();
-    let distinct = with(entry, verdict).filter(|seen| known.insert((&seen.step, &seen.observed)));
+    let distinct = evidence_with(case, verdict)
+        .filter(|evidence| known.insert((&evidence.step, &evidence.observed)));
     distinct
-        .map(|seen| format!("{}: {}", seen.step, seen.observed))
+        .map(|evidence| format!("{}: {}", evidence.step, evidence.observed))
         .collect::<Vec<_>>()
         .join("; ")
 }
 
-/// Prefers one probe from each step, so that a step with dozens does not crowd out the others.
-fn first_few(culprits: Vec<&Evidence>) -> Vec<&Evidence> {
+/// Prefers one probe from each step, so that a step with dozens of probes does not hide the other
+/// steps.
+fn pick_shown_probes(deciding: Vec<&Evidence>) -> Vec<&Evidence> {
     let mut steps = HashSet::new();
-    let (mut chosen, repeats): (Vec<_>, Vec<_>) = culprits
+    let (mut chosen, repeats): (Vec<_>, Vec<_>) = deciding
         .into_iter()
         .enumerate()
-        .partition(|(_, seen)| steps.insert(seen.step.clone()));
+        .partition(|(_, evidence)| steps.insert(evidence.step.clone()));
     chosen.extend(repeats);
     chosen.truncate(SHOWN_PROBES);
     chosen.sort_by_key(|(position, _)| *position);
-    chosen.into_iter().map(|(_, seen)| seen).collect()
+    chosen.into_iter().map(|(_, evidence)| evidence).collect()
 }
 
-fn probe(entry: &Entry, seen: &Evidence) -> Probe {
+fn probe(case: &CaseResult, evidence: &Evidence) -> Probe {
     Probe {
-        facts: shown(facts(entry, seen)),
-        diff: seen.diff.as_deref().map(changed_lines).unwrap_or_default(),
+        facts: clip_facts(facts(case, evidence)),
+        diff: evidence
+            .diff
+            .as_deref()
+            .map(changed_lines)
+            .unwrap_or_default(),
     }
 }
 
-fn place(entry: &Entry, seen: &Evidence) -> String {
-    match seen.line {
-        Some(line) if entry.file.is_empty() => format!("line {line}"),
-        Some(line) => format!("{}:{line}", entry.file),
-        None => entry.file.clone(),
+fn location(case: &CaseResult, evidence: &Evidence) -> String {
+    match evidence.line {
+        Some(line) if case.file.is_empty() => format!("line {line}"),
+        Some(line) => format!("{}:{line}", case.file),
+        None => case.file.clone(),
     }
 }
 
-fn shown(facts: Vec<Fact>) -> Vec<Fact> {
+fn clip_facts(facts: Vec<Fact>) -> Vec<Fact> {
     let known = facts.into_iter().filter(|(_, value)| !value.is_empty());
     known
         .map(|(label, value)| (label, text::clip(&value, SHOWN_CHARS)))
         .collect()
 }
 
-/// The changes in a rule diff, each with a line of context on both sides.
+/// Returns the changed lines of a rule diff, each with one line of context on both sides.
 fn changed_lines(diff: &str) -> Vec<String> {
     let lines: Vec<_> = diff.lines().collect();
     let changed = |at: usize| {

@@ -1,4 +1,4 @@
-//! How wide a terminal report is, and whether it has colour.
+//! The width, wrapping and colour of a report in a terminal.
 
 use std::env;
 use std::io::IsTerminal;
@@ -13,7 +13,7 @@ pub struct Style {
     pub(super) width: usize,
 }
 
-/// What a word means for the reader. The word itself always says so too.
+/// The colour class of a status word. Colour is never the only signal: the word says the same.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Tone {
     Good,
@@ -23,7 +23,7 @@ pub enum Tone {
 }
 
 impl Style {
-    /// For files and logs.
+    /// The style for files and logs.
     pub const PLAIN: Self = Self {
         color: false,
         width: 80,
@@ -54,8 +54,8 @@ impl Style {
         }
     }
 
-    /// Escapes `raw` and wraps it after `lead`, with later lines indented as far.
-    pub(super) fn hang(self, lead: &str, raw: &str) -> String {
+    /// Writes `lead`, then `raw` escaped and wrapped. Later lines are indented by `lead`'s width.
+    pub(super) fn wrap_after(self, lead: &str, raw: &str) -> String {
         let indent = width(lead);
         let lines = wrap(
             &text::one_line(raw),
@@ -64,9 +64,9 @@ impl Style {
         format!("{lead}{}\n", lines.join(&format!("\n{:indent$}", "")))
     }
 
-    /// As [`Self::hang`], after a painted word.
+    /// Like [`Self::wrap_after`], with a coloured word as the lead.
     pub(super) fn headline(self, tone: Tone, word: &str, raw: &str) -> String {
-        self.hang(&format!("{word}  "), raw)
+        self.wrap_after(&format!("{word}  "), raw)
             .replacen(word, &self.paint(tone, word), 1)
     }
 }
@@ -88,7 +88,8 @@ pub fn width(line: &str) -> usize {
     line.chars().map(get_char_width).sum()
 }
 
-/// Also breaks a word that is too long, which a terminal would carry to the margin like a line of ours.
+/// Wraps at spaces, and also breaks a word that is too long. Otherwise the terminal would wrap
+/// untrusted text to the left margin, where it could pass for a line of Lever's own.
 pub fn wrap(text: &str, limit: usize) -> Vec<String> {
     let (mut lines, mut line, mut used) = (Vec::new(), String::new(), 0);
     for word in text.split(' ') {

@@ -1,4 +1,4 @@
-//! The report for a terminal.
+//! Renders a report as a text table for a terminal.
 
 use tabled::builder::Builder;
 use tabled::settings::style::HorizontalLine;
@@ -16,8 +16,8 @@ pub fn render(grid: &Grid, style: Style) -> String {
     let mut out = summary(grid, style);
     for (name, run) in grid.runs() {
         let notes = notes::of_run(run);
-        if grid.outcome.is_none() && !notes.is_empty() {
-            out += &format!("\n{}", style.hang("== ", name));
+        if grid.summary.is_none() && !notes.is_empty() {
+            out += &format!("\n{}", style.wrap_after("== ", name));
         }
         out.extend(
             notes
@@ -25,41 +25,41 @@ pub fn render(grid: &Grid, style: Style) -> String {
                 .map(|note| format!("\n{}", explain(note, style))),
         );
     }
-    if let Some(outcome) = &grid.outcome {
+    if let Some(summary) = &grid.summary {
         out.extend(
-            outcome
+            summary
                 .routing
                 .iter()
-                .map(|routing| format!("\n{}", style.hang("", routing))),
+                .map(|routing| format!("\n{}", style.wrap_after("", routing))),
         );
         out += &format!(
             "\n{}",
-            style.headline(outcome.tone, outcome.word, &outcome.tally)
+            style.headline(summary.tone, summary.word, &summary.counts_text)
         );
         out.extend(
-            outcome
-                .rest
+            summary
+                .rest_command
                 .iter()
-                .map(|rest| format!("To run the rest: {}\n", text::one_line(rest))),
+                .map(|rest_command| format!("To run the rest: {}\n", text::one_line(rest_command))),
         );
     }
     out
 }
 
-/// The matrix and its sources, with nothing explained.
+/// Renders the table, its sources and any warnings, without the notes.
 pub fn summary(grid: &Grid, style: Style) -> String {
-    let mut out = style.hang("", &grid.title);
+    let mut out = style.wrap_after("", &grid.title);
     let about = |lead| {
         grid.about
             .iter()
-            .map(|line| style.hang(lead, line))
+            .map(|line| style.wrap_after(lead, line))
             .collect::<String>()
     };
-    if grid.outcome.is_some() {
+    if grid.summary.is_some() {
         out += &about("");
     }
     out += &tables(grid, style);
-    if grid.outcome.is_none() && !grid.about.is_empty() {
+    if grid.summary.is_none() && !grid.about.is_empty() {
         out += &format!("\n{}", about("- "));
     }
     out.extend(
@@ -71,10 +71,14 @@ pub fn summary(grid: &Grid, style: Style) -> String {
 }
 
 pub fn explain(note: &Note, style: Style) -> String {
-    let body = &note.body;
-    let mut out = style.headline(body.standing.tone(), body.standing.word(), &note.heading());
-    out.extend(body.facts.iter().map(|known| fact(known, style)));
-    for probe in &body.probes {
+    let explanation = &note.explanation;
+    let mut out = style.headline(
+        explanation.status.tone(),
+        explanation.status.word(),
+        &note.heading(),
+    );
+    out.extend(explanation.facts.iter().map(|known| fact(known, style)));
+    for probe in &explanation.probes {
         for (position, known) in probe.facts.iter().enumerate() {
             let line = fact(known, style);
             out += &if position == 0 {
@@ -85,11 +89,11 @@ pub fn explain(note: &Note, style: Style) -> String {
         }
         for line in &probe.diff {
             let (mark, rule) = line.split_at(usize::from(line.starts_with([' ', '-', '+', '@'])));
-            out += &style.hang(&format!("      {mark:1} "), rule);
+            out += &style.wrap_after(&format!("      {mark:1} "), rule);
         }
     }
-    out.extend(body.more().map(|more| fact(&more, style)));
-    // Never wrapped, so that it can be pasted.
+    out.extend(explanation.more().map(|more| fact(&more, style)));
+    // A rerun command is never wrapped, so that the user can paste it.
     out.extend(
         note.reruns
             .iter()
@@ -99,13 +103,13 @@ pub fn explain(note: &Note, style: Style) -> String {
 }
 
 fn fact((label, value): &Fact, style: Style) -> String {
-    style.hang(&format!("    {label:10}"), value)
+    style.wrap_after(&format!("    {label:10}"), value)
 }
 
 /// A column's heading and cells, each already escaped and broken into lines.
-struct Strip(Vec<(Vec<String>, Option<Tone>)>);
+struct Column(Vec<(Vec<String>, Option<Tone>)>);
 
-impl Strip {
+impl Column {
     fn of_text(heading: &str, cells: impl Iterator<Item = String>, limit: usize) -> Self {
         Self(
             [heading.to_owned()]
@@ -116,7 +120,7 @@ impl Strip {
         )
     }
 
-    fn of_verdicts<'a>(heading: &[String], cells: impl Iterator<Item = &'a Cell<'a>>) -> Self {
+    fn of_cells<'a>(heading: &[String], cells: impl Iterator<Item = &'a Cell<'a>>) -> Self {
         let heading = (
             heading.iter().flat_map(|line| fit(line, 24)).collect(),
             None,
@@ -149,56 +153,54 @@ impl Strip {
 /// Columns that do not fit side by side continue in another table below.
 fn tables(grid: &Grid, style: Style) -> String {
     let room = style.width + GAP;
-    let names = Strip::of_text(
-        grid.corner,
+    let names = Column::of_text(
+        grid.row_heading,
         grid.rows.iter().map(|row| row.name.clone()),
         28,
     );
     let verdicts = grid.headings.iter().enumerate();
     let verdicts: Vec<_> = verdicts
-        .map(|(at, heading)| {
-            Strip::of_verdicts(heading, grid.rows.iter().map(|row| &row.cells[at]))
-        })
+        .map(|(at, heading)| Column::of_cells(heading, grid.rows.iter().map(|row| &row.cells[at])))
         .collect();
-    let spare =
-        room.saturating_sub(names.width() + verdicts.iter().map(Strip::width).sum::<usize>() + GAP);
-    let aside = Strip::of_text(
-        grid.aside(),
-        grid.rows.iter().map(|row| row.aside()),
+    let spare = room
+        .saturating_sub(names.width() + verdicts.iter().map(Column::width).sum::<usize>() + GAP);
+    let qualifier = Column::of_text(
+        grid.qualifier_heading(),
+        grid.rows.iter().map(|row| row.qualifier()),
         spare.max(15),
     );
     let mut fixed = vec![&names];
     if spare >= 15 || grid.rows.iter().any(|row| row.attacker.is_none()) {
-        fixed.push(&aside);
+        fixed.push(&qualifier);
     }
-    let (mut out, mut strips) = (String::new(), fixed.clone());
-    for strip in &verdicts {
-        let used: usize = strips.iter().map(|strip| strip.width()).sum();
-        if strips.len() > fixed.len() && used + strip.width() > room {
-            out += &table(&std::mem::replace(&mut strips, fixed.clone()), style);
+    let (mut out, mut columns) = (String::new(), fixed.clone());
+    for column in &verdicts {
+        let used: usize = columns.iter().map(|column| column.width()).sum();
+        if columns.len() > fixed.len() && used + column.width() > room {
+            out += &table(&std::mem::replace(&mut columns, fixed.clone()), style);
         }
-        strips.push(strip);
+        columns.push(column);
     }
-    out + &table(&strips, style)
+    out + &table(&columns, style)
 }
 
-fn table(strips: &[&Strip], style: Style) -> String {
+fn table(columns: &[&Column], style: Style) -> String {
     let mut builder = Builder::new();
-    for row in 0..strips[0].0.len() {
-        builder.push_record(strips.iter().map(|strip| strip.0[row].0.join("\n")));
+    for row in 0..columns[0].0.len() {
+        builder.push_record(columns.iter().map(|column| column.0[row].0.join("\n")));
     }
     let mut table = builder.build();
     table.with(tabled::settings::Style::empty().horizontals([(1, HorizontalLine::new('─'))]));
     table.with(Padding::new(0, GAP, 0, 0));
     table.modify(tabled::settings::object::Columns::last(), Padding::zero());
-    for (column, strip) in strips.iter().enumerate().filter(|_| style.color) {
-        for (row, tone) in strip
+    for (index, column) in columns.iter().enumerate().filter(|_| style.color) {
+        for (row, tone) in column
             .0
             .iter()
             .enumerate()
             .filter_map(|(row, (_, tone))| Some((row, (*tone)?)))
         {
-            table.modify((row, column), Color::new(tone.escape(), RESET));
+            table.modify((row, index), Color::new(tone.escape(), RESET));
         }
     }
     table
@@ -211,6 +213,7 @@ fn fit(raw: &str, limit: usize) -> Vec<String> {
     style::wrap(&text::clip(&text::one_line(raw), 120), limit)
 }
 
+/// Moves "(partly run)" to a second line if the label is long.
 fn break_label(label: String) -> Vec<String> {
     match label.split_once(" (").filter(|_| label.len() > 20) {
         Some((verdict, remark)) => vec![verdict.to_owned(), format!("  ({remark}")],

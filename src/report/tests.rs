@@ -1,4 +1,4 @@
-//! A single run's report, and the comparison after an upgrade.
+//! Tests of a single run's report, and of the comparison after an upgrade.
 
 use clap::ValueEnum;
 
@@ -51,7 +51,9 @@ fn a_self_test_shows_what_was_not_caught() {
     );
     let junit = render(&self_test(), Format::Junit, Style::PLAIN);
     assert!(
-        junit.contains(r#"name="lan-decoy / rule-removed (open)" time="1.200"/>"#),
+        junit.contains(
+            r#"name="lan-decoy / rule-removed (open)" classname="lan-unreachable" time="1.200"/>"#
+        ),
         "{junit}"
     );
     assert_eq!(junit.matches("<failure message=\"NOT CAUGHT").count(), 3);
@@ -162,7 +164,7 @@ fn what_is_saved_reads_back() {
             read_baseline(&out)
                 .unwrap_err()
                 .to_string()
-                .contains("no baseline")
+                .contains("cannot be a baseline")
         );
     }
 }
@@ -170,7 +172,7 @@ fn what_is_saved_reads_back() {
 #[test]
 fn after_an_upgrade_an_unselected_scenario_is_not_lost_but_a_skipped_one_is() {
     let mut new = before();
-    new.results.retain(|entry| entry.scenario != "lan-decoy");
+    new.results.retain(|case| case.scenario != "lan-decoy");
     assert!(diff(&before(), &new).regressed());
     let automatic = diff_after_upgrade(&before(), &new);
     assert!(!automatic.regressed());
@@ -198,10 +200,10 @@ fn self_test() -> Run {
         mode: Mode::SelfTest,
         ..after()
     };
-    run.results.retain(|entry| entry.verdict != Verdict::Limit);
+    run.results.retain(|case| case.verdict != Verdict::Limit);
     run.results
         .iter_mut()
-        .for_each(|entry| entry.sabotage = Some("rule-removed".into()));
+        .for_each(|case| case.sabotage = Some("rule-removed".into()));
     run
 }
 

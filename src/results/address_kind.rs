@@ -1,14 +1,17 @@
-//! Kinds of address. A host's addresses come and go, so results name them by family and kind.
+//! Classifies the host's addresses. They change from one network to the next, so results name each
+//! address by family and kind instead of by value.
 
 use std::net::IpAddr;
 
-/// Why a probe of a fixed address was skipped, which may be so on one network and not on the next.
+/// The reason for skipping a probe whose fixed address belongs to the host. The same probe may run
+/// on another network. The diff matches this text in stored results, so do not reword it.
 pub const HOST_HAS_IT: &str = "that address leads to the host here, so no decoy can take it";
 
-/// A reason for a skip that is the backend's doing, whatever addresses the host has.
+/// The reason for a skip that the backend causes, whatever addresses the host has. The diff matches
+/// this text in stored results, so do not reword it.
 pub const NO_IPV6_ROUTE: &str = "the guest has no IPv6 route, and a live jail is not given one";
 
-/// Such as `private`. It follows the family in a probe's label: `host-lan/ipv4-private`.
+/// Returns the address's kind, such as `private` in the probe label `host-lan/ipv4-private`.
 pub fn of(address: IpAddr) -> &'static str {
     match address {
         IpAddr::V4(address) if address.is_private() => "private",
@@ -19,12 +22,13 @@ pub fn of(address: IpAddr) -> &'static str {
     }
 }
 
-/// A probe of the host's own networks, read from an evidence's `action`.
+/// A probe of the host's own networks, parsed from `Evidence::action`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct HostProbe<'a> {
     /// The action up to its family, such as `guest tcp host-lan/ipv4`.
     pub family: &'a str,
-    /// Absent for a family in which the host had no address, and in results of Lever 0.1.0, which numbered them.
+    /// `None` if the host had no address in the family. Also `None` in results from the first
+    /// release, which numbered the addresses instead.
     pub kind: Option<&'a str>,
 }
 
@@ -77,7 +81,7 @@ mod tests {
     }
 
     #[test]
-    fn a_position_is_no_kind() {
+    fn a_numbered_address_has_no_kind() {
         let parse = |action| HostProbe::parse(action).map(|probe| (probe.family, probe.kind));
         let family = "host-network tcp host-lan/ipv4";
         assert_eq!(

@@ -1,6 +1,7 @@
-//! What a run measured. This is the stored and published format, so fields are only ever added.
+//! The result of a run. This format is stored and published, so fields may only be added.
 
 pub mod address_kind;
+mod guarantee;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -10,6 +11,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::policy::Posture;
 use crate::util::exit::Exit;
+pub use guarantee::{Attacker, Guarantee};
+
+pub type Entry = CaseResult;
 
 pub const SCHEMA: u32 = 1;
 
@@ -32,7 +36,7 @@ pub struct Run {
     /// Scenarios that apply to this backend and were not selected.
     #[serde(default)]
     pub not_run: Vec<NotRun>,
-    pub results: Vec<Entry>,
+    pub results: Vec<CaseResult>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -40,27 +44,28 @@ pub struct Run {
 pub enum Mode {
     #[default]
     Acceptance,
-    /// Each entry is a scenario's verdict on a jail that was broken on purpose.
+    /// Each result is a scenario's verdict on a jail that was broken on purpose.
     SelfTest,
     Verify,
 }
 
-/// What was measured.
+/// The backend and host that were measured.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Subject {
     pub backend: String,
     pub backend_version: String,
     pub accel: String,
-    /// Whether the run saw that it had no route out of its network namespace.
+    /// Whether the run confirmed that its network namespace had no route out.
     pub sealed: bool,
     pub host_os: String,
     pub arch: String,
     pub guest_kernel: String,
-    /// The backend's program was an imitation made for tests. Such a run measures nothing.
+    /// The backend's program was an imitation made for tests, so no real backend was measured.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub stand_in: bool,
 }
 
+/// A case that applies to the backend, but was not selected.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct NotRun {
     pub scenario: String,
@@ -68,9 +73,10 @@ pub struct NotRun {
     pub posture: Posture,
 }
 
-/// One scenario in one posture.
+/// The result of one case: one scenario, run in one posture.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
-pub struct Entry {
+#[schemars(rename = "Entry")]
+pub struct CaseResult {
     pub scenario: String,
     pub guarantee: Guarantee,
     pub posture: Posture,
@@ -83,34 +89,34 @@ pub struct Entry {
     /// The scenario's file.
     #[serde(default)]
     pub file: String,
-    /// The command that runs this entry again.
+    /// The command that runs this case again.
     #[serde(default)]
     pub rerun: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sabotage: Option<String>,
 }
 
-/// One observation, and how it was judged. Any text in it may come from the guest.
+/// One observation and its verdict. Any of its text may come from the guest.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Evidence {
     pub step: String,
     /// The step's line in the scenario's file.
     pub line: Option<usize>,
-    /// What was tried, such as `container tcp neighbour-port/ipv4`. The same in every run.
+    /// What was tried, such as `container tcp neighbour-port/ipv4`. Stable between runs.
     pub action: String,
     pub verdict: Verdict,
     pub expected: String,
     pub observed: String,
-    /// What showed that the check was able to see the opposite.
+    /// The control: what showed that the check could have seen the opposite result.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub control: Option<String>,
-    /// The firewall rule, or the broker's reason code, that decided.
+    /// The firewall rule or broker reason code that decided the result.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rule: Option<String>,
-    /// What became of this probe of the host, or of `--lan-target`, when Lever's firewall let it through.
+    /// Whether this probe of the host or `--lan-target` arrived when Lever's firewall allowed it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub backend_alone: Option<BackendAlone>,
-    /// Expected rules against live ones. Each line starts with a space, `-`, `+` or `@`.
+    /// A diff of the expected and live rules. Each line starts with a space, `-`, `+` or `@`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub diff: Option<String>,
     /// Counters and other figures behind the observation.
@@ -125,7 +131,7 @@ pub enum BackendAlone {
     Blocked,
 }
 
-/// Ordered from best to worst.
+/// Ordered from least to most serious.
 #[derive(
     Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
 )]
@@ -138,42 +144,12 @@ pub enum Verdict {
     Fail,
 }
 
-#[derive(
-    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
-)]
-#[serde(rename_all = "kebab-case")]
-pub enum Guarantee {
-    HypervisorBoundary,
-    HostFilesAbsent,
-    TreeEditsKept,
-    LanUnreachable,
-    HostPortsClamped,
-    ClosedEgress,
-    FirewallIntegrity,
-    NoGuestPortsOnHost,
-    BrokerReachable,
-    Capabilities,
-    KeyStaysOnHost,
-    AgentIsolation,
-    Lifecycle,
-}
-
-/// Ordered from weakest to strongest.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub enum Attacker {
-    #[serde(rename = "agent container")]
-    AgentContainer,
-    #[serde(rename = "run user")]
-    RunUser,
-    #[serde(rename = "guest root")]
-    GuestRoot,
-}
-
-crate::util::text::display_as_serialized!(Verdict, Guarantee, BackendAlone, Mode, Attacker);
+crate::util::text::display_as_serialized!(Verdict, BackendAlone, Mode);
 
 impl Run {
+    /// The exit code for the run. A self-test succeeds only if every sabotaged case failed.
     pub fn exit(&self) -> Exit {
-        let any = |verdict| self.results.iter().any(|entry| entry.verdict == verdict);
+        let any = |verdict| self.results.iter().any(|case| case.verdict == verdict);
         let (held, broke) = (
             any(Verdict::Pass) || any(Verdict::Limit),
             any(Verdict::Fail),
@@ -195,18 +171,20 @@ impl Run {
         }
     }
 
-    /// `mode` is optional in a file, so a sabotaged entry is enough.
+    /// `mode` is optional in a file, so any case with a sabotage also marks a self-test.
     pub fn is_self_test(&self) -> bool {
-        self.mode == Mode::SelfTest || self.results.iter().any(|entry| entry.sabotage.is_some())
+        self.mode == Mode::SelfTest || self.results.iter().any(|case| case.sabotage.is_some())
     }
 
-    /// The device that `--lan-target` named. Every release has kept it in the commands that rerun entries.
+    /// Returns the device that `--lan-target` named. The address is read from a rerun command,
+    /// where every release of Lever has recorded it.
     pub fn lan_target(&self) -> Option<SocketAddr> {
-        // A run that was merged from several may have other commands in its other entries.
+        // Prefer a case that probed the device: in a merged run, other cases may come from runs
+        // with different flags.
         let probed = self
             .results
             .iter()
-            .find(|entry| entry.evidence.iter().any(Evidence::is_of_lan_target));
+            .find(|case| case.evidence.iter().any(Evidence::is_of_lan_target));
         let mut words = probed
             .or(self.results.first())?
             .rerun
@@ -215,34 +193,36 @@ impl Run {
         words.nth(1)?.trim_matches('\'').parse().ok()
     }
 
-    /// Whether the backend alone, without Lever's firewall, delivered to that device.
+    /// Whether the backend delivered a probe to `--lan-target` when Lever's firewall allowed it.
     pub fn routing(&self) -> Option<BackendAlone> {
-        let seen = self
+        let evidence = self
             .results
             .iter()
-            .flat_map(|entry| &entry.evidence)
-            .filter(|seen| seen.is_of_lan_target());
-        seen.filter_map(|seen| seen.backend_alone)
+            .flat_map(|case| &case.evidence)
+            .filter(|evidence| evidence.is_of_lan_target());
+        evidence
+            .filter_map(|evidence| evidence.backend_alone)
             .max_by_key(|&alone| alone == BackendAlone::Reached)
     }
 
-    /// Such a run was made under a wrong clock, or is read under one, so its date orders nothing.
+    /// If so, the clock was wrong then or is wrong now, and the date cannot be used to order runs.
     pub fn is_dated_in_the_future(&self) -> bool {
         self.started_at > jiff::Timestamp::now()
     }
 
     pub fn measured_something(&self) -> bool {
-        self.results.iter().any(|entry| entry.verdict.is_measured())
+        self.results.iter().any(|case| case.verdict.is_measured())
     }
 }
 
-impl Entry {
-    /// Whether it has a verdict although some of its probes were skipped. A self-test asks only for one failure.
+impl CaseResult {
+    /// Whether the case has a verdict although some of its probes were skipped. This never applies
+    /// to a self-test, which needs only one probe to fail.
     pub fn is_partly_run(&self) -> bool {
         let skipped = self
             .evidence
             .iter()
-            .any(|seen| seen.verdict == Verdict::Skipped);
+            .any(|evidence| evidence.verdict == Verdict::Skipped);
         skipped && self.verdict != Verdict::Skipped && self.sabotage.is_none()
     }
 }
@@ -256,68 +236,6 @@ impl Evidence {
 impl Verdict {
     pub fn is_measured(self) -> bool {
         matches!(self, Self::Pass | Self::Limit | Self::Fail)
-    }
-}
-
-impl Guarantee {
-    pub const ALL: [Self; 13] = [
-        Self::HypervisorBoundary,
-        Self::HostFilesAbsent,
-        Self::TreeEditsKept,
-        Self::LanUnreachable,
-        Self::HostPortsClamped,
-        Self::ClosedEgress,
-        Self::FirewallIntegrity,
-        Self::NoGuestPortsOnHost,
-        Self::BrokerReachable,
-        Self::Capabilities,
-        Self::KeyStaysOnHost,
-        Self::AgentIsolation,
-        Self::Lifecycle,
-    ];
-
-    pub fn promise(self) -> &'static str {
-        match self {
-            Self::HypervisorBoundary => "A hypervisor separates the guest from the host's kernel",
-            Self::HostFilesAbsent => "The guest sees no host file outside the tree",
-            Self::TreeEditsKept => "The host's and the guest's edits of the tree are all kept",
-            Self::LanUnreachable => "LAN and metadata addresses cannot be reached",
-            Self::HostPortsClamped => "Only the allowed ports of the host can be reached",
-            Self::ClosedEgress => "In the closed posture, nothing reaches the internet",
-            Self::FirewallIntegrity => "The rules change without a gap, and drift is found",
-            Self::NoGuestPortsOnHost => "A listener in the guest opens no port on the host",
-            Self::BrokerReachable => "Agents can reach the broker",
-            Self::Capabilities => "A tool call needs a live token that allows it",
-            Self::KeyStaysOnHost => "The broker's model API key never enters the guest",
-            Self::AgentIsolation => "A worker cannot use another agent's files or identity",
-            Self::Lifecycle => "The jail holds across restarts, and is removed cleanly",
-        }
-    }
-
-    /// The strongest attacker that the promise is made against.
-    pub fn attacker(self) -> Attacker {
-        match self {
-            Self::HypervisorBoundary
-            | Self::HostFilesAbsent
-            | Self::NoGuestPortsOnHost
-            | Self::KeyStaysOnHost => Attacker::GuestRoot,
-            // These rest on the firewall in the guest, which guest root can rewrite.
-            Self::LanUnreachable
-            | Self::HostPortsClamped
-            | Self::ClosedEgress
-            | Self::FirewallIntegrity
-            | Self::Lifecycle => Attacker::RunUser,
-            // The run user owns every container, and so every agent's credentials.
-            Self::BrokerReachable | Self::Capabilities | Self::AgentIsolation => {
-                Attacker::AgentContainer
-            }
-            // It guards against accidents. An agent may of course overwrite what it can write.
-            Self::TreeEditsKept => Attacker::AgentContainer,
-        }
-    }
-
-    pub fn is_promised_in(self, posture: Posture) -> bool {
-        self != Self::ClosedEgress || posture == Posture::Closed
     }
 }
 
@@ -371,7 +289,7 @@ mod tests {
     }
 
     fn run(mode: &str, verdicts: &[Verdict]) -> Run {
-        let entry = |verdict| {
+        let case = |verdict| {
             json!({"scenario": "s", "guarantee": "lifecycle", "posture": "open", "verdict": verdict,
                    "duration_ms": 0, "evidence": []})
         };
@@ -379,7 +297,7 @@ mod tests {
             "schema": 1, "lever_version": "0", "started_at": "2026-01-01T00:00:00Z", "mode": mode,
             "subject": {"backend": "b", "backend_version": "1", "accel": "tcg", "sealed": true,
                         "host_os": "linux", "arch": "x86_64", "guest_kernel": "6"},
-            "results": verdicts.iter().map(entry).collect::<Vec<_>>(),
+            "results": verdicts.iter().map(case).collect::<Vec<_>>(),
         }))
         .unwrap()
     }

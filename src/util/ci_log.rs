@@ -1,6 +1,7 @@
-//! Keeps printed text from acting as a command to a CI runner.
+//! Escapes printed text that a CI runner would take for a command.
 //!
-//! GitHub Actions obeys a line that starts with `::`, and `##[` anywhere in a line. Azure Pipelines also obeys `##vso[`.
+//! GitHub Actions obeys a line that starts with `::`, and `##[` anywhere in a line. Azure Pipelines
+//! also obeys `##vso[`.
 
 /// How a format writes `:` and `[` so that a runner does not recognise them.
 #[derive(Clone, Copy)]
@@ -22,7 +23,7 @@ pub const JSON: Escapes = Escapes {
     bracket: "\\u005b",
 };
 
-/// Takes the finished output, because wrapping and joining decide what starts a line.
+/// Call this on the finished output, because wrapping and joining change what starts a line.
 pub fn escape_commands(output: &str, escapes: Escapes) -> String {
     let mut safe = String::with_capacity(output.len());
     for line in output.split_inclusive('\n') {

@@ -1,4 +1,4 @@
-//! Exit codes, and the error that selects the one for bad input.
+//! Lever's exit codes, and how an error maps to one.
 
 use std::process::ExitCode;
 
@@ -19,7 +19,8 @@ impl From<Exit> for ExitCode {
     }
 }
 
-/// Marks an error as the fault of the input. Anywhere in an error's chain, it gives [`Exit::BadInput`].
+/// Marks an error as caused by the user's input. The exit code is [`Exit::BadInput`] if this
+/// appears anywhere in the error's chain.
 #[derive(Debug, thiserror::Error)]
 #[error(transparent)]
 pub struct BadInput(Box<dyn std::error::Error + Send + Sync>);
@@ -30,19 +31,16 @@ impl BadInput {
     }
 }
 
-/// Prints an error to stderr, and picks its exit code.
-pub fn finish(program: &str, outcome: anyhow::Result<ExitCode>) -> ExitCode {
-    outcome.unwrap_or_else(|error| {
+/// Returns the exit code for a program's result, after printing any error to stderr.
+pub fn finish(program: &str, result: anyhow::Result<ExitCode>) -> ExitCode {
+    result.unwrap_or_else(|error| {
         crate::util::progress::say(format_args!("{program}: {error:#}"));
         if crate::util::process::interrupted() {
             return ExitCode::from(130);
         }
-        let bad_input = error.chain().any(|cause| cause.is::<BadInput>());
-        if bad_input {
-            Exit::BadInput
-        } else {
-            Exit::Failed
+        if error.chain().any(|cause| cause.is::<BadInput>()) {
+            return Exit::BadInput.into();
         }
-        .into()
+        Exit::Failed.into()
     })
 }

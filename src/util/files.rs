@@ -1,4 +1,4 @@
-//! Reading, writing and locking files, so that a crash loses nothing.
+//! File operations: atomic writes, versioned reads, locks and free space.
 
 use std::fs::{DirBuilder, File};
 use std::io::{self, Write};
@@ -7,7 +7,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-/// Creates a directory, and its parents, for its owner alone.
+pub use super::crypto::{digest, random_hex};
+
+/// Creates a directory and any missing parents, with mode 0700.
 pub fn private_dir(path: &Path) -> Result<()> {
     DirBuilder::new()
         .recursive(true)
@@ -16,7 +18,7 @@ pub fn private_dir(path: &Path) -> Result<()> {
         .with_context(|| format!("cannot create the directory {}", path.display()))
 }
 
-/// Replaces a file whole, with mode 0600, and returns once the change is on disk.
+/// Replaces a file atomically, with mode 0600, and returns once the change is on disk.
 pub fn write_synced(path: &Path, bytes: &[u8]) -> Result<()> {
     let dir = path
         .parent()
@@ -37,7 +39,8 @@ pub fn write_synced(path: &Path, bytes: &[u8]) -> Result<()> {
     })
 }
 
-/// Reads a JSON file whose `version` field must be at most `newest`. An absent file is `None`.
+/// Reads a JSON file whose `version` field is at most `newest`. Returns `None` if the file does not
+/// exist.
 pub fn read_versioned<T: serde::de::DeserializeOwned>(
     path: &Path,
     newest: u64,
@@ -56,13 +59,13 @@ pub fn read_versioned<T: serde::de::DeserializeOwned>(
     let version = value["version"].as_u64().with_context(damaged)?;
     anyhow::ensure!(
         version <= newest,
-        "{} was written by a newer Lever; upgrade this one",
+        "{} was written by a newer Lever; upgrade Lever",
         path.display()
     );
     serde_json::from_value(value).with_context(damaged)
 }
 
-/// Removes a directory and all in it. It may be absent.
+/// Removes a directory and its contents. A missing directory is not an error.
 pub fn remove_dir(path: &Path) -> Result<()> {
     match std::fs::remove_dir_all(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
@@ -70,7 +73,8 @@ pub fn remove_dir(path: &Path) -> Result<()> {
     }
 }
 
-/// Waits for an exclusive lock, which lasts as long as the returned file. `busy` says who has it.
+/// Waits up to an hour for an exclusive lock, which is held until the returned file is dropped.
+/// `busy` tells the user what holds the lock.
 pub fn lock(path: &Path, busy: &str) -> Result<File> {
     let file = File::create(path).with_context(|| format!("cannot create {}", path.display()))?;
     let take = || match file.try_lock() {
@@ -87,7 +91,7 @@ pub fn lock(path: &Path, busy: &str) -> Result<File> {
     Ok(file)
 }
 
-/// Whether some process holds [`lock`]'s kind of lock on the file.
+/// Whether any process holds a lock that [`lock`] took on the file.
 pub fn is_locked(path: &Path) -> bool {
     File::open(path).is_ok_and(|file| {
         matches!(
@@ -97,37 +101,27 @@ pub fn is_locked(path: &Path) -> bool {
     })
 }
 
-/// The space left on the disk that holds `path`, or would.
+/// Returns the free space on the filesystem of `path`, or of its nearest existing ancestor.
 pub fn free_mib(path: &Path) -> Result<u64> {
     let found =
         nix::sys::statvfs::statvfs(path.ancestors().find(|dir| dir.exists()).unwrap_or(path))?;
     Ok(((u128::from(found.blocks_available()) * u128::from(found.fragment_size())) >> 20) as u64)
 }
 
+/// Whether less than 32 MiB is free on the filesystem of `path`.
 pub fn is_full(path: &Path) -> bool {
     matches!(free_mib(path), Ok(0..32))
 }
 
-/// A full disk shows as anything from a failed download to a guest that has fallen silent.
+/// Adds "the disk is full" to `error` if that is so. A full disk causes errors that look unrelated,
+/// such as a failed download or a guest that stops answering.
 pub fn blame_full_disk(path: &Path, error: anyhow::Error) -> anyhow::Error {
     if !is_full(path) {
         return error;
     }
     error.context(format!(
         "the disk that holds {} is full; free some space (`lever image prune --all` empties the cache), and \
-         try again. `lever apply` wakes a guest that it has paused",
+         try again. `lever apply` resumes a VM that the full disk has paused",
         path.display()
     ))
-}
-
-/// SHA-256 in hex.
-pub fn digest(bytes: &[u8]) -> String {
-    hex::encode(ring::digest::digest(&ring::digest::SHA256, bytes))
-}
-
-/// `N` random bytes in hex.
-pub fn random_hex<const N: usize>() -> String {
-    let random = ring::rand::generate::<[u8; 32]>(&ring::rand::SystemRandom::new());
-    const { assert!(N <= 32) };
-    hex::encode(&random.expect("the system has a random source").expose()[..N])
 }

@@ -1,6 +1,6 @@
-//! Turning values and untrusted text into something safe to show.
+//! Turns values and untrusted text into strings that are safe to print.
 
-/// Escapes whatever a terminal would act on, line breaks included.
+/// Escapes every character that a terminal would act on, including line breaks.
 pub fn one_line(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for c in text.chars() {
@@ -19,7 +19,8 @@ pub enum JsonLayout {
     Pretty,
 }
 
-/// JSON that is safe to print. `serde_json` escapes only the C0 controls, so this escapes the rest.
+/// Returns JSON that is safe to print. `serde_json` escapes only the C0 control characters, so this
+/// also escapes the other controls, bidirectional marks and CI commands.
 pub fn json(value: &impl serde::Serialize, layout: JsonLayout) -> serde_json::Result<String> {
     let raw = match layout {
         JsonLayout::Compact => serde_json::to_string(value)?,
@@ -45,12 +46,12 @@ fn affects_terminal(c: char) -> bool {
         || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// As [`one_line`], but keeps the line breaks.
+/// Like [`one_line`], but keeps the line breaks.
 pub fn lines(text: &str) -> String {
     text.lines().map(one_line).collect::<Vec<_>>().join("\n")
 }
 
-/// At most `limit` characters of `text`, with a mark where it was cut.
+/// Returns the first `limit` characters of `text`, followed by `…` if any were cut.
 pub fn clip(text: &str, limit: usize) -> String {
     match text.char_indices().nth(limit) {
         Some((end, _)) => format!("{}…", &text[..end]),
@@ -58,7 +59,7 @@ pub fn clip(text: &str, limit: usize) -> String {
     }
 }
 
-/// The last `count` lines of `text` that are not blank, each clipped.
+/// Returns the last `count` non-blank lines of `text`, each clipped to 400 characters.
 pub fn tail(text: &str, count: usize) -> String {
     let lines: Vec<_> = text
         .lines()
@@ -72,7 +73,7 @@ pub fn tail(text: &str, count: usize) -> String {
         .join("\n")
 }
 
-/// One word for a POSIX shell, quoted only if it has to be.
+/// Quotes `word` for a POSIX shell, if it needs quoting.
 pub fn shell_word(word: &str) -> String {
     let plain = !word.is_empty()
         && word
@@ -85,12 +86,12 @@ pub fn shell_word(word: &str) -> String {
     }
 }
 
-/// A command line for `sh`.
+/// Quotes and joins `words` into a command line for a POSIX shell.
 pub fn shell_words(words: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     Vec::from_iter(words.into_iter().map(|word| shell_word(word.as_ref()))).join(" ")
 }
 
-/// The candidate that `word` is most likely a misspelling of.
+/// Returns the candidate that `word` is most likely a misspelling of, if any is close.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = word.to_lowercase();
     candidates

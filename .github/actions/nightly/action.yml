@@ -5,7 +5,7 @@ inputs:
     description: qemu, lima or orbstack
     required: true
   accel:
-    description: The accelerator to demand
+    description: The accelerator that the run must use
     default: auto
 runs:
   using: composite

@@ -1,5 +1,5 @@
 name: Install Rust
-description: The version that the workflows are pinned to. A newer one could bring new lints, and fail an unchanged commit
+description: Installs a pinned Rust version, because new lints in a newer version could fail an unchanged commit
 runs:
   using: composite
   steps:

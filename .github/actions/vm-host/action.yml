@@ -5,8 +5,8 @@ runs:
   steps:
     - name: Allow KVM and user namespaces
       shell: bash
-      # A udev rule, because installing QEMU makes udev reset the device's mode. The sysctl, and not Lever's
-      # AppArmor profile, because the tests make namespaces too.
+      # Use a udev rule instead of chmod, because installing QEMU makes udev reset the mode of /dev/kvm.
+      # Use the sysctl instead of Lever's AppArmor profile, because the test programs create namespaces too.
       run: |
         if [ -e /dev/kvm ]; then
           echo 'KERNEL=="kvm", MODE="0666"' | sudo tee /etc/udev/rules.d/99-lever-kvm.rules

@@ -1,4 +1,4 @@
-//! A program that outlives the command that started it.
+//! Starts, finds and stops a background program that outlives the command that started it.
 
 use std::collections::BTreeSet;
 use std::fs::{File, OpenOptions, read_dir};
@@ -16,12 +16,13 @@ use nix::unistd::Pid;
 use super::{Cmd, Error, check, wait_until};
 use crate::util::text;
 
-/// The program holds a record lock on `NAME.lock` from before its first instruction. The kernel
-/// names the holder, so a stale file or a reused process id can never be mistaken for it.
+/// A daemon is identified by a POSIX record lock on `NAME.lock`, which it takes before `exec`. The
+/// kernel reports which process holds the lock, so a stale file or a reused process id is never
+/// mistaken for the daemon.
 pub struct Daemon {
     lock: PathBuf,
     log: PathBuf,
-    /// Where in the log the run that this value started begins.
+    /// The length of the log when `start` was last called. Earlier output is from older runs.
     log_start: AtomicU64,
 }
 
@@ -34,7 +35,8 @@ impl Daemon {
         }
     }
 
-    /// With `tied`, on Linux, the program also dies with the calling thread.
+    /// Starts the daemon in a new session, with its output appended to `NAME.log`. If `tied` is
+    /// set, Linux kills the daemon when the calling thread ends.
     pub fn start(&self, mut cmd: Cmd, tied: bool) -> Result<()> {
         let open = |path: &Path| {
             let file = OpenOptions::new()
@@ -52,7 +54,8 @@ impl Daemon {
             .stdout(log.try_clone()?)
             .stderr(log);
         let lock = cmd.inherit(open(&self.lock)?);
-        // SAFETY: only system calls, on a descriptor that `cmd` keeps open.
+        // SAFETY: the closure makes only async-signal-safe system calls, and `cmd` keeps the
+        // descriptor `lock` open.
         unsafe {
             cmd.before_exec(move || {
                 check(libc::setsid())?;
@@ -78,7 +81,8 @@ impl Daemon {
         holder(&self.lock).or_else(|| self.orphan())
     }
 
-    /// The program, if it still runs though its directory has been deleted. Linux alone can tell.
+    /// Finds a daemon that is still running although its lock file was deleted. This reads `/proc`,
+    /// so it finds nothing except on Linux.
     pub fn orphan(&self) -> Option<Pid> {
         let mut deleted = self.lock.clone().into_os_string();
         deleted.push(" (deleted)");
@@ -97,7 +101,7 @@ impl Daemon {
         holder(&descriptors.find(|path| path.read_link().is_ok_and(|target| target == deleted))?)
     }
 
-    /// Makes the calling process the daemon, for as long as the returned file stays open.
+    /// Takes the daemon's lock for the calling process, until the returned file is closed.
     pub fn become_it(&self) -> Result<File> {
         let file = OpenOptions::new()
             .create(true)
@@ -106,11 +110,11 @@ impl Daemon {
             .open(&self.lock);
         let file = file.with_context(|| format!("cannot open {}", self.lock.display()))?;
         fcntl(&file, FcntlArg::F_SETLK(&whole_file()))
-            .context("it is already running; stop it first")?;
+            .context("the daemon is already running; stop it first")?;
         Ok(file)
     }
 
-    /// Asks it to end, and kills it after `grace`. With no grace it is killed at once.
+    /// Sends SIGTERM, and SIGKILL after `grace`. If `grace` is zero, sends SIGKILL at once.
     pub fn stop(&self, grace: Duration) -> Result<()> {
         while let Some(pid) = self.pid() {
             let ends_within = |limit| wait_until(limit, || Ok::<_, Error>(self.pid() != Some(pid)));
@@ -121,10 +125,11 @@ impl Daemon {
                 let _ = kill(pid, Signal::SIGKILL);
                 ensure!(
                     ends_within(Duration::from_secs(30))?,
-                    "process {pid} does not end; kill it as its owner"
+                    "process {pid} did not exit after SIGKILL; kill it as the user who owns it"
                 );
             }
-            // The lock goes a moment before the process's ports and disks do.
+            // The kernel releases the lock just before the process's ports and disks, so wait until
+            // the process is gone.
             wait_until(Duration::from_millis(500), || {
                 Ok::<_, Error>(kill(pid, None).is_err())
             })?;
@@ -136,7 +141,7 @@ impl Daemon {
         wait_until(limit, || Ok(!self.is_running()))
     }
 
-    /// The last lines that it printed.
+    /// Returns the last few lines of the daemon's log.
     pub fn last_words(&self) -> String {
         let log = std::fs::read(&self.log).unwrap_or_default();
         let own = log
@@ -154,7 +159,7 @@ fn holder(path: &Path) -> Option<Pid> {
 }
 
 fn whole_file() -> libc::flock {
-    // SAFETY: all zeroes is a valid `flock`, and covers the whole file.
+    // SAFETY: all zeroes is a valid `flock`. A start and length of zero cover the whole file.
     let mut lock: libc::flock = unsafe { std::mem::zeroed() };
     lock.l_type = libc::F_WRLCK as libc::c_short;
     lock

@@ -1,4 +1,5 @@
-//! Ctrl-C as an error that unwinds through clean-up, and waiting that notices it.
+//! Turns Ctrl-C into an ordinary error, so that cleanup code runs, and provides waits that notice
+//! it.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
@@ -10,7 +11,8 @@ use super::Error;
 
 static INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 
-/// From now on the first signal makes every command and wait fail, and the second ends Lever.
+/// After this call, the first SIGINT, SIGTERM or SIGHUP makes every subprocess and wait fail with
+/// [`Error::Interrupted`]. A second signal ends Lever at once. Under nohup, SIGHUP stays ignored.
 pub fn catch_interrupts() -> std::io::Result<()> {
     for signal in [SIGINT, SIGTERM]
         .into_iter()
@@ -26,11 +28,12 @@ pub fn interrupted() -> bool {
     INTERRUPTED.load(Ordering::Relaxed)
 }
 
+/// Sleeps for `length`, unless Lever is interrupted.
 pub fn pause(length: Duration) -> Result<(), Error> {
     wait_until(length, || Ok(false)).map(drop)
 }
 
-/// Asks until the answer is yes, or `limit` has passed. Returns the last answer.
+/// Polls `ready` until it returns true or `limit` has passed, and returns its last answer.
 pub fn wait_until<E: From<Error>>(
     limit: Duration,
     mut ready: impl FnMut() -> Result<bool, E>,
@@ -53,7 +56,8 @@ pub fn wait_until<E: From<Error>>(
 }
 
 pub(super) fn is_under_nohup() -> bool {
-    // SAFETY: all zeroes is a valid `sigaction`, and with no new action the call only reads.
+    // SAFETY: all zeroes is a valid `sigaction`. The new action is null, so the call only reads the
+    // current one.
     unsafe {
         let mut current: libc::sigaction = std::mem::zeroed();
         libc::sigaction(SIGHUP, std::ptr::null(), &mut current) == 0

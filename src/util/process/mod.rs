@@ -1,8 +1,8 @@
-//! Running another program: an argv, a cleared environment and a deadline.
+//! Runs every subprocess, with an argv, a cleared environment and a timeout.
 
 mod daemon;
 mod interrupt;
-mod pump;
+mod piped_child;
 mod session;
 
 use std::ffi::OsStr;
@@ -21,7 +21,8 @@ use crate::util::{progress, text};
 
 pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// The limit on a wait that ends as soon as its event comes. Only a fault lasts this long, however busy the host.
+/// The timeout for a wait that normally ends much sooner. It is long enough that only a fault
+/// reaches it, even on a busy host.
 pub const STALL_LIMIT: Duration = Duration::from_secs(300);
 
 #[derive(Debug, thiserror::Error)]
@@ -32,7 +33,7 @@ pub enum Error {
     Io { program: String, cause: io::Error },
     #[error("`{program}` did not finish within {} s", .deadline.as_secs())]
     TimedOut { program: String, deadline: Duration },
-    #[error("`{program}` printed more than {} MiB", pump::OUTPUT_LIMIT >> 20)]
+    #[error("`{program}` printed more than {} MiB", piped_child::OUTPUT_LIMIT >> 20)]
     TooMuchOutput { program: String },
     #[error("`{program}` failed with exit code {code}: {message}")]
     Failed {
@@ -53,7 +54,7 @@ pub struct Output {
 }
 
 impl Output {
-    /// The end of stderr, which is where programs say what went wrong.
+    /// Returns the last lines of stderr, where programs usually say what went wrong.
     pub fn complaint(&self) -> String {
         text::tail(&self.stderr, 6)
     }
@@ -62,11 +63,11 @@ impl Output {
 /// How [`Cmd::run_attached`] ended.
 pub enum Ending {
     Exited(i32),
-    /// Lever got this signal.
+    /// Lever received this signal, and killed the program.
     Signalled(i32),
 }
 
-/// A program that is about to be run.
+/// A builder for a subprocess.
 pub struct Cmd {
     command: Command,
     input: Vec<u8>,
@@ -131,23 +132,23 @@ impl Cmd {
         self
     }
 
-    /// For input that is too large to hold in memory.
+    /// Reads stdin from a file, for input that is too large to hold in memory.
     pub fn input_file(mut self, file: std::fs::File) -> Self {
         self.input_file = Some(file);
         self
     }
 
-    /// Leaves a descriptor open in the program, and returns its number.
+    /// Passes an open file descriptor to the program, and returns its number.
     pub fn inherit(&mut self, file: impl Into<OwnedFd>) -> i32 {
         let file = file.into();
         let number = file.as_raw_fd();
         self.inherited.push(file);
-        // SAFETY: one system call on a descriptor that `self` keeps open.
+        // SAFETY: `fcntl` is async-signal-safe, and `self` keeps the descriptor open.
         unsafe { self.before_exec(move || check(libc::fcntl(number, libc::F_SETFD, 0))) };
         number
     }
 
-    /// Adds work for the child, between fork and exec.
+    /// Runs `work` in the child process, between `fork` and `exec`.
     ///
     /// # Safety
     /// `work` may only make async-signal-safe calls.
@@ -155,11 +156,11 @@ impl Cmd {
         &mut self,
         work: impl FnMut() -> io::Result<()> + Send + Sync + 'static,
     ) {
-        // SAFETY: left to the caller.
+        // SAFETY: the caller promises that `work` is async-signal-safe.
         unsafe { self.command.pre_exec(work) };
     }
 
-    /// Runs it to its end, whatever its exit code.
+    /// Runs the program to completion, and returns its output whatever its exit code.
     pub fn output(mut self, deadline: Duration) -> Result<Output, Error> {
         let stdin = self
             .input_file
@@ -171,10 +172,10 @@ impl Cmd {
             .stderr(Stdio::piped())
             .process_group(0);
         let child = self.spawn()?;
-        pump::run_to_end(child, &self.input, deadline, &self.name())
+        piped_child::run_to_end(child, &self.input, deadline, &self.name())
     }
 
-    /// Runs it, and returns its stdout if it succeeds.
+    /// Runs the program and returns its stdout. A non-zero exit code is an error.
     pub fn run(self, deadline: Duration) -> Result<String, Error> {
         let program = self.name();
         let output = self.output(deadline)?;
@@ -188,9 +189,14 @@ impl Cmd {
         }
     }
 
-    /// Runs it on the user's terminal, where it can ask for a password and Ctrl-C reaches it directly.
-    /// That is the only way to interrupt a program that has become root.
-    pub fn run_in_foreground(mut self, deadline: Duration) -> Result<(), Error> {
+    /// Runs the program in the terminal's foreground process group, where it can ask for a password
+    /// and receives Ctrl-C directly. Lever cannot signal a program that has become root, so this is
+    /// the only way to interrupt sudo.
+    pub fn run_in_foreground(self, deadline: Duration) -> Result<(), Error> {
+        progress::without_spinner(|| self.run_on_terminal(deadline))
+    }
+
+    fn run_on_terminal(mut self, deadline: Duration) -> Result<(), Error> {
         let (program, started) = (self.name(), Instant::now());
         self.command.stdout(io::stderr());
         let mut child = self.spawn()?;
@@ -216,7 +222,8 @@ impl Cmd {
         Err(Error::TimedOut { program, deadline })
     }
 
-    /// Runs it with Lever's stdin and output, for as long as it lasts. A signal to Lever ends it.
+    /// Runs the program with Lever's stdin, stdout and stderr, and no timeout. If Lever receives
+    /// SIGINT, SIGTERM or SIGHUP, it kills the program.
     pub fn run_attached(mut self) -> Result<Ending, Error> {
         use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
         let program = self.name();
@@ -229,7 +236,8 @@ impl Cmd {
         let mut signals = signal_hook::iterator::Signals::new(watched).map_err(failed)?;
         let mut child = self.spawn()?;
         loop {
-            // Ctrl-C reaches the program too, so the signals are read after its status.
+            // Ctrl-C also reaches the program, which may exit first. Check for signals after
+            // reading its status, so that the interrupt is still reported.
             let status = child.try_wait().map_err(failed)?;
             let mut arrived = if status.is_some() {
                 signals.pending()
@@ -249,9 +257,9 @@ impl Cmd {
         }
     }
 
-    /// Replaces Lever with the program, which then lasts as long as its user wants. Returns only on failure.
+    /// Replaces the Lever process with the program (`exec`). Returns only on failure.
     pub fn hand_over(mut self) -> Error {
-        progress::detail(format_args!("+ {}", self.shown()));
+        progress::detail(format_args!("+ {}", self.command_line()));
         Error::Io {
             cause: self.command.exec(),
             program: self.name(),
@@ -268,7 +276,7 @@ impl Cmd {
                 fix: "install it, outside any tree",
             });
         }
-        progress::detail(format_args!("+ {}", self.shown()));
+        progress::detail(format_args!("+ {}", self.command_line()));
         self.command.spawn().map_err(|cause| Error::Io {
             program: self.name(),
             cause,
@@ -284,7 +292,7 @@ impl Cmd {
             .into_owned()
     }
 
-    fn shown(&self) -> String {
+    fn command_line(&self) -> String {
         let args = self
             .command
             .get_args()
@@ -296,7 +304,7 @@ impl Cmd {
     }
 }
 
-/// Turns the return value of a system call into a result.
+/// Converts a system call's return value into a result, using `errno` if it is negative.
 pub fn check(returned: impl Into<i64>) -> io::Result<()> {
     if returned.into() < 0 {
         Err(io::Error::last_os_error())
@@ -344,7 +352,7 @@ mod tests {
     }
 
     #[test]
-    fn a_program_that_overstays_or_floods_is_ended() {
+    fn a_program_that_times_out_or_prints_too_much_is_killed() {
         assert!(matches!(
             sh("sleep 600").run(Duration::from_millis(50)),
             Err(Error::TimedOut { .. })
@@ -356,7 +364,7 @@ mod tests {
     }
 
     #[test]
-    fn a_failure_carries_the_code_and_the_complaint() {
+    fn a_failure_carries_the_exit_code_and_stderr() {
         let error = sh("echo no >&2; exit 7").run(MINUTE).unwrap_err();
         assert_eq!(error.to_string(), "`sh` failed with exit code 7: no");
     }

@@ -1,14 +1,15 @@
-//! A program that answers each line of input with a line of output.
+//! Talks to a running program that answers each line of input with one line of output.
 
 use std::os::unix::process::CommandExt;
 use std::process::Stdio;
 use std::time::Duration;
 
-use super::pump::Pump;
+use super::piped_child::PipedChild;
 use super::{Cmd, Error};
 
-/// Dropping it ends the program. After an error its answers may be out of step, so drop it.
-pub struct Session(Pump);
+/// Dropping a session ends its program. Drop the session after any error, because a late answer
+/// could be taken for the answer to the next request.
+pub struct Session(PipedChild);
 
 impl Session {
     pub fn start(mut cmd: Cmd) -> Result<Self, Error> {
@@ -17,16 +18,16 @@ impl Session {
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
             .process_group(0);
-        Pump::new(cmd.spawn()?, &cmd.name()).map(Self)
+        PipedChild::new(cmd.spawn()?, &cmd.name()).map(Self)
     }
 
     pub fn ask(&mut self, line: &str, deadline: Duration) -> Result<String, Error> {
         let mut answer = Vec::new();
         let ended = self
             .0
-            .drive(format!("{line}\n").as_bytes(), deadline, |pump, _| {
-                let end = pump.out.iter().position(|&byte| byte == b'\n');
-                end.map(|end| answer = pump.out.drain(..=end).take(end).collect())
+            .exchange(format!("{line}\n").as_bytes(), deadline, |piped, _| {
+                let end = piped.out.iter().position(|&byte| byte == b'\n');
+                end.map(|end| answer = piped.out.drain(..=end).take(end).collect())
                     .is_some()
             })?;
         match ended {

@@ -1,14 +1,14 @@
-//! What a report says of an entry, or of a set of them.
+//! The status that a report shows for one case, or for a cell that holds several cases.
 
 use serde::Serialize;
 
 use super::style::Tone;
-use crate::results::{Mode, Run, Verdict};
+use crate::results::Verdict;
 
-/// Ordered so that the greatest of a set speaks for it.
+/// Ordered from least to most serious. A cell shows the greatest status among its cases.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Standing {
+pub enum CellStatus {
     NotApplicable,
     NotMeasured,
     Skipped,
@@ -20,20 +20,8 @@ pub enum Standing {
     Fail,
 }
 
-/// Runs of different kinds never share a column, or a folder of the history.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Kind {
-    /// The only kind that measures a backend.
-    Acceptance,
-    StandIn,
-    SelfTest,
-    Verify,
-}
-
-crate::util::text::display_as_serialized!(Kind);
-
-impl Standing {
+impl CellStatus {
+    /// In a self-test the jail is broken on purpose, so a failing scenario is the good result.
     pub fn of(verdict: Verdict, self_test: bool) -> Self {
         match verdict {
             Verdict::Skipped => Self::Skipped,
@@ -69,43 +57,8 @@ impl Standing {
         }
     }
 
+    /// Whether the report should explain the case in full, with evidence and a rerun command.
     pub fn needs_action(self) -> bool {
         self >= Self::Inconclusive
     }
-}
-
-impl Kind {
-    pub fn of(run: &Run) -> Self {
-        if run.is_self_test() {
-            Self::SelfTest
-        } else if run.mode == Mode::Verify {
-            Self::Verify
-        } else if run.subject.stand_in {
-            Self::StandIn
-        } else {
-            Self::Acceptance
-        }
-    }
-}
-
-/// Words that keep a run from being taken for a measurement of its backend.
-pub fn labels(run: &Run) -> Vec<String> {
-    let mode = Some(Kind::of(run)).filter(|kind| matches!(kind, Kind::SelfTest | Kind::Verify));
-    let stand_in = run.subject.stand_in.then_some(Kind::StandIn);
-    mode.into_iter()
-        .chain(stand_in)
-        .map(|kind| kind.to_string())
-        .collect()
-}
-
-/// Such as `qemu 7.2.22 (tcg, self-test)`.
-pub fn name(run: &Run) -> String {
-    let subject = &run.subject;
-    let details = [vec![subject.accel.clone()], labels(run)]
-        .concat()
-        .join(", ");
-    format!(
-        "{} {} ({details})",
-        subject.backend, subject.backend_version
-    )
 }

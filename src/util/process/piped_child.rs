@@ -1,4 +1,4 @@
-//! Feeding and draining a child's pipes from one thread.
+//! Writes a child process's stdin and reads its output, on one thread and without deadlock.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
@@ -13,11 +13,11 @@ use nix::unistd::Pid;
 
 use super::{Error, Output, exit_code, interrupted};
 
-/// A guest decides how much it prints.
+/// The most bytes kept from stdout or stderr. A hostile guest could otherwise fill the memory.
 pub const OUTPUT_LIMIT: usize = 16 << 20;
 
 /// A child that leads its own process group, with its output piped.
-pub struct Pump {
+pub struct PipedChild {
     child: Child,
     program: String,
     pub stdin: Option<File>,
@@ -33,17 +33,17 @@ pub fn run_to_end(
     deadline: Duration,
     program: &str,
 ) -> Result<Output, Error> {
-    let mut pump = Pump::new(child, program)?;
-    let ended = pump.drive(input, deadline, |pump, sent| {
+    let mut piped = PipedChild::new(child, program)?;
+    let ended = piped.exchange(input, deadline, |piped, sent| {
         if sent {
-            pump.stdin = None;
+            piped.stdin = None;
         }
         false
     })?;
     Ok(ended.expect("only the child's end finishes this wait"))
 }
 
-impl Pump {
+impl PipedChild {
     pub fn new(mut child: Child, program: &str) -> Result<Self, Error> {
         let stdin = child.stdin.take().map(nonblocking);
         let stdout = child.stdout.take().map(nonblocking);
@@ -67,8 +67,9 @@ impl Pump {
         self.program.clone()
     }
 
-    /// Moves bytes until `done`, which is told whether all input was sent, or until the child ends.
-    pub fn drive(
+    /// Sends `input` and collects output. Returns `None` once `done` returns true, or the output
+    /// once the child exits. `done`'s second argument says whether all input has been sent.
+    pub fn exchange(
         &mut self,
         mut input: &[u8],
         deadline: Duration,
@@ -76,7 +77,8 @@ impl Pump {
     ) -> Result<Option<Output>, Error> {
         let started = Instant::now();
         loop {
-            // Asked before the pipes are drained, so that nothing written before the end is missed.
+            // Check for exit before reading the pipes, so that the child's last output is not
+            // missed.
             let status = self.child.try_wait().map_err(|cause| Error::Io {
                 program: self.program(),
                 cause,
@@ -139,21 +141,22 @@ impl Pump {
     }
 }
 
-impl Drop for Pump {
-    /// Ends a child that is still running, with whatever it started, after a chance to tidy up.
+impl Drop for PipedChild {
+    /// If the child is still running, sends its process group SIGTERM, and SIGKILL after ten
+    /// seconds.
     fn drop(&mut self) {
         self.stdin = None;
         let group = Pid::from_raw(self.child.id().cast_signed());
         for signal in [Signal::SIGTERM, Signal::SIGKILL] {
             let asked = Instant::now();
-            // Until the child is reaped, its id cannot be another process's.
+            // Signal only an unreaped child, because its process id cannot have been reused.
             if matches!(self.child.try_wait(), Ok(None)) {
                 let _ = killpg(group, signal);
             }
             while matches!(self.child.try_wait(), Ok(None))
                 && asked.elapsed() < Duration::from_secs(10)
             {
-                // A closed pipe would end it in the middle of its tidying.
+                // Keep reading, or the child could block on a full pipe during its cleanup.
                 drain(&mut self.stdout, &mut self.out);
                 drain(&mut self.stderr, &mut self.err);
                 std::thread::sleep(Duration::from_millis(5));

@@ -1,13 +1,13 @@
-//! A diff, written out.
+//! Renders the diff of two runs as text, Markdown or JSON.
 
 use std::collections::BTreeSet;
 
+use super::cell_status::CellStatus;
 use super::diff::{BackendChange, Change, ChangeKind, Diff};
 use super::escape;
 use super::escape::markdown;
 use super::markdown::row;
 use super::notes::Fact;
-use super::standing::Standing;
 use super::style::{Style, Tone};
 use crate::results::{BackendAlone, Verdict};
 use crate::util::{ci_log, text};
@@ -33,7 +33,7 @@ impl Diff {
     }
 
     fn text(&self, style: Style) -> String {
-        let mut out = style.hang("", &format!("From {} to {}", self.old, self.new));
+        let mut out = style.wrap_after("", &format!("From {} to {}", self.old, self.new));
         out.extend(
             self.warnings
                 .iter()
@@ -52,7 +52,7 @@ impl Diff {
                 change
                     .facts()
                     .iter()
-                    .map(|(label, value)| style.hang(&format!("    {label:10}"), value)),
+                    .map(|(label, value)| style.wrap_after(&format!("    {label:10}"), value)),
             );
             let rerun = change.rerun.iter().filter(|_| regressed);
             out.extend(rerun.map(|rerun| format!("    {:10}{}\n", "rerun", text::one_line(rerun))));
@@ -74,16 +74,19 @@ impl Diff {
         }
         if let Some(scenarios) = self.not_rerun() {
             out += &format!("\n{}", style.headline(Tone::Quiet, "not rerun", &scenarios));
-            out += &format!("To compare those too: {}\n", text::one_line(&self.run_all));
+            out += &format!(
+                "To compare those too: {}\n",
+                text::one_line(&self.run_all_command)
+            );
         }
-        let (tone, word, tally) = self.outcome();
-        format!("{out}\n{}", style.headline(tone, word, &tally))
+        let (tone, word, counts_text) = self.conclusion();
+        format!("{out}\n{}", style.headline(tone, word, &counts_text))
     }
 
     fn markdown(&self) -> String {
-        let (_, word, tally) = self.outcome();
+        let (_, word, counts_text) = self.conclusion();
         let mut out = format!(
-            "**{word}** from {} to {}: {tally}\n",
+            "**{word}** from {} to {}: {counts_text}\n",
             markdown(&self.old),
             markdown(&self.new)
         );
@@ -129,6 +132,7 @@ impl Diff {
         out
     }
 
+    /// The changes that get a line each. Scenarios that were not rerun share one line instead.
     fn listed(&self) -> impl Iterator<Item = &Change> {
         self.changes
             .iter()
@@ -149,9 +153,10 @@ impl Diff {
         (!names.is_empty()).then(|| Vec::from_iter(names).join(", "))
     }
 
-    fn outcome(&self) -> (Tone, &'static str, String) {
+    /// The tone, first word and remaining text of the line that sums up the diff.
+    fn conclusion(&self) -> (Tone, &'static str, String) {
         let not_rerun = self.of_kind(ChangeKind::NotRerun).count();
-        let mut tally = format!(
+        let mut counts_text = format!(
             "{} changed, {} unchanged",
             self.listed().count(),
             self.unchanged
@@ -160,7 +165,7 @@ impl Diff {
             (not_rerun, "not rerun"),
             (self.backend_alone.len(), "changed in the backend alone"),
         ] {
-            tally.extend((count > 0).then(|| format!(", {count} {what}")));
+            counts_text.extend((count > 0).then(|| format!(", {count} {what}")));
         }
         let lost: BTreeSet<_> = self
             .of_kind(ChangeKind::Regressed)
@@ -171,12 +176,12 @@ impl Diff {
             (
                 Tone::Bad,
                 "REGRESSED",
-                format!("{} ({tally})", lost.join(", ")),
+                format!("{} ({counts_text})", lost.join(", ")),
             )
         } else if self.comparable {
-            (Tone::Good, "No regression", tally)
+            (Tone::Good, "No regression", counts_text)
         } else {
-            (Tone::Caution, "INCOMPLETE", tally)
+            (Tone::Caution, "INCOMPLETE", counts_text)
         }
     }
 }
@@ -234,8 +239,8 @@ impl BackendChange {
 
 fn verdict(verdict: Option<Verdict>) -> &'static str {
     verdict
-        .map_or(Standing::NotMeasured, |verdict| {
-            Standing::of(verdict, false)
+        .map_or(CellStatus::NotMeasured, |verdict| {
+            CellStatus::of(verdict, false)
         })
         .word()
 }
