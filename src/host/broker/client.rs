@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 
-use super::{keys, limits};
+use super::auth::keys;
+use super::limits;
 use crate::config::Config;
 use crate::protocol::agents::SendRequest;
 use crate::protocol::http::ask_admin;

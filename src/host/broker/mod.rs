@@ -1,56 +1,48 @@
 //! The host-side broker: it holds the keys, and judges every request that leaves the jail.
 
-mod admin;
 pub mod audit;
-mod ca;
+mod auth;
 mod client;
-mod enrolment;
-mod gate;
-mod gunzip;
-mod jail;
-pub mod keeper;
-mod keys;
-mod ledger;
 mod limits;
-mod links;
-mod listing;
-mod llm;
+mod listen;
 mod mail;
-mod mailbox;
-mod mcp;
-mod operator;
-mod policy;
 pub mod process;
 mod proxy;
-mod redact;
-mod request;
+mod revocation;
 mod serve;
-mod sse;
-mod supervisor;
-mod upkeep;
-mod upstream;
+mod tools;
+mod watchdog;
 mod workers;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+pub use auth::ledger::LEDGER_FILE;
+use auth::rules::Policy;
+pub use auth::rules::config_hash;
+use auth::{ca, enrolment, keys, ledger};
 pub use client::Admin;
-pub use operator::{bump_epoch, revoke};
-pub use policy::config_hash;
+use listen::connections;
+use proxy::mcp;
+pub use revocation::{bump_epoch, revoke};
 pub use serve::serve;
+use tools::supervisor;
 pub use workers::Dispatch;
 
-pub use self::ledger::LEDGER_FILE;
+/// The entry point of `lever broker keep-tool`, which runs the tool shim.
+pub mod keeper {
+    pub use super::tools::shim::keep;
+}
 
 /// What both listeners share.
 struct Broker {
-    policy: Mutex<Arc<policy::Policy>>,
+    policy: Mutex<Arc<Policy>>,
     /// The further names in the serving certificate.
     aliases: Vec<String>,
     authority: Arc<ca::Authority>,
     signer: keys::Signer,
     ledger: ledger::Ledger,
     tickets: enrolment::Tickets,
-    links: links::Links,
+    links: connections::Links,
     sessions: mcp::Sessions,
     serving: Arc<supervisor::Serving>,
     workers: workers::Workers,
@@ -59,7 +51,7 @@ struct Broker {
 }
 
 impl Broker {
-    fn policy(&self) -> Arc<policy::Policy> {
+    fn policy(&self) -> Arc<Policy> {
         lock(&self.policy).clone()
     }
 }

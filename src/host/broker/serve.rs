@@ -11,10 +11,12 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
-use super::admin::AdminPort;
-use super::policy::Policy;
-use super::supervisor::Supervisor;
-use super::{Broker, Dispatch, audit, ca, jail, keys, ledger, mail, process, upkeep, workers};
+use super::auth::rules::Policy;
+use super::auth::{ca, keys, ledger};
+use super::listen::admin::AdminPort;
+use super::listen::jail;
+use super::tools::supervisor::Supervisor;
+use super::{Broker, Dispatch, audit, mail, process, watchdog, workers};
 use crate::config::Config;
 use crate::util::progress;
 
@@ -97,7 +99,7 @@ pub fn serve(config: Config, aliases: &[String], dispatch: Box<dyn Dispatch>) ->
         };
         let outcome = tokio::select! {
             failed = run => failed,
-            failed = upkeep::run(&broker, &lock) => failed,
+            failed = watchdog::run(&broker, &lock) => failed,
             _ = terminate.recv() => Ok(()),
             _ = interrupt.recv() => Ok(()),
         };

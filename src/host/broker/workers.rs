@@ -7,8 +7,8 @@ use hyper::{Request, Response};
 use tokio::sync::Mutex;
 
 use super::audit::Entry;
-use super::gate::Caller;
-use super::request::posted;
+use super::auth::caller::Caller;
+use super::listen::request::posted;
 use crate::protocol::agents::{Phase, WorkerList, WorkerOrder, WorkerReply, WorkerRequest};
 use crate::protocol::http::Body;
 use crate::protocol::{Reason, Refusal, http};

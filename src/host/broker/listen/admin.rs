@@ -12,12 +12,12 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::TcpListener;
 use tokio::sync::{Mutex, watch};
 
-use super::audit::Entry;
-use super::policy::Policy;
 use super::request::{expect_method, posted};
-use super::supervisor::Supervisor;
-use super::{Broker, limits, lock, mail, process};
 use crate::config;
+use crate::host::broker::audit::Entry;
+use crate::host::broker::auth::rules::Policy;
+use crate::host::broker::tools::supervisor::Supervisor;
+use crate::host::broker::{Broker, limits, lock, mail, process};
 use crate::protocol::agents::OPERATOR;
 use crate::protocol::http::Body;
 use crate::protocol::{

@@ -6,8 +6,8 @@ use std::time::Instant;
 
 use tokio::sync::{Notify, Semaphore};
 
-use super::ca::Peer;
-use super::{limits, lock};
+use crate::host::broker::auth::ca::Peer;
+use crate::host::broker::{limits, lock};
 
 /// The key is an agent's name, or `None` for all connections that have shown no certificate.
 #[derive(Default)]

@@ -4,7 +4,7 @@ use hyper::body::Incoming;
 use hyper::{Method, Request};
 use serde::de::DeserializeOwned;
 
-use super::limits;
+use crate::host::broker::limits;
 use crate::protocol::json::Object;
 use crate::protocol::{Reason, Refusal, http};
 

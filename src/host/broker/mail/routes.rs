@@ -11,11 +11,11 @@ use hyper::{Request, Response};
 use serde_json::json;
 use tokio::sync::watch;
 
-use super::audit::Entry;
-use super::gate::Caller;
 use super::mailbox::Mailbox;
-use super::request::posted;
-use super::{Broker, lock};
+use crate::host::broker::audit::Entry;
+use crate::host::broker::auth::caller::Caller;
+use crate::host::broker::listen::request::posted;
+use crate::host::broker::{Broker, lock};
 use crate::protocol::agents::{
     AckRequest, Event, Events, ListRequest, OPERATOR, SendRequest, WaitRequest,
 };

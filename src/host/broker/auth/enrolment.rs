@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
-use super::audit::Entry;
 use super::ca::Applicant;
-use super::gate::Caller;
-use super::{Broker, lock};
+use super::caller::Caller;
+use crate::host::broker::audit::Entry;
+use crate::host::broker::{Broker, lock};
 use crate::protocol::{
     CertReply, EnrolRequest, ProvisionRequest, Reason, Refusal, RenewRequest, TicketReply, quoted,
 };

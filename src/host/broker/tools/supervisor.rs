@@ -15,9 +15,10 @@ use tokio::sync::{Notify, oneshot, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
-use super::policy::{address, argument_for};
-use super::{keeper, limits, lock};
+use super::shim;
 use crate::config::{Config, NOT_STDIO, Tool, ToolBackend};
+use crate::host::broker::auth::rules::{address, argument_for};
+use crate::host::broker::{limits, lock};
 use crate::host::programs;
 use crate::protocol::{Reason, Refusal, Registration, quoted};
 use crate::util::progress;
@@ -294,7 +295,7 @@ struct Keeper {
 impl Keeper {
     async fn end(mut self) {
         drop(self.lifeline.take());
-        let _ = timeout(keeper::GRACE * 2, self.child.wait()).await;
+        let _ = timeout(shim::GRACE * 2, self.child.wait()).await;
         // The keeper may itself have been killed. A group's id is not reused while it has members.
         let _ = killpg(self.group, Signal::SIGKILL);
         let _ = self.child.wait().await;

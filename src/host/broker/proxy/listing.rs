@@ -10,9 +10,9 @@ use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-use super::limits;
 use super::sse::Splitter;
 use crate::config::{Gate, Tool};
+use crate::host::broker::limits;
 use crate::protocol::http;
 use crate::protocol::http::{Body, BoxError};
 use crate::protocol::rpc::CAPABILITY;

@@ -19,7 +19,7 @@ use rustls::{RootCertStore, ServerConfig};
 use time::{Duration, OffsetDateTime};
 
 use super::keys::read_optional;
-use super::lock;
+use crate::host::broker::lock;
 use crate::protocol::{Reason, Refusal, http};
 use crate::util::{files, progress};
 

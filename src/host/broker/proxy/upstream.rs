@@ -18,10 +18,11 @@ use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use super::gate::Permit;
-use super::proxy::Proxy;
-use super::{limits, policy};
+use super::http_proxy::Proxy;
 use crate::config::ToolBackend;
+use crate::host::broker::auth::caller::Permit;
+use crate::host::broker::auth::rules;
+use crate::host::broker::limits;
 use crate::protocol::http;
 use crate::protocol::http::Body;
 use crate::protocol::pool::Pool;
@@ -53,7 +54,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Stream for T {}
 impl Upstream {
     pub fn for_tool(backend: &ToolBackend) -> Result<Self> {
         Self::new(
-            &format!("http://{}{}", policy::address(backend), backend.path).parse()?,
+            &format!("http://{}{}", rules::address(backend), backend.path).parse()?,
             None,
             TOOL_IDLE,
         )

@@ -9,8 +9,9 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::keys::read_optional;
-use super::{audit, lock, policy};
+use super::rules;
 use crate::config::Config;
+use crate::host::broker::{audit, lock};
 use crate::protocol::{Reason, Refusal, quoted};
 use crate::util::{files, text};
 
@@ -97,7 +98,7 @@ impl Ledger {
     /// Takes effect at once. Like the two changes below, it lasts only after [`Self::save`].
     pub fn revoke(&self, config: &Config, agent: &str) -> Result<(), Refusal> {
         let mut record = lock(&self.record);
-        let declared = Vec::from_iter(policy::agents(config).map(|agent| agent.name.as_str()));
+        let declared = Vec::from_iter(rules::agents(config).map(|agent| agent.name.as_str()));
         if !declared.contains(&agent)
             && !record.enrolled.contains(agent)
             && !record.revoked.contains(agent)

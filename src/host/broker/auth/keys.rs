@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result, ensure};
 use ring::signature::{Ed25519KeyPair, KeyPair};
 
-use super::lock;
+use crate::host::broker::lock;
 use crate::protocol::Refusal;
 use crate::protocol::token::Claims;
 use crate::util::files;

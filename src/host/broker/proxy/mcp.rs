@@ -9,11 +9,11 @@ use hyper::body::{Body as _, Incoming};
 use hyper::header::{self, HeaderMap, HeaderValue};
 use hyper::{Method, Request, Response};
 
-use super::audit::Entry;
-use super::gate::Caller;
-use super::links::Link;
 use super::listing::Listing;
-use super::{Broker, limits, lock};
+use crate::host::broker::audit::Entry;
+use crate::host::broker::auth::caller::Caller;
+use crate::host::broker::listen::connections::Link;
+use crate::host::broker::{Broker, limits, lock};
 use crate::protocol::http::Body;
 use crate::protocol::rpc::{CAPABILITY, Call, Message};
 use crate::protocol::{CALLER_HEADER, Reason, Refusal, http};

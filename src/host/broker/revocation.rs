@@ -6,8 +6,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use hyper::StatusCode;
 
+use super::auth::ledger::Ledger;
 use super::client::{Admin, AdminError};
-use super::ledger::Ledger;
 use super::{audit, process};
 use crate::config::Config;
 use crate::protocol::{Reason, http};

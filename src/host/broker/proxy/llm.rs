@@ -6,13 +6,13 @@ use hyper::body::{Frame, Incoming};
 use hyper::header::{self, HeaderMap, HeaderValue};
 use hyper::{Method, Request, Response};
 
-use super::audit::Entry;
-use super::gate::Caller;
 use super::gunzip::gunzip;
-use super::limits;
 use super::redact::Secret;
 use super::upstream::Upstream;
 use crate::config;
+use crate::host::broker::audit::Entry;
+use crate::host::broker::auth::caller::Caller;
+use crate::host::broker::limits;
 use crate::protocol::http::Body;
 use crate::protocol::{LLM_BODY_LIMIT, LLM_OP, LLM_TOOL, Reason, Refusal, http, quoted, token};
 

@@ -3,9 +3,9 @@
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use super::llm::ModelApi;
-use super::upstream::Upstream;
 use crate::config::{Agent, Config, LlmAuth, Operation, Tool, ToolBackend};
+use crate::host::broker::proxy::llm::ModelApi;
+use crate::host::broker::proxy::upstream::Upstream;
 use crate::protocol::{LLM_OP, LLM_TOOL, Reason, Refusal, quoted};
 use crate::util::files;
 

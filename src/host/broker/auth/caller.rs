@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use super::Broker;
-use super::audit::Entry;
-use super::links::Link;
-use super::policy::{Policy, argument_for};
+use super::rules::{Policy, argument_for};
 use crate::config::{Agent, Gate, Operation, Tool};
+use crate::host::broker::Broker;
+use crate::host::broker::audit::Entry;
+use crate::host::broker::listen::connections::Link;
 use crate::protocol::rpc::{CAPABILITY, Call, Message};
 use crate::protocol::token::{Claims, Constraint};
 use crate::protocol::{

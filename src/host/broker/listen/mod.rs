@@ -1,0 +1,6 @@
+//! The broker's two listeners: the jail port for agents, and the admin port for the host.
+
+pub mod admin;
+pub mod connections;
+pub mod jail;
+pub mod request;

@@ -1,0 +1,6 @@
+//! Messages between agents, and from the operator to an agent.
+
+mod mailbox;
+mod routes;
+
+pub use routes::{LastDelivery, Mail, route, send};

@@ -1,0 +1,10 @@
+//! Forwards permitted requests to tools and to the model API, and filters their replies.
+
+mod gunzip;
+mod http_proxy;
+mod listing;
+pub mod llm;
+pub mod mcp;
+mod redact;
+mod sse;
+pub mod upstream;
