@@ -9,7 +9,7 @@ use crate::support::*;
 
 #[test]
 fn changes_need_the_admin_token() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     for route in [
         "POST /bootstrap",
         "POST /revoke",
@@ -36,7 +36,7 @@ fn changes_need_the_admin_token() {
 
 #[test]
 fn a_new_epoch_ends_every_token_also_after_a_restart() {
-    let mut instance = Instance::start(Mock::agreeable());
+    let mut instance = Instance::start(Mock::always_ok());
     let old = instance.manager().obtain("ext", "read");
     instance.manager().read(&old).ok();
     assert_has(
@@ -53,7 +53,7 @@ fn a_new_epoch_ends_every_token_also_after_a_restart() {
 
 #[test]
 fn a_revoked_agent_is_refused_everywhere_also_after_a_restart() {
-    let mut instance = Instance::start(Mock::agreeable());
+    let mut instance = Instance::start(Mock::always_ok());
     let (worker, spare_ticket) = (instance.enrol("worker"), instance.ticket("worker"));
     let mut open = worker.connect().unwrap();
     open.exchange("GET /tools", &[], "").unwrap().ok();
@@ -116,7 +116,7 @@ fn revocation_ends_open_streams_and_delegated_tokens() {
 
 #[test]
 fn a_revoked_manager_cannot_come_back_with_a_workers_ticket() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     let enrol = |ticket| {
         instance.client(None).post(
             "/enrol",
@@ -137,7 +137,7 @@ fn a_revoked_manager_cannot_come_back_with_a_workers_ticket() {
 
 #[test]
 fn only_a_name_that_is_declared_or_has_enrolled_can_be_revoked() {
-    let mut instance = Instance::start(Mock::agreeable());
+    let mut instance = Instance::start(Mock::always_ok());
     assert_has(
         &exits(1, instance.lever(&["revoke", "wroker"])),
         "did you mean worker?",
@@ -152,8 +152,8 @@ fn only_a_name_that_is_declared_or_has_enrolled_can_be_revoked() {
 }
 
 #[test]
-fn a_change_that_cannot_be_saved_fails_out_loud_and_can_be_repeated() {
-    let mut instance = Instance::start(Mock::agreeable());
+fn a_change_that_cannot_be_saved_reports_an_error_and_can_be_repeated() {
+    let mut instance = Instance::start(Mock::always_ok());
     let worker = instance.enrol("worker");
     let (state, record) = (
         instance.path(".lever-state"),
@@ -181,14 +181,14 @@ fn a_change_that_cannot_be_saved_fails_out_loud_and_can_be_repeated() {
 
 #[test]
 fn revoke_works_when_the_tree_is_gone() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     fs::remove_dir_all(instance.path("workspace")).unwrap();
     exits(0, instance.lever(&["revoke", "worker"]));
 }
 
 #[test]
 fn damaged_state_stops_the_broker_and_is_left_alone() {
-    let mut instance = Instance::start(Mock::agreeable());
+    let mut instance = Instance::start(Mock::always_ok());
     instance.revoke("worker");
     instance.broker = None;
     let newer = r#"{"version":2,"min_epoch":0,"revoked":[]}"#;
@@ -210,8 +210,8 @@ fn damaged_state_stops_the_broker_and_is_left_alone() {
 }
 
 #[test]
-fn the_state_is_its_owners_alone() {
-    let instance = Instance::start(Mock::agreeable());
+fn only_the_owner_can_read_the_state() {
+    let instance = Instance::start(Mock::always_ok());
     instance.revoke("worker");
     for file in [
         "",
@@ -234,12 +234,12 @@ fn the_state_is_its_owners_alone() {
 
 #[test]
 fn there_is_one_broker_for_an_instance_and_for_a_port() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     assert_has(
         &exits(1, instance.lever(&["broker", "serve"])),
         "already running",
     );
-    let mut second = Instance::new(Mock::agreeable());
+    let mut second = Instance::new(Mock::always_ok());
     second.config["broker"]["admin_port"] = instance.port("admin_port").into();
     second.save();
     assert_has(
@@ -252,7 +252,7 @@ fn there_is_one_broker_for_an_instance_and_for_a_port() {
 
 #[test]
 fn a_reload_applies_grants_and_the_key_to_open_connections() {
-    let mut instance = Instance::start(Mock::agreeable());
+    let mut instance = Instance::start(Mock::always_ok());
     let worker = instance.enrol("worker");
     let token = instance.manager().obtain("ext", "read");
     let mut open = instance.manager().connect().unwrap();
@@ -283,7 +283,7 @@ fn a_reload_applies_grants_and_the_key_to_open_connections() {
 
 #[test]
 fn a_reload_that_cannot_be_applied_changes_nothing() {
-    let mut instance = Instance::start(Mock::agreeable());
+    let mut instance = Instance::start(Mock::always_ok());
     let before = instance.admin("GET /epoch", json!({})).ok();
     instance.config["manager"]["obtain"] = json!([]);
     instance.config["broker"]["jail_port"] = free_port().into();
@@ -299,7 +299,7 @@ fn a_reload_that_cannot_be_applied_changes_nothing() {
 
 #[test]
 fn the_config_hash_covers_every_grant() {
-    let mut instance = Instance::start(Mock::agreeable());
+    let mut instance = Instance::start(Mock::always_ok());
     let hash = |instance: &Instance| instance.admin("GET /epoch", json!({})).field("config_hash");
     let mut seen = vec![hash(&instance)];
     instance.restart();

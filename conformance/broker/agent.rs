@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-fn through(port: u16, route: &str, headers: &[&str]) -> Reply {
+fn send_via_gateway(port: u16, route: &str, headers: &[&str]) -> Reply {
     Connection::plain(port)
         .unwrap()
         .exchange(route, headers, "{}")
@@ -14,7 +14,7 @@ fn through(port: u16, route: &str, headers: &[&str]) -> Reply {
 }
 
 /// Saves an identity for the worker whose life spans those seconds from now.
-fn plant_identity(instance: &Instance, from: i64, to: i64) -> String {
+fn save_identity(instance: &Instance, from: i64, to: i64) -> String {
     let key = new_key();
     let saved = json!({ "version": 1, "cert": instance.certify("worker", &key, from, to), "key": key.serialize_pem() });
     std::fs::create_dir_all(instance.path("id")).unwrap();
@@ -24,7 +24,7 @@ fn plant_identity(instance: &Instance, from: i64, to: i64) -> String {
 
 #[test]
 fn enrol_keeps_a_working_identity_and_replaces_a_lapsed_one() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     assert_has(&exits(2, instance.lever_agent(&["enrol"])), "--bootstrap");
     instance.write_bootstrap("worker");
     exits(0, instance.lever_agent(&["enrol"]));
@@ -33,7 +33,7 @@ fn enrol_keeps_a_working_identity_and_replaces_a_lapsed_one() {
     exits(0, instance.lever_agent(&["enrol"]));
     assert_eq!(instance.read("id/identity.json"), first);
 
-    let lapsed = plant_identity(&instance, -600, -60);
+    let lapsed = save_identity(&instance, -600, -60);
     assert_has(&exits(1, instance.lever_agent(&["enrol"])), "ticket-spent");
     instance.write_bootstrap("worker");
     exits(0, instance.lever_agent(&["enrol"]));
@@ -44,11 +44,11 @@ fn enrol_keeps_a_working_identity_and_replaces_a_lapsed_one() {
 
 #[test]
 fn a_client_of_the_gateway_survives_a_new_epoch_and_a_restart_but_not_revocation() {
-    let mut instance = Instance::start(Mock::agreeable());
+    let mut instance = Instance::start(Mock::always_ok());
     instance.write_bootstrap("worker");
     let (_gateway, port) = instance.gateway(&[]);
     let ask = || {
-        through(
+        send_via_gateway(
             port,
             "POST /llm/v1/messages",
             &[
@@ -77,7 +77,7 @@ fn a_client_of_the_gateway_survives_a_new_epoch_and_a_restart_but_not_revocation
             .count(),
         2
     );
-    through(port, "POST /llm/v1/files", &[]).refused(403, "llm-route-not-allowed");
+    send_via_gateway(port, "POST /llm/v1/files", &[]).refused(403, "llm-route-not-allowed");
     instance.revoke("worker");
     ask().refused(403, "revoked");
     instance.broker = None;
@@ -86,12 +86,12 @@ fn a_client_of_the_gateway_survives_a_new_epoch_and_a_restart_but_not_revocation
 
 #[test]
 fn the_gateway_renews_at_half_life_and_then_shows_the_new_certificate() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     instance.write_bootstrap("worker");
-    let planted = plant_identity(&instance, 0, 6);
+    let planted = save_identity(&instance, 0, 6);
     let (_gateway, port) = instance.gateway(&[]);
     // This opens a connection with the old certificate, which must not be used after the renewal.
-    through(port, "GET /tools", &[]).ok();
+    send_via_gateway(port, "GET /tools", &[]).ok();
     eventually("it is renewed", || {
         instance.read("id/identity.json") != planted
     });
@@ -101,7 +101,7 @@ fn the_gateway_renews_at_half_life_and_then_shows_the_new_certificate() {
     eventually("the old one is refused", || {
         old.try_send("GET /tools", &[], "").is_err()
     });
-    through(port, "GET /tools", &[]).ok();
+    send_via_gateway(port, "GET /tools", &[]).ok();
 }
 
 /// Enrols `agent`, and then puts a relay between it and the broker. Each connection there is a TLS handshake.
@@ -117,10 +117,10 @@ fn enrol_behind_relay(instance: &Instance, agent: &str) -> Relay {
 
 #[test]
 fn the_gateway_reuses_its_connections_to_the_broker() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     let relay = enrol_behind_relay(&instance, "worker");
     let (_gateway, port) = instance.gateway(&[]);
-    (0..30).for_each(|_| drop(through(port, "POST /llm/v1/messages", &[]).ok()));
+    (0..30).for_each(|_| drop(send_via_gateway(port, "POST /llm/v1/messages", &[]).ok()));
     assert!(
         relay.opened().len() <= 5,
         "{} handshakes",
@@ -140,7 +140,7 @@ fn the_gateway_reuses_its_connections_to_the_broker() {
 
 #[test]
 fn the_capability_server_reuses_its_connection_until_the_certificate_changes() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     let relay = enrol_behind_relay(&instance, "worker");
     let (mut server, mut lines) = Running::piped(&mut instance.lever_agent(&["serve-capability"]));
     let mut stdin = server.0.stdin.take().unwrap();
@@ -157,7 +157,7 @@ fn the_capability_server_reuses_its_connection_until_the_certificate_changes() {
     (0..20).for_each(|_| mint());
     let handshakes = relay.opened().len();
     assert!(handshakes <= 3, "{handshakes} handshakes");
-    plant_identity(&instance, -600, 600);
+    save_identity(&instance, -600, 600);
     mint();
     assert_eq!(relay.opened().len(), handshakes + 1);
 }
@@ -190,7 +190,7 @@ fn a_stream_outlasts_renewals() {
 
 #[test]
 fn the_gateway_listens_on_loopback_only() {
-    let instance = Instance::new(Mock::agreeable());
+    let instance = Instance::new(Mock::always_ok());
     assert_has(
         &exits(
             2,
@@ -212,15 +212,15 @@ fn the_broker_is_trusted_by_a_clock_two_hours_behind() {
             ))
         }
     }
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     let mut client = instance.enrol("worker");
     std::sync::Arc::make_mut(&mut client.tls).time_provider = std::sync::Arc::new(Behind);
     client.send("GET /tools", &[], "").ok();
 }
 
 #[test]
-fn a_clock_that_is_too_far_out_is_named() {
-    let instance = Instance::start(Mock::agreeable());
+fn the_error_names_a_clock_that_is_too_far_off() {
+    let instance = Instance::start(Mock::always_ok());
     instance.write_bootstrap("worker");
     for (from, to) in [(7200, 9000), (-9000, -7200)] {
         let key = new_key();
@@ -237,7 +237,7 @@ fn a_clock_that_is_too_far_out_is_named() {
 
 #[test]
 fn the_capability_server_mints_and_never_drops_a_constraint() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     instance.write_bootstrap("manager");
     let (mut server, mut lines) = Running::piped(&mut instance.lever_agent(&["serve-capability"]));
     let mut stdin = server.0.stdin.take().unwrap();

@@ -9,7 +9,7 @@ use crate::support::*;
 
 #[test]
 fn a_use_is_tied_to_its_mint_and_a_refusal_is_explained() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     let worker = instance.enrol("worker");
     let wanted = json!({ "tool": "ext", "op": "read", "bound_to": "worker", "constraints": { "table": "A" } });
     let token = instance.manager().mint(wanted);
@@ -76,7 +76,7 @@ fn a_use_is_tied_to_its_mint_and_a_refusal_is_explained() {
 
 #[test]
 fn a_refusal_on_any_route_leaves_one_line_with_what_the_caller_was_told() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     let (worker, stranger) = (instance.enrol("worker"), instance.client(None));
     let is_logged = |route: &str, send: &dyn Fn(&str) -> Reply| {
         let before = instance.audit().len();
@@ -131,8 +131,8 @@ fn a_refusal_on_any_route_leaves_one_line_with_what_the_caller_was_told() {
 }
 
 #[test]
-fn it_holds_no_secret_and_no_field_without_end() {
-    let instance = Instance::start(Mock::agreeable());
+fn the_log_holds_no_secret_and_truncates_long_fields() {
+    let instance = Instance::start(Mock::always_ok());
     let (manager, ticket) = (instance.manager(), instance.ticket("worker"));
     let token = manager.obtain("llm", "generate");
     instance
@@ -202,8 +202,8 @@ fn a_call_whose_client_leaves_is_still_recorded() {
 }
 
 #[test]
-fn follow_goes_on_past_a_torn_line_and_a_rotation() {
-    let mut instance = Instance::start(Mock::agreeable());
+fn follow_continues_past_a_partial_line_and_a_rotation() {
+    let mut instance = Instance::start(Mock::always_ok());
     instance.manager();
     instance.broker = None;
     let path = instance.path(".lever-state/audit.jsonl");
@@ -254,8 +254,8 @@ fn routes_and_losses(instance: &Instance) -> Value {
 }
 
 #[test]
-fn a_log_that_is_deleted_or_emptied_goes_on_and_counts_what_was_lost() {
-    let mut instance = Instance::start(Mock::agreeable());
+fn a_deleted_or_truncated_log_is_reopened_and_counts_lost_entries() {
+    let mut instance = Instance::start(Mock::always_ok());
     let path = instance.path(".lever-state/audit.jsonl");
     instance.manager();
     instance.restart();
@@ -283,9 +283,9 @@ fn a_log_that_is_deleted_or_emptied_goes_on_and_counts_what_was_lost() {
 
 #[test]
 #[cfg(target_os = "linux")]
-fn entries_that_met_a_full_disk_are_counted_at_the_next_entry_or_at_exit() {
+fn entries_lost_to_a_full_disk_are_counted_at_the_next_entry_or_at_exit() {
     for exit in [false, true] {
-        let mut instance = Instance::start(Mock::agreeable());
+        let mut instance = Instance::start(Mock::always_ok());
         let path = instance.path(".lever-state/audit.jsonl");
         instance.manager();
         std::fs::remove_file(&path).unwrap();
@@ -307,8 +307,8 @@ fn entries_that_met_a_full_disk_are_counted_at_the_next_entry_or_at_exit() {
 }
 
 #[test]
-fn follow_goes_on_past_a_deletion_without_repeating_older_files() {
-    let instance = Instance::start(Mock::agreeable());
+fn follow_continues_past_a_deletion_without_repeating_older_files() {
+    let instance = Instance::start(Mock::always_ok());
     let path = instance.path(".lever-state/audit.jsonl");
     let visit = |route: &str| instance.manager().send(&format!("GET {route}"), &[], "");
     visit("/old");
@@ -330,7 +330,7 @@ fn follow_goes_on_past_a_deletion_without_repeating_older_files() {
 
 #[test]
 fn json_output_escapes_what_a_terminal_would_act_on() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     let op = "a\u{9b}2J\u{7f}\u{202e}\u{2028}\u{61c}";
     instance
         .manager()

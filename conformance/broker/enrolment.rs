@@ -13,7 +13,7 @@ fn enrol(instance: &Instance, ticket: &str, csr: &str) -> Reply {
 
 #[test]
 fn a_ticket_is_spent_only_by_a_good_request_for_its_own_name() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     let (ticket, key) = (instance.ticket("worker"), new_key());
     assert_eq!(hex::decode(&ticket).unwrap().len(), 32);
     let p384 = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P384_SHA384).unwrap();
@@ -27,8 +27,8 @@ fn a_ticket_is_spent_only_by_a_good_request_for_its_own_name() {
 }
 
 #[test]
-fn of_many_racing_for_one_ticket_one_wins() {
-    let instance = Instance::start(Mock::agreeable());
+fn only_one_concurrent_enrolment_can_use_a_ticket() {
+    let instance = Instance::start(Mock::always_ok());
     let (ticket, csr) = (instance.ticket("worker"), csr("worker", &new_key()));
     let winners = std::thread::scope(|scope| {
         let racers: Vec<_> = (0..8)
@@ -45,7 +45,7 @@ fn of_many_racing_for_one_ticket_one_wins() {
 
 #[test]
 fn a_ticket_expires() {
-    let mut instance = Instance::new(Mock::agreeable());
+    let mut instance = Instance::new(Mock::always_ok());
     instance.config["broker"]["ticket_ttl"] = json!("1s");
     instance.restart();
     let ticket = instance.ticket("manager");
@@ -55,7 +55,7 @@ fn a_ticket_expires() {
 
 #[test]
 fn only_the_key_is_taken_from_a_csr() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     let greedy = |name: &str| {
         let mut params = CertificateParams::new(["host.test".to_owned()]).unwrap();
         params.distinguished_name.push(DnType::CommonName, name);
@@ -87,7 +87,7 @@ fn only_the_key_is_taken_from_a_csr() {
 
 #[test]
 fn only_the_manager_provisions_and_only_declared_workers() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     instance
         .enrol("worker")
         .post("/provision", json!({ "worker": "other" }))
@@ -105,7 +105,7 @@ fn only_the_manager_provisions_and_only_declared_workers() {
 
 #[test]
 fn every_route_but_enrol_needs_a_certificate() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     for path in [
         "/renew",
         "/provision",
@@ -137,8 +137,8 @@ fn every_route_but_enrol_needs_a_certificate() {
 #[test]
 fn a_foreign_or_lapsed_certificate_fails_the_handshake() {
     let (instance, foreign, key) = (
-        Instance::start(Mock::agreeable()),
-        Instance::start(Mock::agreeable()),
+        Instance::start(Mock::always_ok()),
+        Instance::start(Mock::always_ok()),
         new_key(),
     );
     let tools = |cert: String| {
@@ -166,7 +166,7 @@ fn a_foreign_or_lapsed_certificate_fails_the_handshake() {
 
 #[test]
 fn a_connection_does_not_outlive_its_certificate() {
-    let (instance, key) = (Instance::start(Mock::agreeable()), new_key());
+    let (instance, key) = (Instance::start(Mock::always_ok()), new_key());
     let mut connection = instance
         .client(Some((&instance.certify("manager", &key, -60, 4), &key)))
         .connect()
@@ -178,7 +178,7 @@ fn a_connection_does_not_outlive_its_certificate() {
 
 #[test]
 fn the_serving_certificate_has_the_aliases_and_no_other_name() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     let mut client = instance.client(None);
     for (name, valid) in [
         ("127.0.0.1", true),

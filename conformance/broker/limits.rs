@@ -6,7 +6,7 @@ use crate::support::*;
 
 #[test]
 fn each_route_refuses_a_body_over_its_limit_before_reading_it() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     let bearer = instance.manager().llm_header();
     for (path, limit) in [
         ("/enrol", 16 << 10),
@@ -38,7 +38,7 @@ fn each_route_refuses_a_body_over_its_limit_before_reading_it() {
 
 #[test]
 fn a_body_of_undeclared_length_meets_the_same_limit() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     let bearer = instance.manager().llm_header();
     for (path, limit) in [
         ("/enrol", 16 << 10),
@@ -59,7 +59,7 @@ fn a_body_of_undeclared_length_meets_the_same_limit() {
 
 #[test]
 fn headers_and_admin_bodies_are_bounded_too() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     let tools = |size| {
         instance
             .manager()
@@ -82,7 +82,7 @@ fn headers_and_admin_bodies_are_bounded_too() {
 
 #[test]
 fn nesting_and_keys_are_bounded() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     let ping = |params: String| {
         instance.manager().send(
             "POST /mcp/ext/",
@@ -108,7 +108,7 @@ fn nesting_and_keys_are_bounded() {
 }
 
 #[test]
-fn an_agent_at_its_limit_holds_up_nobody_else() {
+fn an_agent_at_its_limit_does_not_block_other_agents() {
     let instance = Instance::start(Mock::streaming());
     let worker = instance.enrol("worker");
     let mut streams: Vec<_> = (0..128)
@@ -126,8 +126,8 @@ fn an_agent_at_its_limit_holds_up_nobody_else() {
 }
 
 #[test]
-fn an_agents_idle_connections_make_way_for_its_new_ones() {
-    let instance = Instance::start(Mock::agreeable());
+fn an_agents_idle_connections_are_evicted_for_its_new_ones() {
+    let instance = Instance::start(Mock::always_ok());
     let open = |_| {
         let mut connection = instance.manager().connect().unwrap();
         connection.exchange("GET /tools", &[], "").unwrap().ok();
@@ -139,8 +139,8 @@ fn an_agents_idle_connections_make_way_for_its_new_ones() {
 }
 
 #[test]
-fn a_handshake_that_never_comes_is_given_up() {
-    let instance = Instance::start(Mock::agreeable());
+fn a_stalled_handshake_times_out() {
+    let instance = Instance::start(Mock::always_ok());
     Connection::plain(instance.port("jail_port"))
         .unwrap()
         .assert_broken();

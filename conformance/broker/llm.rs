@@ -12,7 +12,7 @@ const MESSAGES: &str = "POST /llm/v1/messages";
 
 #[test]
 fn the_clients_credentials_are_swapped_for_the_key() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     let worker = instance.enrol("worker");
     let token = worker.obtain("llm", "generate");
     let (bearer, echo) = (
@@ -63,8 +63,8 @@ fn the_clients_credentials_are_swapped_for_the_key() {
 }
 
 #[test]
-fn it_takes_the_callers_own_llm_token() {
-    let instance = Instance::start(Mock::agreeable());
+fn the_proxy_requires_the_callers_own_llm_token() {
+    let instance = Instance::start(Mock::always_ok());
     let manager = instance.manager();
     manager.send(MESSAGES, &[], "{}").refused(403, "no-token");
     let for_a_tool = format!("authorization: Bearer {}", manager.obtain("ext", "read"));
@@ -79,7 +79,7 @@ fn it_takes_the_callers_own_llm_token() {
 
 #[test]
 fn only_the_inference_routes_pass() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     let bearer = instance.manager().llm_header();
     let send = |route: &str| {
         instance
@@ -119,7 +119,7 @@ fn only_the_inference_routes_pass() {
 
 #[test]
 fn a_redirect_is_not_followed() {
-    let elsewhere = Mock::agreeable();
+    let elsewhere = Mock::always_ok();
     let location = format!("location: http://127.0.0.1:{}/\r\n", elsewhere.port);
     let instance = Instance::start(Mock::new(move |_, out| {
         out.answer("307 Temporary Redirect", &location, "")
@@ -328,7 +328,7 @@ fn an_upstream_abort_is_an_error_after_what_did_arrive() {
 
 #[test]
 fn with_a_subscription_there_is_no_proxy() {
-    let mut instance = Instance::new(Mock::agreeable());
+    let mut instance = Instance::new(Mock::always_ok());
     let broker = instance.config["broker"].as_object_mut().unwrap();
     broker.retain(|key, _| key != "api_key_file" && key != "llm_upstream");
     broker.insert("llm_auth".into(), json!("subscription"));
@@ -347,7 +347,7 @@ fn with_a_subscription_there_is_no_proxy() {
 /// An HTTPS upstream, whose certificate the instance's own CA has signed.
 #[test]
 fn the_key_goes_over_tls_only_to_an_upstream_that_the_host_trusts() {
-    let mut instance = Instance::start(Mock::agreeable());
+    let mut instance = Instance::start(Mock::always_ok());
     let key = new_key();
     let upstream = Mock::with_tls(&instance.certify("api", &key, -600, 600), &key);
     instance.config["broker"]["llm_upstream"] =
@@ -355,7 +355,7 @@ fn the_key_goes_over_tls_only_to_an_upstream_that_the_host_trusts() {
     let bearer = instance.manager().llm_header();
     instance.write(
         "trusted.pem",
-        &Instance::start(Mock::agreeable()).ca(),
+        &Instance::start(Mock::always_ok()).ca(),
         0o600,
     );
     instance.restart();

@@ -8,7 +8,7 @@ use nix::unistd::Pid;
 use serde_json::{Value, json};
 
 use crate::support::*;
-use crate::tools::{survivors, wrapped};
+use crate::tools::{instance_with_script_tool, surviving_pids};
 
 #[test]
 #[ignore = "kills 200 brokers"]
@@ -19,7 +19,7 @@ fn kill_9_loses_no_acknowledged_revocation_and_leaves_no_tool() {
         return;
     }
     let mut random = fastrand::Rng::with_seed(9);
-    let mut instance = wrapped();
+    let mut instance = instance_with_script_tool();
     let (mut acknowledged, mut epoch, mut cut_short) = (BTreeSet::new(), 0, 0);
     for round in 0..ROUNDS {
         let names: Vec<_> = (0..PER_ROUND)
@@ -55,7 +55,7 @@ fn kill_9_loses_no_acknowledged_revocation_and_leaves_no_tool() {
             cut_short += usize::from(finished.is_err());
         });
         instance.broker = None;
-        eventually("no tool is left", || survivors(&instance).is_empty());
+        eventually("no tool is left", || surviving_pids(&instance).is_empty());
         instance.write("pids", "", 0o600);
     }
 
@@ -80,11 +80,11 @@ fn kill_9_loses_no_acknowledged_revocation_and_leaves_no_tool() {
 
 #[test]
 #[ignore = "opens 3,000 connections"]
-fn a_huge_body_and_idle_connections_leave_it_serving_in_64_mib() {
+fn the_broker_serves_in_64_mib_under_a_huge_body_and_idle_connections() {
     if !seal::enter() {
         return;
     }
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     let (manager, worker, stranger) = (
         instance.manager(),
         instance.enrol("worker"),

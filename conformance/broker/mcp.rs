@@ -11,8 +11,8 @@ const LIST: &str = r#"{"jsonrpc":"2.0","id":1,"method":"tools/list"}"#;
 const LISTING: &str = r#"{"jsonrpc":"2.0","id":1,"result":{"tools":[{"name":"read","inputSchema":{"type":"object","properties":{"n":{"maximum":123456789012345678901234567890}},"required":["n"]}},{"name":"drop","inputSchema":{}},{"name":"write"}],"nextCursor":"c"}}"#;
 
 #[test]
-fn ambiguous_json_reaches_nothing() {
-    let instance = Instance::start(Mock::agreeable());
+fn ambiguous_json_never_reaches_the_tool() {
+    let instance = Instance::start(Mock::always_ok());
     let good = call_body(
         "read",
         json!({ "table": "A" }),
@@ -65,7 +65,7 @@ fn ambiguous_json_reaches_nothing() {
 
 #[test]
 fn an_external_tool_gets_the_same_bytes_less_the_token() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     let token = format!(
         r#""_capability":"{}""#,
         instance.manager().obtain("notes", "*")
@@ -95,7 +95,7 @@ fn an_external_tool_gets_the_same_bytes_less_the_token() {
 
 #[test]
 fn neither_the_urls_tail_nor_foreign_headers_pass() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     let body = call_body(
         "read",
         json!({ "table": "A" }),
@@ -137,8 +137,8 @@ fn neither_the_urls_tail_nor_foreign_headers_pass() {
 }
 
 #[test]
-fn a_header_cannot_name_another_value_than_was_judged() {
-    let instance = Instance::start(Mock::agreeable());
+fn a_header_that_disagrees_with_the_body_is_dropped() {
+    let instance = Instance::start(Mock::always_ok());
     let token = instance.manager().obtain("ext", "read");
     for (decoy, value, passed) in [
         ("x", "A", Some("A")),
@@ -160,8 +160,8 @@ fn a_header_cannot_name_another_value_than_was_judged() {
 }
 
 #[test]
-fn only_the_handshake_and_its_like_need_no_token() {
-    let instance = Instance::start(Mock::agreeable());
+fn only_the_handshake_ping_listing_and_notifications_need_no_token() {
+    let instance = Instance::start(Mock::always_ok());
     let worker = instance.enrol("worker");
     let send = |message: Value| worker.post("/mcp/ext", message);
     for method in [
@@ -347,7 +347,7 @@ fn a_session_belongs_to_the_agent_that_opened_it() {
 }
 
 #[test]
-fn a_client_that_hangs_up_is_hung_up_on_the_tool() {
+fn a_client_disconnect_closes_the_connection_to_the_tool() {
     let (closed, noticed) = mpsc::channel();
     let closed = Mutex::new(closed);
     let instance = Instance::start(Mock::new(move |_, out| {
@@ -358,7 +358,7 @@ fn a_client_that_hangs_up_is_hung_up_on_the_tool() {
             .inspect_err(|_| closed.lock().unwrap().send(()).unwrap())
     }));
     drop(instance.manager().stream("GET /mcp/ext/", &[], ""));
-    noticed.recv_timeout(PATIENCE).unwrap();
+    noticed.recv_timeout(TIMEOUT).unwrap();
 }
 
 #[test]

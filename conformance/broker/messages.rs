@@ -25,7 +25,7 @@ fn inbox(client: &Client, request: Value) -> Vec<String> {
 
 #[test]
 fn a_message_is_read_once_by_its_recipient_and_outlives_the_broker() {
-    let mut instance = Instance::start(Mock::agreeable());
+    let mut instance = Instance::start(Mock::always_ok());
     let (worker, other) = (instance.enrol("worker"), instance.enrol("other"));
     instance
         .manager()
@@ -67,7 +67,7 @@ fn tell_worker(instance: &Instance, body: &str) {
 
 #[test]
 fn a_list_whose_reply_is_never_read_leaves_the_mail_unread() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     let worker = instance.enrol("worker");
     // Together they are more than the read messages that a mailbox keeps.
     for _ in 0..40 {
@@ -111,7 +111,7 @@ fn a_list_whose_reply_is_never_read_leaves_the_mail_unread() {
 
 #[test]
 fn mail_that_is_peeked_at_stays_unread_until_it_is_acknowledged() {
-    let mut instance = Instance::start(Mock::agreeable());
+    let mut instance = Instance::start(Mock::always_ok());
     let worker = instance.enrol("worker");
     tell_worker(&instance, "one");
     let id = worker.post("/msg/list", json!({"peek": true})).ok()["events"][0]["id"]
@@ -133,7 +133,7 @@ fn mail_that_is_peeked_at_stays_unread_until_it_is_acknowledged() {
 
 #[test]
 fn lever_manager_marks_mail_read_only_once_it_is_printed() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     instance.write_bootstrap("worker");
     let list = |flags: &[&str]| {
         let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_lever-agent"));
@@ -179,8 +179,8 @@ fn event(id: u64, from: &str, body: &str, read: bool) -> Value {
 }
 
 #[test]
-fn a_mailbox_of_version_1_opens_whole_and_its_ids_go_on() {
-    let mut instance = Instance::start(Mock::agreeable());
+fn a_version_1_mailbox_is_imported_whole_and_its_ids_continue() {
+    let mut instance = Instance::start(Mock::always_ok());
     let worker = instance.enrol("worker");
     let events = json!([
         event(70, "manager", "old", true),
@@ -205,7 +205,7 @@ fn a_mailbox_of_version_1_opens_whole_and_its_ids_go_on() {
 
 #[test]
 fn a_damaged_mailbox_of_version_1_is_left_for_repair() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     let worker = instance.enrol("worker");
     write_version_1(&instance, 1, &json!("damaged"));
     worker.post("/msg/list", json!({})).refused(500, "internal");
@@ -217,7 +217,7 @@ fn a_damaged_mailbox_of_version_1_is_left_for_repair() {
 #[test]
 #[cfg(target_os = "linux")]
 fn a_send_reads_and_writes_little_of_a_large_mailbox() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     let body = "x".repeat(16_000);
     write_version_1(
         &instance,
@@ -248,7 +248,7 @@ fn a_send_reads_and_writes_little_of_a_large_mailbox() {
 
 #[test]
 fn a_wait_ends_with_the_next_message() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     let worker = instance.enrol("worker");
     let send = |body: &str| {
         instance
@@ -265,8 +265,8 @@ fn a_wait_ends_with_the_next_message() {
 }
 
 #[test]
-fn a_sender_is_held_to_the_config_and_to_its_share_of_a_mailbox() {
-    let mut instance = Instance::new(Mock::agreeable());
+fn a_sender_is_limited_by_the_config_and_by_its_mailbox_quota() {
+    let mut instance = Instance::new(Mock::always_ok());
     instance.config["broker"]["messaging"] = json!({"worker_to_worker": false});
     let instance = instance.started();
     let (worker, other) = (instance.enrol("worker"), instance.enrol("other"));
@@ -288,7 +288,7 @@ fn a_sender_is_held_to_the_config_and_to_its_share_of_a_mailbox() {
 
 #[test]
 fn only_the_manager_directs_workers_and_only_by_name() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     let (manager, worker) = (instance.manager(), instance.enrol("worker"));
     for verb in ["start", "suspend", "resume", "stop", "list"] {
         worker

@@ -10,7 +10,7 @@ use crate::support::*;
 const LEDGER: &str = ".lever-state/revocation.json";
 
 /// No file can be renamed over a directory.
-fn block_the_ledger(instance: &Instance) {
+fn make_ledger_unwritable(instance: &Instance) {
     eventually("the ledger is a directory", || {
         let _ = fs::remove_file(instance.path(LEDGER));
         fs::create_dir(instance.path(LEDGER)).is_ok()
@@ -46,7 +46,7 @@ fn control_commands_act_on_what_runs_after_a_bad_edit() {
         },
     ];
     for edit in edits {
-        let mut instance = Instance::start(Mock::agreeable());
+        let mut instance = Instance::start(Mock::always_ok());
         let (worker, token) = (
             instance.enrol("worker"),
             instance.manager().obtain("ext", "read"),
@@ -70,7 +70,7 @@ fn control_commands_act_on_what_runs_after_a_bad_edit() {
 
 #[test]
 fn a_worker_that_damages_its_directory_cannot_keep_its_grant() {
-    let mut instance = Instance::new(Mock::agreeable());
+    let mut instance = Instance::new(Mock::always_ok());
     instance.config["workers"][0]["obtain"] = json!([{ "tool": "ext", "op": "read" }]);
     instance.restart();
     let worker = instance.enrol("worker");
@@ -95,7 +95,7 @@ fn a_worker_that_damages_its_directory_cannot_keep_its_grant() {
 
 #[test]
 fn a_revocation_holds_when_the_broker_is_down() {
-    let mut instance = Instance::start(Mock::agreeable());
+    let mut instance = Instance::start(Mock::always_ok());
     let (worker, token) = (
         instance.enrol("worker"),
         instance.manager().obtain("ext", "read"),
@@ -123,7 +123,7 @@ fn a_revocation_holds_when_the_broker_is_down() {
 
 #[test]
 fn a_revocation_does_not_wait_for_a_tool_that_never_starts() {
-    let mut instance = Instance::start(Mock::agreeable());
+    let mut instance = Instance::start(Mock::always_ok());
     let worker = instance.enrol("worker");
     instance.add_db(&["sh", "-c", "sleep 600"]);
     instance.spawn();
@@ -144,9 +144,9 @@ fn a_revocation_does_not_wait_for_a_tool_that_never_starts() {
 
 #[test]
 fn a_revocation_that_could_not_be_saved_is_saved_as_soon_as_it_can_be() {
-    let mut instance = Instance::start(Mock::agreeable());
+    let mut instance = Instance::start(Mock::always_ok());
     let worker = instance.enrol("worker");
-    block_the_ledger(&instance);
+    make_ledger_unwritable(&instance);
     assert_has(
         &exits(1, instance.lever(&["revoke", "worker"])),
         "not-saved",
@@ -159,13 +159,13 @@ fn a_revocation_that_could_not_be_saved_is_saved_as_soon_as_it_can_be() {
 
 #[test]
 fn a_revocation_that_could_not_be_saved_outlives_the_broker() {
-    let mut instance = Instance::start(Mock::agreeable());
+    let mut instance = Instance::start(Mock::always_ok());
     let (worker, token) = (
         instance.enrol("worker"),
         instance.manager().obtain("ext", "read"),
     );
     let before = instance.read(LEDGER);
-    block_the_ledger(&instance);
+    make_ledger_unwritable(&instance);
     exits(1, instance.lever(&["revoke", "worker"]));
     exits(1, instance.lever(&["broker", "bump-epoch"]));
     instance.broker = None;
@@ -177,8 +177,8 @@ fn a_revocation_that_could_not_be_saved_outlives_the_broker() {
 }
 
 #[test]
-fn a_broker_that_cannot_be_asked_is_ended_and_the_revocation_holds() {
-    let mut instance = Instance::start(Mock::agreeable());
+fn an_unreachable_broker_is_stopped_and_the_revocation_holds() {
+    let mut instance = Instance::start(Mock::always_ok());
     let worker = instance.enrol("worker");
     fs::remove_file(instance.path(".lever-state/admin.token")).unwrap();
     assert_has(
@@ -192,7 +192,7 @@ fn a_broker_that_cannot_be_asked_is_ended_and_the_revocation_holds() {
 #[test]
 fn old_keys_are_not_used_without_the_revocations() {
     for is_of_the_first_release in [false, true] {
-        let mut instance = Instance::start(Mock::agreeable());
+        let mut instance = Instance::start(Mock::always_ok());
         instance.revoke("worker");
         instance.broker = None;
         fs::remove_file(instance.path(LEDGER)).unwrap();
@@ -215,7 +215,7 @@ fn old_keys_are_not_used_without_the_revocations() {
 
 #[test]
 fn the_first_releases_state_opens_without_a_ledger_if_nobody_enrolled() {
-    let mut instance = Instance::start(Mock::agreeable());
+    let mut instance = Instance::start(Mock::always_ok());
     instance.broker = None;
     for file in [LEDGER, ".lever-state/revocation.made"] {
         let _ = fs::remove_file(instance.path(file));
@@ -226,7 +226,7 @@ fn the_first_releases_state_opens_without_a_ledger_if_nobody_enrolled() {
 
 #[test]
 fn a_broker_ends_when_its_state_is_deleted() {
-    let mut instance = Instance::start(Mock::agreeable());
+    let mut instance = Instance::start(Mock::always_ok());
     eventually("the state is deleted", || {
         fs::remove_dir_all(instance.path(".lever-state")).is_ok()
     });
@@ -235,7 +235,7 @@ fn a_broker_ends_when_its_state_is_deleted() {
 
 #[test]
 fn a_broker_ends_when_its_state_is_moved() {
-    let mut instance = Instance::start(Mock::agreeable());
+    let mut instance = Instance::start(Mock::always_ok());
     fs::rename(instance.path(".lever-state"), instance.path("trash")).unwrap();
     eventually("the broker has ended", || has_ended(&mut instance));
     assert_has(
@@ -246,7 +246,7 @@ fn a_broker_ends_when_its_state_is_moved() {
 
 #[test]
 fn a_foreground_broker_is_shown_and_stopped() {
-    let mut instance = Instance::start(Mock::agreeable());
+    let mut instance = Instance::start(Mock::always_ok());
     let status = |instance: &Instance| exits(0, instance.lever(&["status", "--format", "json"]));
     assert_has(&status(&instance), r#""broker": "running""#);
     exits(0, instance.lever(&["stop"]));
@@ -257,7 +257,7 @@ fn a_foreground_broker_is_shown_and_stopped() {
 #[test]
 fn another_config_in_the_directory_cannot_use_the_state() {
     for is_of_the_first_release in [false, true] {
-        let mut instance = Instance::start(Mock::agreeable());
+        let mut instance = Instance::start(Mock::always_ok());
         instance.broker = None;
         if is_of_the_first_release {
             let _ = fs::remove_file(instance.path(".lever-state/applied.json"));
@@ -291,7 +291,7 @@ fn another_config_in_the_directory_cannot_use_the_state() {
 
 #[test]
 fn no_program_is_taken_from_the_tree() {
-    let instance = Instance::new(Mock::agreeable());
+    let instance = Instance::new(Mock::always_ok());
     fs::create_dir_all(instance.path("workspace/.venv/bin")).unwrap();
     fs::create_dir(instance.path("bin")).unwrap();
     symlink("workspace/.venv/bin", instance.path("linked")).unwrap();
@@ -329,7 +329,7 @@ fn no_program_is_taken_from_the_tree() {
 
 #[test]
 fn a_program_that_an_agent_plants_neither_replaces_a_tool_nor_blocks_a_reload() {
-    let mut instance = Instance::new(Mock::agreeable());
+    let mut instance = Instance::new(Mock::always_ok());
     instance.add_db(&["lever-tool-db", "-dsn", "file:ref.db"]);
     instance.restart();
     instance.write("workspace/lever-tool-db", "#!/bin/sh\n", 0o755);
@@ -340,7 +340,7 @@ fn a_program_that_an_agent_plants_neither_replaces_a_tool_nor_blocks_a_reload() 
 
 #[test]
 fn a_key_file_may_be_a_line_of_a_dotenv_file() {
-    let mut instance = Instance::new(Mock::agreeable());
+    let mut instance = Instance::new(Mock::always_ok());
     instance.write(
         "key",
         &format!("# work\nexport ANTHROPIC_API_KEY=\"{API_KEY}\"\n"),
@@ -373,7 +373,7 @@ fn config_check_names_a_tool_that_cannot_start() {
         (&["no-such-program"], "neither beside lever nor on PATH"),
         (&["./absent"], "missing or not executable"),
     ] {
-        let mut instance = Instance::new(Mock::agreeable());
+        let mut instance = Instance::new(Mock::always_ok());
         instance.add_db(command);
         instance.save();
         assert_has(&exits(0, instance.lever(&["config", "check"])), cause);
@@ -386,7 +386,7 @@ fn a_port_that_is_taken_is_found_before_a_machine_is_made() {
     if !seal::enter() {
         return;
     }
-    let instance = Instance::new(Mock::agreeable());
+    let instance = Instance::new(Mock::always_ok());
     let _other = std::net::TcpListener::bind(("127.0.0.1", instance.port("jail_port"))).unwrap();
     assert_has(
         &exits(1, instance.lever(&["apply"])),

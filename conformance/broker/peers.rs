@@ -21,7 +21,7 @@ fn node(instance: &Instance, script: &str) -> Command {
 #[test]
 #[ignore = "needs npm packages"]
 fn the_mcp_sdk_lists_calls_streams_and_cancels() {
-    let mut instance = Instance::new(Mock::agreeable());
+    let mut instance = Instance::new(Mock::always_ok());
     let (_server, mut lines) =
         Running::piped(node(&instance, "everything.js").stderr(Stdio::inherit()));
     let port = lines

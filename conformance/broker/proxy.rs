@@ -32,7 +32,7 @@ fn an_https_api_is_reached_through_a_tunnel() {
     let api = rcgen::generate_simple_self_signed(["model.test".to_owned()]).unwrap();
     let upstream = Mock::with_tls(&api.cert.pem(), &api.signing_key);
     let proxy = Relay::tunnel(upstream.port);
-    let mut instance = Instance::new(Mock::agreeable());
+    let mut instance = Instance::new(Mock::always_ok());
     instance.write("trusted.pem", &api.cert.pem(), 0o600);
     instance.config["broker"]["llm_upstream"] = json!("https://model.test");
     serve(
@@ -62,8 +62,8 @@ fn an_https_api_is_reached_through_a_tunnel() {
 
 #[test]
 fn an_http_api_is_named_to_the_proxy_and_tools_are_not() {
-    let proxy = Mock::agreeable();
-    let mut instance = Instance::new(Mock::agreeable());
+    let proxy = Mock::always_ok();
+    let mut instance = Instance::new(Mock::always_ok());
     instance.config["broker"]["llm_upstream"] = json!("http://model.test:8080/api");
     serve(
         &mut instance,
@@ -93,7 +93,7 @@ fn an_http_api_is_named_to_the_proxy_and_tools_are_not() {
 fn a_proxy_may_itself_speak_tls() {
     let own = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
     let proxy = Mock::with_tls(&own.cert.pem(), &own.signing_key);
-    let mut instance = Instance::new(Mock::agreeable());
+    let mut instance = Instance::new(Mock::always_ok());
     instance.write("trusted.pem", &own.cert.pem(), 0o600);
     instance.config["broker"]["llm_upstream"] = json!("http://model.test");
     serve(
@@ -106,8 +106,8 @@ fn a_proxy_may_itself_speak_tls() {
 
 #[test]
 fn an_api_on_loopback_is_reached_directly() {
-    let proxy = Mock::agreeable();
-    let mut instance = Instance::new(Mock::agreeable());
+    let proxy = Mock::always_ok();
+    let mut instance = Instance::new(Mock::always_ok());
     serve(
         &mut instance,
         &[("HTTP_PROXY", &format!("http://127.0.0.1:{}", proxy.port))],
@@ -123,7 +123,7 @@ fn a_proxy_that_refuses_is_named_and_its_password_is_not() {
         ("HTTPS_PROXY", "https://model.test"),
         ("HTTP_PROXY", "http://model.test"),
     ] {
-        let mut instance = Instance::new(Mock::agreeable());
+        let mut instance = Instance::new(Mock::always_ok());
         instance.config["broker"]["llm_upstream"] = json!(upstream);
         serve(
             &mut instance,

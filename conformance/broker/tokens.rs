@@ -30,7 +30,7 @@ fn hours_left(token: &str) -> i64 {
 
 #[test]
 fn a_token_has_the_documented_format() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     let wanted = json!({ "tool": "ext", "op": "read", "bound_to": "worker", "constraints": { "table": "A" } });
     let token = instance.manager().mint(wanted);
     let [payload, signature] = open(&token);
@@ -54,7 +54,7 @@ fn a_token_has_the_documented_format() {
 
 #[test]
 fn a_token_with_fewer_or_further_claims_is_read() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     let seed = hex::decode(instance.read(".lever-state/broker.key")).unwrap();
     let payload =
         json!({ "i": "0", "a": "worker", "t": "ext", "o": "read", "x": i64::MAX, "e": 0, "z": 1 })
@@ -70,7 +70,7 @@ fn a_token_with_fewer_or_further_claims_is_read() {
 
 #[test]
 fn obtaining_and_delegating_do_not_imply_each_other() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     let (manager, worker) = (instance.manager(), instance.enrol("worker"));
     let ask = |who: &Client, op, to| {
         who.post(
@@ -90,7 +90,7 @@ fn obtaining_and_delegating_do_not_imply_each_other() {
 
 #[test]
 fn a_request_that_could_mint_a_wider_token_than_was_meant_is_refused() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     let long = format!(
         r#""tool":"ext","op":"read","constraints":{{"a":"{}"}}"#,
         "x".repeat(9000)
@@ -153,8 +153,8 @@ fn a_request_that_could_mint_a_wider_token_than_was_meant_is_refused() {
 }
 
 #[test]
-fn each_fault_of_a_token_has_its_reason_and_reaches_nothing() {
-    let instance = Instance::start(Mock::agreeable());
+fn each_invalid_token_is_refused_with_its_reason_before_the_tool() {
+    let instance = Instance::start(Mock::always_ok());
     let manager = instance.manager();
     let good = manager.obtain("ext", "read");
     manager.read(&good).ok();
@@ -168,7 +168,7 @@ fn each_fault_of_a_token_has_its_reason_and_reaches_nothing() {
             "bad-signature",
         ),
         (
-            Instance::start(Mock::agreeable())
+            Instance::start(Mock::always_ok())
                 .manager()
                 .obtain("ext", "read"),
             "bad-signature",
@@ -201,7 +201,7 @@ fn each_fault_of_a_token_has_its_reason_and_reaches_nothing() {
 
 #[test]
 fn a_ttl_can_only_shorten() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     let hours = |ttl: u64| {
         hours_left(
             &instance
@@ -214,7 +214,7 @@ fn a_ttl_can_only_shorten() {
 
 #[test]
 fn a_constraint_compares_a_top_level_scalar_by_its_text() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     for (wanted, arguments, passes) in [
         ("10", r#""n":10"#, true),
         ("10", r#""n":"1\u0030""#, true),
@@ -241,7 +241,7 @@ fn a_constraint_compares_a_top_level_scalar_by_its_text() {
 
 #[test]
 fn allowed_values_bind_a_token_with_no_constraint() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     let manager = instance.manager();
     for (op, argument) in [("read", "table"), ("find", "source")] {
         let token = manager.obtain("ext", op);
@@ -274,7 +274,7 @@ fn allowed_values_bind_a_token_with_no_constraint() {
 
 #[test]
 fn a_listed_argument_cannot_be_left_out_under_its_mapped_name() {
-    let mut instance = Instance::new(Mock::agreeable());
+    let mut instance = Instance::new(Mock::always_ok());
     instance.config["broker"]["tools"][0]["operations"][0]["caveat_param"] =
         json!({ "which": "table" });
     instance.restart();
@@ -288,7 +288,7 @@ fn a_listed_argument_cannot_be_left_out_under_its_mapped_name() {
 
 #[test]
 fn a_coarse_grant_covers_any_operation() {
-    let instance = Instance::start(Mock::agreeable());
+    let instance = Instance::start(Mock::always_ok());
     let token = instance.manager().obtain("notes", "append");
     assert_eq!(claims(&token)["o"], "*");
     instance

@@ -11,8 +11,8 @@ use crate::support::*;
 const DB: [&str; 5] = ["lever-tool-db", "-dsn", "file:ref.db", "-log", "db.log"];
 
 /// An instance whose `db` is a script. It notes its pid, its environment and a child that ignores SIGTERM.
-pub fn wrapped() -> Instance {
-    let mut instance = Instance::new(Mock::agreeable());
+pub fn instance_with_script_tool() -> Instance {
+    let mut instance = Instance::new(Mock::always_ok());
     let tool = env!("CARGO_BIN_EXE_lever-tool-db");
     let script = format!(
         "echo $$ >>pids; env >env; echo \"$@\" >args\n(trap '' TERM; exec sleep 300) &\necho $! >>pids\nexec '{tool}' \"$@\"\n"
@@ -23,7 +23,7 @@ pub fn wrapped() -> Instance {
 }
 
 /// Those of the processes that the script noted which still run.
-pub fn survivors(instance: &Instance) -> Vec<i32> {
+pub fn surviving_pids(instance: &Instance) -> Vec<i32> {
     let pids = instance.read("pids").lines().collect::<Vec<_>>().join(",");
     let listed = Command::new("ps")
         .args(["-o", "pid=,stat=", "-p", &pids])
@@ -59,7 +59,7 @@ fn backend(instance: &Instance) -> String {
 
 #[test]
 fn only_the_broker_keeps_the_reference_tool_from_table_c() {
-    let mut instance = Instance::new(Mock::agreeable());
+    let mut instance = Instance::new(Mock::always_ok());
     instance.add_db(&DB);
     instance.restart();
     let alice = json!([{ "id": 1, "owner": "alice" }, { "id": 2, "owner": "alice" }]);
@@ -98,7 +98,7 @@ fn only_the_broker_keeps_the_reference_tool_from_table_c() {
 
 #[test]
 fn the_reference_tool_checks_tokens_itself_and_logs_what_it_refuses() {
-    let mut instance = Instance::new(Mock::agreeable());
+    let mut instance = Instance::new(Mock::always_ok());
     instance.add_db(&DB);
     instance.restart();
     let token = instance
@@ -135,7 +135,7 @@ fn the_reference_tool_checks_tokens_itself_and_logs_what_it_refuses() {
 
 #[test]
 fn a_tool_gets_its_flags_with_no_shell_and_a_bare_environment() {
-    let instance = wrapped().started();
+    let instance = instance_with_script_tool().started();
     let flags = format!(
         "-backend {} -admin http://127.0.0.1:{}",
         backend(&instance),
@@ -151,8 +151,8 @@ fn a_tool_gets_its_flags_with_no_shell_and_a_bare_environment() {
 
 #[test]
 fn a_tool_that_dies_is_restarted_without_its_children() {
-    let instance = wrapped().started();
-    let first = survivors(&instance);
+    let instance = instance_with_script_tool().started();
+    let first = surviving_pids(&instance);
     let tool = instance
         .read("pids")
         .lines()
@@ -162,7 +162,9 @@ fn a_tool_that_dies_is_restarted_without_its_children() {
         .unwrap();
     kill(Pid::from_raw(tool), Signal::SIGKILL).unwrap();
     eventually("the first are gone", || {
-        survivors(&instance).iter().all(|pid| !first.contains(pid))
+        surviving_pids(&instance)
+            .iter()
+            .all(|pid| !first.contains(pid))
     });
     eventually("it answers again", || {
         read(&instance, json!({ "table": "A" })).status == 200
@@ -172,12 +174,12 @@ fn a_tool_that_dies_is_restarted_without_its_children() {
 #[test]
 fn a_tool_and_its_children_die_with_the_broker() {
     for (signal, code) in [(Signal::SIGTERM, Some(0)), (Signal::SIGKILL, None)] {
-        let mut instance = wrapped().started();
-        assert_eq!(survivors(&instance).len(), 2);
+        let mut instance = instance_with_script_tool().started();
+        assert_eq!(surviving_pids(&instance).len(), 2);
         let broker = &mut instance.broker.as_mut().unwrap().0;
         kill(Pid::from_raw(broker.id() as i32), signal).unwrap();
         assert_eq!(broker.wait().unwrap().code(), code);
-        eventually("no tool is left", || survivors(&instance).is_empty());
+        eventually("no tool is left", || surviving_pids(&instance).is_empty());
     }
 }
 
@@ -194,7 +196,7 @@ fn a_tool_that_cannot_start_stops_the_broker_with_the_cause() {
             "registration-mismatch",
         ),
     ] {
-        let mut instance = Instance::new(Mock::agreeable());
+        let mut instance = Instance::new(Mock::always_ok());
         instance.add_db(command);
         instance.save();
         let said = exits(1, instance.lever(&["broker", "serve"]));
@@ -205,7 +207,7 @@ fn a_tool_that_cannot_start_stops_the_broker_with_the_cause() {
 
 #[test]
 fn another_program_on_a_tools_port_is_not_taken_for_the_tool() {
-    let (mut instance, squatter) = (Instance::start(Mock::agreeable()), Mock::agreeable());
+    let (mut instance, squatter) = (Instance::start(Mock::always_ok()), Mock::always_ok());
     instance.add_db(&DB);
     instance.config["broker"]["tools"][2]["backend"] =
         json!(format!("127.0.0.1:{}", squatter.port));
@@ -220,7 +222,7 @@ fn another_program_on_a_tools_port_is_not_taken_for_the_tool() {
 
 #[test]
 fn a_registration_cannot_widen_the_config() {
-    let instance = wrapped().started();
+    let instance = instance_with_script_tool().started();
     let register = |change: Value| {
         let mut claim = json!({ "name": "db", "backend": backend(&instance), "operations": [{ "name": "read", "caveat_param": null }], "first_party": true, "allowed_values": null });
         claim
@@ -251,10 +253,10 @@ fn a_registration_cannot_widen_the_config() {
 
 #[test]
 fn a_reload_starts_and_stops_only_the_tools_that_changed() {
-    let mut instance = wrapped().started();
-    let (first, with_db) = (survivors(&instance), instance.config.clone());
+    let mut instance = instance_with_script_tool().started();
+    let (first, with_db) = (surviving_pids(&instance), instance.config.clone());
     exits(0, instance.lever(&["reload"]));
-    assert_eq!(survivors(&instance), first);
+    assert_eq!(surviving_pids(&instance), first);
 
     instance.config["broker"]["tools"]
         .as_array_mut()
@@ -263,7 +265,7 @@ fn a_reload_starts_and_stops_only_the_tools_that_changed() {
     instance.config["manager"]["obtain"] = json!([]);
     instance.save();
     exits(0, instance.lever(&["reload"]));
-    eventually("the tool is gone", || survivors(&instance).is_empty());
+    eventually("the tool is gone", || surviving_pids(&instance).is_empty());
 
     instance.config = with_db;
     instance.save();

@@ -162,7 +162,7 @@ pub fn refuse(refusal: &Refusal, id: Option<&str>) -> Response<Body> {
 }
 
 /// The result of `initialize`, for a server that has only tools.
-pub fn greeting(server: &str, request: &[u8]) -> serde_json::Value {
+pub fn initialize_result(server: &str, request: &[u8]) -> serde_json::Value {
     const VERSIONS: [&str; 4] = ["2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05"];
     let request: serde_json::Value = serde_json::from_slice(request).unwrap_or_default();
     let asked = VERSIONS

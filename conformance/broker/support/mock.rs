@@ -12,11 +12,11 @@ use super::http::{Connection, header};
 
 pub struct Mock {
     pub port: u16,
-    seen: Arc<Mutex<Vec<Seen>>>,
+    seen: Arc<Mutex<Vec<ReceivedRequest>>>,
 }
 
 #[derive(Debug, Clone)]
-pub struct Seen {
+pub struct ReceivedRequest {
     /// Counts from 0, in the order of arrival.
     pub connection: usize,
     pub head: String,
@@ -26,7 +26,7 @@ pub struct Seen {
 impl Mock {
     /// `answer` writes each reply. If it fails, the connection is closed.
     pub fn new(
-        answer: impl Fn(&Seen, &mut Connection) -> io::Result<()> + Send + Sync + 'static,
+        answer: impl Fn(&ReceivedRequest, &mut Connection) -> io::Result<()> + Send + Sync + 'static,
     ) -> Self {
         Self::serve(None, answer)
     }
@@ -43,7 +43,7 @@ impl Mock {
 
     fn serve(
         tls: Option<Arc<ServerConfig>>,
-        answer: impl Fn(&Seen, &mut Connection) -> io::Result<()> + Send + Sync + 'static,
+        answer: impl Fn(&ReceivedRequest, &mut Connection) -> io::Result<()> + Send + Sync + 'static,
     ) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let mock = Self {
@@ -65,7 +65,7 @@ impl Mock {
                     };
                     loop {
                         let head = connection.head()?;
-                        let seen = Seen {
+                        let seen = ReceivedRequest {
                             connection: number,
                             body: connection.body(&head)?,
                             head,
@@ -79,7 +79,7 @@ impl Mock {
         mock
     }
 
-    pub fn agreeable() -> Self {
+    pub fn always_ok() -> Self {
         Self::new(|_, out| out.answer("200 OK", "", r#"{"jsonrpc":"2.0","id":1,"result":{}}"#))
     }
 
@@ -91,17 +91,17 @@ impl Mock {
         })
     }
 
-    pub fn seen(&self) -> Vec<Seen> {
+    pub fn seen(&self) -> Vec<ReceivedRequest> {
         self.seen.lock().unwrap().clone()
     }
 
     #[track_caller]
-    pub fn last(&self) -> Seen {
+    pub fn last(&self) -> ReceivedRequest {
         self.seen().pop().expect("nothing reached the mock")
     }
 }
 
-impl Seen {
+impl ReceivedRequest {
     pub fn header(&self, name: &str) -> Option<&str> {
         header(&self.head, name)
     }

@@ -19,7 +19,7 @@ pub use mock::Mock;
 pub use relay::Relay;
 
 /// Only a test that is failing waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A child that is killed when the test ends.
 pub struct Running(pub Child);
@@ -42,7 +42,7 @@ impl Running {
         });
         (
             Self(child),
-            std::iter::from_fn(move || lines.recv_timeout(PATIENCE).ok()),
+            std::iter::from_fn(move || lines.recv_timeout(TIMEOUT).ok()),
         )
     }
 }
@@ -56,7 +56,7 @@ impl Drop for Running {
 
 #[track_caller]
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !holds() {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(10));
@@ -67,7 +67,7 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 #[track_caller]
 pub fn exits(code: i32, command: Command) -> String {
     let assert = assert_cmd::Command::from_std(command)
-        .timeout(PATIENCE)
+        .timeout(TIMEOUT)
         .assert()
         .code(code);
     let output = assert.get_output();

@@ -17,7 +17,7 @@ const MAX_LINE: u64 = 1 << 20;
 /// Keeps one client, and so its connection, for as long as the saved certificate stays the same.
 struct Broker {
     home: Home,
-    held: Option<(String, Client)>,
+    cached: Option<(String, Client)>,
 }
 
 impl Broker {
@@ -25,17 +25,17 @@ impl Broker {
         let Some(saved) = self.home.saved_identity()? else {
             return self.home.current_client().await;
         };
-        if let Some((_, client)) = self.held.as_ref().filter(|(cert, _)| *cert == saved.cert) {
+        if let Some((_, client)) = self.cached.as_ref().filter(|(cert, _)| *cert == saved.cert) {
             return Ok(client.clone());
         }
         let client = self.home.client(&saved)?;
-        self.held = Some((saved.cert, client.clone()));
+        self.cached = Some((saved.cert, client.clone()));
         Ok(client)
     }
 }
 
 pub async fn serve(home: Home) -> Result<()> {
-    let mut broker = Broker { home, held: None };
+    let mut broker = Broker { home, cached: None };
     let (mut input, mut output) = (BufReader::new(tokio::io::stdin()), tokio::io::stdout());
     loop {
         let mut line = Vec::new();
@@ -77,7 +77,7 @@ async fn answer(broker: &mut Broker, line: &[u8]) -> Option<String> {
             Ok(token) => rpc::text_result(&token, false),
             Err(error) => rpc::text_result(&format!("{error:#}"), true),
         }),
-        ("initialize", _) => Ok(rpc::greeting("lever-capability", line)),
+        ("initialize", _) => Ok(rpc::initialize_result("lever-capability", line)),
         ("ping", _) => Ok(json!({})),
         ("tools/list", _) => Ok(listing()),
         (method, _) => Err(rpc::no_such_method(method)),

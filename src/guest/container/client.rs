@@ -185,8 +185,8 @@ impl Client {
             .unwrap_or_else(|late| Err(late.into()))
             .map_err(ClientError::Connect)?;
         let _ = stream.set_nodelay(true);
-        let shaken = timeout(EXCHANGE, self.tls.connect(self.name.clone(), stream)).await;
-        let stream = shaken
+        let handshake = timeout(EXCHANGE, self.tls.connect(self.name.clone(), stream)).await;
+        let stream = handshake
             .unwrap_or_else(|late| Err(late.into()))
             .map_err(|error| classify(&error))?;
         let (mut sender, connection) = http1::handshake(TokioIo::new(stream))

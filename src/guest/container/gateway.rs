@@ -79,15 +79,15 @@ impl Gateway {
         every: Option<Duration>,
     ) -> Result<()> {
         let mut since = Instant::now();
-        let mut held = identity.particulars()?;
+        let mut current = identity.particulars()?;
         // An identity from an earlier run may be due already.
         let mut pause = Duration::ZERO;
         loop {
             tokio::time::sleep(pause).await;
             // The timer covers a clock that is behind; the clock covers a timer that stood still.
-            let interval = every.unwrap_or(Duration::MAX).min(held.life / 2);
+            let interval = every.unwrap_or(Duration::MAX).min(current.life / 2);
             pause = interval.min(CHECK_EVERY);
-            if since.elapsed() < interval && jiff::Timestamp::now() < held.half_life {
+            if since.elapsed() < interval && jiff::Timestamp::now() < current.half_life {
                 continue;
             }
             match home
@@ -97,10 +97,10 @@ impl Gateway {
             {
                 Ok((client, renewed)) => {
                     self.client.send_replace(client);
-                    (held, identity, since) = (renewed.particulars()?, renewed, Instant::now());
+                    (current, identity, since) = (renewed.particulars()?, renewed, Instant::now());
                     progress::say(format_args!(
                         "renewed the certificate: serial {}",
-                        held.serial
+                        current.serial
                     ));
                 }
                 Err(error) => {
@@ -201,8 +201,8 @@ impl Gateway {
 
     /// The current token, or a new one if that is the one which was `refused`.
     async fn llm_token(&self, refused: Option<&HeaderValue>) -> Result<HeaderValue> {
-        let mut held = self.llm_token.lock().await;
-        if let Some(token) = held.as_ref().filter(|token| Some(*token) != refused) {
+        let mut current = self.llm_token.lock().await;
+        if let Some(token) = current.as_ref().filter(|token| Some(*token) != refused) {
             return Ok(token.clone());
         }
         let wanted = MintRequest {
@@ -211,7 +211,7 @@ impl Gateway {
             ..MintRequest::default()
         };
         let TokenReply { token } = self.client().post("/request", &wanted).await?;
-        Ok(held.insert(format!("Bearer {token}").parse()?).clone())
+        Ok(current.insert(format!("Bearer {token}").parse()?).clone())
     }
 
     fn client(&self) -> Client {

@@ -29,7 +29,7 @@ pub struct Identity {
 }
 
 /// What a certificate says.
-pub struct Particulars {
+pub struct CertificateInfo {
     pub name: String,
     pub serial: String,
     /// The middle of its validity.
@@ -97,7 +97,7 @@ impl Identity {
         files::write_synced(&dir.join(FILE), &serde_json::to_vec(&stored)?)
     }
 
-    pub fn particulars(&self) -> Result<Particulars> {
+    pub fn particulars(&self) -> Result<CertificateInfo> {
         let der = CertificateDer::from_pem_slice(self.cert.as_bytes())
             .context("the certificate is not PEM")?;
         let (_, cert) =
@@ -111,7 +111,7 @@ impl Identity {
             cert.validity().not_before.timestamp(),
             cert.validity().not_after.timestamp(),
         );
-        Ok(Particulars {
+        Ok(CertificateInfo {
             name: name.unwrap_or_default().to_owned(),
             serial: hex::encode(cert.raw_serial()),
             half_life: jiff::Timestamp::from_second(start.midpoint(end))?,

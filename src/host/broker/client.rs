@@ -15,7 +15,7 @@ use crate::protocol::http::ask_admin;
 use crate::protocol::{EpochReply, Refusal, TicketReply};
 
 /// A broker that is still starting answers once its tools are up.
-const PATIENCE: Duration = limits::TOOL_START.saturating_add(Duration::from_secs(10));
+const TIMEOUT: Duration = limits::TOOL_START.saturating_add(Duration::from_secs(10));
 
 pub struct Admin {
     address: SocketAddr,
@@ -48,13 +48,13 @@ impl Admin {
     }
 
     pub fn epoch(&self) -> Result<EpochReply, AdminError> {
-        self.parse(&self.ask("GET /epoch", None, "", PATIENCE)?)
+        self.parse(&self.ask("GET /epoch", None, "", TIMEOUT)?)
     }
 
     /// The manager's ticket, which each broker process gives out once.
     pub fn bootstrap(&self) -> Result<String, AdminError> {
         Ok(self
-            .parse::<TicketReply>(&self.command("POST /bootstrap", "", PATIENCE)?)?
+            .parse::<TicketReply>(&self.command("POST /bootstrap", "", TIMEOUT)?)?
             .ticket)
     }
 
@@ -62,7 +62,7 @@ impl Admin {
     pub fn ticket(&self, agent: &str) -> Result<String, AdminError> {
         let body = serde_json::json!({ "agent": agent }).to_string();
         Ok(self
-            .parse::<TicketReply>(&self.command("POST /ticket", &body, PATIENCE)?)?
+            .parse::<TicketReply>(&self.command("POST /ticket", &body, TIMEOUT)?)?
             .ticket)
     }
 
@@ -70,7 +70,7 @@ impl Admin {
         self.command(
             "POST /msg/send",
             &serde_json::json!(message).to_string(),
-            PATIENCE,
+            TIMEOUT,
         )
         .map(drop)
     }
@@ -79,25 +79,25 @@ impl Admin {
         self.command(
             "POST /revoke",
             &serde_json::json!({ "agent": agent }).to_string(),
-            PATIENCE,
+            TIMEOUT,
         )
         .map(drop)
     }
 
     pub fn bump_epoch(&self) -> Result<(), AdminError> {
-        self.command("POST /bump-epoch", "", PATIENCE).map(drop)
+        self.command("POST /bump-epoch", "", TIMEOUT).map(drop)
     }
 
     /// Makes the broker read its config file again, and returns when the tools are up.
     pub fn reload(&self) -> Result<(), AdminError> {
-        self.command("POST /reload", "", PATIENCE + limits::TOOL_START)
+        self.command("POST /reload", "", TIMEOUT + limits::TOOL_START)
             .map(drop)
     }
 
     /// Without a readable token the request still goes, and the broker's refusal names the file.
-    fn command(&self, route: &str, body: &str, patience: Duration) -> Result<Vec<u8>, AdminError> {
+    fn command(&self, route: &str, body: &str, timeout: Duration) -> Result<Vec<u8>, AdminError> {
         let token = std::fs::read_to_string(&self.token_file).ok();
-        self.ask(route, token.as_deref().map(str::trim), body, patience)
+        self.ask(route, token.as_deref().map(str::trim), body, timeout)
     }
 
     fn ask(
@@ -105,10 +105,10 @@ impl Admin {
         route: &str,
         token: Option<&str>,
         body: &str,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Vec<u8>, AdminError> {
         let address = self.address;
-        match ask_admin(address, route, token, body, patience) {
+        match ask_admin(address, route, token, body, timeout) {
             Err(cause) => Err(AdminError::Unreachable { address, cause }),
             Ok((200, body)) => Ok(body),
             Ok((status, body)) => Err(Refusal::parse(&body).map_or(

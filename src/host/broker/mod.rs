@@ -17,7 +17,7 @@ mod workers;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use auth::ledger::LEDGER_FILE;
-use auth::rules::Policy;
+use auth::rules::AccessRules;
 pub use auth::rules::config_hash;
 use auth::{ca, enrolment, keys, ledger};
 pub use client::Admin;
@@ -30,29 +30,29 @@ pub use workers::Dispatch;
 
 /// The entry point of `lever broker keep-tool`, which runs the tool shim.
 pub mod keeper {
-    pub use super::tools::shim::keep;
+    pub use super::tools::shim::run as keep;
 }
 
 /// What both listeners share.
 struct Broker {
-    policy: Mutex<Arc<Policy>>,
+    rules: Mutex<Arc<AccessRules>>,
     /// The further names in the serving certificate.
     aliases: Vec<String>,
     authority: Arc<ca::Authority>,
     signer: keys::Signer,
     ledger: ledger::Ledger,
     tickets: enrolment::Tickets,
-    links: connections::Links,
-    sessions: mcp::Sessions,
-    serving: Arc<supervisor::Serving>,
+    connections: connections::Connections,
+    sessions: mcp::McpSessions,
+    ready_tools: Arc<supervisor::ReadyTools>,
     workers: workers::Workers,
     mail: mail::Mail,
     audit: audit::Log,
 }
 
 impl Broker {
-    fn policy(&self) -> Arc<Policy> {
-        lock(&self.policy).clone()
+    fn rules(&self) -> Arc<AccessRules> {
+        lock(&self.rules).clone()
     }
 }
 

@@ -23,10 +23,10 @@ pub const PROXY_VARIABLES: [&str; 6] = [
     "no_proxy",
 ];
 const LOCK: &str = "broker.lock";
-const RECORD: &str = "broker-process.json";
+const START_INFO_FILE: &str = "broker-process.json";
 
 #[derive(PartialEq, Serialize, Deserialize)]
-struct Started {
+struct StartInfo {
     version: u32,
     /// The names in its certificate.
     names: Vec<String>,
@@ -35,7 +35,7 @@ struct Started {
     inputs: String,
 }
 
-impl Started {
+impl StartInfo {
     fn now(config: &Config, names: &[String]) -> Self {
         let key = config
             .broker
@@ -62,13 +62,13 @@ pub fn is_serving(state: &Path) -> bool {
 
 /// Whether a broker that started now would have the running one's names, key and proxy.
 pub fn was_started_with(config: &Config, names: &[String]) -> bool {
-    files::read_versioned(&config.state_dir().join(RECORD), 1)
+    files::read_versioned(&config.state_dir().join(START_INFO_FILE), 1)
         .ok()
         .flatten()
-        == Some(Started::now(config, names))
+        == Some(StartInfo::now(config, names))
 }
 
-pub(super) fn record(config: &Config, names: &[String]) -> Result<()> {
+pub(super) fn save_start_info(config: &Config, names: &[String]) -> Result<()> {
     // Only a bring-up can change which machine is the instance's.
     let machine = config::applied_in(&config.root)
         .ok()
@@ -83,23 +83,23 @@ pub(super) fn record(config: &Config, names: &[String]) -> Result<()> {
         ..config.clone()
     })?;
     files::write_synced(
-        &config.state_dir().join(RECORD),
-        &serde_json::to_vec(&Started::now(config, names))?,
+        &config.state_dir().join(START_INFO_FILE),
+        &serde_json::to_vec(&StartInfo::now(config, names))?,
     )
 }
 
 /// Whether the lock that [`try_lock`] gave is still the one in this directory.
-pub(super) fn is_in_place(lock: &File, state: &Path) -> bool {
+pub(super) fn is_lock_in_place(lock: &File, state: &Path) -> bool {
     let id = |found: std::io::Result<Metadata>| found.map(|found| FileId::of(&found)).ok();
     id(lock.metadata()) == id(state.join(LOCK).metadata())
 }
 
 /// Whoever holds the returned file owns the revocations and the audit log. `None` if a broker still does.
-pub(super) fn try_lock(state: &Path, patience: Duration) -> Result<Option<File>> {
+pub(super) fn try_lock(state: &Path, timeout: Duration) -> Result<Option<File>> {
     files::private_dir(state)?;
     let path = state.join(LOCK);
     let file = File::create(&path).with_context(|| format!("cannot write {}", path.display()))?;
-    let taken = wait_until(patience, || match file.try_lock() {
+    let taken = wait_until(timeout, || match file.try_lock() {
         Err(TryLockError::WouldBlock) => Ok(false),
         locked => locked
             .map(|()| true)

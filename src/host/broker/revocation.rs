@@ -18,7 +18,7 @@ use crate::util::progress;
 const START_WAIT: Duration = Duration::from_secs(10);
 
 pub fn revoke(config: &Config, agent: &str) -> Result<()> {
-    change(
+    change_ledger(
         config,
         ("/revoke", Some(agent)),
         |admin| admin.revoke(agent),
@@ -28,7 +28,7 @@ pub fn revoke(config: &Config, agent: &str) -> Result<()> {
 
 /// Returns the new epoch.
 pub fn bump_epoch(config: &Config) -> Result<u64> {
-    change(config, ("/bump-epoch", None), Admin::bump_epoch, |ledger| {
+    change_ledger(config, ("/bump-epoch", None), Admin::bump_epoch, |ledger| {
         ledger.bump_epoch();
         Ok(())
     })?;
@@ -36,7 +36,7 @@ pub fn bump_epoch(config: &Config) -> Result<u64> {
 }
 
 /// Asks the broker. With none running, changes the file that the next one will read.
-fn change(
+fn change_ledger(
     config: &Config,
     (route, subject): (&str, Option<&str>),
     ask: impl Fn(&Admin) -> Result<(), AdminError>,
@@ -49,9 +49,9 @@ fn change(
     edit(&ledger)?;
     ledger.save()?;
     let log = audit::Log::open(&config.state_dir())?;
-    let mut record = log.begin(route, None);
-    record.entry.subject = subject.map(str::to_owned);
-    record.conclude(Ok(http::empty(StatusCode::OK)));
+    let mut pending = log.begin(route, None);
+    pending.entry.subject = subject.map(str::to_owned);
+    pending.finish(Ok(http::empty(StatusCode::OK)));
     Ok(())
 }
 

@@ -11,7 +11,7 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
-use super::auth::rules::Policy;
+use super::auth::rules::AccessRules;
 use super::auth::{ca, keys, ledger};
 use super::listen::admin::AdminPort;
 use super::listen::jail;
@@ -23,7 +23,7 @@ use crate::util::progress;
 /// For a broker that was just told to stop.
 const LOCK_WAIT: Duration = Duration::from_secs(2);
 /// macOS allows no more.
-const DESCRIPTORS: u64 = 10_240;
+const MAX_OPEN_FILES: u64 = 10_240;
 
 /// Serves until SIGTERM or SIGINT. `aliases` are further names and addresses for the serving certificate.
 pub fn serve(config: Config, aliases: &[String], dispatch: Box<dyn Dispatch>) -> Result<()> {
@@ -40,13 +40,13 @@ pub fn serve(config: Config, aliases: &[String], dispatch: Box<dyn Dispatch>) ->
     if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
         let _ = setrlimit(
             Resource::RLIMIT_NOFILE,
-            soft.max(DESCRIPTORS.min(hard)),
+            soft.max(MAX_OPEN_FILES.min(hard)),
             hard,
         );
     }
     let (jail_port, admin_port) = (config.broker.jail_port, config.broker.admin_port);
     let broker = Arc::new(Broker {
-        policy: Mutex::new(Arc::new(Policy::new(config)?)),
+        rules: Mutex::new(Arc::new(AccessRules::new(config)?)),
         aliases: aliases.to_vec(),
         ledger,
         authority: Arc::new(ca::Authority::open(&state)?),
@@ -55,9 +55,9 @@ pub fn serve(config: Config, aliases: &[String], dispatch: Box<dyn Dispatch>) ->
         workers: workers::Workers::new(dispatch),
         mail: mail::Mail::new(&state),
         tickets: Default::default(),
-        links: Default::default(),
+        connections: Default::default(),
         sessions: Default::default(),
-        serving: Default::default(),
+        ready_tools: Default::default(),
     });
     let tls = broker
         .authority
@@ -65,7 +65,7 @@ pub fn serve(config: Config, aliases: &[String], dispatch: Box<dyn Dispatch>) ->
         .context("cannot make the serving certificate")?;
     let admin = AdminPort::new(
         broker.clone(),
-        Supervisor::new(broker.serving.clone())?,
+        Supervisor::new(broker.ready_tools.clone())?,
         &keys::admin_token(&state)?,
     );
 
@@ -73,7 +73,7 @@ pub fn serve(config: Config, aliases: &[String], dispatch: Box<dyn Dispatch>) ->
     let (jail_runtime, admin_runtime) = (runtime()?, runtime()?);
     let jail_listener = bind(&jail_runtime, jail_port, "jail_port")?;
     let admin_listener = bind(&admin_runtime, admin_port, "admin_port")?;
-    process::record(&broker.policy().config, aliases)?;
+    process::save_start_info(&broker.rules().config, aliases)?;
     jail_runtime.spawn(jail::listen(broker.clone(), jail_listener, tls.into()));
     admin_runtime.spawn(admin.clone().listen(admin_listener));
     let (stop_jail, stopped) = oneshot::channel::<()>();
@@ -90,8 +90,8 @@ pub fn serve(config: Config, aliases: &[String], dispatch: Box<dyn Dispatch>) ->
             signal(SignalKind::interrupt())?,
         );
         let run = async {
-            admin.supervisor.apply(&broker.policy().config).await?;
-            admin.open();
+            admin.supervisor.apply(&broker.rules().config).await?;
+            admin.set_ready();
             progress::say(format_args!(
                 "broker ready: jail 127.0.0.1:{jail_port}, admin 127.0.0.1:{admin_port}"
             ));

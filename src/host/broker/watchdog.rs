@@ -19,7 +19,7 @@ pub async fn run(broker: &Arc<Broker>, lock: &File) -> Result<()> {
     loop {
         tokio::time::sleep(INTERVAL).await;
         ensure!(
-            process::is_in_place(lock, &broker.policy().config.state_dir()),
+            process::is_lock_in_place(lock, &broker.rules().config.state_dir()),
             "the state directory has been moved or deleted, so the broker ends"
         );
         if !broker.ledger.is_saved() {

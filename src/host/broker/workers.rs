@@ -6,9 +6,9 @@ use hyper::body::Incoming;
 use hyper::{Request, Response};
 use tokio::sync::Mutex;
 
-use super::audit::Entry;
+use super::audit::AuditEntry;
 use super::auth::caller::Caller;
-use super::listen::request::posted;
+use super::listen::request::read_json_body;
 use crate::protocol::agents::{Phase, WorkerList, WorkerOrder, WorkerReply, WorkerRequest};
 use crate::protocol::http::Body;
 use crate::protocol::{Reason, Refusal, http};
@@ -31,11 +31,11 @@ impl Workers {
 
     pub async fn set_clock(&self) -> Result<(), Refusal> {
         let failed = |error| Reason::JailUnavailable.because(format!("{error:#}"));
-        self.in_turn(move |dispatch| dispatch.set_clock().map_err(failed))
+        self.run_exclusively(move |dispatch| dispatch.set_clock().map_err(failed))
             .await
     }
 
-    async fn in_turn<T: Send + 'static>(
+    async fn run_exclusively<T: Send + 'static>(
         &self,
         call: impl FnOnce(&dyn Dispatch) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Refusal> {
@@ -51,9 +51,9 @@ pub async fn route(
     caller: &Caller<'_>,
     verb: &str,
     request: Request<Incoming>,
-    entry: &mut Entry,
+    entry: &mut AuditEntry,
 ) -> Result<Response<Body>, Refusal> {
-    let (broker, config) = (caller.broker, &caller.policy.config);
+    let (broker, config) = (caller.broker, &caller.rules.config);
     if caller.agent.name != config.manager.agent.name {
         return Err(
             Reason::NotManager.because("only the manager can direct workers; send it a message")
@@ -62,7 +62,10 @@ pub async fn route(
     let order = match verb {
         "list" => {
             return Ok(http::json(
-                &broker.workers.in_turn(|dispatch| dispatch.list()).await?,
+                &broker
+                    .workers
+                    .run_exclusively(|dispatch| dispatch.list())
+                    .await?,
             ));
         }
         "start" => WorkerOrder::Start(None),
@@ -75,9 +78,9 @@ pub async fn route(
             );
         }
     };
-    let WorkerRequest { worker, task } = posted(request).await?;
+    let WorkerRequest { worker, task } = read_json_body(request).await?;
     entry.subject = Some(worker.clone());
-    caller.policy.worker(&worker)?;
+    caller.rules.worker(&worker)?;
     let order = match (order, task.filter(|task| !task.is_empty())) {
         (order, None) => order,
         (WorkerOrder::Start(_), Some(task)) if !task.contains('\0') => {
@@ -91,7 +94,7 @@ pub async fn route(
     let name = worker.clone();
     let phase = broker
         .workers
-        .in_turn(move |dispatch| dispatch.order(&name, order))
+        .run_exclusively(move |dispatch| dispatch.order(&name, order))
         .await?;
     Ok(http::json(&WorkerReply { worker, phase }))
 }

@@ -132,7 +132,7 @@ impl Server {
                     Err(error) => rpc::text_result(&format!("{error:#}"), true),
                 })
             }
-            ("initialize", _) => Ok(rpc::greeting("lever-tool-db", &body)),
+            ("initialize", _) => Ok(rpc::initialize_result("lever-tool-db", &body)),
             ("ping", _) => Ok(json!({})),
             ("tools/list", _) => Ok(listing()),
             _ => Err(rpc::no_such_method(method)),

@@ -20,16 +20,16 @@ const DETACH: [&[u8]; 3] = [b"\x1c", b"\x1b[92;5u", b"\x1b[27;5;92~"];
 enum Event {
     Output(Vec<u8>),
     Detached,
-    Dismissed,
+    Disconnected,
 }
 
 /// Puts the terminal back as it was.
-struct Raw(libc::termios);
+struct RawMode(libc::termios);
 
 pub fn attach() -> Result<()> {
     let stream = UnixStream::connect_addr(&console::address()?)
         .context("no agent runs in this container")?;
-    let _raw = Raw::enter().context("attaching needs a terminal")?;
+    let _raw = RawMode::enter().context("attaching needs a terminal")?;
     let (sender, events) = mpsc::sync_channel(16);
     let (mut sizes, mut keys, mut resizes) = (
         stream.try_clone()?,
@@ -43,17 +43,17 @@ pub fn attach() -> Result<()> {
         send_size(&mut sizes, 0)?;
         resizes.forever().try_for_each(|_| send_size(&mut sizes, 0))
     });
-    let typist = sender.clone();
+    let key_events = sender.clone();
     thread::spawn(move || {
         let _ = send_keys(&mut keys);
-        typist.send(Event::Detached)
+        key_events.send(Event::Detached)
     });
     thread::spawn(move || {
         let mut bytes = [0; 8192];
         while let Ok(count @ 1..) = (&stream).read(&mut bytes) {
             sender.send(Event::Output(bytes[..count].to_vec()))?;
         }
-        sender.send(Event::Dismissed)
+        sender.send(Event::Disconnected)
     });
     let show = |bytes: &[u8]| {
         io::stdout()
@@ -63,11 +63,13 @@ pub fn attach() -> Result<()> {
     loop {
         match events.recv()? {
             Event::Output(bytes) => show(&bytes)?,
-            Event::Dismissed => return Ok(()),
+            Event::Disconnected => return Ok(()),
             Event::Detached => {
                 return Ok(show(
-                    screen::farewell("detached; the agent goes on, and `lever attach` returns")
-                        .as_bytes(),
+                    screen::detach_sequence(
+                        "detached; the agent goes on, and `lever attach` returns",
+                    )
+                    .as_bytes(),
                 )?);
             }
         }
@@ -102,7 +104,7 @@ fn send(stream: &mut UnixStream, kind: u8, bytes: &[u8]) -> io::Result<()> {
     stream.write_all(&[&[kind, bytes.len() as u8], bytes].concat())
 }
 
-impl Raw {
+impl RawMode {
     fn enter() -> io::Result<Self> {
         // SAFETY: all zeroes is a valid `termios`, and each call reads or writes one.
         unsafe {
@@ -115,7 +117,7 @@ impl Raw {
     }
 }
 
-impl Drop for Raw {
+impl Drop for RawMode {
     fn drop(&mut self) {
         // SAFETY: it reads one `termios`.
         unsafe { libc::tcsetattr(0, libc::TCSANOW, &self.0) };

@@ -37,7 +37,7 @@ pub fn prepare(launch: &Launch, task: &str) -> Result<Vec<String>> {
         "claude".to_owned(),
         "--dangerously-skip-permissions".to_owned(),
         format!("--mcp-config={MCP_CONFIG}"),
-        format!("--append-system-prompt={}", briefing(launch)),
+        format!("--append-system-prompt={}", system_prompt(launch)),
     ];
     let mut kept = home
         .join(".claude/projects/-workspace")
@@ -63,7 +63,7 @@ pub async fn announce_messages(home: Home, console: Console) {
         };
         let Some(last) = events.last() else { continue };
         after = last.id;
-        while !console.takes_pastes() {
+        while !console.has_bracketed_paste() {
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
         let escape = events
@@ -82,7 +82,7 @@ pub async fn announce_messages(home: Home, console: Console) {
     }
 }
 
-fn briefing(launch: &Launch) -> String {
+fn system_prompt(launch: &Launch) -> String {
     let mut text = format!(
         "You are the agent `{}` in a Lever jail. Brokered tools need a token from the lever-capability \
          server, passed as the argument _capability. `lever-manager msg send NAME TEXT` messages another \

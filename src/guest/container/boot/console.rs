@@ -22,18 +22,18 @@ pub const KEYS: u8 = 0;
 /// Rows and columns, big-endian.
 pub const SIZE: u8 = 1;
 
-const KEPT_BYTES: usize = 64 << 10;
+const SCROLLBACK_BYTES: usize = 64 << 10;
 /// A viewer that reads nothing for this long is dropped, so that it cannot hold the agent up.
-const STALL: Duration = Duration::from_secs(10);
+const VIEWER_WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub struct Console {
     master: Arc<File>,
-    shown: Arc<Mutex<Shown>>,
+    output: Arc<Mutex<Output>>,
 }
 
 #[derive(Default)]
-struct Shown {
+struct Output {
     recent: VecDeque<u8>,
     viewer: Option<UnixStream>,
     modes: screen::Modes,
@@ -55,7 +55,7 @@ impl Console {
         check(unsafe { libc::unlockpt(master.as_raw_fd()) })?;
         let console = Self {
             master: Arc::new(master),
-            shown: Arc::default(),
+            output: Arc::default(),
         };
         console.resize(24, 80);
         let (listener, accepting) = (UnixListener::bind_addr(&address()?)?, console.clone());
@@ -93,7 +93,7 @@ impl Console {
             let _terminal = terminal;
             let mut bytes = [0; 8192];
             while let Ok(count @ 1..) = (&*console.master).read(&mut bytes) {
-                console.shown().add(&bytes[..count]);
+                console.output().add(&bytes[..count]);
             }
         });
         Ok(child)
@@ -104,28 +104,28 @@ impl Console {
     }
 
     /// Whether the command has asked for bracketed paste, as it does once it has a prompt.
-    pub fn takes_pastes(&self) -> bool {
-        self.shown().modes.takes_pastes()
+    pub fn has_bracketed_paste(&self) -> bool {
+        self.output().modes.has_bracketed_paste()
     }
 
     /// Tells the viewer why, and returns the end of the output as plain text.
     pub fn close(&self, why: &str) -> String {
         // For the last of the output to be read, and then for the viewer to restore its terminal.
         thread::sleep(Duration::from_millis(200));
-        if self.shown().dismiss(why) {
+        if self.output().disconnect_viewer(why) {
             thread::sleep(Duration::from_secs(1));
         }
-        crate::util::text::tail(&screen::plain(self.shown().recent.make_contiguous()), 20)
+        crate::util::text::tail(&screen::plain(self.output().recent.make_contiguous()), 20)
     }
 
     fn serve(&self, mut viewer: UnixStream) -> io::Result<()> {
-        viewer.set_write_timeout(Some(STALL))?;
+        viewer.set_write_timeout(Some(VIEWER_WRITE_TIMEOUT))?;
         {
-            let mut shown = self.shown();
-            shown.dismiss("attached from another terminal");
-            viewer.write_all(shown.modes.sequences().as_bytes())?;
-            viewer.write_all(&screen::without_queries(shown.recent.make_contiguous()))?;
-            shown.viewer = Some(viewer.try_clone()?);
+            let mut output = self.output();
+            output.disconnect_viewer("attached from another terminal");
+            viewer.write_all(output.modes.sequences().as_bytes())?;
+            viewer.write_all(&screen::without_queries(output.recent.make_contiguous()))?;
+            output.viewer = Some(viewer.try_clone()?);
         }
         let (mut head, mut bytes) = ([0; 2], [0; 255]);
         loop {
@@ -153,17 +153,17 @@ impl Console {
         unsafe { libc::ioctl(self.master.as_raw_fd(), libc::TIOCSWINSZ, &size) };
     }
 
-    fn shown(&self) -> MutexGuard<'_, Shown> {
-        self.shown.lock().unwrap_or_else(PoisonError::into_inner)
+    fn output(&self) -> MutexGuard<'_, Output> {
+        self.output.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Shown {
+impl Output {
     fn add(&mut self, bytes: &[u8]) {
         self.modes.note(bytes);
         self.recent.extend(bytes);
         self.recent
-            .drain(..self.recent.len().saturating_sub(KEPT_BYTES));
+            .drain(..self.recent.len().saturating_sub(SCROLLBACK_BYTES));
         if let Some(viewer) = self
             .viewer
             .take_if(|viewer| viewer.write_all(bytes).is_err())
@@ -173,9 +173,11 @@ impl Shown {
     }
 
     /// Returns whether anyone was told.
-    fn dismiss(&mut self, why: &str) -> bool {
+    fn disconnect_viewer(&mut self, why: &str) -> bool {
         self.viewer.take().is_some_and(|mut viewer| {
-            let told = viewer.write_all(screen::farewell(why).as_bytes()).is_ok();
+            let told = viewer
+                .write_all(screen::detach_sequence(why).as_bytes())
+                .is_ok();
             viewer.shutdown(Shutdown::Both).is_ok() && told
         })
     }

@@ -27,7 +27,7 @@ use super::gateway;
 use crate::protocol::agents::{AGENT_PATH, Launch};
 use crate::util::files;
 
-const HANDED: &str = "/run/lever";
+const START_INPUT_DIR: &str = "/run/lever";
 const GATEWAY: &str = "127.0.0.1:8462";
 const MCP_CONFIG: &str = "/run/lever-mcp.json";
 /// Less than the time that the runtime allows.
@@ -39,7 +39,7 @@ pub async fn boot(home: Home) -> Result<ExitCode> {
     let mountinfo = fs::read_to_string("/proc/self/mountinfo").context("cannot read the mounts")?;
     mounts::check(
         &launch.mounts,
-        &handed("tree").unwrap_or_default(),
+        &read_start_input("tree").unwrap_or_default(),
         &mountinfo,
     )?;
     let console = Console::open().context("cannot make a terminal")?;
@@ -63,7 +63,7 @@ pub async fn boot(home: Home) -> Result<ExitCode> {
         .with_context(|| format!("cannot write {MCP_CONFIG}"))?;
 
     let argv = match launch.command.is_empty() {
-        true => claude::prepare(&launch, &handed("task").unwrap_or_default())?,
+        true => claude::prepare(&launch, &read_start_input("task").unwrap_or_default())?,
         false => launch.command.clone(),
     };
     let mut command = command(&launch, &argv);
@@ -119,9 +119,10 @@ pub fn run(argv: &[String]) -> Result<ExitCode> {
 }
 
 fn launch() -> Result<Launch> {
-    let launch: Launch = serde_json::from_str(&handed("launch.json").unwrap_or_default()).context(
-        "/run/lever/launch.json is missing or damaged; start this container with `lever up`",
-    )?;
+    let launch: Launch = serde_json::from_str(&read_start_input("launch.json").unwrap_or_default())
+        .context(
+            "/run/lever/launch.json is missing or damaged; start this container with `lever up`",
+        )?;
     ensure!(
         launch.version == Launch::VERSION,
         "another version of Lever started this container; run `lever up`"
@@ -134,14 +135,14 @@ fn command(launch: &Launch, argv: &[String]) -> Command {
     let mut command = Command::new(&argv[0]);
     command.args(&argv[1..]).envs([
         ("LEVER_AGENT", launch.agent.clone()),
-        ("LEVER_TASK", handed("task").unwrap_or_default()),
+        ("LEVER_TASK", read_start_input("task").unwrap_or_default()),
         ("LEVER_GATEWAY", format!("http://{GATEWAY}")),
         ("LEVER_MCP_CONFIG", MCP_CONFIG.to_owned()),
     ]);
     command
-        .envs(handed("resumed").map(|_| ("LEVER_RESUMED", "1")))
+        .envs(read_start_input("resumed").map(|_| ("LEVER_RESUMED", "1")))
         .envs(claude::ENVIRONMENT);
-    command.envs(handed("oauth-token").map(|token| ("CLAUDE_CODE_OAUTH_TOKEN", token)));
+    command.envs(read_start_input("oauth-token").map(|token| ("CLAUDE_CODE_OAUTH_TOKEN", token)));
     if launch.proxied {
         // Clients want some credential. The gateway replaces it.
         command
@@ -167,8 +168,8 @@ fn mcp_config(launch: &Launch) -> String {
     json!({"mcpServers": servers}).to_string()
 }
 
-fn handed(name: &str) -> Option<String> {
-    fs::read_to_string(Path::new(HANDED).join(name)).ok()
+fn read_start_input(name: &str) -> Option<String> {
+    fs::read_to_string(Path::new(START_INPUT_DIR).join(name)).ok()
 }
 
 fn home_dir() -> Result<PathBuf> {

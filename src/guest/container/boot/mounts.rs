@@ -19,13 +19,13 @@ struct Mounted<'a> {
 pub fn check(wanted: &[Mount], guest: &str, own: &str) -> Result<()> {
     let tree = topmost(guest, "/lever").context("the tree is not mounted in the guest")?;
     for Mount { dir, at, read_only } in wanted {
-        let is_meant = |found: Mounted| {
+        let is_expected = |found: Mounted| {
             found.device == tree.device
                 && found.root == tree.root.join(dir)
                 && (found.read_only || !read_only)
         };
         ensure!(
-            topmost(own, at).is_some_and(is_meant),
+            topmost(own, at).is_some_and(is_expected),
             "what is mounted at {at} is not /lever/{dir}; make that a plain directory, and start again"
         );
     }
@@ -61,7 +61,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_the_meant_directory_of_the_tree_passes() {
+    fn only_the_expected_directory_of_the_tree_passes() {
         let passes = |own: &str| {
             let wanted = [Mount {
                 dir: "a b".into(),

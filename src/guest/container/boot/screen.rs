@@ -18,7 +18,7 @@ pub struct Modes {
 impl Modes {
     pub fn note(&mut self, output: &[u8]) {
         let output = [&std::mem::take(&mut self.unfinished), output].concat();
-        for piece in pieces(&output) {
+        for piece in split_sequences(&output) {
             if matches!(
                 piece,
                 [ESCAPE] | [ESCAPE, b'['] | [ESCAPE, b'[', .., ..0x40]
@@ -40,7 +40,7 @@ impl Modes {
         }
     }
 
-    pub fn takes_pastes(&self) -> bool {
+    pub fn has_bracketed_paste(&self) -> bool {
         self.set.get(&BRACKETED_PASTE) == Some(&'h')
     }
 
@@ -55,7 +55,7 @@ impl Modes {
 }
 
 /// Undoes the modes that a full-screen program sets, and says why the viewer is leaving.
-pub fn farewell(why: &str) -> String {
+pub fn detach_sequence(why: &str) -> String {
     let modes = "\x1b[?1l\x1b[?1047l\x1b[?1000l\x1b[?1002l\x1b[?1003l\x1b[?1004l\x1b[?1006l\x1b[?2004l\x1b[?2026l\x1b[?2031l";
     format!("{modes}\x1b[<u\x1b[>4m\x1b[?25h\x1b[0m\r\n\x1b[J[{why}]\r\n")
 }
@@ -72,7 +72,7 @@ pub fn without_queries(output: &[u8]) -> Vec<u8> {
                 | [ESCAPE, b'[', b'?', b'u']
         )
     };
-    pieces(output)
+    split_sequences(output)
         .filter(|piece| !asks(piece))
         .flatten()
         .copied()
@@ -80,7 +80,7 @@ pub fn without_queries(output: &[u8]) -> Vec<u8> {
 }
 
 pub fn plain(output: &[u8]) -> String {
-    let text = pieces(output).flat_map(|piece| match piece {
+    let text = split_sequences(output).flat_map(|piece| match piece {
         [ESCAPE, b'[', .., b'C' | b'G'] => b" ",
         [ESCAPE, ..] | [b'\r'] => &[][..],
         _ => piece,
@@ -89,7 +89,7 @@ pub fn plain(output: &[u8]) -> String {
 }
 
 /// Each piece is one sequence, or one other byte.
-fn pieces(mut rest: &[u8]) -> impl Iterator<Item = &[u8]> {
+fn split_sequences(mut rest: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
         let end = match rest {
             [] => return None,
@@ -119,7 +119,7 @@ mod tests {
         modes.note(b"\x1b[?1049;2004h\x1b[?25l\x1b[?9999h");
         modes.note(b"a\x1b[?1049l");
         assert_eq!(
-            (modes.sequences().as_str(), modes.takes_pastes()),
+            (modes.sequences().as_str(), modes.has_bracketed_paste()),
             ("\x1b[?25l\x1b[?2004h", true)
         );
     }
@@ -131,12 +131,12 @@ mod tests {
             let mut modes = Modes::default();
             modes.note(&output[..at]);
             modes.note(&output[at..]);
-            assert!(modes.takes_pastes(), "{at}");
+            assert!(modes.has_bracketed_paste(), "{at}");
         }
     }
 
     #[test]
-    fn a_replay_keeps_colour_and_asks_nothing() {
+    fn a_replay_keeps_colour_and_drops_queries() {
         let output =
             b"\x1b[1ma\x1b[6n\x1b]11;?\x07b\x1b[>0q\x1b[?2026$p\x1b]52;c;?\x1b\\c\r\n\x1b[";
         assert_eq!(without_queries(output), b"\x1b[1mabc\r\n\x1b[");

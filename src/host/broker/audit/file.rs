@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use super::{Entry, FILE_BYTES, OLD_FILES, Outcome, VERSION, file_path};
+use super::{AuditEntry, AuditOutcome, FILE_BYTES, OLD_FILES, VERSION, file_path};
 use crate::protocol::Reason;
 use crate::util::progress;
 
@@ -24,7 +24,7 @@ struct OpenFile {
     size: u64,
     lines: u64,
     /// The file ends in part of a line.
-    torn: bool,
+    has_partial_line: bool,
 }
 
 struct Gap {
@@ -45,7 +45,7 @@ impl Writer {
     }
 
     /// One `write` for each entry, before its reply: it survives the broker's death, though not the host's.
-    pub fn write(&mut self, entry: &Entry) {
+    pub fn write(&mut self, entry: &AuditEntry) {
         let written = self.prepare().and_then(|file| file.append(entry));
         if let Err(error) = &written {
             if !self.failing {
@@ -154,27 +154,27 @@ impl OpenFile {
             lines += 1;
         }
         Ok(Self {
-            torn: ends_mid_line(&file, size),
+            has_partial_line: ends_mid_line(&file, size),
             file,
             size,
             lines,
         })
     }
 
-    fn append(&mut self, entry: &Entry) -> io::Result<()> {
+    fn append(&mut self, entry: &AuditEntry) -> io::Result<()> {
         let mut line = Vec::with_capacity(512);
-        line.extend(self.torn.then_some(b'\n'));
+        line.extend(self.has_partial_line.then_some(b'\n'));
         serde_json::to_writer(&mut line, entry)?;
         line.push(b'\n');
         if let Err(error) = self.file.write_all(&line) {
             // A full disk may have taken part of the line.
             self.size = self.file.metadata()?.len();
-            self.torn = ends_mid_line(&self.file, self.size);
+            self.has_partial_line = ends_mid_line(&self.file, self.size);
             return Err(error);
         }
         self.size += line.len() as u64;
         self.lines += 1;
-        self.torn = false;
+        self.has_partial_line = false;
         Ok(())
     }
 }
@@ -197,16 +197,16 @@ impl Gap {
         )
     }
 
-    fn entry(&self) -> Entry {
-        Entry {
+    fn entry(&self) -> AuditEntry {
+        AuditEntry {
             v: VERSION,
             time: jiff::Timestamp::now(),
             route: "audit".to_owned(),
-            outcome: Outcome::Failed,
+            outcome: AuditOutcome::Failed,
             reason: Some(Reason::NotSaved),
             message: Some(self.describe()),
             lost: Some(self.entries),
-            ..Entry::default()
+            ..AuditEntry::default()
         }
     }
 }

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 pub use read::{Filter, Reader};
 use serde::{Deserialize, Serialize};
-pub(super) use write::{Log, Record};
+pub(super) use write::{Log, PendingEntry};
 
 use crate::protocol::Reason;
 
@@ -19,14 +19,14 @@ const FILE_BYTES: u64 = 16 << 20;
 const OLD_FILES: usize = 4;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Entry {
+pub struct AuditEntry {
     pub v: u32,
     pub time: jiff::Timestamp,
     /// The caller. Absent on the admin port, and for a client that could not be identified.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub agent: Option<String>,
     pub route: String,
-    pub outcome: Outcome,
+    pub outcome: AuditOutcome,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub status: Option<u16>,
     /// The JSON-RPC method.
@@ -57,7 +57,7 @@ pub struct Entry {
 
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Outcome {
+pub enum AuditOutcome {
     Allowed,
     Denied,
     /// It was allowed, but the tool, the model API or the disk failed.
@@ -67,9 +67,9 @@ pub enum Outcome {
     Abandoned,
 }
 
-crate::util::text::display_as_serialized!(Outcome);
+crate::util::text::display_as_serialized!(AuditOutcome);
 
-impl fmt::Display for Entry {
+impl fmt::Display for AuditEntry {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let agent = self.agent.as_deref().unwrap_or("-");
         let mut line = format!(

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Entry, OLD_FILES, Outcome, VERSION, file_path};
+use super::{AuditEntry, AuditOutcome, OLD_FILES, VERSION, file_path};
 use crate::util::progress;
 
 pub struct Filter {
@@ -41,7 +41,7 @@ impl Reader {
     }
 
     /// The next entry that passes the filter. After `None`, a later call finds what has been added.
-    pub fn next_entry(&mut self) -> Result<Option<Entry>> {
+    pub fn next_entry(&mut self) -> Result<Option<AuditEntry>> {
         let state = self.state.clone();
         while self
             .read_line()
@@ -127,12 +127,12 @@ impl Reader {
 }
 
 impl Filter {
-    fn passes(&self, entry: &Entry) -> bool {
+    fn passes(&self, entry: &AuditEntry) -> bool {
         // Any of the entries that were lost might have passed.
         if entry.lost.is_some() {
             return true;
         }
-        (!self.denied || entry.outcome == Outcome::Denied)
+        (!self.denied || entry.outcome == AuditOutcome::Denied)
             && (self.agent.is_none()
                 || [&entry.agent, &entry.subject, &entry.minted_by].contains(&&self.agent))
     }

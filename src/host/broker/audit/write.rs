@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use hyper::Response;
 
 use super::file::Writer;
-use super::{Entry, Outcome, VERSION, file_path};
+use super::{AuditEntry, AuditOutcome, VERSION, file_path};
 use crate::host::broker::lock;
 use crate::protocol::http::Body;
 use crate::protocol::{Refusal, http, token};
@@ -20,8 +20,8 @@ const CONSTRAINTS: usize = 16;
 pub struct Log(Mutex<Writer>);
 
 /// An entry that is written when it is dropped, so that a request which is cut off still leaves a line.
-pub struct Record<'a> {
-    pub entry: Entry,
+pub struct PendingEntry<'a> {
+    pub entry: AuditEntry,
     log: &'a Log,
 }
 
@@ -32,29 +32,29 @@ impl Log {
         Ok(Self(Mutex::new(writer)))
     }
 
-    pub fn begin(&self, route: &str, agent: Option<String>) -> Record<'_> {
-        Record {
-            entry: Entry {
+    pub fn begin(&self, route: &str, agent: Option<String>) -> PendingEntry<'_> {
+        PendingEntry {
+            entry: AuditEntry {
                 v: VERSION,
                 route: route.to_owned(),
                 agent,
-                ..Entry::default()
+                ..AuditEntry::default()
             },
             log: self,
         }
     }
 }
 
-impl Record<'_> {
+impl PendingEntry<'_> {
     /// Notes the outcome, and gives the reply to send.
-    pub fn conclude(&mut self, outcome: Result<Response<Body>, Refusal>) -> Response<Body> {
-        self.entry.outcome = Outcome::Allowed;
+    pub fn finish(&mut self, outcome: Result<Response<Body>, Refusal>) -> Response<Body> {
+        self.entry.outcome = AuditOutcome::Allowed;
         let response = outcome.unwrap_or_else(|refusal| {
             let response = http::refuse(&refusal);
             self.entry.outcome = if response.status().is_server_error() {
-                Outcome::Failed
+                AuditOutcome::Failed
             } else {
-                Outcome::Denied
+                AuditOutcome::Denied
             };
             self.entry.reason = Some(refusal.reason);
             self.entry.message = Some(refusal.message);
@@ -65,7 +65,7 @@ impl Record<'_> {
     }
 }
 
-impl Drop for Record<'_> {
+impl Drop for PendingEntry<'_> {
     fn drop(&mut self) {
         let entry = &mut self.entry;
         entry.time = jiff::Timestamp::now();
@@ -76,18 +76,18 @@ impl Drop for Record<'_> {
             &mut entry.subject,
         ];
         for field in fields.into_iter().flatten().chain([&mut entry.route]) {
-            tame(field, FIELD_CHARS);
+            sanitize(field, FIELD_CHARS);
         }
         entry
             .message
             .iter_mut()
-            .for_each(|message| tame(message, MESSAGE_CHARS));
+            .for_each(|message| sanitize(message, MESSAGE_CHARS));
         for (mut key, mut value) in std::mem::take(&mut entry.constraints)
             .into_iter()
             .take(CONSTRAINTS)
         {
-            tame(&mut key, FIELD_CHARS);
-            tame(&mut value, FIELD_CHARS);
+            sanitize(&mut key, FIELD_CHARS);
+            sanitize(&mut value, FIELD_CHARS);
             entry.constraints.insert(key, value);
         }
         lock(&self.log.0).write(entry);
@@ -95,7 +95,7 @@ impl Drop for Record<'_> {
 }
 
 /// Shortens text that an agent chose, and removes a token that it put in the wrong place.
-fn tame(field: &mut String, limit: usize) {
+fn sanitize(field: &mut String, limit: usize) {
     if field.len() > limit {
         *field = text::clip(field, limit);
     }

@@ -34,7 +34,7 @@ pub struct Authority {
 }
 
 /// All that is taken from a CSR. Its other names and its extensions are never copied.
-pub struct Applicant {
+pub struct VerifiedCsr {
     pub name: String,
     key: rcgen::PublicKey,
 }
@@ -81,10 +81,10 @@ impl Authority {
     }
 
     /// A client certificate, in PEM, that names `agent` whatever the CSR asked for.
-    pub fn issue(&self, agent: &str, applicant: &Applicant) -> Result<String, Refusal> {
+    pub fn issue(&self, agent: &str, csr: &VerifiedCsr) -> Result<String, Refusal> {
         let mut params = template(agent, Duration::minutes(1), LEAF_LIFE);
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
-        match params.signed_by(&applicant.key, &self.issuer) {
+        match params.signed_by(&csr.key, &self.issuer) {
             Ok(certificate) => Ok(certificate.pem()),
             Err(error) => {
                 Err(Reason::Internal.because(format!("cannot sign the certificate: {error}")))
@@ -102,7 +102,7 @@ impl Authority {
         let mut config = ServerConfig::builder_with_provider(http::crypto())
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(verifier.allow_unauthenticated().build()?)
-            .with_cert_resolver(Arc::new(Rotating {
+            .with_cert_resolver(Arc::new(RotatingCert {
                 authority: self.clone(),
                 names,
                 current,
@@ -130,7 +130,7 @@ impl Authority {
     }
 }
 
-impl Applicant {
+impl VerifiedCsr {
     pub fn parse(csr: &str) -> Result<Self, Refusal> {
         let request = CertificateSigningRequestParams::from_pem(csr).map_err(|error| {
             Reason::BadCsr.because(format!("csr is not a signed request in PEM: {error}"))
@@ -175,13 +175,13 @@ struct ServingLeaf {
 }
 
 /// Reissues the serving leaf at the first handshake after its half life. A timer would miss a host's sleep.
-struct Rotating {
+struct RotatingCert {
     authority: Arc<Authority>,
     names: Vec<String>,
     current: Mutex<ServingLeaf>,
 }
 
-impl Rotating {
+impl RotatingCert {
     fn leaf_at(&self, now: OffsetDateTime) -> Arc<CertifiedKey> {
         let mut current = lock(&self.current);
         if (now - current.issued).abs() > LEAF_LIFE / 2 {
@@ -196,13 +196,13 @@ impl Rotating {
     }
 }
 
-impl ResolvesServerCert for Rotating {
+impl ResolvesServerCert for RotatingCert {
     fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
         Some(self.leaf_at(OffsetDateTime::now_utc()))
     }
 }
 
-impl std::fmt::Debug for Rotating {
+impl std::fmt::Debug for RotatingCert {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         f.debug_struct("Rotating")
             .field("names", &self.names)
@@ -243,7 +243,7 @@ mod tests {
         let authority = Arc::new(Authority::open(state.path()).unwrap());
         let names = vec!["127.0.0.1".to_owned()];
         let current = Mutex::new(authority.serving_leaf(&names).unwrap());
-        let rotating = Rotating {
+        let rotating = RotatingCert {
             authority,
             names,
             current,

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use super::rules::{Policy, argument_for};
+use super::rules::{AccessRules, argument_for};
 use crate::config::{Agent, Gate, Operation, Tool};
 use crate::host::broker::Broker;
-use crate::host::broker::audit::Entry;
-use crate::host::broker::listen::connections::Link;
+use crate::host::broker::audit::AuditEntry;
+use crate::host::broker::listen::connections::Connection;
 use crate::protocol::rpc::{CAPABILITY, Call, Message};
 use crate::protocol::token::{Claims, Constraint};
 use crate::protocol::{
@@ -20,18 +20,18 @@ pub struct Permit(());
 /// An agent with a live certificate, which the config declares and nobody has revoked.
 pub struct Caller<'a> {
     pub broker: &'a Broker,
-    pub policy: &'a Policy,
+    pub rules: &'a AccessRules,
     pub agent: &'a Agent,
-    link: &'a Link,
+    connection: &'a Connection,
 }
 
 impl<'a> Caller<'a> {
     pub fn identify(
         broker: &'a Broker,
-        policy: &'a Policy,
-        link: &'a Link,
+        rules: &'a AccessRules,
+        connection: &'a Connection,
     ) -> Result<Self, Refusal> {
-        let peer = link.peer.as_ref().ok_or_else(|| {
+        let peer = connection.peer.as_ref().ok_or_else(|| {
             Reason::NoCertificate
                 .because("this route needs a client certificate; get one from /enrol")
         })?;
@@ -43,13 +43,17 @@ impl<'a> Caller<'a> {
         }
         Ok(Self {
             broker,
-            policy,
-            agent: policy.agent(&peer.name)?,
-            link,
+            rules,
+            agent: rules.agent(&peer.name)?,
+            connection,
         })
     }
 
-    pub fn mint(&self, request: MintRequest, entry: &mut Entry) -> Result<TokenReply, Refusal> {
+    pub fn mint(
+        &self,
+        request: MintRequest,
+        entry: &mut AuditEntry,
+    ) -> Result<TokenReply, Refusal> {
         let minter = &self.agent.name;
         let holder = if request.bound_to.is_empty() {
             minter
@@ -63,14 +67,14 @@ impl<'a> Caller<'a> {
         entry.constraints = constraints.clone();
 
         let (tool, op, operation) = if request.tool == LLM_TOOL {
-            self.policy.model_api()?;
+            self.rules.model_api()?;
             (None, request.op.as_str(), None)
         } else {
-            let (tool, _) = self.policy.tool(&request.tool)?;
+            let (tool, _) = self.rules.tool(&request.tool)?;
             let (op, operation) = operation(tool, &request.op)?;
             (Some(tool), op, operation)
         };
-        if !self.policy.grants(self.agent, holder, &request.tool, op) {
+        if !self.rules.grants(self.agent, holder, &request.tool, op) {
             let what = quoted(&format!("{}.{op}", request.tool));
             return Err(Reason::NoGrant.because(if holder == minter {
                 format!("{minter} has no obtain grant for {what}; ask an agent that can delegate it, or the operator")
@@ -83,7 +87,7 @@ impl<'a> Caller<'a> {
             check_constraint(tool, operation, key, value)?;
         }
 
-        let longest = self.policy.config.broker.grant_ttl;
+        let longest = self.rules.config.broker.grant_ttl;
         let life = request
             .ttl_seconds
             .map_or(longest, |seconds| Duration::from_secs(seconds).min(longest));
@@ -117,7 +121,7 @@ impl<'a> Caller<'a> {
         &self,
         tool: &Tool,
         message: Option<&Message>,
-        entry: &mut Entry,
+        entry: &mut AuditEntry,
     ) -> Result<Permit, Refusal> {
         let Some(message) = message else {
             return Ok(Permit(()));
@@ -139,7 +143,11 @@ impl<'a> Caller<'a> {
         }
     }
 
-    pub fn permit_llm(&self, token: Option<&str>, entry: &mut Entry) -> Result<Permit, Refusal> {
+    pub fn permit_llm(
+        &self,
+        token: Option<&str>,
+        entry: &mut AuditEntry,
+    ) -> Result<Permit, Refusal> {
         let token = token.ok_or_else(|| {
             Reason::NoToken
                 .because("send a token for llm.generate, from /request, as Authorization: Bearer")
@@ -153,7 +161,12 @@ impl<'a> Caller<'a> {
         Ok(Permit(()))
     }
 
-    fn permit_call(&self, tool: &Tool, call: &Call, entry: &mut Entry) -> Result<Permit, Refusal> {
+    fn permit_call(
+        &self,
+        tool: &Tool,
+        call: &Call,
+        entry: &mut AuditEntry,
+    ) -> Result<Permit, Refusal> {
         entry.op = Some(call.op.to_string());
         let (op, operation) = operation(tool, &call.op)?;
         let token = call.token.as_deref().ok_or_else(|| {
@@ -174,7 +187,7 @@ impl<'a> Caller<'a> {
                 None => !operation.is_some_and(|operation| declares(operation, key)),
             };
             if !passes {
-                return Err(not_among(name, allowed));
+                return Err(value_not_allowed(name, allowed));
             }
         }
         Ok(Permit(()))
@@ -185,7 +198,7 @@ impl<'a> Caller<'a> {
         claims: &Claims,
         tool: &str,
         op: &str,
-        entry: &mut Entry,
+        entry: &mut AuditEntry,
     ) -> Result<(), Refusal> {
         entry.token_id = Some(claims.id.clone());
         entry.minted_by.clone_from(&claims.minter);
@@ -196,20 +209,20 @@ impl<'a> Caller<'a> {
             .filter(|minter| *minter != claims.holder)
         {
             // Noted before the check, so that a revocation either is seen here or finds the note.
-            self.link.relies_on(delegator);
+            self.connection.set_delegator(delegator);
             if self.broker.ledger.is_revoked(delegator) {
                 return Err(Reason::DelegatorRevoked.because(format!(
                     "{delegator} delegated this token and is now revoked; get another"
                 )));
             }
         }
-        let mut minters = self.policy.agents().filter(|agent| {
+        let mut minters = self.rules.agents().filter(|agent| {
             claims
                 .minter
                 .as_ref()
                 .is_none_or(|minter| *minter == agent.name)
         });
-        if !minters.any(|minter| self.policy.grants(minter, &claims.holder, tool, op)) {
+        if !minters.any(|minter| self.rules.grants(minter, &claims.holder, tool, op)) {
             return Err(Reason::GrantWithdrawn.because(
                 "lever.yaml no longer has the grant behind this token; ask the operator",
             ));
@@ -228,7 +241,7 @@ fn operation<'a>(tool: &'a Tool, name: &str) -> Result<(&'a str, Option<&'a Oper
         (Gate::Coarse, _) => Ok((ANY_OP, declared)),
         (Gate::Fine, Some(operation)) => Ok((&operation.name, declared)),
         (Gate::Fine, None) => {
-            let known = listed(tool.operations.iter().map(|operation| &operation.name));
+            let known = format_list(tool.operations.iter().map(|operation| &operation.name));
             let message = format!(
                 "{} has no operation {}; use one of {known}",
                 tool.name,
@@ -258,7 +271,7 @@ fn check_constraint(
     {
         return refuse(&format!(
             "cannot be constrained; the keys that can are {}",
-            listed(params.iter())
+            format_list(params.iter())
         ));
     }
     let argument = argument_for(operation, key);
@@ -267,7 +280,7 @@ fn check_constraint(
         .iter()
         .filter(|(key, _)| argument_for(operation, key) == argument);
     match lists.find(|(_, allowed)| !allowed.iter().any(|allowed| allowed == value)) {
-        Some((_, allowed)) => Err(not_among(key, allowed)),
+        Some((_, allowed)) => Err(value_not_allowed(key, allowed)),
         None => Ok(()),
     }
 }
@@ -280,15 +293,15 @@ fn declares(operation: &Operation, key: &str) -> bool {
         || operation.params.iter().flatten().any(|param| param == key)
 }
 
-fn not_among(name: &str, allowed: &[String]) -> Refusal {
+fn value_not_allowed(name: &str, allowed: &[String]) -> Refusal {
     Reason::ValueNotAllowed.because(format!(
         "{} must be one of {}",
         quoted(name),
-        listed(allowed.iter())
+        format_list(allowed.iter())
     ))
 }
 
-fn listed<'a>(names: impl Iterator<Item = &'a String>) -> String {
+fn format_list<'a>(names: impl Iterator<Item = &'a String>) -> String {
     format!(
         "[{}]",
         crate::util::text::clip(

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
-use super::ca::Applicant;
+use super::ca::VerifiedCsr;
 use super::caller::Caller;
-use crate::host::broker::audit::Entry;
+use crate::host::broker::audit::AuditEntry;
 use crate::host::broker::{Broker, lock};
 use crate::protocol::{
     CertReply, EnrolRequest, ProvisionRequest, Reason, Refusal, RenewRequest, TicketReply, quoted,
@@ -42,14 +42,14 @@ impl Tickets {
         }
         let ticket = files::random_hex::<32>();
         let asked_by = asked_by.map(str::to_owned);
-        let record = Ticket {
+        let issued = Ticket {
             agent: agent.to_owned(),
             asked_by,
             issued: SystemTime::now(),
             life,
             spent: false,
         };
-        tickets.insert(files::digest(ticket.as_bytes()), record);
+        tickets.insert(files::digest(ticket.as_bytes()), issued);
         TicketReply { ticket }
     }
 
@@ -79,16 +79,16 @@ impl Tickets {
 pub fn provision(
     caller: &Caller,
     request: ProvisionRequest,
-    entry: &mut Entry,
+    entry: &mut AuditEntry,
 ) -> Result<TicketReply, Refusal> {
-    let (broker, config) = (caller.broker, &caller.policy.config);
+    let (broker, config) = (caller.broker, &caller.rules.config);
     entry.subject = Some(request.worker.clone());
     if caller.agent.name != config.manager.agent.name {
         return Err(
             Reason::NotManager.because("only the manager can provision a worker; ask it to")
         );
     }
-    caller.policy.worker(&request.worker)?;
+    caller.rules.worker(&request.worker)?;
     broker.ledger.refuse_revoked(&request.worker)?;
     Ok(broker.tickets.issue(
         &request.worker,
@@ -100,7 +100,7 @@ pub fn provision(
 pub async fn enrol(
     broker: &Arc<Broker>,
     request: EnrolRequest,
-    entry: &mut Entry,
+    entry: &mut AuditEntry,
 ) -> Result<CertReply, Refusal> {
     let (cert, is_new) = broker.tickets.redeem(
         &request.ticket,
@@ -109,7 +109,7 @@ pub async fn enrol(
          }| {
             entry.agent = Some(agent.clone());
             broker.ledger.refuse_revoked(agent)?;
-            broker.policy().agent(agent)?;
+            broker.rules().agent(agent)?;
             // A manager could use a worker's ticket to come back under that name.
             if let Some(manager) = asked_by
                 .as_ref()
@@ -119,15 +119,15 @@ pub async fn enrol(
                     "{manager} got this ticket and is now revoked; ask the operator"
                 )));
             }
-            let applicant = Applicant::parse(&request.csr)?;
-            if applicant.name != *agent {
-                let asked = quoted(&applicant.name);
+            let csr = VerifiedCsr::parse(&request.csr)?;
+            if csr.name != *agent {
+                let asked = quoted(&csr.name);
                 return Err(Reason::CnMismatch.because(format!(
                     "the ticket is for {agent}, but the CSR names {asked}; send one for {agent}"
                 )));
             }
             Ok((
-                broker.authority.issue(agent, &applicant)?,
+                broker.authority.issue(agent, &csr)?,
                 broker.ledger.note_enrolled(agent),
             ))
         },
@@ -145,6 +145,6 @@ pub fn renew(caller: &Caller, request: RenewRequest) -> Result<CertReply, Refusa
     let cert = caller
         .broker
         .authority
-        .issue(&caller.agent.name, &Applicant::parse(&request.csr)?)?;
+        .issue(&caller.agent.name, &VerifiedCsr::parse(&request.csr)?)?;
     Ok(CertReply { cert })
 }

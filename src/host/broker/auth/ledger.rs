@@ -17,22 +17,22 @@ use crate::util::{files, text};
 
 pub const LEDGER_FILE: &str = "revocation.json";
 /// Shows that the ledger has existed.
-const MARK: &str = "revocation.made";
-const UNSAVED: &str = "unsaved.";
-const KEYS: [&str; 3] = ["ca.crt", "ca.key", "broker.key"];
+const CREATED_MARKER: &str = "revocation.made";
+const UNSAVED_PREFIX: &str = "unsaved.";
+const KEY_FILES: [&str; 3] = ["ca.crt", "ca.key", "broker.key"];
 const VERSION: u32 = 1;
 
 pub struct Ledger {
     path: PathBuf,
-    record: Mutex<Record>,
+    data: Mutex<LedgerData>,
     /// Orders the writes, so that `record` is never held while the disk works.
     writing: Mutex<()>,
     /// The last attempt to save failed.
-    is_behind: AtomicBool,
+    has_unsaved_changes: AtomicBool,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-struct Record {
+struct LedgerData {
     #[serde(default)]
     version: u32,
     min_epoch: u64,
@@ -45,8 +45,8 @@ struct Record {
 impl Ledger {
     pub fn open(state: &Path) -> Result<Self> {
         let path = state.join(LEDGER_FILE);
-        let mut record: Record = match read_optional(&path)? {
-            None => require_never_made(state).map(|()| Record::default())?,
+        let mut data: LedgerData = match read_optional(&path)? {
+            None => require_never_created(state).map(|()| LedgerData::default())?,
             Some(text) => serde_json::from_str(&text).with_context(|| {
                 format!(
                     "{} is damaged; repair it, since without it revoked agents would be let in",
@@ -55,35 +55,34 @@ impl Ledger {
             })?,
         };
         ensure!(
-            record.version <= VERSION,
+            data.version <= VERSION,
             "{} was written by a newer Lever; upgrade",
             path.display()
         );
-        record.version = VERSION;
+        data.version = VERSION;
         let unsaved = unsaved_changes(state);
         for change in &unsaved {
-            record
-                .revoked
+            data.revoked
                 .extend(change.strip_prefix("revoked.").map(str::to_owned));
             let epoch = change
                 .strip_prefix("epoch.")
                 .and_then(|epoch| epoch.parse().ok());
-            record.min_epoch = record.min_epoch.max(epoch.unwrap_or(0));
+            data.min_epoch = data.min_epoch.max(epoch.unwrap_or(0));
         }
         Ok(Self {
             path,
-            record: Mutex::new(record),
+            data: Mutex::new(data),
             writing: Mutex::default(),
-            is_behind: AtomicBool::new(!unsaved.is_empty()),
+            has_unsaved_changes: AtomicBool::new(!unsaved.is_empty()),
         })
     }
 
     pub fn epoch(&self) -> u64 {
-        lock(&self.record).min_epoch
+        lock(&self.data).min_epoch
     }
 
     pub fn is_revoked(&self, agent: &str) -> bool {
-        lock(&self.record).revoked.contains(agent)
+        lock(&self.data).revoked.contains(agent)
     }
 
     pub fn refuse_revoked(&self, agent: &str) -> Result<(), Refusal> {
@@ -97,11 +96,11 @@ impl Ledger {
 
     /// Takes effect at once. Like the two changes below, it lasts only after [`Self::save`].
     pub fn revoke(&self, config: &Config, agent: &str) -> Result<(), Refusal> {
-        let mut record = lock(&self.record);
+        let mut data = lock(&self.data);
         let declared = Vec::from_iter(rules::agents(config).map(|agent| agent.name.as_str()));
         if !declared.contains(&agent)
-            && !record.enrolled.contains(agent)
-            && !record.revoked.contains(agent)
+            && !data.enrolled.contains(agent)
+            && !data.revoked.contains(agent)
         {
             let hint = text::nearest(agent, declared)
                 .map(|name| format!("; did you mean {name}?"))
@@ -112,55 +111,56 @@ impl Ledger {
             );
             return Err(Reason::UnknownAgent.because(message));
         }
-        record.revoked.insert(agent.to_owned());
+        data.revoked.insert(agent.to_owned());
         Ok(())
     }
 
     pub fn bump_epoch(&self) {
-        let mut record = lock(&self.record);
-        record.min_epoch = record.min_epoch.saturating_add(1);
+        let mut data = lock(&self.data);
+        data.min_epoch = data.min_epoch.saturating_add(1);
     }
 
     /// Says whether the name is new.
     pub fn note_enrolled(&self, agent: &str) -> bool {
-        lock(&self.record).enrolled.insert(agent.to_owned())
+        lock(&self.data).enrolled.insert(agent.to_owned())
     }
 
     /// A full disk usually still takes an empty file. So after a failure, the changes are noted in the names
     /// of empty files, which the next broker reads.
     pub fn save(&self) -> Result<()> {
         let _writing = lock(&self.writing);
-        let (record, state) = (
-            lock(&self.record).clone(),
+        let (data, state) = (
+            lock(&self.data).clone(),
             self.path.parent().unwrap_or(&self.path),
         );
-        let saved = files::write_synced(&self.path, &serde_json::to_vec_pretty(&record)?);
-        self.is_behind.store(saved.is_err(), Ordering::Relaxed);
+        let saved = files::write_synced(&self.path, &serde_json::to_vec_pretty(&data)?);
+        self.has_unsaved_changes
+            .store(saved.is_err(), Ordering::Relaxed);
         if saved.is_err() {
-            let revoked = record
+            let revoked = data
                 .revoked
                 .iter()
-                .map(|agent| format!("{UNSAVED}revoked.{agent}"));
-            for name in revoked.chain([format!("{UNSAVED}epoch.{}", record.min_epoch)]) {
+                .map(|agent| format!("{UNSAVED_PREFIX}revoked.{agent}"));
+            for name in revoked.chain([format!("{UNSAVED_PREFIX}epoch.{}", data.min_epoch)]) {
                 let _ = std::fs::File::create(state.join(name));
             }
             return saved;
         }
         for change in unsaved_changes(state) {
-            std::fs::remove_file(state.join(format!("{UNSAVED}{change}")))?;
+            std::fs::remove_file(state.join(format!("{UNSAVED_PREFIX}{change}")))?;
         }
-        if state.join(MARK).exists() {
+        if state.join(CREATED_MARKER).exists() {
             Ok(())
         } else {
-            files::write_synced(&state.join(MARK), b"")
+            files::write_synced(&state.join(CREATED_MARKER), b"")
         }
     }
 
     /// False after a failure to save, and after the file has been deleted.
     pub fn is_saved(&self) -> bool {
-        !self.is_behind.load(Ordering::Relaxed)
+        !self.has_unsaved_changes.load(Ordering::Relaxed)
             && self.path.exists()
-            && self.path.with_file_name(MARK).exists()
+            && self.path.with_file_name(CREATED_MARKER).exists()
     }
 }
 
@@ -172,19 +172,19 @@ fn unsaved_changes(state: &Path) -> Vec<String> {
         .flatten()
         .map(|entry| entry.file_name());
     names
-        .filter_map(|name| Some(name.to_str()?.strip_prefix(UNSAVED)?.to_owned()))
+        .filter_map(|name| Some(name.to_str()?.strip_prefix(UNSAVED_PREFIX)?.to_owned()))
         .collect()
 }
 
 /// Without its ledger, a broker with the old keys would serve revoked agents again.
-fn require_never_made(state: &Path) -> Result<()> {
-    let has_keys = KEYS.iter().any(|key| state.join(key).exists());
+fn require_never_created(state: &Path) -> Result<()> {
+    let has_keys = KEY_FILES.iter().any(|key| state.join(key).exists());
     ensure!(
-        !has_keys || !(state.join(MARK).exists() || log_shows_a_change(state)?),
+        !has_keys || !(state.join(CREATED_MARKER).exists() || log_shows_a_change(state)?),
         "{} is missing, so revoked agents would be let in. Restore it from a backup; or remove {} beside it, \
          which ends every certificate and token, and revoke again",
         state.join(LEDGER_FILE).display(),
-        KEYS.join(", ")
+        KEY_FILES.join(", ")
     );
     Ok(())
 }
@@ -199,7 +199,7 @@ fn log_shows_a_change(state: &Path) -> Result<bool> {
         },
     );
     while let Some(entry) = log.next_entry()? {
-        if entry.outcome == audit::Outcome::Allowed
+        if entry.outcome == audit::AuditOutcome::Allowed
             && ["/enrol", "/revoke", "/bump-epoch"].contains(&&*entry.route)
         {
             return Ok(true);

@@ -9,7 +9,7 @@ use crate::host::broker::proxy::upstream::Upstream;
 use crate::protocol::{LLM_OP, LLM_TOOL, Reason, Refusal, quoted};
 use crate::util::files;
 
-pub struct Policy {
+pub struct AccessRules {
     pub config: Config,
     pub hash: String,
     /// Present in api-key mode, if there is a key.
@@ -40,7 +40,7 @@ pub fn config_hash(config: &Config) -> String {
     files::digest(covered.to_string().as_bytes())
 }
 
-impl Policy {
+impl AccessRules {
     pub fn new(config: Config) -> Result<Self> {
         let key_file = config
             .broker

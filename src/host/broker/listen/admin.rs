@@ -12,10 +12,10 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::TcpListener;
 use tokio::sync::{Mutex, watch};
 
-use super::request::{expect_method, posted};
+use super::request::{expect_method, read_json_body};
 use crate::config;
-use crate::host::broker::audit::Entry;
-use crate::host::broker::auth::rules::Policy;
+use crate::host::broker::audit::AuditEntry;
+use crate::host::broker::auth::rules::AccessRules;
 use crate::host::broker::tools::supervisor::Supervisor;
 use crate::host::broker::{Broker, limits, lock, mail, process};
 use crate::protocol::agents::OPERATOR;
@@ -49,7 +49,7 @@ impl AdminPort {
     }
 
     /// Until this is called, requests are kept waiting, except a tool's `/register` and those that take access away.
-    pub fn open(&self) {
+    pub fn set_ready(&self) {
         self.ready.send_replace(true);
     }
 
@@ -78,26 +78,26 @@ impl AdminPort {
             return http::json(&EpochReply {
                 epoch: self.broker.ledger.epoch(),
                 version: env!("CARGO_PKG_VERSION").to_owned(),
-                config_hash: self.broker.policy().hash.clone(),
+                config_hash: self.broker.rules().hash.clone(),
             });
         }
-        let mut record = self.broker.audit.begin(path, None);
-        let outcome = self.route(request, &mut record.entry).await;
-        record.conclude(outcome)
+        let mut pending = self.broker.audit.begin(path, None);
+        let outcome = self.route(request, &mut pending.entry).await;
+        pending.finish(outcome)
     }
 
     async fn route(
         &self,
         request: Request<Incoming>,
-        entry: &mut Entry,
+        entry: &mut AuditEntry,
     ) -> Result<Response<Body>, Refusal> {
         let broker = &self.broker;
         match request.uri().path() {
             "/epoch" => expect_method(&request, Method::GET)?,
             "/register" => {
-                let claim: Registration = posted(request).await?;
-                entry.tool = Some(claim.name.clone());
-                self.supervisor.register(&claim)?;
+                let registration: Registration = read_json_body(request).await?;
+                entry.tool = Some(registration.name.clone());
+                self.supervisor.register(&registration)?;
                 let public_key = broker.signer.public_hex();
                 return Ok(http::json(&RegisterReply {
                     public_key,
@@ -106,7 +106,7 @@ impl AdminPort {
             }
             "/bootstrap" => {
                 self.authorise(&request)?;
-                let config = &broker.policy().config;
+                let config = &broker.rules().config;
                 let manager = &config.manager.agent.name;
                 entry.subject = Some(manager.clone());
                 broker.ledger.refuse_revoked(manager)?;
@@ -123,24 +123,24 @@ impl AdminPort {
             }
             "/ticket" => {
                 self.authorise(&request)?;
-                let AgentRequest { agent } = posted(request).await?;
+                let AgentRequest { agent } = read_json_body(request).await?;
                 entry.subject = Some(agent.clone());
-                let policy = broker.policy();
-                policy.agent(&agent)?;
+                let rules = broker.rules();
+                rules.agent(&agent)?;
                 broker.ledger.refuse_revoked(&agent)?;
                 return Ok(http::json(&broker.tickets.issue(
                     &agent,
                     None,
-                    policy.config.broker.ticket_ttl,
+                    rules.config.broker.ticket_ttl,
                 )));
             }
             "/msg/send" => {
                 self.authorise(&request)?;
-                return mail::send(broker, OPERATOR, posted(request).await?, entry).await;
+                return mail::send(broker, OPERATOR, read_json_body(request).await?, entry).await;
             }
             "/revoke" => {
                 self.authorise(&request)?;
-                let AgentRequest { agent } = posted(request).await?;
+                let AgentRequest { agent } = read_json_body(request).await?;
                 entry.subject = Some(agent.clone());
                 self.revoke(&agent)?;
             }
@@ -176,8 +176,8 @@ impl AdminPort {
     fn revoke(&self, agent: &str) -> Result<(), Refusal> {
         self.broker
             .ledger
-            .revoke(&self.broker.policy().config, agent)?;
-        self.broker.links.cut(agent);
+            .revoke(&self.broker.rules().config, agent)?;
+        self.broker.connections.close_in_flight_for(agent);
         self.save()
     }
 
@@ -191,16 +191,16 @@ impl AdminPort {
 
     async fn reload(&self) -> Result<(), Refusal> {
         let _one_at_a_time = self.reloading.lock().await;
-        let old = self.broker.policy();
+        let old = self.broker.rules();
         let new = config::load(Some(&old.config.path))
-            .and_then(Policy::new)
+            .and_then(AccessRules::new)
             .map_err(|error| {
                 Reason::BadConfig.because(format!("nothing was changed: {error:#}"))
             })?;
-        let ports = |policy: &Policy| {
+        let ports = |rules: &AccessRules| {
             (
-                policy.config.broker.jail_port,
-                policy.config.broker.admin_port,
+                rules.config.broker.jail_port,
+                rules.config.broker.admin_port,
             )
         };
         if ports(&new) != ports(&old) {
@@ -209,11 +209,11 @@ impl AdminPort {
         }
         // The grants go first, so that a tool which fails to start cannot keep a wider policy alive.
         let new = Arc::new(new);
-        *lock(&self.broker.policy) = new.clone();
+        *lock(&self.broker.rules) = new.clone();
         for gone in old.agents().filter(|agent| new.agent(&agent.name).is_err()) {
-            self.broker.links.cut(&gone.name);
+            self.broker.connections.close_in_flight_for(&gone.name);
         }
-        if let Err(error) = process::record(&new.config, &self.broker.aliases) {
+        if let Err(error) = process::save_start_info(&new.config, &self.broker.aliases) {
             progress::warn(format_args!("{error:#}"));
         }
         self.supervisor.apply(&new.config).await.map_err(|error| {

@@ -18,13 +18,13 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
-use super::connections::Link;
-use super::request::{expect_method, posted};
-use crate::host::broker::audit::{Entry, Record};
+use super::connections::Connection;
+use super::request::{expect_method, read_json_body};
+use crate::host::broker::audit::{AuditEntry, PendingEntry};
 use crate::host::broker::auth::ca::Peer;
 use crate::host::broker::auth::caller::Caller;
 use crate::host::broker::auth::enrolment;
-use crate::host::broker::mail::LastDelivery;
+use crate::host::broker::mail::LastReadMarks;
 use crate::host::broker::proxy::{llm, mcp};
 use crate::host::broker::{Broker, limits, mail, workers};
 use crate::protocol::http::Body;
@@ -34,11 +34,11 @@ use crate::protocol::{Reason, Refusal, ToolsReply, http, quoted, rpc};
 /// Closing a socket with unread input resets it, and the client would lose its refusal.
 const LINGER: Duration = Duration::from_secs(2);
 
-type Answer = Pin<Box<dyn Future<Output = Result<Response<Body>, Infallible>> + Send>>;
+type BoxedReply = Pin<Box<dyn Future<Output = Result<Response<Body>, Infallible>> + Send>>;
 
 pub async fn listen(broker: Arc<Broker>, listener: TcpListener, tls: TlsAcceptor) {
     loop {
-        tokio::spawn(connection(
+        tokio::spawn(serve_connection(
             broker.clone(),
             http::accept(&listener).await,
             tls.clone(),
@@ -48,63 +48,67 @@ pub async fn listen(broker: Arc<Broker>, listener: TcpListener, tls: TlsAcceptor
     }
 }
 
-async fn connection(broker: Arc<Broker>, stream: TcpStream, tls: TlsAcceptor) {
-    let Some(anonymous) = broker.links.admit(None) else {
+async fn serve_connection(broker: Arc<Broker>, stream: TcpStream, tls: TlsAcceptor) {
+    let Some(anonymous) = broker.connections.admit(None) else {
         return;
     };
     let stream = tokio::select! {
-        shaken = timeout(limits::HANDSHAKE, tls.accept(stream).into_fallible()) => match shaken {
+        handshake = timeout(limits::HANDSHAKE, tls.accept(stream).into_fallible()) => match handshake {
             Ok(Ok(stream)) => stream,
             Ok(Err((error, socket))) => {
-                note_bad_certificate(&broker, &error);
+                audit_bad_certificate(&broker, &error);
                 tokio::select! {
                     () = linger(socket) => return,
-                    () = anonymous.link.until_cut() => return,
+                    () = anonymous.connection.until_closed() => return,
                 }
             }
             Err(_) => return,
         },
-        () = anonymous.link.until_cut() => return,
+        () = anonymous.connection.until_closed() => return,
     };
     let certificate = stream
         .get_ref()
         .1
         .peer_certificates()
         .and_then(|chain| chain.first());
-    let (seat, life) = match certificate.and_then(Peer::read) {
+    let (slot, life) = match certificate.and_then(Peer::read) {
         None => (anonymous, limits::ANONYMOUS_LIFE),
         Some(peer) => {
             let name = peer.name.clone();
-            let Some(seat) = broker.links.admit(Some(peer)) else {
+            let Some(slot) = broker.connections.admit(Some(peer)) else {
                 // It keeps its anonymous place while it is told why.
                 tokio::select! {
-                    _ = timeout(limits::HANDSHAKE, turn_away(&broker, name, stream)) => return,
-                    () = anonymous.link.until_cut() => return,
+                    _ = timeout(limits::HANDSHAKE, refuse_over_limit(&broker, name, stream)) => return,
+                    () = anonymous.connection.until_closed() => return,
                 }
             };
             drop(anonymous);
-            (seat, Duration::MAX)
+            (slot, Duration::MAX)
         }
     };
     tokio::select! {
         biased;
-        () = seat.link.until_cut() => {}
-        _ = timeout(life, converse(&broker, &seat.link, stream)) => {}
+        () = slot.connection.until_closed() => {}
+        _ = timeout(life, serve_requests(&broker, &slot.connection, stream)) => {}
     }
 }
 
-async fn converse(broker: &Arc<Broker>, link: &Arc<Link>, mut stream: TlsStream<TcpStream>) {
-    let delivery = Arc::new(LastDelivery::default());
+async fn serve_requests(
+    broker: &Arc<Broker>,
+    connection: &Arc<Connection>,
+    mut stream: TlsStream<TcpStream>,
+) {
+    let marks = Arc::new(LastReadMarks::default());
     // Boxed, so that an idle connection does not hold room for a request.
-    let service = service_fn(|request| -> Answer {
+    let service = service_fn(|request| -> BoxedReply {
         Box::pin(answer(
             broker.clone(),
-            link.clone(),
-            delivery.clone(),
+            connection.clone(),
+            marks.clone(),
             request,
         ))
     });
-    let head = if link.peer.is_some() {
+    let head = if connection.peer.is_some() {
         limits::HEAD
     } else {
         limits::ANONYMOUS_HEAD
@@ -114,7 +118,7 @@ async fn converse(broker: &Arc<Broker>, link: &Arc<Link>, mut stream: TlsStream<
         .await
     {
         Ok(()) => linger(stream.into_inner().0).await,
-        Err(error) if is_reset(&error) => delivery.undo(),
+        Err(error) if is_reset(&error) => marks.undo(),
         Err(_) => {}
     }
 }
@@ -132,15 +136,15 @@ fn is_reset(error: &hyper::Error) -> bool {
     })
 }
 
-async fn turn_away(broker: &Broker, agent: String, mut stream: TlsStream<TcpStream>) {
+async fn refuse_over_limit(broker: &Broker, agent: String, mut stream: TlsStream<TcpStream>) {
     let limit = limits::AGENT_CONNECTIONS;
     let service = service_fn(|request: Request<Incoming>| {
-        let mut record = broker
+        let mut pending = broker
             .audit
             .begin(request.uri().path(), Some(agent.clone()));
         let message = format!("you have {limit} requests in flight; wait for one to end");
         let outcome = Err(Reason::TooManyRequests.because(message));
-        std::future::ready(Ok::<_, Infallible>(conclude(&mut record, outcome, None)))
+        std::future::ready(Ok::<_, Infallible>(finish(&mut pending, outcome, None)))
     });
     if server(limits::HEAD)
         .keep_alive(false)
@@ -166,80 +170,81 @@ async fn linger(mut socket: TcpStream) {
     let _ = timeout(LINGER, tokio::io::copy(&mut socket, &mut tokio::io::sink())).await;
 }
 
-fn note_bad_certificate(broker: &Broker, error: &io::Error) {
+fn audit_bad_certificate(broker: &Broker, error: &io::Error) {
     if let Some(rustls::Error::InvalidCertificate(cause)) =
         error.get_ref().and_then(|inner| inner.downcast_ref())
     {
         let refusal = Reason::BadCertificate
             .because(format!("the client's certificate was refused: {cause}"));
-        broker.audit.begin("handshake", None).conclude(Err(refusal));
+        broker.audit.begin("handshake", None).finish(Err(refusal));
     }
 }
 
 async fn answer(
     broker: Arc<Broker>,
-    link: Arc<Link>,
-    delivery: Arc<LastDelivery>,
+    connection: Arc<Connection>,
+    marks: Arc<LastReadMarks>,
     request: Request<Incoming>,
 ) -> Result<Response<Body>, Infallible> {
-    let busy = link.begin();
+    let active_request = connection.begin();
     // A client sends its next request only after it has read the last reply.
-    delivery.confirm();
-    let mut record = broker.audit.begin(
+    marks.confirm();
+    let mut pending = broker.audit.begin(
         request.uri().path(),
-        link.peer.as_ref().map(|peer| peer.name.clone()),
+        connection.peer.as_ref().map(|peer| peer.name.clone()),
     );
     let mut rpc_id = None;
     let outcome = route(
         &broker,
-        &link,
-        &delivery,
+        &connection,
+        &marks,
         request,
-        &mut record.entry,
+        &mut pending.entry,
         &mut rpc_id,
     )
     .await;
-    Ok(conclude(&mut record, outcome, rpc_id.as_deref())
-        .map(|body| Relayed::new(body, busy).boxed_unsync()))
+    Ok(finish(&mut pending, outcome, rpc_id.as_deref())
+        .map(|body| Relayed::new(body, active_request).boxed_unsync()))
 }
 
-fn conclude(
-    record: &mut Record,
+fn finish(
+    pending: &mut PendingEntry,
     outcome: Result<Response<Body>, Refusal>,
     rpc_id: Option<&str>,
 ) -> Response<Body> {
     let refusal = outcome
         .as_ref()
         .err()
-        .filter(|_| record.entry.route.starts_with("/mcp/"));
+        .filter(|_| pending.entry.route.starts_with("/mcp/"));
     let for_mcp = refusal.map(|refusal| rpc::refuse(refusal, rpc_id));
-    let response = record.conclude(outcome);
+    let response = pending.finish(outcome);
     for_mcp.unwrap_or(response)
 }
 
 async fn route(
     broker: &Arc<Broker>,
-    link: &Link,
-    delivery: &LastDelivery,
+    connection: &Connection,
+    marks: &LastReadMarks,
     request: Request<Incoming>,
-    entry: &mut Entry,
+    entry: &mut AuditEntry,
     rpc_id: &mut Option<String>,
 ) -> Result<Response<Body>, Refusal> {
     let uri = request.uri().clone();
     let path = uri.path();
     if path == "/enrol" {
-        link.peer
+        connection
+            .peer
             .iter()
             .try_for_each(|peer| broker.ledger.refuse_revoked(&peer.name))?;
         return Ok(http::json(
-            &enrolment::enrol(broker, posted(request).await?, entry).await?,
+            &enrolment::enrol(broker, read_json_body(request).await?, entry).await?,
         ));
     }
-    let policy = broker.policy();
-    let caller = Caller::identify(broker, &policy, link)?;
+    let rules = broker.rules();
+    let caller = Caller::identify(broker, &rules, connection)?;
     if let Some(rest) = path.strip_prefix("/mcp/") {
         let tool = rest.split_once('/').map_or(rest, |(tool, _)| tool);
-        return mcp::relay(broker, link, tool, request, entry, rpc_id).await;
+        return mcp::relay(broker, connection, tool, request, entry, rpc_id).await;
     }
     if let Some(rest) = path
         .strip_prefix("/llm")
@@ -251,28 +256,28 @@ async fn route(
         return Box::pin(workers::route(&caller, verb, request, entry)).await;
     }
     if let Some(verb) = path.strip_prefix("/msg/") {
-        return Box::pin(mail::route(&caller, verb, request, entry, delivery)).await;
+        return Box::pin(mail::route(&caller, verb, request, entry, marks)).await;
     }
     match path {
         "/request" => {
-            let wanted = posted(request).await?;
+            let wanted = read_json_body(request).await?;
             // A reload may have come while the body was on its way.
             Ok(http::json(
-                &Caller::identify(broker, &broker.policy(), link)?.mint(wanted, entry)?,
+                &Caller::identify(broker, &broker.rules(), connection)?.mint(wanted, entry)?,
             ))
         }
         "/renew" => Ok(http::json(&enrolment::renew(
             &caller,
-            posted(request).await?,
+            read_json_body(request).await?,
         )?)),
         "/provision" => Ok(http::json(&enrolment::provision(
             &caller,
-            posted(request).await?,
+            read_json_body(request).await?,
             entry,
         )?)),
         "/tools" => {
             expect_method(&request, Method::GET)?;
-            let tools = policy
+            let tools = rules
                 .config
                 .broker
                 .tools

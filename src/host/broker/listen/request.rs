@@ -16,7 +16,7 @@ pub fn expect_method(request: &Request<Incoming>, method: Method) -> Result<(), 
 }
 
 /// Reads the small JSON body of a POST.
-pub async fn posted<T: DeserializeOwned>(request: Request<Incoming>) -> Result<T, Refusal> {
+pub async fn read_json_body<T: DeserializeOwned>(request: Request<Incoming>) -> Result<T, Refusal> {
     expect_method(&request, Method::POST)?;
     let body = http::read(request.into_body(), limits::SMALL_BODY).await?;
     Object::parse(&body, &["constraints"])?;

@@ -3,4 +3,4 @@
 mod mailbox;
 mod routes;
 
-pub use routes::{LastDelivery, Mail, route, send};
+pub use routes::{LastReadMarks, Mail, route, send};

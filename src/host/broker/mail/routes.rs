@@ -12,9 +12,9 @@ use serde_json::json;
 use tokio::sync::watch;
 
 use super::mailbox::Mailbox;
-use crate::host::broker::audit::Entry;
+use crate::host::broker::audit::AuditEntry;
 use crate::host::broker::auth::caller::Caller;
-use crate::host::broker::listen::request::posted;
+use crate::host::broker::listen::request::read_json_body;
 use crate::host::broker::{Broker, lock};
 use crate::protocol::agents::{
     AckRequest, Event, Events, ListRequest, OPERATOR, SendRequest, WaitRequest,
@@ -24,8 +24,8 @@ use crate::protocol::{Reason, Refusal, http};
 use crate::util::progress;
 
 /// From one sender, so that no agent can crowd out another.
-const UNREAD: usize = 64;
-const WAIT: Duration = Duration::from_secs(600);
+const MAX_UNREAD: usize = 64;
+const MAX_WAIT: Duration = Duration::from_secs(600);
 
 pub struct Mail {
     dir: PathBuf,
@@ -40,30 +40,30 @@ struct Inbox {
 }
 
 /// Messages that were marked read for a reply. They become unread again if this is dropped unconfirmed.
-struct Delivery {
+struct ReadMarks {
     inbox: Inbox,
     ids: Vec<u64>,
 }
 
 /// The delivery in a connection's latest reply. It stands unless it is undone.
 #[derive(Default)]
-pub struct LastDelivery(Mutex<Option<Delivery>>);
+pub struct LastReadMarks(Mutex<Option<ReadMarks>>);
 
 pub async fn route(
     caller: &Caller<'_>,
     verb: &str,
     request: Request<Incoming>,
-    entry: &mut Entry,
-    last_delivery: &LastDelivery,
+    entry: &mut AuditEntry,
+    last_marks: &LastReadMarks,
 ) -> Result<Response<Body>, Refusal> {
     let (mail, me) = (&caller.broker.mail, &caller.agent.name);
     let events = match verb {
-        "send" => return send(caller.broker, me, posted(request).await?, entry).await,
+        "send" => return send(caller.broker, me, read_json_body(request).await?, entry).await,
         "list" => {
-            let ListRequest { all, worker, peek } = posted(request).await?;
+            let ListRequest { all, worker, peek } = read_json_body(request).await?;
             let own = worker.is_empty() || worker == *me;
             entry.subject = (!own).then(|| worker.clone());
-            if !own && *me != caller.policy.config.manager.agent.name {
+            if !own && *me != caller.rules.config.manager.agent.name {
                 return Err(
                     Reason::NotManager.because("only the manager can see another agent's messages")
                 );
@@ -71,22 +71,22 @@ pub async fn route(
             let owner = if own {
                 me
             } else {
-                &caller.policy.agent(&worker)?.name
+                &caller.rules.agent(&worker)?.name
             };
-            let (events, delivery) = mail.inbox(owner).list(all, own && !peek).await?;
-            *lock(&last_delivery.0) = Some(delivery);
+            let (events, marks) = mail.inbox(owner).list(all, own && !peek).await?;
+            *lock(&last_marks.0) = Some(marks);
             events
         }
         "ack" => {
-            let AckRequest { through } = posted(request).await?;
+            let AckRequest { through } = read_json_body(request).await?;
             mail.inbox(me)
                 .with(move |mailbox| mailbox.mark_read(through))
                 .await?;
             return Ok(http::json(&json!({"ok": true})));
         }
         "wait" => {
-            let WaitRequest { after } = posted(request).await?;
-            tokio::time::timeout(WAIT, mail.inbox(me).wait(after))
+            let WaitRequest { after } = read_json_body(request).await?;
+            tokio::time::timeout(MAX_WAIT, mail.inbox(me).wait(after))
                 .await
                 .unwrap_or(Ok(Vec::new()))?
         }
@@ -99,19 +99,19 @@ pub async fn send(
     broker: &Broker,
     from: &str,
     message: SendRequest,
-    entry: &mut Entry,
+    entry: &mut AuditEntry,
 ) -> Result<Response<Body>, Refusal> {
-    let policy = broker.policy();
-    let manager = &policy.config.manager.agent.name;
+    let rules = broker.rules();
+    let manager = &rules.config.manager.agent.name;
     let to = match message.to.strip_prefix("agent:").unwrap_or(&message.to) {
         "manager" | "user:manager" => manager,
         name => name,
     };
     entry.subject = Some(to.to_owned());
-    let to = &policy.agent(to)?.name;
+    let to = &rules.agent(to)?.name;
     broker.ledger.refuse_revoked(to)?;
     let between_workers = from != OPERATOR && from != manager && to != manager && to != from;
-    if between_workers && !policy.config.broker.worker_to_worker {
+    if between_workers && !rules.config.broker.worker_to_worker {
         return Err(Reason::MessagingDisabled
             .because("workers may not message each other; tell the manager"));
     }
@@ -144,9 +144,9 @@ impl Inbox {
     async fn add(&self, from: String, message: SendRequest) -> Result<(), Refusal> {
         let arrivals = self.arrivals.clone();
         let add = move |mailbox: &mut Mailbox| {
-            if mailbox.count_unread_from(&from)? >= UNREAD {
+            if mailbox.count_unread_from(&from)? >= MAX_UNREAD {
                 let message =
-                    format!("{UNREAD} of your messages are unread; wait until they are read");
+                    format!("{MAX_UNREAD} of your messages are unread; wait until they are read");
                 return Ok(Err(Reason::MailboxFull.because(message)));
             }
             mailbox.add(&from, &message)?;
@@ -156,7 +156,7 @@ impl Inbox {
         self.with(add).await?
     }
 
-    async fn list(&self, all: bool, mark_read: bool) -> Result<(Vec<Event>, Delivery), Refusal> {
+    async fn list(&self, all: bool, mark_read: bool) -> Result<(Vec<Event>, ReadMarks), Refusal> {
         let inbox = self.clone();
         self.with(move |mailbox| {
             let events = if all {
@@ -169,7 +169,7 @@ impl Inbox {
                 .map(|last| mailbox.mark_read(last.id))
                 .transpose()?
                 .unwrap_or_default();
-            Ok((events, Delivery { inbox, ids }))
+            Ok((events, ReadMarks { inbox, ids }))
         })
         .await
     }
@@ -206,7 +206,7 @@ impl Inbox {
     }
 }
 
-impl Drop for Delivery {
+impl Drop for ReadMarks {
     fn drop(&mut self) {
         let (inbox, ids) = (self.inbox.clone(), std::mem::take(&mut self.ids));
         if !ids.is_empty()
@@ -225,10 +225,10 @@ impl Drop for Delivery {
     }
 }
 
-impl LastDelivery {
+impl LastReadMarks {
     pub fn confirm(&self) {
-        if let Some(mut delivery) = lock(&self.0).take() {
-            delivery.ids.clear();
+        if let Some(mut marks) = lock(&self.0).take() {
+            marks.ids.clear();
         }
     }
 
@@ -237,7 +237,7 @@ impl LastDelivery {
     }
 }
 
-impl Drop for LastDelivery {
+impl Drop for LastReadMarks {
     fn drop(&mut self) {
         self.confirm();
     }

@@ -10,7 +10,7 @@ use super::gunzip::gunzip;
 use super::redact::Secret;
 use super::upstream::Upstream;
 use crate::config;
-use crate::host::broker::audit::Entry;
+use crate::host::broker::audit::AuditEntry;
 use crate::host::broker::auth::caller::Caller;
 use crate::host::broker::limits;
 use crate::protocol::http::Body;
@@ -49,11 +49,11 @@ pub async fn relay(
     caller: &Caller<'_>,
     path: &str,
     request: Request<Incoming>,
-    entry: &mut Entry,
+    entry: &mut AuditEntry,
 ) -> Result<Response<Body>, Refusal> {
     entry.tool = Some(LLM_TOOL.to_owned());
     entry.op = Some(LLM_OP.to_owned());
-    let api = caller.policy.model_api()?;
+    let api = caller.rules.model_api()?;
     let (head, body) = request.into_parts();
     let permit = caller.permit_llm(http::bearer(&head.headers), entry)?;
     if !is_inference(&head.method, path) {
@@ -167,12 +167,12 @@ fn decompressed(mut response: Response<Body>) -> Result<Response<Body>, Refusal>
 async fn without_key(response: Response<Body>, api: &ModelApi) -> Result<Response<Body>, Refusal> {
     let (mut head, mut body) = response.into_parts();
     let lower = String::from_utf8_lossy(api.key.as_bytes()).to_ascii_lowercase();
-    let telling = head.headers.iter().filter(|(name, value)| {
+    let leaking = head.headers.iter().filter(|(name, value)| {
         *name == "x-api-key"
             || name.as_str().contains(&lower)
             || api.secret.occurs_in(value.as_bytes())
     });
-    for name in telling.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
+    for name in leaking.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
         head.headers.remove(name);
     }
     if !head.status.is_success() {

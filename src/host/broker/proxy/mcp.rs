@@ -10,28 +10,28 @@ use hyper::header::{self, HeaderMap, HeaderValue};
 use hyper::{Method, Request, Response};
 
 use super::listing::Listing;
-use crate::host::broker::audit::Entry;
+use crate::host::broker::audit::AuditEntry;
 use crate::host::broker::auth::caller::Caller;
-use crate::host::broker::listen::connections::Link;
+use crate::host::broker::listen::connections::Connection;
 use crate::host::broker::{Broker, limits, lock};
 use crate::protocol::http::Body;
 use crate::protocol::rpc::{CAPABILITY, Call, Message};
 use crate::protocol::{CALLER_HEADER, Reason, Refusal, http};
 
-const SESSION: &str = "mcp-session-id";
+const SESSION_HEADER: &str = "mcp-session-id";
 const SESSIONS_PER_AGENT: usize = 256;
 
 /// Each agent's latest sessions, by tool and id. A session's event stream needs no token, so it is not shared.
 #[derive(Default)]
-pub struct Sessions(Mutex<HashMap<String, VecDeque<(String, HeaderValue)>>>);
+pub struct McpSessions(Mutex<HashMap<String, VecDeque<(String, HeaderValue)>>>);
 
 /// Sets `id` to the JSON text of the request's id once that is known, for a refusal to carry.
 pub async fn relay(
     broker: &Broker,
-    link: &Link,
+    connection: &Connection,
     tool: &str,
     request: Request<Incoming>,
-    entry: &mut Entry,
+    entry: &mut AuditEntry,
     id: &mut Option<String>,
 ) -> Result<Response<Body>, Refusal> {
     entry.tool = Some(tool.to_owned());
@@ -41,7 +41,8 @@ pub async fn relay(
             http::check_declared_size(&body, limits::MCP_BODY)?;
             let size = body.size_hint().exact().unwrap_or(limits::MCP_BODY as u64) as u32;
             let waited =
-                tokio::time::timeout(http::BODY_DEADLINE, link.budget.acquire_many(size)).await;
+                tokio::time::timeout(http::BODY_DEADLINE, connection.budget.acquire_many(size))
+                    .await;
             let mut reserved = waited.ok().and_then(Result::ok).ok_or_else(|| {
                 Reason::TooManyRequests
                     .because("you have too many large calls in flight; wait for one to end")
@@ -64,10 +65,10 @@ pub async fn relay(
         .map(str::to_owned);
 
     // The policy is read only now, so that a slow body cannot outlast a reload.
-    let policy = broker.policy();
-    let caller = Caller::identify(broker, &policy, link)?;
+    let rules = broker.rules();
+    let caller = Caller::identify(broker, &rules, connection)?;
     let agent = &caller.agent.name;
-    let (tool, upstream) = policy.tool(tool)?;
+    let (tool, upstream) = rules.tool(tool)?;
     let message = message?;
     let method = message
         .as_ref()
@@ -76,16 +77,16 @@ pub async fn relay(
     let permit = caller.permit_mcp(tool, message.as_ref(), entry)?;
 
     let mut headers = passed_headers(&head.headers, message.as_ref());
-    let session = headers.get(SESSION).cloned();
+    let session = headers.get(SESSION_HEADER).cloned();
     if session
         .as_ref()
-        .is_some_and(|session| !broker.sessions.is_open_to(agent, &tool.name, session))
+        .is_some_and(|session| !broker.sessions.may_use(agent, &tool.name, session))
     {
         return Err(Reason::WrongSession
             .because("that session is another agent's; start your own with initialize"));
     }
     if !tool.external {
-        if !broker.serving.has(tool) {
+        if !broker.ready_tools.has(tool) {
             return Err(Reason::ToolUnavailable
                 .because(format!("the tool {} is not running; try later", tool.name)));
         }
@@ -114,10 +115,10 @@ pub async fn relay(
     let response = upstream.send(permit, outgoing).await.map_err(unavailable)?;
     if let Some(opened) = response
         .headers()
-        .get(SESSION)
+        .get(SESSION_HEADER)
         .filter(|opened| Some(*opened) != session.as_ref())
     {
-        broker.sessions.note(agent, &tool.name, opened);
+        broker.sessions.record_owner(agent, &tool.name, opened);
     }
     if let Some(listing) = listing.filter(|_| response.status().is_success()) {
         return Box::pin(listing.rewrite(tool, response))
@@ -127,8 +128,8 @@ pub async fn relay(
     Ok(response)
 }
 
-impl Sessions {
-    fn note(&self, agent: &str, tool: &str, session: &HeaderValue) {
+impl McpSessions {
+    fn record_owner(&self, agent: &str, tool: &str, session: &HeaderValue) {
         // A copy, because the original would keep its connection's whole buffer alive.
         let Ok(session) = HeaderValue::from_bytes(session.as_bytes()) else {
             return;
@@ -139,7 +140,7 @@ impl Sessions {
         own.push_front((tool.to_owned(), session));
     }
 
-    fn is_open_to(&self, agent: &str, tool: &str, session: &HeaderValue) -> bool {
+    fn may_use(&self, agent: &str, tool: &str, session: &HeaderValue) -> bool {
         let all = lock(&self.0);
         // Two tools may be one server, so another agent's id is refused under any tool's name.
         all.get(agent)
@@ -156,7 +157,7 @@ fn passed_headers(given: &HeaderMap, message: Option<&Message>) -> HeaderMap {
     let mut passed = HeaderMap::with_capacity(8);
     for (name, value) in given {
         let passes = match name.as_str() {
-            "accept" | "last-event-id" | "mcp-protocol-version" | SESSION => true,
+            "accept" | "last-event-id" | "mcp-protocol-version" | SESSION_HEADER => true,
             "mcp-method" => message
                 .and_then(|m| m.method.as_deref())
                 .is_some_and(|text| mirrors(value, text)),

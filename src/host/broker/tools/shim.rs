@@ -18,7 +18,7 @@ use crate::util::progress;
 /// How long a tool has between SIGTERM and SIGKILL.
 pub const GRACE: Duration = Duration::from_millis(500);
 
-pub fn keep(program: OsString, arguments: Vec<OsString>) -> Result<()> {
+pub fn run(program: OsString, arguments: Vec<OsString>) -> Result<()> {
     let group = getpgrp();
     ensure!(group == getpid(), "only the broker runs this command");
     // The keeper is in the group that it signals.

@@ -33,31 +33,31 @@ pub struct Supervisor {
     /// This program, found once, since an upgrade may replace it on disk.
     lever: PathBuf,
     running: Mutex<BTreeMap<String, Running>>,
-    serving: Arc<Serving>,
+    ready_tools: Arc<ReadyTools>,
 }
 
 /// The first-party tools that have registered and still run. Any other listener on their ports is a stranger.
 #[derive(Default)]
-pub struct Serving(Mutex<Vec<(String, ToolBackend)>>);
+pub struct ReadyTools(Mutex<Vec<(String, ToolBackend)>>);
 
 struct Running {
-    job: Arc<Job>,
+    runner: Arc<ToolRunner>,
     stop: oneshot::Sender<()>,
     task: JoinHandle<()>,
     /// The outcome of the latest attempt to start it.
     started: watch::Receiver<Option<Result<(), String>>>,
 }
 
-struct Job {
+struct ToolRunner {
     tool: Tool,
     lever: PathBuf,
     root: PathBuf,
     admin_port: u16,
     registered: Notify,
-    serving: Arc<Serving>,
+    ready_tools: Arc<ReadyTools>,
 }
 
-impl Serving {
+impl ReadyTools {
     pub fn has(&self, tool: &Tool) -> bool {
         lock(&self.0)
             .iter()
@@ -66,11 +66,11 @@ impl Serving {
 }
 
 impl Supervisor {
-    pub fn new(serving: Arc<Serving>) -> Result<Self> {
+    pub fn new(ready_tools: Arc<ReadyTools>) -> Result<Self> {
         Ok(Self {
             lever: programs::own()?,
             running: Mutex::default(),
-            serving,
+            ready_tools,
         })
     }
 
@@ -83,7 +83,7 @@ impl Supervisor {
             .filter(|tool| !tool.external)
             .collect();
         self.stop_unless(|running| {
-            wanted.contains(&&running.job.tool) && *running.started.borrow() == Some(Ok(()))
+            wanted.contains(&&running.runner.tool) && *running.started.borrow() == Some(Ok(()))
         })
         .await;
         let mut waits = Vec::new();
@@ -107,39 +107,40 @@ impl Supervisor {
     }
 
     /// Accepts a tool's registration if it agrees with the config. Nothing in it is ever adopted.
-    pub fn register(&self, claim: &Registration) -> Result<(), Refusal> {
+    pub fn register(&self, registration: &Registration) -> Result<(), Refusal> {
         let mismatch = |problem: String| {
             Reason::RegistrationMismatch
                 .because(format!("{problem}; make the tool and lever.yaml agree"))
         };
-        let job = lock(&self.running)
-            .get(&claim.name)
-            .map(|running| running.job.clone());
-        let job = job.ok_or_else(|| {
+        let runner = lock(&self.running)
+            .get(&registration.name)
+            .map(|running| running.runner.clone());
+        let runner = runner.ok_or_else(|| {
             mismatch(format!(
                 "there is no first-party tool {}",
-                quoted(&claim.name)
+                quoted(&registration.name)
             ))
         })?;
-        disagreement(&job.tool, claim).map_or(Ok(()), |problem| Err(mismatch(problem)))?;
-        job.registered.notify_waiters();
+        find_mismatch(&runner.tool, registration)
+            .map_or(Ok(()), |problem| Err(mismatch(problem)))?;
+        runner.registered.notify_waiters();
         Ok(())
     }
 
     fn launch(&self, config: &Config, tool: &Tool) -> Running {
-        let job = Arc::new(Job {
+        let runner = Arc::new(ToolRunner {
             tool: tool.clone(),
             lever: self.lever.clone(),
             root: config.root.clone(),
             admin_port: config.broker.admin_port,
             registered: Notify::new(),
-            serving: self.serving.clone(),
+            ready_tools: self.ready_tools.clone(),
         });
         let (stop, stopped) = oneshot::channel();
         let (report, started) = watch::channel(None);
         Running {
-            task: tokio::spawn(job.clone().supervise(report, stopped)),
-            job,
+            task: tokio::spawn(runner.clone().supervise(report, stopped)),
+            runner,
             stop,
             started,
         }
@@ -165,7 +166,7 @@ impl Supervisor {
     }
 }
 
-impl Job {
+impl ToolRunner {
     async fn supervise(
         self: Arc<Self>,
         report: watch::Sender<Option<Result<(), String>>>,
@@ -174,14 +175,14 @@ impl Job {
         let mut pause = FIRST_PAUSE;
         loop {
             let began = Instant::now();
-            let mut keeper = None;
+            let mut shim = None;
             let ended = tokio::select! {
-                Err(error) = self.run(&mut keeper, &report) => Some(error),
+                Err(error) = self.run(&mut shim, &report) => Some(error),
                 _ = &mut stop => None,
             };
-            lock(&self.serving.0).retain(|(name, _)| *name != self.tool.name);
-            if let Some(keeper) = keeper {
-                keeper.end().await;
+            lock(&self.ready_tools.0).retain(|(name, _)| *name != self.tool.name);
+            if let Some(shim) = shim {
+                shim.end().await;
             }
             let Some(error) = ended else { return };
             if report
@@ -207,7 +208,7 @@ impl Job {
 
     async fn run(
         &self,
-        keeper: &mut Option<Keeper>,
+        shim: &mut Option<Shim>,
         report: &watch::Sender<Option<Result<(), String>>>,
     ) -> Result<std::convert::Infallible> {
         let backend = address(&self.tool.backend);
@@ -220,20 +221,20 @@ impl Job {
                 )
             })?;
         let registered = self.registered.notified();
-        let keeper = keeper.insert(self.spawn(&backend)?);
+        let shim = shim.insert(self.spawn(&backend)?);
         let ready = async {
             registered.await;
             self.until_listening(true).await;
         };
         tokio::select! {
-            _ = keeper.child.wait() => bail!("it ended before it was ready; see its output in the broker's log. {NOT_STDIO}"),
+            _ = shim.child.wait() => bail!("it ended before it was ready; see its output in the broker's log. {NOT_STDIO}"),
             ready = timeout(limits::TOOL_START, ready) => if ready.is_err() {
                 bail!("it did not post /register and listen on {backend} in {} s. {NOT_STDIO}", limits::TOOL_START.as_secs());
             },
         }
-        lock(&self.serving.0).push((self.tool.name.clone(), self.tool.backend.clone()));
+        lock(&self.ready_tools.0).push((self.tool.name.clone(), self.tool.backend.clone()));
         report.send_replace(Some(Ok(())));
-        keeper.child.wait().await?;
+        shim.child.wait().await?;
         bail!("it ended")
     }
 
@@ -244,7 +245,7 @@ impl Job {
         }
     }
 
-    fn spawn(&self, backend: &str) -> Result<Keeper> {
+    fn spawn(&self, backend: &str) -> Result<Shim> {
         let (program, arguments) = self
             .tool
             .command
@@ -269,8 +270,8 @@ impl Job {
             .with_context(|| format!("cannot run {}", self.lever.display()))?;
         let group = Pid::from_raw(child.id().context("it ended at once")? as i32);
         // Waiting for a child closes its stdin, so the pipe is held apart.
-        Ok(Keeper {
-            lifeline: child.stdin.take(),
+        Ok(Shim {
+            stdin_pipe: child.stdin.take(),
             child,
             group,
         })
@@ -286,15 +287,15 @@ impl Job {
     }
 }
 
-struct Keeper {
+struct Shim {
     child: Child,
-    lifeline: Option<tokio::process::ChildStdin>,
+    stdin_pipe: Option<tokio::process::ChildStdin>,
     group: Pid,
 }
 
-impl Keeper {
+impl Shim {
     async fn end(mut self) {
-        drop(self.lifeline.take());
+        drop(self.stdin_pipe.take());
         let _ = timeout(shim::GRACE * 2, self.child.wait()).await;
         // The keeper may itself have been killed. A group's id is not reused while it has members.
         let _ = killpg(self.group, Signal::SIGKILL);
@@ -302,22 +303,22 @@ impl Keeper {
     }
 }
 
-fn disagreement(tool: &Tool, claim: &Registration) -> Option<String> {
+fn find_mismatch(tool: &Tool, registration: &Registration) -> Option<String> {
     let backend = address(&tool.backend);
-    let claimed = claim
+    let claimed = registration
         .backend
         .trim_start_matches("http://")
         .trim_end_matches('/');
     if claimed != backend && claimed != format!("{backend}{}", tool.backend.path) {
         return Some(format!(
             "the backend is {backend}, not {}",
-            quoted(&claim.backend)
+            quoted(&registration.backend)
         ));
     }
-    if claim.first_party == Some(false) {
+    if registration.first_party == Some(false) {
         return Some(format!("{} is a first-party tool", tool.name));
     }
-    for offered in claim.operations.iter().flatten() {
+    for offered in registration.operations.iter().flatten() {
         let Some(declared) = tool
             .operations
             .iter()
@@ -339,7 +340,7 @@ fn disagreement(tool: &Tool, claim: &Registration) -> Option<String> {
             ));
         }
     }
-    claim
+    registration
         .allowed_values
         .iter()
         .flatten()
