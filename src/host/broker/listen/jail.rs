@@ -7,11 +7,10 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper::{Method, Request, Response};
+use hyper::{Request, Response};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
@@ -19,17 +18,12 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
 use super::connections::Connection;
-use super::request::{expect_method, read_json_body};
-use crate::host::broker::audit::{AuditEntry, PendingEntry};
+use super::jail_routes::{answer, finish};
 use crate::host::broker::auth::ca::Peer;
-use crate::host::broker::auth::caller::Caller;
-use crate::host::broker::auth::enrolment;
 use crate::host::broker::mail::LastReadMarks;
-use crate::host::broker::proxy::{llm, mcp};
-use crate::host::broker::{Broker, limits, mail, workers};
+use crate::host::broker::{Broker, limits};
 use crate::protocol::http::Body;
-use crate::protocol::relayed::Relayed;
-use crate::protocol::{Reason, Refusal, ToolsReply, http, quoted, rpc};
+use crate::protocol::{Reason, http};
 
 /// Closing a socket with unread input resets it, and the client would lose its refusal.
 const LINGER: Duration = Duration::from_secs(2);
@@ -177,115 +171,5 @@ fn audit_bad_certificate(broker: &Broker, error: &io::Error) {
         let refusal = Reason::BadCertificate
             .because(format!("the client's certificate was refused: {cause}"));
         broker.audit.begin("handshake", None).finish(Err(refusal));
-    }
-}
-
-async fn answer(
-    broker: Arc<Broker>,
-    connection: Arc<Connection>,
-    marks: Arc<LastReadMarks>,
-    request: Request<Incoming>,
-) -> Result<Response<Body>, Infallible> {
-    let active_request = connection.begin();
-    // A client sends its next request only after it has read the last reply.
-    marks.confirm();
-    let mut pending = broker.audit.begin(
-        request.uri().path(),
-        connection.peer.as_ref().map(|peer| peer.name.clone()),
-    );
-    let mut rpc_id = None;
-    let outcome = route(
-        &broker,
-        &connection,
-        &marks,
-        request,
-        &mut pending.entry,
-        &mut rpc_id,
-    )
-    .await;
-    Ok(finish(&mut pending, outcome, rpc_id.as_deref())
-        .map(|body| Relayed::new(body, active_request).boxed_unsync()))
-}
-
-fn finish(
-    pending: &mut PendingEntry,
-    outcome: Result<Response<Body>, Refusal>,
-    rpc_id: Option<&str>,
-) -> Response<Body> {
-    let refusal = outcome
-        .as_ref()
-        .err()
-        .filter(|_| pending.entry.route.starts_with("/mcp/"));
-    let for_mcp = refusal.map(|refusal| rpc::refuse(refusal, rpc_id));
-    let response = pending.finish(outcome);
-    for_mcp.unwrap_or(response)
-}
-
-async fn route(
-    broker: &Arc<Broker>,
-    connection: &Connection,
-    marks: &LastReadMarks,
-    request: Request<Incoming>,
-    entry: &mut AuditEntry,
-    rpc_id: &mut Option<String>,
-) -> Result<Response<Body>, Refusal> {
-    let uri = request.uri().clone();
-    let path = uri.path();
-    if path == "/enrol" {
-        connection
-            .peer
-            .iter()
-            .try_for_each(|peer| broker.ledger.refuse_revoked(&peer.name))?;
-        return Ok(http::json(
-            &enrolment::enrol(broker, read_json_body(request).await?, entry).await?,
-        ));
-    }
-    let rules = broker.rules();
-    let caller = Caller::identify(broker, &rules, connection)?;
-    if let Some(rest) = path.strip_prefix("/mcp/") {
-        let tool = rest.split_once('/').map_or(rest, |(tool, _)| tool);
-        return mcp::relay(broker, connection, tool, request, entry, rpc_id).await;
-    }
-    if let Some(rest) = path
-        .strip_prefix("/llm")
-        .filter(|rest| rest.is_empty() || rest.starts_with('/'))
-    {
-        return Box::pin(llm::relay(&caller, rest, request, entry)).await;
-    }
-    if let Some(verb) = path.strip_prefix("/worker/") {
-        return Box::pin(workers::route(&caller, verb, request, entry)).await;
-    }
-    if let Some(verb) = path.strip_prefix("/msg/") {
-        return Box::pin(mail::route(&caller, verb, request, entry, marks)).await;
-    }
-    match path {
-        "/request" => {
-            let wanted = read_json_body(request).await?;
-            // A reload may have come while the body was on its way.
-            Ok(http::json(
-                &Caller::identify(broker, &broker.rules(), connection)?.mint(wanted, entry)?,
-            ))
-        }
-        "/renew" => Ok(http::json(&enrolment::renew(
-            &caller,
-            read_json_body(request).await?,
-        )?)),
-        "/provision" => Ok(http::json(&enrolment::provision(
-            &caller,
-            read_json_body(request).await?,
-            entry,
-        )?)),
-        "/tools" => {
-            expect_method(&request, Method::GET)?;
-            let tools = rules
-                .config
-                .broker
-                .tools
-                .iter()
-                .map(|tool| tool.name.clone())
-                .collect();
-            Ok(http::json(&ToolsReply { tools }))
-        }
-        _ => Err(Reason::UnknownRoute.because(format!("the broker has no route {}", quoted(path)))),
     }
 }

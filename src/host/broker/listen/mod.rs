@@ -3,4 +3,5 @@
 pub mod admin;
 pub mod connections;
 pub mod jail;
+mod jail_routes;
 pub mod request;

@@ -1,6 +1,8 @@
 //! Messages between agents, and from the operator to an agent.
 
+mod inbox;
 mod mailbox;
 mod routes;
 
-pub use routes::{LastReadMarks, Mail, route, send};
+pub use inbox::{LastReadMarks, Mail};
+pub use routes::{route, send};

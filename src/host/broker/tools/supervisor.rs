@@ -15,9 +15,10 @@ use tokio::sync::{Notify, oneshot, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
+use super::registration::find_mismatch;
 use super::shim;
 use crate::config::{Config, NOT_STDIO, Tool, ToolBackend};
-use crate::host::broker::auth::rules::{address, argument_for};
+use crate::host::broker::auth::rules::address;
 use crate::host::broker::{limits, lock};
 use crate::host::programs;
 use crate::protocol::{Reason, Refusal, Registration, quoted};
@@ -301,56 +302,4 @@ impl Shim {
         let _ = killpg(self.group, Signal::SIGKILL);
         let _ = self.child.wait().await;
     }
-}
-
-fn find_mismatch(tool: &Tool, registration: &Registration) -> Option<String> {
-    let backend = address(&tool.backend);
-    let claimed = registration
-        .backend
-        .trim_start_matches("http://")
-        .trim_end_matches('/');
-    if claimed != backend && claimed != format!("{backend}{}", tool.backend.path) {
-        return Some(format!(
-            "the backend is {backend}, not {}",
-            quoted(&registration.backend)
-        ));
-    }
-    if registration.first_party == Some(false) {
-        return Some(format!("{} is a first-party tool", tool.name));
-    }
-    for offered in registration.operations.iter().flatten() {
-        let Some(declared) = tool
-            .operations
-            .iter()
-            .find(|operation| operation.name == offered.name)
-        else {
-            return Some(format!(
-                "the operation {} is not declared",
-                quoted(&offered.name)
-            ));
-        };
-        let mut mappings = offered.caveat_param.iter().flatten();
-        if let Some((key, name)) =
-            mappings.find(|(key, name)| argument_for(Some(declared), key) != *name)
-        {
-            return Some(format!(
-                "caveat_param does not map {} to {}",
-                quoted(key),
-                quoted(name)
-            ));
-        }
-    }
-    registration
-        .allowed_values
-        .iter()
-        .flatten()
-        .find_map(|(key, values)| {
-            let allowed = tool.allowed_values.get(key)?;
-            let extra = values.iter().find(|value| !allowed.contains(value))?;
-            Some(format!(
-                "allowed_values does not list {} for {}",
-                quoted(extra),
-                quoted(key)
-            ))
-        })
 }
