@@ -14,7 +14,7 @@ use hyper::{Response, StatusCode};
 use serde::Serialize;
 use tokio::net::TcpListener;
 
-use super::{Reason, Refusal};
+use super::{Reason, Refusal, rpc};
 
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 pub type Body = UnsyncBoxBody<Bytes, BoxError>;
@@ -59,6 +59,11 @@ pub fn refuse(refusal: &Refusal) -> Response<Body> {
     *response.status_mut() =
         StatusCode::from_u16(refusal.reason.status()).unwrap_or(StatusCode::FORBIDDEN);
     response
+}
+
+/// Like [`refuse`], but the body is also a JSON-RPC error for the request with this `id`.
+pub fn refuse_rpc(refusal: &Refusal, id: Option<&str>) -> Response<Body> {
+    refuse(refusal).map(|_| full(rpc::refusal_body(refusal, id)))
 }
 
 /// Reads a whole request body, within [`BODY_DEADLINE`].

@@ -2,12 +2,9 @@
 
 use std::borrow::Cow;
 
-use hyper::Response;
-
-use super::http::Body;
 use super::json::Object;
 use super::token::Claims;
-use super::{Reason, Refusal, http, quoted};
+use super::{Reason, Refusal, quoted};
 
 /// The argument that carries a token.
 pub const CAPABILITY: &str = "_capability";
@@ -142,7 +139,7 @@ pub fn reply(id: &str, outcome: Result<serde_json::Value, (i32, String)>) -> Str
 }
 
 /// A refusal that is also a JSON-RPC error, since an MCP client shows its user nothing else.
-pub fn refuse(refusal: &Refusal, id: Option<&str>) -> Response<Body> {
+pub fn refusal_body(refusal: &Refusal, id: Option<&str>) -> String {
     let code = match (refusal.reason, refusal.reason.status()) {
         (Reason::MethodNotAllowed, _) => -32601,
         (_, 400) => -32600,
@@ -155,10 +152,9 @@ pub fn refuse(refusal: &Refusal, id: Option<&str>) -> Response<Body> {
     );
     let error = serde_json::json!({ "code": code, "message": refusal.to_string(), "data": { "reason": reason } });
     let id = id.unwrap_or("null");
-    let body = format!(
+    format!(
         r#"{{"reason":{reason},"message":{message},"jsonrpc":"2.0","id":{id},"error":{error}}}"#
-    );
-    http::refuse(refusal).map(|_| http::full(body))
+    )
 }
 
 /// The result of `initialize`, for a server that has only tools.

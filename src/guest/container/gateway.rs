@@ -25,7 +25,7 @@ use super::identity::Identity;
 use crate::protocol::http::Body;
 use crate::protocol::rpc::Message;
 use crate::protocol::{
-    LLM_BODY_LIMIT, LLM_OP, LLM_TOOL, MintRequest, Reason, Refusal, TokenReply, http, rpc,
+    LLM_BODY_LIMIT, LLM_OP, LLM_TOOL, MintRequest, Reason, Refusal, TokenReply, http,
 };
 use crate::util::progress;
 
@@ -130,7 +130,7 @@ impl Gateway {
             if !is_mcp {
                 return http::refuse(&refusal);
             }
-            rpc::refuse(
+            http::refuse_rpc(
                 &refusal,
                 Message::parse(body)
                     .ok()

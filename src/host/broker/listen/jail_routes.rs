@@ -57,7 +57,7 @@ pub fn finish(
         .as_ref()
         .err()
         .filter(|_| pending.entry.route.starts_with("/mcp/"));
-    let for_mcp = refusal.map(|refusal| rpc::refuse(refusal, rpc_id));
+    let for_mcp = refusal.map(|refusal| http::refuse_rpc(refusal, rpc_id));
     let response = pending.finish(outcome);
     for_mcp.unwrap_or(response)
 }
