@@ -1,9 +1,7 @@
 //! The HTTP habits that the broker, the gateway and the reference tool have in common.
 
-use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::combinators::UnsyncBoxBody;
@@ -127,59 +125,5 @@ pub async fn accept(listener: &TcpListener) -> tokio::net::TcpStream {
             }
             Err(_) => tokio::time::sleep(Duration::from_millis(20)).await,
         }
-    }
-}
-
-/// One blocking exchange with the broker's admin port. Returns the status and the body.
-pub fn ask_admin(
-    address: SocketAddr,
-    route: &str,
-    token: Option<&str>,
-    body: &str,
-    patience: Duration,
-) -> io::Result<(u16, Vec<u8>)> {
-    const MAX_REPLY: usize = 1 << 20;
-    let deadline = Instant::now() + patience;
-    let mut stream = TcpStream::connect_timeout(&address, patience)?;
-    stream.set_write_timeout(Some(patience))?;
-    let authorization = token
-        .map(|token| format!("Authorization: Bearer {token}\r\n"))
-        .unwrap_or_default();
-    // HTTP/1.0 rules out a chunked reply, and ends the reply by closing.
-    let head = format!(
-        "{route} HTTP/1.0\r\nHost: {address}\r\nContent-Length: {}\r\n",
-        body.len()
-    );
-    stream.write_all(format!("{head}{authorization}\r\n{body}").as_bytes())?;
-    let (mut reply, mut chunk) = (Vec::new(), [0; 4096]);
-    while reply.len() < MAX_REPLY {
-        let left = deadline.saturating_duration_since(Instant::now());
-        if left.is_zero() {
-            return Err(io::ErrorKind::TimedOut.into());
-        }
-        // macOS refuses the option once the peer has closed, and then the read cannot block.
-        let _ = stream.set_read_timeout(Some(left));
-        match stream.read(&mut chunk) {
-            Ok(0) => break,
-            Ok(count) => reply.extend(&chunk[..count]),
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    io::ErrorKind::Interrupted | io::ErrorKind::WouldBlock
-                ) => {}
-            Err(error) => return Err(error),
-        }
-    }
-    let status = reply
-        .strip_prefix(b"HTTP/1.")
-        .and_then(|rest| str::from_utf8(rest.get(2..5)?).ok()?.parse().ok());
-    match (
-        status,
-        reply.windows(4).position(|bytes| bytes == b"\r\n\r\n"),
-    ) {
-        (Some(status), Some(end)) => Ok((status, reply.split_off(end + 4))),
-        _ => Err(io::Error::other(
-            "the connection closed without an HTTP reply",
-        )),
     }
 }

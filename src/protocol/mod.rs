@@ -1,5 +1,6 @@
 //! What the broker, the agent and the tools say to each other.
 
+pub mod admin;
 pub mod agents;
 pub mod control;
 pub mod http;

@@ -1,22 +1,26 @@
 //! A blocking client for the admin port.
 
-use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use hyper::Method;
 use serde::de::DeserializeOwned;
+use serde_json::json;
 
 use super::auth::keys;
 use super::limits;
 use crate::config::Config;
+use crate::protocol::admin::{AdminReply, AdminRequest};
 use crate::protocol::agents::SendRequest;
-use crate::protocol::http::ask_admin;
 use crate::protocol::{EpochReply, Refusal, TicketReply};
+use crate::util::block_on;
 
 /// A broker that is still starting answers once its tools are up.
 const TIMEOUT: Duration = limits::TOOL_START.saturating_add(Duration::from_secs(10));
 
+/// Each call runs its own runtime on the calling thread, so it leaves no thread behind. Async code
+/// must make the call through `spawn_blocking`, because tokio panics on a nested runtime.
 pub struct Admin {
     address: SocketAddr,
     token_file: PathBuf,
@@ -25,11 +29,11 @@ pub struct Admin {
 #[derive(Debug, thiserror::Error)]
 pub enum AdminError {
     #[error(
-        "no broker answers on {address} ({cause}); start it with `lever apply` or `lever broker serve`"
+        "no broker answers on {address} ({cause:#}); start it with `lever apply` or `lever broker serve`"
     )]
     Unreachable {
         address: SocketAddr,
-        cause: io::Error,
+        cause: anyhow::Error,
     },
     #[error(transparent)]
     Refused(Refusal),
@@ -48,73 +52,73 @@ impl Admin {
     }
 
     pub fn epoch(&self) -> Result<EpochReply, AdminError> {
-        self.parse(&self.ask("GET /epoch", None, "", TIMEOUT)?)
+        let request = AdminRequest {
+            method: Method::GET,
+            path: "/epoch",
+            token: None,
+            body: String::new(),
+        };
+        self.parse(&self.exchange(request, TIMEOUT)?)
     }
 
-    /// The manager's ticket, which each broker process gives out once.
+    /// Gets the manager's ticket. Each broker process issues this ticket only once.
     pub fn bootstrap(&self) -> Result<String, AdminError> {
-        Ok(self
-            .parse::<TicketReply>(&self.command("POST /bootstrap", "", TIMEOUT)?)?
-            .ticket)
+        let reply = self.post("/bootstrap", String::new(), TIMEOUT)?;
+        Ok(self.parse::<TicketReply>(&reply)?.ticket)
     }
 
-    /// A ticket for any declared agent, which Lever is about to start.
+    /// Gets a ticket for a declared agent that Lever is about to start.
     pub fn ticket(&self, agent: &str) -> Result<String, AdminError> {
-        let body = serde_json::json!({ "agent": agent }).to_string();
-        Ok(self
-            .parse::<TicketReply>(&self.command("POST /ticket", &body, TIMEOUT)?)?
-            .ticket)
+        let reply = self.post("/ticket", json!({ "agent": agent }).to_string(), TIMEOUT)?;
+        Ok(self.parse::<TicketReply>(&reply)?.ticket)
     }
 
     pub fn send(&self, message: &SendRequest) -> Result<(), AdminError> {
-        self.command(
-            "POST /msg/send",
-            &serde_json::json!(message).to_string(),
-            TIMEOUT,
-        )
-        .map(drop)
+        self.post("/msg/send", json!(message).to_string(), TIMEOUT)?;
+        Ok(())
     }
 
     pub fn revoke(&self, agent: &str) -> Result<(), AdminError> {
-        self.command(
-            "POST /revoke",
-            &serde_json::json!({ "agent": agent }).to_string(),
-            TIMEOUT,
-        )
-        .map(drop)
+        self.post("/revoke", json!({ "agent": agent }).to_string(), TIMEOUT)?;
+        Ok(())
     }
 
     pub fn bump_epoch(&self) -> Result<(), AdminError> {
-        self.command("POST /bump-epoch", "", TIMEOUT).map(drop)
+        self.post("/bump-epoch", String::new(), TIMEOUT)?;
+        Ok(())
     }
 
-    /// Makes the broker read its config file again, and returns when the tools are up.
+    /// Makes the broker read its config file again, and returns when the tools are ready.
     pub fn reload(&self) -> Result<(), AdminError> {
-        self.command("POST /reload", "", TIMEOUT + limits::TOOL_START)
-            .map(drop)
+        self.post("/reload", String::new(), TIMEOUT + limits::TOOL_START)?;
+        Ok(())
     }
 
-    /// Without a readable token the request still goes, and the broker's refusal names the file.
-    fn command(&self, route: &str, body: &str, timeout: Duration) -> Result<Vec<u8>, AdminError> {
+    /// Posts with the admin token. If the token cannot be read, the request is sent without it, so
+    /// that the user sees the broker's refusal, which names the token's file.
+    fn post(&self, path: &str, body: String, timeout: Duration) -> Result<Vec<u8>, AdminError> {
         let token = std::fs::read_to_string(&self.token_file).ok();
-        self.ask(route, token.as_deref().map(str::trim), body, timeout)
+        let request = AdminRequest {
+            method: Method::POST,
+            path,
+            token: token.as_deref().map(str::trim),
+            body,
+        };
+        self.exchange(request, timeout)
     }
 
-    fn ask(
-        &self,
-        route: &str,
-        token: Option<&str>,
-        body: &str,
-        timeout: Duration,
-    ) -> Result<Vec<u8>, AdminError> {
+    /// Returns the body of a 200 reply. Any other reply is an error.
+    fn exchange(&self, request: AdminRequest, timeout: Duration) -> Result<Vec<u8>, AdminError> {
         let address = self.address;
-        match ask_admin(address, route, token, body, timeout) {
-            Err(cause) => Err(AdminError::Unreachable { address, cause }),
-            Ok((200, body)) => Ok(body),
-            Ok((status, body)) => Err(Refusal::parse(&body).map_or(
-                AdminError::NotABroker { address, status },
-                AdminError::Refused,
-            )),
+        let sent = block_on(async { Ok(request.send(address, timeout).await?) });
+        let AdminReply { status, body } =
+            sent.map_err(|cause| AdminError::Unreachable { address, cause })?;
+        if status == 200 {
+            return Ok(body);
+        }
+        match Refusal::parse(&body) {
+            Some(refusal) => Err(AdminError::Refused(refusal)),
+            None => Err(AdminError::NotABroker { address, status }),
         }
     }
 

@@ -11,7 +11,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser};
 
-use crate::util::exit;
+use crate::util::{block_on, exit};
 
 /// A reference tool for Lever's broker: reads rows from SQLite, over MCP.
 #[derive(Parser)]
@@ -67,12 +67,12 @@ fn run(cli: Cli) -> Result<ExitCode> {
         let opened = OpenOptions::new().append(true).create(true).open(&path);
         opened.with_context(|| format!("cannot open {}", path.display()))
     });
-    let server =
-        server::Server::register(cli.name, &cli.backend, cli.admin, tables, log.transpose()?)?;
-    tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?
-        .block_on(server.listen(&cli.backend))?;
+    let log = log.transpose()?;
+    block_on(async {
+        let server =
+            server::Server::register(cli.name, &cli.backend, cli.admin, tables, log).await?;
+        server.listen(&cli.backend).await
+    })?;
     Ok(ExitCode::SUCCESS)
 }
 

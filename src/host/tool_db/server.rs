@@ -18,6 +18,7 @@ use serde_json::json;
 use tokio::net::TcpListener;
 
 use super::tables::Tables;
+use crate::protocol::admin::{AdminReply, AdminRequest};
 use crate::protocol::http::Body;
 use crate::protocol::rpc::{Call, Message};
 use crate::protocol::token::Claims;
@@ -27,6 +28,7 @@ use crate::protocol::{
 };
 
 const OP: &str = "read";
+const ADMIN_TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_BODY: usize = 4 << 20;
 
 pub struct Server {
@@ -38,7 +40,7 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn register(
+    pub async fn register(
         name: String,
         backend: &str,
         admin: SocketAddr,
@@ -56,14 +58,12 @@ impl Server {
             first_party: Some(true),
             allowed_values: None,
         };
-        let reply: RegisterReply = ask(
-            admin,
-            "POST /register",
-            &serde_json::to_string(&registration)?,
-        )
-        .with_context(|| {
-            format!("cannot register as {name} (see -name) with the broker at {admin}")
-        })?;
+        let body = serde_json::to_string(&registration)?;
+        let reply: RegisterReply = ask_broker(admin, Method::POST, "/register", body)
+            .await
+            .with_context(|| {
+                format!("cannot register as {name} (see -name) with the broker at {admin}")
+            })?;
         Ok(Self {
             name,
             admin,
@@ -126,7 +126,7 @@ impl Server {
         };
         let outcome = match (method, &message.call) {
             (_, Some(call)) => {
-                self.check(caller, call)?;
+                self.check(caller, call).await?;
                 Ok(match self.read(call) {
                     Ok(rows) => rpc::text_result(&rows, false),
                     Err(error) => rpc::text_result(&format!("{error:#}"), true),
@@ -140,7 +140,7 @@ impl Server {
         Ok(http::json_text(rpc::reply(id, outcome)))
     }
 
-    fn check(&self, caller: &str, call: &Call) -> Result<(), Refusal> {
+    async fn check(&self, caller: &str, call: &Call<'_>) -> Result<(), Refusal> {
         if call.op != OP {
             return Err(Reason::UnknownOperation.because(format!("this tool has only {OP}")));
         }
@@ -149,7 +149,8 @@ impl Server {
             .as_deref()
             .ok_or_else(|| Reason::NoToken.because("call through the broker"))?;
         let claims = Claims::verify(token, &self.public_key)?;
-        let EpochReply { epoch, .. } = ask(self.admin, "GET /epoch", "").map_err(|error| {
+        let reply = ask_broker(self.admin, Method::GET, "/epoch", String::new()).await;
+        let EpochReply { epoch, .. } = reply.map_err(|error| {
             Reason::Internal.because(format!("the tool cannot learn the epoch: {error:#}"))
         })?;
         claims.covers(caller, &self.name, OP, epoch)?;
@@ -174,13 +175,23 @@ impl Server {
     }
 }
 
-fn ask<T: DeserializeOwned>(admin: SocketAddr, route: &str, body: &str) -> Result<T> {
-    match http::ask_admin(admin, route, None, body, Duration::from_secs(15))? {
-        (200, reply) => Ok(serde_json::from_slice(&reply)?),
-        (status, reply) => {
-            Err(Refusal::parse(&reply).map_or_else(|| anyhow!("HTTP {status}"), anyhow::Error::new))
-        }
+async fn ask_broker<T: DeserializeOwned>(
+    admin: SocketAddr,
+    method: Method,
+    path: &str,
+    body: String,
+) -> Result<T> {
+    let request = AdminRequest {
+        method,
+        path,
+        token: None,
+        body,
+    };
+    let AdminReply { status, body } = request.send(admin, ADMIN_TIMEOUT).await?;
+    if status == 200 {
+        return Ok(serde_json::from_slice(&body)?);
     }
+    Err(Refusal::parse(&body).map_or_else(|| anyhow!("HTTP {status}"), anyhow::Error::new))
 }
 
 fn listing() -> serde_json::Value {
