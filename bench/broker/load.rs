@@ -1,4 +1,5 @@
-//! A client that costs as little as it can, since it shares the cores with what it measures.
+//! A minimal HTTP client. It must use little CPU, because it shares the cores with the servers
+//! under test.
 
 use std::time::Instant;
 
@@ -39,7 +40,8 @@ impl Connection {
         )
     }
 
-    /// The status and the body of a reply that has a Content-Length.
+    /// Sends a request, and returns the reply's status and body. The reply must have a
+    /// Content-Length.
     pub async fn exchange(&mut self, request: &[u8]) -> (u16, &[u8]) {
         self.stream.write_all(request).await.unwrap();
         self.stream.flush().await.unwrap();

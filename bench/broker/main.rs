@@ -1,6 +1,7 @@
-//! A gated `tools/call` beside nginx as a plain mTLS proxy, and what `/llm` adds to the first byte.
+//! Compares a token-checked `tools/call` with nginx as a plain mTLS proxy, and measures how much
+//! `/llm` adds to the time to first byte.
 //!
-//! `cargo bench --bench broker`. It exits 1 if a target is missed.
+//! Run `cargo bench --bench broker`. The benchmark exits 1 if a target is missed.
 
 mod load;
 mod rig;
@@ -65,7 +66,7 @@ async fn gated_calls(rig: &Rig) -> bool {
         .await;
     assert_eq!(status, 403, "the gate is not on");
 
-    // The two take turns, so that a change in the machine's load falls on both.
+    // Alternate between nginx and the broker, so that a change in the machine's load affects both.
     let (mut nginx, mut broker) = (Vec::new(), Vec::new());
     for _ in 0..ROUNDS {
         nginx.push(round(rig, NGINX_PORT, rig.nginx.0.id(), &call("A")).await);

@@ -1,4 +1,5 @@
-//! The broker and nginx, in front of one backend. The ports are fixed, since the namespace is the run's own.
+//! Runs the broker and nginx in front of one backend. The ports can be fixed, because the benchmark
+//! has its own network namespace.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -39,7 +40,8 @@ broker:
       allowed_values: { table: [A, B] }
 ";
 
-/// One process, as the broker's jail port has one thread. It logs nothing, and keeps every connection alive.
+/// nginx runs one process, because the broker's jail port has one thread. nginx logs nothing, and
+/// keeps every connection alive.
 const NGINX: &str = "
 daemon off; master_process off; pid nginx.pid;
 events {}
@@ -59,7 +61,7 @@ http {
 pub struct Rig {
     pub broker: Running,
     pub nginx: Running,
-    /// Shows the manager's certificate.
+    /// Presents the manager's certificate.
     pub tls: TlsConnector,
     dir: tempfile::TempDir,
 }

@@ -1,4 +1,4 @@
-//! The admin port: revocation, epochs, reload, and the broker's own life.
+//! Tests of the admin port: revocation, epochs, reload, and the broker's start and exit.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;

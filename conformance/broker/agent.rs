@@ -1,4 +1,4 @@
-//! `lever-agent`: enrolment, the gateway and the capability server.
+//! Tests of `lever-agent`: enrolment, the gateway and the capability server.
 
 use std::io::Write;
 
@@ -13,7 +13,7 @@ fn send_via_gateway(port: u16, route: &str, headers: &[&str]) -> Reply {
         .unwrap()
 }
 
-/// Saves an identity for the worker whose life spans those seconds from now.
+/// Saves an identity for the worker that is valid between `from` and `to`, in seconds from now.
 fn save_identity(instance: &Instance, from: i64, to: i64) -> String {
     let key = new_key();
     let saved = json!({ "version": 1, "cert": instance.certify("worker", &key, from, to), "key": key.serialize_pem() });
@@ -104,7 +104,8 @@ fn the_gateway_renews_at_half_life_and_then_shows_the_new_certificate() {
     send_via_gateway(port, "GET /tools", &[]).ok();
 }
 
-/// Enrols `agent`, and then puts a relay between it and the broker. Each connection there is a TLS handshake.
+/// Enrols `agent`, and then puts a relay between the agent and the broker. The relay's connections
+/// count the TLS handshakes.
 fn enrol_behind_relay(instance: &Instance, agent: &str) -> Relay {
     instance.write_bootstrap(agent);
     exits(0, instance.lever_agent(&["enrol"]));
@@ -298,7 +299,7 @@ fn the_capability_server_mints_and_never_drops_a_constraint() {
         (
             "delegate",
             json!({ "tool": "ext", "op": "read" }),
-            "give to",
+            "give the argument `to`",
         ),
     ] {
         assert_has(&call(name, arguments).unwrap_err(), cause);

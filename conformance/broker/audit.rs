@@ -1,4 +1,4 @@
-//! The audit log, and `lever audit`.
+//! Tests of the audit log and `lever audit`.
 
 use std::fs::OpenOptions;
 use std::io::Write;
@@ -244,7 +244,8 @@ fn follow_continues_past_a_partial_line_and_a_rotation() {
     );
 }
 
-/// The route of each entry in the current file, or the count that it reports as lost.
+/// Returns the route of each entry in the current file. For a gap report, returns the number of
+/// lost entries instead.
 fn routes_and_losses(instance: &Instance) -> Value {
     instance
         .audit()

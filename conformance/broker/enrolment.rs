@@ -1,4 +1,4 @@
-//! Tickets and certificates.
+//! Tests of tickets and certificates.
 
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, KeyPair};
 use serde_json::json;

@@ -1,4 +1,4 @@
-//! Limits of size, number and time.
+//! Tests of the broker's limits on size, count and time.
 
 use serde_json::json;
 

@@ -1,4 +1,4 @@
-//! The LLM proxy.
+//! Tests of the `/llm` proxy.
 
 use std::io::Write;
 use std::sync::{Mutex, mpsc};
@@ -298,7 +298,7 @@ fn each_event_arrives_before_the_next_is_sent() {
     let mut stream = instance
         .manager()
         .stream(MESSAGES, &[&instance.manager().llm_header()], "{}");
-    // A new epoch ends tokens, not the replies that are under way.
+    // A new epoch invalidates tokens, but does not cut a reply that has begun.
     instance.admin("POST /bump-epoch", json!({})).ok();
     for event in ["data: second\n\n", "data: third\n\n", ""] {
         next.send(event).unwrap();

@@ -1,4 +1,4 @@
-//! Heavy tests, each in a network namespace of its own.
+//! Load tests, each of which runs in its own network namespace.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -29,7 +29,8 @@ fn kill_9_loses_no_acknowledged_revocation_and_leaves_no_tool() {
         instance.config["workers"] = workers
             .map(|name| json!({ "name": name, "dir": name }))
             .collect();
-        // One round in four is killed while it starts, and the others while they revoke.
+        // In one round of four, kill the broker while it starts. In the others, kill it during
+        // revocations.
         if round % 4 == 0 {
             instance.spawn()
         } else {
@@ -98,7 +99,8 @@ fn the_broker_serves_in_64_mib_under_a_huge_body_and_idle_connections() {
         .map(|_| Connection::plain(stranger.port).unwrap())
         .collect();
     idle.extend((0..1000).map(|_| worker.connect().unwrap()));
-    // The costliest way to idle: just short of the limits on both headers and body.
+    // An idle connection costs the most memory when it stops just short of both the header limit
+    // and the body limit.
     let (header, body) = ("x".repeat(8000), " ".repeat(16_383));
     let unfinished =
         format!("POST /enrol HTTP/1.1\r\nx: {header}\r\ncontent-length: 16384\r\n\r\n{body}");
@@ -114,7 +116,7 @@ fn the_broker_serves_in_64_mib_under_a_huge_body_and_idle_connections() {
         connection
             .write(&format!("POST /enrol HTTP/1.1\r\n{framing}"))
             .unwrap();
-        // The broker may hang up before all of it is sent.
+        // The broker may close the connection before the whole body is sent.
         let _ = connection.write(&" ".repeat(64 << 20));
         connection.reply().unwrap().refused(413, "too-large");
     }

@@ -1,4 +1,4 @@
-//! The broker, `lever-agent` and `lever-tool-db` as real processes, on loopback.
+//! Tests that run the broker, `lever-agent` and `lever-tool-db` as real processes on loopback.
 
 mod admin;
 mod agent;

@@ -1,4 +1,4 @@
-//! The MCP gateway: the tool receives exactly what was judged.
+//! Tests of the MCP proxy: a tool receives exactly what the broker checked.
 
 use std::sync::{Mutex, mpsc};
 
@@ -363,9 +363,11 @@ fn a_client_disconnect_closes_the_connection_to_the_tool() {
 
 #[test]
 fn connections_to_a_tool_are_reused_and_a_lost_call_is_not_repeated() {
-    let instance = Instance::start(Mock::new(|seen, out| match seen.body.contains("die") {
-        true => Err(std::io::ErrorKind::Other.into()),
-        false => out.answer("200 OK", "", "{}"),
+    let instance = Instance::start(Mock::new(|seen, out| {
+        if seen.body.contains("die") {
+            return Err(std::io::ErrorKind::Other.into());
+        }
+        out.answer("200 OK", "", "{}")
     }));
     let mut connection = instance.manager().connect().unwrap();
     let mut send = |body: &str| connection.exchange("POST /mcp/ext/", &[], body).unwrap();

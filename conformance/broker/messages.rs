@@ -1,4 +1,4 @@
-//! Messages, and what the broker decides about workers before it asks the jail.
+//! Tests of messages, and of the checks on a worker order before the order reaches the jail.
 
 use std::io::Write;
 
@@ -69,7 +69,7 @@ fn tell_worker(instance: &Instance, body: &str) {
 fn a_list_whose_reply_is_never_read_leaves_the_mail_unread() {
     let instance = Instance::start(Mock::always_ok());
     let worker = instance.enrol("worker");
-    // Together they are more than the read messages that a mailbox keeps.
+    // In total, these messages exceed the number of read messages that a mailbox keeps.
     for _ in 0..40 {
         tell_worker(&instance, "x");
         instance

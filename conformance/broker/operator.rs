@@ -1,4 +1,4 @@
-//! The operator's commands work, and say what is true, whatever else is broken.
+//! Tests that the operator's commands work, and report truthfully, whatever else is broken.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -9,7 +9,8 @@ use crate::support::*;
 
 const LEDGER: &str = ".lever-state/revocation.json";
 
-/// No file can be renamed over a directory.
+/// Makes saving the ledger fail by putting a directory at its path. A file cannot be renamed over a
+/// directory.
 fn make_ledger_unwritable(instance: &Instance) {
     eventually("the ledger is a directory", || {
         let _ = fs::remove_file(instance.path(LEDGER));

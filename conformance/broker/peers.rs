@@ -1,4 +1,5 @@
-//! The official SDKs and MCP server, through the gateway and the broker. `conformance/peers/run` installs them.
+//! Tests of the official SDKs and MCP server through the gateway and the broker.
+//! `conformance/peers/run` installs those packages.
 
 use std::process::{Command, Stdio};
 

@@ -1,4 +1,4 @@
-//! Reaching the model API through the proxy that the broker's environment names.
+//! Tests of reaching the model API through the HTTP proxy in the broker's environment.
 
 use serde_json::json;
 

@@ -1,4 +1,4 @@
-//! The helper that runs a test again in a network namespace.
+//! Tests of `seal::enter`, which reruns a test in a closed network namespace.
 
 use crate::support::seal;
 

@@ -1,4 +1,4 @@
-//! Tests that wait out the broker's longest deadlines.
+//! Slow tests that outlast the broker's idle timeouts.
 
 use std::time::Duration;
 
@@ -21,7 +21,7 @@ fn a_pause_longer_than_every_idle_limit_does_not_cut_a_stream() {
     let mut stream = Connection::plain(port).unwrap();
     stream.request("POST /llm/v1/messages", &[], "{}").unwrap();
     assert_has(&stream.head().unwrap(), "200 OK");
-    // Meanwhile, those limits do end an idle connection and a body that stalls.
+    // Meanwhile, the timeouts must still close an idle connection and a request whose body stalls.
     let (mut idle, mut stalled) = (
         instance.manager().connect().unwrap(),
         instance.manager().connect().unwrap(),

@@ -1,4 +1,4 @@
-//! Minting, and what a token does and does not open.
+//! Tests of minting, and of which calls a token allows.
 
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
@@ -191,7 +191,8 @@ fn each_invalid_token_is_refused_with_its_reason_before_the_tool() {
     ] {
         manager.read(&token).refused(403, reason);
     }
-    // The signature of `good` is cached by now, and that must decide nothing else.
+    // The broker has cached the signature of `good` by now. The cache must not skip any other
+    // check.
     instance
         .enrol("worker")
         .read(&good)
@@ -257,7 +258,7 @@ fn allowed_values_bind_a_token_with_no_constraint() {
             .call("ext", op, json!({ argument: "B" }), &token)
             .ok();
     }
-    // `write` does not declare the key, so it may leave it out.
+    // `write` does not declare the key, so a call to `write` may omit the argument.
     let (worker, token) = (
         instance.enrol("worker"),
         manager.mint(json!({ "tool": "ext", "op": "write", "bound_to": "worker" })),

@@ -1,4 +1,4 @@
-//! First-party tools, and the reference tool.
+//! Tests of first-party tools, and of the reference tool.
 
 use std::process::Command;
 
@@ -10,7 +10,8 @@ use crate::support::*;
 
 const DB: [&str; 5] = ["lever-tool-db", "-dsn", "file:ref.db", "-log", "db.log"];
 
-/// An instance whose `db` is a script. It notes its pid, its environment and a child that ignores SIGTERM.
+/// An instance whose `db` tool is a script. The script records its pid and environment, and the pid
+/// of a child that ignores SIGTERM.
 pub fn instance_with_script_tool() -> Instance {
     let mut instance = Instance::new(Mock::always_ok());
     let tool = env!("CARGO_BIN_EXE_lever-tool-db");
@@ -22,7 +23,7 @@ pub fn instance_with_script_tool() -> Instance {
     instance
 }
 
-/// Those of the processes that the script noted which still run.
+/// Returns the pids that the script recorded and that are still running.
 pub fn surviving_pids(instance: &Instance) -> Vec<i32> {
     let pids = instance.read("pids").lines().collect::<Vec<_>>().join(",");
     let listed = Command::new("ps")
@@ -121,7 +122,7 @@ fn the_reference_tool_checks_tokens_itself_and_logs_what_it_refuses() {
     direct("manager", "A", "").refused(403, "no-token");
     direct("manager", "C", &token).refused(403, "constraint-unmet");
     direct("worker", "A", &token).refused(403, "wrong-holder");
-    // Through the broker, the client's own header counts for nothing.
+    // The broker ignores a caller header that the client sets.
     let body = call_body("read", json!({ "table": "A" }), &token);
     instance
         .manager()

@@ -1,4 +1,4 @@
-// node anthropic.js BASE_URL
+// Tests the Anthropic SDK through the gateway. Usage: node anthropic.js BASE_URL
 import assert from "node:assert/strict";
 import Anthropic from "@anthropic-ai/sdk";
 
@@ -12,7 +12,8 @@ assert.equal(await stream("hi", pieces).finalText(), "Hello, jail");
 assert.deepEqual(pieces, ["Hello, ", "jail"]);
 assert.equal((await client.messages.countTokens(prompt("hi"))).input_tokens, 3);
 
-// The transport's own error, not the SDK noticing afterwards that the message has no end.
+// Expect the transport's error. The SDK noticing later that the message is incomplete is not
+// enough.
 await assert.rejects(stream("abort", []).finalText(), Anthropic.APIConnectionError);
 const refusal = await client.get("/v1/files").catch((error) => error);
 assert.deepEqual([refusal.status, refusal.error.reason], [403, "llm-route-not-allowed"]);

@@ -1,4 +1,5 @@
-// Runs the official server unchanged, but on a free loopback port: by itself it listens on every address.
+// Runs the official MCP server on a free loopback port. By default the server listens on every
+// address.
 import { Server } from "node:http";
 
 const listen = Server.prototype.listen;

@@ -1,4 +1,4 @@
-// node mcp.js GATEWAY_URL LEVER_AGENT
+// Tests the MCP SDK through the gateway. Usage: node mcp.js GATEWAY_URL LEVER_AGENT
 import assert from "node:assert/strict";
 import { Client } from "@modelcontextprotocol/sdk/client/index.js";
 import { StdioClientTransport } from "@modelcontextprotocol/sdk/client/stdio.js";
@@ -25,7 +25,7 @@ const capability = await connect(new StdioClientTransport({ command: agent, args
 assert.deepEqual(await names(capability), ["delegate", "request"]);
 const mint = (tool, op, constraints) => call(capability, "request", { tool, op, constraints });
 
-// Listing and calling, on a fine gate.
+// List and call on a tool with `gate: fine`.
 const fine = await brokered("fine");
 assert.deepEqual(Object.keys(fine.getServerCapabilities()), ["tools"]);
 const slow = "trigger-long-running-operation";
@@ -47,7 +47,7 @@ const options = { signal: cancel.signal, onprogress: () => cancel.abort("enough"
 await assert.rejects(call(fine, slow, { duration: 600, steps: 6000, _capability }, options), /enough/);
 await fine.ping();
 
-// A coarse gate, the session's own event stream, and a request from the server.
+// Test a tool with `gate: coarse`, the MCP session's event stream, and a request from the server.
 const coarse = await brokered("coarse");
 const any = { _capability: await mint("coarse", "*") };
 assert.ok((await names(coarse)).includes("get-tiny-image"));

@@ -1,4 +1,5 @@
-//! Whatever the strict reader accepts, serde_json must read the same way, with and without the token.
+//! Fuzzes the JSON-RPC parser. serde_json must read every accepted message the same way, both with
+//! the token and after the token is removed.
 
 #![no_main]
 

@@ -1,4 +1,4 @@
-//! Any text as a token, as an envelope, and as signed claims.
+//! Fuzzes token verification. Each input is tried as a token, as an envelope, and as signed claims.
 
 #![no_main]
 
@@ -14,7 +14,7 @@ static KEY: LazyLock<Ed25519KeyPair> =
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let verify = |token: &str| Claims::verify(token, KEY.public_key().as_ref());
-    // No seed is signed with this key, so whatever passes here is a forgery.
+    // No input in the seed corpus is signed with this key, so an input that verifies is a forgery.
     assert!(verify(&String::from_utf8_lossy(data)).is_err());
     assert!(verify(&URL_SAFE_NO_PAD.encode(data)).is_err());
 

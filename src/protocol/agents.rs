@@ -1,13 +1,14 @@
-//! What is said about running agents: their start, their phases and their messages.
+//! The messages about running agents: how a container starts, worker orders, and mail.
 
 use serde::{Deserialize, Serialize};
 
-/// Where an agent's part of the tree is, in its container.
+/// Where an agent's part of the tree is mounted in its container.
 pub const WORKSPACE: &str = "/workspace";
-/// Where `lever-agent` is, in the guest and in every container.
+/// The path of `lever-agent`, in the guest and in every container.
 pub const AGENT_PATH: &str = "/opt/lever/bin/lever-agent";
 
-/// The sender of what `lever msg send` sends. No agent's name has a colon.
+/// The sender of messages from `lever msg send`. No agent can have this name, because agent names
+/// cannot contain a colon.
 pub const OPERATOR: &str = "user:operator";
 
 /// `/run/lever/launch.json`: what a container's first process must do.
@@ -15,9 +16,9 @@ pub const OPERATOR: &str = "user:operator";
 pub struct Launch {
     pub version: u32,
     pub agent: String,
-    /// The workers that it may start. Only the manager has any.
+    /// The workers that this agent may start. Empty except for the manager.
     pub workers: Vec<String>,
-    /// Empty for Claude Code.
+    /// The agent's command. An empty list means Claude Code.
     pub command: Vec<String>,
     pub tools: Vec<String>,
     /// Whether model requests go through the broker.
@@ -29,11 +30,12 @@ impl Launch {
     pub const VERSION: u32 = 1;
 }
 
-/// A directory of the tree, in a container.
+/// A directory of the tree that is mounted in a container.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mount {
-    /// Relative to the tree. Empty for all of it.
+    /// The directory, relative to the tree. An empty string means the whole tree.
     pub dir: String,
+    /// The mount point in the container.
     pub at: String,
     pub read_only: bool,
 }
@@ -44,23 +46,24 @@ pub enum Phase {
     Running,
     Suspended,
     Stopped,
-    /// Its command ended with a code other than 0.
+    /// The agent's command exited with a code other than 0.
     Error,
 }
 
 crate::util::text::display_as_serialized!(Phase);
 
-/// What can be done to a worker.
+/// An order that changes a worker's phase.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum WorkerOrder {
-    /// With no task, it takes up its last one.
+    /// Starts the worker with a task. Without a task, the worker continues its last task.
     Start(Option<String>),
     Suspend,
     Resume,
     Stop,
 }
 
-/// Unknown fields are refused, so that nobody takes a path or an image to have been obeyed.
+/// The body of a worker order. Unknown fields are refused, so that a caller cannot think that a
+/// path or an image in the request was used.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct WorkerRequest {
@@ -111,13 +114,13 @@ pub struct SendRequest {
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct ListRequest {
-    /// Include what has been read.
+    /// Also list messages that were already read.
     #[serde(default)]
     pub all: bool,
     /// Another agent's mailbox, which only the manager may see.
     #[serde(default)]
     pub worker: String,
-    /// Leave the messages unread, for an [`AckRequest`] to mark.
+    /// Leave the messages unread. The caller marks them later with an [`AckRequest`].
     #[serde(default)]
     pub peek: bool,
 }
@@ -130,7 +133,7 @@ pub struct AckRequest {
 
 #[derive(Serialize, Deserialize)]
 pub struct WaitRequest {
-    /// Only unread messages with a higher id count.
+    /// Wait for an unread message whose id is higher than this.
     #[serde(default)]
     pub after: u64,
 }

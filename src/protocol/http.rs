@@ -1,4 +1,4 @@
-//! The HTTP habits that the broker, the gateway and the reference tool have in common.
+//! HTTP helpers that the broker, the gateway and the reference tool share.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -115,7 +115,7 @@ pub fn drop_hop_headers(headers: &mut HeaderMap) {
     headers.remove("keep-alive");
 }
 
-/// The next connection. A failure to accept, such as a lack of descriptors, is waited out.
+/// Returns the next connection. Retries after an error, such as running out of file descriptors.
 pub async fn accept(listener: &TcpListener) -> tokio::net::TcpStream {
     loop {
         match listener.accept().await {

@@ -1,6 +1,7 @@
-//! A one-pass JSON reader that refuses what two parsers could read differently.
+//! A one-pass JSON reader that refuses input that two parsers could read differently.
 //!
-//! Values stay as the text that was sent, so what is forwarded is what was judged, to the last digit.
+//! Values are kept as the text that was sent, so the broker forwards exactly the bytes that it
+//! checked.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -8,7 +9,7 @@ use std::ops::Range;
 use super::{Reason, Refusal, quoted};
 
 pub const MAX_DEPTH: usize = 64;
-/// The most keys in an object and the objects around it.
+/// The limit on the keys of an object plus the keys of the objects that enclose it.
 pub const MAX_KEYS: usize = 50_000;
 
 #[derive(Debug, Default)]
@@ -21,16 +22,17 @@ pub struct Member<'a> {
     pub key: Cow<'a, str>,
     /// The value's JSON text.
     pub raw: &'a str,
-    /// From the key's opening quote to the end of the value.
+    /// The member's bytes, from the key's opening quote to the end of the value.
     pub span: Range<usize>,
-    /// The value, if it is an object on the path that was asked for.
+    /// The parsed value, if the value is an object on the `path` given to [`Object::parse`].
     pub object: Option<Object<'a>>,
 }
 
 impl<'a> Object<'a> {
-    /// Reads one object, and keeps the objects along `path` too.
+    /// Parses one object, and also keeps the nested objects along `path`.
     ///
-    /// A repeated key is refused at any depth. In the objects that are kept, so are keys that differ in case.
+    /// A repeated key is refused at any depth. In the objects that are kept, keys that differ only
+    /// in case are refused too.
     pub fn parse(bytes: &'a [u8], path: &[&str]) -> Result<Self, Refusal> {
         let text = str::from_utf8(bytes)
             .map_err(|_| Reason::Malformed.because("the body is not UTF-8 text"))?;
@@ -58,7 +60,8 @@ impl<'a> Object<'a> {
         self.members.iter().find(|member| member.key == key)
     }
 
-    /// As [`Self::get`], but refuses the key in another case, which a lenient reader would take for it.
+    /// Like [`Self::get`], but fails if the object has the key in another case, because a
+    /// case-insensitive parser would treat that as the same key.
     pub fn exactly(&self, key: &str) -> Result<Option<&Member<'a>>, Refusal> {
         match self
             .members
@@ -89,12 +92,13 @@ impl<'a> Object<'a> {
 }
 
 impl<'a> Member<'a> {
-    /// The value, if it is a string of whole characters.
+    /// Returns the value if it is a string without unpaired surrogates.
     pub fn string(&self) -> Option<Cow<'a, str>> {
         unquote(self.raw)
     }
 
-    /// What a constraint is compared with: a string's content, or a number's or boolean's JSON text.
+    /// Returns the text that a constraint is compared with: a string's content, or the JSON text of
+    /// a number or boolean.
     pub fn scalar(&self) -> Option<Cow<'a, str>> {
         match self.raw.as_bytes().first()? {
             b'"' => self.string(),
@@ -238,7 +242,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// Steps into an object or array, and says whether it has content.
+    /// Consumes the opening bracket of an object or array, and returns whether an element follows.
     fn open(&mut self, depth: usize, close: u8) -> Result<bool, Refusal> {
         if depth > MAX_DEPTH {
             return Err(
@@ -315,7 +319,8 @@ fn refuse_repeats(members: &[Member], any_case: bool) -> Result<(), Refusal> {
     }
 }
 
-/// Going through upper case joins `ſ` with `s`, and the Kelvin sign with `k`, as Go's JSON reader does.
+/// Folds a key's case. Converting to upper case first makes `ſ` equal `s` and the Kelvin sign equal
+/// `k`, as in Go's JSON parser.
 fn fold(key: &str) -> impl Iterator<Item = char> {
     key.chars().map(|c| {
         if c.is_ascii() {

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-/// `bootstrap.json`: all that an agent needs in order to enrol.
+/// `bootstrap.json`: everything that an agent needs to enrol.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Bootstrap {
     pub ticket: String,
-    /// PEM.
+    /// The certificate of the instance's CA, as PEM.
     pub broker_ca: String,
     pub broker_url: String,
     pub agent_cn: String,
@@ -40,18 +40,19 @@ pub struct TicketReply {
     pub ticket: String,
 }
 
-/// The body of `/request`. Unknown fields are refused: a misspelt `constraints` would mint a wider token.
+/// The body of `/request`. Unknown fields are refused, because ignoring a misspelt `constraints`
+/// would mint a wider token.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct MintRequest {
     pub tool: String,
     pub op: String,
-    /// The holder. Empty means the caller.
+    /// The agent that will hold the token. An empty string means the caller.
     #[serde(default)]
     pub bound_to: String,
     #[serde(default)]
     pub constraints: Option<BTreeMap<String, String>>,
-    /// Can only shorten the token's life.
+    /// The token's lifetime. A value above `broker.grant_ttl` is reduced to that.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ttl_seconds: Option<u64>,
 }
@@ -96,7 +97,7 @@ pub struct RegisteredOperation {
 
 #[derive(Serialize, Deserialize)]
 pub struct RegisterReply {
-    /// Ed25519, in hex.
+    /// The Ed25519 key that verifies tokens, in hex.
     pub public_key: String,
     pub epoch: u64,
 }

@@ -1,4 +1,4 @@
-//! What the broker, the agent and the tools say to each other.
+//! The messages that cross between the host and the guest, and the HTTP code that both sides use.
 
 pub mod admin;
 pub mod agents;
@@ -17,14 +17,14 @@ pub use reason::{Reason, Refusal, quoted};
 
 crate::util::text::display_as_serialized!(Reason);
 
-/// The pseudo-tool whose tokens open `/llm`, and its one operation.
+/// The tool name and the operation of the tokens that `/llm` accepts.
 pub const LLM_TOOL: &str = "llm";
 pub const LLM_OP: &str = "generate";
 
-/// The operation that covers the whole of a coarse tool.
+/// The operation name that covers every operation of a tool whose `gate` setting is `coarse`.
 pub const ANY_OP: &str = "*";
 
-/// Tells a first-party tool who is calling.
+/// The header that tells a first-party tool which agent is calling.
 pub const CALLER_HEADER: &str = "x-lever-caller";
 
 /// The largest body that `/llm` takes, in bytes.

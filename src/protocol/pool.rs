@@ -1,4 +1,4 @@
-//! Keep-alive connections to one HTTP server.
+//! A pool of keep-alive connections to one HTTP server.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -23,11 +23,12 @@ pub struct Pool {
     idle_limit: Duration,
 }
 
-/// Puts a connection back when its reply has been read or abandoned.
+/// Returns a connection to the pool when the reply's body has been read or dropped.
 struct Lease(Option<SendRequest<Body>>, Pool);
 
 impl Pool {
-    /// `idle_limit` must be below the server's, since a request that was sent cannot be retried.
+    /// `idle_limit` must be shorter than the server's idle timeout. A request that is sent as the
+    /// server closes the connection cannot be retried.
     pub fn new(idle_limit: Duration) -> Self {
         Self {
             idle: Arc::default(),
@@ -35,7 +36,7 @@ impl Pool {
         }
     }
 
-    /// The most recently used connection that is ready for a request.
+    /// Takes the most recently used connection that is ready for a request.
     pub fn take(&self) -> Option<SendRequest<Body>> {
         let mut idle = self.idle();
         let now = Instant::now();
@@ -44,7 +45,7 @@ impl Pool {
         Some(idle.remove(ready).0)
     }
 
-    /// Returns the reply, whose connection joins the pool when its body is dropped.
+    /// Wraps the reply, so that its connection returns to the pool when the body is dropped.
     pub fn reuse_after(
         &self,
         response: Response<Incoming>,

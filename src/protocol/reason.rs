@@ -1,4 +1,4 @@
-//! Why a request was refused.
+//! The reason codes and messages with which the broker refuses a request.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -8,12 +8,12 @@ use serde::{Deserialize, Serialize};
 #[error("{message} ({reason})")]
 pub struct Refusal {
     pub reason: Reason,
-    /// A sentence that says what to do. Unlike the reason, its wording may change.
+    /// A sentence that tells the caller what to do. Unlike `reason`, the wording may change.
     pub message: String,
 }
 
 impl Refusal {
-    /// Reads a reply's body, if it is a refusal.
+    /// Parses a reply's body. Returns `None` if the body is not a refusal.
     pub fn parse(body: &[u8]) -> Option<Self> {
         serde_json::from_slice(body).ok()
     }
@@ -160,7 +160,7 @@ impl Reason {
     }
 }
 
-/// A caller's text, cut short and escaped, for use in a refusal's message.
+/// Truncates and escapes text that a caller sent, for use in a refusal's message.
 pub fn quoted(text: &str) -> String {
     format!("{:?}", crate::util::text::clip(text, 64))
 }

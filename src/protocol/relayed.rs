@@ -1,4 +1,4 @@
-//! A reply's body on its way through a proxy.
+//! A wrapper for a reply's body that a proxy passes on.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -38,7 +38,8 @@ impl<B: Body<Error: Into<BoxError>> + Unpin, T: Unpin> Body for Relayed<B, T> {
         match ready!(Pin::new(&mut self.body).poll_frame(cx)).transpose() {
             Ok(frame) => Poll::Ready(frame.map(Ok)),
             Err(failure) => {
-                // On an error hyper discards what it has buffered. A pause first makes it send that.
+                // hyper discards its buffered output when a body fails. Yield once before returning
+                // the error, so that hyper sends that output first.
                 self.failure = Some(failure.into());
                 cx.waker().wake_by_ref();
                 Poll::Pending

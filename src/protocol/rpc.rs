@@ -1,4 +1,6 @@
-//! One MCP message, read strictly.
+//! Parses MCP's JSON-RPC messages strictly, and builds replies.
+//!
+//! The fuzz package compiles this file, so it must not depend on hyper or tokio.
 
 use std::borrow::Cow;
 
@@ -12,9 +14,9 @@ pub const CAPABILITY: &str = "_capability";
 const ENVELOPE: [&str; 6] = ["jsonrpc", "id", "method", "params", "result", "error"];
 
 pub struct Message<'a> {
-    /// The JSON text of its id.
+    /// The JSON text of the message's id.
     pub id: Option<&'a str>,
-    /// Absent from a client's answer to a request of the server's.
+    /// `None` if the message is the client's response to a request from the server.
     pub method: Option<Cow<'a, str>>,
     /// Present exactly when the method is `tools/call`.
     pub call: Option<Call<'a>>,
@@ -65,7 +67,8 @@ impl<'a> Message<'a> {
         Ok(Self { id, method, call })
     }
 
-    /// The id that a reply must carry. A notification has none, and an answer's id is the server's own.
+    /// The id that a reply must carry. `None` for a notification, and for a response, whose id
+    /// belongs to the server's request.
     pub fn request_id(&self) -> Option<&'a str> {
         self.id.filter(|_| self.method.is_some())
     }
@@ -95,7 +98,7 @@ impl<'a> Call<'a> {
         Ok(())
     }
 
-    /// The message byte for byte, less its token.
+    /// Returns the message's original bytes, with only the token removed.
     pub fn without_token(&self) -> Vec<u8> {
         let cut = self.arguments.removal(CAPABILITY).unwrap_or(0..0);
         [&self.body[..cut.start], &self.body[cut.end..]].concat()
@@ -126,7 +129,8 @@ impl<'a> Call<'a> {
     }
 }
 
-/// The reply to the request whose id has the JSON text `id`: a result, or an error's code and message.
+/// Builds the reply to the request whose id has the JSON text `id`. `outcome` is a result, or an
+/// error's code and message.
 pub fn reply(id: &str, outcome: Result<serde_json::Value, (i32, String)>) -> String {
     let (field, value) = match outcome {
         Ok(result) => ("result", result),
@@ -138,12 +142,14 @@ pub fn reply(id: &str, outcome: Result<serde_json::Value, (i32, String)>) -> Str
     format!(r#"{{"jsonrpc":"2.0","id":{id},"{field}":{value}}}"#)
 }
 
-/// A refusal that is also a JSON-RPC error, since an MCP client shows its user nothing else.
+/// Builds a body that is both a refusal and a JSON-RPC error, because an MCP client shows its user
+/// only JSON-RPC errors.
 pub fn refusal_body(refusal: &Refusal, id: Option<&str>) -> String {
     let code = match (refusal.reason, refusal.reason.status()) {
         (Reason::MethodNotAllowed, _) => -32601,
         (_, 400) => -32600,
-        // The SDKs give the codes from -32000 down their own meanings, such as a closed connection.
+        // Use the HTTP status as the code. The MCP SDKs give the codes from -32000 down their own
+        // meanings, such as a closed connection.
         (_, status) => i32::from(status),
     };
     let (reason, message) = (

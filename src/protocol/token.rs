@@ -12,7 +12,7 @@ use super::{Reason, Refusal, quoted};
 /// The longest token that is minted or read, in bytes.
 pub const MAX_LEN: usize = 8192;
 
-/// How every token begins: `{"p":"` in base64.
+/// Every token starts with this text, which is `{"p":"` in base64.
 pub const PREFIX: &str = "eyJwIjoi";
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,13 +54,14 @@ impl Claims {
         ))
     }
 
-    /// The claims of a token that `public_key` signed. It says nothing of whether they allow a call.
+    /// Verifies the signature against `public_key`, and returns the claims. Use [`Self::covers`] to
+    /// check whether the claims allow a call.
     pub fn verify(token: &str, public_key: &[u8]) -> Result<Self, Refusal> {
         let malformed = || {
             Reason::MalformedToken
                 .because("that is not a token; pass the text from /request unchanged")
         };
-        let (payload, signature) = open(token).ok_or_else(malformed)?;
+        let (payload, signature) = decode_envelope(token).ok_or_else(malformed)?;
         UnparsedPublicKey::new(&ED25519, public_key)
             .verify(&payload, &signature)
             .map_err(|_| {
@@ -70,7 +71,8 @@ impl Claims {
         serde_json::from_slice(&payload).map_err(|_| malformed())
     }
 
-    /// Checks everything but the constraints and revocation.
+    /// Checks the holder, tool, operation, expiry and epoch. The caller must check the constraints
+    /// and revocation.
     pub fn covers(&self, caller: &str, tool: &str, op: &str, epoch: u64) -> Result<(), Refusal> {
         let (reason, problem) = if self.holder != caller {
             (
@@ -117,7 +119,8 @@ pub fn now() -> i64 {
     since.as_nanos().try_into().unwrap_or(i64::MAX)
 }
 
-fn open(token: &str) -> Option<(Vec<u8>, Vec<u8>)> {
+/// Decodes a token into its payload and signature, without verifying them.
+fn decode_envelope(token: &str) -> Option<(Vec<u8>, Vec<u8>)> {
     #[derive(Deserialize)]
     struct Envelope {
         p: String,

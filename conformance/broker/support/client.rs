@@ -1,4 +1,5 @@
-//! An agent, as the jail port sees it. It shares no code with `lever-agent`.
+//! A test client for the jail port. It shares no code with `lever-agent`, so that the two cannot
+//! share a bug.
 
 use std::io;
 use std::sync::Arc;

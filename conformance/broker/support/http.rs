@@ -1,4 +1,5 @@
-//! HTTP/1.1 by hand, so that a test decides every byte that is sent and sees every chunk that arrives.
+//! Hand-written HTTP/1.1, so that a test controls every byte that is sent and sees every chunk that
+//! arrives.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
@@ -93,7 +94,7 @@ impl Connection {
         self.exactly(header(head, "content-length").map_or(0, |length| length.parse().unwrap()))
     }
 
-    /// `None` is the proper end of a chunked body.
+    /// Reads one chunk. Returns `None` at the clean end of a chunked body.
     pub fn chunk(&mut self) -> io::Result<Option<String>> {
         let size = usize::from_str_radix(self.line()?.trim(), 16).unwrap();
         let chunk = self.exactly(size)?;
@@ -101,7 +102,8 @@ impl Connection {
         Ok((size > 0).then_some(chunk))
     }
 
-    /// Waits for the peer to break the connection, and fails if it sends more or does nothing.
+    /// Waits for the peer to break the connection. Fails if the peer sends more data, or stays
+    /// idle.
     #[track_caller]
     pub fn assert_broken(&mut self) {
         let error = self.line().expect_err("the stream went on");

@@ -1,4 +1,4 @@
-//! An instance's directory, and its broker.
+//! A test instance: its directory, its config and its broker.
 
 use std::fs::{self, File};
 use std::io;
@@ -19,13 +19,14 @@ pub struct Instance {
     /// Written as `lever.yaml` by [`Self::save`].
     pub config: Value,
     pub broker: Option<Running>,
-    /// Plays the tools `ext` and `notes`, and the model API.
+    /// The mock behind the tools `ext` and `notes`, and behind the model API.
     pub mock: Mock,
     manager: OnceLock<Client>,
     dir: tempfile::TempDir,
 }
 
-/// A port below the ephemeral range, which no outgoing connection can take, and which no other test can choose.
+/// Reserves a port that no other test can choose. The port is below the ephemeral range, so no
+/// outgoing connection can take it.
 pub fn free_port() -> u16 {
     loop {
         let port = fastrand::u16(5_000..15_000) * 2;
@@ -151,7 +152,7 @@ impl Instance {
         fs::set_permissions(self.path(name), fs::Permissions::from_mode(mode)).unwrap();
     }
 
-    /// Empty if there is no such file.
+    /// Reads a file of the instance. Returns an empty string if the file does not exist.
     pub fn read(&self, name: &str) -> String {
         fs::read_to_string(self.path(name)).unwrap_or_default()
     }
@@ -177,7 +178,7 @@ impl Instance {
         self.write("bootstrap.json", &bootstrap.to_string(), 0o600);
     }
 
-    /// Starts a gateway, and gives its port.
+    /// Starts a gateway, and returns its process and port.
     pub fn gateway(&self, flags: &[&str]) -> (Running, u16) {
         let (running, mut lines) = Running::piped(
             self.lever_agent(&["gateway", "--listen", "127.0.0.1:0"])
@@ -246,7 +247,8 @@ impl Instance {
         self.manager.get_or_init(|| self.enrol("manager"))
     }
 
-    /// A certificate signed with the instance's CA key, for a life that the broker would not give.
+    /// Signs a certificate with the instance's CA key, with a validity period that the broker would
+    /// not issue.
     pub fn certify(
         &self,
         agent: &str,

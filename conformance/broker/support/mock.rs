@@ -1,4 +1,4 @@
-//! A stand-in for an external tool or the model API, which records what reaches it.
+//! A mock of an external tool or the model API, which records the requests that it receives.
 
 use std::io;
 use std::net::TcpListener;
@@ -17,14 +17,14 @@ pub struct Mock {
 
 #[derive(Debug, Clone)]
 pub struct ReceivedRequest {
-    /// Counts from 0, in the order of arrival.
+    /// The index of the request's connection, from 0 in order of arrival.
     pub connection: usize,
     pub head: String,
     pub body: String,
 }
 
 impl Mock {
-    /// `answer` writes each reply. If it fails, the connection is closed.
+    /// `answer` writes each reply. If `answer` fails, the mock closes the connection.
     pub fn new(
         answer: impl Fn(&ReceivedRequest, &mut Connection) -> io::Result<()> + Send + Sync + 'static,
     ) -> Self {

@@ -1,4 +1,5 @@
-//! An instance with a running broker, and the clients and stand-in servers that the tests put round it.
+//! Test support: an instance with a running broker, and the clients and mock servers around the
+//! broker.
 
 mod client;
 mod http;
@@ -18,14 +19,14 @@ pub use instance::{API_KEY, Instance, free_port};
 pub use mock::Mock;
 pub use relay::Relay;
 
-/// Only a test that is failing waits this long.
+/// A generous timeout, which only a failing test reaches.
 pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A child that is killed when the test ends.
 pub struct Running(pub Child);
 
 impl Running {
-    /// Starts a command with its stdin and stdout piped, and gives the lines of its stdout.
+    /// Starts a command with its stdin and stdout piped, and returns the lines of its stdout.
     pub fn piped(command: &mut Command) -> (Self, impl Iterator<Item = String> + use<>) {
         let mut child = command
             .stdin(Stdio::piped())
@@ -63,7 +64,7 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     }
 }
 
-/// Runs a command that must exit with `code`, and gives its stdout and stderr.
+/// Runs a command that must exit with `code`, and returns its stdout and stderr.
 #[track_caller]
 pub fn exits(code: i32, command: Command) -> String {
     let assert = assert_cmd::Command::from_std(command)

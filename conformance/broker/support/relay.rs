@@ -26,7 +26,8 @@ impl Relay {
         })
     }
 
-    /// An item for each connection so far: the head of its `CONNECT`, or empty text.
+    /// Returns one item for each connection so far: the head of its `CONNECT` request, or an empty
+    /// string.
     pub fn opened(&self) -> Vec<String> {
         self.opened.lock().unwrap().clone()
     }

@@ -2,12 +2,14 @@
 
 use std::process::Command;
 
-/// Names the file in which the second run records the test that it entered.
+/// This variable names a file to which the inner run writes its test's name, as proof that the test
+/// ran.
 const RECEIPT: &str = "LEVER_SEAL_RECEIPT";
 
-/// Returns true inside the namespace. Outside, runs the calling test again in a new namespace, and returns false.
+/// Returns `true` inside the namespace. Outside, reruns the calling test in a new namespace, and
+/// returns `false`.
 ///
-/// Call it from the test's own thread, which the harness names after the test.
+/// Call this from the test's own thread, because the harness names that thread after the test.
 pub fn enter() -> bool {
     let thread = std::thread::current();
     let test = thread

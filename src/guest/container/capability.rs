@@ -1,4 +1,4 @@
-//! The stdio MCP server through which a model asks for tokens.
+//! The MCP server on stdio through which a model asks the broker for tokens.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +14,7 @@ use crate::protocol::{MintRequest, TokenReply, quoted, rpc};
 
 const MAX_LINE: u64 = 1 << 20;
 
-/// Keeps one client, and so its connection, for as long as the saved certificate stays the same.
+/// Caches a client, and with it a connection, until the saved certificate changes.
 struct Broker {
     home: Home,
     cached: Option<(String, Client)>,
@@ -91,7 +91,8 @@ async fn mint(broker: &mut Broker, call: &Call<'_>) -> Result<String> {
     Ok(token)
 }
 
-/// An argument that is not a field is a constraint, so a misspelling can only narrow the token.
+/// Converts a tool call to a mint request. Any unknown argument becomes a constraint, so a
+/// misspelling can only narrow the token.
 fn read_arguments(call: &Call) -> Result<MintRequest> {
     let holder_field = match &*call.op {
         "request" => "bound_to",
@@ -141,7 +142,7 @@ fn read_arguments(call: &Call) -> Result<MintRequest> {
     );
     ensure!(
         call.op == "request" || !wanted.bound_to.is_empty(),
-        "give to, the agent that will hold the token"
+        "give the argument `to`, which names the agent that will hold the token"
     );
     Ok(MintRequest {
         constraints: Some(constraints),

@@ -1,4 +1,5 @@
-//! A client for the broker's jail port. It has one certificate, and reuses the connections made with it.
+//! A client for the broker's jail port. Each client has one certificate, and reuses its
+//! connections.
 
 use std::error::Error;
 use std::io;
@@ -30,7 +31,7 @@ use crate::protocol::{Refusal, http};
 
 const CONNECT: Duration = Duration::from_secs(10);
 const EXCHANGE: Duration = Duration::from_secs(60);
-/// Well under the five minutes after which the broker closes an idle connection.
+/// How long an idle connection is reused. The broker closes idle connections after five minutes.
 const IDLE: Duration = Duration::from_secs(120);
 const MAX_REPLY: usize = 16 << 20;
 
@@ -68,7 +69,7 @@ pub enum ClientError {
 }
 
 impl Client {
-    /// Trusts `ca` (PEM) alone, and shows `identity` if there is one.
+    /// Creates a client that trusts only `ca` (PEM), and presents `identity` if one is given.
     pub fn new(broker_url: &str, ca: &str, identity: Option<&Identity>) -> Result<Self> {
         let url: Uri = broker_url
             .parse()
@@ -106,7 +107,8 @@ impl Client {
         })
     }
 
-    /// Sends any request, and reads the whole reply, within a minute. A refusal is a reply, not an error.
+    /// Sends a request and reads the whole reply, with a timeout of one minute. A refusal is
+    /// returned as a reply, not as an error.
     pub async fn send(
         &self,
         method: &str,
@@ -136,7 +138,8 @@ impl Client {
             .map_err(|_| ClientError::Interrupted("it took too long".into()))?
     }
 
-    /// Posts JSON and reads JSON. The error holds a [`ClientError`] or a [`Refusal`] where there was one.
+    /// Posts JSON and parses the JSON reply. An error downcasts to [`ClientError`] if the exchange
+    /// failed, or to [`Refusal`] if the broker refused.
     pub async fn post<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T> {
         let headers = [("content-type", "application/json")];
         let reply = self
@@ -145,7 +148,7 @@ impl Client {
         decode(path, reply.status, &reply.body)
     }
 
-    /// Returns when the reply begins. Only connecting has a deadline.
+    /// Sends a request, and returns when the reply begins. Only connecting has a timeout.
     pub async fn open(&self, mut request: Request<Body>) -> Result<Response<Body>, ClientError> {
         request
             .headers_mut()
@@ -164,7 +167,8 @@ impl Client {
         self.open_on_new_connection(request).await
     }
 
-    /// The broker may refuse a request before it has read the body, and then it closes the connection.
+    /// Pools the connection only after a successful reply. The broker may refuse a request before
+    /// reading its body, and then closes the connection.
     fn reuse_if_successful(
         &self,
         response: Response<Incoming>,
@@ -196,7 +200,8 @@ impl Client {
         match sender.send_request(request).await {
             Ok(response) => Ok(self.reuse_if_successful(response, sender)),
             Err(error) => {
-                // In TLS 1.3 a refused certificate shows after the handshake, perhaps only to the connection.
+                // In TLS 1.3 the client learns of a refused certificate after the handshake, and
+                // the alert may reach only the connection's task. Prefer that task's error.
                 drop(sender);
                 let deeper = timeout(CONNECT, connection)
                     .await
@@ -211,7 +216,8 @@ impl Client {
     }
 }
 
-/// The JSON of a reply, or its [`Refusal`].
+/// Parses a 200 reply as JSON. Any other reply is an error, which is a [`Refusal`] if the body
+/// holds one.
 pub fn decode<T: DeserializeOwned>(path: &str, status: u16, body: &[u8]) -> Result<T> {
     if status != 200 {
         let unexplained = || anyhow!("the broker answered {path} with HTTP {status}");

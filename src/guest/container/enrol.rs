@@ -1,4 +1,4 @@
-//! Getting and renewing the identity that an agent keeps on disk.
+//! Enrols an agent with the broker, and renews the identity that the agent keeps on disk.
 
 use std::fs::{self, File};
 use std::path::PathBuf;
@@ -13,19 +13,20 @@ use crate::util::{files, progress};
 
 #[derive(Clone, clap::Args)]
 pub struct Home {
-    /// The file with the ticket, and the broker's URL and CA
+    /// The file that holds the ticket, the broker's URL and the broker's CA certificate
     #[arg(long, value_name = "FILE", default_value = "/run/lever/bootstrap.json")]
     bootstrap: PathBuf,
-    /// Where this agent's key and certificate are kept [default: ~/.lever-id]
+    /// The directory for this agent's key and certificate [default: ~/.lever-id]
     #[arg(long, value_name = "DIR")]
     dir: Option<PathBuf>,
 }
 
 impl Home {
-    /// The saved identity if the broker accepts it, and otherwise a new one for the ticket.
+    /// Returns the saved identity if the broker accepts it. Otherwise enrols with the ticket.
     pub async fn ensure_identity(&self) -> Result<Identity> {
         let (bootstrap, dir) = (self.bootstrap()?, self.dir()?);
-        // A ticket works once, so nothing is sent until the result can be saved, and by one process only.
+        // A ticket works only once. So take a lock against other processes, and check that the
+        // identity can be saved before sending the ticket.
         files::private_dir(&dir)?;
         let lock = File::create(dir.join("lock"))
             .with_context(|| format!("cannot write in {}", dir.display()))?;
@@ -59,7 +60,8 @@ impl Home {
         Ok(identity)
     }
 
-    /// A client with the identity on disk, which the gateway renews. Enrols if there is none.
+    /// Returns a client with the saved identity, which the gateway keeps renewed. Enrols first if
+    /// no identity is saved.
     pub async fn current_client(&self) -> Result<Client> {
         match self.saved_identity()? {
             Some(saved) => self.client(&saved),
@@ -67,7 +69,7 @@ impl Home {
         }
     }
 
-    /// The saved identity, if it is this agent's.
+    /// Returns the saved identity, if its certificate names this agent.
     pub fn saved_identity(&self) -> Result<Option<Identity>> {
         match Identity::load(&self.dir()?)? {
             Some(saved) if saved.particulars()?.name == self.bootstrap()?.agent_cn => {
@@ -77,7 +79,7 @@ impl Home {
         }
     }
 
-    /// Replaces the identity with one for a new key.
+    /// Generates a new key, gets a certificate for it, and saves both.
     pub async fn renew(&self, current: &Identity) -> Result<Identity> {
         let application = Application::new(&current.particulars()?.name)?;
         let request = RenewRequest {
@@ -86,7 +88,7 @@ impl Home {
         match self.client(current)?.post("/renew", &request).await {
             Ok(CertReply { cert }) => {
                 let identity = application.granted(cert);
-                // The gateway must not lose the broker to a full disk.
+                // Only warn, so that a full disk does not cut the gateway off from the broker.
                 if let Err(error) = identity.save(&self.dir()?) {
                     progress::warn(format_args!(
                         "the new certificate is only in memory: {error:#}"
@@ -94,7 +96,8 @@ impl Home {
                 }
                 Ok(identity)
             }
-            // The certificate has lapsed, or the CA is new. The host may have left another ticket.
+            // The certificate has expired, or the CA has changed. Try to enrol again, because the
+            // host may have provided a new ticket.
             Err(error) if matches!(error.downcast_ref(), Some(ClientError::Tls(_))) => {
                 self.ensure_identity().await
             }

@@ -1,4 +1,5 @@
-//! A plain-HTTP door to the broker on the container's loopback, for clients that cannot rotate credentials.
+//! The gateway: a plain HTTP proxy to the broker on the container's loopback, for clients that
+//! cannot renew certificates or tokens themselves.
 
 use std::convert::Infallible;
 use std::io::Write;
@@ -29,7 +30,8 @@ use crate::protocol::{
 };
 use crate::util::progress;
 
-/// How often the wall clock is read, since timers stand still while the host sleeps. Also the pause after a failure.
+/// How often to check the wall clock, because timers stop while the host sleeps. This is also the
+/// delay before retrying a failed renewal.
 const CHECK_EVERY: Duration = Duration::from_secs(30);
 
 struct Gateway {
@@ -43,7 +45,7 @@ pub async fn serve(home: Home, address: SocketAddr, renew_every: Option<Duration
     renewing.await
 }
 
-/// Returns once it serves: its address, and the work of renewing the certificate.
+/// Starts serving. Returns the listening address, and a future that keeps renewing the certificate.
 pub async fn start(
     home: Home,
     address: SocketAddr,
@@ -80,11 +82,12 @@ impl Gateway {
     ) -> Result<()> {
         let mut since = Instant::now();
         let mut current = identity.particulars()?;
-        // An identity from an earlier run may be due already.
+        // Check at once, because a saved identity may already be due for renewal.
         let mut pause = Duration::ZERO;
         loop {
             tokio::time::sleep(pause).await;
-            // The timer covers a clock that is behind; the clock covers a timer that stood still.
+            // Renew when either the timer or the wall clock says so. The clock may be behind, and
+            // the timer stops while the host sleeps.
             let interval = every.unwrap_or(Duration::MAX).min(current.life / 2);
             pause = interval.min(CHECK_EVERY);
             if since.elapsed() < interval && jiff::Timestamp::now() < current.half_life {
@@ -137,7 +140,7 @@ impl Gateway {
                     .and_then(|message| message.request_id()),
             )
         };
-        // Held whole, so that it can be sent again with a new token.
+        // Buffer the whole body, so that the request can be sent again with a new token.
         let body = match http::read(body, LLM_BODY_LIMIT).await {
             Ok(body) => body,
             Err(refusal) => return Ok(refuse(refusal, b"")),
@@ -199,7 +202,8 @@ impl Gateway {
         Ok(response)
     }
 
-    /// The current token, or a new one if that is the one which was `refused`.
+    /// Returns the cached `/llm` token. Mints a new token if there is none, or if the cached token
+    /// is `refused`.
     async fn llm_token(&self, refused: Option<&HeaderValue>) -> Result<HeaderValue> {
         let mut current = self.llm_token.lock().await;
         if let Some(token) = current.as_ref().filter(|token| Some(*token) != refused) {
@@ -219,7 +223,7 @@ impl Gateway {
     }
 }
 
-/// Reads the value of `--renew-every`.
+/// Parses the value of `--renew-every` or `LEVER_RENEW_EVERY`.
 pub fn parse_interval(text: &str) -> Result<Duration, String> {
     match text.parse::<jiff::SignedDuration>() {
         Ok(interval) if interval.as_millis() >= 100 => Ok(interval.unsigned_abs()),

@@ -10,13 +10,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::util::files;
 
-/// One file, so that a reader never sees a new certificate with an old key.
+/// The key and the certificate share one file, so that a reader never sees a new certificate with
+/// an old key.
 const FILE: &str = "identity.json";
 const VERSION: u32 = 1;
 
-/// A new P-256 key, and a request to certify it.
+/// A new P-256 key, and a certificate signing request (CSR) for that key.
 pub struct Application {
-    /// PEM.
+    /// The CSR, as PEM.
     pub csr: String,
     key: String,
 }
@@ -28,11 +29,11 @@ pub struct Identity {
     pub key: String,
 }
 
-/// What a certificate says.
+/// The fields of a certificate that an agent uses.
 pub struct CertificateInfo {
     pub name: String,
     pub serial: String,
-    /// The middle of its validity.
+    /// The midpoint of the certificate's validity period.
     pub half_life: jiff::Timestamp,
     pub life: std::time::Duration,
 }
@@ -67,7 +68,7 @@ impl Application {
 }
 
 impl Identity {
-    /// `None` if the directory holds none.
+    /// Returns `None` if the directory has no saved identity.
     pub fn load(dir: &Path) -> Result<Option<Self>> {
         let path = dir.join(FILE);
         let bytes = match std::fs::read(&path) {

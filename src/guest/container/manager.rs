@@ -1,4 +1,4 @@
-//! `lever-manager`: workers and messages, from inside a container.
+//! `lever-manager`: the command with which an agent controls workers and exchanges messages.
 
 use std::io::Write;
 
@@ -32,7 +32,7 @@ pub struct Args {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Direct the workers that lever.yaml declares. Only the manager may
+    /// Control the workers that lever.yaml declares (manager only)
     #[command(subcommand)]
     Agent(AgentCommand),
     /// Send and read messages
@@ -42,9 +42,11 @@ enum Command {
 
 #[derive(Subcommand)]
 enum AgentCommand {
-    /// Start a worker. A task gives it a new home and conversation, and needs it to have stopped
+    /// Start a worker. With --task, the worker must be stopped, and gets a new home directory and
+    /// conversation
     Start {
         worker: String,
+        /// The task to give the worker
         #[arg(long, allow_hyphen_values = true)]
         task: Option<String>,
     },
@@ -52,32 +54,32 @@ enum AgentCommand {
     List,
     /// Freeze a worker
     Suspend { worker: String },
-    /// Let a suspended or stopped worker go on
+    /// Resume a suspended or stopped worker
     Resume { worker: String },
-    /// End a worker. Its directory and home stay
+    /// Stop a worker, and keep its directory and home directory
     Stop { worker: String },
 }
 
 #[derive(Subcommand)]
 enum MsgCommand {
-    /// Leave a message for `manager` or a worker
+    /// Send a message to `manager` or to a worker
     Send {
         to: String,
         #[arg(allow_hyphen_values = true)]
         body: String,
-        /// Have Claude Code break off what it is doing
+        /// Interrupt what the recipient's Claude Code is doing
         #[arg(long)]
         interrupt: bool,
     },
-    /// Print unread messages, a line each, and mark them read
+    /// Print unread messages, one per line, and mark them as read
     List {
-        /// Include those that have been read
+        /// Also print messages that were already read
         #[arg(long)]
         all: bool,
-        /// Look at a worker's messages, and leave them unread
+        /// Print a worker's messages without marking them as read
         #[arg(long, value_name = "NAME")]
         worker: Option<String>,
-        /// First wait until there is one
+        /// Wait until there is an unread message
         #[arg(long, conflicts_with = "worker")]
         wait: bool,
     },
@@ -137,7 +139,7 @@ pub async fn run(
     print(&printed)
 }
 
-/// Marks messages read only after printing them, so that a failure on the way loses none.
+/// Marks messages as read only after printing them, so that a failure cannot lose a message.
 async fn list_messages(home: &Home, all: bool, worker: String, json: bool) -> Result<()> {
     let request = ListRequest {
         all,
@@ -159,7 +161,7 @@ async fn list_messages(home: &Home, all: bool, worker: String, json: bool) -> Re
     if !request.worker.is_empty() && !is_named(home, &request.worker)? {
         return Ok(());
     }
-    // A broker without this route ignores `peek`, and so has marked the messages already.
+    // An older broker has no `/msg/ack` and ignores `peek`, so it has already marked the messages.
     let is_older_broker = |error: &anyhow::Error| {
         matches!(
             error.downcast_ref(),
@@ -194,7 +196,8 @@ fn print(text: &str) -> Result<()> {
         .context("cannot write to stdout")
 }
 
-/// Has no deadline, since a worker's start and a wait for mail have their own in the broker.
+/// Posts JSON to the broker without a timeout. The broker has its own timeouts for starting a
+/// worker and for waiting for mail.
 pub async fn ask<T: DeserializeOwned>(home: &Home, path: &str, body: &impl Serialize) -> Result<T> {
     let request = hyper::Request::post(path).body(http::full(serde_json::to_vec(body)?))?;
     let (head, body) = home

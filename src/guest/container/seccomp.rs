@@ -1,7 +1,8 @@
-//! podman's seccomp profile, less the making of user namespaces.
+//! Builds the containers' seccomp profile: podman's default, but without creating user namespaces.
 //!
-//! A mount point is pinned only in the mount namespace that holds it. With a user namespace, a
-//! process can make another, and from there rename a read-only directory away.
+//! A mount point cannot be renamed, but only within the mount namespace that holds the mount. In a
+//! new user namespace, a process could create another mount namespace, and rename a read-only
+//! directory from there.
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
@@ -18,7 +19,8 @@ pub fn print_profile() -> Result<()> {
     )?)
 }
 
-/// A filter cannot read the flags of `clone3`, so that call is made to look absent, and programs fall back to `clone`.
+/// Denies `CLONE_NEWUSER`. A seccomp filter cannot read the flags of `clone3`, so `clone3` fails
+/// with ENOSYS, and programs fall back to `clone`.
 fn without_user_namespaces(mut profile: Value) -> Option<Value> {
     (profile["defaultAction"] == "SCMP_ACT_ERRNO").then_some(())?;
     profile["defaultErrnoRet"] = libc::ENOSYS.into();

@@ -1,4 +1,4 @@
-//! A blocking client for the admin port.
+//! A blocking client for the broker's admin port.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
@@ -16,7 +16,8 @@ use crate::protocol::agents::SendRequest;
 use crate::protocol::{EpochReply, Refusal, TicketReply};
 use crate::util::block_on;
 
-/// A broker that is still starting answers once its tools are up.
+/// A broker that is still starting answers only when its tools are ready, so wait longer than a
+/// tool may take to start.
 const TIMEOUT: Duration = limits::TOOL_START.saturating_add(Duration::from_secs(10));
 
 /// Each call runs its own runtime on the calling thread, so it leaves no thread behind. Async code

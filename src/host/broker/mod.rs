@@ -1,4 +1,8 @@
-//! The host-side broker: it holds the keys, and judges every request that leaves the jail.
+//! The broker: a host process that holds the keys, and checks each request that an agent sends to a
+//! tool or, in `api-key` mode, to the model API.
+//!
+//! A request arrives in `listen`, is checked in `auth`, is forwarded by `proxy`, and is recorded in
+//! `audit`. `serve` starts the process, and `client` is how other commands talk to the process.
 
 pub mod audit;
 mod auth;
@@ -33,10 +37,10 @@ pub mod keeper {
     pub use super::tools::shim::run as keep;
 }
 
-/// What both listeners share.
+/// The state that the jail port and the admin port share.
 struct Broker {
     rules: Mutex<Arc<AccessRules>>,
-    /// The further names in the serving certificate.
+    /// Extra names and addresses for the broker's server certificate.
     aliases: Vec<String>,
     authority: Arc<ca::Authority>,
     signer: keys::Signer,
@@ -56,7 +60,8 @@ impl Broker {
     }
 }
 
-/// Every critical section here leaves its data whole, so a panic elsewhere need not spread.
+/// Locks a mutex, and ignores poisoning. Every critical section in the broker leaves its data
+/// consistent, so a panic in one request need not fail the others.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,4 +1,5 @@
-//! What the broker's process leaves in the state directory, so that commands can find and judge it.
+//! The files in the state directory that let other commands find the broker's process, and tell
+//! whether the process needs a restart.
 
 use std::fs::{File, Metadata, TryLockError};
 use std::path::Path;
@@ -25,12 +26,14 @@ pub const PROXY_VARIABLES: [&str; 6] = [
 const LOCK: &str = "broker.lock";
 const START_INFO_FILE: &str = "broker-process.json";
 
+/// What the running broker was started with, apart from its config.
 #[derive(PartialEq, Serialize, Deserialize)]
 struct StartInfo {
     version: u32,
-    /// The names in its certificate.
+    /// The extra names in the broker's server certificate.
     names: Vec<String>,
-    /// A hash of what it uses besides the config. The config's own hash is public, so it cannot cover the key.
+    /// A hash of the API key and the proxy variables. The config hash cannot cover the key, because
+    /// `GET /epoch` shows that hash without authentication.
     #[serde(default)]
     inputs: String,
 }
@@ -51,7 +54,7 @@ impl StartInfo {
     }
 }
 
-/// Whether it runs in the background or in the foreground.
+/// A handle to the broker's process, whether the broker runs in the background or the foreground.
 pub fn daemon(state: &Path) -> Daemon {
     Daemon::new(state, "broker-process")
 }
@@ -60,7 +63,8 @@ pub fn is_serving(state: &Path) -> bool {
     files::is_locked(&state.join(LOCK))
 }
 
-/// Whether a broker that started now would have the running one's names, key and proxy.
+/// Whether the running broker has the certificate names, API key and proxy variables that a broker
+/// started now would have.
 pub fn was_started_with(config: &Config, names: &[String]) -> bool {
     files::read_versioned(&config.state_dir().join(START_INFO_FILE), 1)
         .ok()
@@ -68,8 +72,10 @@ pub fn was_started_with(config: &Config, names: &[String]) -> bool {
         == Some(StartInfo::now(config, names))
 }
 
+/// Records `config` as the applied config, and saves what [`was_started_with`] compares.
 pub(super) fn save_start_info(config: &Config, names: &[String]) -> Result<()> {
-    // Only a bring-up can change which machine is the instance's.
+    // Keep the applied name and backend if a VM exists. Only bringing the instance up may change
+    // which VM belongs to the instance.
     let machine = config::applied_in(&config.root)
         .ok()
         .flatten()
@@ -88,13 +94,15 @@ pub(super) fn save_start_info(config: &Config, names: &[String]) -> Result<()> {
     )
 }
 
-/// Whether the lock that [`try_lock`] gave is still the one in this directory.
+/// Whether the file that [`try_lock`] returned is still the lock file in `state`. It is not if the
+/// directory was moved or deleted.
 pub(super) fn is_lock_in_place(lock: &File, state: &Path) -> bool {
     let id = |found: std::io::Result<Metadata>| found.map(|found| FileId::of(&found)).ok();
     id(lock.metadata()) == id(state.join(LOCK).metadata())
 }
 
-/// Whoever holds the returned file owns the revocations and the audit log. `None` if a broker still does.
+/// Takes the broker's lock, or returns `None` if another process still holds the lock after
+/// `timeout`. Only the holder may write the ledger and the audit log.
 pub(super) fn try_lock(state: &Path, timeout: Duration) -> Result<Option<File>> {
     files::private_dir(state)?;
     let path = state.join(LOCK);

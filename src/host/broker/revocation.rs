@@ -1,4 +1,5 @@
-//! Revoking and ending tokens, whether the broker is running, starting, hung or down.
+//! `lever revoke` and `lever broker bump-epoch`, which must work whether the broker is running,
+//! starting, hung or down.
 
 use std::fs::File;
 use std::time::Duration;
@@ -14,7 +15,7 @@ use crate::protocol::{Reason, http};
 use crate::util::process::wait_until;
 use crate::util::progress;
 
-/// A broker takes its lock a moment before it listens.
+/// How long to keep retrying, because a broker takes its lock shortly before it listens.
 const START_WAIT: Duration = Duration::from_secs(10);
 
 pub fn revoke(config: &Config, agent: &str) -> Result<()> {
@@ -26,7 +27,7 @@ pub fn revoke(config: &Config, agent: &str) -> Result<()> {
     )
 }
 
-/// Returns the new epoch.
+/// Invalidates every token minted so far, and returns the new epoch.
 pub fn bump_epoch(config: &Config) -> Result<u64> {
     change_ledger(config, ("/bump-epoch", None), Admin::bump_epoch, |ledger| {
         ledger.bump_epoch();
@@ -35,7 +36,8 @@ pub fn bump_epoch(config: &Config) -> Result<u64> {
     Ok(Ledger::open(&config.state_dir())?.epoch())
 }
 
-/// Asks the broker. With none running, changes the file that the next one will read.
+/// Asks the running broker to make the change. If no broker runs, edits the ledger file that the
+/// next broker will read.
 fn change_ledger(
     config: &Config,
     (route, subject): (&str, Option<&str>),
@@ -55,7 +57,8 @@ fn change_ledger(
     Ok(())
 }
 
-/// Returns `None` once the broker has done it. A broker that cannot be asked is ended.
+/// Returns `None` if the running broker made the change. Otherwise returns the broker's lock, after
+/// stopping a broker that cannot be reached.
 fn ask_or_lock(
     config: &Config,
     ask: impl Fn(&Admin) -> Result<(), AdminError>,

@@ -1,4 +1,4 @@
-//! The broker's process, from its lock to its signal.
+//! Starts the broker's process, and shuts the process down on a signal.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::{Arc, Mutex};
@@ -20,19 +20,20 @@ use super::{Broker, Dispatch, audit, mail, process, watchdog, workers};
 use crate::config::Config;
 use crate::util::progress;
 
-/// For a broker that was just told to stop.
+/// How long to wait for the lock, in case the previous broker is still shutting down.
 const LOCK_WAIT: Duration = Duration::from_secs(2);
-/// macOS allows no more.
+/// The open-file limit to ask for. macOS allows no higher value.
 const MAX_OPEN_FILES: u64 = 10_240;
 
-/// Serves until SIGTERM or SIGINT. `aliases` are further names and addresses for the serving certificate.
+/// Runs the broker until SIGTERM or SIGINT. `aliases` are extra names and addresses for the server
+/// certificate.
 pub fn serve(config: Config, aliases: &[String], dispatch: Box<dyn Dispatch>) -> Result<()> {
     let state = config.state_dir();
     crate::config::require_own_state(&config)?;
     let lock = process::try_lock(&state, LOCK_WAIT)?
         .context("this instance's broker is already running; stop it first")?;
     let _daemon = process::daemon(&state).become_it()?;
-    // The revocations go first, so that there are never keys without them.
+    // Save the ledger before creating any key, so that keys never exist without a ledger.
     let ledger = ledger::Ledger::open(&state)?;
     if !ledger.is_saved() {
         ledger.save()?;
@@ -69,7 +70,7 @@ pub fn serve(config: Config, aliases: &[String], dispatch: Box<dyn Dispatch>) ->
         &keys::admin_token(&state)?,
     );
 
-    // Each port has a thread to itself, so no load from the jail can delay a revocation.
+    // Each port has its own thread, so that load from the jail cannot delay a revocation.
     let (jail_runtime, admin_runtime) = (runtime()?, runtime()?);
     let jail_listener = bind(&jail_runtime, jail_port, "jail_port")?;
     let admin_listener = bind(&admin_runtime, admin_port, "admin_port")?;
@@ -133,7 +134,7 @@ fn bind(runtime: &Runtime, port: u16, key: &str) -> Result<TcpListener> {
         socket.bind(SocketAddr::from((Ipv4Addr::LOCALHOST, port)))?;
         socket.listen(1024)
     };
-    // A killed process can give up its lock a moment before its sockets.
+    // Retry, because a killed broker can release its lock shortly before its sockets close.
     let retries = (0..40).find_map(|_| {
         listen()
             .inspect_err(|_| std::thread::sleep(Duration::from_millis(5)))

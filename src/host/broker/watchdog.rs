@@ -1,4 +1,5 @@
-//! What the broker looks after between requests.
+//! The broker's periodic checks: of its state directory, of unsaved revocations, and for a host
+//! that has slept.
 
 use std::fs::File;
 use std::sync::Arc;
@@ -10,10 +11,11 @@ use super::{Broker, process};
 use crate::util::progress;
 
 const INTERVAL: Duration = Duration::from_millis(500);
-/// A longer gap between two rounds means that the host slept.
+/// If the wall clock moves more than this between two checks, the host has slept.
 const SLEEP_SECONDS: i64 = 10;
 
-/// Returns only when the state directory has been moved or deleted. The broker could then not be controlled.
+/// Runs until the state directory is moved or deleted. The broker must then exit, because commands
+/// can no longer find its lock or admin token.
 pub async fn run(broker: &Arc<Broker>, lock: &File) -> Result<()> {
     let mut last = jiff::Timestamp::now();
     loop {
@@ -23,16 +25,13 @@ pub async fn run(broker: &Arc<Broker>, lock: &File) -> Result<()> {
             "the state directory has been moved or deleted, so the broker ends"
         );
         if !broker.ledger.is_saved() {
-            // The command that made the change has reported the failure.
+            // Ignore the error. The command that made the change has already reported the failure.
             let _ = broker.ledger.save();
         }
         let now = jiff::Timestamp::now();
-        if now
-            .duration_since(std::mem::replace(&mut last, now))
-            .as_secs()
-            .abs()
-            > SLEEP_SECONDS
-        {
+        let elapsed = now.duration_since(last);
+        last = now;
+        if elapsed.as_secs().abs() > SLEEP_SECONDS {
             let broker = broker.clone();
             tokio::spawn(async move {
                 if let Err(refusal) = broker.workers.set_clock().await {

@@ -1,4 +1,4 @@
-//! `/worker/...`: the manager's orders, which name a declared worker and nothing else.
+//! The `/worker/...` routes, through which the manager starts and stops declared workers.
 
 use std::sync::Arc;
 
@@ -13,15 +13,15 @@ use crate::protocol::agents::{Phase, WorkerList, WorkerOrder, WorkerReply, Worke
 use crate::protocol::http::Body;
 use crate::protocol::{Reason, Refusal, http};
 
-/// Whatever runs the workers. Its calls block.
+/// Starts and stops workers for the broker. Every method blocks.
 pub trait Dispatch: Send + Sync {
     fn order(&self, worker: &str, order: WorkerOrder) -> Result<Phase, Refusal>;
     fn list(&self) -> Result<WorkerList, Refusal>;
-    /// Sets the clock of the guest that they run in.
+    /// Sets the clock of the VM that the workers run in.
     fn set_clock(&self) -> anyhow::Result<()>;
 }
 
-/// Calls take turns, so that a flood of them holds one thread.
+/// Runs one [`Dispatch`] call at a time, so that a flood of orders occupies only one thread.
 pub struct Workers(Arc<Mutex<Box<dyn Dispatch>>>);
 
 impl Workers {
@@ -42,7 +42,8 @@ impl Workers {
         let dispatch = self.0.clone().lock_owned().await;
         let done = tokio::task::spawn_blocking(move || call(&**dispatch)).await;
         done.unwrap_or_else(|_| {
-            Err(Reason::Internal.because("the order was cut short; list the workers"))
+            Err(Reason::Internal
+                .because("the order did not finish; list the workers to see their phases"))
         })
     }
 }
@@ -86,7 +87,10 @@ pub async fn route(
         (WorkerOrder::Start(_), Some(task)) if !task.contains('\0') => {
             WorkerOrder::Start(Some(task))
         }
-        _ => return Err(Reason::Malformed.because("a task is for /worker/start, and holds no NUL")),
+        _ => {
+            return Err(Reason::Malformed
+                .because("only /worker/start takes a task, and the task must not contain NUL"));
+        }
     };
     if matches!(order, WorkerOrder::Start(_) | WorkerOrder::Resume) {
         broker.ledger.refuse_revoked(&worker)?;

@@ -25,20 +25,21 @@ struct Cli {
     /// The database, as file:PATH. Missing tables are created, with sample rows
     #[arg(long, default_value = "file:ref.db")]
     dsn: String,
-    /// Append a line to this file for each HTTP request, before it is checked
+    /// Append a line to this file for each HTTP request, before checking the request
     #[arg(long, value_name = "FILE")]
     log: Option<PathBuf>,
     /// The tool's name in lever.yaml
     #[arg(long, default_value = "db")]
     name: String,
-    /// Where to listen
+    /// The address to listen on
     #[arg(long, value_name = "HOST:PORT")]
     backend: String,
-    /// The broker's admin port
+    /// The URL of the broker's admin port
     #[arg(long, value_name = "URL", value_parser = admin_address)]
     admin: SocketAddr,
 }
 
+/// Accepts Go-style flags with one dash, such as `-dsn`, by rewriting them for clap.
 pub fn main() -> ExitCode {
     let command = Cli::command();
     let flags: Vec<_> = command

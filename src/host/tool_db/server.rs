@@ -1,4 +1,5 @@
-//! The tool's MCP endpoint. It checks each token again, since any host process can reach its port.
+//! The reference tool's MCP endpoint. The tool checks each token again, because any process on the
+//! host can reach its port.
 
 use std::convert::Infallible;
 use std::fs::File;
@@ -111,7 +112,8 @@ impl Server {
                 head.method,
                 quoted(caller)
             );
-            // A log that misses a request would pass for proof that none came.
+            // Refuse the request if it cannot be logged. Scenarios take a missing line as proof
+            // that no request arrived.
             log.write_all(line.as_bytes()).map_err(|error| {
                 Reason::Internal.because(format!("the tool cannot write its log: {error}"))
             })?;

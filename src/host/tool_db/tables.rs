@@ -1,4 +1,4 @@
-//! The sample tables.
+//! The reference tool's sample tables in SQLite.
 
 use std::sync::{Mutex, PoisonError};
 
@@ -8,7 +8,8 @@ use serde::Serialize;
 
 use crate::protocol::quoted;
 
-/// C is readable like the others, so that only the broker protects it.
+/// Each table's name, and the owners of its rows. The tool serves C like the others, so that only
+/// the broker's rules protect C.
 const TABLES: [(&str, &[&str]); 3] = [
     ("A", &["alice", "alice", "bob"]),
     ("B", &["bob", "carol"]),
@@ -43,7 +44,7 @@ impl Tables {
         Ok(Self(Mutex::new(connection)))
     }
 
-    /// The rows that belong to `owner`, or all of them.
+    /// Returns the rows that belong to `owner`, or every row if `owner` is `None`.
     pub fn read(&self, table: &str, owner: Option<&str>) -> Result<Vec<Row>> {
         ensure!(
             TABLES.iter().any(|(name, _)| *name == table),

@@ -1,4 +1,4 @@
-//! Joining the agent's terminal from another.
+//! `lever-agent attach`: connects the user's terminal to the agent's console.
 
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
@@ -14,7 +14,7 @@ use super::console::{KEYS, SIZE};
 use super::{console, screen};
 use crate::util::process::check;
 
-/// Ctrl-\, as terminals send it plainly and under the two extended keyboard protocols.
+/// The detach key, Ctrl-\, as a plain byte and in the two extended keyboard protocols.
 const DETACH: [&[u8]; 3] = [b"\x1c", b"\x1b[92;5u", b"\x1b[27;5;92~"];
 
 enum Event {
@@ -23,7 +23,7 @@ enum Event {
     Disconnected,
 }
 
-/// Puts the terminal back as it was.
+/// Keeps the user's terminal in raw mode, and restores the saved settings when dropped.
 struct RawMode(libc::termios);
 
 pub fn attach() -> Result<()> {
@@ -37,7 +37,8 @@ pub fn attach() -> Result<()> {
         Signals::new([SIGWINCH])?,
     );
     thread::spawn(move || {
-        // A program draws its screen again only for a size that differs.
+        // A program redraws its screen only when the size changes, so first send a width that is
+        // one column less.
         send_size(&mut sizes, 1)?;
         thread::sleep(Duration::from_millis(300));
         send_size(&mut sizes, 0)?;
@@ -106,7 +107,8 @@ fn send(stream: &mut UnixStream, kind: u8, bytes: &[u8]) -> io::Result<()> {
 
 impl RawMode {
     fn enter() -> io::Result<Self> {
-        // SAFETY: all zeroes is a valid `termios`, and each call reads or writes one.
+        // SAFETY: all zeroes is a valid `termios`, and each call gets a pointer to a live
+        // `termios`.
         unsafe {
             let mut before = std::mem::zeroed();
             check(libc::tcgetattr(0, &mut before))?;
@@ -119,7 +121,7 @@ impl RawMode {
 
 impl Drop for RawMode {
     fn drop(&mut self) {
-        // SAFETY: it reads one `termios`.
+        // SAFETY: `tcsetattr` only reads the `termios` that `self` owns.
         unsafe { libc::tcsetattr(0, libc::TCSANOW, &self.0) };
     }
 }

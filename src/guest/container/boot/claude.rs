@@ -1,4 +1,4 @@
-//! Claude Code, which an agent runs unless it has a `command`.
+//! Sets up Claude Code, which is what an agent runs unless its config has a `command`.
 
 use std::time::Duration;
 
@@ -12,16 +12,19 @@ use crate::guest::container::manager::ask;
 use crate::protocol::agents::{Events, Launch, WORKSPACE, WaitRequest};
 use crate::util::files;
 
-/// Without the first it refuses to skip its prompts as root. The second spares a closed jail its timeouts.
+/// Without `IS_SANDBOX`, Claude Code refuses to skip permission prompts as root. The second
+/// variable turns off requests that would only time out in a jail with closed egress.
 pub const ENVIRONMENT: [(&str, &str); 2] = [
     ("IS_SANDBOX", "1"),
     ("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1"),
 ];
 
-/// It holds nothing that a sender chose, so a message is never taken for the user's own typing.
+/// The notice is fixed text. If it included the message, Claude Code would take a sender's words
+/// for the user's own input.
 const NOTICE: &str = "A message is waiting. Read it with: lever-manager msg list";
 
-/// Answers its first-run questions, and returns its command line.
+/// Answers Claude Code's first-run questions in its settings file, and returns the command line to
+/// run.
 pub fn prepare(launch: &Launch, task: &str) -> Result<Vec<String>> {
     let home = home_dir()?;
     let settings = home.join(".claude.json");
@@ -53,7 +56,7 @@ pub fn prepare(launch: &Launch, task: &str) -> Result<Vec<String>> {
     Ok(argv)
 }
 
-/// Types a notice at its prompt for each new message.
+/// Types a notice at Claude Code's prompt whenever new messages arrive.
 pub async fn announce_messages(home: Home, console: Console) {
     let mut after = 0;
     loop {
@@ -74,7 +77,8 @@ pub async fn announce_messages(home: Home, console: Console) {
             .into_iter()
             .chain([format!("\x1b[200~{NOTICE}\x1b[201~"), "\r".to_owned()])
         {
-            // Keys that arrive together are read as one.
+            // Pause between inputs, because Claude Code reads keys that arrive together as one
+            // input.
             tokio::time::sleep(Duration::from_secs(1)).await;
             let console = console.clone();
             let _ = tokio::task::spawn_blocking(move || console.type_in(keys.as_bytes())).await;

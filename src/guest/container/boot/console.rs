@@ -1,4 +1,4 @@
-//! The agent's terminal, which outlives whoever is attached to it.
+//! The agent's pseudo-terminal, which keeps running while viewers attach and detach.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -17,13 +17,17 @@ use std::time::Duration;
 use super::screen;
 use crate::util::process::check;
 
-/// A viewer sends frames of a kind, a length and that many bytes. It receives the output as it is.
+/// The kind of frame that carries typed keys.
+///
+/// A viewer sends frames: one byte for the kind, one for the length, and then the data. The viewer
+/// receives the agent's output without framing.
 pub const KEYS: u8 = 0;
-/// Rows and columns, big-endian.
+/// The kind of frame that carries the terminal's rows and columns, as two big-endian `u16`s.
 pub const SIZE: u8 = 1;
 
 const SCROLLBACK_BYTES: usize = 64 << 10;
-/// A viewer that reads nothing for this long is dropped, so that it cannot hold the agent up.
+/// A viewer that reads nothing for this long is disconnected, so that it cannot block the agent's
+/// output.
 const VIEWER_WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
@@ -39,7 +43,8 @@ struct Output {
     modes: screen::Modes,
 }
 
-/// An abstract name belongs to one network namespace, and so to one agent.
+/// The console's socket. An abstract socket is visible in only one network namespace, so each agent
+/// has its own.
 pub fn address() -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name("lever-console")
 }
@@ -51,7 +56,7 @@ impl Console {
             .write(true)
             .custom_flags(libc::O_NOCTTY)
             .open("/dev/ptmx")?;
-        // SAFETY: the descriptor is open.
+        // SAFETY: `master` owns an open file descriptor.
         check(unsafe { libc::unlockpt(master.as_raw_fd()) })?;
         let console = Self {
             master: Arc::new(master),
@@ -71,7 +76,8 @@ impl Console {
     /// Runs a command as the leader of a session on this terminal.
     pub fn spawn(&self, mut command: Command) -> io::Result<Child> {
         let flags = libc::O_RDWR | libc::O_NOCTTY | libc::O_CLOEXEC;
-        // SAFETY: the request takes flags, and returns a descriptor that nothing else owns.
+        // SAFETY: TIOCGPTPEER takes only flags, and returns a new descriptor that nothing else
+        // owns.
         let terminal = unsafe {
             let descriptor = libc::ioctl(self.master.as_raw_fd(), libc::TIOCGPTPEER, flags);
             check(descriptor)?;
@@ -81,7 +87,7 @@ impl Console {
             .stdin(terminal.try_clone()?)
             .stdout(terminal.try_clone()?)
             .stderr(terminal.try_clone()?);
-        // SAFETY: only system calls.
+        // SAFETY: the closure makes only async-signal-safe system calls.
         unsafe {
             command.pre_exec(|| {
                 check(libc::setsid()).and_then(|()| check(libc::ioctl(0, libc::TIOCSCTTY, 0)))
@@ -89,7 +95,8 @@ impl Console {
         };
         let (child, console) = (command.spawn()?, self.clone());
         thread::spawn(move || {
-            // Held so that a command which closes its terminal and opens it again does not end the reading.
+            // Keep the terminal open. Otherwise reading would end if the command closed and
+            // reopened its terminal.
             let _terminal = terminal;
             let mut bytes = [0; 8192];
             while let Ok(count @ 1..) = (&*console.master).read(&mut bytes) {
@@ -103,14 +110,16 @@ impl Console {
         (&*self.master).write_all(keys)
     }
 
-    /// Whether the command has asked for bracketed paste, as it does once it has a prompt.
+    /// Whether the command has enabled bracketed paste, which Claude Code does once its prompt is
+    /// ready.
     pub fn has_bracketed_paste(&self) -> bool {
         self.output().modes.has_bracketed_paste()
     }
 
-    /// Tells the viewer why, and returns the end of the output as plain text.
+    /// Disconnects the viewer with the message `why`, and returns the log tail as plain text.
     pub fn close(&self, why: &str) -> String {
-        // For the last of the output to be read, and then for the viewer to restore its terminal.
+        // The first sleep lets the reader thread collect the last output. The second lets the
+        // viewer restore its terminal.
         thread::sleep(Duration::from_millis(200));
         if self.output().disconnect_viewer(why) {
             thread::sleep(Duration::from_secs(1));
@@ -149,7 +158,7 @@ impl Console {
             ws_xpixel: 0,
             ws_ypixel: 0,
         };
-        // SAFETY: the request reads one `winsize`.
+        // SAFETY: TIOCSWINSZ only reads the `winsize`, which outlives the call.
         unsafe { libc::ioctl(self.master.as_raw_fd(), libc::TIOCSWINSZ, &size) };
     }
 
@@ -172,7 +181,7 @@ impl Output {
         }
     }
 
-    /// Returns whether anyone was told.
+    /// Returns whether a viewer was attached and received the message.
     fn disconnect_viewer(&mut self, why: &str) -> bool {
         self.viewer.take().is_some_and(|mut viewer| {
             let told = viewer

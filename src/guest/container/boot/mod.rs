@@ -1,5 +1,5 @@
-//! A container's first process. It checks the mounts, enrols, serves the gateway, and holds the
-//! terminal of the agent's command.
+//! A container's first process. It checks the mounts, enrols, serves the gateway, and runs the
+//! agent's command on a pseudo-terminal.
 
 mod attach;
 mod claude;
@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use serde_json::{Map, json};
@@ -27,13 +27,15 @@ use super::gateway;
 use crate::protocol::agents::{AGENT_PATH, Launch};
 use crate::util::files;
 
+/// Where the host puts this container's start input, such as `launch.json` and the task.
 const START_INPUT_DIR: &str = "/run/lever";
 const GATEWAY: &str = "127.0.0.1:8462";
 const MCP_CONFIG: &str = "/run/lever-mcp.json";
-/// Less than the time that the runtime allows.
+/// How long the command has to exit after SIGTERM. This is shorter than podman's stop timeout.
 const GRACE: Duration = Duration::from_secs(5);
 
-/// The line `ready` on stdout tells the host that the agent runs. What follows is the end of its output.
+/// Runs the agent. Prints the line `ready` on stdout to tell the host that the command has started,
+/// and prints the log tail when the command ends.
 pub async fn boot(home: Home) -> Result<ExitCode> {
     let launch = launch()?;
     let mountinfo = fs::read_to_string("/proc/self/mountinfo").context("cannot read the mounts")?;
@@ -45,32 +47,25 @@ pub async fn boot(home: Home) -> Result<ExitCode> {
     let console = Console::open().context("cannot make a terminal")?;
     let mut terminate = signal(SignalKind::terminate())?;
 
-    // Each start spends its ticket, and depends on nothing that the last one left.
+    // Remove the old identity, so that each start uses its new ticket and depends on nothing from
+    // the previous start.
     files::remove_dir(&home.dir()?)
         .or_else(|_| Ok::<_, anyhow::Error>(fs::remove_file(home.dir()?)?))?;
-    let every = std::env::var("LEVER_RENEW_EVERY")
-        .ok()
-        .map(|text| super::gateway::parse_interval(&text));
-    let every = every
-        .transpose()
-        .map_err(|fix| anyhow::anyhow!("LEVER_RENEW_EVERY: {fix}"))?;
-    tokio::spawn(
-        gateway::start(home.clone(), GATEWAY.parse()?, every)
-            .await?
-            .1,
-    );
+    let (_, renewal) = gateway::start(home.clone(), GATEWAY.parse()?, renew_interval()?).await?;
+    tokio::spawn(renewal);
     fs::write(MCP_CONFIG, mcp_config(&launch))
         .with_context(|| format!("cannot write {MCP_CONFIG}"))?;
 
-    let argv = match launch.command.is_empty() {
-        true => claude::prepare(&launch, &read_start_input("task").unwrap_or_default())?,
-        false => launch.command.clone(),
+    let argv = if launch.command.is_empty() {
+        claude::prepare(&launch, &read_start_input("task").unwrap_or_default())?
+    } else {
+        launch.command.clone()
     };
     let mut command = command(&launch, &argv);
     command.env("TERM", "xterm-256color");
     let mut child = console.spawn(command).with_context(|| {
         format!(
-            "cannot run `{}`; install it in the image, or set `command` to a program that is",
+            "cannot run `{}`; install it in the image, or set `command` to an installed program",
             argv[0]
         )
     })?;
@@ -87,7 +82,7 @@ pub async fn boot(home: Home) -> Result<ExitCode> {
             status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0))
         }
         _ = terminate.recv() => {
-            // An interactive shell heeds only the second.
+            // Also send SIGHUP, because an interactive shell ignores SIGTERM.
             let _ = (killpg(group, Signal::SIGTERM), killpg(group, Signal::SIGHUP));
             let _ = tokio::time::timeout(GRACE, ended).await;
             0
@@ -98,11 +93,11 @@ pub async fn boot(home: Home) -> Result<ExitCode> {
         "{}",
         console.close(&format!("{} ended with exit code {code}", launch.agent))
     );
-    // The runtime would wait for a command that ignores its signals.
+    // Exit directly. Dropping the tokio runtime would wait for a command that ignores the signals.
     std::process::exit(code)
 }
 
-/// Becomes `argv`, with the agent's environment.
+/// Replaces this process with `argv`, in the agent's environment.
 pub fn run(argv: &[String]) -> Result<ExitCode> {
     let error = command(&launch()?, argv).exec();
     crate::util::progress::say(format_args!(
@@ -118,6 +113,15 @@ pub fn run(argv: &[String]) -> Result<ExitCode> {
     ))
 }
 
+fn renew_interval() -> Result<Option<Duration>> {
+    let Ok(text) = std::env::var("LEVER_RENEW_EVERY") else {
+        return Ok(None);
+    };
+    let interval =
+        gateway::parse_interval(&text).map_err(|fix| anyhow!("LEVER_RENEW_EVERY: {fix}"))?;
+    Ok(Some(interval))
+}
+
 fn launch() -> Result<Launch> {
     let launch: Launch = serde_json::from_str(&read_start_input("launch.json").unwrap_or_default())
         .context(
@@ -130,7 +134,7 @@ fn launch() -> Result<Launch> {
     Ok(launch)
 }
 
-/// The image's own variables stay.
+/// Builds a command with the agent's environment added to the image's own variables.
 fn command(launch: &Launch, argv: &[String]) -> Command {
     let mut command = Command::new(&argv[0]);
     command.args(&argv[1..]).envs([
@@ -144,7 +148,7 @@ fn command(launch: &Launch, argv: &[String]) -> Command {
         .envs(claude::ENVIRONMENT);
     command.envs(read_start_input("oauth-token").map(|token| ("CLAUDE_CODE_OAUTH_TOKEN", token)));
     if launch.proxied {
-        // Clients want some credential. The gateway replaces it.
+        // Clients refuse to run without a credential. The gateway replaces this placeholder.
         command
             .env("ANTHROPIC_BASE_URL", format!("http://{GATEWAY}/llm"))
             .env("ANTHROPIC_AUTH_TOKEN", "lever");
@@ -162,7 +166,8 @@ fn mcp_config(launch: &Launch) -> String {
     let mut servers: Map<_, _> = launch.tools.iter().map(server).collect();
     let capability = json!({"command": AGENT_PATH, "args": ["serve-capability"]});
     if let Some(tool) = servers.insert("lever-capability".to_owned(), capability) {
-        // A tool's name cannot start with `_`.
+        // A configured tool has the same name, so rename that tool. The new name is free, because a
+        // tool's name cannot start with `_`.
         servers.insert("_lever-capability".to_owned(), tool);
     }
     json!({"mcpServers": servers}).to_string()

@@ -1,7 +1,8 @@
-//! What the kernel mounted, against what the host meant.
+//! Checks that the container's mounts are the directories that the host asked for.
 //!
-//! The runtime follows links in a mount's source, and an agent can plant one after any check. A mount
-//! that exists cannot be redirected, so this is checked in the container, before any of the agent's code runs.
+//! podman follows symlinks in a mount's source, and an agent can add a symlink after any earlier
+//! check. An existing mount cannot be redirected, so this check runs inside the container, before
+//! any of the agent's code.
 
 use std::path::{Path, PathBuf};
 
@@ -15,7 +16,8 @@ struct Mounted<'a> {
     read_only: bool,
 }
 
-/// `guest` and `own` are lines of the guest's and the container's `mountinfo`.
+/// Fails unless each mount in `wanted` is in place. `guest` is text from the guest's `mountinfo`,
+/// and `own` is the container's.
 pub fn check(wanted: &[Mount], guest: &str, own: &str) -> Result<()> {
     let tree = topmost(guest, "/lever").context("the tree is not mounted in the guest")?;
     for Mount { dir, at, read_only } in wanted {
@@ -48,7 +50,8 @@ fn topmost<'a>(mountinfo: &'a str, at: &str) -> Option<Mounted<'a>> {
         })
 }
 
-/// Other escapes stay, and so match nothing: a config's paths have no backslash or control character.
+/// Decodes a path from `mountinfo`. Other escapes stay encoded, and a deleted directory gets a
+/// backslash, so neither can match: a config's paths contain no backslash or control character.
 fn unescaped(path: &str) -> PathBuf {
     path.replace("\\040", " ")
         .replace("\\043", "#")

@@ -1,13 +1,15 @@
-//! Escape sequences in what an agent printed.
+//! Parses the terminal escape sequences in an agent's output.
 
 use std::collections::BTreeMap;
 
 const ESCAPE: u8 = 0x1b;
 const BRACKETED_PASTE: u16 = 2004;
-/// Cursor keys, the cursor, the mouse, focus, the alternate screen and pasting.
+/// The terminal modes to restore for a new viewer: cursor keys, cursor visibility, mouse and focus
+/// reporting, the alternate screen, and bracketed paste.
 const MODES: [u16; 9] = [1, 25, 1000, 1002, 1003, 1004, 1006, 1049, BRACKETED_PASTE];
 
-/// What a program set once, perhaps long before the output that is kept.
+/// The terminal modes that the program has set. They are tracked separately, because the sequences
+/// that set them may have left the scrollback.
 #[derive(Default)]
 pub struct Modes {
     set: BTreeMap<u16, char>,
@@ -44,6 +46,7 @@ impl Modes {
         self.set.get(&BRACKETED_PASTE) == Some(&'h')
     }
 
+    /// Returns the sequences that set each mode that differs from a terminal's default.
     pub fn sequences(&self) -> String {
         let differs = |(mode, state): &(&u16, &char)| (**state == 'h') != (**mode == 25);
         self.set
@@ -54,13 +57,15 @@ impl Modes {
     }
 }
 
-/// Undoes the modes that a full-screen program sets, and says why the viewer is leaving.
+/// Returns text that resets the modes that a full-screen program sets, and shows why the viewer is
+/// being disconnected.
 pub fn detach_sequence(why: &str) -> String {
     let modes = "\x1b[?1l\x1b[?1047l\x1b[?1000l\x1b[?1002l\x1b[?1003l\x1b[?1004l\x1b[?1006l\x1b[?2004l\x1b[?2026l\x1b[?2031l";
     format!("{modes}\x1b[<u\x1b[>4m\x1b[?25h\x1b[0m\r\n\x1b[J[{why}]\r\n")
 }
 
-/// For showing again. A terminal would answer an old query, and the answer would arrive as typing.
+/// Removes terminal queries from output that will be replayed. The viewer's terminal would answer
+/// an old query, and the agent would receive the answer as typed input.
 pub fn without_queries(output: &[u8]) -> Vec<u8> {
     let asks = |piece: &&[u8]| {
         matches!(
@@ -79,6 +84,7 @@ pub fn without_queries(output: &[u8]) -> Vec<u8> {
         .collect()
 }
 
+/// Returns the output without escape sequences.
 pub fn plain(output: &[u8]) -> String {
     let text = split_sequences(output).flat_map(|piece| match piece {
         [ESCAPE, b'[', .., b'C' | b'G'] => b" ",
@@ -88,7 +94,7 @@ pub fn plain(output: &[u8]) -> String {
     String::from_utf8_lossy(&Vec::from_iter(text.copied())).into_owned()
 }
 
-/// Each piece is one sequence, or one other byte.
+/// Splits output into pieces, each of which is one escape sequence or one other byte.
 fn split_sequences(mut rest: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
         let end = match rest {

@@ -1,4 +1,4 @@
-//! The audit log's current file: appending to it, rotating it, and counting the entries that it loses.
+//! Appends to the audit log's current file, rotates the file, and counts lost entries.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -11,11 +11,11 @@ use crate::util::progress;
 
 pub struct Writer {
     state: PathBuf,
-    /// `None` after the file has left its path, so that the next entry opens the path again.
+    /// `None` after the file was moved or deleted. The next write then opens the path again.
     current: Option<OpenFile>,
-    /// Entries that are gone, and that the log has not reported yet.
+    /// Lost entries that the log has not reported yet.
     gap: Option<Gap>,
-    /// The last write failed, and the broker has warned of it.
+    /// Whether the last write failed. The broker warns only about the first failure in a row.
     failing: bool,
 }
 
@@ -23,13 +23,13 @@ struct OpenFile {
     file: File,
     size: u64,
     lines: u64,
-    /// The file ends in part of a line.
+    /// Whether the file ends in an incomplete line.
     has_partial_line: bool,
 }
 
 struct Gap {
     entries: u64,
-    /// What lost the first of them.
+    /// Why the first of these entries was lost.
     cause: String,
 }
 
@@ -44,7 +44,8 @@ impl Writer {
         })
     }
 
-    /// One `write` for each entry, before its reply: it survives the broker's death, though not the host's.
+    /// Appends an entry with one `write`, before the reply is sent. The file is not synced, so the
+    /// entry survives a crash of the broker but not a crash of the host.
     pub fn write(&mut self, entry: &AuditEntry) {
         let written = self.prepare().and_then(|file| file.append(entry));
         if let Err(error) = &written {
@@ -58,7 +59,8 @@ impl Writer {
         self.failing = written.is_err();
     }
 
-    /// Returns the file that is at the log's path now, with room in it and any gap reported.
+    /// Returns the file to append to, after reopening or rotating it if needed, and after reporting
+    /// any gap.
     fn prepare(&mut self) -> io::Result<&mut OpenFile> {
         self.close_if_changed()?;
         if self
@@ -80,7 +82,8 @@ impl Writer {
         Ok(current)
     }
 
-    /// Closes a file that someone has deleted, moved or truncated. A file that was moved has lost nothing.
+    /// Notices that the open file was deleted, moved or truncated, and counts the entries that were
+    /// lost. A move loses none.
     fn close_if_changed(&mut self) -> io::Result<()> {
         let Some(current) = &self.current else {
             return Ok(());
@@ -115,7 +118,8 @@ impl Writer {
     }
 
     fn rotate(&mut self) -> io::Result<()> {
-        // Shifting stops at the first free name, so that trying again after a failure discards nothing more.
+        // Shift files only up to the first unused name, so that a retry after a failure discards no
+        // further file.
         let free = (0..OLD_FILES).find(|&generation| !file_path(&self.state, generation).exists());
         for generation in (0..free.unwrap_or(OLD_FILES)).rev() {
             fs::rename(
@@ -129,7 +133,8 @@ impl Writer {
 }
 
 impl Drop for Writer {
-    /// Reports a gap that no entry has followed, since the next broker cannot know of it.
+    /// Reports any remaining gap now, because the count is in memory and the next broker cannot
+    /// know it.
     fn drop(&mut self) {
         if self.close_if_changed().is_ok() && self.gap.is_some() {
             let _ = self.prepare();
@@ -167,7 +172,7 @@ impl OpenFile {
         serde_json::to_writer(&mut line, entry)?;
         line.push(b'\n');
         if let Err(error) = self.file.write_all(&line) {
-            // A full disk may have taken part of the line.
+            // On a full disk, part of the line may have been written.
             self.size = self.file.metadata()?.len();
             self.has_partial_line = ends_mid_line(&self.file, self.size);
             return Err(error);

@@ -1,4 +1,4 @@
-//! The audit log: one JSON line for each request, with what was decided and why.
+//! The audit log: one JSON line for each request, with the broker's decision and the reason.
 
 mod file;
 mod read;
@@ -18,8 +18,10 @@ const VERSION: u32 = 1;
 const FILE_BYTES: u64 = 16 << 20;
 const OLD_FILES: usize = 4;
 
+/// One line of the audit log.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct AuditEntry {
+    /// The version of the format.
     pub v: u32,
     pub time: jiff::Timestamp,
     /// The caller. Absent on the admin port, and for a client that could not be identified.
@@ -41,7 +43,7 @@ pub struct AuditEntry {
     pub subject: Option<String>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub constraints: BTreeMap<String, String>,
-    /// The same in a token's mint and in each of its uses.
+    /// Links the entry that minted a token with the entries that used the token.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub token_id: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -50,7 +52,7 @@ pub struct AuditEntry {
     pub reason: Option<Reason>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
-    /// How many entries are missing before this one. Only an entry that reports such a gap has it.
+    /// The number of entries that are missing before this entry. Only a gap report has this field.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lost: Option<u64>,
 }
@@ -60,7 +62,7 @@ pub struct AuditEntry {
 pub enum AuditOutcome {
     Allowed,
     Denied,
-    /// It was allowed, but the tool, the model API or the disk failed.
+    /// The request was allowed, but the tool, the model API or the disk failed.
     Failed,
     /// The connection ended before the reply began. The call may have reached its tool.
     #[default]
@@ -107,7 +109,8 @@ impl fmt::Display for AuditEntry {
     }
 }
 
-/// Generation 0 is the file being written.
+/// The path of one of the log's files. Generation 0 is the current file, and higher generations are
+/// older.
 pub fn file_path(state: &Path, generation: usize) -> PathBuf {
     state.join(if generation == 0 {
         "audit.jsonl".to_owned()

@@ -1,4 +1,4 @@
-//! Reading the audit log from its oldest file on, across rotations.
+//! Reads the audit log from the oldest file to the newest, and follows rotations.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -13,14 +13,16 @@ use crate::util::progress;
 
 pub struct Filter {
     pub denied: bool,
-    /// Matches what an agent did, what was done for it, and the uses of what it delegated.
+    /// Matches this agent's requests, requests made for the agent, and uses of tokens that the
+    /// agent delegated.
     pub agent: Option<String>,
 }
 
 pub struct Reader {
     state: PathBuf,
     filter: Filter,
-    /// Oldest first, each with its inode. The last stays open, since more may be written to it.
+    /// The files still to read, oldest first, each with its inode. The last file stays open,
+    /// because the broker may append to it.
     files: VecDeque<(u64, BufReader<File>)>,
     line: Vec<u8>,
 }
@@ -40,7 +42,8 @@ impl Reader {
         }
     }
 
-    /// The next entry that passes the filter. After `None`, a later call finds what has been added.
+    /// Returns the next entry that passes the filter. After `None`, call again to get entries that
+    /// were added since.
     pub fn next_entry(&mut self) -> Result<Option<AuditEntry>> {
         let state = self.state.clone();
         while self
@@ -52,7 +55,7 @@ impl Reader {
                 serde_json::from_slice(&line)
                     .ok()
                     .is_none_or(|Versioned { v }| v <= VERSION),
-                "the audit log was written by a newer Lever; upgrade this one"
+                "the audit log was written by a newer Lever; upgrade Lever"
             );
             match serde_json::from_slice(&line) {
                 Ok(entry) if self.filter.passes(&entry) => return Ok(Some(entry)),
@@ -89,7 +92,8 @@ impl Reader {
     }
 
     fn open_newer(&mut self) -> io::Result<bool> {
-        // A deleted file cannot be found among the generations, so its time tells which of them are older.
+        // If the last file read was deleted, no generation has its inode. Use its modification time
+        // to tell which generations are older.
         let deleted = self
             .files
             .back()
@@ -128,7 +132,7 @@ impl Reader {
 
 impl Filter {
     fn passes(&self, entry: &AuditEntry) -> bool {
-        // Any of the entries that were lost might have passed.
+        // Always show a gap report, because the lost entries might have matched the filter.
         if entry.lost.is_some() {
             return true;
         }

@@ -1,4 +1,4 @@
-//! Making the audit entry for a request.
+//! Builds the audit entry for a request.
 
 use std::path::Path;
 use std::sync::Mutex;
@@ -19,7 +19,8 @@ const CONSTRAINTS: usize = 16;
 
 pub struct Log(Mutex<Writer>);
 
-/// An entry that is written when it is dropped, so that a request which is cut off still leaves a line.
+/// An audit entry that is written when it is dropped, so that an interrupted request is still
+/// logged.
 pub struct PendingEntry<'a> {
     pub entry: AuditEntry,
     log: &'a Log,
@@ -46,7 +47,7 @@ impl Log {
 }
 
 impl PendingEntry<'_> {
-    /// Notes the outcome, and gives the reply to send.
+    /// Records the outcome in the entry, and returns the reply to send.
     pub fn finish(&mut self, outcome: Result<Response<Body>, Refusal>) -> Response<Body> {
         self.entry.outcome = AuditOutcome::Allowed;
         let response = outcome.unwrap_or_else(|refusal| {
@@ -94,7 +95,7 @@ impl Drop for PendingEntry<'_> {
     }
 }
 
-/// Shortens text that an agent chose, and removes a token that it put in the wrong place.
+/// Truncates text that an agent chose, and removes any token that the agent put in the text.
 fn sanitize(field: &mut String, limit: usize) {
     if field.len() > limit {
         *field = text::clip(field, limit);

@@ -1,4 +1,4 @@
-//! The instance's certificate authority, and the TLS identity of the jail port.
+//! The instance's certificate authority, which signs the agents' certificates and the jail port's.
 
 use std::path::Path;
 use std::sync::{Arc, Mutex};
@@ -25,7 +25,8 @@ use crate::util::{files, progress};
 
 const LEAF_LIFE: Duration = Duration::hours(24);
 const CA_LIFE: Duration = Duration::days(3650);
-/// What a guest checks starts this long ago, because a guest's clock stops while its host sleeps.
+/// Certificates that the guest verifies are backdated by this much, because the guest's clock stops
+/// while the host sleeps.
 const GUEST_CLOCK_SLACK: Duration = Duration::hours(24);
 
 pub struct Authority {
@@ -33,13 +34,14 @@ pub struct Authority {
     certificate: CertificateDer<'static>,
 }
 
-/// All that is taken from a CSR. Its other names and its extensions are never copied.
+/// The common name and public key of a CSR whose signature is valid. The CSR's other names and its
+/// extensions are never copied.
 pub struct VerifiedCsr {
     pub name: String,
     key: rcgen::PublicKey,
 }
 
-/// What a verified client certificate says.
+/// The name and expiry of a verified client certificate.
 pub struct Peer {
     pub name: String,
     /// Unix seconds.
@@ -52,7 +54,8 @@ impl Authority {
         let cert = match read_optional(&cert_path)? {
             Some(cert) => cert,
             None => {
-                // The certificate goes last, so that a crash never leaves one without its key.
+                // Write the certificate last, so that a crash never leaves a certificate without
+                // its key.
                 let (key, cert) = new_root()?;
                 files::write_synced(&key_path, key.as_bytes())?;
                 files::write_synced(&cert_path, cert.as_bytes())?;
@@ -65,7 +68,7 @@ impl Authority {
             let (_, parsed) = x509_parser::parse_x509_certificate(&certificate)?;
             ensure!(
                 parsed.public_key().raw == key.subject_public_key_info(),
-                "they are not a pair"
+                "the key does not match the certificate"
             );
             Ok(Self {
                 issuer: Issuer::from_ca_cert_der(&certificate, key)?,
@@ -80,7 +83,8 @@ impl Authority {
         })
     }
 
-    /// A client certificate, in PEM, that names `agent` whatever the CSR asked for.
+    /// Signs a client certificate for the CSR's key, and returns it as PEM. The certificate names
+    /// `agent`, whatever name the CSR has.
     pub fn issue(&self, agent: &str, csr: &VerifiedCsr) -> Result<String, Refusal> {
         let mut params = template(agent, Duration::minutes(1), LEAF_LIFE);
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
@@ -107,7 +111,8 @@ impl Authority {
                 names,
                 current,
             }));
-        // A resumed session would keep the certificate that it began with.
+        // Disable TLS session resumption, because a resumed session would keep its original client
+        // certificate.
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;
         config.alpn_protocols = vec![b"http/1.1".to_vec()];
@@ -174,7 +179,8 @@ struct ServingLeaf {
     issued: OffsetDateTime,
 }
 
-/// Reissues the serving leaf at the first handshake after its half life. A timer would miss a host's sleep.
+/// Reissues the server certificate at the first handshake after half of its lifetime. A timer would
+/// be late, because timers stop while the host sleeps.
 struct RotatingCert {
     authority: Arc<Authority>,
     names: Vec<String>,
@@ -210,7 +216,7 @@ impl std::fmt::Debug for RotatingCert {
     }
 }
 
-/// The key and the certificate, in PEM.
+/// Creates a CA, and returns its key and its certificate as PEM.
 fn new_root() -> Result<(String, String)> {
     let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
     let mut params = template("lever-ca", GUEST_CLOCK_SLACK * 30, CA_LIFE);

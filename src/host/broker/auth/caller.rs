@@ -1,4 +1,5 @@
-//! The decisions: who is calling, what they may mint, and what a token lets through.
+//! The access decisions: who is calling, which tokens the caller may mint, and which calls a token
+//! allows.
 
 use std::time::Duration;
 
@@ -14,10 +15,11 @@ use crate::protocol::{
 };
 use crate::util::files;
 
-/// Proof that a request was judged. Only this module can make one, and nothing is forwarded without it.
+/// Proof that a request passed its checks. Only this module can create a `Permit`, and
+/// `Upstream::send` requires one.
 pub struct Permit(());
 
-/// An agent with a live certificate, which the config declares and nobody has revoked.
+/// An agent that has an unexpired certificate, is declared in the config, and is not revoked.
 pub struct Caller<'a> {
     pub broker: &'a Broker,
     pub rules: &'a AccessRules,
@@ -49,6 +51,7 @@ impl<'a> Caller<'a> {
         })
     }
 
+    /// Handles `/request`: signs a token if one of the caller's grants allows it.
     pub fn mint(
         &self,
         request: MintRequest,
@@ -116,7 +119,8 @@ impl<'a> Caller<'a> {
         Ok(TokenReply { token })
     }
 
-    /// Judges an MCP message. `None` is a request with no body: a session's event stream, or its end.
+    /// Checks an MCP message. `message` is `None` for a request without a body, which opens an MCP
+    /// session's event stream or ends the session.
     pub fn permit_mcp(
         &self,
         tool: &Tool,
@@ -183,7 +187,8 @@ impl<'a> Caller<'a> {
                 Some(given) => given
                     .scalar()
                     .is_some_and(|given| allowed.iter().any(|value| *value == given)),
-                // Left out, an argument of this operation would take a default that nobody listed.
+                // If the operation declares this argument, the caller must pass it. Otherwise the
+                // tool would use a default that may not be an allowed value.
                 None => !operation.is_some_and(|operation| declares(operation, key)),
             };
             if !passes {
@@ -208,7 +213,8 @@ impl<'a> Caller<'a> {
             .as_deref()
             .filter(|minter| *minter != claims.holder)
         {
-            // Noted before the check, so that a revocation either is seen here or finds the note.
+            // Record the delegator before checking the ledger. A concurrent revocation is then
+            // either seen by the check, or finds this connection and closes it.
             self.connection.set_delegator(delegator);
             if self.broker.ledger.is_revoked(delegator) {
                 return Err(Reason::DelegatorRevoked.because(format!(
@@ -231,7 +237,8 @@ impl<'a> Caller<'a> {
     }
 }
 
-/// The op that a token must name in order to call `name`, and what the config says of `name`.
+/// Returns the `op` that a token must name to call the operation `name`, and the operation's config
+/// if it is declared.
 fn operation<'a>(tool: &'a Tool, name: &str) -> Result<(&'a str, Option<&'a Operation>), Refusal> {
     let declared = tool
         .operations
@@ -252,6 +259,7 @@ fn operation<'a>(tool: &'a Tool, name: &str) -> Result<(&'a str, Option<&'a Oper
     }
 }
 
+/// Checks one requested constraint at mint time. `tool` is `None` for the model API.
 fn check_constraint(
     tool: Option<&Tool>,
     operation: Option<&Operation>,
@@ -285,6 +293,7 @@ fn check_constraint(
     }
 }
 
+/// Whether the operation names `key` in its `params` or `caveat_param`.
 fn declares(operation: &Operation, key: &str) -> bool {
     operation
         .caveat_param

@@ -1,4 +1,4 @@
-//! How an agent gets a certificate: tickets, `/provision`, `/enrol` and `/renew`.
+//! Issues tickets and agent certificates: `/provision`, `/enrol` and `/renew`.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -13,16 +13,17 @@ use crate::protocol::{
 };
 use crate::util::{files, progress};
 
-/// Beyond this, an agent's oldest ticket is forgotten.
+/// When an agent has this many tickets, issuing another drops the oldest.
 const TICKETS_PER_AGENT: usize = 64;
 
-/// Keyed by digest, so that the time of a look-up tells nothing about a ticket.
+/// The one-time tickets that this process issued. The map is keyed by digest, so that lookup time
+/// reveals nothing about a ticket.
 #[derive(Default)]
 pub struct Tickets(Mutex<HashMap<String, Ticket>>);
 
 struct Ticket {
     agent: String,
-    /// The manager that asked for it, unless the operator did.
+    /// The manager that requested the ticket, or `None` if the request came from the admin port.
     asked_by: Option<String>,
     issued: SystemTime,
     life: Duration,
@@ -53,14 +54,14 @@ impl Tickets {
         TicketReply { ticket }
     }
 
-    /// Spends a ticket, but only if `issue` succeeds.
+    /// Calls `issue` for a valid ticket, and marks the ticket as spent only if `issue` succeeds.
     fn redeem<T>(
         &self,
         ticket: &str,
         issue: impl FnOnce(&Ticket) -> Result<T, Refusal>,
     ) -> Result<T, Refusal> {
         let refuse = |reason: Reason, problem| {
-            Err(reason.because(format!("the ticket {problem}; get a new one")))
+            Err(reason.because(format!("the ticket {problem}; get a new ticket")))
         };
         match lock(&self.0).get_mut(&files::digest(ticket.as_bytes())) {
             None => refuse(
@@ -110,7 +111,7 @@ pub async fn enrol(
             entry.agent = Some(agent.clone());
             broker.ledger.refuse_revoked(agent)?;
             broker.rules().agent(agent)?;
-            // A manager could use a worker's ticket to come back under that name.
+            // A revoked manager could use a worker's ticket to enrol again under the worker's name.
             if let Some(manager) = asked_by
                 .as_ref()
                 .filter(|manager| broker.ledger.is_revoked(manager))

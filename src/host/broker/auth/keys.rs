@@ -1,4 +1,4 @@
-//! The key that signs tokens, and the admin token.
+//! Loads or creates the broker's secrets: the key that signs tokens, and the admin token.
 
 use std::collections::HashMap;
 use std::io;
@@ -19,7 +19,8 @@ const CACHED_TOKENS: usize = 1024;
 
 pub struct Signer {
     key: Ed25519KeyPair,
-    /// Holds only the fact that a signature is good, which never changes.
+    /// A cache of tokens whose signature is valid. Expiry, epoch and revocation are not cached,
+    /// because they can change.
     verified: Mutex<HashMap<Box<str>, Arc<Claims>>>,
 }
 
@@ -34,7 +35,7 @@ impl Signer {
             .and_then(|bytes| Ed25519KeyPair::from_seed_unchecked(&bytes[..32]).ok())
             .with_context(|| {
                 format!(
-                    "{} is not an Ed25519 key in hex; remove it, which ends every token",
+                    "{} is not an Ed25519 key in hex; remove it, which invalidates every token",
                     path.display()
                 )
             })?;

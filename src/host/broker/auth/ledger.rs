@@ -1,4 +1,5 @@
-//! `revocation.json`: the epoch, who is revoked, and who has ever enrolled.
+//! The ledger, `revocation.json`: the token epoch, the revoked agents, and every agent that has
+//! enrolled.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -16,8 +17,9 @@ use crate::protocol::{Reason, Refusal, quoted};
 use crate::util::{files, text};
 
 pub const LEDGER_FILE: &str = "revocation.json";
-/// Shows that the ledger has existed.
+/// This empty file shows that a ledger once existed, so that a deleted ledger is noticed.
 const CREATED_MARKER: &str = "revocation.made";
+/// The prefix of the empty files that record changes when the ledger cannot be written.
 const UNSAVED_PREFIX: &str = "unsaved.";
 const KEY_FILES: [&str; 3] = ["ca.crt", "ca.key", "broker.key"];
 const VERSION: u32 = 1;
@@ -25,9 +27,9 @@ const VERSION: u32 = 1;
 pub struct Ledger {
     path: PathBuf,
     data: Mutex<LedgerData>,
-    /// Orders the writes, so that `record` is never held while the disk works.
+    /// Serialises saves, so that `data` is never locked during disk I/O.
     writing: Mutex<()>,
-    /// The last attempt to save failed.
+    /// Whether the file lacks changes because a save failed.
     has_unsaved_changes: AtomicBool,
 }
 
@@ -94,7 +96,8 @@ impl Ledger {
         Ok(())
     }
 
-    /// Takes effect at once. Like the two changes below, it lasts only after [`Self::save`].
+    /// Revokes an agent at once, in memory. Like `bump_epoch` and `note_enrolled`, the change
+    /// survives a restart only after [`Self::save`].
     pub fn revoke(&self, config: &Config, agent: &str) -> Result<(), Refusal> {
         let mut data = lock(&self.data);
         let declared = Vec::from_iter(rules::agents(config).map(|agent| agent.name.as_str()));
@@ -120,13 +123,15 @@ impl Ledger {
         data.min_epoch = data.min_epoch.saturating_add(1);
     }
 
-    /// Says whether the name is new.
+    /// Records that the agent has enrolled. Returns `true` if this is its first enrolment.
     pub fn note_enrolled(&self, agent: &str) -> bool {
         lock(&self.data).enrolled.insert(agent.to_owned())
     }
 
-    /// A full disk usually still takes an empty file. So after a failure, the changes are noted in the names
-    /// of empty files, which the next broker reads.
+    /// Writes and syncs the ledger.
+    ///
+    /// If that fails, records the revocations and the epoch in the names of empty files, which a
+    /// full disk usually still accepts. The next broker reads those names.
     pub fn save(&self) -> Result<()> {
         let _writing = lock(&self.writing);
         let (data, state) = (
@@ -156,7 +161,7 @@ impl Ledger {
         }
     }
 
-    /// False after a failure to save, and after the file has been deleted.
+    /// Returns `false` after a failed save, and after the ledger's file has been deleted.
     pub fn is_saved(&self) -> bool {
         !self.has_unsaved_changes.load(Ordering::Relaxed)
             && self.path.exists()
@@ -176,7 +181,8 @@ fn unsaved_changes(state: &Path) -> Vec<String> {
         .collect()
 }
 
-/// Without its ledger, a broker with the old keys would serve revoked agents again.
+/// Fails if the keys remain but their ledger was deleted, because the broker would then serve
+/// revoked agents again.
 fn require_never_created(state: &Path) -> Result<()> {
     let has_keys = KEY_FILES.iter().any(|key| state.join(key).exists());
     ensure!(
@@ -189,7 +195,8 @@ fn require_never_created(state: &Path) -> Result<()> {
     Ok(())
 }
 
-/// The first release made no mark, and no ledger until something was to be kept in it.
+/// Whether the audit log shows a change that would have created a ledger. The first release wrote
+/// no marker file, and created the ledger only at the first change.
 fn log_shows_a_change(state: &Path) -> Result<bool> {
     let mut log = audit::Reader::new(
         state,

@@ -1,4 +1,4 @@
-//! One version of the config, as the broker uses it. A reload swaps it whole.
+//! The agents, grants and upstreams of one version of the config.
 
 use anyhow::{Context, Result};
 use serde_json::json;
@@ -9,16 +9,18 @@ use crate::host::broker::proxy::upstream::Upstream;
 use crate::protocol::{LLM_OP, LLM_TOOL, Reason, Refusal, quoted};
 use crate::util::files;
 
+/// What the broker checks requests against. A reload replaces the whole value.
 pub struct AccessRules {
     pub config: Config,
     pub hash: String,
-    /// Present in api-key mode, if there is a key.
+    /// Present if `llm_auth` is `api-key` and a key file is configured.
     pub model_api: Option<ModelApi>,
-    /// In the order of the config's tools.
+    /// One upstream for each tool, in the order of the config's tools.
     backends: Vec<Upstream>,
 }
 
-/// Changes whenever something that the broker acts on does. It does not cover the API key's content.
+/// A hash of the settings that the broker acts on. The hash covers the path of the API key's file,
+/// but not the key.
 pub fn config_hash(config: &Config) -> String {
     let broker = &config.broker;
     let agents: Vec<_> = agents(config)
@@ -114,7 +116,8 @@ impl AccessRules {
         })
     }
 
-    /// Whether `minter` may have a token made for `holder`. Obtaining and delegating never imply each other.
+    /// Whether `minter` may mint a token for `holder`. An `obtain` grant never allows delegating,
+    /// and a `delegate` grant never allows obtaining.
     pub fn grants(&self, minter: &Agent, holder: &str, tool: &str, op: &str) -> bool {
         if minter.name == holder {
             (self.model_api.is_some() && (tool, op) == (LLM_TOOL, LLM_OP))
@@ -132,14 +135,15 @@ impl AccessRules {
     }
 }
 
-/// The name of the argument that a constraint's key stands for.
+/// Returns the argument name that a constraint's key maps to through `caveat_param`, or the key
+/// itself.
 pub fn argument_for<'a>(operation: Option<&'a Operation>, key: &'a str) -> &'a str {
     operation
         .and_then(|operation| operation.caveat_param.get(key))
         .map_or(key, String::as_str)
 }
 
-/// `HOST:PORT`, with brackets round an IPv6 address.
+/// Formats a backend as `HOST:PORT`, with brackets around an IPv6 address.
 pub fn address(backend: &ToolBackend) -> String {
     let ToolBackend { host, port, .. } = backend;
     if host.contains(':') {

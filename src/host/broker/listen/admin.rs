@@ -1,4 +1,4 @@
-//! The admin port, for processes on the host.
+//! The admin port, which serves `lever` commands and first-party tools on the host.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -48,7 +48,8 @@ impl AdminPort {
         })
     }
 
-    /// Until this is called, requests are kept waiting, except a tool's `/register` and those that take access away.
+    /// Starts answering every route. Until then, requests wait, except a tool's `/register` and the
+    /// routes that remove access: `/revoke` and `/bump-epoch`.
     pub fn set_ready(&self) {
         self.ready.send_replace(true);
     }
@@ -57,7 +58,8 @@ impl AdminPort {
         loop {
             let stream = TokioIo::new(http::accept(&listener).await);
             let port = self.clone();
-            // A task of its own, so that a client which leaves cannot stop a change half-way.
+            // Run each request in its own task, so that a client that disconnects cannot cancel a
+            // change halfway.
             let service = service_fn(move |request| tokio::spawn(port.clone().answer(request)));
             let mut server = http1::Builder::new();
             server
@@ -73,7 +75,7 @@ impl AdminPort {
         if !["/register", "/revoke", "/bump-epoch"].contains(&path) {
             let _ = self.ready.subscribe().wait_for(|ready| *ready).await;
         }
-        // Tools and `lever status` poll this, which is not worth an audit line.
+        // Tools and `lever status` poll this route, so it is not audited.
         if path == "/epoch" && request.method() == Method::GET {
             return http::json(&EpochReply {
                 epoch: self.broker.ledger.epoch(),
@@ -162,7 +164,7 @@ impl AdminPort {
     }
 
     fn authorise(&self, request: &Request<Incoming>) -> Result<(), Refusal> {
-        // Digests are compared, so the time taken tells nothing about the token.
+        // Compare digests, so that the time taken reveals nothing about the token.
         let given = http::bearer(request.headers()).map(|token| files::digest(token.as_bytes()));
         if given.as_ref() != Some(&self.token_digest) {
             return Err(Reason::BadAdminToken.because(
@@ -207,7 +209,8 @@ impl AdminPort {
             return Err(Reason::BadConfig
                 .because("the broker's ports cannot be reloaded; run `lever apply`"));
         }
-        // The grants go first, so that a tool which fails to start cannot keep a wider policy alive.
+        // Apply the new grants before restarting tools, so that a tool that fails to start cannot
+        // keep the old, wider grants in force.
         let new = Arc::new(new);
         *lock(&self.broker.rules) = new.clone();
         for gone in old.agents().filter(|agent| new.agent(&agent.name).is_err()) {

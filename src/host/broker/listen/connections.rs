@@ -1,4 +1,5 @@
-//! The open connections of the jail port, counted for each agent so that none can crowd out another.
+//! Tracks the jail port's open connections. Each agent has its own limit, so that one agent cannot
+//! lock out another.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -9,25 +10,27 @@ use tokio::sync::{Notify, Semaphore};
 use crate::host::broker::auth::ca::Peer;
 use crate::host::broker::{limits, lock};
 
-/// The key is an agent's name, or `None` for all connections that have shown no certificate.
+/// The open connections, grouped by agent name. Connections without a certificate share the `None`
+/// group.
 #[derive(Default)]
 pub struct Connections(Mutex<HashMap<Option<String>, Group>>);
 
 pub struct Connection {
     pub peer: Option<Peer>,
-    /// Bytes of request bodies, shared by all of the agent's links.
+    /// How many more bytes of MCP request bodies the agent may hold in memory. All of the agent's
+    /// connections share this budget.
     pub budget: Arc<Semaphore>,
     activity: Mutex<Activity>,
     close: Notify,
 }
 
-/// Keeps a link counted.
+/// A connection's place in its group. Dropping the slot frees the place.
 pub struct Slot<'a> {
     pub connection: Arc<Connection>,
     connections: &'a Connections,
 }
 
-/// Lasts from a request's headers to the end of its reply.
+/// Marks a connection as busy, from a request's headers to the end of the reply.
 pub struct ActiveRequest(Arc<Connection>);
 
 struct Group {
@@ -38,11 +41,13 @@ struct Group {
 struct Activity {
     requests: usize,
     since: Instant,
+    /// The agent that delegated the current request's token.
     delegator: Option<String>,
 }
 
 impl Connections {
-    /// Admits a connection. A full group loses the link that has idled longest; if all are at work, `None`.
+    /// Admits a connection. If the group is full, evicts the connection that has been idle longest.
+    /// Returns `None` if all of an agent's connections are busy.
     pub fn admit(&self, peer: Option<Peer>) -> Option<Slot<'_>> {
         let mut groups = lock(&self.0);
         let group = groups
@@ -57,7 +62,8 @@ impl Connections {
             limits::ANONYMOUS_CONNECTIONS
         };
         if group.connections.len() >= limit {
-            // Anyone can start a request without a certificate, so doing so must not hold a place.
+            // Anonymous connections can be evicted even while busy. Otherwise anyone could hold
+            // every slot by starting requests.
             let evictable =
                 group
                     .connections
@@ -89,7 +95,8 @@ impl Connections {
         })
     }
 
-    /// Ends every request in flight that is an agent's own, or rests on a token that it delegated.
+    /// Closes each connection whose request in flight comes from `agent`, or uses a token that
+    /// `agent` delegated.
     pub fn close_in_flight_for(&self, agent: &str) {
         for connection in lock(&self.0).values().flat_map(|group| &group.connections) {
             let activity = lock(&connection.activity);
@@ -116,6 +123,7 @@ impl Connection {
         lock(&self.activity).delegator = Some(delegator.to_owned());
     }
 
+    /// Returns when the connection must close, because of an eviction or a revocation.
     pub async fn until_closed(&self) {
         self.close.notified().await;
     }

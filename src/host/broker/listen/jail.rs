@@ -1,4 +1,4 @@
-//! The jail port: TLS, connection limits and routing.
+//! Accepts connections on the jail port, and applies TLS, timeouts and connection limits.
 
 use std::convert::Infallible;
 use std::error::Error;
@@ -25,7 +25,8 @@ use crate::host::broker::{Broker, limits};
 use crate::protocol::http::Body;
 use crate::protocol::{Reason, http};
 
-/// Closing a socket with unread input resets it, and the client would lose its refusal.
+/// How long to drain input before closing. Closing a socket with unread input resets the
+/// connection, and the client would lose the refusal that it was sent.
 const LINGER: Duration = Duration::from_secs(2);
 
 type BoxedReply = Pin<Box<dyn Future<Output = Result<Response<Body>, Infallible>> + Send>>;
@@ -37,7 +38,7 @@ pub async fn listen(broker: Arc<Broker>, listener: TcpListener, tls: TlsAcceptor
             http::accept(&listener).await,
             tls.clone(),
         ));
-        // A flood of new connections takes turns with the ones being served.
+        // Yield, so that a flood of new connections cannot starve the open connections.
         tokio::task::yield_now().await;
     }
 }
@@ -70,7 +71,8 @@ async fn serve_connection(broker: Arc<Broker>, stream: TcpStream, tls: TlsAccept
         Some(peer) => {
             let name = peer.name.clone();
             let Some(slot) = broker.connections.admit(Some(peer)) else {
-                // It keeps its anonymous place while it is told why.
+                // The agent is at its limit. The connection keeps its anonymous slot while the
+                // broker sends the refusal.
                 tokio::select! {
                     _ = timeout(limits::HANDSHAKE, refuse_over_limit(&broker, name, stream)) => return,
                     () = anonymous.connection.until_closed() => return,
@@ -93,7 +95,7 @@ async fn serve_requests(
     mut stream: TlsStream<TcpStream>,
 ) {
     let marks = Arc::new(LastReadMarks::default());
-    // Boxed, so that an idle connection does not hold room for a request.
+    // Box the future, so that an idle connection does not reserve memory for a request.
     let service = service_fn(|request| -> BoxedReply {
         Box::pin(answer(
             broker.clone(),
@@ -117,7 +119,8 @@ async fn serve_requests(
     }
 }
 
-/// A client's kernel resets the connection if the client closes it without having read all of a reply.
+/// Whether the client reset the connection. The client's kernel does that when the client closes
+/// the socket without reading the whole reply.
 fn is_reset(error: &hyper::Error) -> bool {
     let cause = error
         .source()

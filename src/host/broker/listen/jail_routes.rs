@@ -27,7 +27,8 @@ pub async fn answer(
     request: Request<Incoming>,
 ) -> Result<Response<Body>, Infallible> {
     let active_request = connection.begin();
-    // A client sends its next request only after it has read the last reply.
+    // A client sends its next request only after reading the last reply, so the messages in that
+    // reply have arrived.
     marks.confirm();
     let mut pending = broker.audit.begin(
         request.uri().path(),
@@ -77,9 +78,9 @@ async fn route(
             .peer
             .iter()
             .try_for_each(|peer| broker.ledger.refuse_revoked(&peer.name))?;
-        return Ok(http::json(
-            &enrolment::enrol(broker, read_json_body(request).await?, entry).await?,
-        ));
+        let body = read_json_body(request).await?;
+        let reply = enrolment::enrol(broker, body, entry).await?;
+        return Ok(http::json(&reply));
     }
     let rules = broker.rules();
     let caller = Caller::identify(broker, &rules, connection)?;
@@ -102,20 +103,20 @@ async fn route(
     match path {
         "/request" => {
             let wanted = read_json_body(request).await?;
-            // A reload may have come while the body was on its way.
-            Ok(http::json(
-                &Caller::identify(broker, &broker.rules(), connection)?.mint(wanted, entry)?,
-            ))
+            // Identify the caller again, because the config may have been reloaded while the body
+            // was arriving.
+            let rules = broker.rules();
+            let caller = Caller::identify(broker, &rules, connection)?;
+            Ok(http::json(&caller.mint(wanted, entry)?))
         }
-        "/renew" => Ok(http::json(&enrolment::renew(
-            &caller,
-            read_json_body(request).await?,
-        )?)),
-        "/provision" => Ok(http::json(&enrolment::provision(
-            &caller,
-            read_json_body(request).await?,
-            entry,
-        )?)),
+        "/renew" => {
+            let body = read_json_body(request).await?;
+            Ok(http::json(&enrolment::renew(&caller, body)?))
+        }
+        "/provision" => {
+            let body = read_json_body(request).await?;
+            Ok(http::json(&enrolment::provision(&caller, body, entry)?))
+        }
         "/tools" => {
             expect_method(&request, Method::GET)?;
             let tools = rules

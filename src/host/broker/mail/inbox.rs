@@ -21,20 +21,21 @@ pub struct Mail {
     inboxes: Mutex<HashMap<String, Inbox>>,
 }
 
-/// Access to one agent's mailbox, by one task at a time.
+/// A handle to one agent's mailbox. Only one task uses the mailbox at a time.
 #[derive(Clone)]
 pub(super) struct Inbox {
     path: Arc<tokio::sync::Mutex<PathBuf>>,
     arrivals: watch::Sender<()>,
 }
 
-/// Messages that were marked read for a reply. They become unread again if this is dropped unconfirmed.
+/// The messages that were marked as read for one reply. Dropping this value marks them unread
+/// again, unless [`LastReadMarks::confirm`] was called.
 pub(super) struct ReadMarks {
     inbox: Inbox,
     ids: Vec<u64>,
 }
 
-/// The delivery in a connection's latest reply. It stands unless it is undone.
+/// The read marks of a connection's latest reply. The marks stay unless [`Self::undo`] is called.
 #[derive(Default)]
 pub struct LastReadMarks(Mutex<Option<ReadMarks>>);
 
@@ -46,7 +47,7 @@ impl Mail {
         }
     }
 
-    /// `agent` must be a declared name.
+    /// `agent` must be a name that the config declares, because it becomes a file name.
     pub(super) fn inbox(&self, agent: &str) -> Inbox {
         let new = || Inbox {
             path: Arc::new(self.dir.join(format!("{agent}.db")).into()),
@@ -109,7 +110,8 @@ impl Inbox {
         }
     }
 
-    /// Once `work` has started, it runs to its end even if the caller is dropped.
+    /// Runs `work` on a blocking thread. Once started, `work` finishes even if the request is
+    /// cancelled.
     pub(super) async fn with<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Mailbox) -> Result<T> + Send + 'static,

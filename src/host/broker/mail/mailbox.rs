@@ -1,4 +1,4 @@
-//! One agent's messages on disk, in an SQLite database, so that a change costs the same at any size.
+//! Stores one agent's messages in SQLite, so that a change does not rewrite the whole mailbox.
 
 use std::fs::{self, File};
 use std::os::unix::fs::OpenOptionsExt;
@@ -13,6 +13,7 @@ use crate::util::files;
 
 /// The database's `user_version`. Version 1 was a JSON file.
 const VERSION: u32 = 2;
+/// How many read messages a mailbox keeps.
 const READ_KEPT: usize = 64;
 
 const SCHEMA: &str = "
@@ -29,7 +30,7 @@ const SCHEMA: &str = "
 const INSERT: &str = "INSERT INTO messages VALUES (?, ?, ?, ?, ?, ?)";
 const LATEST_READ: &str = "SELECT id FROM messages WHERE read = 1 ORDER BY id DESC LIMIT ?";
 
-/// Each change is on disk when its method returns.
+/// An open mailbox. Each method that changes the mailbox syncs it to disk before returning.
 pub struct Mailbox(Connection);
 
 #[derive(Deserialize)]
@@ -39,10 +40,13 @@ struct Version1 {
 }
 
 impl Mailbox {
-    /// Creates the database if there is none, with the messages of the JSON file of the same stem.
+    /// Opens the database, or creates it and imports the version 1 JSON file with the same stem.
     pub fn open(path: &Path) -> Result<Self> {
-        files::private_dir(path.parent().context("it has no directory")?)?;
-        // SQLite would make the file readable by everyone.
+        files::private_dir(
+            path.parent()
+                .context("the mailbox's path has no directory")?,
+        )?;
+        // Create the file first, because SQLite would make it world-readable.
         File::options()
             .append(true)
             .create(true)
@@ -57,7 +61,7 @@ impl Mailbox {
             .pragma_query_value(None, "user_version", |row| row.get(0))?;
         ensure!(
             version <= VERSION,
-            "it was written by a newer Lever; upgrade this one"
+            "the mailbox was written by a newer Lever; upgrade Lever"
         );
         if version == 0 {
             mailbox.create(&path.with_extension("json"))?;
@@ -90,15 +94,16 @@ impl Mailbox {
         self.select("read = 0 AND id > ?", [clamp(id)])
     }
 
-    /// The unread messages, and the latest of those that have been read.
+    /// Returns the unread messages, and the latest [`READ_KEPT`] read messages.
     pub fn all(&self) -> Result<Vec<Event>> {
         self.select(&format!("read = 0 OR id IN ({LATEST_READ})"), [READ_KEPT])
     }
 
-    /// Marks the unread messages up to `through`, and returns their ids.
+    /// Marks the unread messages up to the id `through` as read, and returns their ids.
     pub fn mark_read(&mut self, through: u64) -> Result<Vec<u64>> {
         let change = self.0.transaction()?;
-        // Old messages go first, so that `mark_unread` can still bring back all that are marked now.
+        // Prune old read messages first, so that `mark_unread` can still restore every message that
+        // this call marks.
         change.execute(
             &format!("DELETE FROM messages WHERE read = 1 AND id NOT IN ({LATEST_READ})"),
             [READ_KEPT],
@@ -121,7 +126,8 @@ impl Mailbox {
         Ok(change.commit()?)
     }
 
-    /// One transaction sets the version and imports, so a failure leaves the JSON file to be imported again.
+    /// Creates the schema and imports the JSON file in one transaction, so that the next open
+    /// retries a failed import.
     fn create(&mut self, json: &Path) -> Result<()> {
         let old = files::read_versioned::<Version1>(json, 1)?;
         self.0.pragma_update(None, "auto_vacuum", "FULL")?;
@@ -171,7 +177,7 @@ impl Mailbox {
     }
 }
 
-/// SQLite's integers are signed.
+/// Converts an id to SQLite's signed integer type.
 fn clamp(id: u64) -> i64 {
     id.try_into().unwrap_or(i64::MAX)
 }

@@ -1,4 +1,4 @@
-//! `/msg/...`: who may send and read which messages, and when a message counts as read.
+//! The `/msg/...` routes, which decide who may send and read which messages.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! Decompressing a gzip body as it streams.
+//! Decompresses a gzip body as it streams.
 
 use std::io::Write;
 use std::pin::Pin;
@@ -12,14 +12,15 @@ use hyper::body::{Body as _, Frame};
 use crate::protocol::http::{Body, BoxError};
 
 struct Gunzip {
-    /// `None` once it has ended.
+    /// `None` after the compressed body has ended.
     source: Option<Body>,
-    /// One `write` takes only as much as fills the decoder's buffer, so memory is bounded at any ratio.
+    /// Compressed bytes that the decoder has not taken yet. One `write` takes only enough to fill
+    /// the decoder's buffer, so memory is bounded at any compression ratio.
     unread: Bytes,
     decoder: MultiGzDecoder<Vec<u8>>,
 }
 
-/// A damaged or truncated stream ends in an error.
+/// Returns the decompressed body, which ends in an error if the stream is damaged or truncated.
 pub fn gunzip(body: Body) -> Body {
     if body.is_end_stream() {
         return body;

@@ -1,4 +1,4 @@
-//! Choosing the HTTP proxy, if any, that leads to the model API.
+//! Chooses the HTTP proxy, if any, through which the broker reaches the model API.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -8,14 +8,16 @@ use hyper::Uri;
 use hyper::header::{self, HeaderMap};
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 
-/// Messages name its variable and never its URL, which may hold a password.
+/// A proxy from the environment. Error messages name the variable and never the URL, because the
+/// URL may contain a password.
 pub struct Proxy {
     variable: String,
     intercept: Intercept,
 }
 
 impl Proxy {
-    /// `environment` gives a variable's value. It is an error if the proxy for `target` cannot be used.
+    /// Chooses the proxy for `target`, reading variables through `environment`. Fails if the
+    /// variable's value is not a usable URL.
     pub fn choose(
         target: &Uri,
         environment: impl Fn(&str) -> Option<String>,
@@ -37,7 +39,8 @@ impl Proxy {
             return Ok(None);
         };
         let exceptions = read("NO_PROXY").map(|(_, list)| list).unwrap_or_default();
-        // The matcher applies `*` to names only, and not to addresses.
+        // Handle `*` here, because hyper's matcher applies `*` to host names but not to IP
+        // addresses.
         if is_local(target) || exceptions.split(',').any(|entry| entry.trim() == "*") {
             return Ok(None);
         }
@@ -100,7 +103,7 @@ fn is_local(target: &Uri) -> bool {
 mod tests {
     use super::*;
 
-    /// The host of the proxy that is chosen under those variables.
+    /// Returns the host of the proxy that is chosen when `variables` are set.
     fn chosen(target: &str, variables: &str) -> Result<Option<String>> {
         let environment = |name: &str| {
             variables

@@ -1,4 +1,5 @@
-//! Edits the replies in which a tool lists what it offers, so that they list only what the broker passes.
+//! Edits the replies in which a tool lists what it offers, so that an agent sees only what the
+//! broker allows.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -19,13 +20,15 @@ use crate::protocol::rpc::CAPABILITY;
 
 const CAPABILITY_SCHEMA: &str = r#"{"type":"string","description":"A token for this operation, from the request or delegate tool."}"#;
 
+/// The kind of reply to edit.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Listing {
-    /// Undeclared operations go, and the rest gain `_capability`.
+    /// `tools/list`: removes undeclared operations, and adds `_capability` to the others.
     Tools,
-    /// Every capability but `tools` goes.
+    /// `initialize`: removes every capability except `tools`.
     Initialize,
-    /// So does `tools.listChanged`, which this handshake's protocol serves only by `subscriptions/listen`.
+    /// `server/discover`: like `Initialize`, but also removes `tools.listChanged`. That version of
+    /// MCP sends list changes only through `subscriptions/listen`, which the broker refuses.
     Discover,
 }
 
@@ -55,7 +58,8 @@ impl Listing {
                 self.edit_message(tool, str::from_utf8(&whole)?)
             }
         };
-        // A server may open the stream for a handshake, and only then start up.
+        // A handshake gets the longer timeout, because a server may open the stream first and only
+        // then start up.
         let deadline = if self == Self::Tools {
             http::BODY_DEADLINE
         } else {
@@ -68,7 +72,8 @@ impl Listing {
         Ok(Response::from_parts(head, http::full(edited)))
     }
 
-    /// Stops at the answer, since a server may keep the stream open after it.
+    /// Edits an event stream. Stops at the JSON-RPC response, because a server may keep the stream
+    /// open afterwards.
     async fn edit_stream(self, tool: &Tool, mut body: Body) -> Result<String> {
         let (mut events, mut edited) = (Splitter::default(), String::new());
         while let Some(frame) = body.frame().await {
@@ -82,7 +87,7 @@ impl Listing {
         Ok(edited)
     }
 
-    /// Appends the event to `out`, and says whether it was the answer.
+    /// Appends the event to `out`, and returns whether the event was the JSON-RPC response.
     fn edit_event(self, tool: &Tool, event: &str, out: &mut String) -> Result<bool> {
         let data = event
             .lines()
@@ -105,7 +110,7 @@ impl Listing {
 
     fn edit_message(self, tool: &Tool, message: &str) -> Result<String> {
         if self != Self::Tools {
-            // A reply with no object of capabilities advertises nothing, so it passes as it is.
+            // A reply without a `capabilities` object advertises nothing, so it passes unchanged.
             return Ok(self
                 .edit_handshake(message)
                 .unwrap_or_else(|_| message.to_owned()));
@@ -176,7 +181,8 @@ fn with_capability(schema: &str) -> Result<String> {
     })
 }
 
-/// An object whose values stay as text, so that editing one leaves every digit of the others alone.
+/// A JSON object whose values are kept as text, so that editing one value cannot round a number in
+/// another.
 #[derive(Default)]
 struct Fields(Vec<(String, String)>);
 
@@ -192,7 +198,8 @@ impl Fields {
             .map(|(_, value)| value.as_str())
     }
 
-    /// The object's text with one value changed. An absent value is given to `change` as `null`.
+    /// Returns the object's text with one value changed. If the key is absent, `change` receives
+    /// `null`.
     fn edit(mut self, key: &str, change: impl FnOnce(&str) -> Result<String>) -> Result<String> {
         match self.0.iter_mut().find(|(name, _)| name == key) {
             Some((_, value)) => *value = change(value)?,

@@ -1,4 +1,4 @@
-//! `/llm`: swaps an agent's token for the real key, on the inference routes only.
+//! The `/llm` route: replaces an agent's token with the real API key, on inference routes only.
 
 use anyhow::{Context, Result};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
@@ -17,7 +17,8 @@ use crate::protocol::http::Body;
 use crate::protocol::{LLM_BODY_LIMIT, LLM_OP, LLM_TOOL, Reason, Refusal, http, quoted, token};
 
 const DEFAULT_VERSION: HeaderValue = HeaderValue::from_static("2023-06-01");
-/// A shorter key is a placeholder for a local server, such as `ollama`, and the model may write that word.
+/// A shorter key is a placeholder for a local server, such as `ollama`. The model may write that
+/// word, so such a key is not masked in successful replies.
 const SHORTEST_REAL_KEY: usize = 12;
 
 pub struct ModelApi {
@@ -102,7 +103,8 @@ pub async fn relay(
     without_key(decompressed(response)?, api).await
 }
 
-/// Paths are compared as sent, so no escape or dot segment can lead anywhere else.
+/// Whether the route is allowed. The path is compared as sent, without decoding, so an escape or a
+/// dot segment cannot reach another route.
 fn is_inference(method: &Method, path: &str) -> bool {
     let is_model = |id: &str| {
         id.starts_with(|c: char| c.is_ascii_alphanumeric())
@@ -119,7 +121,8 @@ fn is_inference(method: &Method, path: &str) -> bool {
     }
 }
 
-/// A list of what may pass, since credentials and method overrides go by many names.
+/// Keeps only allowlisted headers. A denylist would not do, because credentials and method
+/// overrides have many names.
 fn passed_headers(given: &HeaderMap) -> HeaderMap {
     let mut passed = HeaderMap::with_capacity(given.len() + 3);
     for (name, value) in given {
@@ -142,7 +145,8 @@ fn passed_headers(given: &HeaderMap) -> HeaderMap {
     passed
 }
 
-/// The key cannot be found in compressed bytes, and a server may compress although it was asked not to.
+/// Decompresses a gzip reply, and refuses other encodings. The key cannot be masked in compressed
+/// bytes, and a server may ignore `Accept-Encoding: identity`.
 fn decompressed(mut response: Response<Body>) -> Result<Response<Body>, Refusal> {
     let headers = response.headers_mut();
     let named = headers.get_all(header::CONTENT_ENCODING).iter();
@@ -186,7 +190,7 @@ async fn without_key(response: Response<Body>, api: &ModelApi) -> Result<Respons
     } else if api.key.len() >= SHORTEST_REAL_KEY {
         body = api.secret.mask(body);
     } else {
-        // Trailers are headers too, so they could hold the key.
+        // Drop the trailers, which could contain the key as a header could.
         body = body
             .map_frame(|frame| Frame::data(frame.into_data().unwrap_or_default()))
             .boxed_unsync();

@@ -1,4 +1,4 @@
-//! `/mcp/NAME/`: judges one message, and relays it over streamable HTTP.
+//! The `/mcp/NAME/` route: checks one MCP message, and relays it to the tool over streamable HTTP.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Mutex;
@@ -21,11 +21,13 @@ use crate::protocol::{CALLER_HEADER, Reason, Refusal, http};
 const SESSION_HEADER: &str = "mcp-session-id";
 const SESSIONS_PER_AGENT: usize = 256;
 
-/// Each agent's latest sessions, by tool and id. A session's event stream needs no token, so it is not shared.
+/// Each agent's latest MCP sessions, by tool and id. Opening a session's event stream needs no
+/// token, so only the session's owner may use the session.
 #[derive(Default)]
 pub struct McpSessions(Mutex<HashMap<String, VecDeque<(String, HeaderValue)>>>);
 
-/// Sets `id` to the JSON text of the request's id once that is known, for a refusal to carry.
+/// Relays one request. Sets `id` to the JSON text of the request's id as soon as that is known, so
+/// that a refusal can carry the id.
 pub async fn relay(
     broker: &Broker,
     connection: &Connection,
@@ -64,7 +66,8 @@ pub async fn relay(
         .find_map(Message::request_id)
         .map(str::to_owned);
 
-    // The policy is read only now, so that a slow body cannot outlast a reload.
+    // Read the rules after the body, so that a slow body cannot keep using rules from before a
+    // reload.
     let rules = broker.rules();
     let caller = Caller::identify(broker, &rules, connection)?;
     let agent = &caller.agent.name;
@@ -130,7 +133,8 @@ pub async fn relay(
 
 impl McpSessions {
     fn record_owner(&self, agent: &str, tool: &str, session: &HeaderValue) {
-        // A copy, because the original would keep its connection's whole buffer alive.
+        // Copy the header, because the original would keep its connection's whole read buffer
+        // allocated.
         let Ok(session) = HeaderValue::from_bytes(session.as_bytes()) else {
             return;
         };
@@ -142,7 +146,8 @@ impl McpSessions {
 
     fn may_use(&self, agent: &str, tool: &str, session: &HeaderValue) -> bool {
         let all = lock(&self.0);
-        // Two tools may be one server, so another agent's id is refused under any tool's name.
+        // Refuse another agent's session id under every tool name, because two tools may be the
+        // same server.
         all.get(agent)
             .is_some_and(|own| own.iter().any(|(t, s)| t == tool && s == session))
             || !all
@@ -151,7 +156,8 @@ impl McpSessions {
     }
 }
 
-/// Only MCP's own headers pass, and those that mirror the body only where they agree with it.
+/// Keeps only MCP's own headers. A header that mirrors part of the body is kept only if it agrees
+/// with the body.
 fn passed_headers(given: &HeaderMap, message: Option<&Message>) -> HeaderMap {
     let call = message.and_then(|message| message.call.as_ref());
     let mut passed = HeaderMap::with_capacity(8);
@@ -174,13 +180,15 @@ fn passed_headers(given: &HeaderMap, message: Option<&Message>) -> HeaderMap {
         }
     }
     if message.is_some() {
-        // Never the client's, whose charset could make the tool read other text than was judged.
+        // Never forward the client's Content-Type. Its charset could make the tool decode other
+        // text than the broker checked.
         passed.insert(header::CONTENT_TYPE, http::JSON);
     }
     passed
 }
 
-/// The header must be named after its argument: were any argument enough, a decoy could vouch for any value.
+/// Whether an `Mcp-Param-NAME` header equals the argument called NAME. Matching any argument would
+/// let a caller add an unchecked argument to get any header value through.
 fn mirrors_argument(name: &str, header: &HeaderValue, call: &Call) -> bool {
     fn letters(name: &str) -> impl Iterator<Item = u8> {
         name.bytes()
@@ -199,6 +207,7 @@ fn mirrors_argument(name: &str, header: &HeaderValue, call: &Call) -> bool {
         && named.all(|argument| argument.scalar().is_some_and(|text| mirrors(header, &text)))
 }
 
+/// Whether the header's value is `text`, either plain or in MCP's base64 form.
 fn mirrors(header: &HeaderValue, text: &str) -> bool {
     match header
         .as_bytes()

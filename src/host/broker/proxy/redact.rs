@@ -1,4 +1,4 @@
-//! Masking a secret in a body as it streams.
+//! Masks a secret in a body as the body streams.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -10,17 +10,20 @@ use hyper::body::Frame;
 
 use crate::protocol::http::{Body, BoxError};
 
-/// How much of the secret decides whether the end of a chunk is held back. If all of it did, an agent
-/// that can have its own text echoed could guess the secret byte by byte from where the chunks end.
+/// Only this many leading bytes of the secret decide whether the end of a chunk is held back. If
+/// the whole secret decided, an agent that can get its own text echoed could guess the secret byte
+/// by byte from where chunks end.
 const PREFIX: usize = 4;
 /// The length of `\u002f`, the longest way to write one byte.
 const LONGEST_ESCAPE: usize = 6;
 
-/// Printable ASCII with no spaces. It is found as it is, and with JSON or percent escapes in its punctuation.
+/// A secret of printable ASCII without spaces. It is found both verbatim and with its punctuation
+/// JSON-escaped or percent-escaped.
 #[derive(Clone)]
 pub struct Secret(Arc<[u8]>);
 
-/// Each is tried on its own, since a secret that holds `\` or `%` can look like an escape.
+/// How the secret may be escaped. Each encoding is tried separately, because a secret that contains
+/// `\` or `%` can itself look like an escape.
 #[derive(Clone, Copy)]
 enum Encoding {
     Json,
@@ -32,9 +35,9 @@ const ENCODINGS: [Encoding; 3] = [Encoding::Json, Encoding::Percent, Encoding::P
 
 #[derive(PartialEq)]
 enum Match {
-    /// The text starts with a spelling of this many bytes.
+    /// The text starts with a match of this many bytes.
     Whole(usize),
-    /// The text ends before it has differed.
+    /// The text matches so far, but ends before the match is complete.
     Partial,
     None,
 }
@@ -46,7 +49,7 @@ struct Filter {
 }
 
 struct Masked {
-    /// `None` once it has ended.
+    /// `None` after the source body has ended.
     source: Option<Body>,
     filter: Filter,
 }
@@ -62,7 +65,8 @@ impl Secret {
         (0..text.len()).any(|start| self.length_at(&text[start..]).is_some())
     }
 
-    /// Also drops the body's trailers, which could quote the secret too.
+    /// Masks the secret in a body. Also drops the body's trailers, which could contain the secret
+    /// too.
     pub fn mask(&self, body: Body) -> Body {
         Masked {
             source: Some(body),
@@ -74,7 +78,7 @@ impl Secret {
         .boxed_unsync()
     }
 
-    /// The length of the spelling of the secret that `text` starts with.
+    /// If `text` starts with the secret in any encoding, returns the length of the match.
     fn length_at(&self, text: &[u8]) -> Option<usize> {
         if self.0[0].is_ascii_alphanumeric() && text[0] != self.0[0] {
             return None;
@@ -87,7 +91,8 @@ impl Secret {
             })
     }
 
-    /// Where the secret could begin and run on past the end of `text`.
+    /// Returns the first offset at which the secret could start and continue in the next chunk, or
+    /// the length of `text`.
     fn unfinished_from(&self, text: &[u8]) -> usize {
         let longest = self.0.len() * LONGEST_ESCAPE;
         let word = text
@@ -120,7 +125,8 @@ impl Encoding {
         Match::Whole(length)
     }
 
-    /// Encoders escape only punctuation, so a letter or a digit has one spelling.
+    /// Matches one byte of the secret. Encoders escape only punctuation, so letters and digits must
+    /// match verbatim.
     fn match_byte(self, wanted: u8, text: &[u8]) -> Match {
         let [high, low] =
             [wanted >> 4, wanted & 15].map(|digit| b"0123456789abcdef"[usize::from(digit)]);

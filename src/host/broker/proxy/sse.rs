@@ -1,11 +1,12 @@
-//! Splitting a stream of server-sent events into whole events.
+//! Splits a stream of server-sent events into whole events.
 
 use bytes::BytesMut;
 
 #[derive(Default)]
 pub struct Splitter {
     unread: BytesMut,
-    /// How much of `unread` is known to hold no end of an event, so that no byte is searched twice.
+    /// How many bytes of `unread` were already searched for the end of an event, so that no byte is
+    /// searched twice.
     searched: usize,
     #[cfg(test)]
     bytes_examined: usize,

@@ -1,4 +1,4 @@
-//! Sending requests to one tool, or to the model API.
+//! An HTTP client for one upstream server: a tool, or the model API.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -36,13 +36,14 @@ pub struct Upstream {
     pub path: Uri,
     server: Endpoint,
     authority: HeaderValue,
-    /// An HTTPS server is reached through a tunnel. Requests for an HTTP server go to the proxy itself.
+    /// With a proxy, an HTTPS server is reached through a CONNECT tunnel, and requests for an HTTP
+    /// server go to the proxy itself.
     proxy: Option<Proxy>,
     pool: Pool,
 }
 
 struct Endpoint {
-    /// An IPv6 address has its brackets.
+    /// An IPv6 address includes its brackets.
     host: String,
     port: u16,
     tls: bool,
@@ -71,7 +72,8 @@ impl Upstream {
         Self::new(&uri, proxy, API_IDLE)
     }
 
-    /// Sends a request once, and returns when the reply begins. Redirects are the caller's business.
+    /// Sends a request, and returns when the reply begins. Never repeats a request that was sent,
+    /// and does not follow redirects.
     pub async fn send(&self, _: Permit, mut request: Request<Body>) -> Result<Response<Body>> {
         request
             .headers_mut()
@@ -88,7 +90,8 @@ impl Upstream {
         if let Some(proxy) = forwarder {
             check_credentials(response.status()).with_context(|| format!("cannot use {proxy}"))?;
         }
-        // hyper undoes only `chunked`. Any other coding would pass unread, and without its header.
+        // hyper decodes only `chunked`. A body in another coding would reach the agent unchecked,
+        // and without the header that names the coding.
         let mut codings = response.headers().get_all(header::TRANSFER_ENCODING).iter();
         ensure!(
             codings.all(|coding| [&b"chunked"[..], b"identity"]
@@ -99,7 +102,8 @@ impl Upstream {
         http::drop_hop_headers(response.headers_mut());
         response.headers_mut().remove(header::SET_COOKIE);
         *response.version_mut() = hyper::Version::HTTP_11;
-        // Among them is the status line's own text.
+        // The extensions include the server's reason phrase, which must not reach the agent
+        // unchecked.
         response.extensions_mut().clear();
         Ok(self.pool.reuse_after(response, sender))
     }
@@ -187,7 +191,8 @@ impl Endpoint {
             .await
             .map_err(crate::host::network::macos_privacy::explain)?;
         stream.set_nodelay(true)?;
-        // Replies have no deadline, so only the kernel can notice a peer that has vanished.
+        // A reply that has begun has no timeout, so use TCP keepalive to notice a server that has
+        // vanished.
         let probes = socket2::TcpKeepalive::new().with_time(Duration::from_secs(60));
         socket2::SockRef::from(&stream).set_tcp_keepalive(&probes)?;
         if self.tls {

@@ -1,7 +1,9 @@
-//! The small process between the broker and a tool, which makes the tool die with the broker.
+//! The tool shim: a small process between the broker and a tool, which kills the tool when the
+//! broker exits.
 //!
-//! It leads the tool's process group, and its stdin is a pipe that only the broker holds. However the broker
-//! ends, the pipe closes, and the keeper ends the group: the tool and whatever the tool started.
+//! The shim leads the tool's process group, and its stdin is a pipe that only the broker holds. The
+//! pipe closes however the broker exits. The shim then kills the group, which contains the tool and
+//! the tool's children.
 
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
@@ -21,12 +23,13 @@ pub const GRACE: Duration = Duration::from_millis(500);
 pub fn run(program: OsString, arguments: Vec<OsString>) -> Result<()> {
     let group = getpgrp();
     ensure!(group == getpid(), "only the broker runs this command");
-    // The keeper is in the group that it signals.
+    // Catch SIGTERM, because the shim is in the group that it signals.
     signal_hook::flag::register(libc::SIGTERM, Arc::default())?;
     let mut command = Command::new(&program);
     command.args(arguments).stdin(Stdio::null());
     #[cfg(target_os = "linux")]
-    // SAFETY: prctl is async-signal-safe. It covers the keeper being killed along with the broker.
+    // SAFETY: the closure calls only prctl, which is async-signal-safe. The death signal stops the
+    // tool even if the shim is killed together with the broker.
     unsafe {
         use std::os::unix::process::CommandExt;
         command.pre_exec(|| Ok(nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?));

@@ -1,4 +1,4 @@
-//! Starts the first-party tools, waits for them, and restarts them.
+//! Starts the first-party tools, waits until they are ready, and restarts a tool that exits.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -27,17 +27,19 @@ use crate::util::progress;
 const POLL: Duration = Duration::from_millis(5);
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
-/// For the last broker's tool to let go of its port.
+/// How long to wait for the previous broker's tool to release its port.
 const PORT_WAIT: Duration = Duration::from_secs(3);
 
 pub struct Supervisor {
-    /// This program, found once, since an upgrade may replace it on disk.
+    /// The path of the `lever` binary. It is looked up once, because an upgrade may replace the
+    /// file.
     lever: PathBuf,
     running: Mutex<BTreeMap<String, Running>>,
     ready_tools: Arc<ReadyTools>,
 }
 
-/// The first-party tools that have registered and still run. Any other listener on their ports is a stranger.
+/// The first-party tools that have registered and are still running. The broker forwards only to
+/// these, because another program could listen on a stopped tool's port.
 #[derive(Default)]
 pub struct ReadyTools(Mutex<Vec<(String, ToolBackend)>>);
 
@@ -45,10 +47,11 @@ struct Running {
     runner: Arc<ToolRunner>,
     stop: oneshot::Sender<()>,
     task: JoinHandle<()>,
-    /// The outcome of the latest attempt to start it.
+    /// The result of the latest attempt to start the tool.
     started: watch::Receiver<Option<Result<(), String>>>,
 }
 
+/// Keeps one tool running.
 struct ToolRunner {
     tool: Tool,
     lever: PathBuf,
@@ -75,7 +78,8 @@ impl Supervisor {
         })
     }
 
-    /// Makes the running tools those of `config`, and waits for them. An unchanged tool is left alone.
+    /// Starts and stops tools to match `config`, and waits until they are ready. A running tool
+    /// whose config is unchanged is not restarted.
     pub async fn apply(&self, config: &Config) -> Result<()> {
         let wanted: Vec<_> = config
             .broker
@@ -107,7 +111,8 @@ impl Supervisor {
         self.stop_unless(|_| false).await;
     }
 
-    /// Accepts a tool's registration if it agrees with the config. Nothing in it is ever adopted.
+    /// Accepts a tool's registration if it agrees with the config. A registration never changes the
+    /// broker's rules.
     pub fn register(&self, registration: &Registration) -> Result<(), Refusal> {
         let mismatch = |problem: String| {
             Reason::RegistrationMismatch
@@ -213,7 +218,8 @@ impl ToolRunner {
         report: &watch::Sender<Option<Result<(), String>>>,
     ) -> Result<std::convert::Infallible> {
         let backend = address(&self.tool.backend);
-        // Whatever holds the port would be taken for the tool, and would be sent its tokens.
+        // Wait until the port is free. Otherwise the broker would mistake another listener for the
+        // tool, and send it the tool's tokens.
         timeout(PORT_WAIT, self.until_listening(false))
             .await
             .map_err(|_| {
@@ -270,7 +276,7 @@ impl ToolRunner {
             .spawn()
             .with_context(|| format!("cannot run {}", self.lever.display()))?;
         let group = Pid::from_raw(child.id().context("it ended at once")? as i32);
-        // Waiting for a child closes its stdin, so the pipe is held apart.
+        // Take the pipe out of `child`, because waiting for a child closes its stdin.
         Ok(Shim {
             stdin_pipe: child.stdin.take(),
             child,
@@ -288,6 +294,7 @@ impl ToolRunner {
     }
 }
 
+/// A running tool shim. Closing `stdin_pipe` makes the shim kill the tool.
 struct Shim {
     child: Child,
     stdin_pipe: Option<tokio::process::ChildStdin>,
@@ -298,7 +305,8 @@ impl Shim {
     async fn end(mut self) {
         drop(self.stdin_pipe.take());
         let _ = timeout(shim::GRACE * 2, self.child.wait()).await;
-        // The keeper may itself have been killed. A group's id is not reused while it has members.
+        // Kill the group here too, in case the shim was killed. This cannot hit another group while
+        // the tool runs, because a group id is not reused while the group has members.
         let _ = killpg(self.group, Signal::SIGKILL);
         let _ = self.child.wait().await;
     }
