@@ -1,4 +1,5 @@
-//! The official SDKs and MCP server, through the gateway and the broker. `conformance/peers/run` installs them.
+//! Tests of the official SDKs and MCP server through the gateway and the broker.
+//! `conformance/peers/run` installs those packages.
 
 use std::process::{Command, Stdio};
 
@@ -21,7 +22,7 @@ fn node(instance: &Instance, script: &str) -> Command {
 #[test]
 #[ignore = "needs npm packages"]
 fn the_mcp_sdk_lists_calls_streams_and_cancels() {
-    let mut instance = Instance::new(Mock::agreeable());
+    let mut instance = Instance::new(Mock::always_ok());
     let (_server, mut lines) =
         Running::piped(node(&instance, "everything.js").stderr(Stdio::inherit()));
     let port = lines

@@ -1,4 +1,4 @@
-//! The stdio MCP server through which a model asks for tokens.
+//! The MCP server on stdio through which a model asks the broker for tokens.
 
 use std::collections::BTreeMap;
 
@@ -14,10 +14,10 @@ use crate::protocol::{MintRequest, TokenReply, quoted, rpc};
 
 const MAX_LINE: u64 = 1 << 20;
 
-/// Keeps one client, and so its connection, for as long as the saved certificate stays the same.
+/// Caches a client, and with it a connection, until the saved certificate changes.
 struct Broker {
     home: Home,
-    held: Option<(String, Client)>,
+    cached: Option<(String, Client)>,
 }
 
 impl Broker {
@@ -25,17 +25,17 @@ impl Broker {
         let Some(saved) = self.home.saved_identity()? else {
             return self.home.current_client().await;
         };
-        if let Some((_, client)) = self.held.as_ref().filter(|(cert, _)| *cert == saved.cert) {
+        if let Some((_, client)) = self.cached.as_ref().filter(|(cert, _)| *cert == saved.cert) {
             return Ok(client.clone());
         }
         let client = self.home.client(&saved)?;
-        self.held = Some((saved.cert, client.clone()));
+        self.cached = Some((saved.cert, client.clone()));
         Ok(client)
     }
 }
 
 pub async fn serve(home: Home) -> Result<()> {
-    let mut broker = Broker { home, held: None };
+    let mut broker = Broker { home, cached: None };
     let (mut input, mut output) = (BufReader::new(tokio::io::stdin()), tokio::io::stdout());
     loop {
         let mut line = Vec::new();
@@ -77,7 +77,7 @@ async fn answer(broker: &mut Broker, line: &[u8]) -> Option<String> {
             Ok(token) => rpc::text_result(&token, false),
             Err(error) => rpc::text_result(&format!("{error:#}"), true),
         }),
-        ("initialize", _) => Ok(rpc::greeting("lever-capability", line)),
+        ("initialize", _) => Ok(rpc::initialize_result("lever-capability", line)),
         ("ping", _) => Ok(json!({})),
         ("tools/list", _) => Ok(listing()),
         (method, _) => Err(rpc::no_such_method(method)),
@@ -91,7 +91,8 @@ async fn mint(broker: &mut Broker, call: &Call<'_>) -> Result<String> {
     Ok(token)
 }
 
-/// An argument that is not a field is a constraint, so a misspelling can only narrow the token.
+/// Converts a tool call to a mint request. Any unknown argument becomes a constraint, so a
+/// misspelling can only narrow the token.
 fn read_arguments(call: &Call) -> Result<MintRequest> {
     let holder_field = match &*call.op {
         "request" => "bound_to",
@@ -141,7 +142,7 @@ fn read_arguments(call: &Call) -> Result<MintRequest> {
     );
     ensure!(
         call.op == "request" || !wanted.bound_to.is_empty(),
-        "give to, the agent that will hold the token"
+        "give the argument `to`, which names the agent that will hold the token"
     );
     Ok(MintRequest {
         constraints: Some(constraints),

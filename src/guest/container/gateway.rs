@@ -1,4 +1,5 @@
-//! A plain-HTTP door to the broker on the container's loopback, for clients that cannot rotate credentials.
+//! The gateway: a plain HTTP proxy to the broker on the container's loopback, for clients that
+//! cannot renew certificates or tokens themselves.
 
 use std::convert::Infallible;
 use std::io::Write;
@@ -25,11 +26,12 @@ use super::identity::Identity;
 use crate::protocol::http::Body;
 use crate::protocol::rpc::Message;
 use crate::protocol::{
-    LLM_BODY_LIMIT, LLM_OP, LLM_TOOL, MintRequest, Reason, Refusal, TokenReply, http, rpc,
+    LLM_BODY_LIMIT, LLM_OP, LLM_TOOL, MintRequest, Reason, Refusal, TokenReply, http,
 };
 use crate::util::progress;
 
-/// How often the wall clock is read, since timers stand still while the host sleeps. Also the pause after a failure.
+/// How often to check the wall clock, because timers stop while the host sleeps. This is also the
+/// delay before retrying a failed renewal.
 const CHECK_EVERY: Duration = Duration::from_secs(30);
 
 struct Gateway {
@@ -43,7 +45,7 @@ pub async fn serve(home: Home, address: SocketAddr, renew_every: Option<Duration
     renewing.await
 }
 
-/// Returns once it serves: its address, and the work of renewing the certificate.
+/// Starts serving. Returns the listening address, and a future that keeps renewing the certificate.
 pub async fn start(
     home: Home,
     address: SocketAddr,
@@ -79,15 +81,16 @@ impl Gateway {
         every: Option<Duration>,
     ) -> Result<()> {
         let mut since = Instant::now();
-        let mut held = identity.particulars()?;
-        // An identity from an earlier run may be due already.
+        let mut current = identity.particulars()?;
+        // Check at once, because a saved identity may already be due for renewal.
         let mut pause = Duration::ZERO;
         loop {
             tokio::time::sleep(pause).await;
-            // The timer covers a clock that is behind; the clock covers a timer that stood still.
-            let interval = every.unwrap_or(Duration::MAX).min(held.life / 2);
+            // Renew when either the timer or the wall clock says so. The clock may be behind, and
+            // the timer stops while the host sleeps.
+            let interval = every.unwrap_or(Duration::MAX).min(current.life / 2);
             pause = interval.min(CHECK_EVERY);
-            if since.elapsed() < interval && jiff::Timestamp::now() < held.half_life {
+            if since.elapsed() < interval && jiff::Timestamp::now() < current.half_life {
                 continue;
             }
             match home
@@ -97,10 +100,10 @@ impl Gateway {
             {
                 Ok((client, renewed)) => {
                     self.client.send_replace(client);
-                    (held, identity, since) = (renewed.particulars()?, renewed, Instant::now());
+                    (current, identity, since) = (renewed.particulars()?, renewed, Instant::now());
                     progress::say(format_args!(
                         "renewed the certificate: serial {}",
-                        held.serial
+                        current.serial
                     ));
                 }
                 Err(error) => {
@@ -130,14 +133,14 @@ impl Gateway {
             if !is_mcp {
                 return http::refuse(&refusal);
             }
-            rpc::refuse(
+            http::refuse_rpc(
                 &refusal,
                 Message::parse(body)
                     .ok()
                     .and_then(|message| message.request_id()),
             )
         };
-        // Held whole, so that it can be sent again with a new token.
+        // Buffer the whole body, so that the request can be sent again with a new token.
         let body = match http::read(body, LLM_BODY_LIMIT).await {
             Ok(body) => body,
             Err(refusal) => return Ok(refuse(refusal, b"")),
@@ -199,10 +202,11 @@ impl Gateway {
         Ok(response)
     }
 
-    /// The current token, or a new one if that is the one which was `refused`.
+    /// Returns the cached `/llm` token. Mints a new token if there is none, or if the cached token
+    /// is `refused`.
     async fn llm_token(&self, refused: Option<&HeaderValue>) -> Result<HeaderValue> {
-        let mut held = self.llm_token.lock().await;
-        if let Some(token) = held.as_ref().filter(|token| Some(*token) != refused) {
+        let mut current = self.llm_token.lock().await;
+        if let Some(token) = current.as_ref().filter(|token| Some(*token) != refused) {
             return Ok(token.clone());
         }
         let wanted = MintRequest {
@@ -211,7 +215,7 @@ impl Gateway {
             ..MintRequest::default()
         };
         let TokenReply { token } = self.client().post("/request", &wanted).await?;
-        Ok(held.insert(format!("Bearer {token}").parse()?).clone())
+        Ok(current.insert(format!("Bearer {token}").parse()?).clone())
     }
 
     fn client(&self) -> Client {
@@ -219,7 +223,7 @@ impl Gateway {
     }
 }
 
-/// Reads the value of `--renew-every`.
+/// Parses the value of `--renew-every` or `LEVER_RENEW_EVERY`.
 pub fn parse_interval(text: &str) -> Result<Duration, String> {
     match text.parse::<jiff::SignedDuration>() {
         Ok(interval) if interval.as_millis() >= 100 => Ok(interval.unsigned_abs()),

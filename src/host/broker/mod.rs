@@ -1,70 +1,67 @@
-//! The host-side broker: it holds the keys, and judges every request that leaves the jail.
+//! The broker: a host process that holds the keys, and checks each request that an agent sends to a
+//! tool or, in `api-key` mode, to the model API.
+//!
+//! A request arrives in `listen`, is checked in `auth`, is forwarded by `proxy`, and is recorded in
+//! `audit`. `serve` starts the process, and `client` is how other commands talk to the process.
 
-mod admin;
 pub mod audit;
-mod ca;
+mod auth;
 mod client;
-mod enrolment;
-mod gate;
-mod gunzip;
-mod jail;
-pub mod keeper;
-mod keys;
-mod ledger;
 mod limits;
-mod links;
-mod listing;
-mod llm;
+mod listen;
 mod mail;
-mod mailbox;
-mod mcp;
-mod operator;
-mod policy;
 pub mod process;
 mod proxy;
-mod redact;
-mod request;
+mod revocation;
 mod serve;
-mod sse;
-mod supervisor;
-mod upkeep;
-mod upstream;
+mod tools;
+mod watchdog;
 mod workers;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+pub use auth::ledger::LEDGER_FILE;
+use auth::rules::AccessRules;
+pub use auth::rules::config_hash;
+use auth::{ca, enrolment, keys, ledger};
 pub use client::Admin;
-pub use operator::{bump_epoch, revoke};
-pub use policy::config_hash;
+use listen::connections;
+use proxy::mcp;
+pub use revocation::{bump_epoch, revoke};
 pub use serve::serve;
+use tools::supervisor;
 pub use workers::Dispatch;
 
-pub use self::ledger::LEDGER_FILE;
+/// The entry point of `lever broker keep-tool`, which runs the tool shim.
+pub mod keeper {
+    pub use super::tools::shim::run as keep;
+}
 
-/// What both listeners share.
+/// The state that the jail port and the admin port share.
 struct Broker {
-    policy: Mutex<Arc<policy::Policy>>,
-    /// The further names in the serving certificate.
+    rules: Mutex<Arc<AccessRules>>,
+    /// Extra names and addresses for the broker's server certificate.
     aliases: Vec<String>,
     authority: Arc<ca::Authority>,
     signer: keys::Signer,
     ledger: ledger::Ledger,
     tickets: enrolment::Tickets,
-    links: links::Links,
-    sessions: mcp::Sessions,
-    serving: Arc<supervisor::Serving>,
+    connections: connections::Connections,
+    sessions: mcp::McpSessions,
+    ready_tools: Arc<supervisor::ReadyTools>,
     workers: workers::Workers,
     mail: mail::Mail,
     audit: audit::Log,
 }
 
 impl Broker {
-    fn policy(&self) -> Arc<policy::Policy> {
-        lock(&self.policy).clone()
+    fn rules(&self) -> Arc<AccessRules> {
+        lock(&self.rules).clone()
     }
 }
 
-/// Every critical section here leaves its data whole, so a panic elsewhere need not spread.
+/// Locks a mutex, and ignores poisoning. Every critical section in the broker leaves its data
+/// consistent, so a panic in one request need not fail the others.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

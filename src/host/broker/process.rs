@@ -1,4 +1,5 @@
-//! What the broker's process leaves in the state directory, so that commands can find and judge it.
+//! The files in the state directory that let other commands find the broker's process, and tell
+//! whether the process needs a restart.
 
 use std::fs::{File, Metadata, TryLockError};
 use std::path::Path;
@@ -23,19 +24,21 @@ pub const PROXY_VARIABLES: [&str; 6] = [
     "no_proxy",
 ];
 const LOCK: &str = "broker.lock";
-const RECORD: &str = "broker-process.json";
+const START_INFO_FILE: &str = "broker-process.json";
 
+/// What the running broker was started with, apart from its config.
 #[derive(PartialEq, Serialize, Deserialize)]
-struct Started {
+struct StartInfo {
     version: u32,
-    /// The names in its certificate.
+    /// The extra names in the broker's server certificate.
     names: Vec<String>,
-    /// A hash of what it uses besides the config. The config's own hash is public, so it cannot cover the key.
+    /// A hash of the API key and the proxy variables. The config hash cannot cover the key, because
+    /// `GET /epoch` shows that hash without authentication.
     #[serde(default)]
     inputs: String,
 }
 
-impl Started {
+impl StartInfo {
     fn now(config: &Config, names: &[String]) -> Self {
         let key = config
             .broker
@@ -51,7 +54,7 @@ impl Started {
     }
 }
 
-/// Whether it runs in the background or in the foreground.
+/// A handle to the broker's process, whether the broker runs in the background or the foreground.
 pub fn daemon(state: &Path) -> Daemon {
     Daemon::new(state, "broker-process")
 }
@@ -60,16 +63,19 @@ pub fn is_serving(state: &Path) -> bool {
     files::is_locked(&state.join(LOCK))
 }
 
-/// Whether a broker that started now would have the running one's names, key and proxy.
+/// Whether the running broker has the certificate names, API key and proxy variables that a broker
+/// started now would have.
 pub fn was_started_with(config: &Config, names: &[String]) -> bool {
-    files::read_versioned(&config.state_dir().join(RECORD), 1)
+    files::read_versioned(&config.state_dir().join(START_INFO_FILE), 1)
         .ok()
         .flatten()
-        == Some(Started::now(config, names))
+        == Some(StartInfo::now(config, names))
 }
 
-pub(super) fn record(config: &Config, names: &[String]) -> Result<()> {
-    // Only a bring-up can change which machine is the instance's.
+/// Records `config` as the applied config, and saves what [`was_started_with`] compares.
+pub(super) fn save_start_info(config: &Config, names: &[String]) -> Result<()> {
+    // Keep the applied name and backend if a VM exists. Only bringing the instance up may change
+    // which VM belongs to the instance.
     let machine = config::applied_in(&config.root)
         .ok()
         .flatten()
@@ -83,23 +89,25 @@ pub(super) fn record(config: &Config, names: &[String]) -> Result<()> {
         ..config.clone()
     })?;
     files::write_synced(
-        &config.state_dir().join(RECORD),
-        &serde_json::to_vec(&Started::now(config, names))?,
+        &config.state_dir().join(START_INFO_FILE),
+        &serde_json::to_vec(&StartInfo::now(config, names))?,
     )
 }
 
-/// Whether the lock that [`try_lock`] gave is still the one in this directory.
-pub(super) fn is_in_place(lock: &File, state: &Path) -> bool {
+/// Whether the file that [`try_lock`] returned is still the lock file in `state`. It is not if the
+/// directory was moved or deleted.
+pub(super) fn is_lock_in_place(lock: &File, state: &Path) -> bool {
     let id = |found: std::io::Result<Metadata>| found.map(|found| FileId::of(&found)).ok();
     id(lock.metadata()) == id(state.join(LOCK).metadata())
 }
 
-/// Whoever holds the returned file owns the revocations and the audit log. `None` if a broker still does.
-pub(super) fn try_lock(state: &Path, patience: Duration) -> Result<Option<File>> {
+/// Takes the broker's lock, or returns `None` if another process still holds the lock after
+/// `timeout`. Only the holder may write the ledger and the audit log.
+pub(super) fn try_lock(state: &Path, timeout: Duration) -> Result<Option<File>> {
     files::private_dir(state)?;
     let path = state.join(LOCK);
     let file = File::create(&path).with_context(|| format!("cannot write {}", path.display()))?;
-    let taken = wait_until(patience, || match file.try_lock() {
+    let taken = wait_until(timeout, || match file.try_lock() {
         Err(TryLockError::WouldBlock) => Ok(false),
         locked => locked
             .map(|()| true)

@@ -1,4 +1,4 @@
-//! The broker's process, from its lock to its signal.
+//! Starts the broker's process, and shuts the process down on a signal.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::{Arc, Mutex};
@@ -11,26 +11,29 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
-use super::admin::AdminPort;
-use super::policy::Policy;
-use super::supervisor::Supervisor;
-use super::{Broker, Dispatch, audit, ca, jail, keys, ledger, mail, process, upkeep, workers};
+use super::auth::rules::AccessRules;
+use super::auth::{ca, keys, ledger};
+use super::listen::admin::AdminPort;
+use super::listen::jail;
+use super::tools::supervisor::Supervisor;
+use super::{Broker, Dispatch, audit, mail, process, watchdog, workers};
 use crate::config::Config;
 use crate::util::progress;
 
-/// For a broker that was just told to stop.
+/// How long to wait for the lock, in case the previous broker is still shutting down.
 const LOCK_WAIT: Duration = Duration::from_secs(2);
-/// macOS allows no more.
-const DESCRIPTORS: u64 = 10_240;
+/// The open-file limit to ask for. macOS allows no higher value.
+const MAX_OPEN_FILES: u64 = 10_240;
 
-/// Serves until SIGTERM or SIGINT. `aliases` are further names and addresses for the serving certificate.
+/// Runs the broker until SIGTERM or SIGINT. `aliases` are extra names and addresses for the server
+/// certificate.
 pub fn serve(config: Config, aliases: &[String], dispatch: Box<dyn Dispatch>) -> Result<()> {
     let state = config.state_dir();
     crate::config::require_own_state(&config)?;
     let lock = process::try_lock(&state, LOCK_WAIT)?
         .context("this instance's broker is already running; stop it first")?;
     let _daemon = process::daemon(&state).become_it()?;
-    // The revocations go first, so that there are never keys without them.
+    // Save the ledger before creating any key, so that keys never exist without a ledger.
     let ledger = ledger::Ledger::open(&state)?;
     if !ledger.is_saved() {
         ledger.save()?;
@@ -38,13 +41,13 @@ pub fn serve(config: Config, aliases: &[String], dispatch: Box<dyn Dispatch>) ->
     if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
         let _ = setrlimit(
             Resource::RLIMIT_NOFILE,
-            soft.max(DESCRIPTORS.min(hard)),
+            soft.max(MAX_OPEN_FILES.min(hard)),
             hard,
         );
     }
     let (jail_port, admin_port) = (config.broker.jail_port, config.broker.admin_port);
     let broker = Arc::new(Broker {
-        policy: Mutex::new(Arc::new(Policy::new(config)?)),
+        rules: Mutex::new(Arc::new(AccessRules::new(config)?)),
         aliases: aliases.to_vec(),
         ledger,
         authority: Arc::new(ca::Authority::open(&state)?),
@@ -53,9 +56,9 @@ pub fn serve(config: Config, aliases: &[String], dispatch: Box<dyn Dispatch>) ->
         workers: workers::Workers::new(dispatch),
         mail: mail::Mail::new(&state),
         tickets: Default::default(),
-        links: Default::default(),
+        connections: Default::default(),
         sessions: Default::default(),
-        serving: Default::default(),
+        ready_tools: Default::default(),
     });
     let tls = broker
         .authority
@@ -63,15 +66,15 @@ pub fn serve(config: Config, aliases: &[String], dispatch: Box<dyn Dispatch>) ->
         .context("cannot make the serving certificate")?;
     let admin = AdminPort::new(
         broker.clone(),
-        Supervisor::new(broker.serving.clone())?,
+        Supervisor::new(broker.ready_tools.clone())?,
         &keys::admin_token(&state)?,
     );
 
-    // Each port has a thread to itself, so no load from the jail can delay a revocation.
+    // Each port has its own thread, so that load from the jail cannot delay a revocation.
     let (jail_runtime, admin_runtime) = (runtime()?, runtime()?);
     let jail_listener = bind(&jail_runtime, jail_port, "jail_port")?;
     let admin_listener = bind(&admin_runtime, admin_port, "admin_port")?;
-    process::record(&broker.policy().config, aliases)?;
+    process::save_start_info(&broker.rules().config, aliases)?;
     jail_runtime.spawn(jail::listen(broker.clone(), jail_listener, tls.into()));
     admin_runtime.spawn(admin.clone().listen(admin_listener));
     let (stop_jail, stopped) = oneshot::channel::<()>();
@@ -88,8 +91,8 @@ pub fn serve(config: Config, aliases: &[String], dispatch: Box<dyn Dispatch>) ->
             signal(SignalKind::interrupt())?,
         );
         let run = async {
-            admin.supervisor.apply(&broker.policy().config).await?;
-            admin.open();
+            admin.supervisor.apply(&broker.rules().config).await?;
+            admin.set_ready();
             progress::say(format_args!(
                 "broker ready: jail 127.0.0.1:{jail_port}, admin 127.0.0.1:{admin_port}"
             ));
@@ -97,7 +100,7 @@ pub fn serve(config: Config, aliases: &[String], dispatch: Box<dyn Dispatch>) ->
         };
         let outcome = tokio::select! {
             failed = run => failed,
-            failed = upkeep::run(&broker, &lock) => failed,
+            failed = watchdog::run(&broker, &lock) => failed,
             _ = terminate.recv() => Ok(()),
             _ = interrupt.recv() => Ok(()),
         };
@@ -131,7 +134,7 @@ fn bind(runtime: &Runtime, port: u16, key: &str) -> Result<TcpListener> {
         socket.bind(SocketAddr::from((Ipv4Addr::LOCALHOST, port)))?;
         socket.listen(1024)
     };
-    // A killed process can give up its lock a moment before its sockets.
+    // Retry, because a killed broker can release its lock shortly before its sockets close.
     let retries = (0..40).find_map(|_| {
         listen()
             .inspect_err(|_| std::thread::sleep(Duration::from_millis(5)))

@@ -1,4 +1,4 @@
-//! `/worker/...`: the manager's orders, which name a declared worker and nothing else.
+//! The `/worker/...` routes, through which the manager starts and stops declared workers.
 
 use std::sync::Arc;
 
@@ -6,22 +6,22 @@ use hyper::body::Incoming;
 use hyper::{Request, Response};
 use tokio::sync::Mutex;
 
-use super::audit::Entry;
-use super::gate::Caller;
-use super::request::posted;
+use super::audit::AuditEntry;
+use super::auth::caller::Caller;
+use super::listen::request::read_json_body;
 use crate::protocol::agents::{Phase, WorkerList, WorkerOrder, WorkerReply, WorkerRequest};
 use crate::protocol::http::Body;
 use crate::protocol::{Reason, Refusal, http};
 
-/// Whatever runs the workers. Its calls block.
+/// Starts and stops workers for the broker. Every method blocks.
 pub trait Dispatch: Send + Sync {
     fn order(&self, worker: &str, order: WorkerOrder) -> Result<Phase, Refusal>;
     fn list(&self) -> Result<WorkerList, Refusal>;
-    /// Sets the clock of the guest that they run in.
+    /// Sets the clock of the VM that the workers run in.
     fn set_clock(&self) -> anyhow::Result<()>;
 }
 
-/// Calls take turns, so that a flood of them holds one thread.
+/// Runs one [`Dispatch`] call at a time, so that a flood of orders occupies only one thread.
 pub struct Workers(Arc<Mutex<Box<dyn Dispatch>>>);
 
 impl Workers {
@@ -31,18 +31,19 @@ impl Workers {
 
     pub async fn set_clock(&self) -> Result<(), Refusal> {
         let failed = |error| Reason::JailUnavailable.because(format!("{error:#}"));
-        self.in_turn(move |dispatch| dispatch.set_clock().map_err(failed))
+        self.run_exclusively(move |dispatch| dispatch.set_clock().map_err(failed))
             .await
     }
 
-    async fn in_turn<T: Send + 'static>(
+    async fn run_exclusively<T: Send + 'static>(
         &self,
         call: impl FnOnce(&dyn Dispatch) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Refusal> {
         let dispatch = self.0.clone().lock_owned().await;
         let done = tokio::task::spawn_blocking(move || call(&**dispatch)).await;
         done.unwrap_or_else(|_| {
-            Err(Reason::Internal.because("the order was cut short; list the workers"))
+            Err(Reason::Internal
+                .because("the order did not finish; list the workers to see their phases"))
         })
     }
 }
@@ -51,9 +52,9 @@ pub async fn route(
     caller: &Caller<'_>,
     verb: &str,
     request: Request<Incoming>,
-    entry: &mut Entry,
+    entry: &mut AuditEntry,
 ) -> Result<Response<Body>, Refusal> {
-    let (broker, config) = (caller.broker, &caller.policy.config);
+    let (broker, config) = (caller.broker, &caller.rules.config);
     if caller.agent.name != config.manager.agent.name {
         return Err(
             Reason::NotManager.because("only the manager can direct workers; send it a message")
@@ -62,7 +63,10 @@ pub async fn route(
     let order = match verb {
         "list" => {
             return Ok(http::json(
-                &broker.workers.in_turn(|dispatch| dispatch.list()).await?,
+                &broker
+                    .workers
+                    .run_exclusively(|dispatch| dispatch.list())
+                    .await?,
             ));
         }
         "start" => WorkerOrder::Start(None),
@@ -75,15 +79,18 @@ pub async fn route(
             );
         }
     };
-    let WorkerRequest { worker, task } = posted(request).await?;
+    let WorkerRequest { worker, task } = read_json_body(request).await?;
     entry.subject = Some(worker.clone());
-    caller.policy.worker(&worker)?;
+    caller.rules.worker(&worker)?;
     let order = match (order, task.filter(|task| !task.is_empty())) {
         (order, None) => order,
         (WorkerOrder::Start(_), Some(task)) if !task.contains('\0') => {
             WorkerOrder::Start(Some(task))
         }
-        _ => return Err(Reason::Malformed.because("a task is for /worker/start, and holds no NUL")),
+        _ => {
+            return Err(Reason::Malformed
+                .because("only /worker/start takes a task, and the task must not contain NUL"));
+        }
     };
     if matches!(order, WorkerOrder::Start(_) | WorkerOrder::Resume) {
         broker.ledger.refuse_revoked(&worker)?;
@@ -91,7 +98,7 @@ pub async fn route(
     let name = worker.clone();
     let phase = broker
         .workers
-        .in_turn(move |dispatch| dispatch.order(&name, order))
+        .run_exclusively(move |dispatch| dispatch.order(&name, order))
         .await?;
     Ok(http::json(&WorkerReply { worker, phase }))
 }

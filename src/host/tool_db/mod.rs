@@ -11,7 +11,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser};
 
-use crate::util::exit;
+use crate::util::{block_on, exit};
 
 /// A reference tool for Lever's broker: reads rows from SQLite, over MCP.
 #[derive(Parser)]
@@ -25,20 +25,21 @@ struct Cli {
     /// The database, as file:PATH. Missing tables are created, with sample rows
     #[arg(long, default_value = "file:ref.db")]
     dsn: String,
-    /// Append a line to this file for each HTTP request, before it is checked
+    /// Append a line to this file for each HTTP request, before checking the request
     #[arg(long, value_name = "FILE")]
     log: Option<PathBuf>,
     /// The tool's name in lever.yaml
     #[arg(long, default_value = "db")]
     name: String,
-    /// Where to listen
+    /// The address to listen on
     #[arg(long, value_name = "HOST:PORT")]
     backend: String,
-    /// The broker's admin port
+    /// The URL of the broker's admin port
     #[arg(long, value_name = "URL", value_parser = admin_address)]
     admin: SocketAddr,
 }
 
+/// Accepts Go-style flags with one dash, such as `-dsn`, by rewriting them for clap.
 pub fn main() -> ExitCode {
     let command = Cli::command();
     let flags: Vec<_> = command
@@ -67,12 +68,12 @@ fn run(cli: Cli) -> Result<ExitCode> {
         let opened = OpenOptions::new().append(true).create(true).open(&path);
         opened.with_context(|| format!("cannot open {}", path.display()))
     });
-    let server =
-        server::Server::register(cli.name, &cli.backend, cli.admin, tables, log.transpose()?)?;
-    tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?
-        .block_on(server.listen(&cli.backend))?;
+    let log = log.transpose()?;
+    block_on(async {
+        let server =
+            server::Server::register(cli.name, &cli.backend, cli.admin, tables, log).await?;
+        server.listen(&cli.backend).await
+    })?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -1,4 +1,4 @@
-//! `/mcp/NAME/`: judges one message, and relays it over streamable HTTP.
+//! The `/mcp/NAME/` route: checks one MCP message, and relays it to the tool over streamable HTTP.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Mutex;
@@ -9,29 +9,31 @@ use hyper::body::{Body as _, Incoming};
 use hyper::header::{self, HeaderMap, HeaderValue};
 use hyper::{Method, Request, Response};
 
-use super::audit::Entry;
-use super::gate::Caller;
-use super::links::Link;
 use super::listing::Listing;
-use super::{Broker, limits, lock};
+use crate::host::broker::audit::AuditEntry;
+use crate::host::broker::auth::caller::Caller;
+use crate::host::broker::listen::connections::Connection;
+use crate::host::broker::{Broker, limits, lock};
 use crate::protocol::http::Body;
 use crate::protocol::rpc::{CAPABILITY, Call, Message};
 use crate::protocol::{CALLER_HEADER, Reason, Refusal, http};
 
-const SESSION: &str = "mcp-session-id";
+const SESSION_HEADER: &str = "mcp-session-id";
 const SESSIONS_PER_AGENT: usize = 256;
 
-/// Each agent's latest sessions, by tool and id. A session's event stream needs no token, so it is not shared.
+/// Each agent's latest MCP sessions, by tool and id. Opening a session's event stream needs no
+/// token, so only the session's owner may use the session.
 #[derive(Default)]
-pub struct Sessions(Mutex<HashMap<String, VecDeque<(String, HeaderValue)>>>);
+pub struct McpSessions(Mutex<HashMap<String, VecDeque<(String, HeaderValue)>>>);
 
-/// Sets `id` to the JSON text of the request's id once that is known, for a refusal to carry.
+/// Relays one request. Sets `id` to the JSON text of the request's id as soon as that is known, so
+/// that a refusal can carry the id.
 pub async fn relay(
     broker: &Broker,
-    link: &Link,
+    connection: &Connection,
     tool: &str,
     request: Request<Incoming>,
-    entry: &mut Entry,
+    entry: &mut AuditEntry,
     id: &mut Option<String>,
 ) -> Result<Response<Body>, Refusal> {
     entry.tool = Some(tool.to_owned());
@@ -41,7 +43,8 @@ pub async fn relay(
             http::check_declared_size(&body, limits::MCP_BODY)?;
             let size = body.size_hint().exact().unwrap_or(limits::MCP_BODY as u64) as u32;
             let waited =
-                tokio::time::timeout(http::BODY_DEADLINE, link.budget.acquire_many(size)).await;
+                tokio::time::timeout(http::BODY_DEADLINE, connection.budget.acquire_many(size))
+                    .await;
             let mut reserved = waited.ok().and_then(Result::ok).ok_or_else(|| {
                 Reason::TooManyRequests
                     .because("you have too many large calls in flight; wait for one to end")
@@ -63,11 +66,12 @@ pub async fn relay(
         .find_map(Message::request_id)
         .map(str::to_owned);
 
-    // The policy is read only now, so that a slow body cannot outlast a reload.
-    let policy = broker.policy();
-    let caller = Caller::identify(broker, &policy, link)?;
+    // Read the rules after the body, so that a slow body cannot keep using rules from before a
+    // reload.
+    let rules = broker.rules();
+    let caller = Caller::identify(broker, &rules, connection)?;
     let agent = &caller.agent.name;
-    let (tool, upstream) = policy.tool(tool)?;
+    let (tool, upstream) = rules.tool(tool)?;
     let message = message?;
     let method = message
         .as_ref()
@@ -76,16 +80,16 @@ pub async fn relay(
     let permit = caller.permit_mcp(tool, message.as_ref(), entry)?;
 
     let mut headers = passed_headers(&head.headers, message.as_ref());
-    let session = headers.get(SESSION).cloned();
+    let session = headers.get(SESSION_HEADER).cloned();
     if session
         .as_ref()
-        .is_some_and(|session| !broker.sessions.is_open_to(agent, &tool.name, session))
+        .is_some_and(|session| !broker.sessions.may_use(agent, &tool.name, session))
     {
         return Err(Reason::WrongSession
             .because("that session is another agent's; start your own with initialize"));
     }
     if !tool.external {
-        if !broker.serving.has(tool) {
+        if !broker.ready_tools.has(tool) {
             return Err(Reason::ToolUnavailable
                 .because(format!("the tool {} is not running; try later", tool.name)));
         }
@@ -114,10 +118,10 @@ pub async fn relay(
     let response = upstream.send(permit, outgoing).await.map_err(unavailable)?;
     if let Some(opened) = response
         .headers()
-        .get(SESSION)
+        .get(SESSION_HEADER)
         .filter(|opened| Some(*opened) != session.as_ref())
     {
-        broker.sessions.note(agent, &tool.name, opened);
+        broker.sessions.record_owner(agent, &tool.name, opened);
     }
     if let Some(listing) = listing.filter(|_| response.status().is_success()) {
         return Box::pin(listing.rewrite(tool, response))
@@ -127,9 +131,10 @@ pub async fn relay(
     Ok(response)
 }
 
-impl Sessions {
-    fn note(&self, agent: &str, tool: &str, session: &HeaderValue) {
-        // A copy, because the original would keep its connection's whole buffer alive.
+impl McpSessions {
+    fn record_owner(&self, agent: &str, tool: &str, session: &HeaderValue) {
+        // Copy the header, because the original would keep its connection's whole read buffer
+        // allocated.
         let Ok(session) = HeaderValue::from_bytes(session.as_bytes()) else {
             return;
         };
@@ -139,9 +144,10 @@ impl Sessions {
         own.push_front((tool.to_owned(), session));
     }
 
-    fn is_open_to(&self, agent: &str, tool: &str, session: &HeaderValue) -> bool {
+    fn may_use(&self, agent: &str, tool: &str, session: &HeaderValue) -> bool {
         let all = lock(&self.0);
-        // Two tools may be one server, so another agent's id is refused under any tool's name.
+        // Refuse another agent's session id under every tool name, because two tools may be the
+        // same server.
         all.get(agent)
             .is_some_and(|own| own.iter().any(|(t, s)| t == tool && s == session))
             || !all
@@ -150,13 +156,14 @@ impl Sessions {
     }
 }
 
-/// Only MCP's own headers pass, and those that mirror the body only where they agree with it.
+/// Keeps only MCP's own headers. A header that mirrors part of the body is kept only if it agrees
+/// with the body.
 fn passed_headers(given: &HeaderMap, message: Option<&Message>) -> HeaderMap {
     let call = message.and_then(|message| message.call.as_ref());
     let mut passed = HeaderMap::with_capacity(8);
     for (name, value) in given {
         let passes = match name.as_str() {
-            "accept" | "last-event-id" | "mcp-protocol-version" | SESSION => true,
+            "accept" | "last-event-id" | "mcp-protocol-version" | SESSION_HEADER => true,
             "mcp-method" => message
                 .and_then(|m| m.method.as_deref())
                 .is_some_and(|text| mirrors(value, text)),
@@ -173,13 +180,15 @@ fn passed_headers(given: &HeaderMap, message: Option<&Message>) -> HeaderMap {
         }
     }
     if message.is_some() {
-        // Never the client's, whose charset could make the tool read other text than was judged.
+        // Never forward the client's Content-Type. Its charset could make the tool decode other
+        // text than the broker checked.
         passed.insert(header::CONTENT_TYPE, http::JSON);
     }
     passed
 }
 
-/// The header must be named after its argument: were any argument enough, a decoy could vouch for any value.
+/// Whether an `Mcp-Param-NAME` header equals the argument called NAME. Matching any argument would
+/// let a caller add an unchecked argument to get any header value through.
 fn mirrors_argument(name: &str, header: &HeaderValue, call: &Call) -> bool {
     fn letters(name: &str) -> impl Iterator<Item = u8> {
         name.bytes()
@@ -198,6 +207,7 @@ fn mirrors_argument(name: &str, header: &HeaderValue, call: &Call) -> bool {
         && named.all(|argument| argument.scalar().is_some_and(|text| mirrors(header, &text)))
 }
 
+/// Whether the header's value is `text`, either plain or in MCP's base64 form.
 fn mirrors(header: &HeaderValue, text: &str) -> bool {
     match header
         .as_bytes()

@@ -1,4 +1,5 @@
-//! Revoking and ending tokens, whether the broker is running, starting, hung or down.
+//! `lever revoke` and `lever broker bump-epoch`, which must work whether the broker is running,
+//! starting, hung or down.
 
 use std::fs::File;
 use std::time::Duration;
@@ -6,19 +7,19 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use hyper::StatusCode;
 
+use super::auth::ledger::Ledger;
 use super::client::{Admin, AdminError};
-use super::ledger::Ledger;
 use super::{audit, process};
 use crate::config::Config;
 use crate::protocol::{Reason, http};
 use crate::util::process::wait_until;
 use crate::util::progress;
 
-/// A broker takes its lock a moment before it listens.
+/// How long to keep retrying, because a broker takes its lock shortly before it listens.
 const START_WAIT: Duration = Duration::from_secs(10);
 
 pub fn revoke(config: &Config, agent: &str) -> Result<()> {
-    change(
+    change_ledger(
         config,
         ("/revoke", Some(agent)),
         |admin| admin.revoke(agent),
@@ -26,17 +27,18 @@ pub fn revoke(config: &Config, agent: &str) -> Result<()> {
     )
 }
 
-/// Returns the new epoch.
+/// Invalidates every token minted so far, and returns the new epoch.
 pub fn bump_epoch(config: &Config) -> Result<u64> {
-    change(config, ("/bump-epoch", None), Admin::bump_epoch, |ledger| {
+    change_ledger(config, ("/bump-epoch", None), Admin::bump_epoch, |ledger| {
         ledger.bump_epoch();
         Ok(())
     })?;
     Ok(Ledger::open(&config.state_dir())?.epoch())
 }
 
-/// Asks the broker. With none running, changes the file that the next one will read.
-fn change(
+/// Asks the running broker to make the change. If no broker runs, edits the ledger file that the
+/// next broker will read.
+fn change_ledger(
     config: &Config,
     (route, subject): (&str, Option<&str>),
     ask: impl Fn(&Admin) -> Result<(), AdminError>,
@@ -49,13 +51,14 @@ fn change(
     edit(&ledger)?;
     ledger.save()?;
     let log = audit::Log::open(&config.state_dir())?;
-    let mut record = log.begin(route, None);
-    record.entry.subject = subject.map(str::to_owned);
-    record.conclude(Ok(http::empty(StatusCode::OK)));
+    let mut pending = log.begin(route, None);
+    pending.entry.subject = subject.map(str::to_owned);
+    pending.finish(Ok(http::empty(StatusCode::OK)));
     Ok(())
 }
 
-/// Returns `None` once the broker has done it. A broker that cannot be asked is ended.
+/// Returns `None` if the running broker made the change. Otherwise returns the broker's lock, after
+/// stopping a broker that cannot be reached.
 fn ask_or_lock(
     config: &Config,
     ask: impl Fn(&Admin) -> Result<(), AdminError>,

@@ -1,4 +1,5 @@
-//! `revocation.json`: the epoch, who is revoked, and who has ever enrolled.
+//! The ledger, `revocation.json`: the token epoch, the revoked agents, and every agent that has
+//! enrolled.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -9,29 +10,31 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::keys::read_optional;
-use super::{audit, lock, policy};
+use super::rules;
 use crate::config::Config;
+use crate::host::broker::{audit, lock};
 use crate::protocol::{Reason, Refusal, quoted};
 use crate::util::{files, text};
 
 pub const LEDGER_FILE: &str = "revocation.json";
-/// Shows that the ledger has existed.
-const MARK: &str = "revocation.made";
-const UNSAVED: &str = "unsaved.";
-const KEYS: [&str; 3] = ["ca.crt", "ca.key", "broker.key"];
+/// This empty file shows that a ledger once existed, so that a deleted ledger is noticed.
+const CREATED_MARKER: &str = "revocation.made";
+/// The prefix of the empty files that record changes when the ledger cannot be written.
+const UNSAVED_PREFIX: &str = "unsaved.";
+const KEY_FILES: [&str; 3] = ["ca.crt", "ca.key", "broker.key"];
 const VERSION: u32 = 1;
 
 pub struct Ledger {
     path: PathBuf,
-    record: Mutex<Record>,
-    /// Orders the writes, so that `record` is never held while the disk works.
+    data: Mutex<LedgerData>,
+    /// Serialises saves, so that `data` is never locked during disk I/O.
     writing: Mutex<()>,
-    /// The last attempt to save failed.
-    is_behind: AtomicBool,
+    /// Whether the file lacks changes because a save failed.
+    has_unsaved_changes: AtomicBool,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-struct Record {
+struct LedgerData {
     #[serde(default)]
     version: u32,
     min_epoch: u64,
@@ -44,8 +47,8 @@ struct Record {
 impl Ledger {
     pub fn open(state: &Path) -> Result<Self> {
         let path = state.join(LEDGER_FILE);
-        let mut record: Record = match read_optional(&path)? {
-            None => require_never_made(state).map(|()| Record::default())?,
+        let mut data: LedgerData = match read_optional(&path)? {
+            None => require_never_created(state).map(|()| LedgerData::default())?,
             Some(text) => serde_json::from_str(&text).with_context(|| {
                 format!(
                     "{} is damaged; repair it, since without it revoked agents would be let in",
@@ -54,35 +57,34 @@ impl Ledger {
             })?,
         };
         ensure!(
-            record.version <= VERSION,
+            data.version <= VERSION,
             "{} was written by a newer Lever; upgrade",
             path.display()
         );
-        record.version = VERSION;
+        data.version = VERSION;
         let unsaved = unsaved_changes(state);
         for change in &unsaved {
-            record
-                .revoked
+            data.revoked
                 .extend(change.strip_prefix("revoked.").map(str::to_owned));
             let epoch = change
                 .strip_prefix("epoch.")
                 .and_then(|epoch| epoch.parse().ok());
-            record.min_epoch = record.min_epoch.max(epoch.unwrap_or(0));
+            data.min_epoch = data.min_epoch.max(epoch.unwrap_or(0));
         }
         Ok(Self {
             path,
-            record: Mutex::new(record),
+            data: Mutex::new(data),
             writing: Mutex::default(),
-            is_behind: AtomicBool::new(!unsaved.is_empty()),
+            has_unsaved_changes: AtomicBool::new(!unsaved.is_empty()),
         })
     }
 
     pub fn epoch(&self) -> u64 {
-        lock(&self.record).min_epoch
+        lock(&self.data).min_epoch
     }
 
     pub fn is_revoked(&self, agent: &str) -> bool {
-        lock(&self.record).revoked.contains(agent)
+        lock(&self.data).revoked.contains(agent)
     }
 
     pub fn refuse_revoked(&self, agent: &str) -> Result<(), Refusal> {
@@ -94,13 +96,14 @@ impl Ledger {
         Ok(())
     }
 
-    /// Takes effect at once. Like the two changes below, it lasts only after [`Self::save`].
+    /// Revokes an agent at once, in memory. Like `bump_epoch` and `note_enrolled`, the change
+    /// survives a restart only after [`Self::save`].
     pub fn revoke(&self, config: &Config, agent: &str) -> Result<(), Refusal> {
-        let mut record = lock(&self.record);
-        let declared = Vec::from_iter(policy::agents(config).map(|agent| agent.name.as_str()));
+        let mut data = lock(&self.data);
+        let declared = Vec::from_iter(rules::agents(config).map(|agent| agent.name.as_str()));
         if !declared.contains(&agent)
-            && !record.enrolled.contains(agent)
-            && !record.revoked.contains(agent)
+            && !data.enrolled.contains(agent)
+            && !data.revoked.contains(agent)
         {
             let hint = text::nearest(agent, declared)
                 .map(|name| format!("; did you mean {name}?"))
@@ -111,55 +114,58 @@ impl Ledger {
             );
             return Err(Reason::UnknownAgent.because(message));
         }
-        record.revoked.insert(agent.to_owned());
+        data.revoked.insert(agent.to_owned());
         Ok(())
     }
 
     pub fn bump_epoch(&self) {
-        let mut record = lock(&self.record);
-        record.min_epoch = record.min_epoch.saturating_add(1);
+        let mut data = lock(&self.data);
+        data.min_epoch = data.min_epoch.saturating_add(1);
     }
 
-    /// Says whether the name is new.
+    /// Records that the agent has enrolled. Returns `true` if this is its first enrolment.
     pub fn note_enrolled(&self, agent: &str) -> bool {
-        lock(&self.record).enrolled.insert(agent.to_owned())
+        lock(&self.data).enrolled.insert(agent.to_owned())
     }
 
-    /// A full disk usually still takes an empty file. So after a failure, the changes are noted in the names
-    /// of empty files, which the next broker reads.
+    /// Writes and syncs the ledger.
+    ///
+    /// If that fails, records the revocations and the epoch in the names of empty files, which a
+    /// full disk usually still accepts. The next broker reads those names.
     pub fn save(&self) -> Result<()> {
         let _writing = lock(&self.writing);
-        let (record, state) = (
-            lock(&self.record).clone(),
+        let (data, state) = (
+            lock(&self.data).clone(),
             self.path.parent().unwrap_or(&self.path),
         );
-        let saved = files::write_synced(&self.path, &serde_json::to_vec_pretty(&record)?);
-        self.is_behind.store(saved.is_err(), Ordering::Relaxed);
+        let saved = files::write_synced(&self.path, &serde_json::to_vec_pretty(&data)?);
+        self.has_unsaved_changes
+            .store(saved.is_err(), Ordering::Relaxed);
         if saved.is_err() {
-            let revoked = record
+            let revoked = data
                 .revoked
                 .iter()
-                .map(|agent| format!("{UNSAVED}revoked.{agent}"));
-            for name in revoked.chain([format!("{UNSAVED}epoch.{}", record.min_epoch)]) {
+                .map(|agent| format!("{UNSAVED_PREFIX}revoked.{agent}"));
+            for name in revoked.chain([format!("{UNSAVED_PREFIX}epoch.{}", data.min_epoch)]) {
                 let _ = std::fs::File::create(state.join(name));
             }
             return saved;
         }
         for change in unsaved_changes(state) {
-            std::fs::remove_file(state.join(format!("{UNSAVED}{change}")))?;
+            std::fs::remove_file(state.join(format!("{UNSAVED_PREFIX}{change}")))?;
         }
-        if state.join(MARK).exists() {
+        if state.join(CREATED_MARKER).exists() {
             Ok(())
         } else {
-            files::write_synced(&state.join(MARK), b"")
+            files::write_synced(&state.join(CREATED_MARKER), b"")
         }
     }
 
-    /// False after a failure to save, and after the file has been deleted.
+    /// Returns `false` after a failed save, and after the ledger's file has been deleted.
     pub fn is_saved(&self) -> bool {
-        !self.is_behind.load(Ordering::Relaxed)
+        !self.has_unsaved_changes.load(Ordering::Relaxed)
             && self.path.exists()
-            && self.path.with_file_name(MARK).exists()
+            && self.path.with_file_name(CREATED_MARKER).exists()
     }
 }
 
@@ -171,24 +177,26 @@ fn unsaved_changes(state: &Path) -> Vec<String> {
         .flatten()
         .map(|entry| entry.file_name());
     names
-        .filter_map(|name| Some(name.to_str()?.strip_prefix(UNSAVED)?.to_owned()))
+        .filter_map(|name| Some(name.to_str()?.strip_prefix(UNSAVED_PREFIX)?.to_owned()))
         .collect()
 }
 
-/// Without its ledger, a broker with the old keys would serve revoked agents again.
-fn require_never_made(state: &Path) -> Result<()> {
-    let has_keys = KEYS.iter().any(|key| state.join(key).exists());
+/// Fails if the keys remain but their ledger was deleted, because the broker would then serve
+/// revoked agents again.
+fn require_never_created(state: &Path) -> Result<()> {
+    let has_keys = KEY_FILES.iter().any(|key| state.join(key).exists());
     ensure!(
-        !has_keys || !(state.join(MARK).exists() || log_shows_a_change(state)?),
+        !has_keys || !(state.join(CREATED_MARKER).exists() || log_shows_a_change(state)?),
         "{} is missing, so revoked agents would be let in. Restore it from a backup; or remove {} beside it, \
          which ends every certificate and token, and revoke again",
         state.join(LEDGER_FILE).display(),
-        KEYS.join(", ")
+        KEY_FILES.join(", ")
     );
     Ok(())
 }
 
-/// The first release made no mark, and no ledger until something was to be kept in it.
+/// Whether the audit log shows a change that would have created a ledger. The first release wrote
+/// no marker file, and created the ledger only at the first change.
 fn log_shows_a_change(state: &Path) -> Result<bool> {
     let mut log = audit::Reader::new(
         state,
@@ -198,7 +206,7 @@ fn log_shows_a_change(state: &Path) -> Result<bool> {
         },
     );
     while let Some(entry) = log.next_entry()? {
-        if entry.outcome == audit::Outcome::Allowed
+        if entry.outcome == audit::AuditOutcome::Allowed
             && ["/enrol", "/revoke", "/bump-epoch"].contains(&&*entry.route)
         {
             return Ok(true);

@@ -1,4 +1,4 @@
-//! Starts the first-party tools, waits for them, and restarts them.
+//! Starts the first-party tools, waits until they are ready, and restarts a tool that exits.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -15,9 +15,11 @@ use tokio::sync::{Notify, oneshot, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
-use super::policy::{address, argument_for};
-use super::{keeper, limits, lock};
+use super::registration::find_mismatch;
+use super::shim;
 use crate::config::{Config, NOT_STDIO, Tool, ToolBackend};
+use crate::host::broker::auth::rules::address;
+use crate::host::broker::{limits, lock};
 use crate::host::programs;
 use crate::protocol::{Reason, Refusal, Registration, quoted};
 use crate::util::progress;
@@ -25,38 +27,41 @@ use crate::util::progress;
 const POLL: Duration = Duration::from_millis(5);
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
-/// For the last broker's tool to let go of its port.
+/// How long to wait for the previous broker's tool to release its port.
 const PORT_WAIT: Duration = Duration::from_secs(3);
 
 pub struct Supervisor {
-    /// This program, found once, since an upgrade may replace it on disk.
+    /// The path of the `lever` binary. It is looked up once, because an upgrade may replace the
+    /// file.
     lever: PathBuf,
     running: Mutex<BTreeMap<String, Running>>,
-    serving: Arc<Serving>,
+    ready_tools: Arc<ReadyTools>,
 }
 
-/// The first-party tools that have registered and still run. Any other listener on their ports is a stranger.
+/// The first-party tools that have registered and are still running. The broker forwards only to
+/// these, because another program could listen on a stopped tool's port.
 #[derive(Default)]
-pub struct Serving(Mutex<Vec<(String, ToolBackend)>>);
+pub struct ReadyTools(Mutex<Vec<(String, ToolBackend)>>);
 
 struct Running {
-    job: Arc<Job>,
+    runner: Arc<ToolRunner>,
     stop: oneshot::Sender<()>,
     task: JoinHandle<()>,
-    /// The outcome of the latest attempt to start it.
+    /// The result of the latest attempt to start the tool.
     started: watch::Receiver<Option<Result<(), String>>>,
 }
 
-struct Job {
+/// Keeps one tool running.
+struct ToolRunner {
     tool: Tool,
     lever: PathBuf,
     root: PathBuf,
     admin_port: u16,
     registered: Notify,
-    serving: Arc<Serving>,
+    ready_tools: Arc<ReadyTools>,
 }
 
-impl Serving {
+impl ReadyTools {
     pub fn has(&self, tool: &Tool) -> bool {
         lock(&self.0)
             .iter()
@@ -65,15 +70,16 @@ impl Serving {
 }
 
 impl Supervisor {
-    pub fn new(serving: Arc<Serving>) -> Result<Self> {
+    pub fn new(ready_tools: Arc<ReadyTools>) -> Result<Self> {
         Ok(Self {
             lever: programs::own()?,
             running: Mutex::default(),
-            serving,
+            ready_tools,
         })
     }
 
-    /// Makes the running tools those of `config`, and waits for them. An unchanged tool is left alone.
+    /// Starts and stops tools to match `config`, and waits until they are ready. A running tool
+    /// whose config is unchanged is not restarted.
     pub async fn apply(&self, config: &Config) -> Result<()> {
         let wanted: Vec<_> = config
             .broker
@@ -82,7 +88,7 @@ impl Supervisor {
             .filter(|tool| !tool.external)
             .collect();
         self.stop_unless(|running| {
-            wanted.contains(&&running.job.tool) && *running.started.borrow() == Some(Ok(()))
+            wanted.contains(&&running.runner.tool) && *running.started.borrow() == Some(Ok(()))
         })
         .await;
         let mut waits = Vec::new();
@@ -105,40 +111,42 @@ impl Supervisor {
         self.stop_unless(|_| false).await;
     }
 
-    /// Accepts a tool's registration if it agrees with the config. Nothing in it is ever adopted.
-    pub fn register(&self, claim: &Registration) -> Result<(), Refusal> {
+    /// Accepts a tool's registration if it agrees with the config. A registration never changes the
+    /// broker's rules.
+    pub fn register(&self, registration: &Registration) -> Result<(), Refusal> {
         let mismatch = |problem: String| {
             Reason::RegistrationMismatch
                 .because(format!("{problem}; make the tool and lever.yaml agree"))
         };
-        let job = lock(&self.running)
-            .get(&claim.name)
-            .map(|running| running.job.clone());
-        let job = job.ok_or_else(|| {
+        let runner = lock(&self.running)
+            .get(&registration.name)
+            .map(|running| running.runner.clone());
+        let runner = runner.ok_or_else(|| {
             mismatch(format!(
                 "there is no first-party tool {}",
-                quoted(&claim.name)
+                quoted(&registration.name)
             ))
         })?;
-        disagreement(&job.tool, claim).map_or(Ok(()), |problem| Err(mismatch(problem)))?;
-        job.registered.notify_waiters();
+        find_mismatch(&runner.tool, registration)
+            .map_or(Ok(()), |problem| Err(mismatch(problem)))?;
+        runner.registered.notify_waiters();
         Ok(())
     }
 
     fn launch(&self, config: &Config, tool: &Tool) -> Running {
-        let job = Arc::new(Job {
+        let runner = Arc::new(ToolRunner {
             tool: tool.clone(),
             lever: self.lever.clone(),
             root: config.root.clone(),
             admin_port: config.broker.admin_port,
             registered: Notify::new(),
-            serving: self.serving.clone(),
+            ready_tools: self.ready_tools.clone(),
         });
         let (stop, stopped) = oneshot::channel();
         let (report, started) = watch::channel(None);
         Running {
-            task: tokio::spawn(job.clone().supervise(report, stopped)),
-            job,
+            task: tokio::spawn(runner.clone().supervise(report, stopped)),
+            runner,
             stop,
             started,
         }
@@ -164,7 +172,7 @@ impl Supervisor {
     }
 }
 
-impl Job {
+impl ToolRunner {
     async fn supervise(
         self: Arc<Self>,
         report: watch::Sender<Option<Result<(), String>>>,
@@ -173,14 +181,14 @@ impl Job {
         let mut pause = FIRST_PAUSE;
         loop {
             let began = Instant::now();
-            let mut keeper = None;
+            let mut shim = None;
             let ended = tokio::select! {
-                Err(error) = self.run(&mut keeper, &report) => Some(error),
+                Err(error) = self.run(&mut shim, &report) => Some(error),
                 _ = &mut stop => None,
             };
-            lock(&self.serving.0).retain(|(name, _)| *name != self.tool.name);
-            if let Some(keeper) = keeper {
-                keeper.end().await;
+            lock(&self.ready_tools.0).retain(|(name, _)| *name != self.tool.name);
+            if let Some(shim) = shim {
+                shim.end().await;
             }
             let Some(error) = ended else { return };
             if report
@@ -206,11 +214,12 @@ impl Job {
 
     async fn run(
         &self,
-        keeper: &mut Option<Keeper>,
+        shim: &mut Option<Shim>,
         report: &watch::Sender<Option<Result<(), String>>>,
     ) -> Result<std::convert::Infallible> {
         let backend = address(&self.tool.backend);
-        // Whatever holds the port would be taken for the tool, and would be sent its tokens.
+        // Wait until the port is free. Otherwise the broker would mistake another listener for the
+        // tool, and send it the tool's tokens.
         timeout(PORT_WAIT, self.until_listening(false))
             .await
             .map_err(|_| {
@@ -219,20 +228,20 @@ impl Job {
                 )
             })?;
         let registered = self.registered.notified();
-        let keeper = keeper.insert(self.spawn(&backend)?);
+        let shim = shim.insert(self.spawn(&backend)?);
         let ready = async {
             registered.await;
             self.until_listening(true).await;
         };
         tokio::select! {
-            _ = keeper.child.wait() => bail!("it ended before it was ready; see its output in the broker's log. {NOT_STDIO}"),
+            _ = shim.child.wait() => bail!("it ended before it was ready; see its output in the broker's log. {NOT_STDIO}"),
             ready = timeout(limits::TOOL_START, ready) => if ready.is_err() {
                 bail!("it did not post /register and listen on {backend} in {} s. {NOT_STDIO}", limits::TOOL_START.as_secs());
             },
         }
-        lock(&self.serving.0).push((self.tool.name.clone(), self.tool.backend.clone()));
+        lock(&self.ready_tools.0).push((self.tool.name.clone(), self.tool.backend.clone()));
         report.send_replace(Some(Ok(())));
-        keeper.child.wait().await?;
+        shim.child.wait().await?;
         bail!("it ended")
     }
 
@@ -243,7 +252,7 @@ impl Job {
         }
     }
 
-    fn spawn(&self, backend: &str) -> Result<Keeper> {
+    fn spawn(&self, backend: &str) -> Result<Shim> {
         let (program, arguments) = self
             .tool
             .command
@@ -267,9 +276,9 @@ impl Job {
             .spawn()
             .with_context(|| format!("cannot run {}", self.lever.display()))?;
         let group = Pid::from_raw(child.id().context("it ended at once")? as i32);
-        // Waiting for a child closes its stdin, so the pipe is held apart.
-        Ok(Keeper {
-            lifeline: child.stdin.take(),
+        // Take the pipe out of `child`, because waiting for a child closes its stdin.
+        Ok(Shim {
+            stdin_pipe: child.stdin.take(),
             child,
             group,
         })
@@ -285,70 +294,20 @@ impl Job {
     }
 }
 
-struct Keeper {
+/// A running tool shim. Closing `stdin_pipe` makes the shim kill the tool.
+struct Shim {
     child: Child,
-    lifeline: Option<tokio::process::ChildStdin>,
+    stdin_pipe: Option<tokio::process::ChildStdin>,
     group: Pid,
 }
 
-impl Keeper {
+impl Shim {
     async fn end(mut self) {
-        drop(self.lifeline.take());
-        let _ = timeout(keeper::GRACE * 2, self.child.wait()).await;
-        // The keeper may itself have been killed. A group's id is not reused while it has members.
+        drop(self.stdin_pipe.take());
+        let _ = timeout(shim::GRACE * 2, self.child.wait()).await;
+        // Kill the group here too, in case the shim was killed. This cannot hit another group while
+        // the tool runs, because a group id is not reused while the group has members.
         let _ = killpg(self.group, Signal::SIGKILL);
         let _ = self.child.wait().await;
     }
-}
-
-fn disagreement(tool: &Tool, claim: &Registration) -> Option<String> {
-    let backend = address(&tool.backend);
-    let claimed = claim
-        .backend
-        .trim_start_matches("http://")
-        .trim_end_matches('/');
-    if claimed != backend && claimed != format!("{backend}{}", tool.backend.path) {
-        return Some(format!(
-            "the backend is {backend}, not {}",
-            quoted(&claim.backend)
-        ));
-    }
-    if claim.first_party == Some(false) {
-        return Some(format!("{} is a first-party tool", tool.name));
-    }
-    for offered in claim.operations.iter().flatten() {
-        let Some(declared) = tool
-            .operations
-            .iter()
-            .find(|operation| operation.name == offered.name)
-        else {
-            return Some(format!(
-                "the operation {} is not declared",
-                quoted(&offered.name)
-            ));
-        };
-        let mut mappings = offered.caveat_param.iter().flatten();
-        if let Some((key, name)) =
-            mappings.find(|(key, name)| argument_for(Some(declared), key) != *name)
-        {
-            return Some(format!(
-                "caveat_param does not map {} to {}",
-                quoted(key),
-                quoted(name)
-            ));
-        }
-    }
-    claim
-        .allowed_values
-        .iter()
-        .flatten()
-        .find_map(|(key, values)| {
-            let allowed = tool.allowed_values.get(key)?;
-            let extra = values.iter().find(|value| !allowed.contains(value))?;
-            Some(format!(
-                "allowed_values does not list {} for {}",
-                quoted(extra),
-                quoted(key)
-            ))
-        })
 }

@@ -1,28 +1,29 @@
-//! How an agent gets a certificate: tickets, `/provision`, `/enrol` and `/renew`.
+//! Issues tickets and agent certificates: `/provision`, `/enrol` and `/renew`.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
-use super::audit::Entry;
-use super::ca::Applicant;
-use super::gate::Caller;
-use super::{Broker, lock};
+use super::ca::VerifiedCsr;
+use super::caller::Caller;
+use crate::host::broker::audit::AuditEntry;
+use crate::host::broker::{Broker, lock};
 use crate::protocol::{
     CertReply, EnrolRequest, ProvisionRequest, Reason, Refusal, RenewRequest, TicketReply, quoted,
 };
 use crate::util::{files, progress};
 
-/// Beyond this, an agent's oldest ticket is forgotten.
+/// When an agent has this many tickets, issuing another drops the oldest.
 const TICKETS_PER_AGENT: usize = 64;
 
-/// Keyed by digest, so that the time of a look-up tells nothing about a ticket.
+/// The one-time tickets that this process issued. The map is keyed by digest, so that lookup time
+/// reveals nothing about a ticket.
 #[derive(Default)]
 pub struct Tickets(Mutex<HashMap<String, Ticket>>);
 
 struct Ticket {
     agent: String,
-    /// The manager that asked for it, unless the operator did.
+    /// The manager that requested the ticket, or `None` if the request came from the admin port.
     asked_by: Option<String>,
     issued: SystemTime,
     life: Duration,
@@ -42,25 +43,25 @@ impl Tickets {
         }
         let ticket = files::random_hex::<32>();
         let asked_by = asked_by.map(str::to_owned);
-        let record = Ticket {
+        let issued = Ticket {
             agent: agent.to_owned(),
             asked_by,
             issued: SystemTime::now(),
             life,
             spent: false,
         };
-        tickets.insert(files::digest(ticket.as_bytes()), record);
+        tickets.insert(files::digest(ticket.as_bytes()), issued);
         TicketReply { ticket }
     }
 
-    /// Spends a ticket, but only if `issue` succeeds.
+    /// Calls `issue` for a valid ticket, and marks the ticket as spent only if `issue` succeeds.
     fn redeem<T>(
         &self,
         ticket: &str,
         issue: impl FnOnce(&Ticket) -> Result<T, Refusal>,
     ) -> Result<T, Refusal> {
         let refuse = |reason: Reason, problem| {
-            Err(reason.because(format!("the ticket {problem}; get a new one")))
+            Err(reason.because(format!("the ticket {problem}; get a new ticket")))
         };
         match lock(&self.0).get_mut(&files::digest(ticket.as_bytes())) {
             None => refuse(
@@ -79,16 +80,16 @@ impl Tickets {
 pub fn provision(
     caller: &Caller,
     request: ProvisionRequest,
-    entry: &mut Entry,
+    entry: &mut AuditEntry,
 ) -> Result<TicketReply, Refusal> {
-    let (broker, config) = (caller.broker, &caller.policy.config);
+    let (broker, config) = (caller.broker, &caller.rules.config);
     entry.subject = Some(request.worker.clone());
     if caller.agent.name != config.manager.agent.name {
         return Err(
             Reason::NotManager.because("only the manager can provision a worker; ask it to")
         );
     }
-    caller.policy.worker(&request.worker)?;
+    caller.rules.worker(&request.worker)?;
     broker.ledger.refuse_revoked(&request.worker)?;
     Ok(broker.tickets.issue(
         &request.worker,
@@ -100,7 +101,7 @@ pub fn provision(
 pub async fn enrol(
     broker: &Arc<Broker>,
     request: EnrolRequest,
-    entry: &mut Entry,
+    entry: &mut AuditEntry,
 ) -> Result<CertReply, Refusal> {
     let (cert, is_new) = broker.tickets.redeem(
         &request.ticket,
@@ -109,8 +110,8 @@ pub async fn enrol(
          }| {
             entry.agent = Some(agent.clone());
             broker.ledger.refuse_revoked(agent)?;
-            broker.policy().agent(agent)?;
-            // A manager could use a worker's ticket to come back under that name.
+            broker.rules().agent(agent)?;
+            // A revoked manager could use a worker's ticket to enrol again under the worker's name.
             if let Some(manager) = asked_by
                 .as_ref()
                 .filter(|manager| broker.ledger.is_revoked(manager))
@@ -119,15 +120,15 @@ pub async fn enrol(
                     "{manager} got this ticket and is now revoked; ask the operator"
                 )));
             }
-            let applicant = Applicant::parse(&request.csr)?;
-            if applicant.name != *agent {
-                let asked = quoted(&applicant.name);
+            let csr = VerifiedCsr::parse(&request.csr)?;
+            if csr.name != *agent {
+                let asked = quoted(&csr.name);
                 return Err(Reason::CnMismatch.because(format!(
                     "the ticket is for {agent}, but the CSR names {asked}; send one for {agent}"
                 )));
             }
             Ok((
-                broker.authority.issue(agent, &applicant)?,
+                broker.authority.issue(agent, &csr)?,
                 broker.ledger.note_enrolled(agent),
             ))
         },
@@ -145,6 +146,6 @@ pub fn renew(caller: &Caller, request: RenewRequest) -> Result<CertReply, Refusa
     let cert = caller
         .broker
         .authority
-        .issue(&caller.agent.name, &Applicant::parse(&request.csr)?)?;
+        .issue(&caller.agent.name, &VerifiedCsr::parse(&request.csr)?)?;
     Ok(CertReply { cert })
 }
