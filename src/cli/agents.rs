@@ -6,8 +6,10 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
 
-use super::instance::{applied_rows, open, open_for_control, print_rows, warn_of_mounts};
-use super::{ConfigArg, TextOrJson, print, print_json};
+use super::apply::applied_rows;
+use super::jail::{open, open_for_control, warn_of_mounts};
+use super::output::{print, print_json, print_rows};
+use super::{ConfigArg, TextOrJson};
 use crate::config;
 use crate::config::Agent;
 use crate::host::agents::{Started, git_warning};
@@ -132,10 +134,10 @@ pub fn up(args: UpArgs) -> Result<Exit> {
     match jail.phase(manager)? {
         Phase::Stopped => print(&format!(
             "{}\nThe manager has ended.",
-            last_words(&jail, manager)?
+            log_tail(&jail, manager)?
         ))
         .map(|()| Exit::Ok),
-        phase => join(&jail, manager, phase),
+        phase => attach_terminal(&jail, manager, phase),
     }
 }
 
@@ -158,7 +160,7 @@ pub fn attach(
             "attaching needs a terminal; from a script, use `lever exec --agent` or `lever msg send`"
         ));
     }
-    join(&jail, agent, jail.phase(agent)?)
+    attach_terminal(&jail, agent, jail.phase(agent)?)
 }
 
 pub fn worker(command: WorkerCommand) -> Result<Exit> {
@@ -221,9 +223,9 @@ pub fn terminal() -> Option<String> {
     interactive.then(|| std::env::var("TERM").unwrap_or_else(|_| "xterm".to_owned()))
 }
 
-fn join(jail: &Jail, agent: &Agent, phase: Phase) -> Result<Exit> {
+fn attach_terminal(jail: &Jail, agent: &Agent, phase: Phase) -> Result<Exit> {
     if phase != Phase::Running {
-        let said = last_words(jail, agent)?;
+        let said = log_tail(jail, agent)?;
         let said = if said.is_empty() {
             said
         } else {
@@ -238,7 +240,7 @@ fn join(jail: &Jail, agent: &Agent, phase: Phase) -> Result<Exit> {
     Err(jail.attach(agent)?.hand_over().into())
 }
 
-fn last_words(jail: &Jail, agent: &Agent) -> Result<String> {
+fn log_tail(jail: &Jail, agent: &Agent) -> Result<String> {
     Ok(ci_log::escape_commands(
         &text::lines(&jail.last_words(agent)?),
         ci_log::TEXT,

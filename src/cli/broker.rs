@@ -1,23 +1,18 @@
-//! `lever broker`, `revoke`, `reload` and `audit`.
+//! `lever broker`, `revoke` and `reload`: run and control the broker.
 
 use std::ffi::OsString;
-use std::io::{self, BufWriter, Write};
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 use rustls::pki_types::ServerName;
 
-use super::{ConfigArg, TextOrJson, print};
+use super::ConfigArg;
+use super::output::print;
 use crate::config;
 use crate::host::agents::Dispatcher;
 use crate::host::broker;
 use crate::host::broker::Admin;
-use crate::host::broker::audit::{Filter, Reader};
 use crate::util::exit::Exit;
-use crate::util::{ci_log, progress};
-
-const FOLLOW_POLL: Duration = Duration::from_millis(200);
 
 #[derive(Subcommand)]
 pub enum BrokerCommand {
@@ -58,27 +53,6 @@ pub struct ReloadArgs {
     config: ConfigArg,
 }
 
-#[derive(Args)]
-#[command(
-    after_help = "Examples:\n  lever audit --denied --agent worker\n  lever audit --follow --format json"
-)]
-pub struct AuditArgs {
-    #[command(flatten)]
-    config: ConfigArg,
-    /// Keep printing entries as they are written
-    #[arg(short, long)]
-    follow: bool,
-    /// Show only refusals
-    #[arg(long)]
-    denied: bool,
-    /// Show only what this agent did, what was done for it, and the uses of what it delegated
-    #[arg(long, value_name = "NAME")]
-    agent: Option<String>,
-    /// json prints one object a line
-    #[arg(long, value_enum, default_value = "text")]
-    format: TextOrJson,
-}
-
 pub fn run(command: BrokerCommand) -> Result<Exit> {
     match command {
         BrokerCommand::Serve { config, alias } => {
@@ -89,7 +63,7 @@ pub fn run(command: BrokerCommand) -> Result<Exit> {
             broker::serve(config, &alias, Box::new(dispatcher))?
         }
         BrokerCommand::BumpEpoch(config) => {
-            let epoch = broker::bump_epoch(&locate(&config)?)?;
+            let epoch = broker::bump_epoch(&load_for_control(&config)?)?;
             print(&format!(
                 "The epoch is now {epoch}. Every earlier token is dead."
             ))?;
@@ -100,14 +74,15 @@ pub fn run(command: BrokerCommand) -> Result<Exit> {
 }
 
 pub fn revoke(args: RevokeArgs) -> Result<Exit> {
-    broker::revoke(&locate(&args.config)?, &args.agent).context("the revocation failed")?;
+    broker::revoke(&load_for_control(&args.config)?, &args.agent)
+        .context("the revocation failed")?;
     print(&format!("Revoked {}.", args.agent)).map(|()| Exit::Ok)
 }
 
 pub fn reload(args: ReloadArgs) -> Result<Exit> {
     let config = config::load(args.config.config.as_deref())?;
     config::require_own_state(&config)?;
-    super::instance::warn_of_mounts(&config);
+    super::jail::warn_of_mounts(&config);
     let admin = Admin::new(
         &config::applied_in(&config.root)
             .ok()
@@ -123,51 +98,8 @@ pub fn reload(args: ReloadArgs) -> Result<Exit> {
     print("Reloaded the grants and tools.").map(|()| Exit::Ok)
 }
 
-pub fn audit(args: AuditArgs) -> Result<Exit> {
-    let filter = Filter {
-        denied: args.denied,
-        agent: args.agent,
-    };
-    let mut reader = Reader::new(&locate(&args.config)?.state_dir(), filter);
-    let mut out = BufWriter::new(io::stdout().lock());
-    let mut any = false;
-    loop {
-        let entry = reader.next_entry()?;
-        let written = match (&entry, args.format) {
-            (Some(entry), TextOrJson::Text) => {
-                writeln!(
-                    out,
-                    "{}",
-                    ci_log::escape_commands(&entry.to_string(), ci_log::TEXT)
-                )
-            }
-            (Some(entry), TextOrJson::Json) => {
-                writeln!(
-                    out,
-                    "{}",
-                    crate::util::text::json(entry, crate::util::text::JsonLayout::Compact)?
-                )
-            }
-            (None, _) => out.flush(),
-        };
-        match written {
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(Exit::Ok),
-            written => written.context("cannot write to stdout")?,
-        }
-        match entry {
-            Some(_) => any = true,
-            None if args.follow => std::thread::sleep(FOLLOW_POLL),
-            None => break,
-        }
-    }
-    if !any {
-        progress::say("The audit log has no such entries.");
-    }
-    Ok(Exit::Ok)
-}
-
 /// Stopping an agent, or asking what it did, must work even after it has damaged the tree, and after a bad edit of the config.
-fn locate(config: &ConfigArg) -> Result<config::Config> {
+pub fn load_for_control(config: &ConfigArg) -> Result<config::Config> {
     config::load_for_control(config.config.as_deref())
 }
 

@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::{Args, CommandFactory, Subcommand};
+use clap::{Args, Subcommand};
 
-use super::{Cli, ConfigArg, TextOrJson, print, print_json};
+use super::output::{print, print_json};
+use super::{ConfigArg, TextOrJson};
 use crate::config;
 use crate::config::{BackendKind, Config};
 use crate::util::exit::Exit;
@@ -45,14 +46,6 @@ pub struct InitArgs {
     backend: Option<BackendKind>,
 }
 
-#[derive(Args)]
-#[command(after_help = "Examples:
-  lever completions bash > ~/.local/share/bash-completion/completions/lever
-  lever completions fish > ~/.config/fish/completions/lever.fish")]
-pub struct CompletionsArgs {
-    shell: clap_complete::Shell,
-}
-
 pub fn run(command: ConfigCommand) -> Result<Exit> {
     match command {
         ConfigCommand::Schema => print_json(&config::schema())?,
@@ -62,7 +55,7 @@ pub fn run(command: ConfigCommand) -> Result<Exit> {
                 TextOrJson::Json => print_json(&config::effective(&config))?,
                 TextOrJson::Text => print(&format!(
                     "{} is valid: {}",
-                    shown(&config),
+                    path_text(&config),
                     summary(&config)
                 ))?,
             }
@@ -79,20 +72,13 @@ pub fn init(args: InitArgs) -> Result<Exit> {
     let config = config::init(&args.dir, args.name.as_deref(), args.backend)?;
     print(&format!(
         "Wrote {}: {}\nPut the agents' files in workspace/ beside it, then run `lever apply` in that directory.",
-        shown(&config),
+        path_text(&config),
         summary(&config)
     ))?;
     Ok(Exit::Ok)
 }
 
-pub fn completions(args: CompletionsArgs) -> Result<Exit> {
-    let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut Cli::command(), "lever", &mut script);
-    print(&String::from_utf8_lossy(&script))?;
-    Ok(Exit::Ok)
-}
-
-fn shown(config: &Config) -> String {
+fn path_text(config: &Config) -> String {
     text::one_line(&config.path.display().to_string())
 }
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{Args, Subcommand};
 
-use super::print;
+use super::output::print;
 use crate::report;
 use crate::report::{DiffFormat, Format, Matrix, Style};
 use crate::util::exit::Exit;

@@ -1,23 +1,35 @@
-//! The `lever` command: arguments and printing.
+//! The `lever` command: parses the arguments and calls the module of each subcommand.
 
+mod acceptance;
 mod agents;
+mod apply;
+mod audit;
+mod backends;
 mod broker;
+mod completions;
 mod config;
 mod doctor;
-mod host;
-mod instance;
+mod egress;
+mod exec;
+mod image;
+mod jail;
+mod lab;
 pub mod lever_agent;
 mod matrix;
-mod measure;
 mod out_dir;
+mod output;
+mod scenario;
+mod status;
+mod stop;
+mod verify;
 
-use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
+use self::output::print;
 use crate::util::exit::Exit;
 use crate::util::{exit, progress};
 
@@ -35,15 +47,15 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Measure each guarantee on a throwaway jail, and print the matrix
-    Acceptance(measure::AcceptanceArgs),
+    Acceptance(acceptance::AcceptanceArgs),
     /// Check a live jail for drift and probe it, changing nothing
-    Verify(measure::VerifyArgs),
+    Verify(verify::VerifyArgs),
     /// Show results side by side, or what changed between two
     Matrix(matrix::MatrixArgs),
     /// List the backends, whether each is usable here, and the latest measurements
-    Backends(host::BackendsArgs),
+    Backends(backends::BackendsArgs),
     /// Bring the jail and its broker to what the config says
-    Apply(instance::ApplyArgs),
+    Apply(apply::ApplyArgs),
     /// Bring up the jail, the broker and the manager, and attach this terminal
     Up(agents::UpArgs),
     /// Attach this terminal to the manager or a worker. Ctrl-\ detaches
@@ -55,9 +67,9 @@ enum Command {
     #[command(subcommand)]
     Msg(agents::MsgCommand),
     /// Show the state of the machine, its firewall, its broker and its agents
-    Status(instance::StatusArgs),
+    Status(status::StatusArgs),
     /// Run a command in the jail, as the run user or in an agent's container
-    Exec(instance::ExecArgs),
+    Exec(exec::ExecArgs),
     /// Power the jail off and stop its broker. The disk is kept
     #[command(after_help = "Example:\n  lever stop")]
     Stop(ConfigArg),
@@ -65,13 +77,13 @@ enum Command {
     #[command(alias = "down", after_help = "Example:\n  lever destroy")]
     Destroy(ConfigArg),
     /// Check this host and an instance, and say how to fix each fault
-    Doctor(host::DoctorArgs),
+    Doctor(doctor::DoctorArgs),
     /// Build, list or remove cached guest images
     #[command(subcommand)]
-    Image(host::ImageCommand),
+    Image(image::ImageCommand),
     /// Print the firewall's rules for a config
     #[command(subcommand)]
-    Egress(instance::EgressCommand),
+    Egress(egress::EgressCommand),
     /// Write a new instance: a commented lever.yaml and its tree
     Init(config::InitArgs),
     /// Check lever.yaml, or print its schema
@@ -79,14 +91,14 @@ enum Command {
     Config(config::ConfigCommand),
     /// Print the schema of scenario files
     #[command(subcommand)]
-    Scenario(measure::ScenarioCommand),
+    Scenario(scenario::ScenarioCommand),
     #[command(subcommand, hide = true)]
-    Lab(measure::LabCommand),
+    Lab(lab::LabCommand),
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
     ServeTree(crate::host::backend::FileServerArgs),
     /// Print a shell's completion script
-    Completions(config::CompletionsArgs),
+    Completions(completions::CompletionsArgs),
     /// Run the broker, or end every token
     #[command(subcommand)]
     Broker(broker::BrokerCommand),
@@ -95,7 +107,7 @@ enum Command {
     /// Apply changed grants and tools to the running broker, without touching the VM
     Reload(broker::ReloadArgs),
     /// Show what the broker allowed and refused, and why
-    Audit(broker::AuditArgs),
+    Audit(audit::AuditArgs),
     /// Print Lever's version
     Version,
 }
@@ -121,56 +133,36 @@ pub fn main() -> ExitCode {
 
 fn run(command: Command) -> Result<ExitCode> {
     let exit = match command {
-        Command::Acceptance(args) => measure::acceptance(args),
-        Command::Verify(args) => measure::verify(args),
-        Command::Scenario(command) => measure::scenario(command),
-        Command::Lab(command) => measure::lab(command),
+        Command::Acceptance(args) => acceptance::run(args),
+        Command::Verify(args) => verify::run(args),
+        Command::Scenario(command) => scenario::run(command),
+        Command::Lab(command) => lab::run(command),
         #[cfg(target_os = "linux")]
         Command::ServeTree(args) => args.serve().map(|()| Exit::Ok),
         Command::Matrix(args) => matrix::run(args),
-        Command::Backends(args) => host::backends(args),
-        Command::Apply(args) => instance::apply(args),
+        Command::Backends(args) => backends::run(args),
+        Command::Apply(args) => apply::run(args),
         Command::Up(args) => agents::up(args),
         Command::Attach(args) => agents::attach(args),
         Command::Worker(command) => agents::worker(command),
         Command::Msg(command) => agents::msg(command),
-        Command::Status(args) => instance::status(args),
-        Command::Exec(args) => return instance::exec(args),
-        Command::Stop(config) => instance::stop(config),
-        Command::Destroy(config) => instance::destroy(config),
-        Command::Doctor(args) => host::doctor(args),
-        Command::Image(command) => host::image(command),
-        Command::Egress(command) => instance::egress(command),
+        Command::Status(args) => status::run(args),
+        Command::Exec(args) => return exec::run(args),
+        Command::Stop(config) => stop::stop(config),
+        Command::Destroy(config) => stop::destroy(config),
+        Command::Doctor(args) => doctor::run(args),
+        Command::Image(command) => image::run(command),
+        Command::Egress(command) => egress::run(command),
         Command::Init(args) => config::init(args),
         Command::Config(command) => config::run(command),
-        Command::Completions(args) => config::completions(args),
+        Command::Completions(args) => completions::run(args),
         Command::Broker(command) => broker::run(command),
         Command::Revoke(args) => broker::revoke(args),
         Command::Reload(args) => broker::reload(args),
-        Command::Audit(args) => broker::audit(args),
+        Command::Audit(args) => audit::run(args),
         Command::Version => {
             print(&format!("lever {}", env!("CARGO_PKG_VERSION"))).map(|()| Exit::Ok)
         }
     };
     exit.map(ExitCode::from)
-}
-
-/// Writes a result to stdout, ending in a line break. A reader that has left is not an error.
-fn print(text: &str) -> Result<()> {
-    print_if_read(text).map(drop)
-}
-
-/// As [`print`], and says whether the reader is still there.
-fn print_if_read(text: &str) -> Result<bool> {
-    match writeln!(std::io::stdout(), "{}", text.trim_end_matches('\n')) {
-        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(false),
-        written => written.map(|()| true).context("cannot write to stdout"),
-    }
-}
-
-fn print_json(value: &impl serde::Serialize) -> Result<()> {
-    print(&crate::util::text::json(
-        value,
-        crate::util::text::JsonLayout::Pretty,
-    )?)
 }

@@ -32,7 +32,7 @@ pub fn check(
         }
     }
     let identity = raw.broker.manager_identity.as_deref().unwrap_or(MANAGER);
-    findings.take("broker.manager_identity", names::name(identity));
+    findings.check("broker.manager_identity", names::name(identity));
     let workers = raw
         .workers
         .iter()
@@ -61,7 +61,7 @@ pub fn check(
     for (index, worker) in raw.workers.iter().take(MAX_MOUNTS).enumerate() {
         let key = format!("workers.{index}");
         let worker = context.worker(worker, &key, &manager.agent, findings);
-        check_apart(&worker, &key, &manager, &workers, findings);
+        check_no_conflict(&worker, &key, &manager, &workers, findings);
         workers.push(worker);
     }
     (manager, workers)
@@ -112,7 +112,7 @@ impl Context<'_> {
         });
         let key = "manager.credential_file";
         let credential_file = findings.optional(key, &raw.credential_file, |text| {
-            paths::of_secret(text, self.root)
+            paths::secret_file(text, self.root)
         });
         if credential_file.is_some()
             && self.broker.llm_auth == LlmAuth::ApiKey
@@ -128,7 +128,7 @@ impl Context<'_> {
         let ports = raw.allow_ports.iter().enumerate();
         let mut allow_ports: Vec<u16> = ports
             .filter_map(|(index, text)| {
-                findings.take(
+                findings.check(
                     &format!("manager.allow_ports.{index}"),
                     self.allowed_port(text),
                 )
@@ -141,7 +141,7 @@ impl Context<'_> {
         for (index, text) in raw.read_only.iter().take(MAX_MOUNTS).enumerate() {
             let key = format!("manager.read_only.{index}");
             let dir = findings
-                .take(&key, paths::in_tree(text, "policy"))
+                .check(&key, paths::in_tree(text, "policy"))
                 .unwrap_or_default();
             if let Some(other) = read_only.iter().find(|other| overlap(other, &dir)) {
                 findings.refuse(
@@ -217,7 +217,7 @@ impl Context<'_> {
                 "this does not say which image to run; add `image` beside it",
             );
         }
-        findings.take(&at("command"), names::command(raw.command));
+        findings.check(&at("command"), names::command(raw.command));
         let obtain = raw
             .obtain
             .iter()
@@ -380,7 +380,7 @@ impl Context<'_> {
 }
 
 /// Keeps a worker's name, directory and archive distinct from those of the agents before it.
-fn check_apart(
+fn check_no_conflict(
     worker: &Worker,
     key: &str,
     manager: &Manager,
@@ -410,14 +410,14 @@ fn check_apart(
             &dir_key,
             format_args!("`{dir}` overlaps `{other_dir}` of the worker `{other}`; {fix}"),
         );
-    } else if let Some(guarded) = manager
+    } else if let Some(read_only) = manager
         .read_only
         .iter()
-        .find(|guarded| overlap(guarded, dir))
+        .find(|read_only| overlap(read_only, dir))
     {
-        let (dir, guarded) = (dir.display(), guarded.display());
+        let (dir, read_only) = (dir.display(), read_only.display());
         let message = format!(
-            "`{dir}` overlaps the read-only `{guarded}`, which the worker could change; move one"
+            "`{dir}` overlaps the read-only `{read_only}`, which the worker could change; move one"
         );
         findings.refuse(&dir_key, message);
     }
@@ -426,12 +426,12 @@ fn check_apart(
         .iter()
         .map(|other| &other.agent)
         .chain([&manager.agent]);
-    let rival = |other: &Agent| {
+    let conflicts = |other: &Agent| {
         other.image == agent.image
             && other.image_tar.is_some()
             && other.image_tar != agent.image_tar
     };
-    if agent.image_tar.is_some() && others.any(rival) {
+    if agent.image_tar.is_some() && others.any(conflicts) {
         findings.refuse(
             &format!("{key}.image_tar"),
             "another archive supplies the same image; use one of them",

@@ -8,18 +8,19 @@ use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::effective::effective;
+use super::load::{Checks, FILE_NAME, check, load_text, locate, try_load_text};
 use super::model::Config;
 use super::paths::STATE_DIR;
-use super::{Checks, FILE_NAME, check, effective, load_text, locate, read_text};
 use crate::config::yaml::Source;
 use crate::host::programs;
 use crate::util::{files, progress};
 
-const FILE: &str = "applied.json";
-const MACHINE: &str = "vm/machine.json";
+const APPLIED_FILE: &str = "applied.json";
+const MACHINE_FILE: &str = "vm/machine.json";
 
 #[derive(PartialEq, Serialize, Deserialize)]
-struct Applied {
+struct AppliedFile {
     version: u32,
     /// The config's file, in the instance's directory.
     file: PathBuf,
@@ -35,8 +36,8 @@ pub fn record_applied(config: &Config) -> Result<()> {
         .into_owned()
         .into();
     let (path, applied) = (
-        config.state_dir().join(FILE),
-        Applied {
+        config.state_dir().join(APPLIED_FILE),
+        AppliedFile {
             version: 1,
             file,
             config: effective(config),
@@ -50,8 +51,8 @@ pub fn record_applied(config: &Config) -> Result<()> {
 
 /// The config that was last applied in this directory. Its paths are unchecked.
 pub fn applied_in(root: &Path) -> Result<Option<Config>> {
-    let path = root.join(STATE_DIR).join(FILE);
-    let Some(applied) = files::read_versioned::<Applied>(&path, 1)? else {
+    let path = root.join(STATE_DIR).join(APPLIED_FILE);
+    let Some(applied) = files::read_versioned::<AppliedFile>(&path, 1)? else {
         return Ok(None);
     };
     let source = Source::new(
@@ -76,7 +77,7 @@ pub fn load_for_control(path: Option<&Path>) -> Result<Config> {
     if written.is_err() && applied.path != file {
         return written;
     }
-    let handles = |config: &Config| {
+    let control_keys = |config: &Config| {
         (
             config.name.clone(),
             config.backend,
@@ -86,7 +87,7 @@ pub fn load_for_control(path: Option<&Path>) -> Result<Config> {
     let fault = match written {
         Ok(written) => {
             require_own_state(&written)?;
-            if handles(&written) == handles(&applied) {
+            if control_keys(&written) == control_keys(&applied) {
                 return Ok(written);
             }
             format!(
@@ -134,13 +135,13 @@ pub fn trees_of(dir: &Path) -> Vec<PathBuf> {
     let written = dir
         .join(FILE_NAME)
         .exists()
-        .then(|| read_text(&dir.join(FILE_NAME)))
+        .then(|| try_load_text(&dir.join(FILE_NAME)))
         .flatten();
     let trees = written
         .into_iter()
         .chain(applied_in(dir).ok().flatten())
         .map(|config| config.tree);
-    let machine = files::read_versioned::<Value>(&dir.join(STATE_DIR).join(MACHINE), 1)
+    let machine = files::read_versioned::<Value>(&dir.join(STATE_DIR).join(MACHINE_FILE), 1)
         .ok()
         .flatten();
     trees
@@ -155,9 +156,9 @@ fn owner_of_unrecorded_state(config: &Config) -> Option<Config> {
             .ok()
             .flatten()
     };
-    let (machine, claim) = (state(MACHINE), state("claim.json"));
+    let (machine, claim) = (state(MACHINE_FILE), state("claim.json"));
     machine.as_ref().or(claim.as_ref())?;
-    let fits = |other: &Config| {
+    let matches_state = |other: &Config| {
         machine
             .as_ref()
             .is_some_and(|machine| other.tree.to_str() == machine["tree"].as_str())
@@ -176,8 +177,10 @@ fn owner_of_unrecorded_state(config: &Config) -> Option<Config> {
         .flatten()
         .map(|entry| entry.path())
         .filter(is_yaml);
-    let fitting = files.filter_map(|path| read_text(&path)).filter(fits);
-    fitting.max_by_key(|other| {
+    let matching = files
+        .filter_map(|path| try_load_text(&path))
+        .filter(matches_state);
+    matching.max_by_key(|other| {
         (
             other.path.file_name() == Some(OsStr::new(FILE_NAME)),
             other.path == config.path,

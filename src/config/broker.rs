@@ -33,19 +33,19 @@ pub fn check(instance: &raw::Instance, root: &Path, findings: &mut Findings) -> 
     }
     let own_ports = [jail_port, admin_port];
     let llm_upstream = findings.optional("broker.llm_upstream", &raw.llm_upstream, |text| {
-        upstream(text, own_ports)
+        parse_upstream(text, own_ports)
     });
-    let ticket_ttl = findings.optional("broker.ticket_ttl", &raw.ticket_ttl, lifetime);
+    let ticket_ttl = findings.optional("broker.ticket_ttl", &raw.ticket_ttl, parse_ttl);
     Broker {
         llm_auth: llm_auth(instance, findings),
         api_key_file: findings.optional("broker.api_key_file", &raw.api_key_file, |text| {
-            paths::of_secret(text, root)
+            paths::secret_file(text, root)
         }),
         llm_upstream: llm_upstream.unwrap_or_else(|| DEFAULT_UPSTREAM.to_owned()),
         jail_port,
         admin_port,
         grant_ttl: findings
-            .optional("broker.grant_ttl", &raw.grant_ttl, lifetime)
+            .optional("broker.grant_ttl", &raw.grant_ttl, parse_ttl)
             .unwrap_or(DAY),
         ticket_ttl: ticket_ttl.unwrap_or(Duration::from_secs(10 * 60)),
         worker_to_worker: raw.messaging.worker_to_worker,
@@ -83,7 +83,7 @@ fn llm_auth(raw: &raw::Instance, findings: &mut Findings) -> LlmAuth {
     mode
 }
 
-fn lifetime(text: &str) -> Result<Duration, String> {
+fn parse_ttl(text: &str) -> Result<Duration, String> {
     let duration = units::parse_duration(text)?;
     if duration.is_zero() || duration > 365 * DAY {
         return Err(format!(
@@ -94,7 +94,7 @@ fn lifetime(text: &str) -> Result<Duration, String> {
     Ok(duration)
 }
 
-fn upstream(text: &str, own_ports: [u16; 2]) -> Result<String, String> {
+fn parse_upstream(text: &str, own_ports: [u16; 2]) -> Result<String, String> {
     // The text is not quoted back here, since these parts are where a secret would be.
     if text.contains(['@', '?', '#']) {
         return Err("the URL cannot have a user, a query or a fragment; remove that part".into());

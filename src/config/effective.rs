@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use super::model::{Agent, Config, LlmAuth, Tool};
+use super::model::{Agent, Config, Tool};
 use super::paths::shown;
 use super::units::{show_duration, show_mib};
 
@@ -67,45 +67,6 @@ pub fn effective(config: &Config) -> Value {
         },
         "security": config.security,
     })
-}
-
-/// What is valid, but may not be what its owner expects.
-pub fn notes(config: &Config) -> Vec<String> {
-    let Config {
-        manager, broker, ..
-    } = config;
-    let mut notes = Vec::new();
-    if manager.agent.image.is_none() {
-        notes.push("there is no manager.image, so the manager cannot be started".to_owned());
-    }
-    notes.extend(
-        match (
-            broker.llm_auth,
-            &broker.api_key_file,
-            &manager.credential_file,
-        ) {
-            (LlmAuth::ApiKey, None, _) => {
-                Some("there is no broker.api_key_file, so model requests will be refused".into())
-            }
-            (LlmAuth::Subscription, _, None) => {
-                Some("there is no manager.credential_file, so agents get no token".into())
-            }
-            _ => None,
-        },
-    );
-    notes.extend(super::command_notes(config));
-    let tree = crate::host::tree::Tree::open(&config.tree);
-    for dir in manager
-        .read_only
-        .iter()
-        .filter(|dir| tree.as_ref().is_ok_and(|tree| tree.look_at(dir).is_err()))
-    {
-        notes.push(format!(
-            "manager.read_only names `{}`, which is not in the tree; check its spelling",
-            dir.display()
-        ));
-    }
-    notes
 }
 
 fn tool(tool: &Tool, root: &Path) -> Value {

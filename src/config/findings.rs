@@ -59,7 +59,7 @@ impl<'a> Findings<'a> {
     }
 
     /// Whether further warnings and notes are dropped.
-    pub fn has_enough_remarks(&self) -> bool {
+    pub fn remarks_are_full(&self) -> bool {
         self.remarks.len() > MAX_SHOWN
     }
 
@@ -76,7 +76,7 @@ impl<'a> Findings<'a> {
         self.refused.contains(key)
     }
 
-    pub fn take<T>(&mut self, key: &str, parsed: Result<T, String>) -> Option<T> {
+    pub fn check<T>(&mut self, key: &str, parsed: Result<T, String>) -> Option<T> {
         parsed.map_err(|message| self.refuse(key, message)).ok()
     }
 
@@ -86,7 +86,7 @@ impl<'a> Findings<'a> {
         text: &Option<String>,
         parse: impl FnOnce(&str) -> Result<T, String>,
     ) -> Option<T> {
-        self.take(key, parse(text.as_deref()?))
+        self.check(key, parse(text.as_deref()?))
     }
 
     /// `example` is a value that the message offers when the key is absent.
@@ -131,7 +131,7 @@ impl<'a> Findings<'a> {
                 "{kind}: {}",
                 self.source.error([self.problem(key, message)])
             ));
-        } else if !self.has_enough_remarks() {
+        } else if !self.remarks_are_full() {
             self.remarks
                 .push(format!("warning: only {MAX_SHOWN} warnings are shown"));
         }

@@ -47,7 +47,7 @@ pub fn init(dir: &Path, name: Option<&str>, backend: Option<BackendKind>) -> Res
         give_to_unprivileged_owner(&tree)?;
     }
 
-    let name = name.unwrap_or_else(|| name_after(dir));
+    let name = name.unwrap_or_else(|| name_from_dir(dir));
     let text = STARTER
         .replace(
             "BACKEND",
@@ -58,14 +58,14 @@ pub fn init(dir: &Path, name: Option<&str>, backend: Option<BackendKind>) -> Res
     if prompt.symlink_metadata().is_err() {
         create(&prompt, PROMPT).with_context(|| cannot_write(&prompt))?;
     }
-    ignore_state(&gitignore).with_context(|| cannot_write(&gitignore))?;
+    add_state_to_gitignore(&gitignore).with_context(|| cannot_write(&gitignore))?;
     // The config goes last, so that an interrupted run can be repeated.
     create(&path, &text).with_context(|| cannot_write(&path))?;
     load(Some(&path))
 }
 
 /// The valid name that is closest to the directory's own.
-fn name_after(dir: &Path) -> String {
+fn name_from_dir(dir: &Path) -> String {
     let real = dir.canonicalize().unwrap_or_default();
     let own = real
         .file_name()
@@ -102,7 +102,7 @@ fn create(path: &Path, text: &str) -> io::Result<()> {
     fs::File::open(dir)?.sync_all()
 }
 
-fn ignore_state(gitignore: &Path) -> io::Result<()> {
+fn add_state_to_gitignore(gitignore: &Path) -> io::Result<()> {
     let old = match fs::read(gitignore) {
         Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
         read => read?,

@@ -23,7 +23,7 @@ pub fn check(raw: &raw::Instance, path: PathBuf, findings: &mut Findings) -> Con
             .required("tree", "workspace", &raw.tree, paths::tree)
             .unwrap_or_default(),
     );
-    let egress = findings.take(
+    let egress = findings.check(
         "egress",
         names::choice(&raw.egress, Posture::value_variants()),
     );
@@ -117,7 +117,7 @@ fn security(raw: &raw::Security, findings: &mut Findings) -> Security {
                     quoted(text)
                 )
             });
-            findings.take(&format!("{key}.{index}"), registry)
+            findings.check(&format!("{key}.{index}"), registry)
         });
     Security {
         allowed_image_registries: registries.collect(),

@@ -1,140 +1,45 @@
-//! `lever.yaml`, read into valid types.
+//! Reads `lever.yaml` into checked types.
+//!
+//! `yaml` parses the file into the types of `raw`. `instance`, `agents`, `broker` and `tools` check
+//! those and build the types of `model`. `filesystem` and `mounts` then check the paths on disk.
+//!
+//! To add a key: declare it in `raw`, check it in its section's module, store it in `model`, print
+//! it in `effective`, describe it in `docs/config.md` and regenerate `docs/lever.schema.json`.
 
 mod agents;
 mod applied;
 mod broker;
-mod commands;
-mod disk;
 mod effective;
+mod filesystem;
 mod findings;
 mod init;
 mod instance;
-mod keys;
+mod load;
 mod model;
 mod mounts;
 mod names;
+mod notes;
 mod owner;
 mod paths;
 mod raw;
+mod schema;
 mod secrets;
 #[cfg(test)]
 mod tests;
 mod tools;
 mod units;
+mod unknown_keys;
 pub mod yaml;
 
-use std::path::{Path, PathBuf};
-
-use anyhow::Result;
 pub use applied::{applied_in, load_for_control, record_applied, require_own_state, trees_of};
-pub use commands::{NOT_STDIO, command_notes};
-pub use effective::{effective, notes};
-use findings::Findings;
+pub use effective::effective;
 pub use init::{default_backend, init};
-pub use keys::schema;
+pub use load::{FILE_NAME, load, load_strictly, load_text};
 pub use model::*;
 pub use mounts::{mount_faults, require_mounts};
+pub use notes::{NOT_STDIO, command_notes, notes};
 pub use owner::{give_to_unprivileged_owner, unprivileged_owner};
 pub use paths::{SHARE_RECORD, STATE_DIR};
+pub use schema::schema;
 pub use secrets::read_secret;
 pub use units::parse_duration;
-
-use crate::config::yaml::Source;
-use crate::util::exit::BadInput;
-
-pub const FILE_NAME: &str = "lever.yaml";
-
-/// Reads and checks a config: the file at `path`, the one in that directory, or `./lever.yaml`. Nothing
-/// that an agent can put in the tree makes this fail.
-pub fn load(path: Option<&Path>) -> Result<Config> {
-    Ok(read(path, Checks::Host).map_err(BadInput::new)?)
-}
-
-/// As [`load`], and also refuses what would stop one agent from starting.
-pub fn load_strictly(path: Option<&Path>) -> Result<Config> {
-    Ok(read(path, Checks::HostAndTree).map_err(BadInput::new)?)
-}
-
-/// As [`load`], but looks at nothing except the file's text, so that it works after the tree, the key
-/// or the prompt has gone or been tampered with. Its paths are unchecked, so no agent or tool may be started from it.
-pub fn load_text(path: Option<&Path>) -> Result<Config> {
-    Ok(read(path, Checks::Text).map_err(BadInput::new)?)
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Checks {
-    Text,
-    Host,
-    HostAndTree,
-}
-
-fn read(path: Option<&Path>, checks: Checks) -> Result<Config, yaml::Error> {
-    let (shown, absolute) = require_file(locate(path)?)?;
-    check(&Source::read(&shown)?, absolute, checks)
-        .inspect(|config| crate::host::programs::exclude_tree(&config.tree))
-}
-
-/// A config that the user did not name, if it is one.
-fn read_text(path: &Path) -> Option<Config> {
-    check(&Source::read(path).ok()?, path.to_owned(), Checks::Text).ok()
-}
-
-fn check(source: &Source, path: PathBuf, checks: Checks) -> Result<Config, yaml::Error> {
-    let (raw, unknown_keys) = source.parse_past_unknown_keys::<raw::Instance>(&keys::explain)?;
-    let mut findings = Findings::new(source, unknown_keys);
-    let config = instance::check(&raw, path, &mut findings);
-    if checks >= Checks::Host {
-        instance::check_host(
-            &config,
-            std::env::consts::OS,
-            std::env::consts::ARCH,
-            &mut findings,
-        );
-        disk::check(&raw, &config, &mut findings);
-    }
-    if checks == Checks::HostAndTree && !findings.is_refused("tree") {
-        mount_faults(&config)
-            .iter()
-            .for_each(|fault| findings.refuse(&fault.key, &fault.message));
-    }
-    findings.finish().map(|()| config)
-}
-
-/// The file's path as the user would write it, and the same under its directory's real path.
-fn locate(path: Option<&Path>) -> Result<(PathBuf, PathBuf), yaml::Error> {
-    let shown = match path {
-        Some(dir) if dir.is_dir() => dir.join(FILE_NAME),
-        Some(file) => file.to_owned(),
-        None => FILE_NAME.into(),
-    };
-    let dir = shown
-        .parent()
-        .filter(|dir| !dir.as_os_str().is_empty())
-        .unwrap_or(Path::new("."));
-    let root = match dir.canonicalize() {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => dir.to_owned(),
-        found => found.map_err(|error| file_error(&shown, format!("cannot be read: {error}")))?,
-    };
-    let absolute = root.join(shown.file_name().unwrap_or_default());
-    Ok((shown, absolute))
-}
-
-fn require_file((shown, absolute): (PathBuf, PathBuf)) -> Result<(PathBuf, PathBuf), yaml::Error> {
-    if shown.try_exists().unwrap_or(true) {
-        return Ok((shown, absolute));
-    }
-    let misnamed = shown.with_extension("yml");
-    let fix = if misnamed.exists() {
-        format!(
-            ", but there is {}; rename that, or name it",
-            misnamed.display()
-        )
-    } else {
-        "; go to the instance's directory, name its config, or run `lever init`".to_owned()
-    };
-    Err(file_error(&shown, format!("there is no such file{fix}")))
-}
-
-fn file_error(shown: &Path, message: String) -> yaml::Error {
-    yaml::Error::new(&shown.display().to_string(), [(None, message)])
-}

@@ -17,7 +17,7 @@ pub fn give_to_unprivileged_owner(path: &Path) -> Result<()> {
         return Ok(());
     }
     let (uid, gid) = unprivileged_owner();
-    give(path, uid, gid).with_context(|| {
+    chown_recursive(path, uid, gid).with_context(|| {
         format!(
             "cannot give {} to user {uid}; run Lever as an ordinary user instead",
             path.display()
@@ -44,10 +44,10 @@ pub fn unprivileged_owner() -> (u32, u32) {
 }
 
 /// Children go first, so that the new owner cannot swap one for a link while it is walked.
-fn give(path: &Path, uid: u32, gid: u32) -> io::Result<()> {
+fn chown_recursive(path: &Path, uid: u32, gid: u32) -> io::Result<()> {
     if path.symlink_metadata()?.is_dir() {
         for entry in path.read_dir()? {
-            give(&entry?.path(), uid, gid)?;
+            chown_recursive(&entry?.path(), uid, gid)?;
         }
     }
     std::os::unix::fs::lchown(path, Some(uid), Some(gid))

@@ -10,7 +10,7 @@ pub const SHARE_RECORD: &str = "share.json";
 
 /// A file on the host: `~/` is the home directory, and a relative path starts at `root`.
 pub fn on_host(text: &str, root: &Path) -> Result<PathBuf, String> {
-    printable(text)?;
+    require_printable(text)?;
     let path = match text.strip_prefix("~/") {
         Some(rest) => {
             let home = std::env::home_dir().filter(|home| home.is_absolute());
@@ -23,7 +23,7 @@ pub fn on_host(text: &str, root: &Path) -> Result<PathBuf, String> {
 }
 
 /// As [`on_host`], for a file whose content might have been pasted in place of its path.
-pub fn of_secret(text: &str, root: &Path) -> Result<PathBuf, String> {
+pub fn secret_file(text: &str, root: &Path) -> Result<PathBuf, String> {
     if text.starts_with("sk-ant-") {
         return Err(
             "this looks like the secret itself; put it in a file with mode 0600, and name that"
@@ -72,7 +72,7 @@ pub fn shown(path: &Path, root: &Path) -> String {
 }
 
 fn subdirectory(text: &str, base: &str, example: &str) -> Result<PathBuf, String> {
-    printable(text)?;
+    require_printable(text)?;
     let path: PathBuf = Path::new(text)
         .components()
         .filter(|part| *part != Component::CurDir)
@@ -94,7 +94,7 @@ fn subdirectory(text: &str, base: &str, example: &str) -> Result<PathBuf, String
     ))
 }
 
-fn printable(text: &str) -> Result<(), String> {
+fn require_printable(text: &str) -> Result<(), String> {
     if text.trim().is_empty() {
         Err("the path is empty; write one".into())
     } else if text.contains(char::is_control) {

@@ -3,7 +3,10 @@
 use std::fs;
 use std::time::Duration;
 
+use super::findings::Findings;
+use super::yaml::Source;
 use super::*;
+use crate::util::exit::BadInput;
 
 #[test]
 fn teardown_needs_only_the_text() {

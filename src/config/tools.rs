@@ -27,7 +27,7 @@ pub fn check(
     let mut tools: Vec<Tool> = Vec::new();
     for (index, raw) in raw.iter().take(MAX_TOOLS).enumerate() {
         let key = format!("broker.tools.{index}");
-        let tool = one(raw, &key, root, findings);
+        let tool = check_tool(raw, &key, root, findings);
         if tools
             .iter()
             .any(|other| other.name.eq_ignore_ascii_case(&tool.name))
@@ -37,7 +37,7 @@ pub fn check(
         }
         let port = tool.backend.port;
         // One external server may hold several tools, under different paths.
-        let rival = tools.iter().find(|other| {
+        let same_port = tools.iter().find(|other| {
             other.backend.port == port
                 && other.backend.host == tool.backend.host
                 && !(other.external && tool.external)
@@ -47,10 +47,10 @@ pub fn check(
                 &format!("{key}.backend"),
                 format_args!("port {port} is the broker's own; use another"),
             );
-        } else if let Some(rival) = rival {
+        } else if let Some(same_port) = same_port {
             let message = format!(
                 "port {port} is taken by the tool {}; use another",
-                quoted(&rival.name)
+                quoted(&same_port.name)
             );
             findings.refuse(&format!("{key}.backend"), message);
         }
@@ -73,11 +73,11 @@ fn may_be_this_host(host: &str) -> bool {
             .is_ok_and(|address| address.is_unspecified())
 }
 
-fn one(raw: &raw::Tool, key: &str, root: &Path, findings: &mut Findings) -> Tool {
+fn check_tool(raw: &raw::Tool, key: &str, root: &Path, findings: &mut Findings) -> Tool {
     let at = |field: &str| format!("{key}.{field}");
     findings.required(&at("name"), "db", &raw.name, names::tool);
     let backend = findings.required(&at("backend"), "127.0.0.1:3201", &raw.backend, |text| {
-        backend(text, raw)
+        parse_backend(text, raw)
     });
     let gate = findings.optional(&at("gate"), &raw.gate, |text| {
         names::choice(text, &[Gate::Fine, Gate::Coarse])
@@ -130,7 +130,7 @@ fn one(raw: &raw::Tool, key: &str, root: &Path, findings: &mut Findings) -> Tool
     Tool {
         name: raw.name.clone().unwrap_or_default(),
         command: findings
-            .take(&at("command"), command(&raw.command, root))
+            .check(&at("command"), command(&raw.command, root))
             .unwrap_or_default(),
         external: raw.external,
         gate,
@@ -157,7 +157,7 @@ fn command(words: &[String], root: &Path) -> Result<Vec<String>, String> {
     Ok(words)
 }
 
-fn backend(text: &str, tool: &raw::Tool) -> Result<ToolBackend, String> {
+fn parse_backend(text: &str, tool: &raw::Tool) -> Result<ToolBackend, String> {
     let malformed = || {
         format!(
             "{} is not ADDRESS:PORT; write one like 127.0.0.1:3201",
@@ -238,7 +238,7 @@ fn operations(raw: &[raw::Operation], key: &str, findings: &mut Findings) -> Vec
     ) in raw.iter().enumerate()
     {
         let at = |field: &str| format!("{key}.{index}.{field}");
-        findings.take(&at("name"), names::operation(name));
+        findings.check(&at("name"), names::operation(name));
         if !seen.insert(name) {
             findings.refuse(
                 &at("name"),
@@ -249,10 +249,10 @@ fn operations(raw: &[raw::Operation], key: &str, findings: &mut Findings) -> Vec
             .iter()
             .flat_map(|(key, argument)| [key, argument])
         {
-            findings.take(&at("caveat_param"), names::argument(word));
+            findings.check(&at("caveat_param"), names::argument(word));
         }
         for word in params.iter().flatten() {
-            findings.take(&at("params"), names::argument(word));
+            findings.check(&at("params"), names::argument(word));
         }
         operations.push(Operation {
             name: name.clone(),
@@ -281,7 +281,7 @@ fn check_allowed_values(tool: &raw::Tool, key: &str, findings: &mut Findings) {
     };
     for (name, values) in &tool.allowed_values {
         let key = format!("{key}.{name}");
-        findings.take(&key, names::argument(name));
+        findings.check(&key, names::argument(name));
         if values.is_empty() {
             findings.refuse(
                 &key,
@@ -294,7 +294,7 @@ fn check_allowed_values(tool: &raw::Tool, key: &str, findings: &mut Findings) {
         let message = "no operation has this key in its `params` or `caveat_param`";
         // The search for a near match takes time for each declared key, so it ends with the warnings.
         let is_misspelt =
-            !findings.has_enough_remarks() && declared.iter().any(|known| near(name, known));
+            !findings.remarks_are_full() && declared.iter().any(|known| near(name, known));
         if all_declared || is_misspelt {
             findings.refuse(
                 &key,

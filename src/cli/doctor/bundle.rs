@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use clap::ValueEnum;
 
-use super::Check;
+use super::checks::{Check, Status};
 use crate::config::{BackendKind, Config};
 use crate::host::backend::{Machine, cache};
 use crate::host::{backend, programs};
@@ -24,7 +24,7 @@ const LOG_BYTES: u64 = 32 << 10;
 const LAST_ERROR: &str = "last-error.txt";
 
 /// Runs on Linux and macOS alike. Each line prints nothing where it does not apply.
-const HOST: &str = "exec 2>/dev/null
+const HOST_SCRIPT: &str = "exec 2>/dev/null
 uname -srm; id -u; sw_vers; grep PRETTY_NAME /etc/os-release; systemd-detect-virt
 getconf _NPROCESSORS_ONLN; grep -m1 'model name' /proc/cpuinfo; grep MemTotal /proc/meminfo; cat /proc/loadavg
 sysctl machdep.cpu.brand_string hw.memsize kern.hv_support
@@ -33,7 +33,7 @@ stat -c '%n %A %G' /dev/kvm; echo open files: $(ulimit -n)
 ssh -V 2>&1; mmdebstrap --version; apt-get --version | head -n 1";
 
 /// Keeps the error of a run that ended with no result, whose lab is gone by the time of a bundle.
-pub fn remember_error(command: &str, error: &anyhow::Error) {
+pub fn save_last_error(command: &str, error: &anyhow::Error) {
     let text = format!("{}\n{command}\n{error:#}\n", jiff::Timestamp::now());
     let _ = crate::host::dirs::data_dir().and_then(|dir| {
         files::private_dir(&dir)?;
@@ -57,11 +57,14 @@ pub fn collect(path: Option<&Path>, checks: &[Check]) -> String {
         ),
         ("Host", host()),
         ("Kinds of address", addresses()),
-        ("Checks", Ok(String::from_iter(checks.iter().map(check)))),
+        (
+            "Checks",
+            Ok(String::from_iter(checks.iter().map(check_line))),
+        ),
         (
             "Backends",
             Ok(String::from_iter(
-                BackendKind::value_variants().iter().map(backend),
+                BackendKind::value_variants().iter().map(backend_line),
             )),
         ),
         (
@@ -70,15 +73,18 @@ pub fn collect(path: Option<&Path>, checks: &[Check]) -> String {
         ),
         (
             "Last error",
-            crate::host::dirs::data_dir().and_then(|dir| log(dir.join(LAST_ERROR))),
+            crate::host::dirs::data_dir().and_then(|dir| log_tail(dir.join(LAST_ERROR))),
         ),
         ("Latest results", results()),
     ];
     if let Some(config) = &config {
         sections.extend([
-            ("Instance", Ok(outline(config))),
+            ("Instance", Ok(config_summary(config))),
             ("Guest console", console(config)),
-            ("QEMU's log", log(config.state_dir().join("vm/qemu.log"))),
+            (
+                "QEMU's log",
+                log_tail(config.state_dir().join("vm/qemu.log")),
+            ),
         ]);
     }
     let text = String::from_iter(sections.into_iter().map(|(title, body)| {
@@ -92,7 +98,7 @@ pub fn collect(path: Option<&Path>, checks: &[Check]) -> String {
     let credentials = String::from_iter(
         files
             .flatten()
-            .filter_map(|file| Some(log(file.clone()).ok()? + "\n")),
+            .filter_map(|file| Some(log_tail(file.clone()).ok()? + "\n")),
     );
     let text = redact::secrets(&text, &Vec::from_iter(credentials.split_whitespace()));
     let home = std::env::home_dir().filter(|home| home.parent().is_some());
@@ -103,7 +109,7 @@ pub fn collect(path: Option<&Path>, checks: &[Check]) -> String {
 
 fn host() -> Result<String> {
     Ok(programs::command("sh")
-        .args(["-c", HOST])
+        .args(["-c", HOST_SCRIPT])
         .output(STALL_LIMIT)?
         .stdout)
 }
@@ -124,17 +130,17 @@ fn addresses() -> Result<String> {
 }
 
 /// A fault in the config is reported with the config's own text.
-fn check(
+fn check_line(
     Check {
         name,
         status,
         detail,
     }: &Check,
 ) -> String {
-    let is_quoting = *name == "config" && *status != super::Status::Ok;
+    let may_quote_config = *name == "config" && *status != Status::Ok;
     format!(
         "{status} {name}: {}\n",
-        if is_quoting {
+        if may_quote_config {
             "see `lever config check`"
         } else {
             detail
@@ -142,7 +148,7 @@ fn check(
     )
 }
 
-fn backend(&kind: &BackendKind) -> String {
+fn backend_line(&kind: &BackendKind) -> String {
     format!(
         "{kind}: {}\n",
         backend::installed_version(kind).unwrap_or_else(|error| format!("{error:#}"))
@@ -165,7 +171,7 @@ fn results() -> Result<String> {
     })
 }
 
-fn outline(config: &Config) -> String {
+fn config_summary(config: &Config) -> String {
     let Config {
         backend,
         egress,
@@ -185,11 +191,11 @@ fn console(config: &Config) -> Result<String> {
     let console = backend::open(config.backend, Machine::new(config, None))?
         .profile()
         .console;
-    console.map_or(Ok("this backend keeps none".to_owned()), log)
+    console.map_or(Ok("this backend keeps none".to_owned()), log_tail)
 }
 
 /// The end of a file, from the start of a line, so that no secret is cut in two.
-fn log(path: PathBuf) -> Result<String> {
+fn log_tail(path: PathBuf) -> Result<String> {
     let (mut file, mut bytes) = (std::fs::File::open(path)?, Vec::new());
     let start = file.seek(SeekFrom::Start(
         file.metadata()?.len().saturating_sub(LOG_BYTES),

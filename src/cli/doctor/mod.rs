@@ -1,265 +1,79 @@
-//! Checks of the host and of an instance. Each fault comes with its fix.
+//! `lever doctor`: prints the checks of the host and of an instance.
 
 pub mod bundle;
+mod checks;
 
-use std::path::Path;
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail, ensure};
-use serde::Serialize;
+use anyhow::{Context, Result};
+use clap::Args;
+use serde_json::json;
 
-use crate::config;
-use crate::config::{BackendKind, Config};
-use crate::host::backend::{Machine, State, image};
-use crate::host::instance::Jail;
-use crate::host::{backend, instance};
-use crate::report::history;
-use crate::util::files;
+use self::checks::Status;
+use super::output::{print, print_text};
+use super::{ConfigArg, TextOrJson};
+use crate::measure::lab::apparmor;
+use crate::report;
+use crate::util::exit::{BadInput, Exit};
+use crate::util::{process, progress, text};
 
-const NEEDED_GIB: u64 = 4;
-const STALE_AFTER_DAYS: i64 = 90;
-
-#[derive(Serialize)]
-pub struct Check {
-    pub name: &'static str,
-    pub status: Status,
-    pub detail: String,
+#[derive(Args)]
+#[command(
+    after_help = "Examples:\n  lever doctor\n  lever doctor shop/lever.yaml --format json\n  lever doctor --bundle report.txt"
+)]
+pub struct DoctorArgs {
+    #[command(flatten)]
+    config: ConfigArg,
+    /// Also write what a bug report needs to this new file. It holds no secret
+    #[arg(long, value_name = "FILE")]
+    bundle: Option<PathBuf>,
+    /// Print an AppArmor profile that lets this program make user namespaces on Ubuntu, and check nothing
+    #[arg(long, exclusive = true)]
+    apparmor_profile: bool,
+    /// How to print the checks
+    #[arg(long, value_enum, default_value = "text")]
+    format: TextOrJson,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Status {
-    Ok,
-    /// Lever works, with less speed or less proof.
-    Warn,
-    Fail,
-}
-
-crate::util::text::display_as_serialized!(Status);
-
-/// Examines the instance too if `path` names one, or if there is one in this directory.
-pub fn examine(path: Option<&Path>) -> Vec<Check> {
-    let config = (path.is_some() || Path::new(config::FILE_NAME).exists())
-        .then(|| config::load_strictly(path));
-    let valid = config.as_ref().and_then(|config| config.as_ref().ok());
-    let kind = valid.map_or_else(config::default_backend, |config| config.backend);
-
-    let version = backend::installed_version(kind);
-    let notice = version
-        .as_ref()
-        .ok()
-        .and_then(|version| history::upgrade_notice(&kind.to_string(), version));
-    let is_usable = version.is_ok();
-    let mut checks = vec![check(
-        "backend",
-        Status::Fail,
-        version.map(|version| format!("{kind} {version}")),
-    )];
-    checks.extend(notice.map(|detail| Check {
-        name: "upgrade",
-        status: Status::Warn,
-        detail,
-    }));
-    checks.push(check("guest-program", Status::Fail, guest_program(kind)));
-    if is_usable && kind == BackendKind::Orbstack {
-        checks.push(check(
-            "port-forwarding",
-            Status::Fail,
-            port_forwarding(kind),
-        ));
+pub fn run(args: DoctorArgs) -> Result<Exit> {
+    if args.apparmor_profile {
+        return print(&apparmor::profile()?).map(|()| Exit::Ok);
     }
-    checks.push(check(
-        "disk-space",
-        Status::Fail,
-        crate::host::dirs::cache_dir().and_then(|cache| disk_space(&cache)),
+    process::catch_interrupts()?;
+    let checks = checks::run_all(args.config.config.as_deref());
+    if process::interrupted() {
+        return Err(process::Error::Interrupted.into());
+    }
+    let healthy = checks.iter().all(|check| check.status != Status::Fail);
+    match args.format {
+        TextOrJson::Json => print(&report::json(&json!({"ok": healthy, "checks": checks})))?,
+        TextOrJson::Text => print_text(&String::from_iter(checks.iter().map(|check| {
+            let detail = text::lines(&check.detail).replace('\n', &format!("\n{:22}", ""));
+            format!("{:<5} {:<15} {detail}\n", check.status, check.name)
+        })))?,
+    }
+    if let Some(file) = &args.bundle {
+        save_bundle(
+            file,
+            &bundle::collect(args.config.config.as_deref(), &checks),
+        )?;
+    }
+    Ok(if healthy { Exit::Ok } else { Exit::Failed })
+}
+
+/// Replaces no file: in `lever doctor --bundle lever.yaml`, the name was meant as the config.
+fn save_bundle(path: &Path, text: &str) -> Result<()> {
+    let name = path.display();
+    let mut file = File::create_new(path).map_err(|error| {
+        BadInput::new(format!(
+            "--bundle: cannot create {name}: {error}; name a new file"
+        ))
+    })?;
+    writeln!(file, "{text}").with_context(|| format!("cannot write {name}"))?;
+    progress::say(format_args!(
+        "Wrote {name}. It has paths and versions of this machine, so read it before you share it."
     ));
-    #[cfg(target_os = "linux")]
-    if kind != BackendKind::Orbstack {
-        checks.extend(linux(valid));
-    }
-    match config {
-        Some(Ok(config)) => checks.extend(instance(config)),
-        Some(Err(error)) => checks.push(check("config", Status::Fail, Err(error))),
-        None => {}
-    }
-    checks
-}
-
-fn check(name: &'static str, if_wrong: Status, found: Result<String>) -> Check {
-    match found {
-        Ok(detail) => Check {
-            name,
-            status: Status::Ok,
-            detail,
-        },
-        Err(error) => Check {
-            name,
-            status: if_wrong,
-            detail: format!("{error:#}"),
-        },
-    }
-}
-
-fn guest_program(kind: BackendKind) -> Result<String> {
-    let unbuilt = "not built yet; the first start builds it, and so does `lever image agent`";
-    Ok(instance::agent_build::find(kind)?
-        .map_or(unbuilt.to_owned(), |path| path.display().to_string()))
-}
-
-fn port_forwarding(kind: BackendKind) -> Result<String> {
-    match backend::open(kind, Machine::nowhere())?.port_forwarding()? {
-        Some(fix) => bail!(fix),
-        None => Ok("off".to_owned()),
-    }
-}
-
-#[cfg(target_os = "linux")]
-fn linux(config: Option<&Config>) -> Vec<Check> {
-    let built = image::entry().ok().filter(|image| image.is_whole());
-    let tools = image::require_tools().map(|()| "installed".to_owned());
-    let rootless = tools.is_ok().then(|| match image::require_rootless() {
-        Ok(()) => Ok("this user can build the image without sudo".to_owned()),
-        Err(error) => {
-            bail!("{error:#}\nUntil then, build the image with: lever image build --sudo")
-        }
-    });
-    let needs_kvm = config.is_some_and(|config| config.resources.accel != config::Accel::Tcg);
-    let mut checks = vec![
-        check(
-            "image-tools",
-            if built.is_some() {
-                Status::Warn
-            } else {
-                Status::Fail
-            },
-            tools,
-        ),
-        check("image", Status::Warn, image_age(built.as_ref())),
-        check(
-            "kvm",
-            if needs_kvm {
-                Status::Fail
-            } else {
-                Status::Warn
-            },
-            kvm(built.as_ref(), config),
-        ),
-        check("user-namespaces", Status::Warn, namespaces()),
-    ];
-    checks.extend(rootless.map(|found| check("image-user", Status::Warn, found)));
-    checks
-}
-
-#[cfg(target_os = "linux")]
-fn image_age(image: Option<&backend::cache::Entry>) -> Result<String> {
-    let Some(built) = image.and_then(|image| image.built_at()) else {
-        bail!(
-            "this version's image is not built, or is damaged; run `lever image build`, or leave it to the first start"
-        );
-    };
-    let days = jiff::Timestamp::now().duration_since(built).as_hours() / 24;
-    ensure!(
-        days <= STALE_AFTER_DAYS,
-        "it is {days} days old; run `lever image build --force` for Debian's updates"
-    );
-    Ok(format!("built on {}", built.strftime("%F")))
-}
-
-#[cfg(target_os = "linux")]
-fn kvm(image: Option<&backend::cache::Entry>, config: Option<&Config>) -> Result<String> {
-    use anyhow::Context;
-    let owner = config
-        .and_then(|config| Machine::new(config, None).owner().ok())
-        .unwrap_or_else(config::unprivileged_owner);
-    let otherwise = "acceptance falls back to emulation, and an instance needs `accel: tcg`";
-    match image {
-        Some(image) => backend::try_kvm(&image.dir().join(image::KERNEL), owner)
-            .map(|()| "a test kernel ran under it"),
-        None => std::fs::File::options()
-            .write(true)
-            .open("/dev/kvm")
-            .context("cannot open /dev/kvm; enable virtualization, and join the kvm group")
-            .map(|_| "/dev/kvm opens; it is tried with a kernel once the image is built"),
-    }
-    .map(str::to_owned)
-    .map_err(|error| anyhow::anyhow!("{error:#}\nWithout KVM, {otherwise}"))
-}
-
-#[cfg(target_os = "linux")]
-fn namespaces() -> Result<String> {
-    match crate::measure::lab::seal::try_out() {
-        Ok(()) => Ok("a run can seal itself off from the network".to_owned()),
-        Err(error) => bail!("{error:#}\nUntil then, runs are not sealed"),
-    }
-}
-
-fn disk_space(path: &Path) -> Result<String> {
-    let free = files::free_mib(path)? >> 10;
-    ensure!(
-        free >= NEEDED_GIB,
-        "{} has {free} GiB free, and a jail needs {NEEDED_GIB}; free some, or run `lever image prune`",
-        path.display()
-    );
-    Ok(format!("{free} GiB free for {}", path.display()))
-}
-
-fn instance(config: Config) -> Vec<Check> {
-    let owner = Machine::new(&config, None).owner();
-    let mut checks = vec![
-        check(
-            "config",
-            Status::Fail,
-            Ok(config.path.display().to_string()),
-        ),
-        check(
-            "tree",
-            Status::Fail,
-            owner.map(|(uid, _)| format!("{}, owned by uid {uid}", config.tree.display())),
-        ),
-        check("instance-space", Status::Fail, disk_space(&config.root)),
-    ];
-    let git = crate::host::agents::git_warning(&config);
-    checks.extend(git.map(|detail| Check {
-        name: "git",
-        status: Status::Warn,
-        detail,
-    }));
-    match Jail::open(config, None) {
-        Ok(jail) => checks.extend([
-            check("ports", Status::Fail, ports(&jail)),
-            check("jail", Status::Fail, machine(&jail)),
-        ]),
-        Err(error) => checks.push(check("jail", Status::Fail, Err(error))),
-    }
-    checks
-}
-
-fn ports(jail: &Jail) -> Result<String> {
-    jail.broker().require_free_ports()?;
-    Ok(if jail.broker().daemon.is_running() {
-        "held by this instance's broker"
-    } else {
-        "free"
-    }
-    .to_owned())
-}
-
-fn machine(jail: &Jail) -> Result<String> {
-    let state = jail.backend.state()?;
-    if state != State::Running {
-        return Ok(format!("{state}; `lever apply` starts it"));
-    }
-    let found = jail.check()?;
-    ensure!(found.widenings.is_empty(), "{}", found.widenings.join("\n"));
-    if let Some(drift) = found.firewall.drift.first() {
-        bail!("its firewall has drifted: {drift}; run `lever apply`");
-    }
-    ensure!(
-        !found.stale_prefixes,
-        "the host has changed networks since the rules were made; run `lever apply`"
-    );
-    ensure!(
-        jail.broker().daemon.is_running(),
-        "its broker is not running; run `lever apply`"
-    );
-    Ok("running, with its firewall verified".to_owned())
+    Ok(())
 }

@@ -5,21 +5,21 @@
 
 mod decode;
 mod error;
-mod fault;
+mod node;
 mod syntax;
 #[cfg(test)]
 mod tests;
-mod tree;
+mod type_error;
 mod typed;
 
 use std::path::Path;
 use std::sync::OnceLock;
 
 pub use error::{Error, MAX_SHOWN, Problem};
-pub use fault::suggest;
+use node::Node;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tree::Node;
+pub use type_error::suggest;
 
 /// The text of one YAML file, and the name that errors give it.
 #[derive(Debug, Clone)]

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
 use super::Problem;
-use super::tree::{Node, Scalar, Value};
+use super::node::{Node, Scalar, Value};
 
 /// How large a document may be with its aliases expanded: each node's text, and a charge for the node.
 const MAX_EXPANDED_BYTES: usize = 8 << 20;
@@ -29,7 +29,7 @@ const TOO_LARGE: &str =
 pub fn parse(text: &str) -> Result<Node, Vec<Problem>> {
     let mut root = read(text).map_err(|problem| vec![problem])?;
     let mut problems = Vec::new();
-    root.settle_keys(&mut Vec::new(), &mut problems);
+    root.resolve_keys(&mut Vec::new(), &mut problems);
     if problems.is_empty() {
         Ok(root)
     } else {
@@ -42,7 +42,7 @@ fn read(text: &str) -> Result<Node, Problem> {
     check_characters(&lines)?;
     let budget = Cell::new(MAX_EXPANDED_BYTES);
     let shape = |document| {
-        Shape(&budget)
+        ShapePass(&budget)
             .deserialize(document)
             .map_err(|error| explain(&error, text))
     };
@@ -59,7 +59,7 @@ fn read(text: &str) -> Result<Node, Problem> {
         }
     }
     if !root.is_null() {
-        Spelling {
+        SpellingPass {
             node: &mut root,
             lines: &lines,
         }
@@ -227,10 +227,10 @@ impl<'t> Lines<'t> {
 
 /// The first reading. It holds the bytes that the document may still expand to.
 #[derive(Clone, Copy)]
-struct Shape<'b>(&'b Cell<usize>);
+struct ShapePass<'b>(&'b Cell<usize>);
 
-impl Shape<'_> {
-    fn spend<E: de::Error>(self, bytes: usize) -> Result<(), E> {
+impl ShapePass<'_> {
+    fn charge<E: de::Error>(self, bytes: usize) -> Result<(), E> {
         self.0.set(
             self.0
                 .get()
@@ -241,11 +241,11 @@ impl Shape<'_> {
     }
 }
 
-impl<'de> DeserializeSeed<'de> for Shape<'_> {
+impl<'de> DeserializeSeed<'de> for ShapePass<'_> {
     type Value = Node;
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Node, D::Error> {
-        self.spend(NODE_BYTES)?;
+        self.charge(NODE_BYTES)?;
         deserializer.deserialize_any(self)
     }
 }
@@ -258,7 +258,7 @@ macro_rules! visit_scalars {
     )+};
 }
 
-impl<'de> Visitor<'de> for Shape<'_> {
+impl<'de> Visitor<'de> for ShapePass<'_> {
     type Value = Node;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -277,7 +277,7 @@ impl<'de> Visitor<'de> for Shape<'_> {
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Node, E> {
-        self.spend(text.len()).map(|()| scalar(Scalar::Text))
+        self.charge(text.len()).map(|()| scalar(Scalar::Text))
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Node, A::Error> {
@@ -294,7 +294,7 @@ impl<'de> Visitor<'de> for Shape<'_> {
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Node, A::Error> {
         let mut entries = Vec::new();
         while let Some(key) = map.next_key::<String>()? {
-            self.spend(key.len())?;
+            self.charge(key.len())?;
             entries.push((key, map.next_value_seed(self)?));
         }
         Ok(Node {
@@ -309,12 +309,12 @@ impl<'de> Visitor<'de> for Shape<'_> {
 }
 
 /// The second reading, which fills in the text and lines of a node from the first.
-struct Spelling<'a> {
+struct SpellingPass<'a> {
     node: &'a mut Node,
     lines: &'a Lines<'a>,
 }
 
-impl<'de> DeserializeSeed<'de> for Spelling<'_> {
+impl<'de> DeserializeSeed<'de> for SpellingPass<'_> {
     type Value = ();
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
@@ -325,7 +325,7 @@ impl<'de> DeserializeSeed<'de> for Spelling<'_> {
     }
 }
 
-impl<'de> Visitor<'de> for Spelling<'_> {
+impl<'de> Visitor<'de> for SpellingPass<'_> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -347,7 +347,7 @@ impl<'de> Visitor<'de> for Spelling<'_> {
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<(), A::Error> {
         if let Value::List(items) = &mut self.node.value {
             for node in items.iter_mut() {
-                list.next_element_seed(Spelling {
+                list.next_element_seed(SpellingPass {
                     node,
                     lines: self.lines,
                 })?;
@@ -361,11 +361,11 @@ impl<'de> Visitor<'de> for Spelling<'_> {
         if let Value::Map(entries) = &mut self.node.value {
             for (_, node) in entries.iter_mut() {
                 let mut key = scalar(Scalar::Text);
-                map.next_key_seed(Spelling {
+                map.next_key_seed(SpellingPass {
                     node: &mut key,
                     lines: self.lines,
                 })?;
-                map.next_value_seed(Spelling {
+                map.next_value_seed(SpellingPass {
                     node,
                     lines: self.lines,
                 })?;

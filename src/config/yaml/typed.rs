@@ -13,86 +13,89 @@ use serde::de::{
 
 use super::Problem;
 use super::error::MAX_SHOWN;
-use super::fault::{Fault, suggest};
-use super::tree::{Node, Scalar, Value};
+use super::node::{Node, Scalar, Value};
+use super::type_error::{TypeError, suggest};
 
 /// Gives the value and its unknown keys, or every problem that was found.
 pub fn read<T: DeserializeOwned>(
     root: &Node,
     explain: &dyn Fn(&[String]) -> Option<String>,
 ) -> Result<(T, Vec<Problem>), Vec<Problem>> {
-    let mut pass = Pass {
+    let mut attempt = Attempt {
         explain,
-        left_out: Vec::new(),
+        skipped: Vec::new(),
         unknown_keys: RefCell::default(),
     };
     let mut problems = Vec::new();
     loop {
-        let outcome = Reader {
+        let result = Reader {
             node: root,
             path: Vec::new(),
-            pass: &pass,
+            attempt: &attempt,
         }
         .read(PhantomData::<T>);
-        let unknown_keys = pass.unknown_keys.take();
-        let Fault {
+        let unknown_keys = attempt.unknown_keys.take();
+        let TypeError {
             message,
-            absence,
-            place,
-        } = match outcome {
-            Ok(value) if pass.left_out.is_empty() => return Ok((value, unknown_keys)),
+            is_missing,
+            location,
+        } = match result {
+            Ok(value) if attempt.skipped.is_empty() => return Ok((value, unknown_keys)),
             Ok(_) => return Err([problems, unknown_keys].concat()),
             Err(fault) => fault,
         };
         problems.extend(unknown_keys);
-        let (path, line) = place.unwrap_or_default();
+        let (path, line) = location.unwrap_or_default();
         // A node that has lost a part may fail for that reason alone.
-        if !pass.left_out.iter().any(|gone| gone.starts_with(&path)) {
+        if !attempt.skipped.iter().any(|gone| gone.starts_with(&path)) {
             problems.push(Problem::at(
-                line.filter(|_| !(absence && path.is_empty())),
+                line.filter(|_| !(is_missing && path.is_empty())),
                 &path,
                 message,
             ));
         }
-        if path.is_empty() || pass.left_out.len() >= MAX_SHOWN {
+        if path.is_empty() || attempt.skipped.len() >= MAX_SHOWN {
             return Err(problems);
         }
-        pass.left_out.push(path);
+        attempt.skipped.push(path);
     }
 }
 
-struct Pass<'a> {
+struct Attempt<'a> {
     explain: &'a dyn Fn(&[String]) -> Option<String>,
-    left_out: Vec<Vec<String>>,
+    skipped: Vec<Vec<String>>,
     unknown_keys: RefCell<Vec<Problem>>,
 }
 
 struct Reader<'a> {
     node: &'a Node,
     path: Vec<String>,
-    pass: &'a Pass<'a>,
+    attempt: &'a Attempt<'a>,
 }
 
 impl<'a> Reader<'a> {
     /// Hands this node to `seed`. Reading through here is what gives a `try_from` error its line.
-    fn read<'de, S: DeserializeSeed<'de>>(self, seed: S) -> Result<S::Value, Fault> {
-        self.placing(|reader| seed.deserialize(reader))
+    fn read<'de, S: DeserializeSeed<'de>>(self, seed: S) -> Result<S::Value, TypeError> {
+        self.with_location(|reader| seed.deserialize(reader))
     }
 
-    fn placing<T>(self, read: impl FnOnce(Self) -> Result<T, Fault>) -> Result<T, Fault> {
-        let place = (self.path.clone(), self.node.line);
-        read(self).map_err(|fault| Fault {
-            place: fault.place.or(Some(place)),
+    fn with_location<T>(
+        self,
+        read: impl FnOnce(Self) -> Result<T, TypeError>,
+    ) -> Result<T, TypeError> {
+        let location = (self.path.clone(), self.node.line);
+        read(self).map_err(|fault| TypeError {
+            location: fault.location.or(Some(location)),
             ..fault
         })
     }
 
     fn child(&self, step: &str, node: &'a Node) -> Option<Self> {
         let path = [self.path.as_slice(), &[step.to_owned()]].concat();
-        (!self.pass.left_out.contains(&path)).then_some(Self {
+        (!self.attempt.skipped.contains(&path)).then_some(Self {
             node,
             path,
-            pass: self.pass,
+            attempt: self.attempt,
         })
     }
 
@@ -120,7 +123,7 @@ impl<'a> Reader<'a> {
 
 macro_rules! whole_numbers {
     ($($method:ident)+) => {$(
-        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, TypeError> {
             match self.text().and_then(|text| text.trim().parse().ok()) {
                 Some(number) => visitor.visit_i64(number),
                 None => self.deserialize_any(visitor),
@@ -130,9 +133,9 @@ macro_rules! whole_numbers {
 }
 
 impl<'de> Deserializer<'de> for Reader<'_> {
-    type Error = Fault;
+    type Error = TypeError;
 
-    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, TypeError> {
         match &self.node.value {
             Value::Scalar(_, Scalar::Null) => visitor.visit_unit(),
             Value::Scalar(_, Scalar::Bool(value)) => visitor.visit_bool(*value),
@@ -150,7 +153,7 @@ impl<'de> Deserializer<'de> for Reader<'_> {
                 let value = visitor.visit_seq(&mut items)?;
                 match items.0.len() {
                     0 => Ok(value),
-                    extra => Err(Fault::custom(format_args!(
+                    extra => Err(TypeError::custom(format_args!(
                         "the list is too long; remove {extra} of its items"
                     ))),
                 }
@@ -163,7 +166,7 @@ impl<'de> Deserializer<'de> for Reader<'_> {
         deserialize_u8 deserialize_u16 deserialize_u32 deserialize_u64
     }
 
-    fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, TypeError> {
         match self.text().map(str::to_ascii_lowercase).as_deref() {
             Some("true" | "yes" | "on") => visitor.visit_bool(true),
             Some("false" | "no" | "off") => visitor.visit_bool(false),
@@ -171,18 +174,18 @@ impl<'de> Deserializer<'de> for Reader<'_> {
         }
     }
 
-    fn deserialize_str<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_str<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, TypeError> {
         match self.text() {
             Some(text) => visitor.visit_str(text),
             None => self.deserialize_any(visitor),
         }
     }
 
-    fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, TypeError> {
         self.deserialize_str(visitor)
     }
 
-    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, TypeError> {
         if self.node.is_null() {
             visitor.visit_none()
         } else {
@@ -194,18 +197,18 @@ impl<'de> Deserializer<'de> for Reader<'_> {
         self,
         _: &str,
         visitor: V,
-    ) -> Result<V::Value, Fault> {
+    ) -> Result<V::Value, TypeError> {
         visitor.visit_newtype_struct(self)
     }
 
-    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, TypeError> {
         if self.node.is_null() {
             return visitor.visit_seq(SeqDeserializer::new(std::iter::empty::<()>()));
         }
         self.deserialize_any(visitor)
     }
 
-    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, TypeError> {
         if self.node.is_null() {
             return visitor.visit_map(MapDeserializer::new(std::iter::empty::<((), ())>()));
         }
@@ -217,13 +220,13 @@ impl<'de> Deserializer<'de> for Reader<'_> {
         _: &str,
         fields: &'static [&'static str],
         visitor: V,
-    ) -> Result<V::Value, Fault> {
+    ) -> Result<V::Value, TypeError> {
         if matches!(self.node.value, Value::List(_)) {
             // serde would fill the fields from a list by position.
-            return Err(Fault::invalid_type(de::Unexpected::Seq, &visitor));
+            return Err(TypeError::invalid_type(de::Unexpected::Seq, &visitor));
         } else if self.path.is_empty() && !self.is_map_or_null() {
             // This may be a key file, named by mistake, so its text is not quoted.
-            return Err(Fault::custom(
+            return Err(TypeError::custom(
                 "the file has no `key: value` lines; check that it is the right file",
             ));
         } else if !self.is_map_or_null() {
@@ -233,13 +236,22 @@ impl<'de> Deserializer<'de> for Reader<'_> {
             .entries()
             .into_iter()
             .partition(|(key, _)| fields.contains(key));
-        for (key, Reader { node, path, pass }) in unknown {
-            if pass.unknown_keys.borrow().len() > MAX_SHOWN {
+        for (
+            key,
+            Reader {
+                node,
+                path,
+                attempt,
+            },
+        ) in unknown
+        {
+            if attempt.unknown_keys.borrow().len() > MAX_SHOWN {
                 break;
             }
-            let message = (pass.explain)(&path)
+            let message = (attempt.explain)(&path)
                 .unwrap_or_else(|| format!("unknown key; {}", suggest(key, fields)));
-            pass.unknown_keys
+            attempt
+                .unknown_keys
                 .borrow_mut()
                 .push(Problem::at(node.line, &path, message));
         }
@@ -251,13 +263,13 @@ impl<'de> Deserializer<'de> for Reader<'_> {
         _: &str,
         variants: &'static [&'static str],
         visitor: V,
-    ) -> Result<V::Value, Fault> {
+    ) -> Result<V::Value, TypeError> {
         let mut entries = self.entries();
         let (word, content) = match (self.text(), entries.pop()) {
             (Some(word), _) => (word, None),
             (None, Some((key, content))) if entries.is_empty() => (key, Some(content)),
             _ => {
-                return Err(Fault::custom(format_args!(
+                return Err(TypeError::custom(format_args!(
                     "write exactly one of: {}",
                     variants.join(", ")
                 )));
@@ -283,12 +295,12 @@ impl<'de> Deserializer<'de> for Reader<'_> {
 struct Items<'a>(std::vec::IntoIter<Reader<'a>>);
 
 impl<'de> de::SeqAccess<'de> for Items<'_> {
-    type Error = Fault;
+    type Error = TypeError;
 
     fn next_element_seed<S: DeserializeSeed<'de>>(
         &mut self,
         seed: S,
-    ) -> Result<Option<S::Value>, Fault> {
+    ) -> Result<Option<S::Value>, TypeError> {
         self.0.next().map(|item| item.read(seed)).transpose()
     }
 }
@@ -308,12 +320,12 @@ impl<'a> Entries<'a> {
 }
 
 impl<'de> de::MapAccess<'de> for Entries<'_> {
-    type Error = Fault;
+    type Error = TypeError;
 
     fn next_key_seed<S: DeserializeSeed<'de>>(
         &mut self,
         seed: S,
-    ) -> Result<Option<S::Value>, Fault> {
+    ) -> Result<Option<S::Value>, TypeError> {
         let Some((key, value)) = self.rest.next() else {
             return Ok(None);
         };
@@ -324,17 +336,17 @@ impl<'de> de::MapAccess<'de> for Entries<'_> {
         let key = Reader {
             node: &node,
             path: value.path.clone(),
-            pass: value.pass,
+            attempt: value.attempt,
         }
         .read(seed);
         self.value = Some(value);
         key.map(Some)
     }
 
-    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Fault> {
+    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, TypeError> {
         self.value
             .take()
-            .ok_or_else(|| Fault::custom("a value has no key"))?
+            .ok_or_else(|| TypeError::custom("a value has no key"))?
             .read(seed)
     }
 }
@@ -345,53 +357,53 @@ struct Variant<'a> {
 }
 
 impl<'a> Variant<'a> {
-    fn content(self) -> Result<Reader<'a>, Fault> {
+    fn content(self) -> Result<Reader<'a>, TypeError> {
         let name = self.name;
         self.content.ok_or_else(|| {
-            Fault::custom(format_args!("`{name}` needs a value; write `{name}: ...`"))
+            TypeError::custom(format_args!("`{name}` needs a value; write `{name}: ...`"))
         })
     }
 }
 
 impl<'de> de::EnumAccess<'de> for Variant<'_> {
-    type Error = Fault;
+    type Error = TypeError;
     type Variant = Self;
 
-    fn variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Result<(S::Value, Self), Fault> {
+    fn variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Result<(S::Value, Self), TypeError> {
         Ok((
-            seed.deserialize(IntoDeserializer::<Fault>::into_deserializer(self.name))?,
+            seed.deserialize(IntoDeserializer::<TypeError>::into_deserializer(self.name))?,
             self,
         ))
     }
 }
 
 impl<'de> de::VariantAccess<'de> for Variant<'_> {
-    type Error = Fault;
+    type Error = TypeError;
 
-    fn unit_variant(self) -> Result<(), Fault> {
+    fn unit_variant(self) -> Result<(), TypeError> {
         match self.content {
             Some(content) if !content.is_map_or_null() || !content.entries().is_empty() => Err(
-                Fault::custom(format_args!("`{}` takes no value; remove it", self.name)),
+                TypeError::custom(format_args!("`{}` takes no value; remove it", self.name)),
             ),
             _ => Ok(()),
         }
     }
 
-    fn newtype_variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Result<S::Value, Fault> {
+    fn newtype_variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Result<S::Value, TypeError> {
         self.content()?.read(seed)
     }
 
-    fn tuple_variant<V: Visitor<'de>>(self, _: usize, visitor: V) -> Result<V::Value, Fault> {
+    fn tuple_variant<V: Visitor<'de>>(self, _: usize, visitor: V) -> Result<V::Value, TypeError> {
         self.content()?
-            .placing(|content| content.deserialize_seq(visitor))
+            .with_location(|content| content.deserialize_seq(visitor))
     }
 
     fn struct_variant<V: Visitor<'de>>(
         self,
         fields: &'static [&'static str],
         visitor: V,
-    ) -> Result<V::Value, Fault> {
+    ) -> Result<V::Value, TypeError> {
         self.content()?
-            .placing(|content| content.deserialize_struct("", fields, visitor))
+            .with_location(|content| content.deserialize_struct("", fields, visitor))
     }
 }

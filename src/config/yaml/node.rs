@@ -52,13 +52,13 @@ impl Node {
     }
 
     /// Refuses repeated keys, and folds each `<<` into its map, whose own keys win.
-    pub fn settle_keys(&mut self, path: &mut Vec<String>, problems: &mut Vec<Problem>) {
+    pub fn resolve_keys(&mut self, path: &mut Vec<String>, problems: &mut Vec<Problem>) {
         match &mut self.value {
             Value::Scalar(..) => {}
             Value::List(items) => {
                 for (index, item) in items.iter_mut().enumerate() {
                     path.push(index.to_string());
-                    item.settle_keys(path, problems);
+                    item.resolve_keys(path, problems);
                     path.pop();
                 }
             }
@@ -73,7 +73,7 @@ impl Node {
                         let message = format!("this key is repeated{earlier}; keep one of them");
                         problems.push(Problem::at(child.line, path, message));
                     }
-                    child.settle_keys(path, problems);
+                    child.resolve_keys(path, problems);
                     path.pop();
                 }
                 let Some(position) = entries.iter().position(|(key, _)| key == MERGE_KEY) else {

@@ -9,30 +9,30 @@ use crate::util::text;
 /// Why a node could not be read as its type.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
-pub struct Fault {
+pub struct TypeError {
     pub message: String,
     /// Whether the complaint is of something absent, rather than of something written.
-    pub absence: bool,
+    pub is_missing: bool,
     /// The path and line of the innermost node that saw the fault.
-    pub place: Option<(Vec<String>, Option<usize>)>,
+    pub location: Option<(Vec<String>, Option<usize>)>,
 }
 
-impl Fault {
-    fn absent(message: String) -> Self {
+impl TypeError {
+    fn missing(message: String) -> Self {
         Self {
             message,
-            absence: true,
-            place: None,
+            is_missing: true,
+            location: None,
         }
     }
 }
 
-impl de::Error for Fault {
+impl de::Error for TypeError {
     fn custom<T: Display>(message: T) -> Self {
         Self {
             message: message.to_string(),
-            absence: false,
-            place: None,
+            is_missing: false,
+            location: None,
         }
     }
 
@@ -66,7 +66,7 @@ impl de::Error for Fault {
     }
 
     fn invalid_length(length: usize, expected: &dyn Expected) -> Self {
-        Self::absent(format!("found {length} items; write {expected}"))
+        Self::missing(format!("found {length} items; write {expected}"))
     }
 
     fn unknown_variant(word: &str, known: &'static [&'static str]) -> Self {
@@ -86,7 +86,7 @@ impl de::Error for Fault {
     }
 
     fn missing_field(key: &'static str) -> Self {
-        Self::absent(format!("the key `{key}` is missing; add it"))
+        Self::missing(format!("the key `{key}` is missing; add it"))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::model::{Config, Tool};
+use super::model::{Config, LlmAuth, Tool};
 use crate::host::programs;
 
 pub const NOT_STDIO: &str = "A tool with a `command` must register with the broker and serve HTTP. Run a stdio \
@@ -18,6 +18,45 @@ const STDIO_MARKS: [&str; 6] = [
     "/mcp",
 ];
 const PACKAGE_RUNNERS: [&str; 4] = ["bunx", "npx", "pipx", "uvx"];
+
+/// What is valid, but may not be what its owner expects.
+pub fn notes(config: &Config) -> Vec<String> {
+    let Config {
+        manager, broker, ..
+    } = config;
+    let mut notes = Vec::new();
+    if manager.agent.image.is_none() {
+        notes.push("there is no manager.image, so the manager cannot be started".to_owned());
+    }
+    notes.extend(
+        match (
+            broker.llm_auth,
+            &broker.api_key_file,
+            &manager.credential_file,
+        ) {
+            (LlmAuth::ApiKey, None, _) => {
+                Some("there is no broker.api_key_file, so model requests will be refused".into())
+            }
+            (LlmAuth::Subscription, _, None) => {
+                Some("there is no manager.credential_file, so agents get no token".into())
+            }
+            _ => None,
+        },
+    );
+    notes.extend(command_notes(config));
+    let tree = crate::host::tree::Tree::open(&config.tree);
+    for dir in manager
+        .read_only
+        .iter()
+        .filter(|dir| tree.as_ref().is_ok_and(|tree| tree.look_at(dir).is_err()))
+    {
+        notes.push(format!(
+            "manager.read_only names `{}`, which is not in the tree; check its spelling",
+            dir.display()
+        ));
+    }
+    notes
+}
 
 /// Why each first-party tool is likely not to start.
 pub fn command_notes(config: &Config) -> Vec<String> {

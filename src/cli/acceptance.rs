@@ -1,17 +1,15 @@
-//! `lever acceptance`, `verify`, `scenario` and the hidden `lab`.
+//! `lever acceptance`: runs scenarios on a throwaway jail and prints the result.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::Result;
-use clap::{Args, Subcommand};
+use clap::Args;
 use serde_json::json;
 
-use super::{ConfigArg, instance, out_dir, print, print_if_read, print_json};
-use crate::cli::doctor;
+use super::output::{print, print_json};
+use super::{doctor, out_dir};
 use crate::config::{Accel, BackendKind, Resources};
-use crate::host::backend::State;
 use crate::measure::scenario::{Scenario, Selection};
 use crate::measure::{Acceptance, Finished, scenario};
 use crate::policy::Posture;
@@ -78,34 +76,7 @@ pub struct AcceptanceArgs {
     format: Format,
 }
 
-#[derive(Args)]
-#[command(after_help = "Examples:\n  lever verify\n  lever verify --watch 5m shop/lever.yaml")]
-pub struct VerifyArgs {
-    #[command(flatten)]
-    config: ConfigArg,
-    /// Repeat at this interval, such as 30s or 5m, until a check does not pass
-    #[arg(long, value_name = "INTERVAL", value_parser = config::parse_duration)]
-    watch: Option<Duration>,
-    /// How to print the result
-    #[arg(long, value_enum, default_value_t)]
-    format: Format,
-}
-
-#[derive(Subcommand)]
-pub enum ScenarioCommand {
-    /// Print the JSON Schema of a scenario file, for editors
-    #[command(after_help = "Example:\n  lever scenario schema > scenario.schema.json")]
-    Schema,
-}
-
-/// What a run starts Lever again for.
-#[derive(Subcommand)]
-pub enum LabCommand {
-    TrySeal,
-    Sweep { dir: PathBuf, lifeline: PathBuf },
-}
-
-pub fn acceptance(args: AcceptanceArgs) -> Result<Exit> {
+pub fn run(args: AcceptanceArgs) -> Result<Exit> {
     // The baseline may be one of the files that are about to be removed.
     let baseline = args
         .baseline
@@ -165,13 +136,13 @@ pub fn acceptance(args: AcceptanceArgs) -> Result<Exit> {
         .iter()
         .try_for_each(|out| out_dir::save(out, &run, &logs));
     if let Some(error) = error {
-        doctor::bundle::remember_error(&args.command(backend), &error);
+        doctor::bundle::save_last_error(&args.command(backend), &error);
         saved.unwrap_or_else(|unsaved| progress::warn(format_args!("{unsaved:#}")));
         return Err(error);
     }
 
     let printed = print(&report::render(&run, args.format, Style::for_stdout()));
-    remember(&run);
+    save_to_history(&run);
     saved?;
     let diff = match baseline {
         Some(baseline) => Some(report::diff(&baseline, &run)),
@@ -203,55 +174,11 @@ pub fn acceptance(args: AcceptanceArgs) -> Result<Exit> {
     })
 }
 
-pub fn verify(args: VerifyArgs) -> Result<Exit> {
-    let scenarios = scenario::load(&[])?;
-    process::catch_interrupts()?;
-    let command = shell_words(
-        ["lever", "verify"]
-            .map(str::to_owned)
-            .into_iter()
-            .chain(args.config.config.as_deref().map(shown)),
-    );
-    loop {
-        let jail = instance::open(&args.config)?;
-        let state = jail.backend.state()?;
-        if state != State::Running {
-            progress::say(format_args!(
-                "lever: nothing was measured, since the jail is {state}; run `lever apply`"
-            ));
-            return Ok(Exit::Unmeasured);
-        }
-        let run = measure::verify(jail, &scenarios, &command)?;
-        let is_read = print_if_read(&report::render(&run, args.format, Style::for_stdout()))?;
-        match args.watch {
-            Some(interval) if is_read && run.exit() == Exit::Ok => process::pause(interval)?,
-            _ => {
-                remember(&run);
-                return Ok(run.exit());
-            }
-        }
-    }
-}
-
-pub fn scenario(ScenarioCommand::Schema: ScenarioCommand) -> Result<Exit> {
-    print_json(&scenario::schema()).map(|()| Exit::Ok)
-}
-
-pub fn lab(command: LabCommand) -> Result<Exit> {
-    match command {
-        LabCommand::TrySeal => measure::lab::seal::enter()?,
-        LabCommand::Sweep { dir, lifeline } => {
-            crate::host::instance::janitor::sweep(&dir, &lifeline)?
-        }
-    }
-    Ok(Exit::Ok)
-}
-
 impl AcceptanceArgs {
     /// The flags that decide what is measured, but not which scenarios.
     fn command(&self, backend: BackendKind) -> String {
         let mut command = Vec::from(["lever", "acceptance"].map(str::to_owned));
-        command.extend(self.config.as_deref().map(shown));
+        command.extend(self.config.as_deref().map(path_text));
         command.extend(["--backend".to_owned(), backend.to_string()]);
         command.extend(
             self.accel
@@ -261,7 +188,7 @@ impl AcceptanceArgs {
         command.extend(
             self.scenarios
                 .iter()
-                .flat_map(|dir| ["--scenarios".to_owned(), shown(dir)]),
+                .flat_map(|dir| ["--scenarios".to_owned(), path_text(dir)]),
         );
         command.extend(
             self.lan_target
@@ -304,7 +231,7 @@ fn list(chosen: &[(&Scenario, Posture)], format: Format) -> Result<Exit> {
     Ok(Exit::Ok)
 }
 
-fn remember(run: &Run) {
+pub fn save_to_history(run: &Run) {
     if let Err(error) = history::save(run) {
         progress::warn(format_args!("this run is not in the history: {error:#}"));
     }
@@ -327,6 +254,6 @@ fn device(text: &str) -> Result<SocketAddr, &'static str> {
     }
 }
 
-fn shown(path: &Path) -> String {
+pub fn path_text(path: &Path) -> String {
     path.display().to_string()
 }

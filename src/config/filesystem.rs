@@ -23,7 +23,7 @@ const SCRIPT_EXTENSIONS: [&str; 11] = [
 
 pub fn check(raw: &raw::Instance, config: &Config, findings: &mut Findings) {
     let declared = raw.tree.as_deref().and_then(|text| paths::tree(text).ok());
-    let tree = declared.and_then(|declared| findings.take("tree", check_tree(&declared, config)));
+    let tree = declared.and_then(|declared| findings.check("tree", check_tree(&declared, config)));
 
     let mut files = vec![
         (
@@ -59,17 +59,17 @@ pub fn check(raw: &raw::Instance, config: &Config, findings: &mut Findings) {
     for (key, path, kind) in files {
         let Some(path) = path else { continue };
         if let Some(tree) = tree {
-            findings.take(&key, keep_out(tree, path, &config.root));
+            findings.check(&key, require_outside_tree(tree, path, &config.root));
         }
-        findings.take(&key, check_file(path, kind, &config.root));
+        findings.check(&key, check_file(path, kind, &config.root));
     }
 
     let Some(tree) = tree else { return };
     for (index, tool) in config.broker.tools.iter().enumerate() {
-        for path in code_of(&tool.command, &config.root) {
-            findings.take(
+        for path in code_paths(&tool.command, &config.root) {
+            findings.check(
                 &format!("broker.tools.{index}.command"),
-                keep_out(tree, &path, &config.root),
+                require_outside_tree(tree, &path, &config.root),
             );
         }
     }
@@ -115,7 +115,7 @@ fn check_tree(declared: &Path, config: &Config) -> Result<Boundary, String> {
     ))
 }
 
-fn keep_out(tree: Boundary, path: &Path, root: &Path) -> Result<(), String> {
+fn require_outside_tree(tree: Boundary, path: &Path, root: &Path) -> Result<(), String> {
     if !tree.is_on_the_way_to(path) {
         return Ok(());
     }
@@ -169,7 +169,7 @@ fn check_file(path: &Path, kind: Kind, root: &Path) -> Result<(), String> {
 }
 
 /// The paths that a command runs as code, as far as its words tell. Its data may well be in the tree.
-fn code_of(command: &[String], root: &Path) -> Vec<PathBuf> {
+fn code_paths(command: &[String], root: &Path) -> Vec<PathBuf> {
     let Some((program, arguments)) = command.split_first() else {
         return Vec::new();
     };

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::raw;
+use super::schema::schema;
 
 /// The Go Lever's keys that have no counterpart, by the map that holds them.
 const UNSUPPORTED: [(&str, &[&str]); 4] = [
@@ -57,7 +57,7 @@ pub fn explain(path: &[String]) -> Option<String> {
     {
         return Some("this key of the Go Lever is unsupported here; remove it".to_owned());
     }
-    let homes: Vec<String> = known_keys()
+    let places: Vec<String> = known_keys()
         .iter()
         .filter(|(_, known)| known == key)
         .map(|(map, _)| {
@@ -68,10 +68,10 @@ pub fn explain(path: &[String]) -> Option<String> {
             }
         })
         .collect();
-    (!homes.is_empty()).then(|| {
+    (!places.is_empty()).then(|| {
         format!(
             "this key belongs {}; move it, or check its indentation",
-            homes.join(" or ")
+            places.join(" or ")
         )
     })
 }
@@ -81,12 +81,12 @@ fn known_keys() -> &'static [(String, String)] {
     static KEYS: std::sync::OnceLock<Vec<(String, String)>> = std::sync::OnceLock::new();
     KEYS.get_or_init(|| {
         let mut keys = Vec::new();
-        collect(&schema(), "", &mut keys);
+        collect_keys(&schema(), "", &mut keys);
         keys
     })
 }
 
-fn collect(schema: &Value, map: &str, keys: &mut Vec<(String, String)>) {
+fn collect_keys(schema: &Value, map: &str, keys: &mut Vec<(String, String)>) {
     let properties = schema
         .get("items")
         .unwrap_or(schema)
@@ -94,16 +94,6 @@ fn collect(schema: &Value, map: &str, keys: &mut Vec<(String, String)>) {
         .and_then(Value::as_object);
     for (key, child) in properties.into_iter().flatten() {
         keys.push((map.to_owned(), key.clone()));
-        collect(child, format!("{map}.{key}").trim_start_matches('.'), keys);
+        collect_keys(child, format!("{map}.{key}").trim_start_matches('.'), keys);
     }
-}
-
-/// The JSON Schema of `lever.yaml`, in the draft that editors support best.
-pub fn schema() -> Value {
-    let settings = schemars::generate::SchemaSettings::draft07()
-        .with(|settings| settings.inline_subschemas = true);
-    settings
-        .into_generator()
-        .into_root_schema_for::<raw::Instance>()
-        .to_value()
 }

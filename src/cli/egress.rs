@@ -1,0 +1,50 @@
+//! `lever egress`: prints the firewall rules for a config.
+
+use anyhow::Result;
+use clap::Subcommand;
+use serde_json::json;
+
+use super::output::{print, print_json};
+use super::{ConfigArg, TextOrJson};
+use crate::config;
+use crate::host::instance::Jail;
+use crate::policy::{Family, Posture, restore_text};
+use crate::util::exit::Exit;
+use crate::util::progress;
+
+#[derive(Subcommand)]
+pub enum EgressCommand {
+    /// Print both families' rules, as input for iptables-restore. It needs no VM
+    #[command(after_help = "Example:\n  lever egress show --format json")]
+    Show {
+        #[command(flatten)]
+        config: ConfigArg,
+        /// With json, print the policy as well
+        #[arg(long, value_enum, default_value = "text")]
+        format: TextOrJson,
+    },
+}
+
+pub fn run(EgressCommand::Show { config, format }: EgressCommand) -> Result<Exit> {
+    let policy =
+        Jail::open(config::load_text(config.config.as_deref())?, None)?.intended_policy()?;
+    if policy.posture == Posture::Open && policy.resolvers.is_empty() {
+        progress::say(
+            "note: `lever apply` also accepts the guest's resolver, which it reads from the running guest",
+        );
+    }
+    let [v6, v4] = Family::BOTH.map(|family| policy.rules(family));
+    match format {
+        TextOrJson::Text => print(&format!(
+            "# IPv6\n{}\n# IPv4\n{}",
+            restore_text(&v6, &[]),
+            restore_text(&v4, &[])
+        ))?,
+        TextOrJson::Json => {
+            let [v6, v4] =
+                [v6, v4].map(|rules| Vec::from_iter(rules.iter().map(ToString::to_string)));
+            print_json(&json!({"policy": policy, "ipv6": v6, "ipv4": v4}))?;
+        }
+    }
+    Ok(Exit::Ok)
+}

@@ -1,0 +1,33 @@
+//! `lever exec`: runs a command in the jail.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Args;
+
+use super::ConfigArg;
+use super::jail::open;
+
+#[derive(Args)]
+#[command(
+    after_help = "Examples:\n  lever exec -- ls /lever\n  lever exec shop/lever.yaml --agent manager -- bash"
+)]
+pub struct ExecArgs {
+    #[command(flatten)]
+    config: ConfigArg,
+    /// Run it in this agent's container
+    #[arg(long, value_name = "NAME")]
+    agent: Option<String>,
+    /// The program and its arguments. Its stdin, output and exit code are passed through
+    #[arg(last = true, required = true)]
+    command: Vec<String>,
+}
+
+pub fn run(args: ExecArgs) -> Result<ExitCode> {
+    let (jail, terminal) = (open(&args.config)?, super::agents::terminal());
+    let command = match &args.agent {
+        Some(name) => jail.exec_in(jail.agent(name)?, &args.command, terminal.as_deref())?,
+        None => jail.exec(&args.command, terminal.as_deref())?,
+    };
+    command.run().map(ExitCode::from)
+}

@@ -1,0 +1,27 @@
+//! Opens the jail that a command's `CONFIG` argument names.
+
+use anyhow::Result;
+
+use super::ConfigArg;
+use crate::config;
+use crate::host::instance::Jail;
+use crate::util::{progress, text};
+
+pub fn open(config: &ConfigArg) -> Result<Jail> {
+    let config = config::load(config.config.as_deref())?;
+    config::require_own_state(&config)?;
+    Jail::open(config, None)
+}
+
+pub fn open_for_control(config: &ConfigArg) -> Result<Jail> {
+    Jail::open(config::load_for_control(config.config.as_deref())?, None)
+}
+
+pub fn warn_of_mounts(config: &config::Config) {
+    for fault in config::mount_faults(config) {
+        progress::warn(text::one_line(&format!(
+            "{} cannot be started: {}",
+            fault.agent, fault.message
+        )));
+    }
+}

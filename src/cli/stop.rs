@@ -1,0 +1,44 @@
+//! `lever stop` and `lever destroy`: shut an instance down.
+
+use anyhow::Result;
+
+use super::ConfigArg;
+use super::jail::open_for_control;
+use super::output::print;
+use crate::config;
+use crate::host::backend::{Halt, State};
+use crate::util::exit::Exit;
+use crate::util::{process, progress};
+
+pub fn stop(config: ConfigArg) -> Result<Exit> {
+    let jail = open_for_control(&config)?;
+    process::catch_interrupts()?;
+    progress::step("Stopping the jail", || jail.stop(Halt::Shutdown))?;
+    print(&format!(
+        "{} is {}.",
+        jail.config.machine_name(),
+        jail.backend.state()?
+    ))
+    .map(|()| Exit::Ok)
+}
+
+pub fn destroy(config: ConfigArg) -> Result<Exit> {
+    let jail = open_for_control(&config)?;
+    process::catch_interrupts()?;
+    let is_known =
+        jail.config.state_dir().exists() || !matches!(jail.backend.state(), Ok(State::Absent));
+    progress::step("Removing the jail", || jail.destroy())?;
+    if !is_known {
+        let (name, state) = (jail.config.machine_name(), config::STATE_DIR);
+        let advice = format!("If you moved {state} while it ran, put that back and run this again");
+        return print(&format!(
+            "No machine {name} was found, and no state of one. {advice}."
+        ))
+        .map(|()| Exit::Ok);
+    }
+    print(&format!(
+        "{} is gone. The tree is untouched.",
+        jail.config.machine_name()
+    ))
+    .map(|()| Exit::Ok)
+}
