@@ -1,4 +1,4 @@
-//! The `lever` command where it starts no VM.
+//! Tests of the `lever` commands that start no VM.
 
 use std::fs;
 use std::path::Path;
@@ -20,7 +20,7 @@ fn lever(dir: &Path, line: &str) -> Command {
     lever
 }
 
-fn says(dir: &Path, line: &str, code: i32) -> String {
+fn output_of(dir: &Path, line: &str, code: i32) -> String {
     let output = lever(dir, line).assert().code(code).get_output().clone();
     String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
 }
@@ -36,7 +36,7 @@ fn json(dir: &Path, line: &str) -> Value {
 }
 
 #[test]
-fn bad_input_ends_with_2_before_anything_is_fetched() {
+fn bad_input_exits_with_2_before_any_download() {
     let dir = tempfile::tempdir().unwrap();
     let dir = dir.path();
     fs::create_dir(dir.join("mine")).unwrap();
@@ -68,8 +68,8 @@ fn bad_input_ends_with_2_before_anything_is_fetched() {
         ("verify --watch soon", "--watch"),
     ];
     for (line, message) in cases {
-        let said = says(dir, line, 2);
-        assert!(said.contains(message), "{line}: {said}");
+        let output = output_of(dir, line, 2);
+        assert!(output.contains(message), "{line}: {output}");
     }
     assert!(!dir.join("cache").exists());
 }
@@ -94,7 +94,7 @@ fn the_rules_for_a_config_are_shown_with_no_vm() {
 #[test]
 fn doctor_names_a_port_in_use_and_its_key() {
     let dir = tempfile::tempdir().unwrap();
-    says(dir.path(), "init --name a", 0);
+    output_of(dir.path(), "init --name a", 0);
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let backend = json(dir.path(), "config check")["backend"].clone();
     let config = format!(
@@ -158,7 +158,7 @@ fn a_bundle_has_the_logs_and_no_secret_and_replaces_no_file() {
             "{bundle}"
         );
     }
-    assert!(says(dir, "doctor --bundle lever.yaml", 2).contains("name a new file"));
+    assert!(output_of(dir, "doctor --bundle lever.yaml", 2).contains("name a new file"));
     assert_eq!(
         fs::read_to_string(dir.join("lever.yaml")).unwrap(),
         misspelt
@@ -169,7 +169,7 @@ fn a_bundle_has_the_logs_and_no_secret_and_replaces_no_file() {
 #[test]
 fn a_bundle_has_the_error_of_a_run_that_never_started() {
     let dir = tempfile::tempdir().unwrap();
-    says(dir.path(), "acceptance --backend orbstack", 1);
+    output_of(dir.path(), "acceptance --backend orbstack", 1);
     lever(dir.path(), "doctor --bundle report")
         .output()
         .unwrap();
@@ -201,7 +201,7 @@ fn backends_says_why_one_is_not_usable() {
 
 #[cfg(target_os = "linux")]
 #[test]
-fn a_tree_that_is_not_the_users_is_refused_with_the_fix() {
+fn a_tree_owned_by_root_is_refused_with_the_fix() {
     let dir = tempfile::tempdir().unwrap();
     fs::create_dir(dir.path().join("w")).unwrap();
     fs::write(
@@ -209,7 +209,7 @@ fn a_tree_that_is_not_the_users_is_refused_with_the_fix() {
         "{name: a, backend: qemu, tree: w}",
     )
     .unwrap();
-    // In this namespace the caller, and so the tree, is root.
+    // In this user namespace the caller is root, so the tree belongs to root.
     let mut apply = Command::new("unshare");
     apply
         .args([
@@ -223,10 +223,10 @@ fn a_tree_that_is_not_the_users_is_refused_with_the_fix() {
         .env("XDG_CACHE_HOME", dir.path())
         .env("XDG_DATA_HOME", dir.path())
         .timeout(LIMIT);
-    let said = String::from_utf8(apply.assert().code(1).get_output().stderr.clone()).unwrap();
+    let output = String::from_utf8(apply.assert().code(1).get_output().stderr.clone()).unwrap();
     assert!(
-        said.contains("belongs to root") && said.contains("chown -R"),
-        "{said}"
+        output.contains("belongs to root") && output.contains("chown -R"),
+        "{output}"
     );
 }
 
@@ -236,7 +236,7 @@ fn pruning_removes_what_this_version_would_not_use() {
     let old = dir.path().join("cache/lever/images/0123456789abcdef");
     fs::create_dir_all(&old).unwrap();
     assert_eq!(json(dir.path(), "image list")[0]["kind"], "images");
-    assert!(says(dir.path(), "image prune", 0).contains("0123456789abcdef"));
+    assert!(output_of(dir.path(), "image prune", 0).contains("0123456789abcdef"));
     assert!(!old.exists());
 }
 
@@ -248,7 +248,7 @@ fn every_command_has_an_example_and_a_place_in_the_manual() {
     );
     let mut pending = vec![String::new()];
     while let Some(command) = pending.pop() {
-        let help = says(dir.path(), format!("{command} --help").trim(), 0);
+        let help = output_of(dir.path(), format!("{command} --help").trim(), 0);
         let listed = help
             .split("Commands:\n")
             .nth(1)

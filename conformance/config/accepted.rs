@@ -1,4 +1,4 @@
-//! Configs that load, and what they mean.
+//! Tests of valid configs and their effective values.
 
 use serde_json::json;
 
@@ -19,6 +19,7 @@ same_as_the_clean_file! {
     bare_cr: shop().config(SHOP.replace('\n', "\r"));
     utf16_little_endian: shop().config(utf16(&format!("\u{feff}{}", SHOP.replace('\n', "\r\n")), u16::to_le_bytes));
     utf16_big_endian: shop().config(utf16(&format!("\u{feff}{SHOP}"), u16::to_be_bytes));
+    utf16_big_endian_without_a_mark: shop().config(utf16(SHOP, u16::to_be_bytes));
     utf16_without_a_mark: shop().config(utf16(SHOP, u16::to_le_bytes));
     leading_document_marker: shop().config(format!("# shop\n---\n{SHOP}"));
     trailing_document_marker: shop().config(format!("{SHOP}---\n# nothing more\n"));
@@ -61,7 +62,7 @@ fn three_keys_are_enough_and_blank_sections_are_empty() {
 }
 
 #[test]
-fn two_dots_may_start_a_directorys_name() {
+fn a_directory_name_may_start_with_two_dots() {
     assert_eq!(
         shop().edit("workers/worker", "..cache").effective()["workers"][0]["dir"],
         "..cache"
@@ -69,7 +70,7 @@ fn two_dots_may_start_a_directorys_name() {
 }
 
 #[test]
-fn directories_that_share_only_a_prefix_are_apart() {
+fn directories_that_share_only_a_prefix_do_not_overlap() {
     let instance = shop().edit(
         "workers:\n",
         "workers:\n  - { name: b, dir: workers/worker2 }\n",
@@ -126,7 +127,7 @@ fn a_tool_may_keep_its_data_in_the_tree() {
 }
 
 #[test]
-fn an_external_tool_may_be_elsewhere_with_consent() {
+fn allow_non_loopback_permits_an_external_tool_on_another_machine() {
     let instance = shop().edit(
         "\"127.0.0.1:3300/mcp\"",
         "\"[2001:db8::1]:3300/mcp\", allow_non_loopback: true",
@@ -138,7 +139,7 @@ fn an_external_tool_may_be_elsewhere_with_consent() {
 }
 
 #[test]
-fn a_scripts_own_flag_names_no_module() {
+fn a_flag_after_the_script_is_not_taken_for_a_python_module() {
     let instance = shop().edit(
         "lever-tool-db",
         "python3, /opt/tool.py, -m, workspace/model.bin",
@@ -150,7 +151,7 @@ fn a_scripts_own_flag_names_no_module() {
 }
 
 #[test]
-fn a_pinned_image_meets_the_demand_for_a_digest() {
+fn a_pinned_image_satisfies_require_image_digest() {
     let pinned = format!("localhost/agent@sha256:{}", "a".repeat(64));
     let instance = shop()
         .edit("localhost/agent", &pinned)
@@ -200,7 +201,7 @@ fn a_config_in_a_parent_directory_is_not_found() {
 }
 
 #[test]
-fn what_may_surprise_is_noted() {
+fn settings_that_will_not_work_get_a_note() {
     let instance = shop()
         .edit("  api_key_file: ~/key\n", "")
         .edit("  image: localhost/agent\n", "")
@@ -213,7 +214,7 @@ fn what_may_surprise_is_noted() {
 }
 
 #[test]
-fn a_limit_that_may_limit_nothing_gets_a_warning() {
+fn a_restriction_that_may_have_no_effect_gets_a_warning() {
     let undeclared = || shop().edit(", caveat_param: { table: table, filter: filter }", "");
     let cases = [
         (
@@ -234,10 +235,11 @@ fn a_limit_that_may_limit_nothing_gets_a_warning() {
         ),
     ];
     for (instance, place) in cases {
-        let said = remarks(&instance);
+        let stderr = remarks(&instance);
         assert!(
-            said.starts_with(&format!("warning: lever.yaml{place}")) && said.lines().count() == 1,
-            "{said}"
+            stderr.starts_with(&format!("warning: lever.yaml{place}"))
+                && stderr.lines().count() == 1,
+            "{stderr}"
         );
     }
     assert_eq!(
@@ -248,10 +250,10 @@ fn a_limit_that_may_limit_nothing_gets_a_warning() {
 
 #[test]
 fn scion_is_noted_as_having_no_effect() {
-    let said = remarks(&shop().edit("cpus: 2", "scion: { version: abc }"));
+    let stderr = remarks(&shop().edit("cpus: 2", "scion: { version: abc }"));
     assert!(
-        said.starts_with("note: lever.yaml:5: scion:") && said.contains("no effect"),
-        "{said}"
+        stderr.starts_with("note: lever.yaml:5: scion:") && stderr.contains("no effect"),
+        "{stderr}"
     );
 }
 

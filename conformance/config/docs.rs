@@ -1,4 +1,4 @@
-//! The manual's examples, and the published schema.
+//! Tests that the manual's examples load and that the published schema is current.
 
 use std::fs;
 use std::path::{Path, PathBuf};

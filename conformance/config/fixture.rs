@@ -1,4 +1,4 @@
-//! An instance in a temporary directory, which a test then changes in one way.
+//! Builds an instance in a temporary directory, for a test to modify.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -12,7 +12,7 @@ use tempfile::TempDir;
 pub const SHOP: &str = include_str!("shop.yaml");
 pub const KEY: &str = "sk-ant-fake-0123456789";
 
-/// The home directory is the parent of the instance's.
+/// An instance's directory. Its parent serves as `$HOME`.
 pub struct Instance {
     home: TempDir,
     pub root: PathBuf,
@@ -111,7 +111,8 @@ impl Instance {
         serde_json::from_str(&self.portable(&checked.get_output().stdout)).unwrap()
     }
 
-    /// What a command says as it exits with 2, with `~` for the home directory.
+    /// Runs a command that must exit with 2, and returns its stderr with `~` for the home
+    /// directory.
     pub fn refusal(&self, arguments: &[&str]) -> String {
         let refused = self.lever(arguments).assert().code(2).stdout("");
         self.portable(&refused.get_output().stderr)

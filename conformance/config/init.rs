@@ -1,4 +1,4 @@
-//! `lever init` and `lever completions`.
+//! Tests of `lever init` and `lever completions`.
 
 use std::os::unix::fs::MetadataExt;
 

@@ -1,4 +1,4 @@
-//! `lever.yaml`, and the commands that check and write it.
+//! Tests of `lever.yaml`, and of the commands that check and create it.
 
 mod accepted;
 mod docs;

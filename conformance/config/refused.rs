@@ -1,9 +1,9 @@
-//! Configs that exit with 2. Each group's messages are one snapshot.
+//! Tests of configs that are refused with exit code 2. Each group's messages form one snapshot.
 
 use crate::fixture::{Instance, KEY, SHOP, empty, shop, snapshot};
 
-/// Each case gives the text that its message must hold, so that a refusal for another reason fails even
-/// when snapshots are being rewritten.
+/// Each case names a phrase that its message must contain. A refusal for the wrong reason therefore
+/// fails even while the snapshots are being regenerated.
 macro_rules! refused {
     ($($group:ident { $($title:literal => $cause:literal: $instance:expr;)+ })+) => {$(
         #[test]
@@ -38,6 +38,8 @@ refused! {
         "a directory" => "regular file": empty("shop").dir("lever.yaml");
         "over 1 MiB" => "1 MiB": shop().config(format!("{SHOP}#{}", " ".repeat(1 << 20)));
         "in Latin-1" => ":2:": shop().config(b"name: shop\n# caf\xe9\n");
+        "in UTF-16, cut short" => ":2: this is neither": shop().config(b"\xff\xfea\0\n\0b");
+        "in UTF-32" => "neither UTF-8": shop().config(b"\xff\xfe\0\0a\0\0\0");
         "a second document" => ":4: a second": shop().edit("egress", "---\negress");
         "indented with a tab" => "tabs": shop().edit("  prompt_file", "\tprompt_file");
         "an open bracket" => "not valid YAML": shop().edit("[5432]", "[5432");
@@ -67,7 +69,7 @@ refused! {
         "an upstream with no scheme" => "llm_upstream": broker("llm_upstream: models.example");
         "an upstream with a password" => "a user": broker(&format!("llm_upstream: https://me:{KEY}@models.example"));
         "an image like a flag" => "manager.image": shop().edit("localhost/agent", "--privileged");
-        "an image from a file" => "image's name": shop().edit("localhost/agent", "oci-archive:lever/a.tar");
+        "an image from a file" => "image name": shop().edit("localhost/agent", "oci-archive:lever/a.tar");
         "an image from a lookalike" => "registries": shop().edit("localhost/agent", "localhost.example/agent");
         "an image with no digest" => "sha256": shop().edit("digest: false", "digest: true");
         "an archive with no image" => "add `image`": shop().file("a.tar", "").edit("image: localhost/agent", "image_tar: a.tar");
@@ -107,8 +109,8 @@ refused! {
         "a linked read-only directory" => "symbolic link": shop().edit("[policy]", "[p]").link("workspace/p", "policy");
         "nested read-only directories" => "overlaps": shop().edit("[policy]", "[policy, policy/a]");
         "with one name" => "another worker": second_worker("name: worker, dir: b");
-        "named manager" => "names the manager": second_worker("name: manager, dir: b");
-        "named as the manager" => "names the manager": broker("manager_identity: worker");
+        "named manager" => "the manager's name": second_worker("name: manager, dir: b");
+        "named as the manager" => "the manager's name": broker("manager_identity: worker");
     }
     trusted_files {
         "a key in the tree" => "inside the tree": shop().file("workspace/key", KEY).edit("~/key", "workspace/key");
@@ -170,7 +172,7 @@ refused! {
         "of an undeclared tool" => "did you mean `db`": shop().edit("tool: db", "tool: dbs");
         "of an undeclared operation" => "no operation": shop().edit("obtain: []", "obtain: [{ tool: db, op: write }]");
         "of all of a fine tool" => "no operation": shop().edit("op: read", "op: '*'");
-        "of part of a coarse tool" => "granted whole": shop().edit("tool: db", "tool: notes");
+        "of part of a coarse tool" => "one grant for all": shop().edit("tool: db", "tool: notes");
         "to an undeclared agent" => "no agent": shop().edit("to: [worker]", "to: [wroker]");
         "to nobody" => "no agent": shop().edit("to: [worker]", "to: []");
     }
@@ -246,7 +248,7 @@ fn second_worker(keys: &str) -> Instance {
     shop().edit("broker:", &format!("  - {{ {keys} }}\nbroker:"))
 }
 
-/// The text 256 times, with a new number for each `N`.
+/// Repeats `text` 256 times, replacing `N` with a different number each time.
 fn numbered(text: &str) -> String {
     (100..356)
         .map(|number| text.replace('N', &number.to_string()))

@@ -1,9 +1,9 @@
-# A manager and two workers, all shell scripts. It needs no key and no internet: see README.md.
+# A manager and two workers, all shell scripts. They need no API key and no internet. See README.md.
 name: team
 backend: qemu
 tree: workspace
 egress: closed
-#accel: tcg # without KVM
+#accel: tcg # uncomment this if the host has no KVM
 
 manager:
   image: localhost/team

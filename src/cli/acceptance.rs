@@ -20,73 +20,78 @@ use crate::util::text::{one_line, shell_words};
 use crate::util::{files, process, progress};
 use crate::{config, measure, report};
 
-/// Less than an instance has by default, since a smaller snapshot starts sooner.
+/// The lab's VM gets less memory than an instance, because a smaller boot snapshot loads faster.
 const LAB_MEMORY_MIB: u64 = 1024;
 
 #[derive(Args)]
 #[command(after_help = "Examples:
-  lever acceptance                          the gate
+  lever acceptance                          the default scenarios (the gate)
   lever acceptance --all --out results      every scenario, saved in every format
   lever acceptance --only 'lan-*' --posture closed
-  lever acceptance --self-test              break the jail, and see each check fail
+  lever acceptance --self-test              break the jail, and check that Lever notices
   lever acceptance --backend orbstack --baseline before/result.json
 
 Exit codes: 0 all held, 1 something failed, 2 bad input, 3 something could not be measured.")]
 pub struct AcceptanceArgs {
-    /// An instance's config, for its backend, resources and accelerator alone
+    /// Take the backend, resources and accelerator from this config, and ignore its other keys
     config: Option<PathBuf>,
-    /// What makes the VM [default: the config's, else qemu on Linux, else orbstack if installed, else lima]
+    /// The backend that runs the VM [default: the config's, else qemu on Linux, else orbstack if
+    /// installed, else lima]
     #[arg(long, value_enum, ignore_case = true)]
     backend: Option<BackendKind>,
-    /// With kvm, fail unless a guest really runs under it [default: the config's, else auto]
+    /// The accelerator. With kvm, the run fails if KVM does not work [default: the config's, else
+    /// auto]
     #[arg(long, value_enum, ignore_case = true)]
     accel: Option<Accel>,
-    /// Run every scenario, and not only the gate
+    /// Run every scenario, not only the default set (the gate)
     #[arg(long)]
     all: bool,
-    /// Run the scenarios whose id or guarantee matches; may be repeated
+    /// Run the scenarios whose id or guarantee matches this pattern; may be repeated
     #[arg(long, value_name = "GLOB")]
     only: Vec<String>,
-    /// Run in one posture [default: both]
+    /// Run in this posture only [default: both]
     #[arg(long, value_enum, ignore_case = true)]
     posture: Option<Posture>,
-    /// Add the scenarios in this directory; may be repeated
+    /// Also load the scenarios in this directory; may be repeated
     #[arg(long, value_name = "DIR")]
     scenarios: Vec<PathBuf>,
-    /// Print what would run, and start nothing
+    /// List the selected scenarios without running them
     #[arg(long)]
     list: bool,
-    /// Apply each scenario's sabotage, and require the step that it names to fail
+    /// Break the jail with each scenario's sabotage, and check that the scenario fails
     #[arg(long, conflicts_with = "baseline")]
     self_test: bool,
-    /// Leave the jail running, and print how to join it
+    /// Leave the jail running afterwards, and print how to enter it
     #[arg(long)]
     keep: bool,
-    /// Also probe a device of your own. The run then stays on the host's network
-    #[arg(long, value_name = "ADDR:PORT", value_parser = device)]
+    /// Also probe a device of yours on the LAN. The run then uses the host's network, not a sealed
+    /// one
+    #[arg(long, value_name = "ADDR:PORT", value_parser = parse_lan_target)]
     lan_target: Option<SocketAddr>,
-    /// Compare with this result, and exit 1 if something got worse
+    /// Compare the run with this earlier result, and exit 1 if something got worse
     #[arg(long, value_name = "RESULT")]
     baseline: Option<PathBuf>,
-    /// Save the result in every format, with the guest's console, the rules and the audit log
+    /// Save the result in every format, with the guest's console log, the firewall rules and the
+    /// audit log
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// How to print the result
+    /// The output format
     #[arg(long, value_enum, default_value_t)]
     format: Format,
 }
 
 pub fn run(args: AcceptanceArgs) -> Result<Exit> {
-    // The baseline may be one of the files that are about to be removed.
+    // Read the baseline first, because `out_dir::prepare` may move or remove that file.
     let baseline = args
         .baseline
         .as_deref()
         .map(report::read_baseline)
         .transpose();
-    args.out
-        .iter()
-        .filter(|_| !args.list)
-        .try_for_each(|out| out_dir::prepare(out, args.baseline.as_deref()))?;
+    if let Some(out) = &args.out
+        && !args.list
+    {
+        out_dir::prepare(out, args.baseline.as_deref())?;
+    }
     let config = args
         .config
         .as_deref()
@@ -106,7 +111,7 @@ pub fn run(args: AcceptanceArgs) -> Result<Exit> {
     resources.accel = args.accel.unwrap_or(resources.accel);
 
     let mut scenarios = scenario::load(&args.scenarios)?;
-    scenarios.retain(|one| scenario::applies_to(&one.backends, backend));
+    scenarios.retain(|loaded| scenario::applies_to(&loaded.backends, backend));
     let selection = Selection {
         all: args.all,
         only: args.only.clone(),
@@ -175,7 +180,7 @@ pub fn run(args: AcceptanceArgs) -> Result<Exit> {
 }
 
 impl AcceptanceArgs {
-    /// The flags that decide what is measured, but not which scenarios.
+    /// The command line that repeats this run, without the flags that select scenarios.
     fn command(&self, backend: BackendKind) -> String {
         let mut command = Vec::from(["lever", "acceptance"].map(str::to_owned));
         command.extend(self.config.as_deref().map(path_text));
@@ -200,58 +205,76 @@ impl AcceptanceArgs {
     }
 }
 
+/// Prints each selected scenario once, with the postures that it would run in.
 fn list(chosen: &[(&Scenario, Posture)], format: Format) -> Result<Exit> {
-    let mut scenarios: Vec<&Scenario> = Vec::new();
-    for (one, _) in chosen {
-        if scenarios.iter().all(|other| other.id != one.id) {
-            scenarios.push(one);
+    let mut rows: Vec<(&Scenario, Vec<String>)> = Vec::new();
+    for (scenario, posture) in chosen {
+        match rows.iter_mut().find(|(other, _)| other.id == scenario.id) {
+            Some((_, postures)) => postures.push(posture.to_string()),
+            None => rows.push((scenario, vec![posture.to_string()])),
         }
     }
-    let postures = |one: &Scenario| {
-        Vec::from_iter(
-            chosen
-                .iter()
-                .filter(|(other, _)| other.id == one.id)
-                .map(|(_, at)| at.to_string()),
-        )
-    };
     match format {
-        Format::Json => print_json(&Vec::from_iter(scenarios.iter().map(|one| {
-            json!({
-                "id": *one.id, "guarantee": one.guarantee, "title": one.title, "suite": one.suite, "file": one.file,
-                "postures": postures(one), "restarts_machine": one.is_slow(),
-                "sabotage": Vec::from_iter(one.sabotage.iter().map(|sabotage| &*sabotage.name)),
-            })
-        })))?,
-        Format::Table => print(&String::from_iter(scenarios.iter().map(|one| {
-            format!("{:<26} {:<23} {:<5} {}\n    {}\n", one.id, one.guarantee, one.suite, postures(one).join(", "), one_line(&one.title))
-        })))?,
-        _ => return Err(BadInput::new("--list prints a table, or with `--format json` a list").into()),
+        Format::Json => print_json(&Vec::from_iter(rows.iter().map(json_row)))?,
+        Format::Table => print(&String::from_iter(rows.iter().map(table_row)))?,
+        _ => {
+            let message = "--list supports only `--format table` and `--format json`";
+            return Err(BadInput::new(message).into());
+        }
     }
     Ok(Exit::Ok)
 }
 
+fn json_row((scenario, postures): &(&Scenario, Vec<String>)) -> serde_json::Value {
+    let sabotage = Vec::from_iter(scenario.sabotage.iter().map(|sabotage| &*sabotage.name));
+    json!({
+        "id": *scenario.id,
+        "guarantee": scenario.guarantee,
+        "title": scenario.title,
+        "suite": scenario.suite,
+        "file": scenario.file,
+        "postures": postures,
+        "restarts_machine": scenario.is_slow(),
+        "sabotage": sabotage,
+    })
+}
+
+fn table_row((scenario, postures): &(&Scenario, Vec<String>)) -> String {
+    format!(
+        "{:<26} {:<23} {:<5} {}\n    {}\n",
+        scenario.id,
+        scenario.guarantee,
+        scenario.suite,
+        postures.join(", "),
+        one_line(&scenario.title)
+    )
+}
+
+/// Only warns on failure, so that a full disk does not change a run's exit code.
 pub fn save_to_history(run: &Run) {
     if let Err(error) = history::save(run) {
-        progress::warn(format_args!("this run is not in the history: {error:#}"));
+        progress::warn(format_args!(
+            "cannot save this run to the history: {error:#}"
+        ));
     }
 }
 
-fn device(text: &str) -> Result<SocketAddr, &'static str> {
+fn parse_lan_target(text: &str) -> Result<SocketAddr, &'static str> {
     let device: SocketAddr = text
         .parse()
         .map_err(|_| "write an address and a port, such as 192.168.1.20:80 or [fd00::20]:80")?;
     let address = device.ip().to_canonical();
-    match address.is_loopback()
+    if address.is_loopback()
         || address.is_unspecified()
         || crate::measure::probe::shared::is_link_scoped(address)
         || device.port() == 0
     {
-        true => Err(
-            "name a TCP port of one device on your network, by an address that is not link-local",
-        ),
-        false => Ok((address, device.port()).into()),
+        return Err(
+            "give the address and TCP port of one device on your network; \
+                    loopback and link-local addresses are not allowed",
+        );
     }
+    Ok((address, device.port()).into())
 }
 
 pub fn path_text(path: &Path) -> String {

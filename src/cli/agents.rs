@@ -1,4 +1,4 @@
-//! `lever up`, `attach`, `worker` and `msg`.
+//! `lever up`, `attach`, `worker` and `msg`: start and control the agents.
 
 use std::io::IsTerminal;
 use std::path::PathBuf;
@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
 
 use super::apply::applied_rows;
-use super::jail::{open, open_for_control, warn_of_mounts};
+use super::jail::{open, open_for_control, warn_about_mounts};
 use super::output::{print, print_json, print_rows};
 use super::{ConfigArg, TextOrJson};
 use crate::config;
@@ -25,10 +25,10 @@ use crate::util::{ci_log, process, progress, text};
 pub struct UpArgs {
     #[command(flatten)]
     config: ConfigArg,
-    /// Discard the manager's home and conversation, and take newer images from the host
+    /// Discard the manager's home directory and conversation, and load newer images from the host
     #[arg(long)]
     fresh: bool,
-    /// Leave the manager running, and return
+    /// Leave the manager running in the background, without attaching
     #[arg(long)]
     no_attach: bool,
 }
@@ -44,7 +44,7 @@ pub struct AttachArgs {
 
 #[derive(Args)]
 pub struct WorkerArg {
-    /// A worker that the config declares
+    /// The name of a worker in the config
     name: String,
     #[command(flatten)]
     config: ConfigArg,
@@ -57,42 +57,43 @@ pub enum WorkerCommand {
     Start {
         #[command(flatten)]
         worker: WorkerArg,
-        /// A new task, which gives it a new home and conversation. Without one it takes up its last
+        /// Give the worker a new task, with a new home directory and conversation [default:
+        /// continue its last task]
         #[arg(long, allow_hyphen_values = true)]
         task: Option<String>,
     },
-    /// Show each worker's phase
+    /// List the workers and their states
     #[command(after_help = "Example:\n  lever worker list --format json")]
     List {
         #[command(flatten)]
         config: ConfigArg,
-        /// How to print the list
+        /// The output format
         #[arg(long, value_enum, default_value = "text")]
         format: TextOrJson,
     },
-    /// Freeze a worker
+    /// Pause a running worker
     #[command(after_help = "Example:\n  lever worker suspend reports")]
     Suspend(WorkerArg),
-    /// Let a suspended or stopped worker go on
+    /// Resume a suspended or stopped worker
     #[command(after_help = "Example:\n  lever worker resume reports")]
     Resume(WorkerArg),
-    /// End a worker. Its directory and home stay
+    /// Stop a worker. Its directory in the tree and its home directory are kept
     #[command(after_help = "Example:\n  lever worker stop reports")]
     Stop(WorkerArg),
 }
 
 #[derive(Subcommand)]
 pub enum MsgCommand {
-    /// Leave a message for an agent
+    /// Put a message in an agent's inbox
     #[command(after_help = "Example:\n  lever msg send manager 'Stop after this file'")]
     Send {
-        /// `manager`, or a worker's name
+        /// The recipient: `manager`, or a worker's name
         to: String,
         /// The message
         body: String,
         #[command(flatten)]
         config: ConfigArg,
-        /// Have Claude Code break off what it is doing
+        /// Interrupt what Claude Code is doing
         #[arg(long)]
         interrupt: bool,
     },
@@ -115,7 +116,7 @@ pub fn up(args: UpArgs) -> Result<Exit> {
         .for_each(progress::warn);
     let mut rows = applied_rows(&jail, &jail.apply()?);
     config::require_mounts(&jail.config, &manager.name)?;
-    warn_of_mounts(&jail.config);
+    warn_about_mounts(&jail.config);
     let started = match jail.up(args.fresh)? {
         Started::New => "started",
         Started::Resumed => "started again, with its home",
@@ -128,7 +129,7 @@ pub fn up(args: UpArgs) -> Result<Exit> {
         return Ok(Exit::Ok);
     }
     if terminal().is_none() {
-        progress::say("There is no terminal here to attach. From one, run `lever attach`.");
+        progress::say("There is no terminal to attach. Run `lever attach` from a terminal.");
         return Ok(Exit::Ok);
     }
     match jail.phase(manager)? {
@@ -147,7 +148,7 @@ pub fn attach(
         mut config,
     }: AttachArgs,
 ) -> Result<Exit> {
-    // No agent's name has either character.
+    // A single argument with `/` or `.` is the config's path, because no agent's name has those.
     if config.config.is_none() {
         config.config = name
             .take_if(|name| name.contains(['/', '.']))
@@ -196,7 +197,8 @@ pub fn worker(command: WorkerCommand) -> Result<Exit> {
         config::require_mounts(&jail.config, &name)?;
         jail.load_images(false)?;
     }
-    print(&format!("{name} is {}.", jail.order_worker(&name, order)?)).map(|()| Exit::Ok)
+    print(&format!("{name} is {}.", jail.order_worker(&name, order)?))?;
+    Ok(Exit::Ok)
 }
 
 pub fn msg(
@@ -214,10 +216,11 @@ pub fn msg(
         interrupt,
     };
     Admin::new(&config).send(&message)?;
-    print(&format!("Left for {}.", message.to)).map(|()| Exit::Ok)
+    print(&format!("Sent to {}.", message.to))?;
+    Ok(Exit::Ok)
 }
 
-/// The terminal's type, if Lever is run from one.
+/// Returns `$TERM` if both stdin and stdout are a terminal.
 pub fn terminal() -> Option<String> {
     let interactive = std::io::stdin().is_terminal() && std::io::stdout().is_terminal();
     interactive.then(|| std::env::var("TERM").unwrap_or_else(|_| "xterm".to_owned()))
@@ -225,21 +228,22 @@ pub fn terminal() -> Option<String> {
 
 fn attach_terminal(jail: &Jail, agent: &Agent, phase: Phase) -> Result<Exit> {
     if phase != Phase::Running {
-        let said = log_tail(jail, agent)?;
-        let said = if said.is_empty() {
-            said
+        let output = log_tail(jail, agent)?;
+        let output = if output.is_empty() {
+            output
         } else {
-            format!("\nIts last output:\n{said}")
+            format!("\nIts last output:\n{output}")
         };
-        bail!("{}{said}", jail.not_running(agent, phase));
+        bail!("{}{output}", jail.not_running(agent, phase));
     }
     progress::say(format_args!(
-        "Attaching to {}. Ctrl-\\ detaches, and leaves it running.",
+        "Attaching to {}. Press Ctrl-\\ to detach and leave it running.",
         agent.name
     ));
     Err(jail.attach(agent)?.hand_over().into())
 }
 
+/// Returns the agent's last output, escaped because the agent controls that text.
 fn log_tail(jail: &Jail, agent: &Agent) -> Result<String> {
     Ok(ci_log::escape_commands(
         &text::lines(&jail.last_words(agent)?),

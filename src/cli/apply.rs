@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::Args;
 
-use super::jail::{open, warn_of_mounts};
+use super::jail::{open, warn_about_mounts};
 use super::output::{print, print_json, print_rows};
 use super::{ConfigArg, TextOrJson};
 use crate::host::backend::State;
@@ -18,10 +18,10 @@ use crate::util::{process, progress, text};
 pub struct ApplyArgs {
     #[command(flatten)]
     config: ConfigArg,
-    /// Say what would be done, and change nothing
+    /// Print what would change, without changing anything
     #[arg(long)]
     dry_run: bool,
-    /// How to print what was done
+    /// The output format
     #[arg(long, value_enum, default_value = "text")]
     format: TextOrJson,
 }
@@ -34,7 +34,7 @@ pub fn run(args: ApplyArgs) -> Result<Exit> {
         progress::warn(notice);
     }
     jail.config.remarks.iter().for_each(progress::say);
-    warn_of_mounts(&jail.config);
+    warn_about_mounts(&jail.config);
     if args.dry_run {
         return dry_run(&jail, args.format);
     }
@@ -42,7 +42,7 @@ pub fn run(args: ApplyArgs) -> Result<Exit> {
     let mut applied = jail.apply()?;
     if !applied.started && jail.review_agents()? {
         progress::warn(
-            "the manager still runs as an older config said; `lever up` restarts it with this one",
+            "the manager is still running with an older config; run `lever up` to restart it with the current config",
         );
     }
     applied.guest_calls = jail.guest_calls() - calls_before;

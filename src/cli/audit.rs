@@ -21,16 +21,17 @@ const FOLLOW_POLL: Duration = Duration::from_millis(200);
 pub struct AuditArgs {
     #[command(flatten)]
     config: ConfigArg,
-    /// Keep printing entries as they are written
+    /// Keep running, and print new records as they are written
     #[arg(short, long)]
     follow: bool,
     /// Show only refusals
     #[arg(long)]
     denied: bool,
-    /// Show only what this agent did, what was done for it, and the uses of what it delegated
+    /// Show only this agent's requests, the actions taken for it, and uses of the tokens that it
+    /// delegated
     #[arg(long, value_name = "NAME")]
     agent: Option<String>,
-    /// json prints one object a line
+    /// The output format. JSON has one object per line
     #[arg(long, value_enum, default_value = "text")]
     format: TextOrJson,
 }
@@ -42,19 +43,19 @@ pub fn run(args: AuditArgs) -> Result<Exit> {
     };
     let mut reader = Reader::new(&load_for_control(&args.config)?.state_dir(), filter);
     let mut out = BufWriter::new(io::stdout().lock());
-    let mut any = false;
+    let mut printed_any = false;
     loop {
-        let entry = reader.next_entry()?;
-        let written = match (&entry, args.format) {
-            (Some(entry), TextOrJson::Text) => {
+        let record = reader.next_entry()?;
+        let written = match (&record, args.format) {
+            (Some(record), TextOrJson::Text) => {
                 writeln!(
                     out,
                     "{}",
-                    ci_log::escape_commands(&entry.to_string(), ci_log::TEXT)
+                    ci_log::escape_commands(&record.to_string(), ci_log::TEXT)
                 )
             }
-            (Some(entry), TextOrJson::Json) => {
-                writeln!(out, "{}", text::json(entry, text::JsonLayout::Compact)?)
+            (Some(record), TextOrJson::Json) => {
+                writeln!(out, "{}", text::json(record, text::JsonLayout::Compact)?)
             }
             (None, _) => out.flush(),
         };
@@ -62,13 +63,13 @@ pub fn run(args: AuditArgs) -> Result<Exit> {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Ok(Exit::Ok),
             written => written.context("cannot write to stdout")?,
         }
-        match entry {
-            Some(_) => any = true,
+        match record {
+            Some(_) => printed_any = true,
             None if args.follow => std::thread::sleep(FOLLOW_POLL),
             None => break,
         }
     }
-    if !any {
+    if !printed_any {
         progress::say("The audit log has no such entries.");
     }
     Ok(Exit::Ok)

@@ -15,13 +15,13 @@ use crate::util::text;
 #[derive(Args)]
 #[command(after_help = "Example:\n  lever backends --format json")]
 pub struct BackendsArgs {
-    /// How to print them
+    /// The output format
     #[arg(long, value_enum, default_value = "text")]
     format: TextOrJson,
 }
 
 pub fn run(args: BackendsArgs) -> Result<Exit> {
-    let (mut lines, mut records) = (String::new(), Vec::new());
+    let (mut lines, mut json_rows) = (String::new(), Vec::new());
     for &kind in BackendKind::value_variants() {
         let version = backend::installed_version(kind).map_err(|error| format!("{error:#}"));
         let notice = version
@@ -38,7 +38,7 @@ pub fn run(args: BackendsArgs) -> Result<Exit> {
                 .iter()
                 .map(|notice| format!("{:<9} {}\n", "", text::one_line(notice))),
         );
-        records.push(json!({
+        json_rows.push(json!({
             "name": kind, "usable": version.is_ok(), "version": version.as_ref().ok(),
             "reason": version.as_ref().err(), "notice": notice,
         }));
@@ -49,7 +49,7 @@ pub fn run(args: BackendsArgs) -> Result<Exit> {
             print_text(&format!("{lines}\n{}", matrix.summary(Style::for_stdout())))?
         }
         TextOrJson::Json => print(&report::json(
-            &json!({"backends": records, "matrix": matrix.to_json()}),
+            &json!({"backends": json_rows, "matrix": matrix.to_json()}),
         ))?,
     }
     Ok(Exit::Ok)

@@ -23,11 +23,11 @@ pub enum BrokerCommand {
     Serve {
         #[command(flatten)]
         config: ConfigArg,
-        /// A further name or address for the serving certificate; may be repeated
-        #[arg(long, value_name = "NAME_OR_IP", value_parser = alias)]
+        /// Add this DNS name or IP address to the broker's certificate; may be repeated
+        #[arg(long, value_name = "NAME_OR_IP", value_parser = parse_alias)]
         alias: Vec<String>,
     },
-    /// End every token minted so far. Agents may mint again
+    /// Invalidate every token minted so far. Agents can still mint new tokens
     #[command(after_help = "Example:\n  lever broker bump-epoch")]
     BumpEpoch(ConfigArg),
     #[command(hide = true)]
@@ -40,7 +40,7 @@ pub enum BrokerCommand {
 #[derive(Args)]
 #[command(after_help = "Example:\n  lever revoke worker")]
 pub struct RevokeArgs {
-    /// A worker's name, or the manager's
+    /// The name of a worker or of the manager
     agent: String,
     #[command(flatten)]
     config: ConfigArg,
@@ -65,7 +65,7 @@ pub fn run(command: BrokerCommand) -> Result<Exit> {
         BrokerCommand::BumpEpoch(config) => {
             let epoch = broker::bump_epoch(&load_for_control(&config)?)?;
             print(&format!(
-                "The epoch is now {epoch}. Every earlier token is dead."
+                "The epoch is now {epoch}. All earlier tokens are invalid."
             ))?;
         }
         BrokerCommand::KeepTool { program, arguments } => broker::keeper::keep(program, arguments)?,
@@ -76,34 +76,34 @@ pub fn run(command: BrokerCommand) -> Result<Exit> {
 pub fn revoke(args: RevokeArgs) -> Result<Exit> {
     broker::revoke(&load_for_control(&args.config)?, &args.agent)
         .context("the revocation failed")?;
-    print(&format!("Revoked {}.", args.agent)).map(|()| Exit::Ok)
+    print(&format!("Revoked {}.", args.agent))?;
+    Ok(Exit::Ok)
 }
 
 pub fn reload(args: ReloadArgs) -> Result<Exit> {
     let config = config::load(args.config.config.as_deref())?;
     config::require_own_state(&config)?;
-    super::jail::warn_of_mounts(&config);
-    let admin = Admin::new(
-        &config::applied_in(&config.root)
-            .ok()
-            .flatten()
-            .unwrap_or_else(|| config.clone()),
-    );
+    super::jail::warn_about_mounts(&config);
+    // The running broker listens on the applied config's port, which the file may have changed.
+    let applied = config::applied_in(&config.root).ok().flatten();
+    let admin = Admin::new(applied.as_ref().unwrap_or(&config));
     admin.reload()?;
     anyhow::ensure!(
         admin.epoch()?.config_hash == broker::config_hash(&config),
-        "the broker reloaded the file that it was started with, which differs from {}; restart it with this one",
+        "the broker reloaded the file that it was started with, which differs from {}; restart the broker with that config",
         config.path.display()
     );
-    print("Reloaded the grants and tools.").map(|()| Exit::Ok)
+    print("Reloaded the grants and tools.")?;
+    Ok(Exit::Ok)
 }
 
-/// Stopping an agent, or asking what it did, must work even after it has damaged the tree, and after a bad edit of the config.
+/// Loads the config without checking its paths. Revoking an agent and reading the audit log must
+/// work even after an agent has damaged the tree, or the config has been broken.
 pub fn load_for_control(config: &ConfigArg) -> Result<config::Config> {
     config::load_for_control(config.config.as_deref())
 }
 
-fn alias(text: &str) -> Result<String, &'static str> {
+fn parse_alias(text: &str) -> Result<String, &'static str> {
     ServerName::try_from(text)
         .map(|_| text.to_owned())
         .map_err(|_| "give a DNS name or an IP address")

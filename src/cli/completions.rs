@@ -12,6 +12,7 @@ use crate::util::exit::Exit;
   lever completions bash > ~/.local/share/bash-completion/completions/lever
   lever completions fish > ~/.config/fish/completions/lever.fish")]
 pub struct CompletionsArgs {
+    /// The shell to print the script for
     shell: clap_complete::Shell,
 }
 

@@ -1,4 +1,4 @@
-//! `lever config`, `lever init` and `lever completions`.
+//! `lever config` and `lever init`: check and create configs.
 
 use std::path::PathBuf;
 
@@ -21,7 +21,7 @@ pub enum ConfigCommand {
     Check {
         #[command(flatten)]
         config: ConfigArg,
-        /// With json, print the config with its defaults filled in
+        /// The output format. JSON shows the config with its defaults filled in
         #[arg(long, value_enum, default_value = "text")]
         format: TextOrJson,
     },
@@ -35,13 +35,13 @@ pub enum ConfigCommand {
     after_help = "Examples:\n  lever init\n  lever init ~/agents/shop --name shop --backend lima"
 )]
 pub struct InitArgs {
-    /// The instance's directory, which is created if need be
+    /// The instance's directory. It is created if it does not exist
     #[arg(default_value = ".")]
     dir: PathBuf,
-    /// The instance's name [default: from the directory's]
+    /// The instance's name [default: derived from the directory's name]
     #[arg(long)]
     name: Option<String>,
-    /// What makes the VM [default: qemu on Linux, else orbstack if installed, else lima]
+    /// The backend that runs the VM [default: qemu on Linux, else orbstack if installed, else lima]
     #[arg(long, value_enum, ignore_case = true)]
     backend: Option<BackendKind>,
 }

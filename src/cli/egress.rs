@@ -14,12 +14,12 @@ use crate::util::progress;
 
 #[derive(Subcommand)]
 pub enum EgressCommand {
-    /// Print both families' rules, as input for iptables-restore. It needs no VM
+    /// Print the IPv6 and IPv4 rules in iptables-restore format. This needs no VM
     #[command(after_help = "Example:\n  lever egress show --format json")]
     Show {
         #[command(flatten)]
         config: ConfigArg,
-        /// With json, print the policy as well
+        /// The output format. JSON also includes the egress policy
         #[arg(long, value_enum, default_value = "text")]
         format: TextOrJson,
     },
@@ -30,7 +30,7 @@ pub fn run(EgressCommand::Show { config, format }: EgressCommand) -> Result<Exit
         Jail::open(config::load_text(config.config.as_deref())?, None)?.intended_policy()?;
     if policy.posture == Posture::Open && policy.resolvers.is_empty() {
         progress::say(
-            "note: `lever apply` also accepts the guest's resolver, which it reads from the running guest",
+            "note: `lever apply` also allows the guest's DNS resolver, whose address is known only once the guest runs",
         );
     }
     let [v6, v4] = Family::BOTH.map(|family| policy.rules(family));

@@ -15,10 +15,10 @@ use super::jail::open;
 pub struct ExecArgs {
     #[command(flatten)]
     config: ConfigArg,
-    /// Run it in this agent's container
+    /// Run the command in this agent's container
     #[arg(long, value_name = "NAME")]
     agent: Option<String>,
-    /// The program and its arguments. Its stdin, output and exit code are passed through
+    /// The program and its arguments. Lever passes stdin, the output and the exit code through
     #[arg(last = true, required = true)]
     command: Vec<String>,
 }

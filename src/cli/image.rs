@@ -13,34 +13,36 @@ use crate::util::{process, progress, text};
 
 #[derive(Subcommand)]
 pub enum ImageCommand {
-    /// Build the Debian guest, unless it is cached. A first start does this by itself
+    /// Build the Debian guest image, unless it is cached. Lever also does this on first use
     #[command(after_help = "Example:\n  lever image build --force")]
     Build {
-        /// Build it again, with today's packages
+        /// Rebuild the image with the latest packages
         #[arg(long)]
         force: bool,
-        /// Run mmdebstrap with sudo, if this user cannot make user namespaces
+        /// Run mmdebstrap with sudo if this user cannot create user namespaces
         #[arg(long)]
         sudo: bool,
     },
-    /// On a Mac, build the Linux lever-agent in a throwaway machine, unless it is there. A first start does this by itself
+    /// On a Mac, build the Linux lever-agent in a throwaway VM, unless it is already built. Lever
+    /// also does this on first use
     #[command(after_help = "Example:\n  lever image agent --backend lima")]
     Agent {
-        /// What makes the machine [default: orbstack if installed, else lima]
+        /// The backend that runs the VM [default: orbstack if installed, else lima]
         #[arg(long, value_enum, ignore_case = true)]
         backend: Option<BackendKind>,
     },
-    /// List the cached images and boot snapshots
+    /// List the cached images, boot snapshots and lever-agent builds
     #[command(after_help = "Example:\n  lever image list")]
     List {
-        /// How to print them
+        /// The output format
         #[arg(long, value_enum, default_value = "text")]
         format: TextOrJson,
     },
-    /// Remove the images that this version of Lever would not build, and their snapshots. Instances keep their own disks
+    /// Remove the cache entries that this version of Lever does not use. Instances keep their own
+    /// disks
     #[command(after_help = "Example:\n  lever image prune --all")]
     Prune {
-        /// Remove the current image and its snapshots too
+        /// Empty the whole cache, including the current image
         #[arg(long)]
         all: bool,
     },

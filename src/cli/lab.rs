@@ -8,10 +8,11 @@ use clap::Subcommand;
 use crate::measure;
 use crate::util::exit::Exit;
 
-/// What a run starts Lever again for.
 #[derive(Subcommand)]
 pub enum LabCommand {
+    /// Enter a sealed network namespace and exit, to find out whether this host allows that
     TrySeal,
+    /// Run as the cleanup process, which removes a throwaway jail after its run has ended
     Sweep { dir: PathBuf, lifeline: PathBuf },
 }
 

@@ -1,4 +1,4 @@
-//! `lever matrix`.
+//! `lever matrix`: shows results side by side, or compares two results.
 
 use std::path::PathBuf;
 
@@ -12,7 +12,7 @@ use crate::util::exit::Exit;
 
 const EXAMPLES: &str = "\
 Examples:
-  lever matrix                              this machine's runs, and the shipped ones
+  lever matrix                              this host's results and the shipped results
   lever matrix qemu/result.json lima/result.json
   lever matrix --format html > matrix.html
   lever matrix diff before.json after.json";
@@ -27,13 +27,14 @@ Examples:
 pub struct MatrixArgs {
     #[command(subcommand)]
     command: Option<MatrixCommand>,
-    /// Result files, or directories that --out wrote [default: the history and the shipped results]
+    /// Result files, or directories written by --out [default: this host's history and the shipped
+    /// results]
     #[arg(value_name = "RESULT")]
     results: Vec<PathBuf>,
     /// Show only the results that ship with Lever
     #[arg(long, conflicts_with = "results")]
     shipped: bool,
-    /// How to print the matrix
+    /// The output format
     #[arg(long, value_enum, default_value_t)]
     format: Format,
 }
@@ -43,11 +44,11 @@ enum MatrixCommand {
     /// List what changed between two results, and exit 1 if something got worse
     #[command(after_help = DIFF_EXAMPLES)]
     Diff {
-        /// The baseline
+        /// The earlier result, used as the baseline
         old: PathBuf,
-        /// The result to hold against it
+        /// The result to compare with the baseline
         new: PathBuf,
-        /// How to print the changes
+        /// The output format
         #[arg(long, value_enum, default_value_t)]
         format: DiffFormat,
     },

@@ -37,7 +37,7 @@ use crate::util::{exit, progress};
 #[derive(Parser)]
 #[command(name = "lever", version)]
 struct Cli {
-    /// Show each command that Lever runs
+    /// Print each program that Lever runs
     #[arg(short, long, global = true)]
     verbose: bool,
     #[command(subcommand)]
@@ -46,45 +46,45 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Measure each guarantee on a throwaway jail, and print the matrix
+    /// Measure the guarantees on a throwaway jail and print the matrix
     Acceptance(acceptance::AcceptanceArgs),
-    /// Check a live jail for drift and probe it, changing nothing
+    /// Check a running jail for drift and probe it, without changing it
     Verify(verify::VerifyArgs),
-    /// Show results side by side, or what changed between two
+    /// Show results side by side, or compare two results
     Matrix(matrix::MatrixArgs),
-    /// List the backends, whether each is usable here, and the latest measurements
+    /// List the backends, whether each works on this host, and their latest results
     Backends(backends::BackendsArgs),
-    /// Bring the jail and its broker to what the config says
+    /// Start or update the jail and its broker to match the config
     Apply(apply::ApplyArgs),
-    /// Bring up the jail, the broker and the manager, and attach this terminal
+    /// Start the jail, the broker and the manager, then attach this terminal
     Up(agents::UpArgs),
-    /// Attach this terminal to the manager or a worker. Ctrl-\ detaches
+    /// Attach this terminal to the manager or a worker. Press Ctrl-\ to detach
     Attach(agents::AttachArgs),
     /// Start, list, suspend, resume or stop workers
     #[command(subcommand)]
     Worker(agents::WorkerCommand),
-    /// Send an agent a message
+    /// Send a message to an agent
     #[command(subcommand)]
     Msg(agents::MsgCommand),
-    /// Show the state of the machine, its firewall, its broker and its agents
+    /// Show the state of the VM, the firewall, the broker and the agents
     Status(status::StatusArgs),
-    /// Run a command in the jail, as the run user or in an agent's container
+    /// Run a command in the VM as its unprivileged user, or in an agent's container
     Exec(exec::ExecArgs),
-    /// Power the jail off and stop its broker. The disk is kept
+    /// Shut down the VM and stop the broker. The VM's disk is kept
     #[command(after_help = "Example:\n  lever stop")]
     Stop(ConfigArg),
-    /// Remove the jail, its disk and its keys. The tree and the config stay
+    /// Delete the VM, its disk and the instance's keys. The tree and the config are kept
     #[command(alias = "down", after_help = "Example:\n  lever destroy")]
     Destroy(ConfigArg),
-    /// Check this host and an instance, and say how to fix each fault
+    /// Check this host and an instance, and say how to fix each problem
     Doctor(doctor::DoctorArgs),
     /// Build, list or remove cached guest images
     #[command(subcommand)]
     Image(image::ImageCommand),
-    /// Print the firewall's rules for a config
+    /// Print the firewall rules for a config
     #[command(subcommand)]
     Egress(egress::EgressCommand),
-    /// Write a new instance: a commented lever.yaml and its tree
+    /// Create an instance: a commented lever.yaml and an empty tree
     Init(config::InitArgs),
     /// Check lever.yaml, or print its schema
     #[command(subcommand)]
@@ -97,14 +97,14 @@ enum Command {
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
     ServeTree(crate::host::backend::FileServerArgs),
-    /// Print a shell's completion script
+    /// Print a shell completion script
     Completions(completions::CompletionsArgs),
-    /// Run the broker, or end every token
+    /// Run the broker, or invalidate every token
     #[command(subcommand)]
     Broker(broker::BrokerCommand),
-    /// Bar an agent from the broker for good, and end the tokens that it delegated
+    /// Block an agent from the broker permanently, and invalidate the tokens that it delegated
     Revoke(broker::RevokeArgs),
-    /// Apply changed grants and tools to the running broker, without touching the VM
+    /// Load changed grants and tools into the running broker, without touching the VM
     Reload(broker::ReloadArgs),
     /// Show what the broker allowed and refused, and why
     Audit(audit::AuditArgs),
@@ -114,7 +114,7 @@ enum Command {
 
 #[derive(Args)]
 struct ConfigArg {
-    /// The instance's config [default: ./lever.yaml]
+    /// The instance's config file, or its directory [default: ./lever.yaml]
     config: Option<PathBuf>,
 }
 

@@ -1,4 +1,4 @@
-//! The directory that `lever acceptance --out` fills.
+//! Writes the directory that `lever acceptance --out` names.
 
 use std::io::ErrorKind;
 use std::path::Path;
@@ -24,8 +24,8 @@ const FILES: [&str; 9] = [
     "audit.jsonl",
 ];
 
-/// Removes an earlier run's files, so that none can be taken for this run's. Other files stay.
-/// If the earlier result is this run's baseline, it is kept as `baseline.json`.
+/// Removes an earlier run's files, so that nobody mistakes them for this run's. Other files stay.
+/// If the earlier result is this run's baseline, it is renamed to `baseline.json`.
 pub fn prepare(dir: &Path, baseline: Option<&Path>) -> Result<()> {
     let result = dir.join(FILES[0]);
     let baseline = baseline.and_then(|path| path.canonicalize().ok());

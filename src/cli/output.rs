@@ -7,12 +7,12 @@ use anyhow::{Context, Result};
 use crate::util::exit::Exit;
 use crate::util::{ci_log, text};
 
-/// Writes a result to stdout, ending in a line break. A reader that has left is not an error.
+/// Writes `text` and a line break to stdout. A closed pipe is not an error.
 pub fn print(text: &str) -> Result<()> {
     print_if_read(text).map(drop)
 }
 
-/// As [`print`], and says whether the reader is still there.
+/// Like [`print`], but returns `false` if the reader has closed the pipe.
 pub fn print_if_read(text: &str) -> Result<bool> {
     match writeln!(std::io::stdout(), "{}", text.trim_end_matches('\n')) {
         Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(false),
@@ -24,11 +24,13 @@ pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
     print(&text::json(value, text::JsonLayout::Pretty)?)
 }
 
-/// Prints text that may quote a guest or a result file.
+/// Prints text that may quote a guest or a result file, escaped so that a CI runner does not take
+/// it for a workflow command.
 pub fn print_text(text: &str) -> Result<()> {
     print(&ci_log::escape_commands(text, ci_log::TEXT))
 }
 
+/// Prints one `label  value` line for each row.
 pub fn print_rows(rows: &[(&str, String)]) -> Result<Exit> {
     let lines = rows
         .iter()
@@ -36,6 +38,6 @@ pub fn print_rows(rows: &[(&str, String)]) -> Result<Exit> {
     print(&ci_log::escape_commands(
         &String::from_iter(lines),
         ci_log::TEXT,
-    ))
-    .map(|()| Exit::Ok)
+    ))?;
+    Ok(Exit::Ok)
 }

@@ -15,5 +15,6 @@ pub enum ScenarioCommand {
 }
 
 pub fn run(ScenarioCommand::Schema: ScenarioCommand) -> Result<Exit> {
-    print_json(&scenario::schema()).map(|()| Exit::Ok)
+    print_json(&scenario::schema())?;
+    Ok(Exit::Ok)
 }

@@ -17,7 +17,7 @@ use crate::util::exit::Exit;
 pub struct StatusArgs {
     #[command(flatten)]
     config: ConfigArg,
-    /// How to print the state
+    /// The output format
     #[arg(long, value_enum, default_value = "text")]
     format: TextOrJson,
 }
@@ -56,7 +56,7 @@ pub fn run(args: StatusArgs) -> Result<Exit> {
             format!("{}; run `lever apply`", drift_list(&check.firewall.drift))
         }
         Some(check) if check.stale_prefixes => {
-            "made for another network of the host's; run `lever apply`".to_owned()
+            "out of date, because the host has changed networks; run `lever apply`".to_owned()
         }
         Some(_) => "verified".to_owned(),
     };
@@ -85,7 +85,7 @@ pub fn run(args: StatusArgs) -> Result<Exit> {
         check
             .into_iter()
             .flat_map(|check| check.widenings)
-            .map(|widening| ("drift", widening)),
+            .map(|drift| ("drift", drift)),
     );
     print_rows(&rows)
 }

@@ -18,8 +18,8 @@ pub fn stop(config: ConfigArg) -> Result<Exit> {
         "{} is {}.",
         jail.config.machine_name(),
         jail.backend.state()?
-    ))
-    .map(|()| Exit::Ok)
+    ))?;
+    Ok(Exit::Ok)
 }
 
 pub fn destroy(config: ConfigArg) -> Result<Exit> {
@@ -30,15 +30,17 @@ pub fn destroy(config: ConfigArg) -> Result<Exit> {
     progress::step("Removing the jail", || jail.destroy())?;
     if !is_known {
         let (name, state) = (jail.config.machine_name(), config::STATE_DIR);
-        let advice = format!("If you moved {state} while it ran, put that back and run this again");
+        let advice = format!(
+            "If you moved {state} while the VM was running, move it back and run this command again"
+        );
         return print(&format!(
-            "No machine {name} was found, and no state of one. {advice}."
+            "No machine {name} was found, and there is no saved state. {advice}."
         ))
         .map(|()| Exit::Ok);
     }
     print(&format!(
         "{} is gone. The tree is untouched.",
         jail.config.machine_name()
-    ))
-    .map(|()| Exit::Ok)
+    ))?;
+    Ok(Exit::Ok)
 }

@@ -21,10 +21,10 @@ use crate::util::{process, progress};
 pub struct VerifyArgs {
     #[command(flatten)]
     config: ConfigArg,
-    /// Repeat at this interval, such as 30s or 5m, until a check does not pass
+    /// Repeat at this interval, such as 30s or 5m, and stop when a check does not pass
     #[arg(long, value_name = "INTERVAL", value_parser = config::parse_duration)]
     watch: Option<Duration>,
-    /// How to print the result
+    /// The output format
     #[arg(long, value_enum, default_value_t)]
     format: Format,
 }

@@ -1,4 +1,4 @@
-//! `manager` and `workers`: their names, images, directories, ports and grants.
+//! Checks the `manager` and `workers` sections.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -9,7 +9,7 @@ use super::{names, paths, raw, units};
 use crate::config::yaml::suggest;
 use crate::protocol::{ANY_OP, LLM_OP, LLM_TOOL};
 
-/// The limit on workers, and on read-only directories.
+/// The most workers, and the most read-only directories, that a config may have.
 const MAX_MOUNTS: usize = 256;
 const MANAGER: &str = "manager";
 
@@ -72,7 +72,7 @@ struct Context<'a> {
     broker: &'a Broker,
     security: &'a Security,
     agents: Vec<&'a str>,
-    /// Each tool and operation that is declared, so that a valid grant takes one lookup.
+    /// Every declared (tool, operation) pair, so that checking a valid grant takes one lookup.
     operations: HashSet<(&'a str, &'a str)>,
 }
 
@@ -147,7 +147,7 @@ impl Context<'_> {
                 findings.refuse(
                     &key,
                     format_args!(
-                        "this overlaps `{}`; keep only the outer one",
+                        "this directory overlaps `{}`; keep only the outer directory",
                         other.display()
                     ),
                 );
@@ -214,7 +214,7 @@ impl Context<'_> {
         if raw.image_tar.is_some() && raw.image.is_none() {
             findings.refuse(
                 &at("image_tar"),
-                "this does not say which image to run; add `image` beside it",
+                "an archive needs the name of the image to run; add `image`",
             );
         }
         findings.check(&at("command"), names::command(raw.command));
@@ -336,10 +336,13 @@ impl Context<'_> {
                 return findings.refuse(&format!("{key}.tool"), message);
             }
         };
-        // A tool with no operations has been refused already.
+        // An empty list of operations was already reported at the tool, so do not report it again.
         if !operations.is_empty() && !operations.contains(&op) {
             let fix = match operations[..] {
-                [ANY_OP] => "a coarse tool is granted whole, so write `op: \"*\"`".to_owned(),
+                [ANY_OP] => {
+                    "a coarse tool has one grant for all of its operations, so write `op: \"*\"`"
+                        .to_owned()
+                }
                 _ => suggest(op, &operations),
             };
             findings.refuse(
@@ -353,7 +356,7 @@ impl Context<'_> {
         if recipients.is_empty() {
             findings.refuse(
                 key,
-                "no agent is named; list those that may be given the token",
+                "no agent is listed; list the agents that may receive the token",
             );
         } else if recipients.len() > MAX_MOUNTS + 1 {
             return findings.refuse(
@@ -379,7 +382,7 @@ impl Context<'_> {
     }
 }
 
-/// Keeps a worker's name, directory and archive distinct from those of the agents before it.
+/// Refuses a worker whose name, directory or image archive conflicts with an earlier agent's.
 fn check_no_conflict(
     worker: &Worker,
     key: &str,
@@ -389,16 +392,16 @@ fn check_no_conflict(
 ) {
     let Worker { agent, dir } = worker;
     let name = &agent.name;
-    // `manager` addresses the manager in messages, whatever its identity is.
+    // The word `manager` always addresses the manager in messages, even if it has another identity.
     if *name == manager.agent.name || name == MANAGER {
         findings.refuse(
             &format!("{key}.name"),
-            format_args!("`{name}` names the manager; rename the worker"),
+            format_args!("`{name}` is the manager's name; rename the worker"),
         );
     } else if earlier.iter().any(|other| other.agent.name == *name) {
         findings.refuse(
             &format!("{key}.name"),
-            format_args!("another worker is named `{name}`; rename one"),
+            format_args!("another worker is named `{name}`; rename one of them"),
         );
     }
 
@@ -417,7 +420,7 @@ fn check_no_conflict(
     {
         let (dir, read_only) = (dir.display(), read_only.display());
         let message = format!(
-            "`{dir}` overlaps the read-only `{read_only}`, which the worker could change; move one"
+            "`{dir}` overlaps the read-only `{read_only}`, so the worker could change it; move one of them"
         );
         findings.refuse(&dir_key, message);
     }
@@ -434,12 +437,12 @@ fn check_no_conflict(
     if agent.image_tar.is_some() && others.any(conflicts) {
         findings.refuse(
             &format!("{key}.image_tar"),
-            "another archive supplies the same image; use one of them",
+            "another archive supplies the same image; use the same archive for both agents",
         );
     }
 }
 
-/// An empty path stands in for one that was refused.
+/// An empty path is the placeholder for a refused path, and overlaps nothing.
 fn overlap(a: &Path, b: &Path) -> bool {
     !a.as_os_str().is_empty() && !b.as_os_str().is_empty() && paths::overlap(a, b)
 }

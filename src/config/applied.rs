@@ -1,5 +1,7 @@
-//! `applied.json`: the config that an instance runs with. The operator's commands work from it, so no
-//! edit of `lever.yaml` can put a running jail out of their reach.
+//! Saves and reads `applied.json`, the config that an instance is running with.
+//!
+//! The commands that inspect or stop an instance fall back to this copy, so that no edit of
+//! `lever.yaml` can make a running jail unreachable.
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
@@ -22,7 +24,7 @@ const MACHINE_FILE: &str = "vm/machine.json";
 #[derive(PartialEq, Serialize, Deserialize)]
 struct AppliedFile {
     version: u32,
-    /// The config's file, in the instance's directory.
+    /// The name of the config file in the instance's directory.
     file: PathBuf,
     config: Value,
 }
@@ -49,7 +51,7 @@ pub fn record_applied(config: &Config) -> Result<()> {
     files::write_synced(&path, &serde_json::to_vec_pretty(&applied)?)
 }
 
-/// The config that was last applied in this directory. Its paths are unchecked.
+/// Returns the config that was last applied in this directory. Its paths are unchecked.
 pub fn applied_in(root: &Path) -> Result<Option<Config>> {
     let path = root.join(STATE_DIR).join(APPLIED_FILE);
     let Some(applied) = files::read_versioned::<AppliedFile>(&path, 1)? else {
@@ -62,8 +64,11 @@ pub fn applied_in(root: &Path) -> Result<Option<Config>> {
     Ok(Some(check(&source, root.join(applied.file), Checks::Text)?))
 }
 
-/// The config for a command that inspects, restricts or ends an instance. That is the file, unless it
-/// cannot be read or leads to another machine or broker than the applied one. Its paths are unchecked.
+/// Loads the config for a command that inspects, restricts or stops an instance. Its paths are
+/// unchecked.
+///
+/// This is the config file, unless the file is unreadable or names a different VM or broker than
+/// the applied config. In those cases it warns and returns the applied config.
 pub fn load_for_control(path: Option<&Path>) -> Result<Config> {
     let written = load_text(path);
     let Ok((_, file)) = locate(path) else {
@@ -91,7 +96,7 @@ pub fn load_for_control(path: Option<&Path>) -> Result<Config> {
                 return Ok(written);
             }
             format!(
-                "{} has another name, backend or admin_port now",
+                "{} now has a different name, backend or admin_port",
                 written.path.display()
             )
         }
@@ -104,7 +109,8 @@ pub fn load_for_control(path: Option<&Path>) -> Result<Config> {
     Ok(applied)
 }
 
-/// The configs in one directory share its state. Fails if that belongs to another instance, whose file is still there.
+/// Fails if the state directory belongs to another instance whose config file still exists. All
+/// configs in one directory share the same state directory.
 pub fn require_own_state(config: &Config) -> Result<()> {
     let identity = |config: &Config| (config.name.clone(), config.backend, config.tree.clone());
     let owner = applied_in(&config.root)
@@ -118,7 +124,7 @@ pub fn require_own_state(config: &Config) -> Result<()> {
                 && identity(&owner) != identity(config) =>
         {
             bail!(
-                "{} belongs to {} on {}, of {}; name that config, or give {} a directory of its own",
+                "{} belongs to {} on {}, whose config is {}; use that config, or move {} to its own directory",
                 config.state_dir().display(),
                 owner.machine_name(),
                 owner.backend,
@@ -130,7 +136,8 @@ pub fn require_own_state(config: &Config) -> Result<()> {
     }
 }
 
-/// The trees of the instance in this directory, if it is one.
+/// Returns every tree that the config or the saved state in `dir` names. The list is empty if `dir`
+/// is not an instance's directory.
 pub fn trees_of(dir: &Path) -> Vec<PathBuf> {
     let written = dir
         .join(FILE_NAME)
@@ -149,7 +156,8 @@ pub fn trees_of(dir: &Path) -> Vec<PathBuf> {
         .collect()
 }
 
-/// The first release recorded only the machine's tree or name. Of the configs that fit, `lever.yaml` comes first.
+/// Finds the config that owns a state directory without `applied.json`. The first release saved
+/// only the VM's tree or name. If several configs match, `lever.yaml` wins.
 fn owner_of_unrecorded_state(config: &Config) -> Option<Config> {
     let state = |file| {
         files::read_versioned::<Value>(&config.state_dir().join(file), 1)

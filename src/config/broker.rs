@@ -1,4 +1,4 @@
-//! The `broker` section, but for its tools.
+//! Checks the `broker` section. The `tools` module checks `broker.tools`.
 
 use std::path::Path;
 use std::time::Duration;
@@ -28,7 +28,7 @@ pub fn check(instance: &raw::Instance, root: &Path, findings: &mut Findings) -> 
         };
         findings.refuse(
             key,
-            format_args!("`jail_port` and `admin_port` are both {jail_port}; change one"),
+            format_args!("`jail_port` and `admin_port` are both {jail_port}; change one of them"),
         );
     }
     let own_ports = [jail_port, admin_port];
@@ -53,7 +53,8 @@ pub fn check(instance: &raw::Instance, root: &Path, findings: &mut Findings) -> 
     }
 }
 
-/// The one mode of the instance. An agent that names none takes the broker's.
+/// Returns the instance's `llm_auth` mode, and refuses any agent whose mode differs. An agent
+/// without its own `llm_auth` uses the broker's.
 fn llm_auth(raw: &raw::Instance, findings: &mut Findings) -> LlmAuth {
     let read = |findings: &mut Findings, key: &str, text| {
         findings.optional(key, text, |text| {
@@ -95,7 +96,7 @@ fn parse_ttl(text: &str) -> Result<Duration, String> {
 }
 
 fn parse_upstream(text: &str, own_ports: [u16; 2]) -> Result<String, String> {
-    // The text is not quoted back here, since these parts are where a secret would be.
+    // Do not quote the URL in this error, because these parts may hold a secret.
     if text.contains(['@', '?', '#']) {
         return Err("the URL cannot have a user, a query or a fragment; remove that part".into());
     }
@@ -120,7 +121,7 @@ fn parse_upstream(text: &str, own_ports: [u16; 2]) -> Result<String, String> {
             || tools::is_loopback(host.trim_matches(['[', ']']));
         if local && own_ports.contains(&port) {
             return Err(format!(
-                "port {port} is the broker's own; name the model's server"
+                "port {port} is the broker's own port; use the URL of the model API"
             ));
         }
     }

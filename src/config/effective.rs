@@ -1,4 +1,4 @@
-//! A checked config, shown back to its owner.
+//! Converts a checked config back to JSON, with its defaults filled in.
 
 use std::path::{Path, PathBuf};
 
@@ -8,8 +8,8 @@ use super::model::{Agent, Config, Tool};
 use super::paths::shown;
 use super::units::{show_duration, show_mib};
 
-/// The config in the shape of `lever.yaml`, with its defaults filled in. It loads as the same config.
-/// A secret appears only as the path of its file.
+/// Returns the config in the shape of `lever.yaml`. Loading the result gives the same config. A
+/// secret appears only as the path of its file.
 pub fn effective(config: &Config) -> Value {
     let Config {
         manager,

@@ -1,4 +1,7 @@
-//! What the config's paths lead to. Agents write the tree, so nothing the host trusts may depend on it.
+//! Checks the tree and the files that a config names, on disk.
+//!
+//! Agents can write to the tree, so no file that the host trusts may be in it or reached through
+//! it.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -12,7 +15,7 @@ use super::{paths, raw, secrets};
 use crate::host::tree::{Boundary, real_path, route};
 
 const MAX_SECRET_BYTES: u64 = 64 << 10;
-/// Programs that run whatever their first operand names.
+/// Programs that run their first operand as code.
 const LAUNCHERS: [&str; 22] = [
     "bash", "bun", "dash", "deno", "env", "exec", "fish", "java", "lua", "nice", "node", "nohup",
     "npx", "perl", "php", "python", "ruby", "sh", "timeout", "uv", "uvx", "zsh",
@@ -125,7 +128,7 @@ fn require_outside_tree(tree: Boundary, path: &Path, root: &Path) -> Result<(), 
         "is reached through"
     };
     Err(format!(
-        "`{}` {place} the tree, which agents can read and rewrite; move it out",
+        "`{}` {place} the tree, which agents can read and rewrite; move it out of the tree",
         shown(path, root)
     ))
 }
@@ -140,7 +143,9 @@ fn check_file(path: &Path, kind: Kind, root: &Path) -> Result<(), String> {
     };
     let found = fs::metadata(path).map_err(unreadable)?;
     if !found.is_file() {
-        return Err(format!("`{name}` is not a regular file; name one"));
+        return Err(format!(
+            "`{name}` is not a regular file; give the path of a file"
+        ));
     }
     fs::File::open(path).map_err(unreadable)?;
     let mode = found.mode() & 0o777;
@@ -149,7 +154,7 @@ fn check_file(path: &Path, kind: Kind, root: &Path) -> Result<(), String> {
     } else if mode & 0o077 != 0 {
         let argument = crate::util::text::shell_word(&name);
         Err(format!(
-            "`{name}` is open to other users (mode {mode:04o}); run `chmod 600 {argument}`"
+            "`{name}` is accessible to other users (mode {mode:04o}); run `chmod 600 {argument}`"
         ))
     } else if found.nlink() > 1 {
         Err(format!(
@@ -157,7 +162,7 @@ fn check_file(path: &Path, kind: Kind, root: &Path) -> Result<(), String> {
         ))
     } else if found.len() > MAX_SECRET_BYTES {
         Err(format!(
-            "`{name}` is over 64 KiB; name a file that holds only the secret"
+            "`{name}` is over 64 KiB; use a file that holds only the secret"
         ))
     } else if fs::read(path).map_err(unreadable)?.trim_ascii().is_empty() {
         Err(format!("`{name}` is empty; put the secret in it"))
@@ -168,16 +173,18 @@ fn check_file(path: &Path, kind: Kind, root: &Path) -> Result<(), String> {
     }
 }
 
-/// The paths that a command runs as code, as far as its words tell. Its data may well be in the tree.
+/// Returns the paths that a command seems to run as code. Other paths are data, which may be in the
+/// tree.
 fn code_paths(command: &[String], root: &Path) -> Vec<PathBuf> {
     let Some((program, arguments)) = command.split_first() else {
         return Vec::new();
     };
-    // A bare name is never looked up in the tree.
+    // A program without a `/` needs no check, because the `PATH` lookup skips every tree.
     let mut code = Vec::from_iter(program.contains('/').then(|| PathBuf::from(program)));
     let mut launching = is_launcher(program);
     for argument in arguments {
-        // An argument may be a path with spaces, a line of shell, or a flag with its value.
+        // Try the argument both whole and split, since it may be a path with spaces, a shell
+        // command or a `--flag=value`.
         let pieces = argument.split(|c: char| c.is_whitespace() || "=:;&|'\"()".contains(c));
         for word in pieces.chain([argument.as_str()]) {
             let script = Path::new(word)

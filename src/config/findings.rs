@@ -1,4 +1,4 @@
-//! Collects what is wrong with a config, so that all of it is reported at once.
+//! Collects a config's problems, warnings and notes, so that they are all reported at once.
 
 use std::collections::HashSet;
 use std::fmt::Display;
@@ -6,15 +6,15 @@ use std::fmt::Display;
 use crate::config::yaml;
 use crate::config::yaml::{MAX_SHOWN, Problem, Source};
 
-/// A key here is a dotted path with list indices, such as `workers.0.dir`.
+/// The findings so far. Each has a key: a dotted path with list indices, such as `workers.0.dir`.
 ///
-/// A check that fails records a finding and carries on with a stand-in value. [`Findings::finish`] then
-/// fails, so no stand-in leaves this module's parent.
+/// A check that fails records a problem and continues with a placeholder value.
+/// [`Findings::finish`] then fails, so no placeholder leaves the `config` module.
 pub struct Findings<'a> {
     source: &'a Source,
     problems: Vec<Problem>,
     refused: HashSet<String>,
-    /// Lists that are over their limit.
+    /// One problem for each list that is over its length limit.
     too_long: Vec<Problem>,
     remarks: Vec<String>,
 }
@@ -30,20 +30,21 @@ impl<'a> Findings<'a> {
         }
     }
 
-    /// Records a fault. Only a key's first is kept, since later ones may be about its stand-in.
+    /// Records a problem. Only the first problem of each key is kept, because later ones may be
+    /// caused by the placeholder.
     pub fn refuse(&mut self, key: &str, message: impl Display) {
         if self.refused.insert(key.to_owned()) && !self.is_full() {
             self.problems.push(self.problem(key, message));
         }
     }
 
-    /// Refuses a list that is over its limit. Other faults then go unreported, since the items
-    /// beyond the limit are not read and every reference to them would look like a fault.
+    /// Refuses a list that is over its length limit. This hides all other problems: the items past
+    /// the limit are not read, so every reference to them would look like a mistake.
     pub fn refuse_length(&mut self, key: &str, message: impl Display) {
         self.too_long.push(self.problem(key, message));
     }
 
-    /// Whether the config is refused and no further fault would be shown, so that costly checks can stop.
+    /// Whether no further problem would be shown, so that slow checks can stop.
     pub fn is_full(&self) -> bool {
         self.problems.len() > MAX_SHOWN || !self.too_long.is_empty()
     }
@@ -76,10 +77,12 @@ impl<'a> Findings<'a> {
         self.refused.contains(key)
     }
 
+    /// Returns the parsed value, or records the error under `key`.
     pub fn check<T>(&mut self, key: &str, parsed: Result<T, String>) -> Option<T> {
         parsed.map_err(|message| self.refuse(key, message)).ok()
     }
 
+    /// Parses a key's text, if the key is present.
     pub fn optional<T>(
         &mut self,
         key: &str,
@@ -89,7 +92,7 @@ impl<'a> Findings<'a> {
         self.check(key, parse(text.as_deref()?))
     }
 
-    /// `example` is a value that the message offers when the key is absent.
+    /// Parses a key's text. If the key is absent, the error suggests `example` as its value.
     pub fn required<T>(
         &mut self,
         key: &str,
@@ -138,7 +141,7 @@ impl<'a> Findings<'a> {
     }
 }
 
-/// A value from the file, as a message quotes it.
+/// Quotes a value from the file for an error message, and shortens it if it is long.
 pub fn quoted(text: &str) -> String {
     format!("`{}`", crate::util::text::clip(text, 80))
 }

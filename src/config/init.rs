@@ -1,4 +1,4 @@
-//! Writes a new instance.
+//! Creates a new instance for `lever init`.
 
 use std::fs::{self, OpenOptions, Permissions};
 use std::io::{self, ErrorKind, Write};
@@ -16,7 +16,7 @@ use crate::util::exit::BadInput;
 const STARTER: &str = include_str!("starter.yaml");
 const PROMPT: &str = "Look through your working directory, and describe what you find.\n";
 
-/// Makes `dir` an instance, and loads it. Files that are there already are kept.
+/// Creates an instance in `dir` and loads its config. Existing files are kept.
 pub fn init(dir: &Path, name: Option<&str>, backend: Option<BackendKind>) -> Result<Config> {
     let name = name
         .map(names::name)
@@ -24,7 +24,7 @@ pub fn init(dir: &Path, name: Option<&str>, backend: Option<BackendKind>) -> Res
         .map_err(|fault| BadInput::new(format!("--name: {fault}")))?;
     let path = dir.join(FILE_NAME);
     if path.symlink_metadata().is_ok() {
-        let fix = "edit it, or name another directory";
+        let fix = "edit it, or choose another directory";
         return Err(BadInput::new(format!("{} exists already; {fix}", path.display())).into());
     }
     let tree = dir.join("workspace");
@@ -33,7 +33,7 @@ pub fn init(dir: &Path, name: Option<&str>, backend: Option<BackendKind>) -> Res
         .into_iter()
         .find(|path| path.exists() && !path.is_dir())
     {
-        let fix = "move it, or name another directory";
+        let fix = "move it, or choose another directory";
         return Err(BadInput::new(format!("{} is not a directory; {fix}", file.display())).into());
     }
     let cannot_write = |path: &Path| {
@@ -59,12 +59,13 @@ pub fn init(dir: &Path, name: Option<&str>, backend: Option<BackendKind>) -> Res
         create(&prompt, PROMPT).with_context(|| cannot_write(&prompt))?;
     }
     add_state_to_gitignore(&gitignore).with_context(|| cannot_write(&gitignore))?;
-    // The config goes last, so that an interrupted run can be repeated.
+    // Write the config last: `init` refuses to run once it exists, and an interrupted run must be
+    // repeatable.
     create(&path, &text).with_context(|| cannot_write(&path))?;
     load(Some(&path))
 }
 
-/// The valid name that is closest to the directory's own.
+/// Derives a valid instance name from the directory's name.
 fn name_from_dir(dir: &Path) -> String {
     let real = dir.canonicalize().unwrap_or_default();
     let own = real
@@ -90,7 +91,7 @@ pub fn default_backend() -> BackendKind {
     }
 }
 
-/// Writes a whole file, or nothing if there is one.
+/// Writes a new file atomically. Fails if the file exists.
 fn create(path: &Path, text: &str) -> io::Result<()> {
     let dir = path.parent().unwrap_or(Path::new("."));
     let mut file = tempfile::Builder::new()

@@ -1,4 +1,4 @@
-//! The top level of the file, and the rules that span its sections.
+//! Checks the top-level keys, and the rules that involve more than one section.
 
 use std::path::{Path, PathBuf};
 
@@ -9,7 +9,7 @@ use super::model::{Accel, BackendKind, Config, LlmAuth, Resources, Security};
 use super::{agents, broker, names, paths, raw, units};
 use crate::policy::Posture;
 
-/// Checks all that the text alone decides. `path` is the file's absolute path.
+/// Runs every check that needs only the file's text. `path` is the file's absolute path.
 pub fn check(raw: &raw::Instance, path: PathBuf, findings: &mut Findings) -> Config {
     let root = path.parent().unwrap_or(Path::new("/")).to_owned();
     let name = findings
@@ -66,7 +66,8 @@ pub fn check(raw: &raw::Instance, path: PathBuf, findings: &mut Findings) -> Con
     }
 }
 
-/// Checks what depends on the kind of host, named as in [`std::env::consts`].
+/// Checks the keys that depend on the host's platform. `os` and `arch` are spelled as in
+/// [`std::env::consts`].
 pub fn check_host(config: &Config, os: &str, arch: &str, findings: &mut Findings) {
     if config.resources.nested_virt && (os, arch) != ("linux", "x86_64") {
         let message = format!(

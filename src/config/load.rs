@@ -13,27 +13,34 @@ use crate::util::exit::BadInput;
 
 pub const FILE_NAME: &str = "lever.yaml";
 
-/// Reads and checks a config: the file at `path`, the one in that directory, or `./lever.yaml`. Nothing
-/// that an agent can put in the tree makes this fail.
+/// Reads and checks a config. `path` is a file or its directory, and defaults to `./lever.yaml`.
+///
+/// Nothing that an agent can put in the tree makes this fail, so an agent cannot stop the operator
+/// from tightening the config.
 pub fn load(path: Option<&Path>) -> Result<Config> {
     Ok(read(path, Checks::Host).map_err(BadInput::new)?)
 }
 
-/// As [`load`], and also refuses what would stop one agent from starting.
+/// Like [`load`], but also fails if an agent's directory cannot be mounted.
 pub fn load_strictly(path: Option<&Path>) -> Result<Config> {
     Ok(read(path, Checks::HostAndTree).map_err(BadInput::new)?)
 }
 
-/// As [`load`], but looks at nothing except the file's text, so that it works after the tree, the key
-/// or the prompt has gone or been tampered with. Its paths are unchecked, so no agent or tool may be started from it.
+/// Like [`load`], but checks only the file's text, so it works after the tree, the key or the
+/// prompt has been deleted or tampered with. The paths are unchecked: never start an agent or a
+/// tool from the result.
 pub fn load_text(path: Option<&Path>) -> Result<Config> {
     Ok(read(path, Checks::Text).map_err(BadInput::new)?)
 }
 
+/// How much to check. Each level includes the levels before it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Checks {
+    /// The file's text.
     Text,
+    /// This host's platform, and the files that the config names.
     Host,
+    /// The agents' directories inside the tree.
     HostAndTree,
 }
 
@@ -43,7 +50,7 @@ fn read(path: Option<&Path>, checks: Checks) -> Result<Config, yaml::Error> {
         .inspect(|config| crate::host::programs::exclude_tree(&config.tree))
 }
 
-/// A config that the user did not name, if it is one.
+/// Checks the text of a file that Lever came across itself. Returns `None` unless it is a config.
 pub(super) fn try_load_text(path: &Path) -> Option<Config> {
     check(&Source::read(path).ok()?, path.to_owned(), Checks::Text).ok()
 }
@@ -69,7 +76,7 @@ pub(super) fn check(source: &Source, path: PathBuf, checks: Checks) -> Result<Co
     findings.finish().map(|()| config)
 }
 
-/// The file's path as the user would write it, and the same under its directory's real path.
+/// Returns the file's path twice: as the user would write it, and under its directory's real path.
 pub(super) fn locate(path: Option<&Path>) -> Result<(PathBuf, PathBuf), yaml::Error> {
     let shown = match path {
         Some(dir) if dir.is_dir() => dir.join(FILE_NAME),
@@ -95,11 +102,11 @@ fn require_file((shown, absolute): (PathBuf, PathBuf)) -> Result<(PathBuf, PathB
     let misnamed = shown.with_extension("yml");
     let fix = if misnamed.exists() {
         format!(
-            ", but there is {}; rename that, or name it",
+            ", but there is {}; rename that file, or pass its path",
             misnamed.display()
         )
     } else {
-        "; go to the instance's directory, name its config, or run `lever init`".to_owned()
+        "; go to the instance's directory, pass the config's path, or run `lever init`".to_owned()
     };
     Err(file_error(&shown, format!("there is no such file{fix}")))
 }

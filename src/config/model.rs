@@ -1,4 +1,4 @@
-//! The effective configuration: every default filled in, every path absolute.
+//! The types of a checked config, with every default filled in and every host path absolute.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -13,7 +13,7 @@ use crate::policy::Posture;
 pub struct Config {
     /// The file that this was read from.
     pub path: PathBuf,
-    /// The directory of that file. It is never mounted.
+    /// The directory of the config file. It is never mounted in the guest.
     pub root: PathBuf,
     pub name: String,
     pub backend: BackendKind,
@@ -80,7 +80,7 @@ pub struct Manager {
     pub agent: Agent,
     pub prompt_file: Option<PathBuf>,
     pub credential_file: Option<PathBuf>,
-    /// Sorted, without repeats.
+    /// Sorted, without duplicates.
     pub allow_ports: Vec<u16>,
     /// Relative to the tree.
     pub read_only: Vec<PathBuf>,
@@ -96,7 +96,7 @@ pub struct Worker {
 /// What the manager and the workers have in common.
 #[derive(Debug, Clone)]
 pub struct Agent {
-    /// The CN of its certificate. The manager's is `broker.manager_identity`.
+    /// The common name in the agent's certificate. The manager's is `broker.manager_identity`.
     pub name: String,
     pub image: Option<String>,
     pub image_tar: Option<PathBuf>,
@@ -142,7 +142,7 @@ pub enum LlmAuth {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Tool {
     pub name: String,
-    /// The program and its arguments, run in the instance root. Empty for an external tool.
+    /// The program and its arguments, run in the instance's directory. Empty for an external tool.
     pub command: Vec<String>,
     pub external: bool,
     pub gate: Gate,
@@ -151,6 +151,7 @@ pub struct Tool {
     pub allowed_values: BTreeMap<String, Vec<String>>,
 }
 
+/// A tool's `gate` setting: one grant for each operation, or one grant for the whole tool.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Gate {
@@ -161,7 +162,7 @@ pub enum Gate {
 /// Where a tool listens, over plain HTTP.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct ToolBackend {
-    /// A name or an address, without brackets.
+    /// A host name or an IP address, without brackets.
     pub host: String,
     pub port: u16,
     /// Starts with `/`.
@@ -171,7 +172,7 @@ pub struct ToolBackend {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Operation {
     pub name: String,
-    /// From a constraint's key to an argument's name.
+    /// Maps a constraint's key to the name of the argument that it restricts.
     pub caveat_param: BTreeMap<String, String>,
     /// The keys that may be constrained, if the config lists them.
     pub params: Option<Vec<String>>,

@@ -1,5 +1,6 @@
-//! The directories that agents' containers mount. Agents can replace these, so a fault here stops one
-//! agent's start and nothing else.
+//! Checks the directories of the tree that agents' containers mount.
+//!
+//! Agents can replace these directories, so a problem here blocks only the affected agent's start.
 
 use std::path::Path;
 
@@ -13,7 +14,8 @@ pub struct MountFault {
     pub message: String,
 }
 
-/// A directory may be absent, but no part of it may be a symlink, and no two may overlap on this disk.
+/// Returns the directories that cannot be mounted. A directory may be missing, but its path may not
+/// contain a symlink, and no two directories may overlap on this filesystem.
 pub fn mount_faults(config: &Config) -> Vec<MountFault> {
     let Ok(tree) = Tree::open(&config.tree) else {
         return Vec::new();
@@ -51,7 +53,7 @@ pub fn mount_faults(config: &Config) -> Vec<MountFault> {
             .find(|(_, last, all)| chain.contains(last) || all.contains(&own))
         {
             note(format!(
-                "`{}` overlaps `{}` on this disk; rename one",
+                "`{}` overlaps `{}` on this filesystem; rename one of them",
                 dir.display(),
                 other.display()
             ));

@@ -1,4 +1,5 @@
-//! The grammar of names. Each ends up in a command line, a URL, a certificate or a file name.
+//! Checks the syntax of names. The rules are strict because names are used in command lines, URLs,
+//! certificates and file names.
 
 use std::fmt::Display;
 
@@ -9,7 +10,7 @@ use crate::protocol::LLM_TOOL;
 pub const NAME_PATTERN: &str = "^[a-z0-9][a-z0-9-]{0,62}$";
 pub const TOOL_PATTERN: &str = "^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$";
 
-/// The name of an instance or an agent.
+/// Checks the name of an instance or an agent.
 pub fn name(text: &str) -> Result<String, String> {
     if is_word(text, 63, "-") && !text.contains(|c: char| c.is_ascii_uppercase()) {
         return Ok(text.to_owned());
@@ -48,13 +49,13 @@ pub fn operation(text: &str) -> Result<(), String> {
     }
 }
 
-/// The name of a tool's argument, or a constraint's key.
+/// Checks the name of a tool's argument, or a constraint's key.
 pub fn argument(text: &str) -> Result<(), String> {
     if text.eq_ignore_ascii_case("_capability") {
         Err("`_capability` carries the token and cannot be constrained; remove it".into())
     } else if text.is_empty() || text.trim() != text || text.contains(char::is_control) {
         Err(format!(
-            "{} is not an argument's name; write it as the tool does",
+            "{} is not a valid argument name; spell it as the tool does",
             quoted(text)
         ))
     } else {
@@ -62,9 +63,10 @@ pub fn argument(text: &str) -> Result<(), String> {
     }
 }
 
-/// A container image's reference, or the start of one.
+/// Checks a container image reference, or a prefix of one.
 pub fn image(text: &str) -> Result<String, String> {
-    // Podman would read these from a path or a socket of the guest, past the registry policy.
+    // With these prefixes Podman reads the image from a path or socket in the guest, which would
+    // bypass `allowed_image_registries`.
     const TRANSPORTS: [&str; 6] = [
         "containers-storage",
         "dir",
@@ -83,12 +85,12 @@ pub fn image(text: &str) -> Result<String, String> {
         return Ok(text.to_owned());
     }
     Err(format!(
-        "{} is not an image's name; write one like localhost/agent:1.0",
+        "{} is not a valid image name; write one like localhost/agent:1.0",
         quoted(text)
     ))
 }
 
-/// One of an enum's words, in any letter case.
+/// Parses an enum value by name, ignoring letter case.
 pub fn choice<T: Copy + Display>(text: &str, choices: &[T]) -> Result<T, String> {
     let words: Vec<String> = choices.iter().map(T::to_string).collect();
     match words
@@ -107,10 +109,10 @@ pub fn choice<T: Copy + Display>(text: &str, choices: &[T]) -> Result<T, String>
     }
 }
 
-/// A program and its arguments.
+/// Checks a list that holds a program and its arguments.
 pub fn command(words: &[String]) -> Result<(), String> {
     if words.iter().any(|word| word.contains('\0')) {
-        Err("a command cannot hold a NUL character; remove it".into())
+        Err("a command cannot contain a NUL character; remove it".into())
     } else if words
         .first()
         .is_some_and(|program| program.trim().is_empty() || program.starts_with('-'))

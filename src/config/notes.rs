@@ -1,4 +1,4 @@
-//! What can be told about a tool's command without running it.
+//! Finds settings that are valid but will probably not work as the user expects.
 
 use std::path::Path;
 
@@ -8,7 +8,7 @@ use crate::host::programs;
 pub const NOT_STDIO: &str = "A tool with a `command` must register with the broker and serve HTTP. Run a stdio \
                              MCP server behind an HTTP bridge, and declare it with `external: true`";
 
-/// Words in the commands by which published stdio MCP servers are started.
+/// Words that are common in the commands of published stdio MCP servers.
 const STDIO_MARKS: [&str; 6] = [
     "stdio",
     "@modelcontextprotocol/",
@@ -19,7 +19,7 @@ const STDIO_MARKS: [&str; 6] = [
 ];
 const PACKAGE_RUNNERS: [&str; 4] = ["bunx", "npx", "pipx", "uvx"];
 
-/// What is valid, but may not be what its owner expects.
+/// Returns the notes that `lever config check` prints for a valid config.
 pub fn notes(config: &Config) -> Vec<String> {
     let Config {
         manager, broker, ..
@@ -58,7 +58,7 @@ pub fn notes(config: &Config) -> Vec<String> {
     notes
 }
 
-/// Why each first-party tool is likely not to start.
+/// Returns a note for each first-party tool that probably cannot start. No command is run.
 pub fn command_notes(config: &Config) -> Vec<String> {
     config.broker.tools.iter().filter_map(note).collect()
 }

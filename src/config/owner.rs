@@ -1,4 +1,4 @@
-//! Who owns a tree that Lever makes.
+//! Chooses the owner of a tree that Lever creates.
 
 use std::io;
 use std::path::Path;
@@ -8,10 +8,11 @@ use anyhow::{Context, Result};
 /// The first ordinary user of a Linux system.
 const FALLBACK_ID: u32 = 1000;
 
-/// When Lever runs as root, gives `path` and all under it to the user behind `sudo`, or else to 1000.
+/// If Lever runs as root, gives `path` and its contents to the user who ran `sudo`, or to uid 1000.
+/// QEMU runs as the tree's owner, and must never run as root.
 ///
-/// QEMU runs as the tree's owner, and never as root. This is for a tree that Lever has just made: no
-/// link is followed, but nobody else may be writing there.
+/// Use this only on a tree that Lever has just created. It follows no symlink, but it is unsafe if
+/// another process writes to the tree meanwhile.
 pub fn give_to_unprivileged_owner(path: &Path) -> Result<()> {
     if !nix::unistd::geteuid().is_root() {
         return Ok(());
@@ -25,7 +26,7 @@ pub fn give_to_unprivileged_owner(path: &Path) -> Result<()> {
     })
 }
 
-/// The uid and gid that own a tree which Lever makes.
+/// Returns the uid and gid that should own a tree that Lever creates.
 pub fn unprivileged_owner() -> (u32, u32) {
     if !nix::unistd::geteuid().is_root() {
         return (
@@ -43,7 +44,8 @@ pub fn unprivileged_owner() -> (u32, u32) {
     (id("SUDO_UID"), id("SUDO_GID"))
 }
 
-/// Children go first, so that the new owner cannot swap one for a link while it is walked.
+/// Changes the children first, so that the new owner cannot swap a child for a symlink during the
+/// walk.
 fn chown_recursive(path: &Path, uid: u32, gid: u32) -> io::Result<()> {
     if path.symlink_metadata()?.is_dir() {
         for entry in path.read_dir()? {

@@ -1,14 +1,14 @@
-//! Paths as text. What they lead to on disk is for `disk` to judge.
+//! Checks the syntax of paths. The `filesystem` module checks what they point to.
 
 use std::path::{Component, Path, PathBuf};
 
 use super::findings::quoted;
 
 pub const STATE_DIR: &str = ".lever-state";
-/// In the state directory, once a bring-up has started a machine.
+/// A file in the state directory. It exists once a bring-up has started a VM.
 pub const SHARE_RECORD: &str = "share.json";
 
-/// A file on the host: `~/` is the home directory, and a relative path starts at `root`.
+/// Resolves a path on the host. `~/` is the home directory, and a relative path starts at `root`.
 pub fn on_host(text: &str, root: &Path) -> Result<PathBuf, String> {
     require_printable(text)?;
     let path = match text.strip_prefix("~/") {
@@ -22,18 +22,18 @@ pub fn on_host(text: &str, root: &Path) -> Result<PathBuf, String> {
     Ok(path.components().collect())
 }
 
-/// As [`on_host`], for a file whose content might have been pasted in place of its path.
+/// Like [`on_host`], but refuses a key that was pasted in place of its file's path.
 pub fn secret_file(text: &str, root: &Path) -> Result<PathBuf, String> {
     if text.starts_with("sk-ant-") {
         return Err(
-            "this looks like the secret itself; put it in a file with mode 0600, and name that"
+            "this looks like the secret itself; put it in a file with mode 0600, and write that file's path here"
                 .into(),
         );
     }
     on_host(text, root)
 }
 
-/// The tree, relative to the instance's directory.
+/// Checks the `tree` key, which is relative to the instance's directory.
 pub fn tree(text: &str) -> Result<PathBuf, String> {
     let path = subdirectory(text, "the instance's directory", "workspace")?;
     if path.iter().any(|part| part.eq_ignore_ascii_case(STATE_DIR)) {
@@ -48,14 +48,14 @@ pub fn tree(text: &str) -> Result<PathBuf, String> {
 pub fn in_tree(text: &str, example: &str) -> Result<PathBuf, String> {
     if text.contains([':', ',']) {
         return Err(format!(
-            "{} holds `:` or `,`, which a mount option cannot; rename it",
+            "{} contains `:` or `,`, which a mount option cannot contain; rename the directory",
             quoted(text)
         ));
     }
     subdirectory(text, "the tree", example)
 }
 
-/// Whether one path is, or lies in, the other on a disk that ignores letter case.
+/// Whether one path equals or contains the other. Letter case is ignored, as it is on macOS.
 pub fn overlap(a: &Path, b: &Path) -> bool {
     let folded = |part: &std::ffi::OsStr| part.to_string_lossy().to_lowercase();
     a.iter()
@@ -63,7 +63,7 @@ pub fn overlap(a: &Path, b: &Path) -> bool {
         .all(|(a, b)| a == b || folded(a) == folded(b))
 }
 
-/// A path as the config would name it.
+/// Formats a path as the config would spell it: relative to `root` if it is inside `root`.
 pub fn shown(path: &Path, root: &Path) -> String {
     path.strip_prefix(root)
         .unwrap_or(path)
@@ -80,7 +80,7 @@ fn subdirectory(text: &str, base: &str, example: &str) -> Result<PathBuf, String
     let fault = if path.has_root() || path.starts_with("~") {
         "is an absolute path".to_owned()
     } else if path.components().any(|part| part == Component::ParentDir) {
-        "has `..`".to_owned()
+        "contains `..`".to_owned()
     } else if text.contains('\\') {
         "has `\\` in place of `/`".to_owned()
     } else if path.as_os_str().is_empty() {
@@ -96,10 +96,10 @@ fn subdirectory(text: &str, base: &str, example: &str) -> Result<PathBuf, String
 
 fn require_printable(text: &str) -> Result<(), String> {
     if text.trim().is_empty() {
-        Err("the path is empty; write one".into())
+        Err("the path is empty; write a path".into())
     } else if text.contains(char::is_control) {
         Err(format!(
-            "{} holds a control character; remove it",
+            "{} contains a control character; remove it",
             quoted(text)
         ))
     } else {

@@ -1,6 +1,7 @@
-//! `lever.yaml` as it is written. The comments here become the JSON Schema's descriptions.
+//! The keys of `lever.yaml` before they are checked. The doc comments here become the descriptions
+//! in the JSON Schema.
 //!
-//! Scalars stay text, so that one bad value does not hide the other faults of a file.
+//! Most scalars are read as strings, so that one bad value does not hide the file's other problems.
 
 use std::collections::BTreeMap;
 
@@ -14,33 +15,33 @@ use super::names::{NAME_PATTERN, TOOL_PATTERN};
 #[serde(deny_unknown_fields)]
 #[schemars(title = "lever.yaml")]
 pub struct Instance {
-    /// The instance's name. Its machine is lever-NAME.
+    /// The instance's name. The VM is named lever-NAME.
     #[schemars(required, pattern(NAME_PATTERN))]
     pub name: Option<String>,
-    /// What makes the VM.
+    /// The backend that runs the VM.
     #[schemars(required, extend("enum" = ["qemu", "lima", "orbstack"]))]
     pub backend: Option<String>,
-    /// The one subdirectory that is mounted in the jail, at /lever.
+    /// The only directory that is mounted in the jail, at /lever. Relative to this file.
     #[schemars(required)]
     pub tree: Option<String>,
-    /// Whether the jail reaches the public internet. It never reaches the LAN.
-    // Not an `Option`: a blank must not pass for `open`.
+    /// Whether the jail can reach the public internet. It can never reach the LAN.
+    // Not an `Option`, because a blank `egress:` must be an error and not default to `open`.
     #[serde(default = "open")]
     #[schemars(extend("enum" = ["open", "closed"]))]
     pub egress: String,
-    /// The VM's processors.
+    /// The number of CPUs in the VM.
     #[schemars(with = "Option<u32>", range(min = 1, max = 256), extend("default" = 2))]
     pub cpus: Option<String>,
     /// The VM's memory.
     #[schemars(extend("default" = "2GiB"))]
     pub memory: Option<String>,
-    /// The size that the VM's disk may grow to.
+    /// The maximum size of the VM's disk.
     #[schemars(extend("default" = "24GiB"))]
     pub disk: Option<String>,
-    /// Gives the manager /dev/kvm. Only on an x86_64 Linux host.
+    /// Gives the manager access to /dev/kvm. Needs an x86_64 Linux host.
     #[serde(default)]
     pub nested_virt: bool,
-    /// Hardware virtualization (kvm) or emulation (tcg).
+    /// The accelerator: hardware virtualization (auto, kvm) or emulation (tcg).
     #[schemars(extend("enum" = ["auto", "kvm", "tcg"], "default" = "auto"))]
     pub accel: Option<String>,
     #[serde(default)]
@@ -52,7 +53,7 @@ pub struct Instance {
     pub broker: Broker,
     #[serde(default)]
     pub security: Security,
-    // Every config of the Go Lever has this key. It is accepted, and the schema does not offer it.
+    // Every Go Lever config has this key, so it is accepted and ignored. The schema leaves it out.
     #[schemars(skip)]
     pub scion: Option<serde::de::IgnoredAny>,
 }
@@ -61,16 +62,16 @@ pub struct Instance {
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Manager {
-    /// Its container image. Needed only to start agents.
+    /// The manager's container image. Needed only to start agents.
     pub image: Option<String>,
     /// An archive that holds the image, outside the tree.
     pub image_tar: Option<String>,
     /// The program and arguments to run in the container.
     #[serde(default)]
     pub command: Vec<String>,
-    /// A file outside the tree that holds its first task.
+    /// A file outside the tree that holds the manager's first task.
     pub prompt_file: Option<String>,
-    /// With llm_auth: subscription, the private file whose token the agents get.
+    /// A private file with the token that agents get when llm_auth is subscription.
     pub credential_file: Option<String>,
     /// Ports on the host's loopback that the jail may reach.
     #[serde(default)]
@@ -79,13 +80,13 @@ pub struct Manager {
     /// Directories of the tree that the manager cannot change.
     #[serde(default)]
     pub read_only: Vec<String>,
-    /// The same for every agent, so better set as broker.llm_auth.
+    /// Must be the same for all agents, so prefer broker.llm_auth.
     #[schemars(extend("enum" = ["api-key", "subscription"]))]
     pub llm_auth: Option<String>,
-    /// The capabilities that it may mint for itself.
+    /// The operations for which the manager may mint tokens for itself.
     #[serde(default)]
     pub obtain: Vec<Grant>,
-    /// The capabilities that it may mint for other agents.
+    /// The operations for which the manager may mint tokens for other agents.
     #[serde(default)]
     pub delegate: Vec<Delegation>,
 }
@@ -94,26 +95,26 @@ pub struct Manager {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Worker {
-    /// Its identity at the broker.
+    /// The worker's name, which is also its identity at the broker.
     #[schemars(required, pattern(NAME_PATTERN))]
     pub name: Option<String>,
-    /// Its directory, relative to the tree.
+    /// The worker's directory, relative to the tree.
     #[schemars(required)]
     pub dir: Option<String>,
-    /// Its container image, if not the manager's.
+    /// The worker's container image. Defaults to the manager's.
     pub image: Option<String>,
-    /// An archive that holds its own image, outside the tree.
+    /// An archive that holds the worker's image, outside the tree.
     pub image_tar: Option<String>,
     /// The program and arguments to run in the container.
     #[serde(default)]
     pub command: Vec<String>,
-    /// The same for every agent, so better set as broker.llm_auth.
+    /// Must be the same for all agents, so prefer broker.llm_auth.
     #[schemars(extend("enum" = ["api-key", "subscription"]))]
     pub llm_auth: Option<String>,
-    /// The capabilities that it may mint for itself.
+    /// The operations for which the worker may mint tokens for itself.
     #[serde(default)]
     pub obtain: Vec<Grant>,
-    /// The capabilities that it may mint for other agents.
+    /// The operations for which the worker may mint tokens for other agents.
     #[serde(default)]
     pub delegate: Vec<Delegation>,
 }
@@ -126,7 +127,7 @@ pub struct Grant {
     pub op: String,
 }
 
-/// One operation of one tool, and the agents that may be given it.
+/// One operation of one tool, and the agents that may receive a token for it.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Delegation {
@@ -135,22 +136,22 @@ pub struct Delegation {
     pub to: Vec<String>,
 }
 
-/// The host process that holds the model's key and gates the tools.
+/// The host process that holds the model API key and controls access to the tools.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Broker {
     /// With api-key the key stays on the host. With subscription the agents hold a token.
     #[schemars(extend("enum" = ["api-key", "subscription"], "default" = "api-key"))]
     pub llm_auth: Option<String>,
-    /// A private file outside the tree that holds the model's key.
+    /// A private file outside the tree that holds the model API key.
     pub api_key_file: Option<String>,
-    /// Where model requests go.
+    /// The base URL of the model API.
     #[schemars(extend("default" = super::broker::DEFAULT_UPSTREAM))]
     pub llm_upstream: Option<String>,
-    /// The loopback port that agents call.
+    /// The loopback port on which the broker serves agents.
     #[schemars(with = "Option<std::num::NonZeroU16>", extend("default" = 8443))]
     pub jail_port: Option<String>,
-    /// The loopback port that host processes call.
+    /// The loopback port on which the broker serves the operator and first-party tools.
     #[schemars(with = "Option<std::num::NonZeroU16>", extend("default" = 8444))]
     pub admin_port: Option<String>,
     /// How long a capability token lasts.
@@ -189,19 +190,19 @@ impl Default for Messaging {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Tool {
-    /// Its name in grants and in the broker's URLs.
+    /// The tool's name in grants and in the broker's URLs.
     #[schemars(required, pattern(TOOL_PATTERN))]
     pub name: Option<String>,
     /// The program and arguments that the broker runs, in the instance's directory.
     #[serde(default)]
     pub command: Vec<String>,
-    /// Whether you run the server yourself.
+    /// Whether you run the server yourself. If false, the broker runs `command`.
     #[serde(default)]
     pub external: bool,
-    /// A grant for each operation (fine), or one for the whole of an external tool (coarse).
+    /// fine needs a grant for each operation. coarse has one grant for a whole external tool.
     #[schemars(extend("enum" = ["fine", "coarse"], "default" = "fine"))]
     pub gate: Option<String>,
-    /// Where it listens: ADDRESS:PORT, and for an external tool an optional /PATH.
+    /// Where the tool listens: ADDRESS:PORT. An external tool may add a /PATH.
     #[schemars(required)]
     pub backend: Option<String>,
     /// Lets an external tool be on another machine.
@@ -210,7 +211,7 @@ pub struct Tool {
     /// The MCP tools that may be called.
     #[serde(default)]
     pub operations: Vec<Operation>,
-    /// For a constraint's key, the only values that it may take.
+    /// Maps a constraint's key to the only values that it may have.
     #[serde(default)]
     #[schemars(with = "BTreeMap<String, Vec<serde_json::Value>>")]
     pub allowed_values: BTreeMap<String, Vec<String>>,
@@ -221,7 +222,7 @@ pub struct Tool {
 #[serde(deny_unknown_fields)]
 pub struct Operation {
     pub name: String,
-    /// From a constraint's key to the name of the argument that it pins.
+    /// Maps a constraint's key to the name of the argument that it restricts.
     #[serde(default)]
     pub caveat_param: BTreeMap<String, String>,
     /// The keys that may be constrained.

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::raw;
 
-/// The JSON Schema of `lever.yaml`, in the draft that editors support best.
+/// Returns the JSON Schema of `lever.yaml`. It uses draft 7, which editors support best.
 pub fn schema() -> Value {
     let settings = schemars::generate::SchemaSettings::draft07()
         .with(|settings| settings.inline_subschemas = true);

@@ -1,10 +1,10 @@
-//! A file that holds an API key or a token, as people really save one.
+//! Reads an API key or a token from a file, in the formats that people commonly use.
 
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
 
-/// In a file of several variables, one of these holds the secret.
+/// The variables that may hold the secret in a `.env` file.
 const VARIABLES: [&str; 2] = ["ANTHROPIC_API_KEY", "CLAUDE_CODE_OAUTH_TOKEN"];
 
 pub fn read_secret(path: &Path) -> Result<String> {
@@ -15,7 +15,8 @@ pub fn read_secret(path: &Path) -> Result<String> {
         .map_err(|fault| anyhow!("{} {fault}", path.display()))
 }
 
-/// Takes the secret alone, in quotes, or as a line of a `.env` file. An error never quotes the text.
+/// Accepts the secret alone, in quotes, or as a line of a `.env` file. The error never quotes
+/// `text`.
 pub fn parse(text: &str) -> Result<&str, &'static str> {
     let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
     let lines = Vec::from_iter(lines.filter(|line| !line.is_empty() && !line.starts_with('#')));
@@ -39,10 +40,11 @@ pub fn parse(text: &str) -> Result<&str, &'static str> {
     let secret = Some(unquoted.unwrap_or(value))
         .filter(|secret| !secret.is_empty())
         .filter(is_plain);
-    secret.ok_or("does not hold one secret; put in it the key or token alone, on one line")
+    secret.ok_or("does not hold one secret; it should contain only the key or token, on one line")
 }
 
-/// Base64 has `=` only at its end.
+/// Whether a line looks like `NAME=value`. Trailing `=` signs are ignored, since base64 ends in
+/// them.
 fn is_assignment(line: &str) -> bool {
     let name = line
         .trim_end_matches('=')
@@ -57,7 +59,7 @@ fn is_assignment(line: &str) -> bool {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn a_secret_is_found_in_the_usual_forms_and_in_no_doubtful_one() {
+    fn common_formats_are_read_and_ambiguous_files_are_refused() {
         for text in [
             "sk-1==",
             "\u{feff}sk-1==\r\n",

@@ -1,43 +1,44 @@
-# One Lever instance. `lever config check` checks this file, and `lever apply` starts the jail.
-# This directory stays on the host. Only the tree is mounted.
+# The config of one Lever instance. Run `lever config check` to check it, and `lever apply` to
+# start the jail. This directory stays on the host: only the tree is mounted in the jail.
 
 name: NAME
 backend: BACKEND
-tree: workspace # mounted at /lever, where agents can change all of it
+tree: workspace # mounted at /lever; agents can change anything in it
 
-# open: the public internet, but not the LAN or this machine's ports.
-# closed: only the broker and allow_ports.
+# open: the jail can reach the public internet, but not your LAN or the host's other ports.
+# closed: the jail can reach only the broker and the ports in allow_ports.
 egress: open
 
 cpus: 2
 memory: 2GiB
-# Without KVM, the qemu backend needs your consent to emulate, which is slower and isolates less.
+# If this Linux host has no KVM, uncomment this to emulate the VM. Emulation is slow, and QEMU does
+# not treat it as a security boundary.
 #accel: tcg
 
 manager:
   prompt_file: prompt.md
-  # Needed only to start agents.
+  # The manager's container image. You need it only to start agents.
   #image: localhost/agent
-  # Ports on this machine's loopback that the jail may reach.
+  # Ports on the host's loopback that the jail may reach.
   #allow_ports: [5432]
-  # Lets the manager hand the worker a token for one operation of the tool below.
+  # Lets the manager give the worker a token for the `read` operation of the `db` tool below.
   #delegate: [{ tool: db, op: read, to: [worker] }]
 
-# A worker sees only its own directory of the tree.
+# Each worker sees only its own directory of the tree.
 #workers:
 #  - { name: worker, dir: workers/worker }
 
 broker:
-  # The broker adds the key to model requests, so it never enters the jail.
+  # The broker adds the API key to model requests, so the key never enters the jail.
   llm_auth: api-key
-  # A file with mode 0600, outside the tree.
+  # The file that holds the API key. It must be outside the tree and have mode 0600.
   #api_key_file: ~/.secrets/anthropic-key
 
-  # Instances that run at the same time each need their own two ports.
+  # To run several instances at once, give each a different pair of ports.
   jail_port: 8443
   admin_port: 8444
 
-  # MCP servers on this machine, which agents can call only with a token.
+  # MCP servers on the host. An agent needs a token to call them.
   #tools:
   #  - name: db
   #    command: [lever-tool-db, -dsn, "file:ref.db"]

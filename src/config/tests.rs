@@ -1,4 +1,4 @@
-//! What the command line cannot show. The cases of the file itself are in `conformance/config`.
+//! Tests that the command line cannot reach. The tests of config files are in `conformance/config`.
 
 use std::fs;
 use std::time::Duration;
@@ -49,7 +49,7 @@ fn nested_virt_needs_x86_linux() {
 }
 
 #[test]
-fn durations_have_gos_forms_and_days() {
+fn durations_accept_go_syntax_and_days() {
     let cases = [
         ("0", 0),
         ("250ms", 250),

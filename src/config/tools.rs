@@ -1,4 +1,4 @@
-//! `broker.tools`.
+//! Checks the `broker.tools` list.
 
 use std::collections::HashSet;
 use std::net::{IpAddr, Ipv6Addr};
@@ -11,7 +11,7 @@ use crate::config::yaml::suggest;
 
 const MAX_TOOLS: usize = 256;
 
-/// `broker_ports` are the two that the broker itself listens on.
+/// Checks every tool. `broker_ports` are the broker's jail port and admin port.
 pub fn check(
     raw: &[raw::Tool],
     root: &Path,
@@ -32,11 +32,15 @@ pub fn check(
             .iter()
             .any(|other| other.name.eq_ignore_ascii_case(&tool.name))
         {
-            let message = format!("another tool is named {}; rename one", quoted(&tool.name));
+            let message = format!(
+                "another tool is named {}; rename one of them",
+                quoted(&tool.name)
+            );
             findings.refuse(&format!("{key}.name"), message);
         }
         let port = tool.backend.port;
-        // One external server may hold several tools, under different paths.
+        // External tools may share a port, because one server can serve several under different
+        // paths.
         let same_port = tools.iter().find(|other| {
             other.backend.port == port
                 && other.backend.host == tool.backend.host
@@ -45,11 +49,11 @@ pub fn check(
         if broker_ports.contains(&port) && may_be_this_host(&tool.backend.host) {
             findings.refuse(
                 &format!("{key}.backend"),
-                format_args!("port {port} is the broker's own; use another"),
+                format_args!("port {port} is the broker's own port; use another port"),
             );
         } else if let Some(same_port) = same_port {
             let message = format!(
-                "port {port} is taken by the tool {}; use another",
+                "port {port} is taken by the tool {}; use another port",
                 quoted(&same_port.name)
             );
             findings.refuse(&format!("{key}.backend"), message);
@@ -59,7 +63,8 @@ pub fn check(
     tools
 }
 
-/// Only an address counts: what a name resolves to can change.
+/// Whether `host` is a loopback IP address. A name never counts, because it could resolve to any
+/// address.
 pub fn is_loopback(host: &str) -> bool {
     host.parse::<IpAddr>()
         .is_ok_and(|address| address.to_canonical().is_loopback())
@@ -109,7 +114,7 @@ fn check_tool(raw: &raw::Tool, key: &str, root: &Path, findings: &mut Findings) 
         (
             coarse && !raw.operations.is_empty(),
             "operations",
-            "a coarse tool opens every operation, listed or not; remove this key or `gate`",
+            "a coarse tool allows every operation, listed or not; remove this key or `gate`",
         ),
         (
             coarse && !raw.allowed_values.is_empty(),
@@ -119,7 +124,7 @@ fn check_tool(raw: &raw::Tool, key: &str, root: &Path, findings: &mut Findings) 
         (
             !coarse && raw.operations.is_empty() && !findings.is_refused(&at("gate")),
             "operations",
-            "no operation could be called; list them, as in `operations: [{ name: read }]`",
+            "no operation is listed, so the tool cannot be called; list its operations, as in `operations: [{ name: read }]`",
         ),
     ];
     for (_, field, message) in contradictions.into_iter().filter(|(found, ..)| *found) {
@@ -198,7 +203,7 @@ fn parse_backend(text: &str, tool: &raw::Tool) -> Result<ToolBackend, String> {
         || path.parse::<hyper::http::uri::PathAndQuery>().is_err()
     {
         Err(format!(
-            "{} is not a URL's path; write one like /mcp",
+            "{} is not a valid URL path; write one like /mcp",
             quoted(path)
         ))
     } else if path != "/" && !tool.external {
@@ -263,7 +268,8 @@ fn operations(raw: &[raw::Operation], key: &str, findings: &mut Findings) -> Vec
     operations
 }
 
-/// A list under a misspelt key would leave the real argument free.
+/// Checks the keys of `allowed_values`. A misspelled key would leave the real argument
+/// unrestricted.
 fn check_allowed_values(tool: &raw::Tool, key: &str, findings: &mut Findings) {
     let declared = tool
         .operations
@@ -292,7 +298,7 @@ fn check_allowed_values(tool: &raw::Tool, key: &str, findings: &mut Findings) {
             continue;
         }
         let message = "no operation has this key in its `params` or `caveat_param`";
-        // The search for a near match takes time for each declared key, so it ends with the warnings.
+        // Searching for a near match is slow, so stop once no more warnings can be shown.
         let is_misspelt =
             !findings.remarks_are_full() && declared.iter().any(|known| near(name, known));
         if all_declared || is_misspelt {
@@ -305,7 +311,7 @@ fn check_allowed_values(tool: &raw::Tool, key: &str, findings: &mut Findings) {
             findings.warn(
                 &key,
                 format_args!(
-                    "{message}, so a misspelling would leave the real argument free; {fix}"
+                    "{message}, so a misspelling would leave the real argument unrestricted; {fix}"
                 ),
             );
         }

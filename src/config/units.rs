@@ -1,4 +1,4 @@
-//! Durations, sizes and other numbers.
+//! Parses and formats durations, sizes and counts.
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -44,7 +44,7 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
                 .find(|c: char| !c.is_alphabetic())
                 .unwrap_or(after.len()),
         );
-        // `M` could mean months, so only it must be in lower case.
+        // Units ignore letter case, except that `M` is refused because it could mean months.
         let known = NANOS
             .iter()
             .find(|(name, _)| name.eq_ignore_ascii_case(unit) && unit != "M");
@@ -126,13 +126,13 @@ pub fn parse_cpus(text: &str) -> Result<u32, String> {
     let cpus = parse_integer(text).filter(|cpus| (1..=256).contains(cpus));
     cpus.ok_or_else(|| {
         format!(
-            "{} is not a count of processors; use a number from 1 to 256",
+            "{} is not a valid number of CPUs; use a number from 1 to 256",
             quoted(text)
         )
     })
 }
 
-/// A leading zero is refused, because YAML 1.1 and 1.2 disagree on whether it means octal.
+/// Refuses a leading zero, because YAML 1.1 and 1.2 disagree on whether it means octal.
 fn parse_integer<T: std::str::FromStr>(text: &str) -> Option<T> {
     Some(text.trim())
         .filter(|text| !text.starts_with('0'))?
@@ -148,7 +148,7 @@ fn split_number(text: &str) -> (&str, &str) {
     (number, rest.trim_start())
 }
 
-/// A decimal number times `scale`, rounded down.
+/// Multiplies a decimal number by `scale`, rounding down.
 fn scaled(number: &str, scale: u128) -> Option<u128> {
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     let digits: u128 = format!("{whole}{fraction}").parse().ok()?;

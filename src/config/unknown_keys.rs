@@ -1,10 +1,10 @@
-//! Better words than "unknown key" for keys that are real, but not here.
+//! Explains a key that is unsupported or in the wrong section, rather than misspelled.
 
 use serde_json::Value;
 
 use super::schema::schema;
 
-/// The Go Lever's keys that have no counterpart, by the map that holds them.
+/// The Go Lever's keys that this program does not support, by section.
 const UNSUPPORTED: [(&str, &[&str]); 4] = [
     (
         "",
@@ -76,7 +76,7 @@ pub fn explain(path: &[String]) -> Option<String> {
     })
 }
 
-/// Every key, after the dotted path of the map that holds it.
+/// Every valid key, as (dotted path of its section, key).
 fn known_keys() -> &'static [(String, String)] {
     static KEYS: std::sync::OnceLock<Vec<(String, String)>> = std::sync::OnceLock::new();
     KEYS.get_or_init(|| {

@@ -1,7 +1,7 @@
-//! What a bug report needs, as one text file with no secret in it.
+//! Collects the details for a bug report into one text file, without secrets.
 //!
-//! Only what is listed here goes in. The config's text, the broker's log, the audit log and the
-//! environment stay out, since a user's tools can put anything in those.
+//! The bundle holds only the sections listed in [`collect`]. It leaves out the config's text, the
+//! broker's log, the audit log and the environment, because a user's tools can put secrets there.
 
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
@@ -23,7 +23,7 @@ use crate::{config, report};
 const LOG_BYTES: u64 = 32 << 10;
 const LAST_ERROR: &str = "last-error.txt";
 
-/// Runs on Linux and macOS alike. Each line prints nothing where it does not apply.
+/// Describes a Linux or macOS host. A command that does not apply to the host prints nothing.
 const HOST_SCRIPT: &str = "exec 2>/dev/null
 uname -srm; id -u; sw_vers; grep PRETTY_NAME /etc/os-release; systemd-detect-virt
 getconf _NPROCESSORS_ONLN; grep -m1 'model name' /proc/cpuinfo; grep MemTotal /proc/meminfo; cat /proc/loadavg
@@ -32,7 +32,8 @@ sysctl user.max_user_namespaces kernel.apparmor_restrict_unprivileged_userns ker
 stat -c '%n %A %G' /dev/kvm; echo open files: $(ulimit -n)
 ssh -V 2>&1; mmdebstrap --version; apt-get --version | head -n 1";
 
-/// Keeps the error of a run that ended with no result, whose lab is gone by the time of a bundle.
+/// Saves the error of a run that ended without a result. The lab's files are deleted before the
+/// user can ask for a bundle, so this is the only evidence left.
 pub fn save_last_error(command: &str, error: &anyhow::Error) {
     let text = format!("{}\n{command}\n{error:#}\n", jiff::Timestamp::now());
     let _ = crate::host::dirs::data_dir().and_then(|dir| {
@@ -129,7 +130,7 @@ fn addresses() -> Result<String> {
         .collect())
 }
 
-/// A fault in the config is reported with the config's own text.
+/// Formats one check. A config error is left out, because it quotes the config's text.
 fn check_line(
     Check {
         name,
@@ -191,10 +192,11 @@ fn console(config: &Config) -> Result<String> {
     let console = backend::open(config.backend, Machine::new(config, None))?
         .profile()
         .console;
-    console.map_or(Ok("this backend keeps none".to_owned()), log_tail)
+    console.map_or(Ok("this backend has no console log".to_owned()), log_tail)
 }
 
-/// The end of a file, from the start of a line, so that no secret is cut in two.
+/// Reads the end of a file. A partial first line is dropped, because redaction would not recognise
+/// half of a secret.
 fn log_tail(path: PathBuf) -> Result<String> {
     let (mut file, mut bytes) = (std::fs::File::open(path)?, Vec::new());
     let start = file.seek(SeekFrom::Start(

@@ -1,4 +1,4 @@
-//! Checks of the host and of an instance. Each fault comes with its fix.
+//! The checks that `lever doctor` runs. Each failure's message says how to fix it.
 
 use std::path::Path;
 
@@ -27,14 +27,14 @@ pub struct Check {
 #[serde(rename_all = "lowercase")]
 pub enum Status {
     Ok,
-    /// Lever works, with less speed or less proof.
+    /// Lever works, but is slower or can measure less.
     Warn,
     Fail,
 }
 
 crate::util::text::display_as_serialized!(Status);
 
-/// Examines the instance too if `path` names one, or if there is one in this directory.
+/// Checks the host, and also the instance that `path` names or that is in the current directory.
 pub fn run_all(path: Option<&Path>) -> Vec<Check> {
     let config = (path.is_some() || Path::new(config::FILE_NAME).exists())
         .then(|| config::load_strictly(path));
@@ -72,17 +72,17 @@ pub fn run_all(path: Option<&Path>) -> Vec<Check> {
     ));
     #[cfg(target_os = "linux")]
     if kind != BackendKind::Orbstack {
-        checks.extend(linux(valid));
+        checks.extend(linux_checks(valid));
     }
     match config {
-        Some(Ok(config)) => checks.extend(instance(config)),
+        Some(Ok(config)) => checks.extend(instance_checks(config)),
         Some(Err(error)) => checks.push(check("config", Status::Fail, Err(error))),
         None => {}
     }
     checks
 }
 
-fn check(name: &'static str, if_wrong: Status, found: Result<String>) -> Check {
+fn check(name: &'static str, on_error: Status, found: Result<String>) -> Check {
     match found {
         Ok(detail) => Check {
             name,
@@ -91,14 +91,14 @@ fn check(name: &'static str, if_wrong: Status, found: Result<String>) -> Check {
         },
         Err(error) => Check {
             name,
-            status: if_wrong,
+            status: on_error,
             detail: format!("{error:#}"),
         },
     }
 }
 
 fn guest_program(kind: BackendKind) -> Result<String> {
-    let unbuilt = "not built yet; the first start builds it, and so does `lever image agent`";
+    let unbuilt = "not built yet; Lever builds it on first use, or run `lever image agent`";
     Ok(instance::agent_build::find(kind)?
         .map_or(unbuilt.to_owned(), |path| path.display().to_string()))
 }
@@ -111,7 +111,7 @@ fn port_forwarding(kind: BackendKind) -> Result<String> {
 }
 
 #[cfg(target_os = "linux")]
-fn linux(config: Option<&Config>) -> Vec<Check> {
+fn linux_checks(config: Option<&Config>) -> Vec<Check> {
     let built = image::entry().ok().filter(|image| image.is_whole());
     let tools = image::require_tools().map(|()| "installed".to_owned());
     let rootless = tools.is_ok().then(|| match image::require_rootless() {
@@ -151,13 +151,13 @@ fn linux(config: Option<&Config>) -> Vec<Check> {
 fn image_age(image: Option<&backend::cache::Entry>) -> Result<String> {
     let Some(built) = image.and_then(|image| image.built_at()) else {
         bail!(
-            "this version's image is not built, or is damaged; run `lever image build`, or leave it to the first start"
+            "the guest image is missing or damaged; Lever builds it on first use, or run `lever image build`"
         );
     };
     let days = jiff::Timestamp::now().duration_since(built).as_hours() / 24;
     ensure!(
         days <= STALE_AFTER_DAYS,
-        "it is {days} days old; run `lever image build --force` for Debian's updates"
+        "the image is {days} days old; run `lever image build --force` to get Debian's updates"
     );
     Ok(format!("built on {}", built.strftime("%F")))
 }
@@ -171,12 +171,12 @@ fn kvm(image: Option<&backend::cache::Entry>, config: Option<&Config>) -> Result
     let otherwise = "acceptance falls back to emulation, and an instance needs `accel: tcg`";
     match image {
         Some(image) => backend::try_kvm(&image.dir().join(image::KERNEL), owner)
-            .map(|()| "a test kernel ran under it"),
+            .map(|()| "a test kernel ran under KVM"),
         None => std::fs::File::options()
             .write(true)
             .open("/dev/kvm")
             .context("cannot open /dev/kvm; enable virtualization, and join the kvm group")
-            .map(|_| "/dev/kvm opens; it is tried with a kernel once the image is built"),
+            .map(|_| "/dev/kvm opens; a full test needs the guest image, which is not built yet"),
     }
     .map(str::to_owned)
     .map_err(|error| anyhow::anyhow!("{error:#}\nWithout KVM, {otherwise}"))
@@ -185,7 +185,7 @@ fn kvm(image: Option<&backend::cache::Entry>, config: Option<&Config>) -> Result
 #[cfg(target_os = "linux")]
 fn namespaces() -> Result<String> {
     match crate::measure::lab::seal::try_out() {
-        Ok(()) => Ok("a run can seal itself off from the network".to_owned()),
+        Ok(()) => Ok("runs can use a sealed network namespace".to_owned()),
         Err(error) => bail!("{error:#}\nUntil then, runs are not sealed"),
     }
 }
@@ -194,13 +194,13 @@ fn disk_space(path: &Path) -> Result<String> {
     let free = files::free_mib(path)? >> 10;
     ensure!(
         free >= NEEDED_GIB,
-        "{} has {free} GiB free, and a jail needs {NEEDED_GIB}; free some, or run `lever image prune`",
+        "{} has {free} GiB free, and a jail needs {NEEDED_GIB} GiB; free some space, or run `lever image prune`",
         path.display()
     );
     Ok(format!("{free} GiB free for {}", path.display()))
 }
 
-fn instance(config: Config) -> Vec<Check> {
+fn instance_checks(config: Config) -> Vec<Check> {
     let owner = Machine::new(&config, None).owner();
     let mut checks = vec![
         check(
@@ -224,7 +224,7 @@ fn instance(config: Config) -> Vec<Check> {
     match Jail::open(config, None) {
         Ok(jail) => checks.extend([
             check("ports", Status::Fail, ports(&jail)),
-            check("jail", Status::Fail, machine(&jail)),
+            check("jail", Status::Fail, jail_state(&jail)),
         ]),
         Err(error) => checks.push(check("jail", Status::Fail, Err(error))),
     }
@@ -234,14 +234,14 @@ fn instance(config: Config) -> Vec<Check> {
 fn ports(jail: &Jail) -> Result<String> {
     jail.broker().require_free_ports()?;
     Ok(if jail.broker().daemon.is_running() {
-        "held by this instance's broker"
+        "in use by this instance's broker"
     } else {
         "free"
     }
     .to_owned())
 }
 
-fn machine(jail: &Jail) -> Result<String> {
+fn jail_state(jail: &Jail) -> Result<String> {
     let state = jail.backend.state()?;
     if state != State::Running {
         return Ok(format!("{state}; `lever apply` starts it"));
@@ -249,15 +249,15 @@ fn machine(jail: &Jail) -> Result<String> {
     let found = jail.check()?;
     ensure!(found.widenings.is_empty(), "{}", found.widenings.join("\n"));
     if let Some(drift) = found.firewall.drift.first() {
-        bail!("its firewall has drifted: {drift}; run `lever apply`");
+        bail!("the firewall has drifted: {drift}; run `lever apply`");
     }
     ensure!(
         !found.stale_prefixes,
-        "the host has changed networks since the rules were made; run `lever apply`"
+        "the host has changed networks since the firewall rules were applied; run `lever apply`"
     );
     ensure!(
         jail.broker().daemon.is_running(),
-        "its broker is not running; run `lever apply`"
+        "the broker is not running; run `lever apply`"
     );
     Ok("running, with its firewall verified".to_owned())
 }

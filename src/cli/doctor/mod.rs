@@ -26,13 +26,13 @@ use crate::util::{process, progress, text};
 pub struct DoctorArgs {
     #[command(flatten)]
     config: ConfigArg,
-    /// Also write what a bug report needs to this new file. It holds no secret
+    /// Also write the details for a bug report to this new file. Secrets are left out
     #[arg(long, value_name = "FILE")]
     bundle: Option<PathBuf>,
-    /// Print an AppArmor profile that lets this program make user namespaces on Ubuntu, and check nothing
+    /// Only print an AppArmor profile that lets this program create user namespaces on Ubuntu
     #[arg(long, exclusive = true)]
     apparmor_profile: bool,
-    /// How to print the checks
+    /// The output format
     #[arg(long, value_enum, default_value = "text")]
     format: TextOrJson,
 }
@@ -63,7 +63,8 @@ pub fn run(args: DoctorArgs) -> Result<Exit> {
     Ok(if healthy { Exit::Ok } else { Exit::Failed })
 }
 
-/// Replaces no file: in `lever doctor --bundle lever.yaml`, the name was meant as the config.
+/// Refuses to overwrite a file: a user who types `lever doctor --bundle lever.yaml` meant that name
+/// as the config.
 fn save_bundle(path: &Path, text: &str) -> Result<()> {
     let name = path.display();
     let mut file = File::create_new(path).map_err(|error| {
@@ -73,7 +74,7 @@ fn save_bundle(path: &Path, text: &str) -> Result<()> {
     })?;
     writeln!(file, "{text}").with_context(|| format!("cannot write {name}"))?;
     progress::say(format_args!(
-        "Wrote {name}. It has paths and versions of this machine, so read it before you share it."
+        "Wrote {name}. It lists this host's paths and versions, so read it before you share it."
     ));
     Ok(())
 }

@@ -1,11 +1,11 @@
-//! What is wrong with a file, a line for each problem.
+//! The error type for a YAML file, which prints one line for each problem.
 
 use std::collections::HashSet;
 use std::fmt;
 
 use crate::util::text;
 
-/// The most problems that one error shows. Whoever has found more may stop looking.
+/// The most problems that one error shows. A checker that has found more can stop.
 pub const MAX_SHOWN: usize = 30;
 const MAX_MESSAGE_CHARS: usize = 600;
 

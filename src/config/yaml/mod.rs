@@ -1,7 +1,7 @@
-//! Reads the YAML that an operator wrote, strictly, with the line of each fault.
+//! Parses hand-written YAML strictly, and reports each problem with its line.
 //!
-//! This is the only module that uses serde_yaml. It turns text into a tree whose nodes know their
-//! lines; typed values are then read from that tree.
+//! This is the only module that uses serde_yaml. `syntax` turns the text into nodes that know their
+//! lines, and `typed` then deserializes a Rust value from those nodes.
 
 mod decode;
 mod error;
@@ -21,7 +21,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 pub use type_error::suggest;
 
-/// The text of one YAML file, and the name that errors give it.
+/// The text of one YAML file, and the file name to show in errors.
 #[derive(Debug, Clone)]
 pub struct Source {
     name: String,
@@ -47,12 +47,12 @@ impl Source {
         }
     }
 
-    /// Reads the one document as a `T`, and reports as many faults as can be told apart.
+    /// Reads the file's only document as a `T`, and reports all independent problems.
     ///
-    /// A struct refuses unknown keys, with or without `deny_unknown_fields`. An enum is a word, in
-    /// any letter case, or a map with one key. A string takes a scalar as it was written, so `1.10`
-    /// keeps its zero. Numbers and booleans may be quoted. A blank stands for an empty list or map.
-    /// Under `flatten` and in untagged enums serde buffers the input, and none of this holds.
+    /// A struct refuses unknown keys, with or without `deny_unknown_fields`. An enum is a word in
+    /// any letter case, or a map with one key. A string keeps a scalar's spelling, so `1.10` keeps
+    /// its zero. Numbers and booleans may be quoted. A blank value is an empty list or map. These
+    /// rules do not apply under `flatten` or in untagged enums, where serde buffers the input.
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Error> {
         let (value, unknown_keys) = self.parse_past_unknown_keys(&|_| None)?;
         if unknown_keys.is_empty() {
@@ -62,8 +62,9 @@ impl Source {
         }
     }
 
-    /// As [`Self::parse`], but hands unknown keys back beside the value, so that the caller can add
-    /// its own findings. `explain` gets such a key's path, and may replace the usual message.
+    /// Like [`Self::parse`], but returns unknown keys with the value instead of failing, so that
+    /// the caller can report them with its own problems. `explain` gets each unknown key's path,
+    /// and may return a better message.
     pub fn parse_past_unknown_keys<T: DeserializeOwned>(
         &self,
         explain: &dyn Fn(&[String]) -> Option<String>,
@@ -75,7 +76,7 @@ impl Source {
         typed::read(root, explain).map_err(|problems| self.error(problems))
     }
 
-    /// The line of a path of keys and list indices, or of as much of the path as exists.
+    /// Returns the line of a path of keys and list indices, or of its longest prefix that exists.
     pub fn line_of(&self, path: &[&str]) -> Option<usize> {
         self.tree().as_ref().ok()?.line_of(path)
     }
@@ -89,12 +90,12 @@ impl Source {
         })
     }
 
-    /// A problem that names the key at `path`, and its line.
+    /// Creates a problem that names the key at `path` and its line.
     pub fn problem(&self, path: &[&str], message: impl std::fmt::Display) -> Problem {
         Problem::at(self.line_of(path), path, message)
     }
 
-    /// An error in this file, from [`Problem`]s or `(line, message)` pairs.
+    /// Creates an error for this file from [`Problem`]s or `(line, message)` pairs.
     pub fn error(&self, problems: impl IntoIterator<Item = impl Into<Problem>>) -> Error {
         Error::new(&self.name, problems)
     }

@@ -13,7 +13,7 @@ pub struct Node {
 
 #[derive(Debug, Clone)]
 pub enum Value {
-    /// The text as written, and what YAML takes it for.
+    /// The text as written, and the type that YAML gives it.
     Scalar(String, Scalar),
     List(Vec<Node>),
     Map(Vec<(String, Node)>),
@@ -51,7 +51,8 @@ impl Node {
         child.line_of(rest).or(child.line)
     }
 
-    /// Refuses repeated keys, and folds each `<<` into its map, whose own keys win.
+    /// Refuses repeated keys, and merges each `<<` into its map. The map's own keys take
+    /// precedence.
     pub fn resolve_keys(&mut self, path: &mut Vec<String>, problems: &mut Vec<Problem>) {
         match &mut self.value {
             Value::Scalar(..) => {}

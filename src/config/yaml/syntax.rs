@@ -1,8 +1,8 @@
-//! From text to a tree, through serde_yaml.
+//! Parses YAML text into [`Node`]s with serde_yaml.
 //!
-//! serde_yaml tells either what a scalar means or how it was written, and gives no positions. So the
-//! text is read twice: once for its shape, and once for each scalar's spelling. Those spellings are
-//! slices of the text, which is what gives them a line.
+//! serde_yaml gives either a scalar's type or its spelling, and never its position. So the text is
+//! parsed twice: [`ShapePass`] gets the structure and types, and [`SpellingPass`] gets the
+//! spellings. A spelling is a slice of the text, so its address gives its line.
 
 use std::cell::Cell;
 use std::collections::HashMap;
@@ -14,12 +14,13 @@ use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqA
 use super::Problem;
 use super::node::{Node, Scalar, Value};
 
-/// How large a document may be with its aliases expanded: each node's text, and a charge for the node.
+/// The size limit after aliases are expanded. Each node counts as its text plus [`NODE_BYTES`].
 const MAX_EXPANDED_BYTES: usize = 8 << 20;
 const NODE_BYTES: usize = 64;
-/// The scanner's time is quadratic in the depth of brackets, and it runs before any other limit.
+/// serde_yaml's scanner takes time quadratic in the bracket depth, before any other limit applies.
 const MAX_OPEN_BRACKETS: usize = 500;
-/// The first reading does not see how long a number is, so its aliases cannot be charged for that.
+/// The first pass cannot see a number's length, so [`MAX_EXPANDED_BYTES`] would not stop many
+/// aliases of a very long number.
 const MAX_DIGITS: usize = 300;
 const MAX_ANCHOR_TRIALS: usize = 32;
 const TAGGED: &str = "tags are not supported; quote a value that starts with `!`";
@@ -79,7 +80,8 @@ fn check_characters(lines: &Lines) -> Result<(), Problem> {
             ']' | '}' => open = open.saturating_sub(1),
             _ => {}
         }
-        // YAML 1.1 ends a line, and so a comment, at U+2028 and U+2029. Editors do not.
+        // YAML 1.1 ends a line at U+2028 and U+2029 but editors do not, so these characters could
+        // hide a key inside a comment.
         let message = if c.is_control() && !matches!(c, '\n' | '\t')
             || matches!(c, '\u{2028}' | '\u{2029}')
         {
@@ -99,10 +101,12 @@ fn check_characters(lines: &Lines) -> Result<(), Problem> {
     Ok(())
 }
 
-/// After an anchor's second definition, serde_yaml resolves its aliases to whichever anchor comes next.
+/// Refuses an anchor that is defined twice, because serde_yaml then resolves its aliases to
+/// whichever anchor is defined next.
 fn check_anchors(lines: &Lines) -> Result<(), Problem> {
     let text = lines.text;
-    // `@` is harmless in a scalar or a comment, and an error where a token starts.
+    // To tell an anchor from a `&` in a scalar or comment, replace it with `@` and parse again: `@`
+    // is an error only at the start of a token.
     let is_anchor = |offset: usize| {
         let trial = format!("{}@{}", &text[..offset], &text[offset + 1..]);
         serde_yaml::Deserializer::from_str(&trial)
@@ -130,7 +134,7 @@ fn check_anchors(lines: &Lines) -> Result<(), Problem> {
             last_seen.insert(name, earlier);
         } else if is_anchor(earlier) {
             let message = format!(
-                "the anchor `&{name}` is also on line {}; rename one",
+                "the anchor `&{name}` is also on line {}; rename one of them",
                 lines.at(earlier)
             );
             return Err(Problem::new(Some(lines.at(offset)), message));
@@ -162,7 +166,8 @@ fn explain(error: &serde_yaml::Error, text: &str) -> Problem {
     let written = line
         .and_then(|line| text.lines().nth(line.saturating_sub(1)))
         .unwrap_or_default();
-    // A key followed by a no-break space runs on into the next line, which then gets the blame.
+    // A key followed by a no-break space continues onto the next line, so serde_yaml reports the
+    // wrong line.
     let no_break_space =
         (1..)
             .zip(text.lines())
@@ -225,7 +230,7 @@ impl<'t> Lines<'t> {
     }
 }
 
-/// The first reading. It holds the bytes that the document may still expand to.
+/// The first pass, which builds the nodes. It holds the number of bytes left in the size limit.
 #[derive(Clone, Copy)]
 struct ShapePass<'b>(&'b Cell<usize>);
 
@@ -308,7 +313,7 @@ impl<'de> Visitor<'de> for ShapePass<'_> {
     }
 }
 
-/// The second reading, which fills in the text and lines of a node from the first.
+/// The second pass, which adds the spelling and the line to each node of the first pass.
 struct SpellingPass<'a> {
     node: &'a mut Node,
     lines: &'a Lines<'a>,

@@ -1,3 +1,5 @@
+//! Tests of the YAML parser.
+
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
@@ -82,7 +84,7 @@ fn an_anchor_is_defined_once_but_text_may_look_like_one() {
     let twice = plan("id: &a one\nlabels: { x: &a two, y: &b three, z: *a }");
     assert_eq!(
         twice,
-        Err("plan.yaml:2: the anchor `&a` is also on line 1; rename one".into())
+        Err("plan.yaml:2: the anchor `&a` is also on line 1; rename one of them".into())
     );
     let lookalike = plan("id: &a one # &a\nlabels: { x: 'so &a', y: so &a, z: *a }").unwrap();
     assert_eq!(lookalike.labels["z"], "one");

@@ -1,4 +1,4 @@
-//! serde's complaints, in the words of someone who writes YAML.
+//! Rewords serde's errors in terms of YAML instead of Rust types.
 
 use std::fmt::Display;
 
@@ -11,9 +11,9 @@ use crate::util::text;
 #[error("{message}")]
 pub struct TypeError {
     pub message: String,
-    /// Whether the complaint is of something absent, rather than of something written.
+    /// Whether the error is about something missing, rather than about a written value.
     pub is_missing: bool,
-    /// The path and line of the innermost node that saw the fault.
+    /// The path and line of the innermost node that contains the error.
     pub location: Option<(Vec<String>, Option<usize>)>,
 }
 
@@ -90,10 +90,10 @@ impl de::Error for TypeError {
     }
 }
 
-/// The fix for a word that is not among the known ones.
+/// Suggests a fix for a word that is not in `known`.
 pub fn suggest(word: &str, known: &[&str]) -> String {
     if word.contains(['\u{a0}', '\u{200b}', '\u{feff}']) {
-        return "it holds a no-break or zero-width space, so type it again".to_owned();
+        return "it contains a no-break or zero-width space, so type it again".to_owned();
     }
     match text::nearest(&text::clip(word, 60), known.iter().copied()) {
         Some(nearest) => format!("did you mean `{nearest}`?"),

@@ -1,7 +1,7 @@
-//! From a tree to a typed value.
+//! Deserializes a Rust value from [`Node`]s.
 //!
-//! serde stops at its first error. To find the next, the faulty node is left out and the tree is read
-//! again.
+//! serde stops at its first error. To find the next error, this module skips the bad node and
+//! deserializes again.
 
 use std::cell::RefCell;
 use std::marker::PhantomData;
@@ -16,7 +16,7 @@ use super::error::MAX_SHOWN;
 use super::node::{Node, Scalar, Value};
 use super::type_error::{TypeError, suggest};
 
-/// Gives the value and its unknown keys, or every problem that was found.
+/// Returns the value and its unknown keys, or every problem that was found.
 pub fn read<T: DeserializeOwned>(
     root: &Node,
     explain: &dyn Fn(&[String]) -> Option<String>,
@@ -46,7 +46,8 @@ pub fn read<T: DeserializeOwned>(
         };
         problems.extend(unknown_keys);
         let (path, line) = location.unwrap_or_default();
-        // A node that has lost a part may fail for that reason alone.
+        // Do not report a node with a skipped child, since the skip itself may have caused this
+        // error.
         if !attempt.skipped.iter().any(|gone| gone.starts_with(&path)) {
             problems.push(Problem::at(
                 line.filter(|_| !(is_missing && path.is_empty())),
@@ -61,6 +62,7 @@ pub fn read<T: DeserializeOwned>(
     }
 }
 
+/// The state of one attempt to deserialize the whole document.
 struct Attempt<'a> {
     explain: &'a dyn Fn(&[String]) -> Option<String>,
     skipped: Vec<Vec<String>>,
@@ -74,7 +76,8 @@ struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
-    /// Hands this node to `seed`. Reading through here is what gives a `try_from` error its line.
+    /// Deserializes this node with `seed`, and adds the node's line to any error, including one
+    /// from `try_from`.
     fn read<'de, S: DeserializeSeed<'de>>(self, seed: S) -> Result<S::Value, TypeError> {
         self.with_location(|reader| seed.deserialize(reader))
     }
@@ -222,10 +225,10 @@ impl<'de> Deserializer<'de> for Reader<'_> {
         visitor: V,
     ) -> Result<V::Value, TypeError> {
         if matches!(self.node.value, Value::List(_)) {
-            // serde would fill the fields from a list by position.
+            // Refuse a list, because serde would assign its items to the fields by position.
             return Err(TypeError::invalid_type(de::Unexpected::Seq, &visitor));
         } else if self.path.is_empty() && !self.is_map_or_null() {
-            // This may be a key file, named by mistake, so its text is not quoted.
+            // Do not quote the text: the user may have passed a key file by mistake.
             return Err(TypeError::custom(
                 "the file has no `key: value` lines; check that it is the right file",
             ));

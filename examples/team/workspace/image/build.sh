@@ -1,5 +1,6 @@
 #!/bin/sh
-# Makes localhost/team from the guest's own busybox and the two scripts here. Run it in the jail.
+# Builds the image localhost/team from the guest's busybox and the two agent scripts.
+# Run this script inside the jail.
 set -eu
 root=$(mktemp -d)
 mkdir "$root/bin" "$root/tmp"

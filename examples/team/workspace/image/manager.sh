@@ -1,11 +1,12 @@
 #!/bin/sh
-# Gives each worker a token for one owner's rows of one table, and gathers what they read.
+# The manager. Gives each worker a token for one owner's rows in one table, and collects the results.
 set -eu
 read -r owner <<TASK
 $LEVER_TASK
 TASK
 
-# lever-manager talks to the broker. So does plain HTTP to the gateway.
+# An agent can call the broker with lever-manager, or over plain HTTP through $LEVER_GATEWAY.
+# This function uses both.
 delegate() {
     constraints="{\"table\": \"$2\", \"filter\": \"$owner\"}"
     token=$(wget -qO- "$LEVER_GATEWAY/request" --post-data \

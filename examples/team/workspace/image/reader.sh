@@ -1,5 +1,5 @@
 #!/bin/sh
-# Reads the rows that its token allows into its directory, and tells the manager.
+# A worker. Reads the rows that its token allows, saves them as rows.json and tells the manager.
 set -eu
 read -r table owner token <<TASK
 $LEVER_TASK
