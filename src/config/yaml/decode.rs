@@ -1,9 +1,11 @@
-//! From a file's bytes to text with plain line ends.
+//! Reads a UTF-8 or UTF-16 file as text.
 
 use std::fs::OpenOptions;
 use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+
+use encoding_rs::{UTF_8, UTF_16BE, UTF_16LE};
 
 use super::Problem;
 
@@ -18,23 +20,28 @@ pub fn read(path: &Path) -> Result<String, Problem> {
             "is larger than the limit of 1 MiB; check that it is the right file",
         ));
     }
-    match bytes.as_slice() {
-        [0xff, 0xfe, 0, 0, ..] | [0, 0, ..] => Err(wrong_encoding(None)),
-        [0xff, 0xfe, ..] | [_, 0, ..] => utf16(&bytes, u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, _, ..] => utf16(&bytes, u16::from_be_bytes),
-        _ => std::str::from_utf8(&bytes)
-            .map(str::to_owned)
-            .map_err(|error| {
-                let breaks = bytes[..error.valid_up_to()]
-                    .iter()
-                    .filter(|&&byte| byte == b'\n')
-                    .count();
-                wrong_encoding(Some(breaks + 1))
-            }),
+    // A byte-order mark overrides this choice. Without a mark, YAML tells UTF-16 by the zero byte
+    // in its first character.
+    let encoding = match bytes[..] {
+        [_, 0, ..] => UTF_16LE,
+        [0, _, ..] => UTF_16BE,
+        _ => UTF_8,
+    };
+    let (text, _, is_malformed) = encoding.decode(&bytes);
+    // UTF-32 decodes without an error, as text that starts with NUL.
+    if is_malformed || text.starts_with('\0') {
+        let line = text
+            .lines()
+            .position(|line| line.contains(char::REPLACEMENT_CHARACTER));
+        return Err(Problem::new(
+            line.map(|index| index + 1),
+            "this is neither UTF-8 nor UTF-16 text; save the file as UTF-8",
+        ));
     }
+    Ok(text.into_owned())
 }
 
-/// Drops the byte-order mark and DOS's end-of-file mark, and makes every line end a line feed.
+/// Removes a byte-order mark and DOS's end-of-file mark, and converts line endings to line feeds.
 pub fn normalize(text: &str) -> String {
     text.trim_start_matches('\u{feff}')
         .trim_end_matches('\x1a')
@@ -54,20 +61,4 @@ fn read_capped(path: &Path) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     file.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
     Ok(bytes)
-}
-
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, Problem> {
-    let (pairs, rest) = bytes.as_chunks::<2>();
-    let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
-    String::from_utf16(&units)
-        .ok()
-        .filter(|_| rest.is_empty())
-        .ok_or_else(|| wrong_encoding(None))
-}
-
-fn wrong_encoding(line: Option<usize>) -> Problem {
-    Problem::new(
-        line,
-        "this is neither UTF-8 nor UTF-16 text; save the file as UTF-8",
-    )
 }
