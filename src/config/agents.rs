@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::findings::{Findings, quoted};
 use super::model::{Agent, Broker, Delegation, Gate, Grant, LlmAuth, Manager, Security, Worker};
-use super::{names, paths, raw, units};
+use super::{AgentName, Port, TreePath, names, paths, raw};
 use crate::config::yaml::suggest;
 use crate::protocol::{ANY_OP, LLM_OP, LLM_TOOL};
 
@@ -32,7 +32,7 @@ pub fn check(
         }
     }
     let identity = raw.broker.manager_identity.as_deref().unwrap_or(MANAGER);
-    findings.check("broker.manager_identity", names::name(identity));
+    findings.check("broker.manager_identity", identity.parse::<AgentName>());
     let workers = raw
         .workers
         .iter()
@@ -141,7 +141,8 @@ impl Context<'_> {
         for (index, text) in raw.read_only.iter().take(MAX_MOUNTS).enumerate() {
             let key = format!("manager.read_only.{index}");
             let dir = findings
-                .check(&key, paths::in_tree(text, "policy"))
+                .check(&key, TreePath::parse(text, "policy"))
+                .map(PathBuf::from)
                 .unwrap_or_default();
             if let Some(other) = read_only.iter().find(|other| overlap(other, &dir)) {
                 findings.refuse(
@@ -179,11 +180,20 @@ impl Context<'_> {
             ..
         } = raw;
         let name = findings
-            .required(&format!("{key}.name"), "worker", &raw.name, names::name)
+            .required(
+                &format!("{key}.name"),
+                "worker",
+                &raw.name,
+                str::parse::<AgentName>,
+            )
+            .map(String::from)
             .unwrap_or_default();
-        let dir = findings.required(&format!("{key}.dir"), "workers/one", &raw.dir, |text| {
-            paths::in_tree(text, "workers/one")
-        });
+        let dir = findings.required(
+            &format!("{key}.dir"),
+            "workers/one",
+            &raw.dir,
+            str::parse::<TreePath>,
+        );
         let mut agent = self.agent(
             RawAgent {
                 image,
@@ -205,7 +215,7 @@ impl Context<'_> {
         }
         Worker {
             agent,
-            dir: dir.unwrap_or_default(),
+            dir: dir.map(PathBuf::from).unwrap_or_default(),
         }
     }
 
@@ -282,7 +292,7 @@ impl Context<'_> {
     }
 
     fn allowed_port(&self, text: &str) -> Result<u16, String> {
-        let port = units::parse_port(text)?;
+        let port: Port = text.parse()?;
         if port == self.broker.admin_port {
             return Err(format!(
                 "{port} is the broker's admin port, which agents must never reach; remove it"
@@ -298,7 +308,7 @@ impl Context<'_> {
                 "{port} is the port of the tool {}, so agents could call it without a token; remove it",
                 quoted(&tool.name)
             )),
-            None => Ok(port),
+            None => Ok(port.get()),
         }
     }
 

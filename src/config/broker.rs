@@ -7,7 +7,7 @@ use hyper::Uri;
 
 use super::findings::{Findings, quoted};
 use super::model::{Broker, LlmAuth};
-use super::{names, paths, raw, tools, units};
+use super::{Port, names, paths, raw, tools, units};
 
 pub const DEFAULT_UPSTREAM: &str = "https://api.anthropic.com";
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
@@ -15,11 +15,11 @@ const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 pub fn check(instance: &raw::Instance, root: &Path, findings: &mut Findings) -> Broker {
     let raw = &instance.broker;
     let jail_port = findings
-        .optional("broker.jail_port", &raw.jail_port, units::parse_port)
-        .unwrap_or(8443);
+        .optional("broker.jail_port", &raw.jail_port, str::parse)
+        .map_or(8443, Port::get);
     let admin_port = findings
-        .optional("broker.admin_port", &raw.admin_port, units::parse_port)
-        .unwrap_or(8444);
+        .optional("broker.admin_port", &raw.admin_port, str::parse)
+        .map_or(8444, Port::get);
     if jail_port == admin_port {
         let key = if raw.admin_port.is_some() {
             "broker.admin_port"
@@ -116,10 +116,10 @@ fn parse_upstream(text: &str, own_ports: [u16; 2]) -> Result<String, String> {
         return Err(malformed());
     }
     if let Some(port) = authority.as_str()[host.len()..].strip_prefix(':') {
-        let port = units::parse_port(port)?;
+        let port: Port = port.parse()?;
         let local = host.eq_ignore_ascii_case("localhost")
             || tools::is_loopback(host.trim_matches(['[', ']']));
-        if local && own_ports.contains(&port) {
+        if local && own_ports.contains(&port.get()) {
             return Err(format!(
                 "port {port} is the broker's own port; use the URL of the model API"
             ));

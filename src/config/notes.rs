@@ -59,7 +59,7 @@ pub fn notes(config: &Config) -> Vec<String> {
 }
 
 /// Returns a note for each first-party tool that probably cannot start. No command is run.
-pub fn command_notes(config: &Config) -> Vec<String> {
+fn command_notes(config: &Config) -> Vec<String> {
     config.broker.tools.iter().filter_map(note).collect()
 }
 

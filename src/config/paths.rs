@@ -44,23 +44,12 @@ pub fn tree(text: &str) -> Result<PathBuf, String> {
     Ok(path)
 }
 
-/// A directory that a container mounts, relative to the tree.
-pub fn in_tree(text: &str, example: &str) -> Result<PathBuf, String> {
-    if text.contains([':', ',']) {
-        return Err(format!(
-            "{} contains `:` or `,`, which a mount option cannot contain; rename the directory",
-            quoted(text)
-        ));
-    }
-    subdirectory(text, "the tree", example)
-}
-
 /// Whether one path equals or contains the other. Letter case is ignored, as it is on macOS.
 pub fn overlap(a: &Path, b: &Path) -> bool {
-    let folded = |part: &std::ffi::OsStr| part.to_string_lossy().to_lowercase();
+    let lowercase = |part: &std::ffi::OsStr| part.to_string_lossy().to_lowercase();
     a.iter()
         .zip(b)
-        .all(|(a, b)| a == b || folded(a) == folded(b))
+        .all(|(a, b)| a == b || lowercase(a) == lowercase(b))
 }
 
 /// Formats a path as the config would spell it: relative to `root` if it is inside `root`.
@@ -71,7 +60,8 @@ pub fn shown(path: &Path, root: &Path) -> String {
         .to_string()
 }
 
-fn subdirectory(text: &str, base: &str, example: &str) -> Result<PathBuf, String> {
+/// Checks that `text` is a relative path strictly below `base`, and removes its `.` components.
+pub fn subdirectory(text: &str, base: &str, example: &str) -> Result<PathBuf, String> {
     require_printable(text)?;
     let path: PathBuf = Path::new(text)
         .components()

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use super::findings::{Findings, quoted};
 use super::model::{Gate, Operation, Tool, ToolBackend};
-use super::{names, paths, raw, units};
+use super::{Port, names, paths, raw};
 use crate::config::yaml::suggest;
 
 const MAX_TOOLS: usize = 256;
@@ -197,7 +197,7 @@ fn parse_backend(text: &str, tool: &raw::Tool) -> Result<ToolBackend, String> {
         }
         None => return Err(malformed()),
     };
-    let port = units::parse_port(port)?;
+    let port = port.parse::<Port>()?.get();
     if path.contains('#')
         || !path.is_ascii()
         || path.parse::<hyper::http::uri::PathAndQuery>().is_err()

@@ -112,16 +112,6 @@ pub fn show_mib(mib: u64) -> String {
     }
 }
 
-pub fn parse_port(text: &str) -> Result<u16, String> {
-    let port = parse_integer(text).filter(|port| *port != 0);
-    port.ok_or_else(|| {
-        format!(
-            "{} is not a port; use a number from 1 to 65535",
-            quoted(text)
-        )
-    })
-}
-
 pub fn parse_cpus(text: &str) -> Result<u32, String> {
     let cpus = parse_integer(text).filter(|cpus| (1..=256).contains(cpus));
     cpus.ok_or_else(|| {
@@ -133,7 +123,7 @@ pub fn parse_cpus(text: &str) -> Result<u32, String> {
 }
 
 /// Refuses a leading zero, because YAML 1.1 and 1.2 disagree on whether it means octal.
-fn parse_integer<T: std::str::FromStr>(text: &str) -> Option<T> {
+pub fn parse_integer<T: std::str::FromStr>(text: &str) -> Option<T> {
     Some(text.trim())
         .filter(|text| !text.starts_with('0'))?
         .parse()
