@@ -250,7 +250,7 @@ fn table_row((scenario, postures): &(&Scenario, Vec<String>)) -> String {
     )
 }
 
-/// Only warns on failure, so that a full disk does not change a run's exit code.
+/// Only warns on failure, because the run's exit code must reflect the measurement.
 pub fn save_to_history(run: &Run) {
     if let Err(error) = history::save(run) {
         progress::warn(format_args!(
