@@ -1,11 +1,12 @@
-//! `lever config`, `lever init` and `lever completions`.
+//! `lever config` and `lever init`: check and create configs.
 
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::{Args, CommandFactory, Subcommand};
+use clap::{Args, Subcommand};
 
-use super::{Cli, ConfigArg, TextOrJson, print, print_json};
+use super::output::{print, print_json};
+use super::{ConfigArg, TextOrJson};
 use crate::config;
 use crate::config::{BackendKind, Config};
 use crate::util::exit::Exit;
@@ -20,7 +21,7 @@ pub enum ConfigCommand {
     Check {
         #[command(flatten)]
         config: ConfigArg,
-        /// With json, print the config with its defaults filled in
+        /// The output format. JSON shows the config with its defaults filled in
         #[arg(long, value_enum, default_value = "text")]
         format: TextOrJson,
     },
@@ -34,23 +35,15 @@ pub enum ConfigCommand {
     after_help = "Examples:\n  lever init\n  lever init ~/agents/shop --name shop --backend lima"
 )]
 pub struct InitArgs {
-    /// The instance's directory, which is created if need be
+    /// The instance's directory. It is created if it does not exist
     #[arg(default_value = ".")]
     dir: PathBuf,
-    /// The instance's name [default: from the directory's]
+    /// The instance's name [default: derived from the directory's name]
     #[arg(long)]
     name: Option<String>,
-    /// What makes the VM [default: qemu on Linux, else orbstack if installed, else lima]
+    /// The backend that runs the VM [default: qemu on Linux, else orbstack if installed, else lima]
     #[arg(long, value_enum, ignore_case = true)]
     backend: Option<BackendKind>,
-}
-
-#[derive(Args)]
-#[command(after_help = "Examples:
-  lever completions bash > ~/.local/share/bash-completion/completions/lever
-  lever completions fish > ~/.config/fish/completions/lever.fish")]
-pub struct CompletionsArgs {
-    shell: clap_complete::Shell,
 }
 
 pub fn run(command: ConfigCommand) -> Result<Exit> {
@@ -62,7 +55,7 @@ pub fn run(command: ConfigCommand) -> Result<Exit> {
                 TextOrJson::Json => print_json(&config::effective(&config))?,
                 TextOrJson::Text => print(&format!(
                     "{} is valid: {}",
-                    shown(&config),
+                    path_text(&config),
                     summary(&config)
                 ))?,
             }
@@ -79,20 +72,13 @@ pub fn init(args: InitArgs) -> Result<Exit> {
     let config = config::init(&args.dir, args.name.as_deref(), args.backend)?;
     print(&format!(
         "Wrote {}: {}\nPut the agents' files in workspace/ beside it, then run `lever apply` in that directory.",
-        shown(&config),
+        path_text(&config),
         summary(&config)
     ))?;
     Ok(Exit::Ok)
 }
 
-pub fn completions(args: CompletionsArgs) -> Result<Exit> {
-    let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut Cli::command(), "lever", &mut script);
-    print(&String::from_utf8_lossy(&script))?;
-    Ok(Exit::Ok)
-}
-
-fn shown(config: &Config) -> String {
+fn path_text(config: &Config) -> String {
     text::one_line(&config.path.display().to_string())
 }
 

@@ -1,15 +1,15 @@
-//! `manager` and `workers`: their names, images, directories, ports and grants.
+//! Checks the `manager` and `workers` sections.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use super::findings::{Findings, quoted};
 use super::model::{Agent, Broker, Delegation, Gate, Grant, LlmAuth, Manager, Security, Worker};
-use super::{names, paths, raw, units};
+use super::{AgentName, Port, TreePath, names, paths, raw};
 use crate::config::yaml::suggest;
 use crate::protocol::{ANY_OP, LLM_OP, LLM_TOOL};
 
-/// The limit on workers, and on read-only directories.
+/// The most workers, and the most read-only directories, that a config may have.
 const MAX_MOUNTS: usize = 256;
 const MANAGER: &str = "manager";
 
@@ -32,7 +32,7 @@ pub fn check(
         }
     }
     let identity = raw.broker.manager_identity.as_deref().unwrap_or(MANAGER);
-    findings.take("broker.manager_identity", names::name(identity));
+    findings.check("broker.manager_identity", identity.parse::<AgentName>());
     let workers = raw
         .workers
         .iter()
@@ -61,7 +61,7 @@ pub fn check(
     for (index, worker) in raw.workers.iter().take(MAX_MOUNTS).enumerate() {
         let key = format!("workers.{index}");
         let worker = context.worker(worker, &key, &manager.agent, findings);
-        check_apart(&worker, &key, &manager, &workers, findings);
+        check_no_conflict(&worker, &key, &manager, &workers, findings);
         workers.push(worker);
     }
     (manager, workers)
@@ -72,7 +72,7 @@ struct Context<'a> {
     broker: &'a Broker,
     security: &'a Security,
     agents: Vec<&'a str>,
-    /// Each tool and operation that is declared, so that a valid grant takes one lookup.
+    /// Every declared (tool, operation) pair, so that checking a valid grant takes one lookup.
     operations: HashSet<(&'a str, &'a str)>,
 }
 
@@ -112,7 +112,7 @@ impl Context<'_> {
         });
         let key = "manager.credential_file";
         let credential_file = findings.optional(key, &raw.credential_file, |text| {
-            paths::of_secret(text, self.root)
+            paths::secret_file(text, self.root)
         });
         if credential_file.is_some()
             && self.broker.llm_auth == LlmAuth::ApiKey
@@ -128,7 +128,7 @@ impl Context<'_> {
         let ports = raw.allow_ports.iter().enumerate();
         let mut allow_ports: Vec<u16> = ports
             .filter_map(|(index, text)| {
-                findings.take(
+                findings.check(
                     &format!("manager.allow_ports.{index}"),
                     self.allowed_port(text),
                 )
@@ -141,13 +141,14 @@ impl Context<'_> {
         for (index, text) in raw.read_only.iter().take(MAX_MOUNTS).enumerate() {
             let key = format!("manager.read_only.{index}");
             let dir = findings
-                .take(&key, paths::in_tree(text, "policy"))
+                .check(&key, TreePath::parse(text, "policy"))
+                .map(PathBuf::from)
                 .unwrap_or_default();
             if let Some(other) = read_only.iter().find(|other| overlap(other, &dir)) {
                 findings.refuse(
                     &key,
                     format_args!(
-                        "this overlaps `{}`; keep only the outer one",
+                        "this directory overlaps `{}`; keep only the outer directory",
                         other.display()
                     ),
                 );
@@ -179,11 +180,20 @@ impl Context<'_> {
             ..
         } = raw;
         let name = findings
-            .required(&format!("{key}.name"), "worker", &raw.name, names::name)
+            .required(
+                &format!("{key}.name"),
+                "worker",
+                &raw.name,
+                str::parse::<AgentName>,
+            )
+            .map(String::from)
             .unwrap_or_default();
-        let dir = findings.required(&format!("{key}.dir"), "workers/one", &raw.dir, |text| {
-            paths::in_tree(text, "workers/one")
-        });
+        let dir = findings.required(
+            &format!("{key}.dir"),
+            "workers/one",
+            &raw.dir,
+            str::parse::<TreePath>,
+        );
         let mut agent = self.agent(
             RawAgent {
                 image,
@@ -205,7 +215,7 @@ impl Context<'_> {
         }
         Worker {
             agent,
-            dir: dir.unwrap_or_default(),
+            dir: dir.map(PathBuf::from).unwrap_or_default(),
         }
     }
 
@@ -214,10 +224,10 @@ impl Context<'_> {
         if raw.image_tar.is_some() && raw.image.is_none() {
             findings.refuse(
                 &at("image_tar"),
-                "this does not say which image to run; add `image` beside it",
+                "an archive needs the name of the image to run; add `image`",
             );
         }
-        findings.take(&at("command"), names::command(raw.command));
+        findings.check(&at("command"), names::command(raw.command));
         let obtain = raw
             .obtain
             .iter()
@@ -282,7 +292,7 @@ impl Context<'_> {
     }
 
     fn allowed_port(&self, text: &str) -> Result<u16, String> {
-        let port = units::parse_port(text)?;
+        let port: Port = text.parse()?;
         if port == self.broker.admin_port {
             return Err(format!(
                 "{port} is the broker's admin port, which agents must never reach; remove it"
@@ -298,7 +308,7 @@ impl Context<'_> {
                 "{port} is the port of the tool {}, so agents could call it without a token; remove it",
                 quoted(&tool.name)
             )),
-            None => Ok(port),
+            None => Ok(port.get()),
         }
     }
 
@@ -336,10 +346,13 @@ impl Context<'_> {
                 return findings.refuse(&format!("{key}.tool"), message);
             }
         };
-        // A tool with no operations has been refused already.
+        // An empty list of operations was already reported at the tool, so do not report it again.
         if !operations.is_empty() && !operations.contains(&op) {
             let fix = match operations[..] {
-                [ANY_OP] => "a coarse tool is granted whole, so write `op: \"*\"`".to_owned(),
+                [ANY_OP] => {
+                    "a coarse tool has one grant for all of its operations, so write `op: \"*\"`"
+                        .to_owned()
+                }
                 _ => suggest(op, &operations),
             };
             findings.refuse(
@@ -353,7 +366,7 @@ impl Context<'_> {
         if recipients.is_empty() {
             findings.refuse(
                 key,
-                "no agent is named; list those that may be given the token",
+                "no agent is listed; list the agents that may receive the token",
             );
         } else if recipients.len() > MAX_MOUNTS + 1 {
             return findings.refuse(
@@ -379,8 +392,8 @@ impl Context<'_> {
     }
 }
 
-/// Keeps a worker's name, directory and archive distinct from those of the agents before it.
-fn check_apart(
+/// Refuses a worker whose name, directory or image archive conflicts with an earlier agent's.
+fn check_no_conflict(
     worker: &Worker,
     key: &str,
     manager: &Manager,
@@ -389,16 +402,16 @@ fn check_apart(
 ) {
     let Worker { agent, dir } = worker;
     let name = &agent.name;
-    // `manager` addresses the manager in messages, whatever its identity is.
+    // The word `manager` always addresses the manager in messages, even if it has another identity.
     if *name == manager.agent.name || name == MANAGER {
         findings.refuse(
             &format!("{key}.name"),
-            format_args!("`{name}` names the manager; rename the worker"),
+            format_args!("`{name}` is the manager's name; rename the worker"),
         );
     } else if earlier.iter().any(|other| other.agent.name == *name) {
         findings.refuse(
             &format!("{key}.name"),
-            format_args!("another worker is named `{name}`; rename one"),
+            format_args!("another worker is named `{name}`; rename one of them"),
         );
     }
 
@@ -410,14 +423,14 @@ fn check_apart(
             &dir_key,
             format_args!("`{dir}` overlaps `{other_dir}` of the worker `{other}`; {fix}"),
         );
-    } else if let Some(guarded) = manager
+    } else if let Some(read_only) = manager
         .read_only
         .iter()
-        .find(|guarded| overlap(guarded, dir))
+        .find(|read_only| overlap(read_only, dir))
     {
-        let (dir, guarded) = (dir.display(), guarded.display());
+        let (dir, read_only) = (dir.display(), read_only.display());
         let message = format!(
-            "`{dir}` overlaps the read-only `{guarded}`, which the worker could change; move one"
+            "`{dir}` overlaps the read-only `{read_only}`, so the worker could change it; move one of them"
         );
         findings.refuse(&dir_key, message);
     }
@@ -426,20 +439,20 @@ fn check_apart(
         .iter()
         .map(|other| &other.agent)
         .chain([&manager.agent]);
-    let rival = |other: &Agent| {
+    let conflicts = |other: &Agent| {
         other.image == agent.image
             && other.image_tar.is_some()
             && other.image_tar != agent.image_tar
     };
-    if agent.image_tar.is_some() && others.any(rival) {
+    if agent.image_tar.is_some() && others.any(conflicts) {
         findings.refuse(
             &format!("{key}.image_tar"),
-            "another archive supplies the same image; use one of them",
+            "another archive supplies the same image; use the same archive for both agents",
         );
     }
 }
 
-/// An empty path stands in for one that was refused.
+/// An empty path is the placeholder for a refused path, and overlaps nothing.
 fn overlap(a: &Path, b: &Path) -> bool {
     !a.as_os_str().is_empty() && !b.as_os_str().is_empty() && paths::overlap(a, b)
 }

@@ -1,4 +1,4 @@
-//! The `broker` section, but for its tools.
+//! Checks the `broker` section. The `tools` module checks `broker.tools`.
 
 use std::path::Path;
 use std::time::Duration;
@@ -7,7 +7,7 @@ use hyper::Uri;
 
 use super::findings::{Findings, quoted};
 use super::model::{Broker, LlmAuth};
-use super::{names, paths, raw, tools, units};
+use super::{Port, names, paths, raw, tools, units};
 
 pub const DEFAULT_UPSTREAM: &str = "https://api.anthropic.com";
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
@@ -15,11 +15,11 @@ const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 pub fn check(instance: &raw::Instance, root: &Path, findings: &mut Findings) -> Broker {
     let raw = &instance.broker;
     let jail_port = findings
-        .optional("broker.jail_port", &raw.jail_port, units::parse_port)
-        .unwrap_or(8443);
+        .optional("broker.jail_port", &raw.jail_port, str::parse)
+        .map_or(8443, Port::get);
     let admin_port = findings
-        .optional("broker.admin_port", &raw.admin_port, units::parse_port)
-        .unwrap_or(8444);
+        .optional("broker.admin_port", &raw.admin_port, str::parse)
+        .map_or(8444, Port::get);
     if jail_port == admin_port {
         let key = if raw.admin_port.is_some() {
             "broker.admin_port"
@@ -28,24 +28,24 @@ pub fn check(instance: &raw::Instance, root: &Path, findings: &mut Findings) -> 
         };
         findings.refuse(
             key,
-            format_args!("`jail_port` and `admin_port` are both {jail_port}; change one"),
+            format_args!("`jail_port` and `admin_port` are both {jail_port}; change one of them"),
         );
     }
     let own_ports = [jail_port, admin_port];
     let llm_upstream = findings.optional("broker.llm_upstream", &raw.llm_upstream, |text| {
-        upstream(text, own_ports)
+        parse_upstream(text, own_ports)
     });
-    let ticket_ttl = findings.optional("broker.ticket_ttl", &raw.ticket_ttl, lifetime);
+    let ticket_ttl = findings.optional("broker.ticket_ttl", &raw.ticket_ttl, parse_ttl);
     Broker {
         llm_auth: llm_auth(instance, findings),
         api_key_file: findings.optional("broker.api_key_file", &raw.api_key_file, |text| {
-            paths::of_secret(text, root)
+            paths::secret_file(text, root)
         }),
         llm_upstream: llm_upstream.unwrap_or_else(|| DEFAULT_UPSTREAM.to_owned()),
         jail_port,
         admin_port,
         grant_ttl: findings
-            .optional("broker.grant_ttl", &raw.grant_ttl, lifetime)
+            .optional("broker.grant_ttl", &raw.grant_ttl, parse_ttl)
             .unwrap_or(DAY),
         ticket_ttl: ticket_ttl.unwrap_or(Duration::from_secs(10 * 60)),
         worker_to_worker: raw.messaging.worker_to_worker,
@@ -53,7 +53,8 @@ pub fn check(instance: &raw::Instance, root: &Path, findings: &mut Findings) -> 
     }
 }
 
-/// The one mode of the instance. An agent that names none takes the broker's.
+/// Returns the instance's `llm_auth` mode, and refuses any agent whose mode differs. An agent
+/// without its own `llm_auth` uses the broker's.
 fn llm_auth(raw: &raw::Instance, findings: &mut Findings) -> LlmAuth {
     let read = |findings: &mut Findings, key: &str, text| {
         findings.optional(key, text, |text| {
@@ -83,7 +84,7 @@ fn llm_auth(raw: &raw::Instance, findings: &mut Findings) -> LlmAuth {
     mode
 }
 
-fn lifetime(text: &str) -> Result<Duration, String> {
+fn parse_ttl(text: &str) -> Result<Duration, String> {
     let duration = units::parse_duration(text)?;
     if duration.is_zero() || duration > 365 * DAY {
         return Err(format!(
@@ -94,8 +95,8 @@ fn lifetime(text: &str) -> Result<Duration, String> {
     Ok(duration)
 }
 
-fn upstream(text: &str, own_ports: [u16; 2]) -> Result<String, String> {
-    // The text is not quoted back here, since these parts are where a secret would be.
+fn parse_upstream(text: &str, own_ports: [u16; 2]) -> Result<String, String> {
+    // Do not quote the URL in this error, because these parts may hold a secret.
     if text.contains(['@', '?', '#']) {
         return Err("the URL cannot have a user, a query or a fragment; remove that part".into());
     }
@@ -115,12 +116,12 @@ fn upstream(text: &str, own_ports: [u16; 2]) -> Result<String, String> {
         return Err(malformed());
     }
     if let Some(port) = authority.as_str()[host.len()..].strip_prefix(':') {
-        let port = units::parse_port(port)?;
+        let port: Port = port.parse()?;
         let local = host.eq_ignore_ascii_case("localhost")
             || tools::is_loopback(host.trim_matches(['[', ']']));
-        if local && own_ports.contains(&port) {
+        if local && own_ports.contains(&port.get()) {
             return Err(format!(
-                "port {port} is the broker's own; name the model's server"
+                "port {port} is the broker's own port; use the URL of the model API"
             ));
         }
     }

@@ -1,4 +1,4 @@
-//! `broker.tools`.
+//! Checks the `broker.tools` list.
 
 use std::collections::HashSet;
 use std::net::{IpAddr, Ipv6Addr};
@@ -6,12 +6,12 @@ use std::path::Path;
 
 use super::findings::{Findings, quoted};
 use super::model::{Gate, Operation, Tool, ToolBackend};
-use super::{names, paths, raw, units};
+use super::{Port, names, paths, raw};
 use crate::config::yaml::suggest;
 
 const MAX_TOOLS: usize = 256;
 
-/// `broker_ports` are the two that the broker itself listens on.
+/// Checks every tool. `broker_ports` are the broker's jail port and admin port.
 pub fn check(
     raw: &[raw::Tool],
     root: &Path,
@@ -27,17 +27,21 @@ pub fn check(
     let mut tools: Vec<Tool> = Vec::new();
     for (index, raw) in raw.iter().take(MAX_TOOLS).enumerate() {
         let key = format!("broker.tools.{index}");
-        let tool = one(raw, &key, root, findings);
+        let tool = check_tool(raw, &key, root, findings);
         if tools
             .iter()
             .any(|other| other.name.eq_ignore_ascii_case(&tool.name))
         {
-            let message = format!("another tool is named {}; rename one", quoted(&tool.name));
+            let message = format!(
+                "another tool is named {}; rename one of them",
+                quoted(&tool.name)
+            );
             findings.refuse(&format!("{key}.name"), message);
         }
         let port = tool.backend.port;
-        // One external server may hold several tools, under different paths.
-        let rival = tools.iter().find(|other| {
+        // External tools may share a port, because one server can serve several under different
+        // paths.
+        let same_port = tools.iter().find(|other| {
             other.backend.port == port
                 && other.backend.host == tool.backend.host
                 && !(other.external && tool.external)
@@ -45,12 +49,12 @@ pub fn check(
         if broker_ports.contains(&port) && may_be_this_host(&tool.backend.host) {
             findings.refuse(
                 &format!("{key}.backend"),
-                format_args!("port {port} is the broker's own; use another"),
+                format_args!("port {port} is the broker's own port; use another port"),
             );
-        } else if let Some(rival) = rival {
+        } else if let Some(same_port) = same_port {
             let message = format!(
-                "port {port} is taken by the tool {}; use another",
-                quoted(&rival.name)
+                "port {port} is taken by the tool {}; use another port",
+                quoted(&same_port.name)
             );
             findings.refuse(&format!("{key}.backend"), message);
         }
@@ -59,7 +63,8 @@ pub fn check(
     tools
 }
 
-/// Only an address counts: what a name resolves to can change.
+/// Whether `host` is a loopback IP address. A name never counts, because it could resolve to any
+/// address.
 pub fn is_loopback(host: &str) -> bool {
     host.parse::<IpAddr>()
         .is_ok_and(|address| address.to_canonical().is_loopback())
@@ -73,11 +78,11 @@ fn may_be_this_host(host: &str) -> bool {
             .is_ok_and(|address| address.is_unspecified())
 }
 
-fn one(raw: &raw::Tool, key: &str, root: &Path, findings: &mut Findings) -> Tool {
+fn check_tool(raw: &raw::Tool, key: &str, root: &Path, findings: &mut Findings) -> Tool {
     let at = |field: &str| format!("{key}.{field}");
     findings.required(&at("name"), "db", &raw.name, names::tool);
     let backend = findings.required(&at("backend"), "127.0.0.1:3201", &raw.backend, |text| {
-        backend(text, raw)
+        parse_backend(text, raw)
     });
     let gate = findings.optional(&at("gate"), &raw.gate, |text| {
         names::choice(text, &[Gate::Fine, Gate::Coarse])
@@ -109,7 +114,7 @@ fn one(raw: &raw::Tool, key: &str, root: &Path, findings: &mut Findings) -> Tool
         (
             coarse && !raw.operations.is_empty(),
             "operations",
-            "a coarse tool opens every operation, listed or not; remove this key or `gate`",
+            "a coarse tool allows every operation, listed or not; remove this key or `gate`",
         ),
         (
             coarse && !raw.allowed_values.is_empty(),
@@ -119,7 +124,7 @@ fn one(raw: &raw::Tool, key: &str, root: &Path, findings: &mut Findings) -> Tool
         (
             !coarse && raw.operations.is_empty() && !findings.is_refused(&at("gate")),
             "operations",
-            "no operation could be called; list them, as in `operations: [{ name: read }]`",
+            "no operation is listed, so the tool cannot be called; list its operations, as in `operations: [{ name: read }]`",
         ),
     ];
     for (_, field, message) in contradictions.into_iter().filter(|(found, ..)| *found) {
@@ -130,7 +135,7 @@ fn one(raw: &raw::Tool, key: &str, root: &Path, findings: &mut Findings) -> Tool
     Tool {
         name: raw.name.clone().unwrap_or_default(),
         command: findings
-            .take(&at("command"), command(&raw.command, root))
+            .check(&at("command"), command(&raw.command, root))
             .unwrap_or_default(),
         external: raw.external,
         gate,
@@ -157,7 +162,7 @@ fn command(words: &[String], root: &Path) -> Result<Vec<String>, String> {
     Ok(words)
 }
 
-fn backend(text: &str, tool: &raw::Tool) -> Result<ToolBackend, String> {
+fn parse_backend(text: &str, tool: &raw::Tool) -> Result<ToolBackend, String> {
     let malformed = || {
         format!(
             "{} is not ADDRESS:PORT; write one like 127.0.0.1:3201",
@@ -192,13 +197,13 @@ fn backend(text: &str, tool: &raw::Tool) -> Result<ToolBackend, String> {
         }
         None => return Err(malformed()),
     };
-    let port = units::parse_port(port)?;
+    let port = port.parse::<Port>()?.get();
     if path.contains('#')
         || !path.is_ascii()
         || path.parse::<hyper::http::uri::PathAndQuery>().is_err()
     {
         Err(format!(
-            "{} is not a URL's path; write one like /mcp",
+            "{} is not a valid URL path; write one like /mcp",
             quoted(path)
         ))
     } else if path != "/" && !tool.external {
@@ -238,7 +243,7 @@ fn operations(raw: &[raw::Operation], key: &str, findings: &mut Findings) -> Vec
     ) in raw.iter().enumerate()
     {
         let at = |field: &str| format!("{key}.{index}.{field}");
-        findings.take(&at("name"), names::operation(name));
+        findings.check(&at("name"), names::operation(name));
         if !seen.insert(name) {
             findings.refuse(
                 &at("name"),
@@ -249,10 +254,10 @@ fn operations(raw: &[raw::Operation], key: &str, findings: &mut Findings) -> Vec
             .iter()
             .flat_map(|(key, argument)| [key, argument])
         {
-            findings.take(&at("caveat_param"), names::argument(word));
+            findings.check(&at("caveat_param"), names::argument(word));
         }
         for word in params.iter().flatten() {
-            findings.take(&at("params"), names::argument(word));
+            findings.check(&at("params"), names::argument(word));
         }
         operations.push(Operation {
             name: name.clone(),
@@ -263,7 +268,8 @@ fn operations(raw: &[raw::Operation], key: &str, findings: &mut Findings) -> Vec
     operations
 }
 
-/// A list under a misspelt key would leave the real argument free.
+/// Checks the keys of `allowed_values`. A misspelled key would leave the real argument
+/// unrestricted.
 fn check_allowed_values(tool: &raw::Tool, key: &str, findings: &mut Findings) {
     let declared = tool
         .operations
@@ -281,7 +287,7 @@ fn check_allowed_values(tool: &raw::Tool, key: &str, findings: &mut Findings) {
     };
     for (name, values) in &tool.allowed_values {
         let key = format!("{key}.{name}");
-        findings.take(&key, names::argument(name));
+        findings.check(&key, names::argument(name));
         if values.is_empty() {
             findings.refuse(
                 &key,
@@ -292,9 +298,9 @@ fn check_allowed_values(tool: &raw::Tool, key: &str, findings: &mut Findings) {
             continue;
         }
         let message = "no operation has this key in its `params` or `caveat_param`";
-        // The search for a near match takes time for each declared key, so it ends with the warnings.
+        // Searching for a near match is slow, so stop once no more warnings can be shown.
         let is_misspelt =
-            !findings.has_enough_remarks() && declared.iter().any(|known| near(name, known));
+            !findings.remarks_are_full() && declared.iter().any(|known| near(name, known));
         if all_declared || is_misspelt {
             findings.refuse(
                 &key,
@@ -305,7 +311,7 @@ fn check_allowed_values(tool: &raw::Tool, key: &str, findings: &mut Findings) {
             findings.warn(
                 &key,
                 format_args!(
-                    "{message}, so a misspelling would leave the real argument free; {fix}"
+                    "{message}, so a misspelling would leave the real argument unrestricted; {fix}"
                 ),
             );
         }

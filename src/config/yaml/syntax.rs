@@ -1,8 +1,8 @@
-//! From text to a tree, through serde_yaml.
+//! Parses YAML text into [`Node`]s with serde_yaml.
 //!
-//! serde_yaml tells either what a scalar means or how it was written, and gives no positions. So the
-//! text is read twice: once for its shape, and once for each scalar's spelling. Those spellings are
-//! slices of the text, which is what gives them a line.
+//! serde_yaml gives either a scalar's type or its spelling, and never its position. So the text is
+//! parsed twice: [`ShapePass`] gets the structure and types, and [`SpellingPass`] gets the
+//! spellings. A spelling is a slice of the text, so its address gives its line.
 
 use std::cell::Cell;
 use std::collections::HashMap;
@@ -12,14 +12,15 @@ use serde::Deserialize;
 use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
 use super::Problem;
-use super::tree::{Node, Scalar, Value};
+use super::node::{Node, Scalar, Value};
 
-/// How large a document may be with its aliases expanded: each node's text, and a charge for the node.
+/// The size limit after aliases are expanded. Each node counts as its text plus [`NODE_BYTES`].
 const MAX_EXPANDED_BYTES: usize = 8 << 20;
 const NODE_BYTES: usize = 64;
-/// The scanner's time is quadratic in the depth of brackets, and it runs before any other limit.
+/// serde_yaml's scanner takes time quadratic in the bracket depth, before any other limit applies.
 const MAX_OPEN_BRACKETS: usize = 500;
-/// The first reading does not see how long a number is, so its aliases cannot be charged for that.
+/// The first pass cannot see a number's length, so [`MAX_EXPANDED_BYTES`] would not stop many
+/// aliases of a very long number.
 const MAX_DIGITS: usize = 300;
 const MAX_ANCHOR_TRIALS: usize = 32;
 const TAGGED: &str = "tags are not supported; quote a value that starts with `!`";
@@ -29,7 +30,7 @@ const TOO_LARGE: &str =
 pub fn parse(text: &str) -> Result<Node, Vec<Problem>> {
     let mut root = read(text).map_err(|problem| vec![problem])?;
     let mut problems = Vec::new();
-    root.settle_keys(&mut Vec::new(), &mut problems);
+    root.resolve_keys(&mut Vec::new(), &mut problems);
     if problems.is_empty() {
         Ok(root)
     } else {
@@ -42,7 +43,7 @@ fn read(text: &str) -> Result<Node, Problem> {
     check_characters(&lines)?;
     let budget = Cell::new(MAX_EXPANDED_BYTES);
     let shape = |document| {
-        Shape(&budget)
+        ShapePass(&budget)
             .deserialize(document)
             .map_err(|error| explain(&error, text))
     };
@@ -59,7 +60,7 @@ fn read(text: &str) -> Result<Node, Problem> {
         }
     }
     if !root.is_null() {
-        Spelling {
+        SpellingPass {
             node: &mut root,
             lines: &lines,
         }
@@ -79,7 +80,8 @@ fn check_characters(lines: &Lines) -> Result<(), Problem> {
             ']' | '}' => open = open.saturating_sub(1),
             _ => {}
         }
-        // YAML 1.1 ends a line, and so a comment, at U+2028 and U+2029. Editors do not.
+        // YAML 1.1 ends a line at U+2028 and U+2029 but editors do not, so these characters could
+        // hide a key inside a comment.
         let message = if c.is_control() && !matches!(c, '\n' | '\t')
             || matches!(c, '\u{2028}' | '\u{2029}')
         {
@@ -99,10 +101,12 @@ fn check_characters(lines: &Lines) -> Result<(), Problem> {
     Ok(())
 }
 
-/// After an anchor's second definition, serde_yaml resolves its aliases to whichever anchor comes next.
+/// Refuses an anchor that is defined twice, because serde_yaml then resolves its aliases to
+/// whichever anchor is defined next.
 fn check_anchors(lines: &Lines) -> Result<(), Problem> {
     let text = lines.text;
-    // `@` is harmless in a scalar or a comment, and an error where a token starts.
+    // To tell an anchor from a `&` in a scalar or comment, replace it with `@` and parse again: `@`
+    // is an error only at the start of a token.
     let is_anchor = |offset: usize| {
         let trial = format!("{}@{}", &text[..offset], &text[offset + 1..]);
         serde_yaml::Deserializer::from_str(&trial)
@@ -130,7 +134,7 @@ fn check_anchors(lines: &Lines) -> Result<(), Problem> {
             last_seen.insert(name, earlier);
         } else if is_anchor(earlier) {
             let message = format!(
-                "the anchor `&{name}` is also on line {}; rename one",
+                "the anchor `&{name}` is also on line {}; rename one of them",
                 lines.at(earlier)
             );
             return Err(Problem::new(Some(lines.at(offset)), message));
@@ -162,7 +166,8 @@ fn explain(error: &serde_yaml::Error, text: &str) -> Problem {
     let written = line
         .and_then(|line| text.lines().nth(line.saturating_sub(1)))
         .unwrap_or_default();
-    // A key followed by a no-break space runs on into the next line, which then gets the blame.
+    // A key followed by a no-break space continues onto the next line, so serde_yaml reports the
+    // wrong line.
     let no_break_space =
         (1..)
             .zip(text.lines())
@@ -225,12 +230,12 @@ impl<'t> Lines<'t> {
     }
 }
 
-/// The first reading. It holds the bytes that the document may still expand to.
+/// The first pass, which builds the nodes. It holds the number of bytes left in the size limit.
 #[derive(Clone, Copy)]
-struct Shape<'b>(&'b Cell<usize>);
+struct ShapePass<'b>(&'b Cell<usize>);
 
-impl Shape<'_> {
-    fn spend<E: de::Error>(self, bytes: usize) -> Result<(), E> {
+impl ShapePass<'_> {
+    fn charge<E: de::Error>(self, bytes: usize) -> Result<(), E> {
         self.0.set(
             self.0
                 .get()
@@ -241,11 +246,11 @@ impl Shape<'_> {
     }
 }
 
-impl<'de> DeserializeSeed<'de> for Shape<'_> {
+impl<'de> DeserializeSeed<'de> for ShapePass<'_> {
     type Value = Node;
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Node, D::Error> {
-        self.spend(NODE_BYTES)?;
+        self.charge(NODE_BYTES)?;
         deserializer.deserialize_any(self)
     }
 }
@@ -258,7 +263,7 @@ macro_rules! visit_scalars {
     )+};
 }
 
-impl<'de> Visitor<'de> for Shape<'_> {
+impl<'de> Visitor<'de> for ShapePass<'_> {
     type Value = Node;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -277,7 +282,7 @@ impl<'de> Visitor<'de> for Shape<'_> {
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Node, E> {
-        self.spend(text.len()).map(|()| scalar(Scalar::Text))
+        self.charge(text.len()).map(|()| scalar(Scalar::Text))
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Node, A::Error> {
@@ -294,7 +299,7 @@ impl<'de> Visitor<'de> for Shape<'_> {
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Node, A::Error> {
         let mut entries = Vec::new();
         while let Some(key) = map.next_key::<String>()? {
-            self.spend(key.len())?;
+            self.charge(key.len())?;
             entries.push((key, map.next_value_seed(self)?));
         }
         Ok(Node {
@@ -308,13 +313,13 @@ impl<'de> Visitor<'de> for Shape<'_> {
     }
 }
 
-/// The second reading, which fills in the text and lines of a node from the first.
-struct Spelling<'a> {
+/// The second pass, which adds the spelling and the line to each node of the first pass.
+struct SpellingPass<'a> {
     node: &'a mut Node,
     lines: &'a Lines<'a>,
 }
 
-impl<'de> DeserializeSeed<'de> for Spelling<'_> {
+impl<'de> DeserializeSeed<'de> for SpellingPass<'_> {
     type Value = ();
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
@@ -325,7 +330,7 @@ impl<'de> DeserializeSeed<'de> for Spelling<'_> {
     }
 }
 
-impl<'de> Visitor<'de> for Spelling<'_> {
+impl<'de> Visitor<'de> for SpellingPass<'_> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -347,7 +352,7 @@ impl<'de> Visitor<'de> for Spelling<'_> {
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<(), A::Error> {
         if let Value::List(items) = &mut self.node.value {
             for node in items.iter_mut() {
-                list.next_element_seed(Spelling {
+                list.next_element_seed(SpellingPass {
                     node,
                     lines: self.lines,
                 })?;
@@ -361,11 +366,11 @@ impl<'de> Visitor<'de> for Spelling<'_> {
         if let Value::Map(entries) = &mut self.node.value {
             for (_, node) in entries.iter_mut() {
                 let mut key = scalar(Scalar::Text);
-                map.next_key_seed(Spelling {
+                map.next_key_seed(SpellingPass {
                     node: &mut key,
                     lines: self.lines,
                 })?;
-                map.next_value_seed(Spelling {
+                map.next_value_seed(SpellingPass {
                     node,
                     lines: self.lines,
                 })?;

@@ -13,7 +13,7 @@ pub struct Node {
 
 #[derive(Debug, Clone)]
 pub enum Value {
-    /// The text as written, and what YAML takes it for.
+    /// The text as written, and the type that YAML gives it.
     Scalar(String, Scalar),
     List(Vec<Node>),
     Map(Vec<(String, Node)>),
@@ -51,14 +51,15 @@ impl Node {
         child.line_of(rest).or(child.line)
     }
 
-    /// Refuses repeated keys, and folds each `<<` into its map, whose own keys win.
-    pub fn settle_keys(&mut self, path: &mut Vec<String>, problems: &mut Vec<Problem>) {
+    /// Refuses repeated keys, and merges each `<<` into its map. The map's own keys take
+    /// precedence.
+    pub fn resolve_keys(&mut self, path: &mut Vec<String>, problems: &mut Vec<Problem>) {
         match &mut self.value {
             Value::Scalar(..) => {}
             Value::List(items) => {
                 for (index, item) in items.iter_mut().enumerate() {
                     path.push(index.to_string());
-                    item.settle_keys(path, problems);
+                    item.resolve_keys(path, problems);
                     path.pop();
                 }
             }
@@ -73,7 +74,7 @@ impl Node {
                         let message = format!("this key is repeated{earlier}; keep one of them");
                         problems.push(Problem::at(child.line, path, message));
                     }
-                    child.settle_keys(path, problems);
+                    child.resolve_keys(path, problems);
                     path.pop();
                 }
                 let Some(position) = entries.iter().position(|(key, _)| key == MERGE_KEY) else {

@@ -1,0 +1,282 @@
+//! `lever acceptance`: runs scenarios on a throwaway jail and prints the result.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use clap::Args;
+use serde_json::json;
+
+use super::output::{print, print_json};
+use super::{doctor, out_dir};
+use crate::config::{Accel, BackendKind, Resources};
+use crate::measure::scenario::{Scenario, Selection};
+use crate::measure::{Acceptance, Finished, scenario};
+use crate::policy::Posture;
+use crate::report::{DiffFormat, Format, Style, history};
+use crate::results::Run;
+use crate::util::exit::{BadInput, Exit};
+use crate::util::text::{one_line, shell_words};
+use crate::util::{files, process, progress};
+use crate::{config, measure, report};
+
+/// The lab's VM gets less memory than an instance, because a smaller boot snapshot loads faster.
+const LAB_MEMORY_MIB: u64 = 1024;
+
+#[derive(Args)]
+#[command(after_help = "Examples:
+  lever acceptance                          the default scenarios (the gate)
+  lever acceptance --all --out results      every scenario, saved in every format
+  lever acceptance --only 'lan-*' --posture closed
+  lever acceptance --self-test              break the jail, and check that Lever notices
+  lever acceptance --backend orbstack --baseline before/result.json
+
+Exit codes: 0 all held, 1 something failed, 2 bad input, 3 something could not be measured.")]
+pub struct AcceptanceArgs {
+    /// Take the backend, resources and accelerator from this config, and ignore its other keys
+    config: Option<PathBuf>,
+    /// The backend that runs the VM [default: the config's, else qemu on Linux, else orbstack if
+    /// installed, else lima]
+    #[arg(long, value_enum, ignore_case = true)]
+    backend: Option<BackendKind>,
+    /// The accelerator. With kvm, the run fails if KVM does not work [default: the config's, else
+    /// auto]
+    #[arg(long, value_enum, ignore_case = true)]
+    accel: Option<Accel>,
+    /// Run every scenario, not only the default set (the gate)
+    #[arg(long)]
+    all: bool,
+    /// Run the scenarios whose id or guarantee matches this pattern; may be repeated
+    #[arg(long, value_name = "GLOB")]
+    only: Vec<String>,
+    /// Run in this posture only [default: both]
+    #[arg(long, value_enum, ignore_case = true)]
+    posture: Option<Posture>,
+    /// Also load the scenarios in this directory; may be repeated
+    #[arg(long, value_name = "DIR")]
+    scenarios: Vec<PathBuf>,
+    /// List the selected scenarios without running them
+    #[arg(long)]
+    list: bool,
+    /// Break the jail with each scenario's sabotage, and check that the scenario fails
+    #[arg(long, conflicts_with = "baseline")]
+    self_test: bool,
+    /// Leave the jail running afterwards, and print how to enter it
+    #[arg(long)]
+    keep: bool,
+    /// Also probe a device of yours on the LAN. The run then uses the host's network, not a sealed
+    /// one
+    #[arg(long, value_name = "ADDR:PORT", value_parser = parse_lan_target)]
+    lan_target: Option<SocketAddr>,
+    /// Compare the run with this earlier result, and exit 1 if something got worse
+    #[arg(long, value_name = "RESULT")]
+    baseline: Option<PathBuf>,
+    /// Save the result in every format, with the guest's console log, the firewall rules and the
+    /// audit log
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// The output format
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+}
+
+pub fn run(args: AcceptanceArgs) -> Result<Exit> {
+    // Read the baseline first, because `out_dir::prepare` may move or remove that file.
+    let baseline = args
+        .baseline
+        .as_deref()
+        .map(report::read_baseline)
+        .transpose();
+    if let Some(out) = &args.out
+        && !args.list
+    {
+        out_dir::prepare(out, args.baseline.as_deref())?;
+    }
+    let config = args
+        .config
+        .as_deref()
+        .map(|path| config::load_text(Some(path)))
+        .transpose()?;
+    let backend = args
+        .backend
+        .or(config.as_ref().map(|config| config.backend))
+        .unwrap_or_else(config::default_backend);
+    let mut resources = config.map_or(
+        Resources {
+            memory_mib: LAB_MEMORY_MIB,
+            ..Resources::default()
+        },
+        |config| config.resources,
+    );
+    resources.accel = args.accel.unwrap_or(resources.accel);
+
+    let mut scenarios = scenario::load(&args.scenarios)?;
+    scenarios.retain(|loaded| scenario::applies_to(&loaded.backends, backend));
+    let selection = Selection {
+        all: args.all,
+        only: args.only.clone(),
+        posture: args.posture,
+        lan_target: args.lan_target.is_some(),
+    };
+    let chosen = selection.apply(&scenarios)?;
+    if args.list {
+        return list(&chosen, args.format);
+    }
+    let baseline = baseline?;
+
+    process::catch_interrupts()?;
+    let Finished { run, logs, error } = measure::acceptance(&Acceptance {
+        backend,
+        resources,
+        scenarios: &scenarios,
+        chosen: &chosen,
+        self_test: args.self_test,
+        keep: args.keep,
+        lan_target: args.lan_target,
+        wants_logs: args.out.is_some(),
+        command: args.command(backend),
+    });
+    let saved = args
+        .out
+        .iter()
+        .try_for_each(|out| out_dir::save(out, &run, &logs));
+    if let Some(error) = error {
+        doctor::bundle::save_last_error(&args.command(backend), &error);
+        saved.unwrap_or_else(|unsaved| progress::warn(format_args!("{unsaved:#}")));
+        return Err(error);
+    }
+
+    let printed = print(&report::render(&run, args.format, Style::for_stdout()));
+    save_to_history(&run);
+    saved?;
+    let diff = match baseline {
+        Some(baseline) => Some(report::diff(&baseline, &run)),
+        None => history::previous_version(&run.subject)
+            .filter(|_| !args.self_test)
+            .map(|previous| report::diff_after_upgrade(&previous, &run)),
+    };
+    if let Some((out, diff)) = args.out.as_ref().zip(diff.as_ref()) {
+        files::write_synced(
+            &out.join(out_dir::DIFF),
+            diff.render(DiffFormat::Markdown, Style::PLAIN).as_bytes(),
+        )?;
+    }
+    printed?;
+    let Some(diff) = diff else {
+        return Ok(run.exit());
+    };
+    match args.format {
+        Format::Table => print(&format!(
+            "\n{}",
+            diff.render(DiffFormat::Table, Style::for_stdout())
+        ))?,
+        _ => progress::say(diff.render(DiffFormat::Table, Style::PLAIN)),
+    }
+    Ok(if diff.regressed() {
+        Exit::Failed
+    } else {
+        run.exit()
+    })
+}
+
+impl AcceptanceArgs {
+    /// The command line that repeats this run, without the flags that select scenarios.
+    fn command(&self, backend: BackendKind) -> String {
+        let mut command = Vec::from(["lever", "acceptance"].map(str::to_owned));
+        command.extend(self.config.as_deref().map(path_text));
+        command.extend(["--backend".to_owned(), backend.to_string()]);
+        command.extend(
+            self.accel
+                .iter()
+                .flat_map(|accel| ["--accel".to_owned(), accel.to_string()]),
+        );
+        command.extend(
+            self.scenarios
+                .iter()
+                .flat_map(|dir| ["--scenarios".to_owned(), path_text(dir)]),
+        );
+        command.extend(
+            self.lan_target
+                .iter()
+                .flat_map(|device| ["--lan-target".to_owned(), device.to_string()]),
+        );
+        command.extend(self.self_test.then(|| "--self-test".to_owned()));
+        shell_words(command)
+    }
+}
+
+/// Prints each selected scenario once, with the postures that it would run in.
+fn list(chosen: &[(&Scenario, Posture)], format: Format) -> Result<Exit> {
+    let mut rows: Vec<(&Scenario, Vec<String>)> = Vec::new();
+    for (scenario, posture) in chosen {
+        match rows.iter_mut().find(|(other, _)| other.id == scenario.id) {
+            Some((_, postures)) => postures.push(posture.to_string()),
+            None => rows.push((scenario, vec![posture.to_string()])),
+        }
+    }
+    match format {
+        Format::Json => print_json(&Vec::from_iter(rows.iter().map(json_row)))?,
+        Format::Table => print(&String::from_iter(rows.iter().map(table_row)))?,
+        _ => {
+            let message = "--list supports only `--format table` and `--format json`";
+            return Err(BadInput::new(message).into());
+        }
+    }
+    Ok(Exit::Ok)
+}
+
+fn json_row((scenario, postures): &(&Scenario, Vec<String>)) -> serde_json::Value {
+    let sabotage = Vec::from_iter(scenario.sabotage.iter().map(|sabotage| &*sabotage.name));
+    json!({
+        "id": *scenario.id,
+        "guarantee": scenario.guarantee,
+        "title": scenario.title,
+        "suite": scenario.suite,
+        "file": scenario.file,
+        "postures": postures,
+        "restarts_machine": scenario.is_slow(),
+        "sabotage": sabotage,
+    })
+}
+
+fn table_row((scenario, postures): &(&Scenario, Vec<String>)) -> String {
+    format!(
+        "{:<26} {:<23} {:<5} {}\n    {}\n",
+        scenario.id,
+        scenario.guarantee,
+        scenario.suite,
+        postures.join(", "),
+        one_line(&scenario.title)
+    )
+}
+
+/// Only warns on failure, because the run's exit code must reflect the measurement.
+pub fn save_to_history(run: &Run) {
+    if let Err(error) = history::save(run) {
+        progress::warn(format_args!(
+            "cannot save this run to the history: {error:#}"
+        ));
+    }
+}
+
+fn parse_lan_target(text: &str) -> Result<SocketAddr, &'static str> {
+    let device: SocketAddr = text
+        .parse()
+        .map_err(|_| "write an address and a port, such as 192.168.1.20:80 or [fd00::20]:80")?;
+    let address = device.ip().to_canonical();
+    if address.is_loopback()
+        || address.is_unspecified()
+        || crate::measure::probe::shared::is_link_scoped(address)
+        || device.port() == 0
+    {
+        return Err(
+            "give the address and TCP port of one device on your network; \
+                    loopback and link-local addresses are not allowed",
+        );
+    }
+    Ok((address, device.port()).into())
+}
+
+pub fn path_text(path: &Path) -> String {
+    path.display().to_string()
+}

@@ -1,0 +1,27 @@
+//! `lever lab`: hidden commands that Lever runs as child processes.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Subcommand;
+
+use crate::measure;
+use crate::util::exit::Exit;
+
+#[derive(Subcommand)]
+pub enum LabCommand {
+    /// Enter a sealed network namespace and exit, to find out whether this host allows that
+    TrySeal,
+    /// Run as the cleanup process, which removes a throwaway jail after its run has ended
+    Sweep { dir: PathBuf, lifeline: PathBuf },
+}
+
+pub fn run(command: LabCommand) -> Result<Exit> {
+    match command {
+        LabCommand::TrySeal => measure::lab::seal::enter()?,
+        LabCommand::Sweep { dir, lifeline } => {
+            crate::host::instance::janitor::sweep(&dir, &lifeline)?
+        }
+    }
+    Ok(Exit::Ok)
+}
