@@ -44,10 +44,14 @@ build: ## Build the three programs
 	cargo build --locked --profile $(PROFILE)
 	$(if $(LINUX_AGENT),cp "$(LINUX_AGENT)" $(BIN)/lever-agent-linux)
 
-lint: setup ## rustfmt, clippy, cargo check and shellcheck
+lint: setup ## rustfmt, clippy, cargo check (fuzz/ too), cargo deny and shellcheck
+	@scripts/setup.sh lint
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
 	cargo check --locked
+	cargo fmt --check --manifest-path fuzz/Cargo.toml
+	cargo check --locked --examples --manifest-path fuzz/Cargo.toml
+	cargo deny --locked check licenses bans sources
 	shellcheck $(SCRIPTS)
 
 lint-macos: ## clippy for a Mac, from Linux
