@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
-use super::{Backend, Machine};
+use super::{Backend, Machine, State, open};
 use crate::config::BackendKind;
 use crate::util::files;
 
@@ -43,9 +43,37 @@ pub fn require(backend: &dyn Backend, machine: &Machine) -> Result<()> {
 }
 
 /// The machine that this instance last claimed. A claim that names no backend is taken for one on `kind`.
-pub fn latest(kind: BackendKind, machine: &Machine) -> Result<Option<(BackendKind, String)>> {
+fn latest(kind: BackendKind, machine: &Machine) -> Result<Option<(BackendKind, String)>> {
     let named = |name: String| BackendKind::from_str(&name, false).ok();
     Ok(read(machine)?.map(|claim| (claim.backend.and_then(named).unwrap_or(kind), claim.name)))
+}
+
+/// After an edit of `backend` or `name`, a machine that is still running would be out of Lever's reach.
+pub fn refuse_if_another_runs(kind: BackendKind, machine: &Machine) -> Result<()> {
+    let claimed = latest(kind, machine)?.filter(|(other, _)| *other != BackendKind::Qemu);
+    for (other, name) in claimed
+        .into_iter()
+        .chain([(BackendKind::Qemu, machine.name.clone())])
+    {
+        // A copy of an instance has the original's claim, and another tree.
+        let runs_this_tree = || -> Result<bool> {
+            let backend = open(
+                other,
+                Machine {
+                    name: name.clone(),
+                    ..machine.clone()
+                },
+            )?;
+            Ok(backend.state()? == State::Running
+                && (other == BackendKind::Qemu || backend.widenings()?.is_empty()))
+        };
+        ensure!(
+            (other, &name) == (kind, &machine.name) || !runs_this_tree().unwrap_or(false),
+            "this instance still has the machine {name} running on {other}; run `lever stop` before \
+             you change its `name` or `backend`, with the old ones in the config if it is not found"
+        );
+    }
+    Ok(())
 }
 
 fn is_staked(machine: &Machine) -> Result<bool> {

@@ -170,7 +170,7 @@ impl Backend for Orbstack {
             .lines()
             .find(|line| line.starts_with("Version:"))
             .unwrap_or_default();
-        super::version_in(line, "OrbStack", &OLDEST)
+        super::version::parse_at_least(line, "OrbStack", &OLDEST)
     }
 
     fn fetch(&self) -> Result<()> {

@@ -181,14 +181,14 @@ impl Backend for Lima {
     }
 
     fn version(&self) -> Result<String> {
-        let version = super::version_in(
+        let version = super::version::parse_at_least(
             &self.limactl()?.arg("--version").run(QUERY_LIMIT)?,
             "Lima",
             &OLDEST,
         )?;
         host::require_programs()?;
         static WARNED: Once = Once::new();
-        if super::is_before(&version, &AGENT_SOCKET_FIXED) {
+        if super::version::is_before(&version, &AGENT_SOCKET_FIXED) {
             WARNED.call_once(|| {
                 progress::warn(format_args!(
                     "in Lima {version} any guest user can become root through the guest agent's socket \

@@ -155,7 +155,7 @@ impl Backend for Qemu {
         let banner = programs::command(launch::program()?)
             .arg("--version")
             .run(STALL_LIMIT)?;
-        super::version_in(&banner, "QEMU", &OLDEST)
+        super::version::parse_at_least(&banner, "QEMU", &OLDEST)
     }
 
     fn fetch(&self) -> Result<()> {
