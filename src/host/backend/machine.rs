@@ -5,7 +5,6 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 
-use super::RESTART;
 use crate::config::{Accel, Config, Resources};
 use crate::util::{files, progress};
 
@@ -18,28 +17,48 @@ pub struct Machine {
     pub tree: PathBuf,
     pub state_dir: PathBuf,
     pub resources: Resources,
-    pub throwaway: Option<Throwaway>,
+    pub boot: BootOptions,
 }
 
-/// Marks a machine that lasts for one run. It may be emulated unasked, and may share cached files.
+/// How to boot a machine. The defaults suit an instance that the user keeps.
 #[derive(Debug, Clone, Default)]
-pub struct Throwaway {
-    /// A root script with no secret in it, whose work a boot snapshot may hold.
-    pub warm_up: String,
-    /// Another, with its stdin, whose work a bring-up checks and may do again. A snapshot outlives changes to it.
-    pub head_start: (String, &'static [u8]),
-    /// It is left running for the user to look at.
-    pub kept: bool,
+pub struct BootOptions {
+    /// Falls back to software emulation if KVM does not work, even without `accel: tcg`.
+    pub may_emulate: bool,
+    /// Symlinks to the cached image, so the machine's disk is unusable once the cache is pruned.
+    pub shares_cached_files: bool,
+    /// Kills the VM when this process exits.
+    pub dies_with_lever: bool,
+    /// Under KVM, leaves one host CPU free for QEMU's own threads and for Lever. If the host is
+    /// itself a VM, a guest whose CPUs wait for each other to be scheduled can lock up.
+    pub leaves_one_cpu_free: bool,
+    /// Promises that a machine created under emulation will never boot under KVM, so kernel
+    /// arguments that suit only emulation may be stored with the machine.
+    pub keeps_accel: bool,
+    /// Starts a new machine from a cached boot snapshot, if the backend has snapshots.
+    pub snapshot: Option<SnapshotScripts>,
+}
+
+/// Root scripts that run before a boot snapshot is taken. Snapshots are cached, so neither script
+/// may contain a secret.
+#[derive(Debug, Clone, Default)]
+pub struct SnapshotScripts {
+    /// Runs first. Its text is part of the cache key, so a change causes a new snapshot.
+    pub keyed: String,
+    /// Runs second. It is not part of the cache key, so a snapshot may hold the work of an older
+    /// version. Use it only for work that each bring-up checks and can redo.
+    pub unkeyed: String,
+    pub unkeyed_stdin: &'static [u8],
 }
 
 impl Machine {
-    pub fn new(config: &Config, throwaway: Option<Throwaway>) -> Self {
+    pub fn with_options(config: &Config, boot: BootOptions) -> Self {
         Self {
             name: config.machine_name(),
             tree: config.tree.clone(),
             state_dir: config.state_dir(),
             resources: config.resources,
-            throwaway,
+            boot,
         }
     }
 
@@ -51,21 +70,18 @@ impl Machine {
             tree,
             state_dir,
             resources: Resources::default(),
-            throwaway: None,
+            boot: BootOptions::default(),
         }
     }
 
     pub fn dies_with_lever(&self) -> bool {
-        self.throwaway
-            .as_ref()
-            .is_some_and(|throwaway| !throwaway.kept)
+        self.boot.dies_with_lever
     }
 
-    /// Under KVM a throwaway guest leaves a processor to QEMU's own threads and the runner. On a host
-    /// that is itself a VM, a guest whose processors wait for each other's turn can lock up.
+    /// Returns the resources to boot with, after [`BootOptions::leaves_one_cpu_free`] is applied.
     pub(super) fn resources_under(&self, kvm: bool) -> Resources {
         let host = std::thread::available_parallelism().map_or(1, |count| count.get() as u32);
-        let most = if kvm && self.throwaway.is_some() {
+        let most = if kvm && self.boot.leaves_one_cpu_free {
             (host - 1).max(1)
         } else {
             u32::MAX
@@ -76,14 +92,9 @@ impl Machine {
         }
     }
 
-    /// The widening, if the running machine is emulated and nobody has accepted that.
-    pub(super) fn unwanted_emulation(
-        &self,
-        is_emulated: impl FnOnce() -> Result<bool>,
-    ) -> Result<Option<String>> {
-        let unwanted =
-            self.throwaway.is_none() && self.resources.accel != Accel::Tcg && is_emulated()?;
-        Ok(unwanted.then(|| format!("accel: the running machine is emulated; {RESTART}")))
+    /// Whether the config or the boot options permit software emulation.
+    pub(super) fn permits_emulation(&self) -> bool {
+        self.boot.may_emulate || self.resources.accel == Accel::Tcg
     }
 
     /// Does `boot`, and leaves a mark that stays until [`Self::finish_booting`].

@@ -10,6 +10,7 @@ mod orbstack;
 pub mod packages;
 #[cfg(target_os = "linux")]
 mod qemu;
+mod throwaway;
 mod version;
 
 use std::net::IpAddr;
@@ -19,16 +20,18 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 
 pub use self::claim::refuse_if_another_runs;
-pub use self::machine::{Machine, Throwaway};
+pub use self::machine::{BootOptions, Machine, SnapshotScripts};
 #[cfg(target_os = "linux")]
 pub use self::qemu::accel::try_kvm;
 #[cfg(target_os = "linux")]
 pub use self::qemu::file_server::FileServerArgs;
+pub use self::throwaway::Throwaway;
 use crate::config::BackendKind;
 use crate::policy::Aliases;
 use crate::util::process::Cmd;
 
 const OLD_SHARE: &str = "this machine shares the tree in an earlier release's way, which can overwrite edits made on the host";
+const EMULATED: &str = "accel: the running machine is emulated";
 pub const RESTART: &str = "run `lever stop`, then `lever apply`";
 
 pub trait Backend {

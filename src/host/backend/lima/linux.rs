@@ -57,7 +57,7 @@ pub fn use_kvm(machine: &Machine, dir: &Path) -> Result<bool> {
     };
     accel::choose(
         machine.resources.accel,
-        machine.throwaway.is_some(),
+        machine.boot.may_emulate,
         &kernel,
         machine.owner()?,
     )

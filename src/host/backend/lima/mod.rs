@@ -14,8 +14,8 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 use super::{
-    Backend, EMULATION, Halt, Machine, NO_HOST_EVENTS, OLD_SHARE, Profile, RESTART, SEPARATE_LOCKS,
-    State, claim, refuse_if_wider,
+    Backend, EMULATED, EMULATION, Halt, Machine, NO_HOST_EVENTS, OLD_SHARE, Profile, RESTART,
+    SEPARATE_LOCKS, State, claim, refuse_if_wider,
 };
 use crate::config::BackendKind;
 use crate::host::backend::packages;
@@ -281,11 +281,9 @@ impl Backend for Lima {
                 global.display()
             );
         }
-        if instance.status == "Running" {
-            found.extend(
-                self.machine
-                    .unwanted_emulation(|| Ok(self.accel()? == "tcg"))?,
-            );
+        let is_running = instance.status == "Running";
+        if is_running && !self.machine.permits_emulation() && self.accel()? == "tcg" {
+            found.push(format!("{EMULATED}; {RESTART}"));
         }
         Ok(found)
     }

@@ -48,7 +48,7 @@ pub fn render(machine: &Machine, own_image: Option<(&Path, bool)>) -> Value {
         None => template["base"] = json!(["template:_images/debian-13"]),
         Some((dir, kvm)) => {
             // Lima keeps these arguments, and a lasting machine may later boot under KVM.
-            let cmdline = image::kernel_args(kvm || machine.throwaway.is_none())
+            let cmdline = image::kernel_args(kvm || !machine.boot.keeps_accel)
                 + " ds=nocloud cc: {ssh_genkeytypes: [ed25519]} end_cc";
             template["firmware"] = json!({"legacyBIOS": true});
             template["images"] = json!([{

@@ -18,7 +18,7 @@ use crate::util::progress;
 const RAN: &str = "Unable to mount root fs";
 
 /// True for KVM. Only a throwaway jail falls back to emulation unasked.
-pub fn choose(asked: Accel, throwaway: bool, kernel: &Path, owner: (u32, u32)) -> Result<bool> {
+pub fn choose(asked: Accel, may_emulate: bool, kernel: &Path, owner: (u32, u32)) -> Result<bool> {
     static TRIED: OnceLock<Result<(), String>> = OnceLock::new();
     if asked == Accel::Tcg {
         return Ok(false);
@@ -37,7 +37,7 @@ pub fn choose(asked: Accel, throwaway: bool, kernel: &Path, owner: (u32, u32)) -
         "KVM was asked for and does not work: {why}"
     );
     ensure!(
-        throwaway,
+        may_emulate,
         "KVM does not work: {why}. Emulation is slow and is no security boundary; \
          to accept that, put `accel: tcg` in the config"
     );

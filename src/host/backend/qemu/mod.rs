@@ -102,9 +102,10 @@ impl Qemu {
         for name in [image::DISK, image::KERNEL, image::INITRD] {
             let (from, to) = (image.dir().join(name), self.vm.path(name));
             let _ = fs::remove_file(&to);
-            let linked = match self.machine.throwaway {
-                Some(_) => std::os::unix::fs::symlink(&from, &to),
-                None => fs::hard_link(&from, &to).or_else(|_| fs::copy(&from, &to).map(drop)),
+            let linked = if self.machine.boot.shares_cached_files {
+                std::os::unix::fs::symlink(&from, &to)
+            } else {
+                fs::hard_link(&from, &to).or_else(|_| fs::copy(&from, &to).map(drop))
             };
             linked.with_context(|| format!("cannot copy the image to {}", to.display()))?;
         }
@@ -195,7 +196,7 @@ impl Backend for Qemu {
             .map_or(self.vm.dir(), |image| image.dir())
             .join(image::KERNEL);
         let asked = self.machine.resources.accel;
-        let kvm = accel::choose(asked, self.machine.throwaway.is_some(), &kernel, owner)?;
+        let kvm = accel::choose(asked, self.machine.boot.may_emulate, &kernel, owner)?;
         let resources = self.machine.resources_under(kvm);
         let hardware = Hardware::new(resources, kvm, owner)?;
         let record = Record {
@@ -206,14 +207,14 @@ impl Backend for Qemu {
         };
         files::write_synced(&self.vm.path(RECORD), &serde_json::to_vec_pretty(&record)?)?;
         let created = image.iter().try_for_each(|image| self.create_disk(image));
-        let booted = created.and_then(|()| match (&image, &self.machine.throwaway) {
-            (Some(image), Some(throwaway)) => {
+        let booted = created.and_then(|()| match (&image, &self.machine.boot.snapshot) {
+            (Some(image), Some(scripts)) => {
                 let recipe = snapshot::Recipe {
                     image,
                     version,
                     resources,
                     hardware,
-                    throwaway,
+                    scripts,
                 };
                 snapshot::start(&self.vm, &self.machine.tree, &recipe, || {
                     self.create_disk(image)
@@ -256,7 +257,9 @@ impl Backend for Qemu {
                 "nested_virt: the running machine has it; {RESTART}"
             ));
         }
-        found.extend(wanted.unwanted_emulation(|| Ok(!record.hardware.kvm))?);
+        if !record.hardware.kvm && !wanted.permits_emulation() {
+            found.push(format!("{}; {RESTART}", super::EMULATED));
+        }
         Ok(found)
     }
 

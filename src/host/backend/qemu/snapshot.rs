@@ -13,7 +13,7 @@ use serde_json::json;
 use super::launch::{DISK, Hardware, Vm};
 use super::ssh;
 use crate::config::Resources;
-use crate::host::backend::Throwaway;
+use crate::host::backend::SnapshotScripts;
 use crate::host::backend::cache::Entry;
 use crate::util::process::{STALL_LIMIT, interrupted, wait_until};
 use crate::util::{files, progress};
@@ -36,7 +36,7 @@ pub struct Recipe<'a> {
     pub version: String,
     pub resources: Resources,
     pub hardware: Hardware,
-    pub throwaway: &'a Throwaway,
+    pub scripts: &'a SnapshotScripts,
 }
 
 /// Makes the snapshot first if it is missing or no longer starts. Where snapshots do not work, boots cold.
@@ -51,9 +51,9 @@ pub fn start(
         version,
         resources,
         hardware,
-        throwaway,
+        scripts,
     } = recipe;
-    let scripts = (env!("CARGO_PKG_VERSION"), SETTLE, &throwaway.warm_up);
+    let scripts = (env!("CARGO_PKG_VERSION"), SETTLE, &scripts.keyed);
     let host = (
         version,
         processor(&fs::read_to_string("/proc/cpuinfo").unwrap_or_default()),
@@ -129,14 +129,14 @@ fn processor(cpuinfo: &str) -> BTreeSet<String> {
 /// The keys of this boot are never used again, and the tree is not mounted.
 fn take(vm: &Vm, tree: &Path, recipe: &Recipe, into: &Path) -> Result<()> {
     vm.boot(recipe.hardware, tree, None)?;
-    let Throwaway {
-        warm_up,
-        head_start: (head_start, input),
-        ..
-    } = recipe.throwaway;
-    ssh::shell(vm.dir(), &format!("set -e\n{SETTLE}\n{warm_up}"), false)?.run(LIMIT)?;
-    ssh::shell(vm.dir(), &format!("set -e\n{head_start}\nsync"), false)?
-        .input(*input)
+    let SnapshotScripts {
+        keyed,
+        unkeyed,
+        unkeyed_stdin,
+    } = recipe.scripts;
+    ssh::shell(vm.dir(), &format!("set -e\n{SETTLE}\n{keyed}"), false)?.run(LIMIT)?;
+    ssh::shell(vm.dir(), &format!("set -e\n{unkeyed}\nsync"), false)?
+        .input(*unkeyed_stdin)
         .run(LIMIT)?;
     ssh::hang_up(vm.dir())?;
 
