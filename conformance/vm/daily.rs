@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::net::UdpSocket;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::process::Command;
 use std::time::Duration;
 
@@ -39,6 +39,12 @@ fn an_instance_copes_with_ordinary_life() {
         ("signal", &|| a_signal_to_exec_ends_the_command(desk)),
         ("new key", &|| apply_takes_a_new_key(desk)),
         ("typo", &|| status_works_after_a_typo(desk)),
+        ("false record", &|| {
+            a_false_machine_record_hides_no_drift(desk)
+        }),
+        ("concurrent checks", &|| {
+            concurrent_commands_all_check_the_vm(desk)
+        }),
         ("deleted state", &|| {
             destroy_ends_a_jail_whose_state_was_deleted(desk)
         }),
@@ -162,6 +168,51 @@ fn status_works_after_a_typo(desk: &Desk) {
         &String::from_utf8([said.stdout, said.stderr].concat()).unwrap(),
         &["open, verified", "egres"],
     );
+}
+
+/// Changes the config, and edits `machine.json` to claim that the VM already matches it.
+fn a_false_machine_record_hides_no_drift(desk: &Desk) {
+    let (config_path, record_path) = (
+        desk.path("lever.yaml"),
+        desk.path(".lever-state/vm/machine.json"),
+    );
+    let config = fs::read_to_string(&config_path).unwrap();
+    let record = fs::read_to_string(&record_path).unwrap();
+    let owner = desk.path("workspace").metadata().unwrap();
+    fs::create_dir(desk.path("other")).unwrap();
+    std::os::unix::fs::chown(desk.path("other"), Some(owner.uid()), Some(owner.gid())).unwrap();
+
+    let mut false_record: serde_json::Value = serde_json::from_str(&record).unwrap();
+    false_record["hardware"]["kvm"] = true.into();
+    false_record["tree"] = desk.path("other").to_str().into();
+    fs::write(&record_path, false_record.to_string()).unwrap();
+    let changed = config
+        .replace("accel: tcg\n", "")
+        .replace("tree: workspace", "tree: other");
+    fs::write(&config_path, changed).unwrap();
+    let apply = desk.lever("apply").assert();
+
+    // Restore both files before asserting, because later checks use this VM.
+    fs::write(&config_path, config).unwrap();
+    fs::write(&record_path, record).unwrap();
+    let mounts = format!(
+        "tree: the running machine mounts {};",
+        desk.path("workspace").display()
+    );
+    assert_has(
+        &String::from_utf8_lossy(&apply.code(1).get_output().stderr),
+        &[&mounts, "accel: the running machine is emulated"],
+    );
+    desk.says("apply", 0);
+}
+
+/// QEMU serves one monitor connection at a time, so these commands have to queue.
+fn concurrent_commands_all_check_the_vm(desk: &Desk) {
+    std::thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| assert_has(&desk.says("status", 0), &["open, verified"]));
+        }
+    });
 }
 
 fn destroy_ends_a_jail_whose_state_was_deleted(desk: &Desk) {

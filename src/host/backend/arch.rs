@@ -13,6 +13,10 @@ pub struct Arch {
     pub console: &'static str,
     /// Whether QEMU can tell a restored guest to reseed its random numbers at once.
     pub has_vmgenid: bool,
+    /// The QEMU properties of a CPU that let the guest run VMs.
+    pub cpu_virt_flags: &'static [&'static str],
+    /// The QEMU properties of `/machine` that let the guest run VMs.
+    pub machine_virt_flags: &'static [&'static str],
 }
 
 const X86_64: Arch = Arch {
@@ -24,6 +28,8 @@ const X86_64: Arch = Arch {
     kvm_cpu: "host,vmx=off,svm=off",
     console: "console=ttyS0",
     has_vmgenid: true,
+    cpu_virt_flags: &["vmx", "svm"],
+    machine_virt_flags: &[],
 };
 
 const AARCH64: Arch = Arch {
@@ -35,6 +41,8 @@ const AARCH64: Arch = Arch {
     kvm_cpu: "host",
     console: "console=ttyAMA0 systemd.mask=serial-getty@ttyAMA0.service",
     has_vmgenid: false,
+    cpu_virt_flags: &[],
+    machine_virt_flags: &["virtualization"],
 };
 
 pub const HOST: Arch = if cfg!(target_arch = "aarch64") {

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::config::{Accel, Config, Resources};
+use crate::config::{Accel, Config, Resources, SHARE_RECORD};
+use crate::host::tree::{FileId, Tree};
 use crate::util::{files, progress};
 
 const BOOTING: &str = "booting";
@@ -113,6 +114,21 @@ impl Machine {
 
     pub fn was_left_booting(&self) -> bool {
         self.state_dir.join(BOOTING).exists()
+    }
+
+    /// Whether the machine was started with this `tree` path, and the directory at that path has
+    /// since been moved or replaced. Reads the share record that each bring-up writes.
+    pub fn tree_was_replaced(&self) -> Result<bool> {
+        #[derive(serde::Deserialize)]
+        struct ShareRecord {
+            path: PathBuf,
+            id: FileId,
+        }
+        let record = files::read_versioned::<ShareRecord>(&self.state_dir.join(SHARE_RECORD), 1)?;
+        let Some(record) = record.filter(|record| record.path == self.tree) else {
+            return Ok(false);
+        };
+        Ok(!Tree::open(&self.tree).is_ok_and(|tree| tree.id.matches_saved(record.id)))
     }
 
     /// The uid and gid of the tree's owner, which the guest's run user takes.

@@ -1,13 +1,12 @@
 //! Lima on Linux: QEMU, with Lever's own image.
 
 use std::net::IpAddr;
-use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 
 use crate::host::backend::cache::Entry;
-use crate::host::backend::qemu::monitor::Monitor;
+use crate::host::backend::qemu::monitor::{self, Monitor};
 use crate::host::backend::qemu::{accel, launch};
 use crate::host::backend::{Limit, Machine, image};
 use crate::util::process::Cmd;
@@ -79,6 +78,6 @@ pub fn with_accel(limactl: Cmd, machine: &Machine, kvm: bool) -> Result<Cmd> {
 }
 
 pub fn accel(dir: &Path, _vm_type: &str) -> Result<String> {
-    Monitor::new(UnixStream::connect(dir.join("qmp.sock")).context("cannot reach QEMU's monitor")?)?
-        .accel()
+    let stream = monitor::connect(&dir.join("qmp.sock")).context("cannot reach QEMU's monitor")?;
+    Monitor::new(stream)?.accel()
 }

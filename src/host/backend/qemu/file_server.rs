@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::os::fd::{FromRawFd, RawFd};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
@@ -11,6 +11,7 @@ use super::launch::Vm;
 use crate::host::tree::Tree;
 use crate::host::{programs, tree};
 
+pub const COMMAND: &str = "serve-tree";
 const SOCKET: &str = "tree.sock";
 
 /// The arguments of the hidden `lever serve-tree`. The first two are inherited descriptors.
@@ -20,6 +21,8 @@ pub struct FileServerArgs {
     listener: RawFd,
     uid: u32,
     gid: u32,
+    /// The path that `tree` was opened from. The server ignores it; `inspect` reads it from `/proc`.
+    _tree_path: Option<PathBuf>,
 }
 
 impl FileServerArgs {
@@ -43,19 +46,17 @@ pub fn start(vm: &Vm, tree: &Path, (uid, gid): (u32, u32)) -> Result<UnixStream>
     let connection = vm.at_socket(SOCKET, UnixStream::connect)?;
     fs::remove_file(vm.path(SOCKET))?;
 
-    let tree = Tree::open(tree)
+    let directory = Tree::open(tree)
         .and_then(|tree| tree.file())
         .with_context(|| format!("cannot open {}", tree.display()))?;
     let mut server = programs::command(programs::own()?)
-        .arg("serve-tree")
+        .arg(COMMAND)
         .dir(Path::new("/"));
-    let descriptors =
-        [server.inherit(tree), server.inherit(listener)].map(|number| number.to_string());
-    vm.file_server.start(
-        server
-            .args(descriptors)
-            .args([uid, gid].map(|id| id.to_string())),
-        false,
-    )?;
+    let descriptors = [server.inherit(directory), server.inherit(listener)];
+    let server = server
+        .args(descriptors.map(|number| number.to_string()))
+        .args([uid, gid].map(|id| id.to_string()))
+        .arg(tree);
+    vm.file_server.start(server, false)?;
     Ok(connection)
 }

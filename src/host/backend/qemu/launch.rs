@@ -16,7 +16,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::monitor::Monitor;
+use super::monitor::{self, Monitor};
 use super::{file_server, ssh};
 use crate::config::Resources;
 use crate::host::backend::{arch, image, packages};
@@ -26,6 +26,9 @@ use crate::util::{process, text};
 
 pub const DISK: &str = "disk.qcow2";
 pub const CONSOLE: &str = "console.log";
+/// QEMU's ids for the tree's virtiofs device, and for its connection to the file server.
+pub const SHARE_DEVICE: &str = "share";
+pub const SHARE_CHARDEV: &str = "tree";
 const MONITOR: &str = "qmp.sock";
 const BOOT_LIMIT: Duration = Duration::from_secs(3600);
 const REMEDY: &str = "Run `lever stop` and try again. If it recurs, the disk may be damaged: \
@@ -168,7 +171,7 @@ impl Vm {
         let _ = fs::remove_file(self.path(MONITOR));
         let monitor = qemu.inherit(self.at_socket(MONITOR, UnixListener::bind)?);
         let share = qemu.inherit(file_server::start(self, tree, hardware.owner)?);
-        options.push(("-chardev", format!("socket,id=tree,fd={share}")));
+        options.push(("-chardev", format!("socket,id={SHARE_CHARDEV},fd={share}")));
         options.push((
             "-chardev",
             format!("socket,id=monitor,fd={monitor},server=on,wait=off"),
@@ -204,28 +207,26 @@ impl Vm {
     }
 
     pub fn monitor(&self) -> Result<Monitor> {
-        Monitor::new(self.at_socket(MONITOR, UnixStream::connect)?)
+        Monitor::new(self.at_socket(MONITOR, |path| monitor::connect(path.as_ref()))?)
     }
 
     /// Adds the tree's device, unless it is there. QEMU cannot snapshot a machine that has one.
     pub fn plug_in_tree(&self) -> Result<()> {
         let mut monitor = self.monitor()?;
-        let devices = monitor.execute("qom-list", json!({"path": "/machine/peripheral"}))?;
-        if devices
-            .as_array()
-            .into_iter()
-            .flatten()
-            .all(|device| device["name"] != "share")
-        {
-            let device = json!({"driver": "vhost-user-fs-pci", "id": "share", "bus": "share-port", "chardev": "tree", "tag": "lever"});
-            let added = monitor.execute("device_add", device);
-            added.with_context(|| {
-                format!(
-                    "cannot share the tree; its server said: {}",
-                    self.file_server.last_words()
-                )
-            })?;
+        let devices = monitor.children("/machine/peripheral")?;
+        if devices.iter().any(|(name, _)| name == SHARE_DEVICE) {
+            return Ok(());
         }
+        let device = json!({
+            "driver": "vhost-user-fs-pci", "id": SHARE_DEVICE, "bus": "share-port",
+            "chardev": SHARE_CHARDEV, "tag": "lever",
+        });
+        monitor.execute("device_add", device).with_context(|| {
+            format!(
+                "cannot share the tree; its server said: {}",
+                self.file_server.last_words()
+            )
+        })?;
         Ok(())
     }
 
@@ -240,7 +241,10 @@ impl Vm {
         })?;
         monitor.execute("cont", json!({}))?;
         ssh::set_port(&self.dir, monitor.forwarded_port()?)?;
-        let answered = wait_until(BOOT_LIMIT, || match monitor.status()?.as_str() {
+        // A boot can take minutes, so release the monitor between polls for other commands to use.
+        drop(monitor);
+        let status = || self.monitor()?.status();
+        let answered = wait_until(BOOT_LIMIT, || match status()?.as_str() {
             "running" if self.console().matches("Kernel panic").count() > 2 => {
                 bail!("its kernel keeps crashing")
             }

@@ -1,7 +1,9 @@
 //! QEMU, driven directly. Everything of a machine's is in `vm/`, in the instance's state directory.
 
 pub mod accel;
+mod drift;
 pub mod file_server;
+mod inspect;
 pub mod launch;
 pub mod monitor;
 mod snapshot;
@@ -14,6 +16,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
+use self::drift::ConfiguredTree;
 use self::launch::{Hardware, Vm};
 use super::{
     Backend, EMULATION, Halt, Machine, NO_HOST_EVENTS, OLD_SHARE, Profile, RESTART, SEPARATE_LOCKS,
@@ -21,6 +24,7 @@ use super::{
 };
 use crate::host::backend::packages;
 use crate::host::programs;
+use crate::host::tree::Tree;
 use crate::policy::Aliases;
 use crate::util::process::{Cmd, STALL_LIMIT, interrupted};
 use crate::util::{files, progress};
@@ -72,10 +76,24 @@ impl Qemu {
         }
     }
 
-    fn record(&self) -> Result<Record> {
-        let record = files::read_versioned(&self.vm.path(RECORD), 1)?;
-        record
-            .context("the machine is running, but its state has been deleted; run `lever destroy`")
+    /// Fails if the VM's directory was deleted while QEMU was running.
+    fn require_state(&self) -> Result<()> {
+        let record = files::read_versioned::<Record>(&self.vm.path(RECORD), 1)?;
+        anyhow::ensure!(
+            record.is_some(),
+            "the machine is running, but its state has been deleted; run `lever destroy`"
+        );
+        Ok(())
+    }
+
+    fn configured_tree(&self) -> Result<ConfiguredTree> {
+        if self.machine.tree_was_replaced()? {
+            return Ok(ConfiguredTree::Replaced);
+        }
+        let tree = Tree::open(&self.machine.tree);
+        Ok(tree.map_or(ConfiguredTree::Missing, |tree| {
+            ConfiguredTree::Present(tree.id)
+        }))
     }
 
     /// Without its file server the guest would hang while it unmounts the tree, so only its disk is synced.
@@ -182,7 +200,7 @@ impl Backend for Qemu {
             self.vm.monitor()?.resume_after_full_disk()?;
             // An earlier Lever may have been killed while it waited for this boot.
             self.vm.finish_starting()?;
-            if self.record()?.has_file_server {
+            if !inspect::uses_9p(&self.vm)? {
                 return self.vm.plug_in_tree();
             }
             progress::warn(format_args!("{OLD_SHARE}; {RESTART}"));
@@ -244,27 +262,19 @@ impl Backend for Qemu {
         if self.state()? != State::Running {
             return Ok(Vec::new());
         }
-        let (record, wanted) = (self.record()?, &self.machine);
-        let mut found = Vec::new();
-        if record.tree != wanted.tree {
-            found.push(format!(
-                "tree: the running machine mounts {}; {RESTART}",
-                record.tree.display()
-            ));
-        }
-        if record.hardware.nested_virt && !wanted.resources.nested_virt {
-            found.push(format!(
-                "nested_virt: the running machine has it; {RESTART}"
-            ));
-        }
-        if !record.hardware.kvm && !wanted.permits_emulation() {
-            found.push(format!("{}; {RESTART}", super::EMULATED));
-        }
-        Ok(found)
+        self.require_state()?;
+        let live = inspect::live_settings(&self.vm)
+            .context("cannot check the running machine's settings")?;
+        Ok(drift::config_drift(
+            &live,
+            &self.machine,
+            self.configured_tree()?,
+        ))
     }
 
     fn has_lost_file_server(&self) -> Result<bool> {
-        Ok(self.record()?.has_file_server && !self.vm.file_server.is_running())
+        self.require_state()?;
+        Ok(!self.vm.file_server.is_running() && !inspect::uses_9p(&self.vm)?)
     }
 
     fn root_shell(&self, script: &str, terminal: bool) -> Result<Cmd> {

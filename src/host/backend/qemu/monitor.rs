@@ -1,19 +1,59 @@
 //! QMP, QEMU's control protocol.
 
-use std::io::{BufRead, BufReader, IoSlice};
+use std::io::{self, BufRead, BufReader, IoSlice};
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
+use nix::errno::Errno;
+use nix::sys::socket::{
+    self, AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr, sendmsg,
+};
 use serde_json::{Value, json};
 
-/// QEMU serves one connection at a time, so hold this briefly.
+use crate::util::process::{STALL_LIMIT, interrupted};
+
+/// A QMP connection. QEMU serves one at a time and other clients wait, so drop it promptly.
 pub struct Monitor(BufReader<UnixStream>);
+
+/// Connects to a QMP socket, with a timeout. Earlier attempts fill the listen queue of a QEMU that
+/// hangs, and a plain `connect` would then block forever, even in `lever stop`.
+pub fn connect(path: &Path) -> io::Result<UnixStream> {
+    connect_within(path, STALL_LIMIT)
+}
+
+fn connect_within(path: &Path, limit: Duration) -> io::Result<UnixStream> {
+    let address = UnixAddr::new(path)?;
+    let socket = socket::socket(
+        AddressFamily::Unix,
+        SockType::Stream,
+        SockFlag::SOCK_CLOEXEC,
+        None,
+    )?;
+    let stream = UnixStream::from(socket);
+    // Linux applies the send timeout to `connect` too.
+    stream.set_write_timeout(Some(limit))?;
+    loop {
+        match socket::connect(stream.as_raw_fd(), &address) {
+            Ok(()) => return Ok(stream),
+            Err(Errno::EINTR) if !interrupted() => {}
+            Err(Errno::EAGAIN) => {
+                return Err(io::Error::new(
+                    io::ErrorKind::TimedOut,
+                    "QEMU does not answer",
+                ));
+            }
+            Err(error) => return Err(error.into()),
+        }
+    }
+}
 
 impl Monitor {
     pub fn new(stream: UnixStream) -> Result<Self> {
-        stream.set_read_timeout(Some(crate::util::process::STALL_LIMIT))?;
+        stream.set_read_timeout(Some(STALL_LIMIT))?;
         let mut monitor = Self(BufReader::new(stream));
         monitor.read()?;
         monitor.execute("qmp_capabilities", json!({}))?;
@@ -30,7 +70,14 @@ impl Monitor {
         arguments: Value,
         files: &[RawFd],
     ) -> Result<Value> {
-        let line = format!("{}\n", json!({"execute": command, "arguments": arguments}));
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let id = format!(
+            "{}-{}",
+            std::process::id(),
+            NEXT_ID.fetch_add(1, Ordering::Relaxed)
+        );
+        let request = json!({"execute": command, "arguments": arguments, "id": id});
+        let line = format!("{request}\n");
         let rights =
             Vec::from_iter((!files.is_empty()).then_some(ControlMessage::ScmRights(files)));
         let socket = self.0.get_ref().as_raw_fd();
@@ -44,6 +91,10 @@ impl Monitor {
         .context("QEMU has exited")?;
         loop {
             let mut message = self.read()?;
+            // Skip events, and any late reply to a client that has disconnected.
+            if message["id"] != id {
+                continue;
+            }
             if let Some(error) = message.get("error") {
                 bail!("QEMU refused `{command}`: {}", error["desc"]);
             }
@@ -68,12 +119,37 @@ impl Monitor {
         Ok(())
     }
 
-    pub fn accel(&mut self) -> Result<String> {
+    pub fn uses_kvm(&mut self) -> Result<bool> {
         let kvm = self.execute("query-kvm", json!({}))?;
-        match kvm["enabled"].as_bool() {
-            Some(enabled) => Ok(if enabled { "kvm" } else { "tcg" }.to_owned()),
-            None => bail!("QEMU does not say whether it uses KVM: {kvm}"),
+        kvm["enabled"]
+            .as_bool()
+            .with_context(|| format!("QEMU does not say whether it uses KVM: {kvm}"))
+    }
+
+    pub fn accel(&mut self) -> Result<String> {
+        Ok(if self.uses_kvm()? { "kvm" } else { "tcg" }.to_owned())
+    }
+
+    /// Reads a property of the object at `path` in QEMU's object model.
+    pub fn property(&mut self, path: &str, property: &str) -> Result<Value> {
+        self.execute("qom-get", json!({"path": path, "property": property}))
+    }
+
+    /// Returns the name and the type of each child of the object at `path`.
+    pub fn children(&mut self, path: &str) -> Result<Vec<(String, String)>> {
+        #[derive(serde::Deserialize)]
+        struct Property {
+            name: String,
+            r#type: String,
         }
+        let listed = self.execute("qom-list", json!({"path": path}))?;
+        let properties: Vec<Property> =
+            serde_json::from_value(listed).with_context(|| format!("QEMU did not list {path}"))?;
+        let as_child = |property: Property| {
+            let kind = property.r#type.strip_prefix("child<")?.strip_suffix('>')?;
+            Some((property.name, kind.to_owned()))
+        };
+        Ok(properties.into_iter().filter_map(as_child).collect())
     }
 
     /// The loopback port that the kernel gave to the one forward, the guest's SSH.
@@ -101,5 +177,42 @@ impl Monitor {
             "QEMU has exited"
         );
         serde_json::from_str(&line).context("QEMU's monitor sent no JSON")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::os::unix::net::UnixListener;
+
+    use super::*;
+
+    #[test]
+    fn connecting_times_out_when_the_listen_queue_is_full() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("qmp.sock");
+        let listener = UnixListener::bind(&path).unwrap();
+        socket::listen(&listener, socket::Backlog::new(1).unwrap()).unwrap();
+        let error = (0..10).find_map(|_| connect_within(&path, Duration::from_millis(50)).err());
+        assert_eq!(error.unwrap().kind(), io::ErrorKind::TimedOut);
+    }
+
+    #[test]
+    fn events_and_replies_to_other_clients_are_skipped() {
+        let (client, mut qemu) = UnixStream::pair().unwrap();
+        std::thread::spawn(move || {
+            writeln!(qemu, "{}", json!({"QMP": {}})).unwrap();
+            for line in BufReader::new(qemu.try_clone().unwrap()).lines() {
+                let request: Value = serde_json::from_str(&line.unwrap()).unwrap();
+                for message in [
+                    json!({"event": "STOP"}),
+                    json!({"return": {"enabled": true}, "id": "another"}),
+                    json!({"return": {"enabled": false}, "id": request["id"]}),
+                ] {
+                    writeln!(qemu, "{message}").unwrap();
+                }
+            }
+        });
+        assert!(!Monitor::new(client).unwrap().uses_kvm().unwrap());
     }
 }
