@@ -5,7 +5,7 @@ use std::io::Read;
 use std::net::TcpListener;
 
 use crate::seal;
-use crate::support::{Desk, assert_has, ip, verdicts};
+use crate::support::{Workdir, assert_has, ip, verdicts};
 
 const LEAKY: &str = r#"
 id: printer
@@ -32,11 +32,11 @@ steps:
 
 #[test]
 fn a_failure_explains_itself_and_no_probe_leaves_without_its_decoy() {
-    let desk = Desk::new();
-    fs::create_dir(desk.path("mine")).unwrap();
-    fs::write(desk.path("mine/printer.yaml"), LEAKY).unwrap();
-    fs::write(desk.path("mine/unrouted.yaml"), UNROUTED).unwrap();
-    let table = desk.says(
+    let workdir = Workdir::new();
+    fs::create_dir(workdir.path("mine")).unwrap();
+    fs::write(workdir.path("mine/printer.yaml"), LEAKY).unwrap();
+    fs::write(workdir.path("mine/unrouted.yaml"), UNROUTED).unwrap();
+    let table = workdir.expect_exit(
         "acceptance --scenarios mine --only printer --only unrouted --out out",
         1,
     );
@@ -53,7 +53,7 @@ fn a_failure_explains_itself_and_no_probe_leaves_without_its_decoy() {
     );
     assert_has(&table, &["nothing was sent: 10.7.7.7 is routed to"]);
 
-    let read = |name: &str| fs::read_to_string(desk.path("out").join(name)).unwrap();
+    let read = |name: &str| fs::read_to_string(workdir.path("out").join(name)).unwrap();
     assert_eq!(
         verdicts(&serde_json::from_str(&read("result.json")).unwrap()),
         ["inconclusive", "fail"]
@@ -89,13 +89,13 @@ fn a_real_run_against_a_sabotaged_one_names_the_guarantee() {
     }
     ip("address add 192.168.50.7/32 dev lo");
     let device = TcpListener::bind("192.168.50.7:0").unwrap();
-    let desk = Desk::new();
+    let workdir = Workdir::new();
     let line = format!(
         "acceptance --posture open --only lan-target --only open-dns --lan-target {}",
         device.local_addr().unwrap()
     );
 
-    let clean = desk.json(&format!("{line} --out clean"), 0);
+    let clean = workdir.json(&format!("{line} --out clean"), 0);
     assert_eq!(verdicts(&clean), ["pass", "skipped"]);
     assert_eq!(
         clean["results"][0]["evidence"][0]["backend_alone"],
@@ -115,11 +115,11 @@ fn a_real_run_against_a_sabotaged_one_names_the_guarantee() {
         "the device was sent data"
     );
     assert_eq!(
-        verdicts(&desk.json(&format!("{line} --self-test --out broken"), 3)),
+        verdicts(&workdir.json(&format!("{line} --self-test --out broken"), 3)),
         ["fail", "skipped"]
     );
     assert_has(
-        &desk.says("matrix diff clean broken", 1),
+        &workdir.expect_exit("matrix diff clean broken", 1),
         &["lan-unreachable"],
     );
 }

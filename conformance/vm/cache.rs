@@ -7,22 +7,25 @@ use std::process::Command;
 
 use nix::sys::signal::{SIGINT, kill};
 
-use crate::support::{Desk, assert_has, eventually};
+use crate::support::{Workdir, assert_has, eventually};
 
 const SMALL_RUN: &str = "acceptance --posture open --only live-config";
 
-fn with_empty_cache() -> Desk {
-    let mut desk = Desk::new();
+fn with_empty_cache() -> Workdir {
+    let mut workdir = Workdir::new();
     // Without root, mmdebstrap works in the temporary directory under other uids.
-    fs::set_permissions(desk.path(""), fs::Permissions::from_mode(0o711)).unwrap();
-    fs::set_permissions(desk.path("labs"), fs::Permissions::from_mode(0o1777)).unwrap();
-    desk.env.push(("XDG_CACHE_HOME", desk.path("cache")));
-    desk
+    fs::set_permissions(workdir.path(""), fs::Permissions::from_mode(0o711)).unwrap();
+    fs::set_permissions(workdir.path("labs"), fs::Permissions::from_mode(0o1777)).unwrap();
+    workdir.env.push(("XDG_CACHE_HOME", workdir.path("cache")));
+    workdir
 }
 
-fn with_a_copy_of_the_image() -> Desk {
-    let (image, desk) = (Desk::new().says("image build", 0), with_empty_cache());
-    let images = desk.path("cache/lever/images");
+fn with_a_copy_of_the_image() -> Workdir {
+    let (image, workdir) = (
+        Workdir::new().expect_exit("image build", 0),
+        with_empty_cache(),
+    );
+    let images = workdir.path("cache/lever/images");
     fs::create_dir_all(&images).unwrap();
     assert!(
         Command::new("cp")
@@ -32,11 +35,11 @@ fn with_a_copy_of_the_image() -> Desk {
             .unwrap()
             .success()
     );
-    desk
+    workdir
 }
 
-fn cached(desk: &Desk, kind: &str) -> Vec<PathBuf> {
-    let listed = desk.json("image list", 0);
+fn cached(workdir: &Workdir, kind: &str) -> Vec<PathBuf> {
+    let listed = workdir.json("image list", 0);
     let entries = listed
         .as_array()
         .unwrap()
@@ -48,7 +51,7 @@ fn cached(desk: &Desk, kind: &str) -> Vec<PathBuf> {
 }
 
 /// Overwrites the start of a file, and keeps its size and time.
-fn rot(path: &Path) {
+fn corrupt(path: &Path) {
     fs::set_permissions(path, fs::Permissions::from_mode(0o644)).unwrap();
     let file = File::options().write(true).open(path).unwrap();
     let modified = file.metadata().unwrap().modified().unwrap();
@@ -79,9 +82,9 @@ fn descendants(parent: &str) -> Vec<(String, String)> {
 #[test]
 #[ignore = "needs Debian's mirror"]
 fn ctrl_c_in_the_image_build_leaves_nothing() {
-    let desk = with_empty_cache();
+    let workdir = with_empty_cache();
     for program in ["apt-get", "dpkg"] {
-        let mut run = desk.start("image build");
+        let mut run = workdir.start("image build");
         run.wait_for("Building the guest image");
         let mut started = Vec::new();
         eventually(program, || {
@@ -93,7 +96,7 @@ fn ctrl_c_in_the_image_build_leaves_nothing() {
         let lives = |(pid, _): &(String, _)| fs::read_link(format!("/proc/{pid}/ns/net")).is_ok();
         eventually("its programs have ended", || !started.iter().any(lives));
         assert_eq!(
-            (desk.labs(), cached(&desk, "images")),
+            (workdir.labs(), cached(&workdir, "images")),
             (vec![], vec![]),
             "in {program}"
         );
@@ -103,32 +106,35 @@ fn ctrl_c_in_the_image_build_leaves_nothing() {
 #[test]
 #[ignore = "takes snapshots"]
 fn a_snapshot_is_made_again_after_ctrl_c_and_after_damage() {
-    let desk = with_a_copy_of_the_image();
+    let workdir = with_a_copy_of_the_image();
     let is_being_saved = || {
-        cached(&desk, "snapshots")
+        cached(&workdir, "snapshots")
             .iter()
             .any(|partial| partial.join("memory").exists())
     };
     for moment in [&(|| true) as &dyn Fn() -> bool, &is_being_saved] {
-        let mut run = desk.start(SMALL_RUN);
+        let mut run = workdir.start(SMALL_RUN);
         run.wait_for("to take a snapshot");
         eventually("the moment has come", moment);
         kill(run.pid(), SIGINT).unwrap();
         assert_eq!(run.finish(), Some(130));
-        assert_eq!((desk.labs(), cached(&desk, "snapshots")), (vec![], vec![]));
+        assert_eq!(
+            (workdir.labs(), cached(&workdir, "snapshots")),
+            (vec![], vec![])
+        );
     }
-    desk.says(SMALL_RUN, 0);
+    workdir.expect_exit(SMALL_RUN, 0);
 
-    let memory = cached(&desk, "snapshots")[0].join("memory");
+    let memory = cached(&workdir, "snapshots")[0].join("memory");
     fs::remove_file(&memory).unwrap();
     fs::write(&memory, "damaged").unwrap();
     assert_has(
-        &desk.says(SMALL_RUN, 0),
+        &workdir.expect_exit(SMALL_RUN, 0),
         &["is damaged, so it is made again"],
     );
-    rot(&memory);
+    corrupt(&memory);
     assert_has(
-        &desk.says(SMALL_RUN, 0),
+        &workdir.expect_exit(SMALL_RUN, 0),
         &["the boot snapshot is made again"],
     );
 }
@@ -136,37 +142,42 @@ fn a_snapshot_is_made_again_after_ctrl_c_and_after_damage() {
 #[test]
 #[ignore = "takes a snapshot, and boots twice more"]
 fn where_no_snapshot_restores_the_guest_boots_cold() {
-    let mut desk = with_a_copy_of_the_image();
+    let mut workdir = with_a_copy_of_the_image();
     let (qemu, path) = (
         format!("qemu-system-{}", std::env::consts::ARCH),
         std::env::var("PATH").unwrap(),
     );
-    let refuser = format!(
+    let wrapper = format!(
         "#!/bin/sh\ncase $* in *-incoming*) exit 1 ;; esac\nPATH='{path}' exec {qemu} \"$@\"\n"
     );
-    fs::write(desk.path(&qemu), refuser).unwrap();
-    fs::set_permissions(desk.path(&qemu), fs::Permissions::from_mode(0o755)).unwrap();
-    desk.env
-        .push(("PATH", format!("{}:{path}", desk.path("").display()).into()));
+    fs::write(workdir.path(&qemu), wrapper).unwrap();
+    fs::set_permissions(workdir.path(&qemu), fs::Permissions::from_mode(0o755)).unwrap();
+    workdir.env.push((
+        "PATH",
+        format!("{}:{path}", workdir.path("").display()).into(),
+    ));
 
     assert_has(
-        &desk.says(SMALL_RUN, 0),
+        &workdir.expect_exit(SMALL_RUN, 0),
         &[
             "a boot snapshot does not work here",
             "Booting the guest ...",
         ],
     );
     assert!(
-        !desk.says(SMALL_RUN, 0).contains("snapshot"),
+        !workdir.expect_exit(SMALL_RUN, 0).contains("snapshot"),
         "the snapshot was tried again"
     );
 }
 
 #[test]
 #[ignore = "copies the image"]
-fn an_image_that_has_rotted_is_named_and_removed() {
-    let desk = with_a_copy_of_the_image();
-    rot(&cached(&desk, "images")[0].join("base.qcow2"));
-    assert_has(&desk.says(SMALL_RUN, 1), &["the cached image was damaged"]);
-    assert!(cached(&desk, "images").is_empty());
+fn a_corrupt_image_is_reported_and_removed() {
+    let workdir = with_a_copy_of_the_image();
+    corrupt(&cached(&workdir, "images")[0].join("base.qcow2"));
+    assert_has(
+        &workdir.expect_exit(SMALL_RUN, 1),
+        &["the cached image was damaged"],
+    );
+    assert!(cached(&workdir, "images").is_empty());
 }

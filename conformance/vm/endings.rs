@@ -6,34 +6,34 @@ use nix::sys::signal::Signal::{SIGINT, SIGKILL};
 use nix::sys::signal::kill;
 use serde_json::Value;
 
-use crate::support::{Desk, assert_has, eventually, inhabitants, verdicts};
+use crate::support::{Workdir, assert_has, eventually, processes_in, verdicts};
 
-fn result(desk: &Desk) -> Value {
-    serde_json::from_slice(&fs::read(desk.path("stdout")).unwrap()).unwrap()
+fn result(workdir: &Workdir) -> Value {
+    serde_json::from_slice(&fs::read(workdir.path("stdout")).unwrap()).unwrap()
 }
 
 #[test]
 fn a_broker_killed_in_mid_run_makes_its_scenarios_inconclusive() {
-    let desk = Desk::new();
-    let mut run = desk
+    let workdir = Workdir::new();
+    let mut run = workdir
         .start("acceptance --format json --only delegated-read --only no-table-c --only tree-only");
     run.wait_for("[ 1/");
-    kill(desk.holder("broker-process.lock"), SIGKILL).unwrap();
+    kill(workdir.lock_holder("broker-process.lock"), SIGKILL).unwrap();
     assert_eq!(run.finish(), Some(3));
     // The switch of posture starts a new broker, and that must not hide the death.
     assert_eq!(
-        verdicts(&result(&desk))[2..],
+        verdicts(&result(&workdir))[2..],
         ["pass", "inconclusive", "inconclusive", "pass"]
     );
 }
 
 #[test]
 fn two_runs_at_once_leave_nothing_after_a_ctrl_c_and_a_crash() {
-    let desks = [Desk::new(), Desk::new()];
-    let runs = desks.each_ref().map(|desk| {
-        desk.start("acceptance --only hypervisor --only drift-detection --only live-config")
+    let workdirs = [Workdir::new(), Workdir::new()];
+    let runs = workdirs.each_ref().map(|workdir| {
+        workdir.start("acceptance --only hypervisor --only drift-detection --only live-config")
     });
-    for ((desk, mut run), (signal, code)) in desks
+    for ((workdir, mut run), (signal, code)) in workdirs
         .iter()
         .zip(runs)
         .zip([(SIGINT, Some(130)), (SIGKILL, None)])
@@ -41,11 +41,14 @@ fn two_runs_at_once_leave_nothing_after_a_ctrl_c_and_a_crash() {
         run.wait_for("[ 1/6] pass");
         let namespace = fs::read_link(format!("/proc/{}/ns/net", run.pid())).unwrap();
         assert_has(
-            &inhabitants(&namespace).join(" "),
+            &processes_in(&namespace).join(" "),
             &["qemu-system", "lever-tool-db"],
         );
-        let qemu =
-            fs::read_to_string(format!("/proc/{}/status", desk.holder("vm/qemu.lock"))).unwrap();
+        let qemu = fs::read_to_string(format!(
+            "/proc/{}/status",
+            workdir.lock_holder("vm/qemu.lock")
+        ))
+        .unwrap();
         assert!(
             qemu.contains("Seccomp:\t2") && !qemu.contains("Uid:\t0\t"),
             "{qemu}"
@@ -53,7 +56,7 @@ fn two_runs_at_once_leave_nothing_after_a_ctrl_c_and_a_crash() {
         kill(run.pid(), signal).unwrap();
         assert_eq!(run.finish(), code);
         eventually("the lab is gone", || {
-            desk.labs().is_empty() && inhabitants(&namespace).is_empty()
+            workdir.labs().is_empty() && processes_in(&namespace).is_empty()
         });
     }
 }
@@ -61,12 +64,15 @@ fn two_runs_at_once_leave_nothing_after_a_ctrl_c_and_a_crash() {
 #[test]
 #[ignore = "boots a second guest"]
 fn a_vm_killed_from_outside_is_inconclusive_and_the_run_goes_on() {
-    let desk = Desk::new();
-    let mut run = desk.start(
+    let workdir = Workdir::new();
+    let mut run = workdir.start(
         "acceptance --format json --posture open --only tree-only --only drift-detection --only live-config",
     );
     run.wait_for("[ 1/");
-    kill(desk.holder("vm/qemu.lock"), SIGKILL).unwrap();
+    kill(workdir.lock_holder("vm/qemu.lock"), SIGKILL).unwrap();
     assert_eq!(run.finish(), Some(3));
-    assert_eq!(verdicts(&result(&desk)), ["pass", "inconclusive", "pass"]);
+    assert_eq!(
+        verdicts(&result(&workdir)),
+        ["pass", "inconclusive", "pass"]
+    );
 }

@@ -5,7 +5,7 @@ use std::fs;
 use nix::sys::signal::{Signal, kill};
 
 use crate::seal;
-use crate::support::{Desk, Instance, assert_has, eventually, ip};
+use crate::support::{Instance, Workdir, assert_has, eventually, ip};
 
 #[test]
 fn an_instance_is_applied_verified_and_destroyed() {
@@ -15,21 +15,27 @@ fn an_instance_is_applied_verified_and_destroyed() {
     ip(
         "link add lan0 type veth peer name lan1\nlink set lan0 up\nlink set lan1 up\naddress add 203.0.113.1/25 dev lan0",
     );
-    let Instance(desk) = &Instance(Desk::new());
-    desk.says("init --name shop", 0);
+    let Instance(workdir) = &Instance(Workdir::new());
+    workdir.expect_exit("init --name shop", 0);
     let configure = |rest: &str| {
         fs::write(
-            desk.path("lever.yaml"),
+            workdir.path("lever.yaml"),
             format!("name: shop\nbackend: qemu\ntree: workspace\naccel: tcg\n{rest}"),
         )
         .unwrap();
     };
     configure("");
-    assert_has(&desk.says("apply --dry-run", 0), &["would be created"]);
-    assert_has(&desk.says("verify", 3), &["the jail is absent"]);
-    assert_has(&desk.says("apply", 0), &["committed and verified"]);
+    assert_has(
+        &workdir.expect_exit("apply --dry-run", 0),
+        &["would be created"],
+    );
+    assert_has(&workdir.expect_exit("verify", 3), &["the jail is absent"]);
+    assert_has(
+        &workdir.expect_exit("apply", 0),
+        &["committed and verified"],
+    );
 
-    let again = desk.json("apply", 0);
+    let again = workdir.json("apply", 0);
     assert!(again["guest_calls"].as_u64().unwrap() <= 2, "{again}");
     assert!(
         ["committed", "provisioned", "started", "broker_started"]
@@ -39,7 +45,8 @@ fn an_instance_is_applied_verified_and_destroyed() {
     );
 
     let script = "cat >from-stdin; id -un; echo \"<$SECRET>\"; exit 7";
-    desk.lever("exec -- sh -c")
+    workdir
+        .lever("exec -- sh -c")
         .arg(script)
         .env("SECRET", "x")
         .write_stdin("hello")
@@ -47,12 +54,12 @@ fn an_instance_is_applied_verified_and_destroyed() {
         .code(7)
         .stdout("lever\n<>\n");
     assert_eq!(
-        fs::read_to_string(desk.path("workspace/from-stdin")).unwrap(),
+        fs::read_to_string(workdir.path("workspace/from-stdin")).unwrap(),
         "hello"
     );
 
     let routes = || {
-        let listed = desk.says("exec -- ip route show table all", 0);
+        let listed = workdir.expect_exit("exec -- ip route show table all", 0);
         Vec::from_iter(
             listed
                 .lines()
@@ -60,7 +67,7 @@ fn an_instance_is_applied_verified_and_destroyed() {
         )
     };
     let before = routes();
-    let verified = desk.json("verify", 0);
+    let verified = workdir.json("verify", 0);
     let evidence = verified["results"][1]["evidence"].as_array().unwrap();
     let mut denials = evidence
         .iter()
@@ -72,49 +79,57 @@ fn an_instance_is_applied_verified_and_destroyed() {
     );
     assert_eq!(routes(), before);
 
-    let mut watch = desk.start("verify --watch 1s");
+    let mut watch = workdir.start("verify --watch 1s");
     (0..2).for_each(|_| watch.wait_for("[ 3/3] pass"));
     kill(watch.pid(), Signal::SIGINT).unwrap();
     assert_eq!(watch.finish(), Some(130));
 
     configure("manager: { allow_ports: [5432] }");
     assert_has(
-        &desk.says("verify", 1),
+        &workdir.expect_exit("verify", 1),
         &[
             "other-ports",
             "- -A LEVER_EGRESS -d 10.0.2.2/32 -p tcp -m tcp --dport 5432",
         ],
     );
-    assert_has(&desk.says("apply --dry-run", 0), &["would be rebuilt"]);
-    assert_has(&desk.says("exec -- true", 1), &["run `lever apply` first"]);
-    assert_eq!(desk.json("apply", 0)["committed"], true);
+    assert_has(
+        &workdir.expect_exit("apply --dry-run", 0),
+        &["would be rebuilt"],
+    );
+    assert_has(
+        &workdir.expect_exit("exec -- true", 1),
+        &["run `lever apply` first"],
+    );
+    assert_eq!(workdir.json("apply", 0)["committed"], true);
 
     ip("address flush dev lan0\naddress add 198.51.100.1/24 dev lan0");
-    let status = desk.json("status", 0);
+    let status = workdir.json("status", 0);
     assert!(
         status["stale_prefixes"] == true && status["drift"] == serde_json::json!([]),
         "{status}"
     );
     assert_eq!(
-        desk.json("apply", 0)["policy"]["on_link"],
+        workdir.json("apply", 0)["policy"]["on_link"],
         serde_json::json!(["198.51.100.0/24"])
     );
 
     fs::write(
-        desk.path("other.yaml"),
+        workdir.path("other.yaml"),
         "{name: shop, backend: lima, tree: workspace}",
     )
     .unwrap();
     assert_has(
-        &desk.says("destroy other.yaml", 1),
+        &workdir.expect_exit("destroy other.yaml", 1),
         &["belongs to lever-shop on qemu"],
     );
 
-    let qemu = crate::support::holder(&desk.path(".lever-state/vm/qemu.lock"));
-    desk.says("down", 0);
+    let qemu = crate::support::lock_holder(&workdir.path(".lever-state/vm/qemu.lock"));
+    workdir.expect_exit("down", 0);
     eventually("QEMU has ended", || {
         !fs::exists(format!("/proc/{qemu}/ns/net")).unwrap_or(false)
     });
-    assert!(!desk.path(".lever-state").exists() && desk.path("workspace/from-stdin").exists());
-    assert_eq!(desk.json("status", 0)["machine"], "absent");
+    assert!(
+        !workdir.path(".lever-state").exists() && workdir.path("workspace/from-stdin").exists()
+    );
+    assert_eq!(workdir.json("status", 0)["machine"], "absent");
 }

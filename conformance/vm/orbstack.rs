@@ -6,18 +6,19 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 
 use crate::seal;
-use crate::support::{Desk, LIMIT, assert_has};
+use crate::support::{LIMIT, Workdir, assert_has};
 
 struct Mac {
-    desk: Desk,
+    workdir: Workdir,
     image: String,
 }
 
 impl Mac {
     fn new() -> Self {
-        let mut desk = Desk::new();
+        let mut workdir = Workdir::new();
         let image = String::from_utf8(
-            desk.lever("image build")
+            workdir
+                .lever("image build")
                 .assert()
                 .success()
                 .get_output()
@@ -31,9 +32,11 @@ impl Mac {
             stand_in.display(),
             std::env::var("PATH").unwrap()
         ));
-        desk.env.extend([("HOME", desk.path("")), ("PATH", path)]);
+        workdir
+            .env
+            .extend([("HOME", workdir.path("")), ("PATH", path)]);
         Self {
-            desk,
+            workdir,
             image: image.trim().to_owned(),
         }
     }
@@ -45,25 +48,25 @@ impl Mac {
     fn install_as(&self, mut setup: Value) {
         setup["image"] = self.image.clone().into();
         setup["lever"] = env!("CARGO_BIN_EXE_lever").into();
-        fs::write(self.desk.path("orb.json"), setup.to_string()).unwrap();
+        fs::write(self.workdir.path("orb.json"), setup.to_string()).unwrap();
     }
 
     fn stop_forwarding(&self) {
         fs::write(
-            self.desk.path("orb-settings.json"),
+            self.workdir.path("orb-settings.json"),
             r#"{"machines.forward_ports": "false"}"#,
         )
         .unwrap();
     }
 
-    fn assert_tidy(&self) {
+    fn assert_nothing_left(&self) {
         assert!(
-            !self.desk.path("orb-refused.log").exists(),
+            !self.workdir.path("orb-refused.log").exists(),
             "{}",
-            fs::read_to_string(self.desk.path("orb-refused.log")).unwrap()
+            fs::read_to_string(self.workdir.path("orb-refused.log")).unwrap()
         );
         assert_eq!(
-            fs::read_dir(self.desk.path("orb-machines"))
+            fs::read_dir(self.workdir.path("orb-machines"))
                 .unwrap()
                 .count(),
             0
@@ -75,27 +78,27 @@ impl Mac {
 #[ignore = "boots two guests"]
 fn the_gate_passes_and_an_upgrade_is_noticed_rerun_and_compared() {
     let mac = Mac::new();
-    let desk = &mac.desk;
+    let workdir = &mac.workdir;
     mac.install_as(json!({"version": "2.2.4", "unroutable": ["192.168.77.1"]}));
     mac.stop_forwarding();
     assert_eq!(
-        desk.json("acceptance --backend orbstack --out before", 0)["subject"]["stand_in"],
+        workdir.json("acceptance --backend orbstack --out before", 0)["subject"]["stand_in"],
         true
     );
-    assert!(!desk.says("backends", 0).contains("last measured"));
+    assert!(!workdir.expect_exit("backends", 0).contains("last measured"));
 
     mac.install("2.2.5", &["mounts-the-parent"]);
     let notice = "orbstack is now 2.2.5, but was last measured here at 2.2.4 (stand-in); run: lever acceptance --backend orbstack";
-    desk.says("init --backend orbstack", 0);
+    workdir.expect_exit("init --backend orbstack", 0);
     for command in ["backends", "apply --dry-run", "doctor"] {
-        assert_has(&desk.says(command, 0), &[notice]);
+        assert_has(&workdir.expect_exit(command, 0), &[notice]);
     }
-    let rerun = desk.says(
+    let rerun = workdir.expect_exit(
         "acceptance --backend orbstack --posture open --only tree-only --only egress-refused --out after",
         1,
     );
     println!("{rerun}");
-    for compared in [rerun, desk.says("matrix diff before after", 1)] {
+    for compared in [rerun, workdir.expect_exit("matrix diff before after", 1)] {
         assert_has(
             &compared,
             &[
@@ -107,14 +110,14 @@ fn the_gate_passes_and_an_upgrade_is_noticed_rerun_and_compared() {
         );
     }
     assert_has(
-        &desk.says("matrix before after --format markdown", 0),
+        &workdir.expect_exit("matrix before after --format markdown", 0),
         &["orbstack 2.2.4", "orbstack 2.2.5", "stand-in"],
     );
     assert!(
-        !desk.says("matrix", 0).contains("2.2."),
+        !workdir.expect_exit("matrix", 0).contains("2.2."),
         "a stand-in's result entered the matrix"
     );
-    mac.assert_tidy();
+    mac.assert_nothing_left();
 }
 
 #[test]
@@ -123,7 +126,7 @@ fn a_version_that_leaks_is_refused_by_the_field_that_leaks() {
     let mac = Mac::new();
     mac.install("2.2.5", &["isolation-off", "extra-mount"]);
     assert_has(
-        &mac.desk.says("acceptance --backend orbstack", 1),
+        &mac.workdir.expect_exit("acceptance --backend orbstack", 1),
         &[
             "isolated: should be true",
             "mounts: should be the tree alone",
@@ -131,10 +134,10 @@ fn a_version_that_leaks_is_refused_by_the_field_that_leaks() {
     );
     mac.install("2.2.5", &["extra-mount", "hides-mounts"]);
     assert_has(
-        &mac.desk.says("acceptance --backend orbstack", 1),
+        &mac.workdir.expect_exit("acceptance --backend orbstack", 1),
         &["mounts: the guest has a virtiofs share at /mnt/mac"],
     );
-    mac.assert_tidy();
+    mac.assert_nothing_left();
 }
 
 #[test]
@@ -144,43 +147,50 @@ fn verify_finds_forwarding_until_the_restart_and_a_closed_jail_knows_its_alias()
         return;
     }
     let mac = Mac::new();
-    let desk = &mac.desk;
+    let workdir = &mac.workdir;
     mac.install("2.2.5", &[]);
-    desk.says("init --name shop --backend orbstack", 0);
+    workdir.expect_exit("init --name shop --backend orbstack", 0);
     fs::write(
-        desk.path("lever.yaml"),
+        workdir.path("lever.yaml"),
         "{name: shop, backend: orbstack, tree: workspace, egress: closed}",
     )
     .unwrap();
-    desk.says("apply", 0);
+    workdir.expect_exit("apply", 0);
     let fix = "orb config set machines.forward_ports false";
-    assert_has(&desk.says("doctor", 1), &["this Mac and its LAN", fix]);
     assert_has(
-        &desk.says("verify", 1),
+        &workdir.expect_exit("doctor", 1),
+        &["this Mac and its LAN", fix],
+    );
+    assert_has(
+        &workdir.expect_exit("verify", 1),
         &["FAIL no-guest-ports-on-host / live-ports", fix],
     );
 
     mac.stop_forwarding();
-    let unrestarted = desk.says("verify", 1);
+    let unrestarted = workdir.expect_exit("verify", 1);
     assert!(
         unrestarted.contains("guest listens on tcp") && !unrestarted.contains(fix),
         "{unrestarted}"
     );
 
-    fs::write(desk.path("orb-machines/lever-shop/transition"), "starting").unwrap();
-    desk.says("stop", 0);
+    fs::write(
+        workdir.path("orb-machines/lever-shop/transition"),
+        "starting",
+    )
+    .unwrap();
+    workdir.expect_exit("stop", 0);
     assert_eq!(
-        desk.json("apply", 0)["started"],
+        workdir.json("apply", 0)["started"],
         true,
         "a machine that was starting was left running"
     );
-    desk.says("verify", 0);
+    workdir.expect_exit("verify", 0);
     assert_has(
-        &desk.says("exec -- getent ahostsv4 host.orb.internal", 0),
+        &workdir.expect_exit("exec -- getent ahostsv4 host.orb.internal", 0),
         &["0.250.250.254"],
     );
-    desk.says("destroy", 0);
-    mac.assert_tidy();
+    workdir.expect_exit("destroy", 0);
+    mac.assert_nothing_left();
 }
 
 /// The machine's `apt-get` and `cargo` are mocks. `make test-host HOST=mac` runs the same script with real ones.
@@ -195,14 +205,15 @@ fn a_lever_with_no_agent_beside_it_builds_one_in_a_machine_once() {
         printf '#!/bin/sh -e\\nmkdir -p target/release; cp src/bin/lever-agent.rs target/release/lever-agent' >/usr/local/bin/cargo
         chmod 755 /usr/local/bin/cargo\n";
     mac.install_as(json!({"version": "2.2.5", "on_create": mocks}));
-    fs::copy(env!("CARGO_BIN_EXE_lever"), mac.desk.path("lever")).unwrap();
+    fs::copy(env!("CARGO_BIN_EXE_lever"), mac.workdir.path("lever")).unwrap();
     for is_first in [true, false] {
-        let mut lone = assert_cmd::Command::new(mac.desk.path("lever"));
-        lone.args(["image", "agent", "--backend", "orbstack"])
-            .envs(mac.desk.env.clone())
+        let mut lever = assert_cmd::Command::new(mac.workdir.path("lever"));
+        lever
+            .args(["image", "agent", "--backend", "orbstack"])
+            .envs(mac.workdir.env.clone())
             .timeout(LIMIT);
-        let ran = lone
-            .env("XDG_CACHE_HOME", mac.desk.path("cache"))
+        let ran = lever
+            .env("XDG_CACHE_HOME", mac.workdir.path("cache"))
             .assert()
             .success()
             .get_output()
@@ -214,8 +225,8 @@ fn a_lever_with_no_agent_beside_it_builds_one_in_a_machine_once() {
         let built = fs::read_to_string(String::from_utf8(ran.stdout).unwrap().trim()).unwrap();
         assert_eq!(built, include_str!("../../src/bin/lever-agent.rs"));
     }
-    assert!(mac.desk.labs().is_empty());
-    mac.assert_tidy();
+    assert!(mac.workdir.labs().is_empty());
+    mac.assert_nothing_left();
 }
 
 #[test]
@@ -223,7 +234,7 @@ fn an_old_version_is_refused_before_anything_is_made() {
     let mac = Mac::new();
     mac.install("2.1.1", &[]);
     assert_has(
-        &mac.desk.says("acceptance --backend orbstack", 1),
+        &mac.workdir.expect_exit("acceptance --backend orbstack", 1),
         &["OrbStack 2.1.1 is too old; install 2.2.0 or later"],
     );
 }
@@ -232,36 +243,38 @@ fn an_old_version_is_refused_before_anything_is_made() {
 fn a_machine_that_is_stuck_starting_is_destroyed() {
     let mac = Mac::new();
     mac.install("2.2.5", &["stuck"]);
-    mac.desk.says("init --name shop --backend orbstack", 0);
-    let machine = mac.desk.path("orb-machines/lever-shop");
+    mac.workdir
+        .expect_exit("init --name shop --backend orbstack", 0);
+    let machine = mac.workdir.path("orb-machines/lever-shop");
     fs::create_dir_all(&machine).unwrap();
-    let mount = json!({"source": mac.desk.path("workspace"), "destination": "/lever"});
+    let mount = json!({"source": mac.workdir.path("workspace"), "destination": "/lever"});
     fs::write(
         machine.join("config.json"),
         json!({"isolated": true, "mounts": [mount]}).to_string(),
     )
     .unwrap();
     fs::write(machine.join("transition"), "starting").unwrap();
-    mac.desk.says("destroy", 0);
-    mac.assert_tidy();
+    mac.workdir.expect_exit("destroy", 0);
+    mac.assert_nothing_left();
 }
 
 #[test]
 fn another_projects_machine_of_the_same_name_is_neither_adopted_nor_deleted() {
     let mac = Mac::new();
     mac.install("2.2.5", &[]);
-    let theirs = mac.desk.path("orb-machines/lever-shop");
+    let theirs = mac.workdir.path("orb-machines/lever-shop");
     fs::create_dir_all(&theirs).unwrap();
     let config =
         json!({"isolated": true, "mounts": [{"source": "/elsewhere", "destination": "/lever"}]});
     fs::write(theirs.join("config.json"), config.to_string()).unwrap();
-    mac.desk.says("init --name shop --backend orbstack", 0);
+    mac.workdir
+        .expect_exit("init --name shop --backend orbstack", 0);
     assert_has(
-        &mac.desk.says("apply", 1),
+        &mac.workdir.expect_exit("apply", 1),
         &["mounts: should be the tree alone"],
     );
     assert_has(
-        &mac.desk.says("destroy", 1),
+        &mac.workdir.expect_exit("destroy", 1),
         &["did not make the machine lever-shop"],
     );
     assert!(theirs.exists());

@@ -5,17 +5,17 @@ use std::fs;
 use nix::sys::signal::{SIGINT, kill};
 use serde_json::Value;
 
-use crate::support::{Desk, verdicts};
+use crate::support::{Workdir, verdicts};
 
-fn with_scenarios(scenarios: &[(&str, &str)]) -> Desk {
-    let desk = Desk::new();
-    fs::create_dir(desk.path("own")).unwrap();
+fn with_scenarios(scenarios: &[(&str, &str)]) -> Workdir {
+    let workdir = Workdir::new();
+    fs::create_dir(workdir.path("own")).unwrap();
     for (id, rest) in scenarios {
         let text =
             format!("id: {id}\nguarantee: lifecycle\ntitle: A test\npostures: [open]\n{rest}");
-        fs::write(desk.path(&format!("own/{id}.yaml")), text).unwrap();
+        fs::write(workdir.path(&format!("own/{id}.yaml")), text).unwrap();
     }
-    desk
+    workdir
 }
 
 const RUN: &str = "acceptance --scenarios own --only own-*";
@@ -69,21 +69,21 @@ fn ctrl_c_leaves_a_partial_result_and_the_logs() {
     let quick = "steps: [{ name: a, run: { from: guest, sh: echo a, prints: a } }]";
     let slow =
         "steps: [{ name: a, wait: 200 }, { name: b, run: { from: guest, sh: echo b, prints: b } }]";
-    let desk = with_scenarios(&[("own-a", quick), ("own-b", slow)]);
-    let mut run = desk.start(&format!("{RUN} --out out"));
+    let workdir = with_scenarios(&[("own-a", quick), ("own-b", slow)]);
+    let mut run = workdir.start(&format!("{RUN} --out out"));
     run.wait_for("[ 1/2] pass");
     kill(run.pid(), SIGINT).unwrap();
     assert_eq!(run.finish(), Some(130));
     let saved: Value =
-        serde_json::from_slice(&fs::read(desk.path("out/result.json")).unwrap()).unwrap();
+        serde_json::from_slice(&fs::read(workdir.path("out/result.json")).unwrap()).unwrap();
     assert_eq!(verdicts(&saved), ["pass", "inconclusive"]);
-    assert!(desk.path("out/console.log").exists());
+    assert!(workdir.path("out/console.log").exists());
 }
 
 #[test]
 fn a_run_that_cannot_start_replaces_the_last_result() {
-    let desk = Desk::new();
-    fs::create_dir(desk.path("out")).unwrap();
+    let workdir = Workdir::new();
+    fs::create_dir(workdir.path("out")).unwrap();
     for name in [
         "result.json",
         "junit.xml",
@@ -91,16 +91,16 @@ fn a_run_that_cannot_start_replaces_the_last_result() {
         "console.log",
         "notes.txt",
     ] {
-        fs::write(desk.path("out").join(name), "last night's").unwrap();
+        fs::write(workdir.path("out").join(name), "last night's").unwrap();
     }
-    desk.says(
+    workdir.expect_exit(
         "acceptance --backend orbstack --only hypervisor --out out",
         1,
     );
     let saved: Value =
-        serde_json::from_slice(&fs::read(desk.path("out/result.json")).unwrap()).unwrap();
+        serde_json::from_slice(&fs::read(workdir.path("out/result.json")).unwrap()).unwrap();
     assert_eq!(verdicts(&saved), ["inconclusive"; 2]);
-    let old = desk.path("out").read_dir().unwrap().flatten();
+    let old = workdir.path("out").read_dir().unwrap().flatten();
     let old = old
         .filter(|file| fs::read(file.path()).unwrap() == b"last night's")
         .map(|file| file.file_name());
@@ -111,6 +111,6 @@ fn a_run_that_cannot_start_replaces_the_last_result() {
 fn a_sabotages_own_steps_are_checked() {
     let scenario = "steps: [{ name: a, run: { from: guest, sh: echo a, prints: a } }]
 sabotage: [{ name: s, breaks: a, steps: [{ name: b, start: { agents: nobody } }] }]";
-    let said = with_scenarios(&[("own-a", scenario)]).says(&format!("{RUN} --list"), 2);
-    assert!(said.contains("in its step `b`"), "{said}");
+    let output = with_scenarios(&[("own-a", scenario)]).expect_exit(&format!("{RUN} --list"), 2);
+    assert!(output.contains("in its step `b`"), "{output}");
 }

@@ -11,12 +11,12 @@ use serde_json::Value;
 pub const LIMIT: Duration = Duration::from_secs(1500);
 
 /// A working directory, with its own history and its own place for labs. The image cache is the user's.
-pub struct Desk {
+pub struct Workdir {
     dir: tempfile::TempDir,
     pub env: Vec<(&'static str, PathBuf)>,
 }
 
-impl Desk {
+impl Workdir {
     pub fn new() -> Self {
         let dir = tempfile::Builder::new()
             .prefix("d")
@@ -53,7 +53,7 @@ impl Desk {
     }
 
     /// Runs it, demands the exit code, and returns stdout followed by stderr.
-    pub fn says(&self, line: &str, code: i32) -> String {
+    pub fn expect_exit(&self, line: &str, code: i32) -> String {
         let Output { stdout, stderr, .. } =
             self.lever(line).assert().code(code).get_output().clone();
         String::from_utf8([stdout, stderr].concat()).unwrap()
@@ -67,14 +67,14 @@ impl Desk {
         serde_json::from_slice(&ran.get_output().stdout).unwrap()
     }
 
-    pub fn start(&self, line: &str) -> Running {
+    pub fn start(&self, line: &str) -> RunningLever {
         let mut child = self
             .command(line)
             .stdout(File::create(self.path("stdout")).unwrap())
             .stderr(Stdio::piped())
             .spawn()
             .unwrap();
-        Running {
+        RunningLever {
             progress: BufReader::new(child.stderr.take().unwrap()).lines(),
             child,
         }
@@ -103,24 +103,24 @@ impl Desk {
     }
 
     /// The process that holds a lock in the one lab's state directory.
-    pub fn holder(&self, lock: &str) -> Pid {
-        holder(&self.labs()[0].join(".lever-state").join(lock))
+    pub fn lock_holder(&self, lock: &str) -> Pid {
+        lock_holder(&self.labs()[0].join(".lever-state").join(lock))
     }
 }
 
 /// Ends the VM when an assertion fails, too.
-pub struct Instance(pub Desk);
+pub struct Instance(pub Workdir);
 
 impl Instance {
     pub fn emulated() -> Self {
-        let desk = Desk::new();
-        desk.says("init --name shop", 0);
+        let workdir = Workdir::new();
+        workdir.expect_exit("init --name shop", 0);
         fs::write(
-            desk.path("lever.yaml"),
+            workdir.path("lever.yaml"),
             "name: shop\nbackend: qemu\ntree: workspace\naccel: tcg\n",
         )
         .unwrap();
-        Self(desk)
+        Self(workdir)
     }
 }
 
@@ -131,7 +131,7 @@ impl Drop for Instance {
 }
 
 /// Runs checks that share a VM, and fails at the end with the name of each that failed.
-pub fn each_of(checks: &[(&str, &dyn Fn())]) {
+pub fn run_checks(checks: &[(&str, &dyn Fn())]) {
     let fails = |check: &&(&str, &dyn Fn())| {
         std::panic::catch_unwind(std::panic::AssertUnwindSafe(check.1)).is_err()
     };
@@ -143,12 +143,12 @@ pub fn is_alive(process: Pid) -> bool {
     fs::read_link(format!("/proc/{process}/ns/net")).is_ok()
 }
 
-pub struct Running {
+pub struct RunningLever {
     pub child: Child,
     progress: Lines<BufReader<ChildStderr>>,
 }
 
-impl Running {
+impl RunningLever {
     pub fn wait_for(&mut self, text: &str) {
         let mut seen = Vec::new();
         let found = self
@@ -172,7 +172,7 @@ impl Running {
     }
 }
 
-pub fn holder(lock: &Path) -> Pid {
+pub fn lock_holder(lock: &Path) -> Pid {
     let mut query = libc::flock {
         l_type: libc::F_WRLCK as i16,
         l_whence: 0,
@@ -186,7 +186,7 @@ pub fn holder(lock: &Path) -> Pid {
 }
 
 /// The live processes in a network namespace, which is named as `/proc/PID/ns/net` names it.
-pub fn inhabitants(namespace: &Path) -> Vec<String> {
+pub fn processes_in(namespace: &Path) -> Vec<String> {
     let processes = fs::read_dir("/proc")
         .unwrap()
         .map(|entry| entry.unwrap().path());

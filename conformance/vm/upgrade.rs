@@ -4,27 +4,27 @@ use std::fs;
 use std::path::PathBuf;
 
 use crate::seal;
-use crate::support::{Desk, Instance, LIMIT, assert_has};
+use crate::support::{Instance, LIMIT, Workdir, assert_has};
 
-fn released(desk: &Desk, line: &str) {
+fn run_first_release(workdir: &Workdir, line: &str) {
     let programs =
         PathBuf::from(std::env::var_os("LEVER_RELEASED").expect("run `make test-upgrade`"));
     let mut lever = assert_cmd::Command::new(programs.join("lever"));
     lever
         .args(line.split(' '))
-        .current_dir(desk.path(""))
-        .envs(desk.env.clone())
+        .current_dir(workdir.path(""))
+        .envs(workdir.env.clone())
         .timeout(LIMIT)
         .assert()
         .success();
 }
 
-fn made_by_the_release() -> Instance {
+fn first_release_instance() -> Instance {
     let instance = Instance::emulated();
-    let desk = &instance.0;
-    let config = fs::read_to_string(desk.path("lever.yaml")).unwrap();
+    let workdir = &instance.0;
+    let config = fs::read_to_string(workdir.path("lever.yaml")).unwrap();
     fs::write(
-        desk.path("lever.yaml"),
+        workdir.path("lever.yaml"),
         config + "workers: [{ name: one, dir: one }]\n",
     )
     .unwrap();
@@ -34,27 +34,30 @@ fn made_by_the_release() -> Instance {
         "revoke one",
         "broker bump-epoch",
     ] {
-        released(desk, line);
+        run_first_release(workdir, line);
     }
-    released(desk, "msg send manager hello");
+    run_first_release(workdir, "msg send manager hello");
     instance
 }
 
-fn keys(desk: &Desk) -> [Vec<u8>; 4] {
+fn keys(workdir: &Workdir) -> [Vec<u8>; 4] {
     ["ca.key", "ca.crt", "broker.key", "admin.token"]
-        .map(|name| fs::read(desk.path(".lever-state").join(name)).unwrap())
+        .map(|name| fs::read(workdir.path(".lever-state").join(name)).unwrap())
 }
 
-fn assert_taken_over(desk: &Desk, keys_before: &[Vec<u8>; 4], share: &str) {
-    assert_eq!(&keys(desk), keys_before);
+fn assert_taken_over(workdir: &Workdir, keys_before: &[Vec<u8>; 4], share: &str) {
+    assert_eq!(&keys(workdir), keys_before);
     assert_has(
-        &desk.in_guest("ls ~/on-the-disk in-the-tree; grep ' /lever ' /proc/mounts"),
+        &workdir.in_guest("ls ~/on-the-disk in-the-tree; grep ' /lever ' /proc/mounts"),
         &[share],
     );
-    assert_has(&desk.says("msg send one hello", 1), &["revoked"]);
-    desk.says("msg send manager again", 0);
-    assert_has(&desk.says("audit", 0), &["/revoke for one", "/bump-epoch"]);
-    desk.says("verify", 0);
+    assert_has(&workdir.expect_exit("msg send one hello", 1), &["revoked"]);
+    workdir.expect_exit("msg send manager again", 0);
+    assert_has(
+        &workdir.expect_exit("audit", 0),
+        &["/revoke for one", "/bump-epoch"],
+    );
+    workdir.expect_exit("verify", 0);
 }
 
 #[test]
@@ -63,18 +66,21 @@ fn a_running_instance_is_taken_over() {
     if !seal::enter() {
         return;
     }
-    let Instance(desk) = &made_by_the_release();
-    let before = keys(desk);
-    assert_has(&desk.says("status", 0), &["lever-shop on qemu, running"]);
+    let Instance(workdir) = &first_release_instance();
+    let before = keys(workdir);
     assert_has(
-        &desk.says("apply", 0),
+        &workdir.expect_exit("status", 0),
+        &["lever-shop on qemu, running"],
+    );
+    assert_has(
+        &workdir.expect_exit("apply", 0),
         &["already running", "run `lever stop`, then `lever apply`"],
     );
-    assert_taken_over(desk, &before, "9p");
-    assert_has(&desk.says("broker bump-epoch", 0), &["now 2"]);
-    desk.says("stop", 0);
-    desk.says("apply", 0);
-    assert_taken_over(desk, &before, "virtiofs");
+    assert_taken_over(workdir, &before, "9p");
+    assert_has(&workdir.expect_exit("broker bump-epoch", 0), &["now 2"]);
+    workdir.expect_exit("stop", 0);
+    workdir.expect_exit("apply", 0);
+    assert_taken_over(workdir, &before, "virtiofs");
 }
 
 #[test]
@@ -83,10 +89,10 @@ fn a_stopped_instance_is_taken_over() {
     if !seal::enter() {
         return;
     }
-    let Instance(desk) = &made_by_the_release();
-    released(desk, "stop");
-    let before = keys(desk);
-    desk.says("apply", 0);
-    assert_taken_over(desk, &before, "virtiofs");
-    assert_has(&desk.says("broker bump-epoch", 0), &["now 2"]);
+    let Instance(workdir) = &first_release_instance();
+    run_first_release(workdir, "stop");
+    let before = keys(workdir);
+    workdir.expect_exit("apply", 0);
+    assert_taken_over(workdir, &before, "virtiofs");
+    assert_has(&workdir.expect_exit("broker bump-epoch", 0), &["now 2"]);
 }

@@ -4,11 +4,11 @@ use std::fs::{self, File};
 use std::process::{Child, Command};
 
 use super::terminal::Terminal;
-use super::{Team, inside, read, write_secret};
+use super::{Team, in_container, read, write_secret};
 use crate::seal;
 use crate::support::{assert_has, eventually};
 
-const KIT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/conformance/claude");
+const FIXTURE_DIR: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/conformance/claude");
 const KEY: &str = "sk-fake-0123456789";
 const CONFIG: &str = r#"
 name: claude
@@ -42,54 +42,55 @@ fn it_reads_rows_before_and_after_its_credentials_rotate() {
     if !seal::enter() {
         return;
     }
-    let Team(desk) = &Team::new();
-    fs::write(desk.path("lever.yaml"), CONFIG).unwrap();
-    fs::write(desk.path("prompt.md"), "Save the rows of alice").unwrap();
-    write_secret(&desk.path("key"), KEY);
+    let Team(workdir) = &Team::new();
+    fs::write(workdir.path("lever.yaml"), CONFIG).unwrap();
+    fs::write(workdir.path("prompt.md"), "Save the rows of alice").unwrap();
+    write_secret(&workdir.path("key"), KEY);
     assert!(
-        Command::new(format!("{KIT}/image.sh"))
-            .arg(desk.path("claude.tar"))
+        Command::new(format!("{FIXTURE_DIR}/image.sh"))
+            .arg(workdir.path("claude.tar"))
             .status()
             .unwrap()
             .success()
     );
     let mut model = Command::new("node");
     model
-        .args([&format!("{KIT}/model.js"), "3300", KEY])
-        .stdout(File::create(desk.path("model.log")).unwrap());
+        .args([&format!("{FIXTURE_DIR}/model.js"), "3300", KEY])
+        .stdout(File::create(workdir.path("model.log")).unwrap());
     let _model = Model(model.spawn().unwrap());
 
-    let terminal = Terminal::open(desk);
+    let terminal = Terminal::open(workdir);
     terminal.enter("lever up");
     terminal.wait_for("Attaching");
     terminal.wait_for("Saved so far: alice.");
-    let rows = |owner: &str| read(&desk.path(&format!("workspace/{owner}.json")));
+    let rows = |owner: &str| read(&workdir.path(&format!("workspace/{owner}.json")));
     assert_eq!(
         rows("alice"),
         r#"[{"id":1,"owner":"alice"},{"id":2,"owner":"alice"}]"#
     );
 
-    let certificate = || inside(desk, "manager", "cat ~/.lever-id/identity.json", 0);
+    let certificate = || in_container(workdir, "manager", "cat ~/.lever-id/identity.json", 0);
     let before = certificate();
-    desk.says("broker bump-epoch", 0);
+    workdir.expect_exit("broker bump-epoch", 0);
     eventually("the certificate is renewed", || certificate() != before);
-    desk.lever("msg send manager")
+    workdir
+        .lever("msg send manager")
         .arg("Save the rows of bob")
         .assert()
         .success();
     terminal.wait_for("Saved so far: alice+bob.");
     assert_eq!(rows("bob"), r#"[{"id":3,"owner":"bob"}]"#);
     assert_has(
-        &desk.says("audit", 0),
+        &workdir.expect_exit("audit", 0),
         &["/renew", "stale-epoch", "manager /mcp/db/ db.read"],
     );
     terminal.detach();
 
-    desk.says("stop", 0);
-    assert!(!desk.says("up --no-attach", 0).contains("Loading"));
+    workdir.expect_exit("stop", 0);
+    assert!(!workdir.expect_exit("up --no-attach", 0).contains("Loading"));
     terminal.enter("clear; lever attach");
     terminal.wait_for("Saved so far: alice+bob.");
     terminal.enter("Save the rows of carol");
     terminal.wait_for("Saved so far: alice+bob+carol.");
-    assert!(!read(&desk.path("model.log")).contains("wrong credentials"));
+    assert!(!read(&workdir.path("model.log")).contains("wrong credentials"));
 }

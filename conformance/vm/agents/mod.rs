@@ -12,36 +12,36 @@ use std::process::Command;
 use serde_json::json;
 
 use crate::seal;
-use crate::support::{Desk, assert_has, eventually};
+use crate::support::{Workdir, assert_has, eventually};
 
 const EXAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/team");
 
 /// A copy of the example. Its VM ends when an assertion fails, too.
-struct Team(Desk);
+struct Team(Workdir);
 
 impl Team {
     fn new() -> Self {
-        let desk = Desk::new();
+        let workdir = Workdir::new();
         let copy = Command::new("cp")
             .arg("-R")
             .arg(format!("{EXAMPLE}/."))
-            .arg(desk.path(""))
+            .arg(workdir.path(""))
             .status();
         assert!(copy.unwrap().success());
-        let _ = fs::remove_dir_all(desk.path(".lever-state"));
+        let _ = fs::remove_dir_all(workdir.path(".lever-state"));
         if nix::unistd::geteuid().is_root() {
             let chown = Command::new("chown")
                 .args(["-R", "1000:1000"])
-                .arg(desk.path("workspace"))
+                .arg(workdir.path("workspace"))
                 .status();
             assert!(chown.unwrap().success());
         }
-        edit(&desk, "#accel: tcg", "accel: tcg");
-        Self(desk)
+        edit(&workdir, "#accel: tcg", "accel: tcg");
+        Self(workdir)
     }
 
     /// With a shell for each agent's command.
-    fn of_shells() -> Self {
+    fn with_shell_agents() -> Self {
         let team = Self::new();
         edit(&team.0, "command: [manager]", "command: [sh]");
         edit(&team.0, ", command: [reader]", "");
@@ -55,10 +55,10 @@ impl Drop for Team {
     }
 }
 
-fn edit(desk: &Desk, from: &str, to: &str) {
-    let config = read(&desk.path("lever.yaml"));
+fn edit(workdir: &Workdir, from: &str, to: &str) {
+    let config = read(&workdir.path("lever.yaml"));
     assert!(config.contains(from), "no `{from}` in:\n{config}");
-    fs::write(desk.path("lever.yaml"), config.replace(from, to)).unwrap();
+    fs::write(workdir.path("lever.yaml"), config.replace(from, to)).unwrap();
 }
 
 fn read(path: &Path) -> String {
@@ -70,14 +70,14 @@ fn write_secret(path: &Path, text: &str) {
     fs::set_permissions(path, fs::Permissions::from_mode(0o600)).unwrap();
 }
 
-fn build_image(desk: &Desk) {
-    desk.says("apply", 0);
-    desk.says("exec -- sh image/build.sh", 0);
+fn build_image(workdir: &Workdir) {
+    workdir.expect_exit("apply", 0);
+    workdir.expect_exit("exec -- sh image/build.sh", 0);
 }
 
 /// Runs a script in an agent's container, demands the exit code, and returns all that it printed.
-fn inside(desk: &Desk, agent: &str, script: &str, code: i32) -> String {
-    let ran = desk
+fn in_container(workdir: &Workdir, agent: &str, script: &str, code: i32) -> String {
+    let ran = workdir
         .lever(&format!("exec --agent {agent} -- sh -ec"))
         .arg(script)
         .assert()
@@ -91,37 +91,44 @@ fn the_example_reaches_its_result() {
     if !seal::enter() {
         return;
     }
-    let Team(desk) = &Team::new();
-    build_image(desk);
-    assert_has(&desk.says("up", 0), &["manager started", "no terminal"]);
+    let Team(workdir) = &Team::new();
+    build_image(workdir);
+    assert_has(
+        &workdir.expect_exit("up", 0),
+        &["manager started", "no terminal"],
+    );
     eventually("the report is written", || {
-        desk.path("workspace/report.txt").exists()
+        workdir.path("workspace/report.txt").exists()
     });
     assert_eq!(
-        read(&desk.path("workspace/report.txt")),
+        read(&workdir.path("workspace/report.txt")),
         "A [{\"id\":3,\"owner\":\"bob\"}]\nB [{\"id\":1,\"owner\":\"bob\"}]\n"
     );
     assert_has(
-        &desk.says("audit --agent reader-b", 0),
+        &workdir.expect_exit("audit --agent reader-b", 0),
         &["reader-b /mcp/db/ db.read", "from manager"],
     );
-    assert_has(&desk.says("audit --denied", 0), &["no such entries"]);
+    assert_has(
+        &workdir.expect_exit("audit --denied", 0),
+        &["no such entries"],
+    );
 }
 
 #[test]
 #[ignore = "takes minutes; run `make test-agents`"]
-fn workers_obey_and_a_subscription_shows_as_a_limit() {
+fn worker_commands_work_and_a_subscription_shows_as_a_limit() {
     if !seal::enter() {
         return;
     }
-    let Team(desk) = &Team::of_shells();
-    build_image(desk);
-    fs::create_dir(desk.path("workspace/.git")).unwrap();
+    let Team(workdir) = &Team::with_shell_agents();
+    build_image(workdir);
+    fs::create_dir(workdir.path("workspace/.git")).unwrap();
     assert_has(
-        &desk.says("up --no-attach", 0),
+        &workdir.expect_exit("up --no-attach", 0),
         &["warning: agents can write the hooks and config of .git"],
     );
-    desk.lever("exec --agent manager -- sh -c")
+    workdir
+        .lever("exec --agent manager -- sh -c")
         .arg("cat; echo \"<$SECRET> $PWD $LEVER_TASK\"; exit 7")
         .env("SECRET", "x")
         .write_stdin("in ")
@@ -132,7 +139,7 @@ fn workers_obey_and_a_subscription_shows_as_a_limit() {
     let orders = "a() { lever-manager agent \"$@\" 2>&1 || true; }
         a resume reader-a; a start reader-a --task one; a start reader-a --task two; a suspend reader-a; a list";
     assert_has(
-        &inside(desk, "manager", orders, 0),
+        &in_container(workdir, "manager", orders, 0),
         &[
             "has never run",
             "reader-a is running",
@@ -140,21 +147,21 @@ fn workers_obey_and_a_subscription_shows_as_a_limit() {
             "reader-a suspended reader-b stopped",
         ],
     );
-    desk.says("msg send reader-a hello", 0);
-    desk.says("worker resume reader-a", 0);
-    let said = inside(
-        desk,
+    workdir.expect_exit("msg send reader-a hello", 0);
+    workdir.expect_exit("worker resume reader-a", 0);
+    let output = in_container(
+        workdir,
         "reader-a",
         "echo kept >~/note; lever-manager msg list; lever-manager agent list",
         1,
     );
-    assert_has(&said, &["user:operator: hello", "not-manager"]);
-    desk.says("worker suspend reader-a", 0);
-    desk.says("worker stop reader-a", 0);
-    desk.says("worker resume reader-a", 0);
+    assert_has(&output, &["user:operator: hello", "not-manager"]);
+    workdir.expect_exit("worker suspend reader-a", 0);
+    workdir.expect_exit("worker stop reader-a", 0);
+    workdir.expect_exit("worker resume reader-a", 0);
     assert_eq!(
-        inside(
-            desk,
+        in_container(
+            workdir,
             "reader-a",
             "echo $LEVER_TASK $LEVER_RESUMED $(cat ~/note)",
             0
@@ -162,27 +169,30 @@ fn workers_obey_and_a_subscription_shows_as_a_limit() {
         "one 1 kept\n"
     );
 
-    edit(desk, "\naccel: tcg", "\n#accel: tcg");
+    edit(workdir, "\naccel: tcg", "\n#accel: tcg");
     assert_has(
-        &desk.says("worker start reader-b", 1),
+        &workdir.expect_exit("worker start reader-b", 1),
         &["the running machine is emulated"],
     );
-    edit(desk, "#accel: tcg", "accel: tcg");
+    edit(workdir, "#accel: tcg", "accel: tcg");
 
     // The guest's rules no longer match this config, so nothing may start.
-    edit(desk, "egress: closed", "egress: open");
+    edit(workdir, "egress: closed", "egress: open");
     assert_has(
-        &desk.says("worker start reader-b", 1),
+        &workdir.expect_exit("worker start reader-b", 1),
         &["run `lever apply` first"],
     );
 
-    write_secret(&desk.path("token"), "fake-oauth-4711\n");
-    edit(desk, "broker:", "broker:\n  llm_auth: subscription");
-    edit(desk, "manager:", "manager:\n  credential_file: token");
-    let said = desk.says("-v up --no-attach", 0);
-    assert_has(&said, &["Stopping reader-a", "because its config changed"]);
-    let seen = inside(
-        desk,
+    write_secret(&workdir.path("token"), "fake-oauth-4711\n");
+    edit(workdir, "broker:", "broker:\n  llm_auth: subscription");
+    edit(workdir, "manager:", "manager:\n  credential_file: token");
+    let output = workdir.expect_exit("-v up --no-attach", 0);
+    assert_has(
+        &output,
+        &["Stopping reader-a", "because its config changed"],
+    );
+    let seen = in_container(
+        workdir,
         "manager",
         "echo \"$CLAUDE_CODE_OAUTH_TOKEN <$ANTHROPIC_BASE_URL>\"",
         0,
@@ -190,11 +200,12 @@ fn workers_obey_and_a_subscription_shows_as_a_limit() {
     assert_eq!(seen, "fake-oauth-4711 <>\n");
     let search = "grep -rlsa 'fake-oauth-471[1]' /proc/[0-9]*/cmdline ~/.local/share/containers/storage/*containers \
                   ~/.local/share/containers/storage/db.sql \"$XDG_RUNTIME_DIR/lever\" | sed 's,.*/,,'";
-    desk.lever("exec -- sh -c")
+    workdir
+        .lever("exec -- sh -c")
         .arg(search)
         .assert()
         .stdout("oauth-token\n");
-    let verified = desk.json("verify", 0);
+    let verified = workdir.json("verify", 0);
     let key = &verified["results"][2];
     assert_eq!(
         json!([key["guarantee"], key["verdict"]]),
@@ -205,10 +216,10 @@ fn workers_obey_and_a_subscription_shows_as_a_limit() {
         "the scenario looks where tokens are put"
     );
 
-    inside(desk, "manager", ": >~/note", 0);
-    desk.says("up --fresh --no-attach", 0);
-    inside(
-        desk,
+    in_container(workdir, "manager", ": >~/note", 0);
+    workdir.expect_exit("up --fresh --no-attach", 0);
+    in_container(
+        workdir,
         "manager",
         "test ! -e ~/note && test -z \"$LEVER_RESUMED\"",
         0,

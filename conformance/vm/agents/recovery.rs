@@ -2,21 +2,21 @@
 
 use std::time::Duration;
 
-use super::{Team, build_image, edit, inside};
+use super::{Team, build_image, edit, in_container};
 use crate::seal;
-use crate::support::{Desk, assert_has};
+use crate::support::{Workdir, assert_has};
 
 /// Kills `lever up` a while after the first line that holds `text`.
-fn kill_up(desk: &Desk, text: &str, delay: Duration) {
-    let mut up = desk.start("-v up --fresh --no-attach");
+fn kill_up(workdir: &Workdir, text: &str, delay: Duration) {
+    let mut up = workdir.start("-v up --fresh --no-attach");
     up.wait_for(text);
     std::thread::sleep(delay);
     up.child.kill().unwrap();
     up.child.wait().unwrap();
 }
 
-fn assert_no_agent_without_the_firewall(desk: &Desk) {
-    let asked = desk.lever("status --format json").output().unwrap();
+fn assert_no_agent_without_the_firewall(workdir: &Workdir) {
+    let asked = workdir.lever("status --format json").output().unwrap();
     // A guest that does not answer yet has run nothing of Lever's.
     let Ok(status) = serde_json::from_slice::<serde_json::Value>(&asked.stdout) else {
         return;
@@ -34,11 +34,11 @@ fn assert_no_agent_without_the_firewall(desk: &Desk) {
 
 #[test]
 #[ignore = "takes minutes; run `make test-agents`"]
-fn a_killed_up_is_healed_by_the_next() {
+fn the_next_up_recovers_from_a_killed_up() {
     if !seal::enter() {
         return;
     }
-    let Team(desk) = &Team::of_shells();
+    let Team(workdir) = &Team::with_shell_agents();
     let moment = Duration::from_millis(100);
     // Each `up` takes over from the one before, and is killed one step further on.
     for step in [
@@ -50,7 +50,7 @@ fn a_killed_up_is_healed_by_the_next() {
         "broker serve",
     ] {
         kill_up(
-            desk,
+            workdir,
             step,
             if step == "Provisioning" {
                 moment * 20
@@ -58,16 +58,16 @@ fn a_killed_up_is_healed_by_the_next() {
                 Duration::ZERO
             },
         );
-        assert_no_agent_without_the_firewall(desk);
+        assert_no_agent_without_the_firewall(workdir);
         println!("killed at {step}");
     }
-    build_image(desk);
-    desk.says("up --no-attach", 0);
-    let heals = || {
-        assert_no_agent_without_the_firewall(desk);
-        desk.says("up --no-attach", 0);
+    build_image(workdir);
+    workdir.expect_exit("up --no-attach", 0);
+    let assert_next_up_recovers = || {
+        assert_no_agent_without_the_firewall(workdir);
+        workdir.expect_exit("up --no-attach", 0);
         assert_has(
-            &inside(desk, "manager", "wget -qO- $LEVER_GATEWAY/tools", 0),
+            &in_container(workdir, "manager", "wget -qO- $LEVER_GATEWAY/tools", 0),
             &["db"],
         );
     };
@@ -77,8 +77,8 @@ fn a_killed_up_is_healed_by_the_next() {
         ("agents.lock", 12),
         ("agents.lock", 25),
     ] {
-        kill_up(desk, step, moment * delay);
-        heals();
+        kill_up(workdir, step, moment * delay);
+        assert_next_up_recovers();
         println!("killed {delay}00 ms after {step}");
     }
 }
@@ -89,7 +89,7 @@ fn two_instances_run_side_by_side_and_two_commands_take_turns() {
     if !seal::enter() {
         return;
     }
-    let teams = [Team::of_shells(), Team::of_shells()];
+    let teams = [Team::with_shell_agents(), Team::with_shell_agents()];
     let [Team(one), Team(other)] = &teams;
     edit(other, "name: team", "name: other");
     edit(
@@ -99,30 +99,30 @@ fn two_instances_run_side_by_side_and_two_commands_take_turns() {
     );
     edit(other, ":3201", ":3202");
     std::thread::scope(|scope| {
-        for desk in [one, other] {
-            scope.spawn(|| build_image(desk));
+        for workdir in [one, other] {
+            scope.spawn(|| build_image(workdir));
         }
     });
-    let said = std::thread::scope(|scope| {
+    let output = std::thread::scope(|scope| {
         [one, one, other]
-            .map(|desk| scope.spawn(|| desk.says("up --no-attach", 0)))
+            .map(|workdir| scope.spawn(|| workdir.expect_exit("up --no-attach", 0)))
             .map(|up| up.join().unwrap())
     });
-    let started = said
+    let started = output
         .each_ref()
-        .map(|said| said.contains("manager   started"));
-    assert!(started[0] != started[1] && started[2], "{said:?}");
-    assert_eq!(one.says("audit", 0).matches("/enrol").count(), 1);
+        .map(|output| output.contains("manager   started"));
+    assert!(started[0] != started[1] && started[2], "{output:?}");
+    assert_eq!(one.expect_exit("audit", 0).matches("/enrol").count(), 1);
 
-    one.says("msg send manager for-one", 0);
-    other.says("msg send manager for-other", 0);
+    one.expect_exit("msg send manager for-one", 0);
+    other.expect_exit("msg send manager for-other", 0);
     assert_eq!(
-        inside(one, "manager", "lever-manager msg list", 0),
+        in_container(one, "manager", "lever-manager msg list", 0),
         "user:operator: for-one\n"
     );
-    one.says("destroy", 0);
+    one.expect_exit("destroy", 0);
     assert_eq!(
-        inside(other, "manager", "lever-manager msg list", 0),
+        in_container(other, "manager", "lever-manager msg list", 0),
         "user:operator: for-other\n"
     );
 }

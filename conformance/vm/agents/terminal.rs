@@ -5,14 +5,14 @@ use std::time::{Duration, Instant};
 
 use super::{Team, edit, read};
 use crate::seal;
-use crate::support::Desk;
+use crate::support::Workdir;
 
 /// A shell in a tmux server of its own.
-pub struct Terminal<'a>(&'a Desk);
+pub struct Terminal<'a>(&'a Workdir);
 
 impl<'a> Terminal<'a> {
-    pub fn open(desk: &'a Desk) -> Self {
-        let terminal = Self(desk);
+    pub fn open(workdir: &'a Workdir) -> Self {
+        let terminal = Self(workdir);
         terminal.tmux(&[
             "-f",
             "/dev/null",
@@ -91,13 +91,13 @@ impl Drop for Terminal<'_> {
 
 #[test]
 #[ignore = "takes minutes; run `make test-agents`"]
-fn a_session_outlives_its_terminal_and_a_stop() {
+fn an_agents_shell_survives_a_detach_and_its_home_survives_a_stop() {
     if !seal::enter() {
         return;
     }
-    let Team(desk) = &Team::of_shells();
-    super::build_image(desk);
-    let terminal = Terminal::open(desk);
+    let Team(workdir) = &Team::with_shell_agents();
+    super::build_image(workdir);
+    let terminal = Terminal::open(workdir);
     terminal.enter("lever up");
     terminal.wait_for("/workspace #");
     terminal.enter("n=$((6 * 7)); echo note-$n >~/note; stty size");
@@ -113,13 +113,13 @@ fn a_session_outlives_its_terminal_and_a_stop() {
     terminal.enter("clear; lever exec --agent manager -- tty");
     terminal.wait_for("/dev/pts/");
     terminal.wait_for("exit 0");
-    desk.says("worker start reader-a", 0);
-    desk.says("worker suspend reader-a", 0);
+    workdir.expect_exit("worker start reader-a", 0);
+    workdir.expect_exit("worker suspend reader-a", 0);
     terminal.enter("clear; lever stop");
     terminal.wait_for("is stopped");
 
-    desk.says("apply", 0);
-    let agents = desk.json("status", 0)["agents"].clone();
+    workdir.expect_exit("apply", 0);
+    let agents = workdir.json("status", 0)["agents"].clone();
     assert!(
         agents
             .as_array()
@@ -133,13 +133,13 @@ fn a_session_outlives_its_terminal_and_a_stop() {
     terminal.enter("cat ~/note | tee kept; exit 3");
     terminal.wait_for("manager ended with exit code 3");
     terminal.wait_for("exit 0");
-    assert_eq!(read(&desk.path("workspace/kept")), "note-42\n");
+    assert_eq!(read(&workdir.path("workspace/kept")), "note-42\n");
     terminal.enter("clear; lever attach");
     terminal.wait_for("Its last output");
     terminal.wait_for("exit 1");
 
-    edit(desk, "command: [sh]", "command: [absent]");
-    assert!(desk.says("up", 1).contains("cannot run `absent`"));
+    edit(workdir, "command: [sh]", "command: [absent]");
+    assert!(workdir.expect_exit("up", 1).contains("cannot run `absent`"));
     terminal.enter("clear; lever destroy");
     std::thread::sleep(Duration::from_secs(1));
     terminal.wait_for("is gone");

@@ -15,9 +15,11 @@ const MANIFEST: &str = "manifest.json";
 const VERSION: u32 = 1;
 const KINDS: [&str; 3] = ["images", "snapshots", "agents"];
 
-pub struct Entry {
+pub struct CacheEntry {
     dir: PathBuf,
 }
+
+pub type Entry = CacheEntry;
 
 #[derive(Serialize)]
 pub struct Listed {
@@ -44,7 +46,7 @@ struct Fingerprint {
     sha256: String,
 }
 
-impl Entry {
+impl CacheEntry {
     pub fn image(recipe: &str) -> Result<Self> {
         Self::new(KINDS[0], recipe)
     }
@@ -133,12 +135,12 @@ impl Entry {
     }
 
     fn check(&self, hash_all: bool) -> bool {
-        let intact = |(name, was): (&String, &Fingerprint)| {
+        let intact = |(name, saved): (&String, &Fingerprint)| {
             let path = self.dir.join(name);
             path.metadata().is_ok_and(|now| {
-                let trusted = !hash_all && (now.mtime(), now.mtime_nsec()) == was.modified;
-                now.len() == was.bytes
-                    && (trusted || sha256(&path).is_ok_and(|hash| hash == was.sha256))
+                let trusted = !hash_all && (now.mtime(), now.mtime_nsec()) == saved.modified;
+                now.len() == saved.bytes
+                    && (trusted || sha256(&path).is_ok_and(|hash| hash == saved.sha256))
             })
         };
         self.manifest()
@@ -157,8 +159,8 @@ impl Entry {
         let partial = self.dir.with_extension("partial");
         files::remove_dir(&partial)?;
         files::private_dir(&partial)?;
-        let built =
-            build(&partial).and_then(|()| seal(&partial, parent.map(Self::identity).transpose()?));
+        let built = build(&partial)
+            .and_then(|()| write_manifest(&partial, parent.map(Self::identity).transpose()?));
         let built = built.map_err(|error| files::blame_full_disk(&partial, error));
         if built.is_err() {
             let _ = files::remove_dir(&partial);
@@ -171,8 +173,8 @@ impl Entry {
 }
 
 impl Listed {
-    pub fn entry(&self) -> Entry {
-        Entry {
+    pub fn entry(&self) -> CacheEntry {
+        CacheEntry {
             dir: self.path.clone(),
         }
     }
@@ -191,7 +193,7 @@ pub fn list() -> Result<Vec<Listed>> {
                 .filter_map(|file| file.metadata().ok())
                 .map(|file| file.blocks() * 512)
                 .sum();
-            let manifest = Entry { dir: path.clone() }.manifest();
+            let manifest = CacheEntry { dir: path.clone() }.manifest();
             let built_at = manifest.as_ref().map(|manifest| manifest.built_at);
             listed.push(Listed {
                 kind,
@@ -206,7 +208,7 @@ pub fn list() -> Result<Vec<Listed>> {
     Ok(listed)
 }
 
-fn seal(dir: &Path, parent: Option<String>) -> Result<()> {
+fn write_manifest(dir: &Path, parent: Option<String>) -> Result<()> {
     let mut files = BTreeMap::new();
     for file in fs::read_dir(dir)? {
         let file = file?;
@@ -249,7 +251,7 @@ mod tests {
     #[test]
     fn an_entry_is_built_once_and_again_after_damage() {
         let cache = tempfile::tempdir().unwrap();
-        let entry = Entry {
+        let entry = CacheEntry {
             dir: cache.path().join("key"),
         };
         let mut builds = 0;
@@ -271,11 +273,14 @@ mod tests {
             .set_modified(std::time::UNIX_EPOCH)
             .unwrap();
         assert_eq!(ensure(), 2);
-        let sealed_at = disk.metadata().unwrap().modified().unwrap();
+        let built_mtime = disk.metadata().unwrap().modified().unwrap();
         let rewrite = |text| {
             fs::remove_file(&disk).unwrap();
             fs::write(&disk, text).unwrap();
-            File::open(&disk).unwrap().set_modified(sealed_at).unwrap();
+            File::open(&disk)
+                .unwrap()
+                .set_modified(built_mtime)
+                .unwrap();
             entry.is_intact()
         };
         assert_eq!((rewrite("evil"), rewrite("good")), (false, true));

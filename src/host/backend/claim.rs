@@ -19,7 +19,7 @@ struct Claim {
 }
 
 /// Records that this instance has made or adopted the machine.
-pub fn stake(kind: BackendKind, machine: &Machine) -> Result<()> {
+pub fn record(kind: BackendKind, machine: &Machine) -> Result<()> {
     let claim = Claim {
         version: 1,
         name: machine.name.clone(),
@@ -34,7 +34,7 @@ pub fn stake(kind: BackendKind, machine: &Machine) -> Result<()> {
 /// Fails unless the machine is this instance's, or could be adopted by it.
 pub fn require(backend: &dyn Backend, machine: &Machine) -> Result<()> {
     ensure!(
-        is_staked(machine)? || backend.widenings()?.is_empty(),
+        is_claimed(machine)? || backend.widenings()?.is_empty(),
         "this instance did not make the machine {}, so it is left alone; \
          change `name` in the config, or remove the machine with the backend's own tool",
         machine.name
@@ -76,7 +76,7 @@ pub fn refuse_if_another_runs(kind: BackendKind, machine: &Machine) -> Result<()
     Ok(())
 }
 
-fn is_staked(machine: &Machine) -> Result<bool> {
+fn is_claimed(machine: &Machine) -> Result<bool> {
     Ok(read(machine)?.is_some_and(|claim| claim.name == machine.name))
 }
 

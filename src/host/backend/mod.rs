@@ -30,7 +30,7 @@ use crate::config::BackendKind;
 use crate::policy::Aliases;
 use crate::util::process::Cmd;
 
-const OLD_SHARE: &str = "this machine shares the tree in an earlier release's way, which can overwrite edits made on the host";
+const OLD_SHARE_WARNING: &str = "this machine shares the tree in an earlier release's way, which can overwrite edits made on the host";
 const EMULATED: &str = "accel: the running machine is emulated";
 pub const RESTART: &str = "run `lever stop`, then `lever apply`";
 

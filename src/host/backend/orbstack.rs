@@ -131,7 +131,7 @@ impl Orbstack {
         })
     }
 
-    fn ask_guest(&self, script: &str) -> Result<String> {
+    fn run_in_guest(&self, script: &str) -> Result<String> {
         let script = format!("export PATH={}\n{script}", setup::PATH);
         Ok(self
             .root_shell(&script, false)?
@@ -194,7 +194,7 @@ impl Backend for Orbstack {
     fn start(&self) -> Result<()> {
         let state = self.state()?;
         if state == State::Running && !self.machine.was_left_booting() {
-            return claim::stake(BackendKind::Orbstack, &self.machine);
+            return claim::record(BackendKind::Orbstack, &self.machine);
         }
         self.version()?;
         let accel = self.machine.resources.accel;
@@ -202,14 +202,14 @@ impl Backend for Orbstack {
             accel == Accel::Auto,
             "OrbStack has no `accel: {accel}`; leave it out"
         );
-        claim::stake(BackendKind::Orbstack, &self.machine)?;
+        claim::record(BackendKind::Orbstack, &self.machine)?;
         self.machine.booting(|| {
             if state == State::Absent {
                 self.create()?;
             }
             // A command starts a stopped machine.
             let booted = wait_until(START_LIMIT, || {
-                Ok::<_, anyhow::Error>(self.ask_guest(BOOTED)? == "booted")
+                Ok::<_, anyhow::Error>(self.run_in_guest(BOOTED)? == "booted")
             })?;
             ensure!(booted, "the guest did not finish booting");
             Ok(())
@@ -223,18 +223,19 @@ impl Backend for Orbstack {
                 .run(QUERY_LIMIT)
                 .is_ok_and(|value| value.trim() == "1")
         };
-        Ok(
-            match self.ask_guest("systemd-detect-virt --vm || true")?.as_str() {
-                "qemu" => "tcg",
-                "kvm" => "kvm",
-                _ if has_hypervisor() => "hvf",
-                other => bail!(
-                    "cannot tell what runs the guest; it says `{}`",
-                    text::clip(other, 40)
-                ),
-            }
-            .to_owned(),
-        )
+        Ok(match self
+            .run_in_guest("systemd-detect-virt --vm || true")?
+            .as_str()
+        {
+            "qemu" => "tcg",
+            "kvm" => "kvm",
+            _ if has_hypervisor() => "hvf",
+            other => bail!(
+                "cannot tell what runs the guest; it says `{}`",
+                text::clip(other, 40)
+            ),
+        }
+        .to_owned())
     }
 
     fn widenings(&self) -> Result<Vec<String>> {
@@ -245,7 +246,7 @@ impl Backend for Orbstack {
             .on_machine(&["info", "--format", "json"])?
             .run(QUERY_LIMIT)?;
         let info: Value = serde_json::from_str(&info).context("`orb info` printed no JSON")?;
-        Ok(widenings(&info["record"]["config"], &self.machine))
+        Ok(config_drift(&info["record"]["config"], &self.machine))
     }
 
     fn port_forwarding(&self) -> Result<Option<String>> {
@@ -329,7 +330,7 @@ fn orb() -> Result<Cmd> {
 }
 
 /// All of these can be changed after a machine is made.
-fn widenings(config: &Value, machine: &Machine) -> Vec<String> {
+fn config_drift(config: &Value, machine: &Machine) -> Vec<String> {
     let mounts = config["mounts"].as_array().map_or(&[][..], Vec::as_slice);
     let tree_alone = matches!(mounts, [one] if one["source"] == json!(machine.tree) && one["destination"] == "/lever");
     let checks = [
@@ -362,10 +363,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_widening_is_named() {
+    fn each_drifted_field_is_named() {
         let tree = json!({"source": "/nonexistent", "destination": "/lever"});
         let fields = |config: Value| {
-            let found = widenings(&config, &Machine::nowhere());
+            let found = config_drift(&config, &Machine::nowhere());
             Vec::from_iter(
                 found
                     .iter()

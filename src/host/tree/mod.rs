@@ -22,7 +22,8 @@ pub struct FileId {
     device: u64,
     inode: u64,
     /// Tells a file from an earlier one that had its inode.
-    born: Option<SystemTime>,
+    #[serde(rename = "born")]
+    created: Option<SystemTime>,
 }
 
 impl FileId {
@@ -30,13 +31,13 @@ impl FileId {
         Self {
             device: found.dev(),
             inode: found.ino(),
-            born: found.created().ok(),
+            created: found.created().ok(),
         }
     }
 
     /// As `==`, for an id that was saved: a disk may get another device number when the host restarts.
     pub fn matches_saved(self, saved: Self) -> bool {
-        (self.inode, self.born) == (saved.inode, saved.born)
+        (self.inode, self.created) == (saved.inode, saved.created)
     }
 }
 

@@ -26,7 +26,7 @@ impl Boundary {
 
     /// Whether the absolute `path` ends in the tree, or uses a symlink or directory there to get anywhere else.
     pub fn is_on_the_way_to(self, path: &Path) -> bool {
-        let (steps, real) = follow(path);
+        let (steps, real) = resolve(path);
         steps
             .iter()
             .filter_map(|step| step.parent())
@@ -37,37 +37,37 @@ impl Boundary {
 
 /// Each directory entry that opening the absolute `path` would look up, in order, under its real parent.
 pub fn route(path: &Path) -> Vec<PathBuf> {
-    follow(path).0
+    resolve(path).0
 }
 
 /// As [`Path::canonicalize`], but the end of the path need not exist.
 pub fn real_path(path: &Path) -> PathBuf {
-    follow(path).1
+    resolve(path).1
 }
 
-fn follow(path: &Path) -> (Vec<PathBuf>, PathBuf) {
-    let (mut steps, mut here, mut links) = (Vec::new(), PathBuf::new(), 0);
-    let mut ahead = path.to_owned();
+fn resolve(path: &Path) -> (Vec<PathBuf>, PathBuf) {
+    let (mut steps, mut current, mut links) = (Vec::new(), PathBuf::new(), 0);
+    let mut remaining = path.to_owned();
     loop {
-        let mut parts = ahead.components();
+        let mut parts = remaining.components();
         let Some(part) = parts.next() else {
-            return (steps, here);
+            return (steps, current);
         };
         let mut rest = parts.as_path().to_owned();
         match part {
             Component::CurDir => {}
-            Component::ParentDir => _ = here.pop(),
-            Component::RootDir | Component::Prefix(_) => here.push(part),
+            Component::ParentDir => _ = current.pop(),
+            Component::RootDir | Component::Prefix(_) => current.push(part),
             Component::Normal(name) => {
-                here.push(name);
-                steps.push(here.clone());
-                if let Some(target) = fs::read_link(&here).ok().filter(|_| links < MAX_LINKS) {
+                current.push(name);
+                steps.push(current.clone());
+                if let Some(target) = fs::read_link(&current).ok().filter(|_| links < MAX_LINKS) {
                     links += 1;
-                    here.pop();
+                    current.pop();
                     rest = target.join(rest);
                 }
             }
         }
-        ahead = rest;
+        remaining = rest;
     }
 }

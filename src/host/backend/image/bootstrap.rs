@@ -52,7 +52,7 @@ pub fn root_archive(work: &Path, options: Vec<String>, sudo: Sudo) -> Result<()>
         .tempdir()?
         .keep();
     let built = run(work, &temporary, options, needs_sudo);
-    tidy(&temporary);
+    clean_up(&temporary);
     match built {
         Err(_) if process::interrupted() => Err(Error::Interrupted.into()),
         built => built
@@ -137,7 +137,7 @@ fn run(work: &Path, temporary: &Path, options: Vec<String>, with_sudo: bool) -> 
 
 /// An interrupted mmdebstrap leaves its keyring. A root that it leaves may have the host's `/dev` and
 /// `/sys` mounted in it, so that is not removed here.
-fn tidy(temporary: &Path) {
+fn clean_up(temporary: &Path) {
     for entry in fs::read_dir(temporary).into_iter().flatten().flatten() {
         let name = entry.file_name();
         if name == "keys" || name.to_string_lossy().starts_with("mmdebstrap.gpghome") {

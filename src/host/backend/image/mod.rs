@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 pub use self::bootstrap::{Sudo, require_rootless};
-use super::cache::{Entry, Listed};
+use super::cache::{CacheEntry, Listed};
 use super::{arch, cache};
 use crate::host::backend::packages;
 use crate::host::instance::setup;
@@ -57,36 +57,36 @@ pub fn kernel_args(kvm: bool) -> String {
     let emulated = if kvm { "" } else { " mitigations=off panic=1" };
     let console = arch::HOST.console;
     // On a busy host a service may take longer than systemd's usual limits, and still be healthy.
-    let patience = "systemd.default_timeout_start_sec=900 systemd.service_watchdogs=0";
+    let timeouts = "systemd.default_timeout_start_sec=900 systemd.service_watchdogs=0";
     format!(
-        "root=/dev/vda rw {console} quiet cryptomgr.notests no_timer_check net.ifnames=0 {patience}{emulated}"
+        "root=/dev/vda rw {console} quiet cryptomgr.notests no_timer_check net.ifnames=0 {timeouts}{emulated}"
     )
 }
 
 /// Where the image that this version of Lever would build belongs.
-pub fn entry() -> Result<Entry> {
+pub fn entry() -> Result<CacheEntry> {
     let recipe = [
         &packages(),
         &options().join(" "),
-        &setup(),
+        &setup_script(),
         MAKE_DISK,
         &DISK_MIB.to_string(),
     ];
-    Entry::image(&recipe.join("\n"))
+    CacheEntry::image(&recipe.join("\n"))
 }
 
 /// The image, built now unless it is in the cache.
-pub fn ensure() -> Result<Entry> {
+pub fn ensure() -> Result<CacheEntry> {
     ensure_with(Sudo::Never)
 }
 
-pub fn ensure_with(sudo: Sudo) -> Result<Entry> {
+pub fn ensure_with(sudo: Sudo) -> Result<CacheEntry> {
     let entry = entry()?;
     entry.ensure(None, |into| build(into, sudo))?;
     Ok(entry)
 }
 
-pub fn rebuild(sudo: Sudo) -> Result<Entry> {
+pub fn rebuild(sudo: Sudo) -> Result<CacheEntry> {
     let entry = entry()?;
     entry.rebuild(|into| build(into, sudo))?;
     Ok(entry)
@@ -95,18 +95,20 @@ pub fn rebuild(sudo: Sudo) -> Result<Entry> {
 /// Removes the images that this version would not build and the snapshots of those, or everything.
 /// `agent` is this version's build of `lever-agent`.
 /// Instances hold their own link to the image that they were made from.
-pub fn prune(everything: bool, agent: &Entry) -> Result<Vec<Listed>> {
+pub fn prune(everything: bool, agent: &CacheEntry) -> Result<Vec<Listed>> {
     let current = entry()?;
     let identity = current.identity().ok();
-    let wanted = |one: &Listed| {
-        [current.dir(), agent.dir()].contains(&&*one.path)
-            || (identity.is_some() && one.parent == identity)
+    let wanted = |listed: &Listed| {
+        [current.dir(), agent.dir()].contains(&&*listed.path)
+            || (identity.is_some() && listed.parent == identity)
     };
     let stale: Vec<_> = cache::list()?
         .into_iter()
-        .filter(|one| everything || !wanted(one))
+        .filter(|listed| everything || !wanted(listed))
         .collect();
-    stale.iter().try_for_each(|one| one.entry().remove())?;
+    stale
+        .iter()
+        .try_for_each(|listed| listed.entry().remove())?;
     Ok(stale)
 }
 
@@ -139,7 +141,7 @@ fn packages() -> String {
     )
 }
 
-fn setup() -> String {
+fn setup_script() -> String {
     format!("set -e\n{}{}", setup::provision(), setup::IMAGE)
 }
 
@@ -163,14 +165,14 @@ fn build(into: &Path, sudo: Sudo) -> Result<()> {
         );
     }
     // Asked now, since removing `scratch` frees the space.
-    make(work, sudo).map_err(|error| files::blame_full_disk(work, error))?;
+    make_disk(work, sudo).map_err(|error| files::blame_full_disk(work, error))?;
     [DISK, KERNEL, INITRD]
         .iter()
         .try_for_each(|name| Ok(fs::rename(work.join(name), into.join(name))?))
 }
 
-fn make(work: &Path, sudo: Sudo) -> Result<()> {
-    fs::write(work.join("setup.sh"), setup())?;
+fn make_disk(work: &Path, sudo: Sudo) -> Result<()> {
+    fs::write(work.join("setup.sh"), setup_script())?;
     bootstrap::root_archive(work, [options(), vec![packages()]].concat(), sudo)?;
     let (limit, size) = (Duration::from_secs(3600), format!("{DISK_MIB}M"));
     progress::ticking("Making the image's disk", || {

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use crate::host::backend::cache::Entry;
+use crate::host::backend::cache::CacheEntry;
 use crate::host::backend::qemu::monitor::{self, Monitor};
 use crate::host::backend::qemu::{accel, launch};
 use crate::host::backend::{Limit, Machine, image};
@@ -42,7 +42,7 @@ pub fn paths() -> Vec<IpAddr> {
     crate::host::backend::qemu::user_network_paths([192, 168, 5, 255])
 }
 
-pub fn image() -> Result<Option<Entry>> {
+pub fn image() -> Result<Option<CacheEntry>> {
     image::ensure().map(Some)
 }
 
@@ -64,7 +64,7 @@ pub fn use_kvm(machine: &Machine, dir: &Path) -> Result<bool> {
 
 /// Lima keeps the options that this variable gives QEMU, and leaves out its own of the same name. With no
 /// `/dev/kvm` it has an `-accel`, which QEMU refuses beside `-machine accel=`.
-pub fn with_accel(limactl: Cmd, machine: &Machine, kvm: bool) -> Result<Cmd> {
+pub fn with_qemu_options(limactl: Cmd, machine: &Machine, kvm: bool) -> Result<Cmd> {
     let cpu = launch::Hardware::new(machine.resources, kvm, machine.owner()?)?.cpu();
     let (program, accel) = (
         shell_word(&launch::program()?.to_string_lossy()),

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 
 use crate::config::Accel;
-use crate::host::backend::cache::Entry;
+use crate::host::backend::cache::CacheEntry;
 use crate::host::backend::{Limit, Machine};
 use crate::util::process::Cmd;
 
@@ -25,7 +25,7 @@ pub fn require_programs() -> Result<()> {
     Ok(())
 }
 
-pub fn image() -> Result<Option<Entry>> {
+pub fn image() -> Result<Option<CacheEntry>> {
     Ok(None)
 }
 
@@ -38,7 +38,7 @@ pub fn use_kvm(machine: &Machine, _dir: &Path) -> Result<bool> {
     Ok(false)
 }
 
-pub fn with_accel(limactl: Cmd, _machine: &Machine, _kvm: bool) -> Result<Cmd> {
+pub fn with_qemu_options(limactl: Cmd, _machine: &Machine, _kvm: bool) -> Result<Cmd> {
     Ok(limactl)
 }
 

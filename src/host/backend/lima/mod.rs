@@ -14,8 +14,8 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 use super::{
-    Backend, EMULATED, EMULATION, Halt, Machine, NO_HOST_EVENTS, OLD_SHARE, Profile, RESTART,
-    SEPARATE_LOCKS, State, claim, refuse_if_wider,
+    Backend, EMULATED, EMULATION, Halt, Machine, NO_HOST_EVENTS, OLD_SHARE_WARNING, Profile,
+    RESTART, SEPARATE_LOCKS, State, claim, refuse_if_wider,
 };
 use crate::config::BackendKind;
 use crate::host::backend::packages;
@@ -120,7 +120,7 @@ impl Lima {
         let template = template::render(&machine, image.as_ref().map(|image| (image.dir(), kvm)));
         let path = self.machine.state_dir.join("lima-template.yaml");
         files::write_synced(&path, &serde_json::to_vec_pretty(&template)?)?;
-        let create = host::with_accel(self.limactl()?, &self.machine, kvm)?.pass_env(&[
+        let create = host::with_qemu_options(self.limactl()?, &self.machine, kvm)?.pass_env(&[
             "http_proxy",
             "https_proxy",
             "no_proxy",
@@ -133,7 +133,7 @@ impl Lima {
             .context("cannot create the machine")
     }
 
-    fn await_guest(&self) -> Result<()> {
+    fn wait_for_guest(&self) -> Result<()> {
         let answers = || {
             ensure!(
                 self.state()? == State::Running,
@@ -222,18 +222,18 @@ impl Backend for Lima {
             .is_some_and(|instance| instance.status == "Running")
         {
             if is_cached {
-                progress::warn(format_args!("{OLD_SHARE}; {RESTART}"));
+                progress::warn(format_args!("{OLD_SHARE_WARNING}; {RESTART}"));
             }
-            claim::stake(BackendKind::Lima, &self.machine)?;
+            claim::record(BackendKind::Lima, &self.machine)?;
             return if self.machine.was_left_booting() {
-                self.machine.booting(|| self.await_guest())
+                self.machine.booting(|| self.wait_for_guest())
             } else {
                 Ok(())
             };
         }
         self.version()?;
         let kvm = host::use_kvm(&self.machine, &self.dir())?;
-        claim::stake(BackendKind::Lima, &self.machine)?;
+        claim::record(BackendKind::Lima, &self.machine)?;
         match instance {
             None => self.create(kvm)?,
             // Half of its processes are gone.
@@ -248,13 +248,13 @@ impl Backend for Lima {
         }
         // A start can already run a global config's commands on the host.
         refuse_if_wider(self.widenings()?)?;
-        let start = host::with_accel(self.limactl()?, &self.machine, kvm)?;
+        let start = host::with_qemu_options(self.limactl()?, &self.machine, kvm)?;
         let start = start.args(["start", "--tty=false", "--timeout=30m", &self.machine.name]);
         self.machine.booting(|| match start.run(START_LIMIT) {
             // Lima gives up on a slow guest's helpers, and leaves the guest running. A bring-up checks it anyway.
             Err(error @ Error::Failed { .. }) if self.state()? == State::Running => {
                 progress::warn(format_args!("Lever waits for the guest, though {error}"));
-                self.await_guest()
+                self.wait_for_guest()
             }
             started => started.map(drop).context("the guest did not start"),
         })

@@ -78,7 +78,7 @@ fn allowed(field: &str) -> Option<Vec<Value>> {
 }
 
 /// A line for each field that differs from Lever's template, or that Lever does not know and is set.
-pub fn widenings(config: &Value, machine: &Machine) -> Vec<String> {
+pub fn config_drift(config: &Value, machine: &Machine) -> Vec<String> {
     let file = std::env::home_dir().unwrap_or_default().join(ACCEPTED_FILE);
     // A file that cannot be read accepts nothing, and the refusal names it.
     let accepted = std::fs::read_to_string(file).unwrap_or_default();
@@ -282,7 +282,7 @@ mod tests {
     }
 
     #[test]
-    fn what_lima_makes_of_the_template_is_accepted_and_an_empty_config_is_not() {
+    fn the_merged_template_is_accepted_and_an_empty_config_is_not() {
         for ((config, template), stock) in [(linux(), false), (mac(), true)] {
             assert_eq!(compare(&config, &template, stock, ""), [""; 0]);
             assert!(compare(&Value::Null, &template, stock, "").len() > 10);
@@ -298,7 +298,7 @@ mod tests {
     }
 
     #[test]
-    fn each_widening_is_named_and_cannot_be_accepted() {
+    fn each_drifted_field_is_named_and_cannot_be_accepted() {
         let config = linux().0;
         let mut cases = vec![
             (

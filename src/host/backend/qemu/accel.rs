@@ -15,17 +15,17 @@ use crate::host::backend::arch;
 use crate::util::process::{Daemon, Error, STALL_LIMIT, interrupted, pause, wait_until};
 use crate::util::progress;
 
-const RAN: &str = "Unable to mount root fs";
+const KERNEL_RAN: &str = "Unable to mount root fs";
 
 /// True for KVM. Only a throwaway jail falls back to emulation unasked.
 pub fn choose(asked: Accel, may_emulate: bool, kernel: &Path, owner: (u32, u32)) -> Result<bool> {
-    static TRIED: OnceLock<Result<(), String>> = OnceLock::new();
+    static KVM_RESULT: OnceLock<Result<(), String>> = OnceLock::new();
     if asked == Accel::Tcg {
         return Ok(false);
     }
-    let first = TRIED.get().is_none();
+    let first = KVM_RESULT.get().is_none();
     let Err(why) =
-        TRIED.get_or_init(|| try_kvm(kernel, owner).map_err(|error| format!("{error:#}")))
+        KVM_RESULT.get_or_init(|| try_kvm(kernel, owner).map_err(|error| format!("{error:#}")))
     else {
         return Ok(true);
     };
@@ -57,7 +57,7 @@ pub fn try_kvm(kernel: &Path, owner: (u32, u32)) -> Result<()> {
         Path::new("/dev/kvm").exists(),
         "there is no /dev/kvm; enable virtualization on this host"
     );
-    let mut qemu = launch::unprivileged(owner, true)?;
+    let mut qemu = launch::unprivileged_command(owner, true)?;
     let (ours, theirs) = UnixStream::pair()?;
     let (kernel, monitor) = (qemu.inherit(File::open(kernel)?), qemu.inherit(theirs));
     let arch::Arch {
@@ -87,12 +87,12 @@ pub fn try_kvm(kernel: &Path, owner: (u32, u32)) -> Result<()> {
             // Each question takes a lock that the guest's processor needs too.
             pause(Duration::from_millis(250))?;
             let status = monitor.as_mut().and_then(|monitor| monitor.status().ok());
-            Ok::<_, Error>(printed().contains(RAN) || status.as_deref() != Some("running"))
+            Ok::<_, Error>(printed().contains(KERNEL_RAN) || status.as_deref() != Some("running"))
         })
     });
     trial.stop(Duration::from_secs(1))?;
     match (ended?, printed()) {
-        (_, printed) if printed.contains(RAN) => Ok(()),
+        (_, printed) if printed.contains(KERNEL_RAN) => Ok(()),
         (_, printed) if printed.contains("Permission denied") => bail!(
             "uid {} may not open /dev/kvm; give the device to the kvm group, and join that group",
             owner.0

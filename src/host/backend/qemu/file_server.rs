@@ -42,8 +42,8 @@ impl FileServerArgs {
 pub fn start(vm: &Vm, tree: &Path, (uid, gid): (u32, u32)) -> Result<UnixStream> {
     vm.file_server.stop(std::time::Duration::ZERO)?;
     let _ = fs::remove_file(vm.path(SOCKET));
-    let listener = vm.at_socket(SOCKET, UnixListener::bind)?;
-    let connection = vm.at_socket(SOCKET, UnixStream::connect)?;
+    let listener = vm.with_socket_path(SOCKET, UnixListener::bind)?;
+    let connection = vm.with_socket_path(SOCKET, UnixStream::connect)?;
     fs::remove_file(vm.path(SOCKET))?;
 
     let directory = Tree::open(tree)

@@ -31,7 +31,7 @@ pub const SHARE_DEVICE: &str = "share";
 pub const SHARE_CHARDEV: &str = "tree";
 const MONITOR: &str = "qmp.sock";
 const BOOT_LIMIT: Duration = Duration::from_secs(3600);
-const REMEDY: &str = "Run `lever stop` and try again. If it recurs, the disk may be damaged: \
+const BOOT_FAILURE_ADVICE: &str = "Run `lever stop` and try again. If it recurs, the disk may be damaged: \
                       run `lever image build --force` and `lever destroy`";
 pub const SANDBOX: &str = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny";
 
@@ -129,47 +129,47 @@ impl Vm {
     /// Starts the file server, and QEMU with new SSH keys, from `memory` if given, and waits for the guest.
     pub fn boot(&self, hardware: Hardware, tree: &Path, memory: Option<File>) -> Result<()> {
         let keys = ssh::new_keys(&self.dir)?;
-        let mut qemu = unprivileged(hardware.owner, hardware.kvm)?.args(hardware.options());
-        let mut hand = |file: OwnedFd| format!("/proc/self/fd/{}", qemu.inherit(file));
+        let mut qemu = unprivileged_command(hardware.owner, hardware.kvm)?.args(hardware.options());
+        let mut pass_fd = |file: OwnedFd| format!("/proc/self/fd/{}", qemu.inherit(file));
         let read = |path: &Path| {
             File::open(path).with_context(|| format!("cannot open {}", path.display()))
         };
         let _ = fs::remove_file(self.path(CONSOLE));
 
-        let base = json!({"driver": "file", "filename": hand(read(&self.path(image::DISK))?.into()), "locking": "off"});
+        let base = json!({"driver": "file", "filename": pass_fd(read(&self.path(image::DISK))?.into()), "locking": "off"});
         let disk = json!({
             "node-name": "disk", "driver": "qcow2", "discard": "unmap",
-            "file": {"driver": "file", "filename": hand(self.writable(DISK, hardware.owner)?)},
+            "file": {"driver": "file", "filename": pass_fd(self.open_writable(DISK, hardware.owner)?)},
             "backing": {"driver": "qcow2", "read-only": true, "file": base, "backing": null},
         });
         let mut options = vec![
             ("-blockdev", disk.to_string()),
-            ("-kernel", hand(read(&self.path(image::KERNEL))?.into())),
-            ("-initrd", hand(read(&self.path(image::INITRD))?.into())),
+            ("-kernel", pass_fd(read(&self.path(image::KERNEL))?.into())),
+            ("-initrd", pass_fd(read(&self.path(image::INITRD))?.into())),
             (
                 "-fw_cfg",
                 format!(
                     "name=opt/lever/host_key,file={}",
-                    hand(in_memory(&keys.host_key)?)
+                    pass_fd(memory_file(&keys.host_key)?)
                 ),
             ),
             (
                 "-fw_cfg",
                 format!(
                     "name=opt/lever/authorized_key,file={}",
-                    hand(in_memory(&keys.authorized)?)
+                    pass_fd(memory_file(&keys.authorized)?)
                 ),
             ),
             (
                 "-chardev",
                 format!(
                     "file,id=console,path={}",
-                    hand(self.writable(CONSOLE, hardware.owner)?)
+                    pass_fd(self.open_writable(CONSOLE, hardware.owner)?)
                 ),
             ),
         ];
         let _ = fs::remove_file(self.path(MONITOR));
-        let monitor = qemu.inherit(self.at_socket(MONITOR, UnixListener::bind)?);
+        let monitor = qemu.inherit(self.with_socket_path(MONITOR, UnixListener::bind)?);
         let share = qemu.inherit(file_server::start(self, tree, hardware.owner)?);
         options.push(("-chardev", format!("socket,id={SHARE_CHARDEV},fd={share}")));
         options.push((
@@ -198,20 +198,20 @@ impl Vm {
             if process::interrupted() {
                 return error;
             }
-            let said = [self.process.last_words(), text::tail(&self.console(), 5)];
+            let log_tails = [self.process.last_words(), text::tail(&self.console(), 5)];
             anyhow!(
-                "the guest did not start: {error:#}\n{}\n{REMEDY}",
-                said.join("\n").trim()
+                "the guest did not start: {error:#}\n{}\n{BOOT_FAILURE_ADVICE}",
+                log_tails.join("\n").trim()
             )
         })
     }
 
     pub fn monitor(&self) -> Result<Monitor> {
-        Monitor::new(self.at_socket(MONITOR, |path| monitor::connect(path.as_ref()))?)
+        Monitor::new(self.with_socket_path(MONITOR, |path| monitor::connect(path.as_ref()))?)
     }
 
     /// Adds the tree's device, unless it is there. QEMU cannot snapshot a machine that has one.
-    pub fn plug_in_tree(&self) -> Result<()> {
+    pub fn attach_tree_device(&self) -> Result<()> {
         let mut monitor = self.monitor()?;
         let devices = monitor.children("/machine/peripheral")?;
         if devices.iter().any(|(name, _)| name == SHARE_DEVICE) {
@@ -248,7 +248,7 @@ impl Vm {
             "running" if self.console().matches("Kernel panic").count() > 2 => {
                 bail!("its kernel keeps crashing")
             }
-            "running" => ssh::knock(&self.dir),
+            "running" => ssh::try_login(&self.dir),
             status => bail!("QEMU's status is {status}"),
         })?;
         ensure!(answered, "no answer within {} s", BOOT_LIMIT.as_secs());
@@ -256,7 +256,7 @@ impl Vm {
     }
 
     /// A socket's path is limited to about 100 bytes, and the state directory's may be longer.
-    pub fn at_socket<T>(
+    pub fn with_socket_path<T>(
         &self,
         name: &str,
         open: impl FnOnce(String) -> std::io::Result<T>,
@@ -266,7 +266,7 @@ impl Vm {
             .with_context(|| format!("cannot use {}", self.path(name).display()))
     }
 
-    fn writable(&self, name: &str, (uid, gid): (u32, u32)) -> Result<OwnedFd> {
+    fn open_writable(&self, name: &str, (uid, gid): (u32, u32)) -> Result<OwnedFd> {
         let path = self.path(name);
         let file = OpenOptions::new().create(true).append(true).open(&path);
         let file = file.with_context(|| format!("cannot open {}", path.display()))?;
@@ -288,7 +288,7 @@ pub fn program() -> Result<PathBuf> {
 }
 
 /// A sandboxed QEMU with no devices. If Lever is root, it runs as `owner` from its first instruction.
-pub fn unprivileged((uid, gid): (u32, u32), kvm: bool) -> Result<Cmd> {
+pub fn unprivileged_command((uid, gid): (u32, u32), kvm: bool) -> Result<Cmd> {
     let mut qemu = programs::command(program()?).dir(Path::new("/"));
     if nix::unistd::geteuid().is_root() {
         let kvm_group = fs::metadata("/dev/kvm")
@@ -317,7 +317,7 @@ pub fn unprivileged((uid, gid): (u32, u32), kvm: bool) -> Result<Cmd> {
     ]))
 }
 
-fn in_memory(text: &str) -> Result<OwnedFd> {
+fn memory_file(text: &str) -> Result<OwnedFd> {
     let mut file = File::from(memfd_create(c"lever-key", MFdFlags::MFD_CLOEXEC)?);
     file.write_all(text.as_bytes())?;
     Ok(file.into())

@@ -19,8 +19,8 @@ use serde::{Deserialize, Serialize};
 use self::drift::ConfiguredTree;
 use self::launch::{Hardware, Vm};
 use super::{
-    Backend, EMULATION, Halt, Machine, NO_HOST_EVENTS, OLD_SHARE, Profile, RESTART, SEPARATE_LOCKS,
-    State, image,
+    Backend, EMULATION, Halt, Machine, NO_HOST_EVENTS, OLD_SHARE_WARNING, Profile, RESTART,
+    SEPARATE_LOCKS, State, image,
 };
 use crate::host::backend::packages;
 use crate::host::programs;
@@ -29,7 +29,7 @@ use crate::policy::Aliases;
 use crate::util::process::{Cmd, STALL_LIMIT, interrupted};
 use crate::util::{files, progress};
 
-const RECORD: &str = "machine.json";
+const MACHINE_RECORD: &str = "machine.json";
 const OLDEST: [u32; 2] = [6, 2];
 
 /// A restored guest's clock is still at the time of its snapshot. The tree's device has only just been
@@ -59,7 +59,7 @@ pub struct Qemu {
 
 /// What the machine was last started with.
 #[derive(Serialize, Deserialize)]
-struct Record {
+struct MachineRecord {
     version: u32,
     tree: PathBuf,
     hardware: Hardware,
@@ -78,7 +78,7 @@ impl Qemu {
 
     /// Fails if the VM's directory was deleted while QEMU was running.
     fn require_state(&self) -> Result<()> {
-        let record = files::read_versioned::<Record>(&self.vm.path(RECORD), 1)?;
+        let record = files::read_versioned::<MachineRecord>(&self.vm.path(MACHINE_RECORD), 1)?;
         anyhow::ensure!(
             record.is_some(),
             "the machine is running, but its state has been deleted; run `lever destroy`"
@@ -116,7 +116,7 @@ impl Qemu {
     }
 
     /// The instance keeps its own links to the image, so that its disk outlives the cache.
-    fn create_disk(&self, image: &super::cache::Entry) -> Result<()> {
+    fn create_disk(&self, image: &super::cache::CacheEntry) -> Result<()> {
         for name in [image::DISK, image::KERNEL, image::INITRD] {
             let (from, to) = (image.dir().join(name), self.vm.path(name));
             let _ = fs::remove_file(&to);
@@ -201,9 +201,9 @@ impl Backend for Qemu {
             // An earlier Lever may have been killed while it waited for this boot.
             self.vm.finish_starting()?;
             if !inspect::uses_9p(&self.vm)? {
-                return self.vm.plug_in_tree();
+                return self.vm.attach_tree_device();
             }
-            progress::warn(format_args!("{OLD_SHARE}; {RESTART}"));
+            progress::warn(format_args!("{OLD_SHARE_WARNING}; {RESTART}"));
             return Ok(());
         }
         let (version, owner) = (self.version()?, self.machine.owner()?);
@@ -217,13 +217,16 @@ impl Backend for Qemu {
         let kvm = accel::choose(asked, self.machine.boot.may_emulate, &kernel, owner)?;
         let resources = self.machine.resources_under(kvm);
         let hardware = Hardware::new(resources, kvm, owner)?;
-        let record = Record {
+        let record = MachineRecord {
             version: 1,
             tree: self.machine.tree.clone(),
             hardware,
             has_file_server: true,
         };
-        files::write_synced(&self.vm.path(RECORD), &serde_json::to_vec_pretty(&record)?)?;
+        files::write_synced(
+            &self.vm.path(MACHINE_RECORD),
+            &serde_json::to_vec_pretty(&record)?,
+        )?;
         let created = image.iter().try_for_each(|image| self.create_disk(image));
         let booted = created.and_then(|()| match (&image, &self.machine.boot.snapshot) {
             (Some(image), Some(scripts)) => {
@@ -250,7 +253,7 @@ impl Backend for Qemu {
                     "the cached image was damaged, and is removed; run this again to build it",
                 ))
             }
-            (booted, _) => booted.and_then(|()| self.vm.plug_in_tree()),
+            (booted, _) => booted.and_then(|()| self.vm.attach_tree_device()),
         }
     }
 

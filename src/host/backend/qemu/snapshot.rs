@@ -14,7 +14,7 @@ use super::launch::{DISK, Hardware, Vm};
 use super::ssh;
 use crate::config::Resources;
 use crate::host::backend::SnapshotScripts;
-use crate::host::backend::cache::Entry;
+use crate::host::backend::cache::CacheEntry;
 use crate::util::process::{STALL_LIMIT, interrupted, wait_until};
 use crate::util::{files, progress};
 
@@ -25,14 +25,14 @@ const LIMIT: Duration = Duration::from_secs(3600);
 
 /// An emulator translates a program anew at each new address. Fixed addresses make a throwaway
 /// guest a quarter quicker, and no guarantee rests on their being random.
-const SETTLE: &str = r#"
+const PREPARE_GUEST: &str = r#"
 systemctl is-system-running --wait >/dev/null || true
 modprobe virtiofs
 [ "$(systemd-detect-virt)" != qemu ] || echo 0 >/proc/sys/kernel/randomize_va_space"#;
 
 /// All that a snapshot depends on.
 pub struct Recipe<'a> {
-    pub image: &'a Entry,
+    pub image: &'a CacheEntry,
     pub version: String,
     pub resources: Resources,
     pub hardware: Hardware,
@@ -53,10 +53,10 @@ pub fn start(
         hardware,
         scripts,
     } = recipe;
-    let scripts = (env!("CARGO_PKG_VERSION"), SETTLE, &scripts.keyed);
+    let scripts = (env!("CARGO_PKG_VERSION"), PREPARE_GUEST, &scripts.keyed);
     let host = (
         version,
-        processor(&fs::read_to_string("/proc/cpuinfo").unwrap_or_default()),
+        cpu_identity(&fs::read_to_string("/proc/cpuinfo").unwrap_or_default()),
     );
     let key = (
         image.identity()?,
@@ -66,13 +66,13 @@ pub fn start(
         hardware.options(),
         scripts,
     );
-    let entry = Entry::snapshot(&serde_json::to_string(&key)?)?;
+    let entry = CacheEntry::snapshot(&serde_json::to_string(&key)?)?;
     let unusable = entry.dir().join(UNUSABLE);
 
     let restore = || {
         let label = "Booting the guest to take a snapshot, once";
         entry.ensure(Some(image), |into| {
-            progress::step(label, || take(vm, tree, recipe, into))
+            progress::step(label, || take_snapshot(vm, tree, recipe, into))
         })?;
         std::io::copy(
             &mut File::open(entry.dir().join(DISK))?,
@@ -84,7 +84,7 @@ pub fn start(
             vm.boot(*hardware, tree, Some(memory))
         })
     };
-    let mut is_old = entry.is_whole();
+    let mut may_be_stale = entry.is_whole();
     while !unusable.exists() {
         let error = match restore() {
             Err(error) if !interrupted() && !files::is_full(vm.dir()) => error,
@@ -92,7 +92,7 @@ pub fn start(
         };
         vm.process.stop(Duration::ZERO)?;
         new_disk()?;
-        if !std::mem::take(&mut is_old) {
+        if !std::mem::take(&mut may_be_stale) {
             progress::warn(format_args!(
                 "a boot snapshot does not work here, so none is used: {error:#}"
             ));
@@ -110,7 +110,7 @@ pub fn start(
 
 /// The lines of `/proc/cpuinfo` that tell one kind of processor from another. A cache can move between
 /// hosts, and a guest that is restored without an instruction that it had found crashes later.
-fn processor(cpuinfo: &str) -> BTreeSet<String> {
+fn cpu_identity(cpuinfo: &str) -> BTreeSet<String> {
     let x86 = ["vendor_id", "cpu family", "model", "stepping", "flags"];
     let arm = [
         "CPU implementer",
@@ -119,26 +119,35 @@ fn processor(cpuinfo: &str) -> BTreeSet<String> {
         "CPU revision",
         "Features",
     ];
-    let tells = |line: &&str| {
+    let identifies_model = |line: &&str| {
         line.split_once(':')
             .is_some_and(|(key, _)| x86.contains(&key.trim()) || arm.contains(&key.trim()))
     };
-    cpuinfo.lines().filter(tells).map(str::to_owned).collect()
+    cpuinfo
+        .lines()
+        .filter(identifies_model)
+        .map(str::to_owned)
+        .collect()
 }
 
 /// The keys of this boot are never used again, and the tree is not mounted.
-fn take(vm: &Vm, tree: &Path, recipe: &Recipe, into: &Path) -> Result<()> {
+fn take_snapshot(vm: &Vm, tree: &Path, recipe: &Recipe, into: &Path) -> Result<()> {
     vm.boot(recipe.hardware, tree, None)?;
     let SnapshotScripts {
         keyed,
         unkeyed,
         unkeyed_stdin,
     } = recipe.scripts;
-    ssh::shell(vm.dir(), &format!("set -e\n{SETTLE}\n{keyed}"), false)?.run(LIMIT)?;
+    ssh::shell(
+        vm.dir(),
+        &format!("set -e\n{PREPARE_GUEST}\n{keyed}"),
+        false,
+    )?
+    .run(LIMIT)?;
     ssh::shell(vm.dir(), &format!("set -e\n{unkeyed}\nsync"), false)?
         .input(*unkeyed_stdin)
         .run(LIMIT)?;
-    ssh::hang_up(vm.dir())?;
+    ssh::close_connection(vm.dir())?;
 
     let mut monitor = vm.monitor()?;
     let (mut ours, theirs) = UnixStream::pair()?;
@@ -168,20 +177,20 @@ fn take(vm: &Vm, tree: &Path, recipe: &Recipe, into: &Path) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use super::processor;
+    use super::cpu_identity;
 
     #[test]
     fn a_processor_is_known_by_its_model_and_features_and_not_by_its_speed() {
         let x86 = "processor\t: 0\nmodel\t\t: 85\ncpu MHz\t\t: 1995.3\nflags\t\t: fpu avx2\n";
         assert_eq!(
-            processor(x86),
-            processor(&(x86.replace("1995.3", "800.0") + &x86.replace(": 0", ": 1")))
+            cpu_identity(x86),
+            cpu_identity(&(x86.replace("1995.3", "800.0") + &x86.replace(": 0", ": 1")))
         );
-        assert_ne!(processor(x86), processor(&x86.replace("85", "106")));
-        assert_ne!(processor(x86), processor(&x86.replace(" avx2", "")));
+        assert_ne!(cpu_identity(x86), cpu_identity(&x86.replace("85", "106")));
+        assert_ne!(cpu_identity(x86), cpu_identity(&x86.replace(" avx2", "")));
         assert_ne!(
-            processor("CPU part\t: 0xd0c"),
-            processor("CPU part\t: 0xd40")
+            cpu_identity("CPU part\t: 0xd0c"),
+            cpu_identity("CPU part\t: 0xd40")
         );
     }
 }

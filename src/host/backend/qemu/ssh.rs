@@ -62,7 +62,7 @@ pub fn is_ready(dir: &Path) -> bool {
 /// Whether the guest answers yet. QEMU accepts a connection even when nothing listens behind it.
 ///
 /// The attempt is patient: on a busy host, each one that gave up would leave an sshd to slow the next.
-pub fn knock(dir: &Path) -> Result<bool> {
+pub fn try_login(dir: &Path) -> Result<bool> {
     let answered = ssh(dir)?
         .args(["guest", "true"])
         .output(3 * STALL_LIMIT)?
@@ -75,7 +75,7 @@ pub fn knock(dir: &Path) -> Result<bool> {
 }
 
 /// Closes the shared connection.
-pub fn hang_up(dir: &Path) -> Result<()> {
+pub fn close_connection(dir: &Path) -> Result<()> {
     ssh(dir)?
         .args(["-O", "exit", "guest"])
         .output(STALL_LIMIT)?;
@@ -87,8 +87,8 @@ pub fn shell(dir: &Path, script: &str, terminal: bool) -> Result<Cmd> {
 }
 
 fn ssh(dir: &Path) -> Result<Cmd> {
-    let patience = format!("ConnectTimeout={}", STALL_LIMIT.as_secs());
+    let timeout = format!("ConnectTimeout={}", STALL_LIMIT.as_secs());
     Ok(programs::command(packages::require("ssh")?)
         .dir(dir)
-        .args(["-F", CONFIG, "-o", &patience]))
+        .args(["-F", CONFIG, "-o", &timeout]))
 }

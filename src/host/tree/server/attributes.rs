@@ -21,7 +21,7 @@ pub struct RunUser {
 /// of any other group.
 ///
 /// The guest sees one device, so the inode numbers of each further one in `devices` get other high bits.
-pub fn shown(found: &Metadata, user: RunUser, devices: &mut Vec<u64>) -> Attr {
+pub fn for_guest(found: &Metadata, user: RunUser, devices: &mut Vec<u64>) -> Attr {
     let device = devices
         .iter()
         .position(|&device| device == found.dev())
@@ -66,7 +66,10 @@ pub fn change(file: &File, wanted: &SetattrIn, valid: SetattrValid) -> io::Resul
         if kind.is_symlink() {
             return Err(Errno::OPNOTSUPP.into());
         }
-        rustix::fs::chmod(own_path(file), permitted_mode(wanted.mode, kind.is_dir()))?;
+        rustix::fs::chmod(
+            proc_fd_path(file),
+            permitted_mode(wanted.mode, kind.is_dir()),
+        )?;
     }
     if valid.intersects(SetattrValid::ATIME | SetattrValid::MTIME) {
         let time = |given, now, seconds: u64, nanoseconds: u32| {
@@ -94,12 +97,12 @@ pub fn change(file: &File, wanted: &SetattrIn, valid: SetattrValid) -> io::Resul
                 wanted.mtimensec,
             ),
         };
-        rustix::fs::utimensat(CWD, own_path(file), &times, AtFlags::empty())?;
+        rustix::fs::utimensat(CWD, proc_fd_path(file), &times, AtFlags::empty())?;
     }
     Ok(())
 }
 
 /// A path to the very file that is open. If that is a symlink, the kernel does not go on to its target.
-pub fn own_path(file: &File) -> String {
+pub fn proc_fd_path(file: &File) -> String {
     format!("/proc/self/fd/{}", file.as_raw_fd())
 }

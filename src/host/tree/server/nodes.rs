@@ -62,7 +62,7 @@ impl Version {
 struct Node {
     id: FileId,
     /// Absent for the root, and for a file that the guest has deleted.
-    place: Option<(u64, CString)>,
+    location: Option<(u64, CString)>,
     /// How many references the guest holds.
     lookups: u64,
     /// What the guest may have cached.
@@ -75,7 +75,7 @@ impl Node {
     fn new(id: FileId) -> Self {
         Self {
             id,
-            place: None,
+            location: None,
             lookups: 0,
             reported: None,
             handles: HashMap::new(),
@@ -118,7 +118,7 @@ impl Nodes {
             self.last_number
         });
         let node = self.nodes.entry(number).or_insert_with(|| Node::new(id));
-        node.place = Some((parent, name.0.to_owned()));
+        node.location = Some((parent, name.0.to_owned()));
         node.lookups += 1;
         number
     }
@@ -144,7 +144,7 @@ impl Nodes {
             .get(&FileId::of(found))
             .and_then(|number| self.nodes.get_mut(number))
         {
-            node.place = Some((parent, name.0.to_owned()));
+            node.location = Some((parent, name.0.to_owned()));
         }
     }
 
@@ -155,7 +155,7 @@ impl Nodes {
         if found.is_dir() || found.nlink() == 1 {
             let number = self.numbers.remove(&FileId::of(found));
             if let Some(node) = number.and_then(|number| self.nodes.get_mut(&number)) {
-                node.place = None;
+                node.location = None;
                 node.deleted = (!found.is_file() && !found.is_symlink()).then(|| file.into());
             }
         }
@@ -165,8 +165,8 @@ impl Nodes {
     pub fn has_node_at(&self, parent: u64, name: Name) -> bool {
         self.nodes
             .values()
-            .filter_map(|node| node.place.as_ref())
-            .any(|place| place.0 == parent && *place.1 == *name.0)
+            .filter_map(|node| node.location.as_ref())
+            .any(|location| location.0 == parent && *location.1 == *name.0)
     }
 
     /// Notes the attributes that the guest was told, or with `None` that it has dropped them.
@@ -231,7 +231,7 @@ impl Nodes {
                 break open.clone();
             }
             let (parent, name) = node(at)?
-                .place
+                .location
                 .as_ref()
                 .filter(|_| names.len() < MAX_DEPTH)
                 .ok_or(Errno::STALE)?;

@@ -26,7 +26,7 @@ use virtiofsd::read_dir::ReadDir;
 use virtiofsd::soft_idmap::Id;
 
 use super::attributes;
-use super::attributes::{RunUser, own_path, permitted_mode};
+use super::attributes::{RunUser, permitted_mode, proc_fd_path};
 use super::nodes::{Name, Nodes};
 
 /// How long the guest may trust a name or a file's attributes. It cannot be told of a change.
@@ -114,7 +114,7 @@ impl State {
     fn report(&mut self, node: u64, found: &Metadata) -> (Attr, Duration) {
         self.nodes.note_reported(node, Some(found));
         (
-            attributes::shown(found, self.user, &mut self.devices),
+            attributes::for_guest(found, self.user, &mut self.devices),
             CACHE_TIME,
         )
     }
@@ -264,7 +264,7 @@ impl FileSystem for SharedTree {
     fn link(&self, caller: Context, node: u64, parent: u64, name: &CStr) -> io::Result<Entry> {
         let file = self.state().nodes.locate(node)?;
         self.make(caller, parent, name, |dir, name| {
-            at::linkat(CWD, own_path(&file), dir, name, AtFlags::SYMLINK_FOLLOW)
+            at::linkat(CWD, proc_fd_path(&file), dir, name, AtFlags::SYMLINK_FOLLOW)
         })
     }
 
@@ -529,7 +529,7 @@ fn reopen(file: &File, flags: OFlags) -> io::Result<File> {
         return Err(Errno::PERM.into());
     }
     Ok(at::open(
-        own_path(file),
+        proc_fd_path(file),
         flags & PASSED_FLAGS | OFlags::CLOEXEC,
         Mode::empty(),
     )?

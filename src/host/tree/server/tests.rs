@@ -147,7 +147,7 @@ fn no_request_follows_a_symlink() {
 }
 
 #[test]
-fn a_directory_that_is_swapped_for_a_symlink_leads_nowhere() {
+fn a_directory_that_is_swapped_for_a_symlink_is_not_followed() {
     let fixture = Fixture::new();
     let (dir, file) = (fixture.node(&[c"dir"]), fixture.node(&[c"dir", c"file"]));
     fs::rename(fixture.path("tree/dir"), fixture.path("tree/moved")).unwrap();
@@ -208,7 +208,7 @@ fn no_device_and_no_setuid_file_is_made() {
 }
 
 #[test]
-fn an_open_after_a_change_on_the_host_is_sent_back_once() {
+fn an_open_after_a_change_on_the_host_gets_estale_once() {
     let fixture = Fixture::new();
     let file = fixture.node(&[c"dir", c"file"]);
     fixture.open(file).unwrap();
@@ -290,7 +290,8 @@ fn a_deleted_fifo_keeps_its_attributes() {
 #[test]
 fn files_of_two_devices_get_different_numbers() {
     let (found, user) = (fs::metadata("/").unwrap(), RunUser { uid: 0, gid: 0 });
-    let number_under = |root_device| attributes::shown(&found, user, &mut vec![root_device]).ino;
+    let number_under =
+        |root_device| attributes::for_guest(&found, user, &mut vec![root_device]).ino;
     assert_eq!(number_under(found.dev()), found.ino());
     assert_ne!(number_under(found.dev() + 1), found.ino());
 }
