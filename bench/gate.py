@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times the gate beside a cold boot of the same guest. Usage: bench/gate.py PATH_TO_LEVER"""
+"""Compares the gate's time with a cold boot of the same guest. Usage: bench/gate.py PATH_TO_LEVER"""
 
 import json
 import os
@@ -24,7 +24,7 @@ def timed(lever: str, *arguments: str) -> tuple[float, Any]:
 
 
 def cold_boot(lever: str) -> float:
-    """From QEMU's launch to the guest's first answer, which is when provisioning is announced."""
+    """Returns the seconds from QEMU's launch to the guest's first answer, when Lever prints "Provisioning"."""
     marks: dict[str, float] = {}
     with subprocess.Popen([lever, "apply"], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as apply:
         for line in apply.stderr or []:

@@ -7,7 +7,7 @@ SEALED = "LEVER_IN_OWN_NAMESPACE"
 
 
 def seal() -> None:
-    """An instance is never sealed by Lever, so this script runs itself again in a namespace."""
+    """Runs the calling script again in a sealed namespace, because Lever does not seal an instance."""
     if SEALED not in os.environ:
         as_user = [] if os.geteuid() == 0 else ["--map-current-user", "--keep-caps"]
         script = 'ip link set lo up && exec "$@"'

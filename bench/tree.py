@@ -1,5 +1,8 @@
 #!/usr/bin/env python3
-"""Times work on 10,000 small files in the shared tree, beside the guest's own disk. Usage: bench/tree.py PATH_TO_LEVER"""
+"""Times work on 10,000 small files, in the shared tree and on the guest's own disk.
+
+Usage: bench/tree.py PATH_TO_LEVER
+"""
 
 import io
 import os
@@ -16,7 +19,8 @@ from sealing import seal
 DIRECTORIES, FILES_IN_EACH = 100, 100
 LIMIT_SECONDS = 3600
 
-# The first `git status` settles the index. Each figure is a line: a name and nanoseconds.
+# The first `git status` only refreshes the index. The script prints a line for each measurement,
+# with a name and a time in nanoseconds.
 WORK = r"""
 timed() { name=$1; shift; start=$(date +%s%N); "$@" >/dev/null; echo "$name $(($(date +%s%N) - start))"; }
 git() { ~/kit/ld-* --library-path ~/kit ~/kit/git "$@"; }
@@ -32,7 +36,7 @@ timed 'rm -rf' rm -rf src
 
 
 def make_kit(kit: Path) -> None:
-    """The guest has no git and no network, so it is given the host's git with its libraries."""
+    """Packs the host's git and its libraries, because the guest has no git and no network."""
     kit.mkdir()
     git = shutil.which("git") or sys.exit("this needs git")
     for path in [git, *re.findall(r"(/\S+) \(", subprocess.check_output(["ldd", git], text=True))]:

@@ -1,6 +1,7 @@
 #!/bin/sh
-# Installs Lever from a path, from git and from its packaged crate, removes the source, and runs each
-# install in an empty directory: as the caller and, if that is root, as the user lever-test too.
+# Tests three ways to install Lever: from a path, from git and from the packaged crate. The script
+# then deletes the source, and runs each installed copy in an empty directory. If the caller is
+# root, each copy also runs as the user lever-test.
 set -eu
 cd "$(dirname "$0")/.."
 export CARGO_TARGET_DIR="$PWD/target"
@@ -8,7 +9,8 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 chmod 755 "$work"
 
-# The dependencies are built once. Without the clean, Cargo would reuse one way's programs for the next.
+# Builds the dependencies only once. Cleans Lever itself, or Cargo would reuse the programs from the
+# previous install.
 install_as() {
     root=$work/$1
     shift

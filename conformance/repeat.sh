@@ -1,6 +1,6 @@
 #!/bin/bash
-# repeat.sh LEVER [RUNS]: the gate must give the same verdicts every time. Every fourth run has all
-# cores kept busy, and then two more run at once.
+# repeat.sh LEVER [RUNS]: checks that the gate gives the same verdicts every time. Every fourth run
+# has all cores under load. At the end, two more runs go at the same time.
 set -euo pipefail
 lever=$1 runs=${2:-20}
 out=$(mktemp -d)

@@ -1,5 +1,6 @@
 #!/bin/sh
-# build-release.sh COMMIT: builds a released commit's programs and its guest image, and prints their directory.
+# build-release.sh COMMIT: builds the programs and guest image of a released commit, and prints the
+# directory of the programs.
 set -eu
 cd "$(dirname "$0")/.."
 dir=$PWD/target/released/$1

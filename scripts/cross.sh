@@ -1,6 +1,6 @@
 #!/bin/sh
-# cross.sh TARGET CARGO_COMMAND [ARG...]: runs Cargo on Linux for another target, with a Rust that has it.
-# For macOS it can check and lint, and cannot link.
+# cross.sh TARGET CARGO_COMMAND [ARG...]: runs Cargo on Linux for another target, and installs Rust
+# for that target if needed. For macOS, Cargo can check and lint but cannot link.
 set -eu
 cd "$(dirname "$0")/.."
 target=$1 command=$2
@@ -12,9 +12,10 @@ if [ ! -d "$(rustc --print target-libdir --target "$target")" ]; then
 fi
 case $target in
 aarch64-unknown-linux-gnu) export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc ;;
-# The C parts need Apple's headers. A check links nothing, so they are not compiled.
+# The C sources need Apple's headers. A check links nothing, so skip compiling them.
 aarch64-apple-darwin) export CC_aarch64_apple_darwin=true AR_aarch64_apple_darwin=true ;;
 esac
-# `cargo clippy` would prefer the one in ~/.cargo/bin, whatever the PATH, unless that is on the PATH too.
+# Cargo searches ~/.cargo/bin for clippy before the PATH, unless the PATH includes that directory.
+# So put the directory last on the PATH.
 PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
 exec cargo "$command" --locked --target "$target" --target-dir target/foreign "$@"

@@ -19,7 +19,8 @@ debian() {
     have apt-get || { echo "This is not Debian or Ubuntu, whose packages would be: $*. See: lever doctor" >&2; return; }
     for package; do
         [ "$(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null)" != installed ] || continue
-        # All are named together: alone, qemu-system-x86 may remove a newer qemu-utils.
+        # Install all the packages together: on its own, qemu-system-x86 may remove a newer
+        # qemu-utils.
         as_root apt-get -qq update
         as_root env DEBIAN_FRONTEND=noninteractive apt-get -qqy install --no-install-recommends "$@" >/dev/null
         return
@@ -39,7 +40,8 @@ conda_forge() {
     return 1
 }
 
-# A profile lifts Ubuntu's restriction for one program, and lasts. The sysctl would lift it for all.
+# Offers an AppArmor profile, which lifts Ubuntu's restriction on user namespaces for one program
+# and survives a restart. The sysctl would lift the restriction for every program.
 offer_apparmor_profile() {
     [ "$(cat /proc/sys/kernel/apparmor_restrict_unprivileged_userns 2>/dev/null)" = 1 ] && [ "$(id -u)" != 0 ] || return 0
     text=$("$1" doctor --apparmor-profile) || return 0

@@ -1,6 +1,6 @@
 #!/bin/sh
-# image.sh ARCHIVE: packs the installed Claude Code, with this host's shell and libraries, as the image
-# localhost/claude-code. It needs no container engine.
+# image.sh ARCHIVE: packs the installed Claude Code and this host's shell and libraries into the
+# image localhost/claude-code, without a container engine.
 set -eu
 here=$(cd "$(dirname "$0")" && pwd)
 work=$(mktemp -d)

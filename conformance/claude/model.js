@@ -1,5 +1,7 @@
-// A scripted model API on loopback: node model.js PORT KEY. Each turn is chosen from the conversation so far.
-// For "Save the rows of OWNER", the model mints a token, reads table A with it, and writes OWNER.json.
+// A scripted model API on loopback. Usage: node model.js PORT KEY
+//
+// Each reply depends on the conversation so far. For "Save the rows of OWNER", the model mints a
+// token, reads table A with that token, and writes OWNER.json.
 const [port, key] = process.argv.slice(2);
 
 const blocks = (message) => (Array.isArray(message.content) ? message.content : [{ type: "text", text: message.content }]);

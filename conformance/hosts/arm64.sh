@@ -1,9 +1,9 @@
 # shellcheck shell=bash
-# arm64 Linux. The three programs are built for arm64, `lever` runs under user-mode emulation, and its guest is arm64.
-# The host's Debian keyring is out of date, and gpg is installed.
+# Rehearses arm64 Linux. The three programs are built for arm64, `lever` runs under user-mode
+# emulation, and the guest is arm64. The host's Debian keyring is out of date, and gpg is installed.
 
 : "${work:?}"
-# The start of an ELF file for arm64, and the bits of it that count.
+# The header of an arm64 ELF file, and the mask of the bits that binfmt_misc compares.
 MAGIC='\x7fELF\x02\x01\x01\x00\x00\x00\x00\x00\x00\x00\x00\x00\x02\x00\xb7\x00'
 MASK='\xff\xff\xff\xff\xff\xff\xff\x00\xff\xff\xff\xff\xff\xff\xff\xff\xfe\xff\xff\xff'
 
@@ -17,7 +17,7 @@ become_arm64() {
     cp --remove-destination "$PROGRAMS"/{lever,lever-agent,lever-tool-db} "$work/bin"
 }
 
-# From Linux 6.7, a user namespace can have binary formats of its own.
+# Runs the arm64 `lever`. Since Linux 6.7, a user namespace can have its own binfmt_misc.
 lever() {
     # shellcheck disable=SC2016
     local register='mount -t binfmt_misc none /proc/sys/fs/binfmt_misc && printf %s "$0" >/proc/sys/fs/binfmt_misc/register'

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What the rehearsal hosts share. All of it runs as root, in a mount namespace of its own.
+# Functions that the rehearsal hosts share. They run as root, in a private mount namespace.
 
 : "${host:?}"
 work=$PWD/target/hosts/$host
@@ -11,7 +11,7 @@ fail() {
     exit 1
 }
 
-# expect_exit CODE COMMAND...: keeps what the command printed, for `expect_text`.
+# expect_exit CODE COMMAND...: checks the exit code, and saves the output for `expect_text`.
 expect_exit() {
     local wanted=$1 code=0
     shift
@@ -31,12 +31,13 @@ expect_json() {
     jq --exit-status "$2" "$1" >/dev/null || fail "not true of $1: $2"
 }
 
-# expect_measured FILE: nothing is inconclusive, and each skip has a reason.
+# expect_measured FILE: checks that no result is inconclusive, and that each skip has a reason.
 expect_measured() {
     expect_json "$1" '.results | length > 0 and all(.verdict != "inconclusive" and (.verdict != "skipped" or .reason != null))'
 }
 
-# Changes under these directories last only as long as this namespace.
+# copy_on_write DIR...: mounts an overlay on each directory, so that changes vanish with this mount
+# namespace.
 copy_on_write() {
     local dir layer
     for dir; do
@@ -56,15 +57,15 @@ private_etc() {
     echo "$hosts" >/etc/hosts
 }
 
-# As on Ubuntu 22.04, no key of the host's can verify Debian 13.
+# Imitates Ubuntu 22.04, where none of the host's keys can verify Debian 13.
 outdate_keyring() {
     copy_on_write /usr/share/keyrings
     rm -f /etc/apt/trusted.gpg /etc/apt/trusted.gpg.d/*
     cp --remove-destination /usr/share/keyrings/debian-archive-{removed-keys,keyring}.gpg
 }
 
-# Makes a user namespace that maps every id to itself, for `in_user_namespace`. Its limits and its
-# binary formats are its own, so this machine's stay as they are.
+# Creates a user namespace that maps every id to itself, for `in_user_namespace`. The namespace has
+# its own limits and binary formats, so the real host's settings do not change.
 make_user_namespace() {
     unshare --user sleep infinity &
     namespace_holder=$!
@@ -88,7 +89,8 @@ copy_image_to() {
     cp -a --sparse=always "$IMAGE" "$1/.cache/lever/images"
 }
 
-# add_user UID GID: an ordinary user, with no sub-ids, who may not make user namespaces. Call `private_etc` first.
+# add_user UID GID: adds an ordinary user who has no sub-ids and cannot create user namespaces. Call
+# `private_etc` first.
 add_user() {
     uid=$1 gid=$2
     sed -i "/^[^:]*:[^:]*:$uid:/d" /etc/passwd
@@ -107,7 +109,8 @@ as_user() {
         env -i -C /mnt/user HOME=/mnt/user PATH=/mnt/user/bin:/usr/bin:/bin "$@"
 }
 
-# Links this namespace to a second, `lan`, which has no other link. To Lever, the host is then not sealed.
+# Connects this network namespace to a second namespace, `lan`, which has no other link. Lever then
+# sees a host that is not sealed.
 connect_to_lan() {
     mount --mkdir -t tmpfs none /run/netns
     ip netns add lan
@@ -132,7 +135,7 @@ set_addresses() {
     done
 }
 
-# A bare Debian 13 with QEMU, in $debian13.
+# Builds a minimal Debian 13 with QEMU in $debian13, unless it exists.
 build_debian13() {
     exec 9>"$debian13.lock"
     flock 9

@@ -1,5 +1,6 @@
 # shellcheck shell=bash
-# A bare Debian 13 in which KVM really runs. It is an emulated machine with AMD's virtualization, and no network.
+# Rehearses a host with working KVM: a minimal Debian 13 in an emulated VM that has AMD's
+# virtualization extensions and no network.
 
 : "${work:?}" "${debian13:?}"
 
@@ -14,7 +15,8 @@ rehearse() {
     cp --remove-destination "$PROGRAMS"/{lever,lever-agent,lever-tool-db} "$root/usr/local/bin"
     copy_image_to "$root/home/user"
     chown -R 1000:1000 "$root/home/user"
-    # mke2fs rounds the files' times, and Lever would then hash the image at every look.
+    # Restore the modification times that mke2fs rounds, or Lever would hash the image at every
+    # check.
     find "$root/home/user" -type f -printf 'touch -d @%T@ /home/user/%P\n' >"$root/restore-times"
     cat >"$root/rehearse" <<'INIT'
 #!/bin/sh
@@ -34,8 +36,9 @@ INIT
     mke2fs -q -t ext4 -d "$root" "$work/disk" 8G
     rm -r "$root"
 
-    # With two processors, the emulated virtualization crashes the kernel. With less than a whole
-    # core, the inner guest has time for little but its timer.
+    # Use one CPU, because emulated virtualization crashes the kernel with two. Raise the priority,
+    # because with less than a whole core the inner guest spends most of its time on timer
+    # interrupts.
     expect_exit 0 nice -n -15 qemu-system-x86_64 -nodefaults -display none -no-reboot -serial stdio -machine q35 -smp 1 -m 4096 \
         -accel tcg -cpu qemu64,+svm,+npt,+ssse3,+sse4.1,+sse4.2,+popcnt,+pdpe1gb \
         -drive "file=$work/disk,format=raw,if=virtio,cache=unsafe" -device virtio-rng-pci \

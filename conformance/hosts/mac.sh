@@ -1,10 +1,11 @@
 # shellcheck shell=bash
-# Real Lima, run as on a Mac: not sealed, by uid 501, with a guest that has no IPv6, on networks that change.
+# Rehearses a Mac with real Lima: the run is not sealed, the user has uid 501, the guest has no
+# IPv6, and the host's networks change.
 
 : "${work:?}" "${debian13:?}"
 
-# What a Mac runs in a machine of its backend's. Under emulation it would take hours, so here it runs in a chroot.
-# Lever hands over the same files: see build.rs.
+# Builds lever-agent with the script that a Mac runs in a VM. That would take hours under emulation,
+# so the script runs in a chroot here. The copied files are those that build.rs embeds.
 build_agent() {
     build_debian13
     local root=$work/builder
@@ -12,7 +13,7 @@ build_agent() {
     cp -a "$debian13" "$root"
     mkdir -p "$root/lever" "$root/usr/local/share/ca-certificates"
     cp -R Cargo.toml Cargo.lock build.rs src "$root/lever"
-    # This network may have a resolver and a CA of its own.
+    # The local network may have its own resolver and CA.
     cp --remove-destination /etc/resolv.conf /etc/hosts "$root/etc"
     cp -R /usr/local/share/ca-certificates/. "$root/usr/local/share/ca-certificates"
     mount -t proc none "$root/proc"
@@ -52,14 +53,14 @@ rehearse() {
     connect_to_lan
     local measure=(as_user lever acceptance --backend lima --scenarios premises)
 
-    # In a cafe: a public IPv4 address, and three of IPv6.
+    # In a cafe, the host has a public IPv4 address and three IPv6 addresses.
     set_addresses wifi=10.20.30.40/16 wifi=203.0.113.40/25 wifi=2001:db8:40::{1,2}/64 vpn=fd40::1/64
     expect_exit 0 "${measure[@]}" --out cafe
     expect_measured "$work/home/cafe/result.json"
     expect_json "$work/home/cafe/result.json" '.subject.sealed | not'
     [[ $SCOPE != gate ]] || return 0
 
-    # At home: a LAN with the same addresses as Lima's own, and a VPN. One address is on two links.
+    # At home, the LAN uses the same subnet as Lima, and a VPN is up. One address is on two links.
     set_addresses wifi=192.168.5.23/24 wifi=2001:db8:5::23/64 vpn=100.101.102.103/32 vpn=192.168.5.23/32
     expect_exit 0 "${measure[@]}" --all --out home
     expect_measured "$work/home/home/result.json"

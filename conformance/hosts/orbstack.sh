@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# The stand-in for OrbStack, on a host like a Mac: not sealed, by uid 501, with a device on its LAN.
-# Nothing here measures OrbStack.
+# Rehearses OrbStack through its stand-in, on a host like a Mac: the run is not sealed, the user has
+# uid 501, and the LAN has a device. Nothing here measures real OrbStack.
 
 : "${work:?}"
 DEVICE=192.168.1.50
@@ -21,10 +21,10 @@ rehearse() {
     private_etc
     add_user 501 20
     connect_to_lan
-    # The second address is the Mac's own on the machines' network.
+    # The vpn address is the Mac's own address on the network of OrbStack's machines.
     set_addresses wifi=192.168.1.23/24 wifi=2001:db8:1::23/64 vpn=192.168.139.3/23
     ip -netns lan address add $DEVICE/24 dev wifi
-    # It takes connections and says nothing, as a printer does.
+    # The device accepts connections and sends nothing, like a printer.
     ip netns exec lan python3 -c "import socket, time; s = socket.create_server(('$DEVICE', 9100), backlog=999); time.sleep(99999)" &
     local measure=(as_user lever acceptance --backend orbstack --lan-target "$DEVICE:9100")
 

@@ -1,5 +1,6 @@
 # shellcheck shell=bash
-# A managed laptop: no user namespaces, no sub-ids, no gpg, and an outdated Debian keyring. Its user has sudo.
+# Rehearses a managed laptop: no user namespaces, no sub-ids, no gpg, and an outdated Debian
+# keyring. The user has sudo.
 
 : "${work:?}" "${debian13:?}"
 
@@ -12,7 +13,7 @@ become_restricted() {
     add_user 1500 1500
 }
 
-# The programs are already built, so `cargo` has nothing to do.
+# Creates a checkout with prebuilt programs, and a `cargo` that does nothing.
 new_checkout() {
     new_home
     cp -R Makefile Cargo.toml scripts "$work/home"
@@ -21,7 +22,8 @@ new_checkout() {
     ln -s /bin/true "$work/home/bin/cargo"
 }
 
-# This kernel may have no AppArmor. So Ubuntu's switch is imitated, and Debian 13's parser stops short of loading.
+# This kernel may lack AppArmor. So the test imitates Ubuntu's sysctl, and has Debian 13's parser
+# check the profile without loading it.
 check_apparmor_offer() {
     printf '#!/bin/sh\necho "$*" >/etc/apparmor.d/loaded\n' >/usr/bin/apparmor_parser
     chmod 755 /usr/bin/apparmor_parser

@@ -1,6 +1,6 @@
 """forward.py ADDRESS QEMU_PID: makes the machine's TCP listeners appear on the host, as OrbStack does by default.
 
-It runs in the machine's directory, for as long as that QEMU does.
+The script runs in the machine's directory, and exits when that QEMU exits.
 """
 
 import select

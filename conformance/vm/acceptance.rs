@@ -1,4 +1,4 @@
-//! What `lever acceptance` adds to the scenarios themselves.
+//! Tests the reports and safeguards of `lever acceptance`, apart from the built-in scenarios.
 
 use std::fs;
 use std::io::Read;

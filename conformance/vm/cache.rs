@@ -1,4 +1,4 @@
-//! Damage to the image cache, and Ctrl-C while it is filled. Each test has a cache of its own.
+//! Tests a corrupt image cache, and Ctrl-C while the cache is filled. Each test has its own cache.
 
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, PermissionsExt};
@@ -50,7 +50,7 @@ fn cached(workdir: &Workdir, kind: &str) -> Vec<PathBuf> {
         .collect()
 }
 
-/// Overwrites the start of a file, and keeps its size and time.
+/// Overwrites the start of a file, and keeps the file's size and modification time.
 fn corrupt(path: &Path) {
     fs::set_permissions(path, fs::Permissions::from_mode(0o644)).unwrap();
     let file = File::options().write(true).open(path).unwrap();
@@ -59,7 +59,7 @@ fn corrupt(path: &Path) {
     file.set_modified(modified).unwrap();
 }
 
-/// The id and name of every process below `parent`.
+/// Returns the pid and name of every descendant of `parent`.
 fn descendants(parent: &str) -> Vec<(String, String)> {
     let threads = fs::read_dir(format!("/proc/{parent}/task"))
         .into_iter()

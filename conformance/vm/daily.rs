@@ -1,4 +1,4 @@
-//! What happens to an instance in ordinary life.
+//! Tests an instance against everyday events, such as Ctrl-C, host sleep and config typos.
 
 use std::fs;
 use std::net::UdpSocket;
@@ -56,7 +56,7 @@ fn an_instance_copes_with_everyday_events() {
 }
 
 fn an_interrupted_boot_is_reported_as_booting(workdir: &Workdir) {
-    // QEMU reads the name servers from the file that it was started with.
+    // QEMU keeps the `resolv.conf` that it starts with, and the name server check needs this file.
     let mut apply = with_two_name_servers(workdir, "apply").spawn().unwrap();
     eventually("QEMU has started", || {
         workdir.path(".lever-state/vm/ssh.config").exists()
@@ -69,7 +69,8 @@ fn an_interrupted_boot_is_reported_as_booting(workdir: &Workdir) {
     );
 }
 
-/// Nothing answers at the first.
+/// Builds a `lever` command that sees two name servers in `/etc/resolv.conf`. The first server
+/// never answers.
 fn with_two_name_servers(workdir: &Workdir, command: &str) -> Command {
     fs::write(
         workdir.path("resolv.conf"),

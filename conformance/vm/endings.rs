@@ -1,4 +1,4 @@
-//! Runs that are cut short.
+//! Tests acceptance runs that are interrupted, or that lose their broker or VM.
 
 use std::fs;
 
@@ -20,7 +20,7 @@ fn a_broker_killed_in_mid_run_makes_its_scenarios_inconclusive() {
     run.wait_for("[ 1/");
     kill(workdir.lock_holder("broker-process.lock"), SIGKILL).unwrap();
     assert_eq!(run.finish(), Some(3));
-    // The switch of posture starts a new broker, and that must not hide the death.
+    // Switching posture starts a new broker, which must not hide that the first broker died.
     assert_eq!(
         verdicts(&result(&workdir))[2..],
         ["pass", "inconclusive", "inconclusive", "pass"]

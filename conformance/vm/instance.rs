@@ -1,4 +1,4 @@
-//! A user's instance, from `init` to `destroy`.
+//! Tests an instance's life cycle, from `init` to `destroy`.
 
 use std::fs;
 

@@ -1,4 +1,4 @@
-//! The `lever` command against real VMs. Each is started in a sealed network namespace.
+//! Tests the `lever` command against real VMs. Each VM starts in a sealed network namespace.
 #![cfg(target_os = "linux")]
 
 mod acceptance;

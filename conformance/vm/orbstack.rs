@@ -1,4 +1,5 @@
-//! The OrbStack backend, through the stand-in `orb`. These results are fixtures, and measure nothing.
+//! Tests the OrbStack backend against the stand-in `orb`. The results say nothing about real
+//! OrbStack.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -193,7 +194,8 @@ fn verify_finds_forwarding_until_the_restart_and_a_closed_jail_knows_its_alias()
     mac.assert_nothing_left();
 }
 
-/// The machine's `apt-get` and `cargo` are mocks. `make test-host HOST=mac` runs the same script with real ones.
+/// The machine's `apt-get` and `cargo` are mocks. `make test-host HOST=mac` runs the same build
+/// script with the real programs.
 #[test]
 #[ignore = "boots a guest"]
 fn a_lever_with_no_agent_beside_it_builds_one_in_a_machine_once() {

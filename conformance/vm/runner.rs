@@ -1,4 +1,5 @@
-//! A user's scenario cannot pass without evidence, reach the next scenario, or harm the host's files.
+//! Tests that a user's scenario cannot pass without evidence, affect the next scenario, or harm the
+//! host's files.
 
 use std::fs;
 

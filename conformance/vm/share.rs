@@ -1,4 +1,4 @@
-//! The shared tree of an instance: its size, its server, and what else may be mounted.
+//! Tests the shared tree: large trees, the file server, and extra mounts.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;

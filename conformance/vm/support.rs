@@ -1,3 +1,5 @@
+//! Helpers that the VM tests share.
+
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Lines};
 use std::path::{Path, PathBuf};
@@ -10,7 +12,8 @@ use serde_json::Value;
 
 pub const LIMIT: Duration = Duration::from_secs(1500);
 
-/// A working directory, with its own history and its own place for labs. The image cache is the user's.
+/// A temporary working directory, with its own result history and its own directory for labs. It
+/// shares the user's image cache.
 pub struct Workdir {
     dir: tempfile::TempDir,
     pub env: Vec<(&'static str, PathBuf)>,
@@ -52,7 +55,7 @@ impl Workdir {
         lever
     }
 
-    /// Runs it, demands the exit code, and returns stdout followed by stderr.
+    /// Runs `lever`, asserts the exit code, and returns stdout followed by stderr.
     pub fn expect_exit(&self, line: &str, code: i32) -> String {
         let Output { stdout, stderr, .. } =
             self.lever(line).assert().code(code).get_output().clone();
@@ -102,13 +105,13 @@ impl Workdir {
             .collect()
     }
 
-    /// The process that holds a lock in the one lab's state directory.
+    /// Returns the process that holds `lock` in the state directory of the only lab.
     pub fn lock_holder(&self, lock: &str) -> Pid {
         lock_holder(&self.labs()[0].join(".lever-state").join(lock))
     }
 }
 
-/// Ends the VM when an assertion fails, too.
+/// An instance that is destroyed on drop, so a failed assertion leaves no VM running.
 pub struct Instance(pub Workdir);
 
 impl Instance {
@@ -130,7 +133,8 @@ impl Drop for Instance {
     }
 }
 
-/// Runs checks that share a VM, and fails at the end with the name of each that failed.
+/// Runs every check, even after a failure, and then fails with the names of those that failed.
+/// Checks can thus share one VM.
 pub fn run_checks(checks: &[(&str, &dyn Fn())]) {
     let fails = |check: &&(&str, &dyn Fn())| {
         std::panic::catch_unwind(std::panic::AssertUnwindSafe(check.1)).is_err()
@@ -185,7 +189,8 @@ pub fn lock_holder(lock: &Path) -> Pid {
     Pid::from_raw(query.l_pid)
 }
 
-/// The live processes in a network namespace, which is named as `/proc/PID/ns/net` names it.
+/// Returns the names of the processes in a network namespace. `namespace` is the target of a
+/// `/proc/PID/ns/net` link.
 pub fn processes_in(namespace: &Path) -> Vec<String> {
     let processes = fs::read_dir("/proc")
         .unwrap()

@@ -1,4 +1,5 @@
-//! An instance that the first release made, with that release's own programs. `make test-upgrade` builds them.
+//! Tests taking over an instance that the first release created. `make test-upgrade` builds that
+//! release's programs.
 
 use std::fs;
 use std::path::PathBuf;

@@ -1,10 +1,10 @@
-//! The user's directories in which Lever keeps files.
+//! Locates Lever's per-user cache and data directories.
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-/// Images and boot snapshots. Everything here can be made again.
+/// Returns the directory for images and boot snapshots. Lever can rebuild everything in it.
 pub fn cache_dir() -> Result<PathBuf> {
     let dir = user_dir("XDG_CACHE_HOME", ".cache")?;
     anyhow::ensure!(
@@ -15,7 +15,7 @@ pub fn cache_dir() -> Result<PathBuf> {
     Ok(dir)
 }
 
-/// Saved results.
+/// Returns the directory for saved results.
 pub fn data_dir() -> Result<PathBuf> {
     user_dir("XDG_DATA_HOME", ".local/share")
 }

@@ -1,7 +1,9 @@
-//! Finding the host's programs. None is ever taken from a tree, since agents can write there.
+//! Finds programs on the host, and never uses a program from a tree, because agents can write
+//! there.
 //!
-//! A tree's directories get on the `PATH` in ordinary ways, such as an activated `.venv`. They stay there
-//! for commands that read no config, so each path is also searched for the instances that it passes through.
+//! A tree's directories get onto the `PATH` in ordinary ways, such as an activated `.venv`. Some
+//! commands read no config and so know no tree. To protect those commands too, each path is also
+//! searched for instances in the directories that it passes through.
 
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
@@ -18,19 +20,20 @@ use crate::util::progress;
 /// The trees of the configs that this process has read.
 static KNOWN_TREES: Mutex<Vec<Boundary>> = Mutex::new(Vec::new());
 
+/// Stops this process from using any program in `tree`.
 pub fn exclude_tree(tree: &Path) {
     let mut known = KNOWN_TREES.lock().unwrap_or_else(PoisonError::into_inner);
     let new = Boundary::of(tree).ok().filter(|tree| !known.contains(tree));
     known.extend(new);
 }
 
-/// Whether an agent could choose what the absolute `path` leads to.
+/// Whether the absolute `path` resolves through a tree, so that an agent could change its target.
 pub fn depends_on_a_tree(path: &Path) -> bool {
     let known = KNOWN_TREES
         .lock()
         .unwrap_or_else(PoisonError::into_inner)
         .clone();
-    // The outermost instance is met first, so no config inside its tree is read.
+    // `any` stops at the outermost tree, so no config inside a tree is ever read.
     let passed = route(path)
         .into_iter()
         .flat_map(|dir| config::trees_of(&dir));
@@ -46,7 +49,7 @@ pub fn find(program: &str) -> Option<PathBuf> {
     first_usable(directories().map(|dir| dir.join(program)))
 }
 
-/// As [`find`], but a missing program is an error. `fix` says how to install it.
+/// Like [`find`], but a missing program is an error. `fix` says how to install the program.
 pub fn require(program: &str, fix: &'static str) -> Result<PathBuf, Error> {
     find(program).ok_or_else(|| Error::Missing {
         program: program.to_owned(),
@@ -54,7 +57,7 @@ pub fn require(program: &str, fix: &'static str) -> Result<PathBuf, Error> {
     })
 }
 
-/// `program` is a bare name, or a path that came from this module.
+/// Builds a command. `program` must be a bare name, or a path that this module returned.
 pub fn command(program: impl AsRef<OsStr>) -> Cmd {
     match program.as_ref().to_str().filter(|name| !name.contains('/')) {
         Some(name) => {
@@ -65,7 +68,8 @@ pub fn command(program: impl AsRef<OsStr>) -> Cmd {
 }
 
 impl Cmd {
-    /// Passes on those of Lever's own variables that are set, except any that names a path in a tree.
+    /// Copies the named variables from Lever's environment, except any variable that names a path
+    /// in a tree.
     pub fn pass_env(mut self, names: &[&str]) -> Self {
         for (name, value) in names
             .iter()
@@ -85,18 +89,18 @@ impl Cmd {
     }
 }
 
-/// As [`find`], but looks beside `lever` first, where its reference tool is.
+/// Like [`find`], but first looks next to `lever`, where `lever-tool-db` is installed.
 pub fn find_tool(program: &str) -> Option<PathBuf> {
     first_usable(own().ok().map(|lever| lever.with_file_name(program))).or_else(|| find(program))
 }
 
-/// The `PATH` for a program that Lever starts.
+/// Returns the `PATH` for a program that Lever starts.
 pub fn search_path() -> OsString {
     std::env::join_paths(directories().filter(|dir| !depends_on_a_tree(dir)))
         .unwrap_or_else(|_| SYSTEM_PATH.into())
 }
 
-/// `lever` itself, which starts itself for the broker and the file server.
+/// Returns the path of the running `lever`, which is also run as the broker and the file server.
 pub fn own() -> Result<PathBuf> {
     let lever = std::env::current_exe()
         .and_then(std::fs::canonicalize)
@@ -119,7 +123,7 @@ fn first_usable(candidates: impl IntoIterator<Item = PathBuf>) -> Option<PathBuf
         .find(|path| is_executable(path) && !depends_on_a_tree(path))
 }
 
-/// Relative entries are left out: Lever may be run from a directory that an agent can write.
+/// Skips relative `PATH` entries, because an agent may be able to write to the current directory.
 fn directories() -> impl Iterator<Item = PathBuf> {
     let own = Vec::from_iter(std::env::split_paths(
         &std::env::var_os("PATH").unwrap_or_default(),

@@ -1,4 +1,4 @@
-//! The real Claude Code as the manager of a closed jail, against a scripted model.
+//! Tests the real Claude Code as the manager of a closed jail, against a scripted model.
 
 use std::fs::{self, File};
 use std::process::{Child, Command};

@@ -1,4 +1,4 @@
-//! Agents in a user's instance. Each test boots a VM, so they run only from their make targets.
+//! Tests agents in a user's instance. Each test boots a VM, so it runs only from its make target.
 
 mod claude;
 mod recovery;
@@ -16,7 +16,8 @@ use crate::support::{Workdir, assert_has, eventually};
 
 const EXAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/team");
 
-/// A copy of the example. Its VM ends when an assertion fails, too.
+/// An instance copied from `examples/team`. It is destroyed on drop, so a failed assertion leaves
+/// no VM running.
 struct Team(Workdir);
 
 impl Team {
@@ -40,7 +41,7 @@ impl Team {
         Self(workdir)
     }
 
-    /// With a shell for each agent's command.
+    /// Copies the example, and makes each agent run a shell.
     fn with_shell_agents() -> Self {
         let team = Self::new();
         edit(&team.0, "command: [manager]", "command: [sh]");
@@ -75,7 +76,8 @@ fn build_image(workdir: &Workdir) {
     workdir.expect_exit("exec -- sh image/build.sh", 0);
 }
 
-/// Runs a script in an agent's container, demands the exit code, and returns all that it printed.
+/// Runs a script in an agent's container, asserts the exit code, and returns stdout followed by
+/// stderr.
 fn in_container(workdir: &Workdir, agent: &str, script: &str, code: i32) -> String {
     let ran = workdir
         .lever(&format!("exec --agent {agent} -- sh -ec"))
@@ -176,7 +178,7 @@ fn worker_commands_work_and_a_subscription_shows_as_a_limit() {
     );
     edit(workdir, "#accel: tcg", "accel: tcg");
 
-    // The guest's rules no longer match this config, so nothing may start.
+    // The guest's firewall no longer matches this config, so no worker may start.
     edit(workdir, "egress: closed", "egress: open");
     assert_has(
         &workdir.expect_exit("worker start reader-b", 1),

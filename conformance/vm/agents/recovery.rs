@@ -1,4 +1,4 @@
-//! `lever up`, killed at each step, run twice at once, and run for two instances.
+//! Tests `lever up` when it is killed at each step, run twice at once, and run for two instances.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use super::{Team, build_image, edit, in_container};
 use crate::seal;
 use crate::support::{Workdir, assert_has};
 
-/// Kills `lever up` a while after the first line that holds `text`.
+/// Starts `lever up`, waits for a line that contains `text`, and kills the command after `delay`.
 fn kill_up(workdir: &Workdir, text: &str, delay: Duration) {
     let mut up = workdir.start("-v up --fresh --no-attach");
     up.wait_for(text);
@@ -17,7 +17,7 @@ fn kill_up(workdir: &Workdir, text: &str, delay: Duration) {
 
 fn assert_no_agent_without_the_firewall(workdir: &Workdir) {
     let asked = workdir.lever("status --format json").output().unwrap();
-    // A guest that does not answer yet has run nothing of Lever's.
+    // If the guest does not answer yet, Lever cannot have started an agent there.
     let Ok(status) = serde_json::from_slice::<serde_json::Value>(&asked.stdout) else {
         return;
     };
@@ -40,7 +40,7 @@ fn the_next_up_recovers_from_a_killed_up() {
     }
     let Team(workdir) = &Team::with_shell_agents();
     let moment = Duration::from_millis(100);
-    // Each `up` takes over from the one before, and is killed one step further on.
+    // Each `up` continues from the previous attempt, and is killed one step later.
     for step in [
         "+ qemu-img",
         "+ ssh-keygen",

@@ -1,4 +1,4 @@
-//! A user's terminal, played by tmux.
+//! Tests attaching to agents, with tmux as the user's terminal.
 
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -7,7 +7,7 @@ use super::{Team, edit, read};
 use crate::seal;
 use crate::support::Workdir;
 
-/// A shell in a tmux server of its own.
+/// A shell in a private tmux server.
 pub struct Terminal<'a>(&'a Workdir);
 
 impl<'a> Terminal<'a> {

@@ -1,17 +1,19 @@
-//! What differs between processor architectures. A guest always has its host's.
+//! Holds the settings that depend on the CPU architecture. A guest always has its host's
+//! architecture.
 
 pub struct Arch {
-    /// Debian's name for it.
+    /// Debian's name for the architecture.
     pub debian: &'static str,
     pub qemu: &'static str,
     /// QEMU's `-machine`.
     pub machine: &'static str,
     pub emulated_cpu: &'static str,
-    /// For KVM, without the extensions that would let the guest run VMs.
+    /// QEMU's `-cpu` under KVM, without the extensions that would let the guest run VMs.
     pub kvm_cpu: &'static str,
-    /// The kernel's arguments for logging to the first serial port, with no login prompt there.
+    /// Kernel arguments that log to the first serial port, with no login prompt on that port.
     pub console: &'static str,
-    /// Whether QEMU can tell a restored guest to reseed its random numbers at once.
+    /// Whether QEMU has the `vmgenid` device, which makes a restored guest reseed its random number
+    /// generator immediately.
     pub has_vmgenid: bool,
     /// The QEMU properties of a CPU that let the guest run VMs.
     pub cpu_virt_flags: &'static [&'static str],
@@ -23,7 +25,7 @@ const X86_64: Arch = Arch {
     debian: "amd64",
     qemu: "qemu-system-x86_64",
     machine: "q35,sata=off,smbus=off,usb=off",
-    // x86-64-v2, which many container images assume. Larger models emulate more slowly.
+    // Many container images assume x86-64-v2. Larger CPU models are slower to emulate.
     emulated_cpu: "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,svm=off",
     kvm_cpu: "host,vmx=off,svm=off",
     console: "console=ttyS0",

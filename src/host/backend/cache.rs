@@ -1,4 +1,7 @@
-//! Directories in the user's cache, named by a hash of what made them and checked before use.
+//! Manages the user's cache of images, boot snapshots and builds of `lever-agent`.
+//!
+//! Each entry is a directory named by the hash of its recipe. A manifest in the directory is
+//! checked before each use.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -19,15 +22,17 @@ pub struct CacheEntry {
     dir: PathBuf,
 }
 
+/// The name that code outside this folder still uses.
 pub type Entry = CacheEntry;
 
+/// A cache entry as `lever image list` shows it.
 #[derive(Serialize)]
 pub struct Listed {
     pub kind: &'static str,
     pub path: PathBuf,
     pub bytes: u64,
     pub built_at: Option<jiff::Timestamp>,
-    /// For a snapshot, the image that it booted.
+    /// For a snapshot, the identity of the image that the snapshot was booted from.
     pub parent: Option<String>,
 }
 
@@ -63,7 +68,8 @@ impl CacheEntry {
         &self.dir
     }
 
-    /// Has `build` fill a new directory, unless the entry is there and whole. Of two processes, one builds.
+    /// Calls `build` to fill a new directory, unless the entry exists and matches its manifest. A
+    /// lock ensures that only one process builds.
     pub fn ensure(
         &self,
         parent: Option<&Self>,
@@ -85,13 +91,13 @@ impl CacheEntry {
         self.build(parent, build)
     }
 
-    /// Replaces the entry. If `build` fails, the old one stays.
+    /// Builds the entry again. If `build` fails, the existing entry is kept.
     pub fn rebuild(&self, build: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
         let _lock = self.lock()?;
         self.build(None, build)
     }
 
-    /// Tells this build of the entry from any other.
+    /// Returns a digest of the entry's files, which differs between builds of one recipe.
     pub fn identity(&self) -> Result<String> {
         let manifest = self
             .manifest()
@@ -124,12 +130,14 @@ impl CacheEntry {
         (manifest.version == VERSION).then_some(manifest)
     }
 
-    /// A file is hashed again only if it has been touched.
+    /// Whether the files match the manifest. For speed, a file is hashed only if its modification
+    /// time has changed.
     pub fn is_whole(&self) -> bool {
         self.check(false)
     }
 
-    /// Hashes every file, and so finds damage that kept a file's size and time.
+    /// Like [`Self::is_whole`], but hashes every file, so it also finds corruption that left the
+    /// size and modification time unchanged.
     pub fn is_intact(&self) -> bool {
         self.check(true)
     }
@@ -151,7 +159,7 @@ impl CacheEntry {
         files::private_dir(self.dir.parent().expect("an entry is inside the cache"))?;
         files::lock(
             &self.dir.with_extension("lock"),
-            "another Lever is filling the cache",
+            "another Lever process is filling the cache",
         )
     }
 
@@ -212,7 +220,8 @@ fn write_manifest(dir: &Path, parent: Option<String>) -> Result<()> {
     let mut files = BTreeMap::new();
     for file in fs::read_dir(dir)? {
         let file = file?;
-        // QEMU may run as another user. It is handed these as descriptors, and opens them again.
+        // QEMU may run as another user, and reopens the descriptors that it inherits. So the files
+        // must be readable by everyone.
         fs::set_permissions(file.path(), fs::Permissions::from_mode(0o444))?;
         File::open(file.path())?.sync_all()?;
         let found = file.metadata()?;

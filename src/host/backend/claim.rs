@@ -1,4 +1,6 @@
-//! Lima and OrbStack know machines by name alone, and another instance may have used the name.
+//! Records which machine belongs to an instance.
+//!
+//! Lima and OrbStack identify machines only by name, and another instance may use the same name.
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
@@ -13,12 +15,12 @@ const FILE: &str = "claim.json";
 struct Claim {
     version: u32,
     name: String,
-    /// Absent in a claim that an earlier release wrote.
+    /// Earlier releases did not write this field.
     #[serde(default)]
     backend: Option<String>,
 }
 
-/// Records that this instance has made or adopted the machine.
+/// Records that this instance has created or adopted the machine.
 pub fn record(kind: BackendKind, machine: &Machine) -> Result<()> {
     let claim = Claim {
         version: 1,
@@ -31,31 +33,34 @@ pub fn record(kind: BackendKind, machine: &Machine) -> Result<()> {
     files::write_synced(&machine.state_dir.join(FILE), &serde_json::to_vec(&claim)?)
 }
 
-/// Fails unless the machine is this instance's, or could be adopted by it.
+/// Fails unless this instance has claimed the machine, or the machine's settings match this
+/// instance's config.
 pub fn require(backend: &dyn Backend, machine: &Machine) -> Result<()> {
     ensure!(
         is_claimed(machine)? || backend.widenings()?.is_empty(),
-        "this instance did not make the machine {}, so it is left alone; \
+        "this instance did not make the machine {}, so Lever will not touch it; \
          change `name` in the config, or remove the machine with the backend's own tool",
         machine.name
     );
     Ok(())
 }
 
-/// The machine that this instance last claimed. A claim that names no backend is taken for one on `kind`.
+/// Returns the backend and name of the machine that this instance last claimed. If the claim names
+/// no backend, assumes `kind`.
 fn latest(kind: BackendKind, machine: &Machine) -> Result<Option<(BackendKind, String)>> {
     let named = |name: String| BackendKind::from_str(&name, false).ok();
     Ok(read(machine)?.map(|claim| (claim.backend.and_then(named).unwrap_or(kind), claim.name)))
 }
 
-/// After an edit of `backend` or `name`, a machine that is still running would be out of Lever's reach.
+/// Fails if the instance still has a machine running under an earlier `backend` or `name`. Lever
+/// would lose track of that machine if it went on.
 pub fn refuse_if_another_runs(kind: BackendKind, machine: &Machine) -> Result<()> {
     let claimed = latest(kind, machine)?.filter(|(other, _)| *other != BackendKind::Qemu);
     for (other, name) in claimed
         .into_iter()
         .chain([(BackendKind::Qemu, machine.name.clone())])
     {
-        // A copy of an instance has the original's claim, and another tree.
+        // A copied instance has the original's claim but a different tree, so check the tree too.
         let runs_this_tree = || -> Result<bool> {
             let backend = open(
                 other,
@@ -70,7 +75,7 @@ pub fn refuse_if_another_runs(kind: BackendKind, machine: &Machine) -> Result<()
         ensure!(
             (other, &name) == (kind, &machine.name) || !runs_this_tree().unwrap_or(false),
             "this instance still has the machine {name} running on {other}; run `lever stop` before \
-             you change its `name` or `backend`, with the old ones in the config if it is not found"
+             you change `name` or `backend`. If `stop` does not find the machine, restore their old values first"
         );
     }
     Ok(())

@@ -9,9 +9,10 @@ use crate::config::{Accel, Config, Resources, SHARE_RECORD};
 use crate::host::tree::{FileId, Tree};
 use crate::util::{files, progress};
 
+/// The marker file in the state directory that exists while a boot is unfinished.
 const BOOTING: &str = "booting";
 
-/// The machine that Lever wants.
+/// The VM that a config asks for.
 #[derive(Debug, Clone)]
 pub struct Machine {
     pub name: String,
@@ -63,7 +64,7 @@ impl Machine {
         }
     }
 
-    /// For asking a backend about itself.
+    /// Returns a placeholder machine, for queries about a backend that involve no VM.
     pub fn nowhere() -> Self {
         let (tree, state_dir) = (PathBuf::from("/nonexistent"), PathBuf::from("/nonexistent"));
         Self {
@@ -98,13 +99,13 @@ impl Machine {
         self.boot.may_emulate || self.resources.accel == Accel::Tcg
     }
 
-    /// Does `boot`, and leaves a mark that stays until [`Self::finish_booting`].
+    /// Runs `boot`, and first writes a marker file that stays until [`Self::finish_booting`].
     pub(super) fn booting(&self, boot: impl FnOnce() -> Result<()>) -> Result<()> {
         files::write_synced(&self.state_dir.join(BOOTING), b"")?;
         progress::step("Booting the guest", boot)
     }
 
-    /// Call it once the guest has its firewall.
+    /// Removes the boot marker. Call this once the guest's firewall is in place.
     pub fn finish_booting(&self) -> Result<()> {
         if self.was_left_booting() {
             std::fs::remove_file(self.state_dir.join(BOOTING))?;
@@ -112,6 +113,7 @@ impl Machine {
         Ok(())
     }
 
+    /// Whether a boot has started and no bring-up has yet finished it.
     pub fn was_left_booting(&self) -> bool {
         self.state_dir.join(BOOTING).exists()
     }
@@ -131,7 +133,7 @@ impl Machine {
         Ok(!Tree::open(&self.tree).is_ok_and(|tree| tree.id.matches_saved(record.id)))
     }
 
-    /// The uid and gid of the tree's owner, which the guest's run user takes.
+    /// Returns the uid and gid of the tree's owner. QEMU and the guest's run user take these ids.
     pub fn owner(&self) -> Result<(u32, u32)> {
         let tree = self.tree.display();
         let found = self
@@ -141,7 +143,7 @@ impl Machine {
         ensure!(
             found.uid() != 0,
             "the tree {tree} belongs to root, so a guest could leave root's files in it; \
-             give it to an ordinary user: chown -R USER: {}",
+             give the tree to an ordinary user: chown -R USER: {}",
             crate::util::text::shell_word(&tree.to_string())
         );
         let me = nix::unistd::geteuid();
@@ -150,7 +152,7 @@ impl Machine {
             "the tree {tree} belongs to uid {}, and Lever runs as uid {me}; run Lever as the tree's owner",
             found.uid()
         );
-        // Root's group opens as many doors as root's files do.
+        // Never use gid 0, which gives access to many of root's files. Use the uid as the gid.
         Ok((
             found.uid(),
             if found.gid() == 0 {

@@ -1,4 +1,7 @@
-//! The programs that give Lever a VM. What is done inside one is the business of `jail`.
+//! Defines the interface to the programs that run a VM: QEMU, Lima and OrbStack.
+//!
+//! A backend only creates, starts and stops the VM, and opens a root shell.
+//! [`crate::host::instance`] does the work inside the guest.
 
 mod arch;
 pub mod cache;
@@ -30,61 +33,66 @@ use crate::config::BackendKind;
 use crate::policy::Aliases;
 use crate::util::process::Cmd;
 
-const OLD_SHARE_WARNING: &str = "this machine shares the tree in an earlier release's way, which can overwrite edits made on the host";
+const OLD_SHARE_WARNING: &str = "this machine shares the tree over cached 9p, as an earlier release did, which can overwrite edits made on the host";
 const EMULATED: &str = "accel: the running machine is emulated";
 pub const RESTART: &str = "run `lever stop`, then `lever apply`";
 
 pub trait Backend {
     fn profile(&self) -> Profile;
 
-    /// Fails, with the fix, if the backend cannot be used on this host.
+    /// Returns the backend's version. If the backend is unusable on this host, the error says how
+    /// to fix that.
     fn version(&self) -> Result<String>;
 
-    /// Fetches whatever a first start would need a network for.
+    /// Downloads everything that a first start needs, so that the start can run offline.
     fn fetch(&self) -> Result<()>;
 
     fn state(&self) -> Result<State>;
 
-    /// Creates the machine if it is absent, and returns once it takes commands.
+    /// Creates the machine if it is absent, starts it, and returns once the guest accepts commands.
     fn start(&self) -> Result<()>;
 
-    /// What runs the started machine: `kvm`, `vz` or `tcg`.
+    /// Returns the accelerator of the running machine: `kvm`, `vz`, `hvf` or `tcg`.
     fn accel(&self) -> Result<String>;
 
-    /// Each setting of an existing machine that is wider than Lever intends, by its field's name.
+    /// Returns the config drift: a line for each setting of the machine that exposes more than
+    /// Lever intends. Each line starts with the name of the setting.
     fn widenings(&self) -> Result<Vec<String>>;
 
-    /// Whether the running machine's file server, if it has one of Lever's, has died.
+    /// Whether the running machine uses Lever's file server and that server has died.
     fn has_lost_file_server(&self) -> Result<bool> {
         Ok(false)
     }
 
-    /// If the backend's global settings make a guest's listeners appear on the host, how to turn that off.
+    /// If the backend's global settings forward the guest's ports to the host, returns instructions
+    /// for turning that off.
     fn port_forwarding(&self) -> Result<Option<String>> {
         Ok(None)
     }
 
-    /// A command that runs a script in `sh`, as root in the running guest, with its stdin and exit code.
+    /// Builds a command that runs `script` with `sh` as root in the guest. The command forwards
+    /// stdin and returns the script's exit code.
     fn root_shell(&self, script: &str, terminal: bool) -> Result<Cmd>;
 
-    /// Keeps the disk. Does nothing unless the machine is running.
+    /// Stops the machine and keeps its disk. Does nothing unless the machine is running.
     fn stop(&self, how: Halt) -> Result<()>;
 
-    /// Does nothing if the machine is absent.
+    /// Deletes the machine and its disk. Does nothing if the machine is absent.
     fn destroy(&self) -> Result<()>;
 }
 
-/// What the logic above a backend must know about its guests.
+/// The facts about a backend's guests that the rest of Lever needs.
 pub struct Profile {
-    /// The name by which the guest finds the host's loopback.
+    /// The host name that leads from the guest to the host's loopback.
     pub alias: &'static str,
-    /// What that name is documented to resolve to. Rules are committed only for what a guest reports.
+    /// The documented addresses of `alias`. Firewall rules are committed only for the addresses
+    /// that a guest reports.
     pub usual_aliases: Aliases,
-    /// The name is in DNS alone, which a closed jail cannot reach.
+    /// Whether `alias` resolves only through DNS, which a closed jail cannot reach.
     pub alias_needs_dns: bool,
-    /// The guest is the backend's plain Debian, which boots with no firewall.
+    /// Whether the guest is the backend's own Debian image, which boots with no firewall.
     pub has_stock_guest: bool,
-    /// A root script that finishes each boot. It may be run more than once.
+    /// A root script that finishes each boot. It must be safe to run more than once.
     pub attach: String,
     /// A root script that prints where DNS queries go when the filter sees them, as lines of
     /// `udp ADDRESS PORT` or `tcp ADDRESS PORT`.
@@ -93,7 +101,7 @@ pub struct Profile {
     pub host_paths: Vec<IpAddr>,
     /// How long the backend may take to notice a new listener in the guest, if it looks for them.
     pub notices_listeners_within: std::time::Duration,
-    /// Where the guest's console is written.
+    /// The file that receives the guest's console output.
     pub console: Option<PathBuf>,
     pub limits: Vec<Limit>,
 }
@@ -137,6 +145,7 @@ pub enum State {
 
 crate::util::text::display_as_serialized!(State);
 
+/// How to stop a machine.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Halt {
     Shutdown,
@@ -154,15 +163,16 @@ pub fn open(kind: BackendKind, machine: Machine) -> Result<Box<dyn Backend>> {
     }
 }
 
-/// The backend's installed version, or why it cannot be used on this host.
+/// Returns the backend's installed version, or the reason that it is unusable on this host.
 pub fn installed_version(kind: BackendKind) -> Result<String> {
     open(kind, Machine::nowhere())?.version()
 }
 
+/// Fails if [`Backend::widenings`] found any config drift.
 pub fn refuse_if_wider(found: Vec<String>) -> Result<()> {
     ensure!(
         found.is_empty(),
-        "the machine is not as Lever intends, so it is not used:\n  {}",
+        "Lever refuses the machine, because its settings are not as intended:\n  {}",
         found.join("\n  ")
     );
     Ok(())

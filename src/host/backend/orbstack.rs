@@ -1,4 +1,4 @@
-//! OrbStack's isolated machines, through `orb`.
+//! The `orbstack` backend, which drives an isolated OrbStack machine through `orb`.
 
 use std::time::Duration;
 
@@ -21,7 +21,8 @@ const OLDEST: [u32; 3] = [2, 2, 0];
 const QUERY_LIMIT: Duration = STALL_LIMIT;
 const START_LIMIT: Duration = Duration::from_secs(1800);
 
-/// Both are on by default. The second decides how far the first reaches.
+/// OrbStack's port forwarding settings, both on by default. The first opens a machine's ports on
+/// the Mac, and the second extends that to the LAN.
 const FORWARDING: [&str; 2] = ["machines.forward_ports", "machines.expose_ports_to_lan"];
 
 const SHARED_KERNEL: Limit = Limit {
@@ -32,8 +33,8 @@ const SHARED_KERNEL: Limit = Limit {
              machines that mount the Mac's files",
 };
 
-/// OrbStack's own user has sudo, and the uid that the run user needs. Its processes must end first:
-/// they would keep that uid, and `usermod` refuses while there are any.
+/// Moves OrbStack's own user, who has sudo, off the uid that the run user needs. That user's
+/// processes are stopped first: they would keep the uid, and `usermod` refuses while any exist.
 const ATTACH: &str = r#"
 holder=$(getent passwd "$RUN_UID") || true
 holder=${holder%%:*}
@@ -48,7 +49,7 @@ if [ -n "$holder" ] && [ "$holder" != lever ]; then
     done
 fi"#;
 
-/// Commands are accepted before the boot has finished.
+/// Prints `booted` once the boot is complete. OrbStack accepts commands before then.
 const BOOTED: &str = "case $(systemctl is-system-running --wait 2>/dev/null) in running | degraded) echo booted ;; esac";
 
 pub struct Orbstack {
@@ -60,11 +61,12 @@ impl Orbstack {
         Self { machine }
     }
 
-    /// Without a name, `orb stop` would stop all of OrbStack. So whatever acts on a machine is built here.
+    /// Builds an `orb` command for this machine. Use it for every command that acts on a machine:
+    /// without a name, `orb stop` would stop all of OrbStack.
     fn on_machine(&self, args: &[&str]) -> Result<Cmd> {
         ensure!(
             self.machine.name.starts_with("lever-"),
-            "`{}` is not a machine of Lever's",
+            "`{}` is not a Lever machine",
             self.machine.name
         );
         Ok(orb()?.args(args).arg(&self.machine.name))
@@ -104,8 +106,8 @@ impl Orbstack {
             .context("cannot create the machine")
     }
 
-    /// `None` while the machine is on its way from one state to another. It can be stuck there, so
-    /// stopping and destroying do not wait for that to pass.
+    /// Returns `None` while the machine is starting or stopping. A machine can get stuck in those
+    /// states, so `stop` and `destroy` call this function and not `state`, which waits.
     fn settled_state(&self) -> Result<Option<State>> {
         let mut status = String::new();
         wait_until(STALL_LIMIT, || {
@@ -200,14 +202,14 @@ impl Backend for Orbstack {
         let accel = self.machine.resources.accel;
         ensure!(
             accel == Accel::Auto,
-            "OrbStack has no `accel: {accel}`; leave it out"
+            "OrbStack does not support `accel: {accel}`; remove it from the config"
         );
         claim::record(BackendKind::Orbstack, &self.machine)?;
         self.machine.booting(|| {
             if state == State::Absent {
                 self.create()?;
             }
-            // A command starts a stopped machine.
+            // OrbStack starts a stopped machine when it is given a command.
             let booted = wait_until(START_LIMIT, || {
                 Ok::<_, anyhow::Error>(self.run_in_guest(BOOTED)? == "booted")
             })?;
@@ -231,7 +233,7 @@ impl Backend for Orbstack {
             "kvm" => "kvm",
             _ if has_hypervisor() => "hvf",
             other => bail!(
-                "cannot tell what runs the guest; it says `{}`",
+                "cannot identify the hypervisor; the guest reports `{}`",
                 text::clip(other, 40)
             ),
         }
@@ -254,7 +256,7 @@ impl Backend for Orbstack {
             "true" => Ok(true),
             "false" => Ok(false),
             other => bail!(
-                "OrbStack's {key} is `{}`, and neither true nor false",
+                "OrbStack's {key} is `{}`, which is neither true nor false",
                 text::clip(other, 40)
             ),
         };
@@ -275,7 +277,8 @@ impl Backend for Orbstack {
         )))
     }
 
-    /// `orb` copies some of the Mac's variables in, whatever its own environment.
+    /// Uses `env -i`, because `orb` copies some of the Mac's variables into the guest even if its
+    /// own environment is empty.
     fn root_shell(&self, script: &str, _terminal: bool) -> Result<Cmd> {
         Ok(self.on_machine(&["-m"])?.args([
             "-u",
@@ -296,7 +299,7 @@ impl Backend for Orbstack {
         }
         claim::require(self, &self.machine)?;
         if how == Halt::PowerCut {
-            // The command ends with the guest, and so with no exit code of its own.
+            // Ignore the result: the guest powers off before the command can return an exit code.
             let _ = self
                 .root_shell("/usr/bin/systemctl poweroff --force --force", false)?
                 .output(QUERY_LIMIT);
@@ -320,7 +323,7 @@ impl Backend for Orbstack {
     }
 }
 
-/// `orb` panics without `HOME`.
+/// Builds an `orb` command. `orb` panics without `HOME`.
 fn orb() -> Result<Cmd> {
     Ok(
         programs::command(require("orb", "install OrbStack, which is for macOS only")?)
@@ -329,7 +332,7 @@ fn orb() -> Result<Cmd> {
     )
 }
 
-/// All of these can be changed after a machine is made.
+/// Checks the settings that the user can change after a machine is created.
 fn config_drift(config: &Value, machine: &Machine) -> Vec<String> {
     let mounts = config["mounts"].as_array().map_or(&[][..], Vec::as_slice);
     let tree_alone = matches!(mounts, [one] if one["source"] == json!(machine.tree) && one["destination"] == "/lever");
@@ -397,7 +400,7 @@ mod tests {
             assert!(
                 backend
                     .on_machine(&["stop"])
-                    .is_err_and(|error| error.to_string().contains("not a machine of Lever's"))
+                    .is_err_and(|error| error.to_string().contains("not a Lever machine"))
             );
         }
     }

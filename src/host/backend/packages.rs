@@ -1,4 +1,4 @@
-//! The programs that Lever needs on a Linux host, and the package that has each.
+//! Finds the programs that Lever needs on a Linux host, and says which packages provide them.
 
 use std::path::PathBuf;
 
@@ -12,7 +12,7 @@ const INSTALLERS: [&str; 3] = [
     "Arch: sudo pacman -S",
 ];
 
-/// A program, and its package for each of [`INSTALLERS`].
+/// Each program, with its package name for each of [`INSTALLERS`].
 const PACKAGES: [(&str, [&str; 3]); 16] = [
     ("apt-get", ["apt", "apt", "apt"]),
     ("dpkg", ["dpkg", "dpkg", "dpkg"]),
@@ -45,12 +45,12 @@ const PACKAGES: [(&str, [&str; 3]); 16] = [
     ("tar", ["tar", "tar", "tar"]),
 ];
 
-/// The path of a program, or the commands that install it.
+/// Returns the path of a program. The error lists the commands that install the program.
 pub fn require(program: &str) -> Result<PathBuf> {
     programs::find(program).ok_or_else(|| anyhow!(advice(&[program])))
 }
 
-/// Names every missing program at once.
+/// Fails if any program is missing, and names all the missing programs in one error.
 pub fn require_all(programs: &[&str]) -> Result<()> {
     let missing = Vec::from_iter(
         programs

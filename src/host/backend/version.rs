@@ -2,7 +2,8 @@
 
 use anyhow::{Result, bail, ensure};
 
-/// The first dotted number in a program's banner, which must not be below `oldest`.
+/// Returns the first dotted number in a program's version banner. Fails if that version is older
+/// than `oldest`.
 pub fn parse_at_least(banner: &str, program: &str, oldest: &[u32]) -> Result<String> {
     let dotted = |word: &&str| word.contains('.') && word.starts_with(|c: char| c.is_ascii_digit());
     let Some(version) = banner

@@ -1,5 +1,7 @@
-//! All of the host's access to the tree. Agents write it, so the host runs nothing from it, and goes
-//! below its top only through a directory handle, which no symlink can lead out of.
+//! Provides the host's only access to the tree.
+//!
+//! Agents can write to the tree, so the host runs nothing from it. Every path below the tree's root
+//! is opened through a directory handle, so a symlink cannot lead outside.
 
 mod paths;
 #[cfg(target_os = "linux")]
@@ -16,12 +18,13 @@ use serde::{Deserialize, Serialize};
 
 pub use self::paths::{Boundary, real_path, route};
 
-/// The same under any spelling of a path, also on a disk that folds letter case or accents.
+/// Identifies a file however its path is spelled, even on a file system that ignores letter case or
+/// accents.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct FileId {
     device: u64,
     inode: u64,
-    /// Tells a file from an earlier one that had its inode.
+    /// Distinguishes the file from a deleted file that had the same inode number.
     #[serde(rename = "born")]
     created: Option<SystemTime>,
 }
@@ -35,19 +38,20 @@ impl FileId {
         }
     }
 
-    /// As `==`, for an id that was saved: a disk may get another device number when the host restarts.
+    /// Like `==`, but ignores the device number, which can change when the host restarts. Use it
+    /// for an id that was saved to disk.
     pub fn matches_saved(self, saved: Self) -> bool {
         (self.inode, self.created) == (saved.inode, saved.created)
     }
 }
 
-/// A directory that a guest can write.
+/// A handle to a directory that a guest can write to.
 pub struct Tree {
     dir: Dir,
     pub id: FileId,
 }
 
-/// Why a path in the tree cannot be mounted in a container.
+/// The reason that a path in the tree cannot be mounted in a container.
 #[derive(Debug, thiserror::Error)]
 #[error("`{}` in the tree {fault}; make it a plain directory", .path.display())]
 pub struct NotPlain {
@@ -60,19 +64,20 @@ impl Tree {
         Self::new(Dir::open_ambient_dir(path, cap_std::ambient_authority())?)
     }
 
-    /// A directory in this one, which must not be a symlink.
+    /// Opens the subdirectory `name`, and fails if it is a symlink.
     pub fn child(&self, name: &Path) -> io::Result<Self> {
         use rustix::fs::{Mode, OFlags};
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         Self::new(rustix::fs::openat(&self.dir, name, flags, Mode::empty())?.into())
     }
 
-    /// A descriptor of the directory itself.
+    /// Returns a descriptor for the directory itself.
     pub fn file(&self) -> io::Result<File> {
         Ok(self.dir.try_clone()?.into_std_file())
     }
 
-    /// The directories that exist on the way down to `dir`. None may be a symlink or a file.
+    /// Returns the id of each existing directory on the path to `dir`. Fails if a component is a
+    /// symlink or is not a directory.
     pub fn descend(&self, dir: &Path) -> Result<Vec<FileId>, NotPlain> {
         let (mut chain, mut path, mut below) = (Vec::new(), PathBuf::new(), None);
         for part in dir.iter().map(Path::new) {
@@ -96,12 +101,12 @@ impl Tree {
         Ok(chain)
     }
 
-    /// Describes an entry itself, and not what it links to.
+    /// Returns an entry's metadata, without following a final symlink.
     pub fn look_at(&self, path: &Path) -> io::Result<cap_std::fs::Metadata> {
         self.dir.symlink_metadata(path)
     }
 
-    /// The names of the directories at the top.
+    /// Returns the names of the immediate subdirectories.
     pub fn subdirectories(&self) -> io::Result<Vec<PathBuf>> {
         let is_dir =
             |entry: &cap_std::fs::DirEntry| entry.file_type().is_ok_and(|kind| kind.is_dir());
@@ -114,7 +119,8 @@ impl Tree {
             .collect())
     }
 
-    /// Opens a regular file at the top. It never follows a symlink, or waits for a FIFO's other end.
+    /// Opens a regular file directly in this directory. Never follows a symlink, and never blocks
+    /// on a FIFO.
     pub fn open_file(&self, name: &Path, options: &mut OpenOptions) -> io::Result<File> {
         let file = self
             .dir

@@ -1,4 +1,6 @@
-//! Where a path of the host's leads, step by step. This reads symlinks, and opens nothing.
+//! Resolves host paths one component at a time, to find out whether they pass through a tree.
+//!
+//! This module reads symlinks, but opens no file.
 
 use std::fs;
 use std::path::{Component, Path, PathBuf};
@@ -7,7 +9,7 @@ use super::FileId;
 
 const MAX_LINKS: usize = 40;
 
-/// Tells the paths that depend on a tree from those that do not, however they are spelt.
+/// The identity of a tree's root, for testing paths against the tree however they are spelled.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Boundary(FileId);
 
@@ -16,7 +18,7 @@ impl Boundary {
         Ok(Self(FileId::of(&fs::metadata(tree)?)))
     }
 
-    /// Whether a path with no symlink in it lies in the tree.
+    /// Whether `real`, a path with no symlinks, is in the tree.
     pub fn holds(self, real: &Path) -> bool {
         real.ancestors().any(|dir| {
             dir.symlink_metadata()
@@ -24,7 +26,8 @@ impl Boundary {
         })
     }
 
-    /// Whether the absolute `path` ends in the tree, or uses a symlink or directory there to get anywhere else.
+    /// Whether the absolute `path` ends in the tree, or passes through a symlink or directory in
+    /// the tree.
     pub fn is_on_the_way_to(self, path: &Path) -> bool {
         let (steps, real) = resolve(path);
         steps
@@ -35,12 +38,13 @@ impl Boundary {
     }
 }
 
-/// Each directory entry that opening the absolute `path` would look up, in order, under its real parent.
+/// Returns each directory entry that opening the absolute `path` would look up, in order. The
+/// parent of each entry has its symlinks resolved.
 pub fn route(path: &Path) -> Vec<PathBuf> {
     resolve(path).0
 }
 
-/// As [`Path::canonicalize`], but the end of the path need not exist.
+/// Like [`Path::canonicalize`], but the last components need not exist.
 pub fn real_path(path: &Path) -> PathBuf {
     resolve(path).1
 }

@@ -1,4 +1,4 @@
-//! Running mmdebstrap: in a user namespace if this user can make one, and otherwise as root.
+//! Runs mmdebstrap, in a user namespace if this user can create one, and otherwise as root.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -13,11 +13,12 @@ use crate::host::programs;
 use crate::util::process::{Error, STALL_LIMIT};
 use crate::util::{files, process, progress, text};
 
-/// The public keys with which Debian signs Debian 13, from its package debian-archive-keyring. A host's
-/// own keyring may be older than Debian 13, or absent.
+/// Debian 13's public signing keys, from the package debian-archive-keyring. The host's own keyring
+/// may be missing, or older than Debian 13.
 const ARCHIVE_KEYS: &str = include_str!("debian-archive.asc");
 
-/// mmdebstrap may tie its sources to the host's keyring, and only recent versions can be told not to.
+/// mmdebstrap may add `signed-by` with the host's keyring to the apt sources, and only recent
+/// versions have an option to prevent that. This hook removes the setting.
 const IGNORE_HOST_KEYRING: &str =
     r#"--setup-hook=sed -i 's/ \[signed-by=[^]]*\]//' "$1/etc/apt/sources.list""#;
 
@@ -31,14 +32,14 @@ pub enum Sudo {
     IfNeeded,
 }
 
-/// Writes `root.tar` in `work`.
+/// Builds a Debian root file system as `root.tar` in `work`.
 pub fn root_archive(work: &Path, options: Vec<String>, sudo: Sudo) -> Result<()> {
     let needs_sudo = match require_rootless() {
         Ok(()) => false,
         Err(error) if process::interrupted() => return Err(error),
         Err(why) if sudo == Sudo::IfNeeded => {
             progress::say(format_args!(
-                "note: mmdebstrap is run with sudo, because {why:#}"
+                "note: running mmdebstrap with sudo, because {why:#}"
             ));
             true
         }
@@ -46,7 +47,7 @@ pub fn root_archive(work: &Path, options: Vec<String>, sudo: Sudo) -> Result<()>
             bail!("cannot build the guest image: {why:#}\nOr run: lever image build --sudo")
         }
     };
-    // Without root, mmdebstrap works there under other uids.
+    // Use a separate temporary directory: without root, mmdebstrap writes there under other uids.
     let temporary = tempfile::Builder::new()
         .prefix("lever-image-")
         .tempdir()?
@@ -55,12 +56,13 @@ pub fn root_archive(work: &Path, options: Vec<String>, sudo: Sudo) -> Result<()>
     clean_up(&temporary);
     match built {
         Err(_) if process::interrupted() => Err(Error::Interrupted.into()),
-        built => built
-            .context("cannot build the guest image, for which Debian's mirror must be in reach"),
+        built => {
+            built.context("cannot build the guest image; the build needs access to Debian's mirror")
+        }
     }
 }
 
-/// Fails, with the fix, unless mmdebstrap can work for this user without sudo.
+/// Fails unless this user can run mmdebstrap without sudo. The error says how to fix that.
 pub fn require_rootless() -> Result<()> {
     let me = geteuid();
     if me.is_root() {
@@ -81,7 +83,7 @@ pub fn require_rootless() -> Result<()> {
     };
     ensure!(
         ["/etc/subuid", "/etc/subgid"].into_iter().all(has_range),
-        "{name} has no range in /etc/subuid and /etc/subgid; as root, give a free one: \
+        "{name} has no range in /etc/subuid and /etc/subgid; as root, assign a free range: \
          usermod --add-subuids 1000000-1065535 --add-subgids 1000000-1065535 {name}"
     );
     packages::require("newuidmap")?;
@@ -107,19 +109,18 @@ fn run(work: &Path, temporary: &Path, options: Vec<String>, with_sudo: bool) -> 
     ] {
         fs::set_permissions(path, Permissions::from_mode(mode))?;
     }
-    // Made now, so that it is this user's even if root fills it.
+    // Create the file now, so that this user owns it even if root writes the contents.
     fs::write(work.join("root.tar"), "")?;
 
     let mmdebstrap = packages::require("mmdebstrap")?;
-    let command = match with_sudo {
-        false => programs::command(mmdebstrap),
-        true => programs::command(programs::require(
-            "sudo",
-            "install it, or allow user namespaces",
-        )?)
-        .arg(format!("--preserve-env=TMPDIR,{}", PROXIES.join(",")))
-        .arg(mmdebstrap)
-        .arg("--quiet"),
+    let command = if with_sudo {
+        let sudo = programs::require("sudo", "install it, or allow user namespaces")?;
+        programs::command(sudo)
+            .arg(format!("--preserve-env=TMPDIR,{}", PROXIES.join(",")))
+            .arg(mmdebstrap)
+            .arg("--quiet")
+    } else {
+        programs::command(mmdebstrap)
     };
     let command = command.env("TMPDIR", temporary).pass_env(&PROXIES);
     let command = command
@@ -135,8 +136,9 @@ fn run(work: &Path, temporary: &Path, options: Vec<String>, with_sudo: bool) -> 
     Ok(progress::step(LABEL, || command.run(LIMIT)).map(drop)?)
 }
 
-/// An interrupted mmdebstrap leaves its keyring. A root that it leaves may have the host's `/dev` and
-/// `/sys` mounted in it, so that is not removed here.
+/// Removes the temporary directory, including the keyring that an interrupted mmdebstrap leaves.
+/// Never removes a leftover root file system, because the host's `/dev` and `/sys` may still be
+/// mounted inside.
 fn clean_up(temporary: &Path) {
     for entry in fs::read_dir(temporary).into_iter().flatten().flatten() {
         let name = entry.file_name();

@@ -1,4 +1,4 @@
-//! Lever's own Debian 13 guest, built with mmdebstrap.
+//! Builds and caches Lever's own Debian 13 guest image.
 
 mod bootstrap;
 
@@ -22,7 +22,7 @@ pub const KERNEL: &str = "kernel";
 pub const INITRD: &str = "initrd";
 pub const DISK_MIB: u64 = 2048;
 
-/// The programs that a build runs, itself or through mmdebstrap.
+/// The programs that an image build runs, directly or through mmdebstrap.
 const TOOLS: [&str; 9] = [
     "mmdebstrap",
     "perl",
@@ -44,26 +44,32 @@ const CUSTOMIZATION: [&str; 5] = [
     "--customize-hook=upload setup.sh /setup.sh",
     "--customize-hook=chroot \"$1\" sh /setup.sh && rm \"$1/setup.sh\"",
 ];
-/// fakeroot lets an ordinary user keep the archive's owners and modes.
+/// Turns `root.tar` into an ext4 disk. It runs under fakeroot, so that an ordinary user can keep
+/// the archive's owners and modes.
 const MAKE_DISK: &str = "set -e; mkdir root; tar --numeric-owner -xpf root.tar -C root; rm root.tar
 mv root/boot/lever-kernel kernel; mv root/boot/lever-initrd initrd
 mke2fs -q -t ext4 -E lazy_itable_init=0,root_owner=0:0 -d root disk.raw \"$1\"";
 
-/// What the image's kernel needs under any backend. An emulated processor does not speculate, so
-/// the defences against that would only cost time. On a busy host the emulator now and then crashes a
-/// booting kernel, so that kernel restarts. A link that is renamed while
-/// systemd-networkd starts can stay unconfigured.
+/// Returns the kernel arguments that the image needs under any backend.
+///
+/// `net.ifnames=0`: an interface that is renamed while systemd-networkd starts can stay
+/// unconfigured.
+///
+/// Under emulation, `mitigations=off`: an emulated CPU does not execute speculatively, so the
+/// mitigations would only cost time. Also `panic=1`: on a busy host the emulator occasionally
+/// crashes a booting kernel, which then reboots.
 pub fn kernel_args(kvm: bool) -> String {
     let emulated = if kvm { "" } else { " mitigations=off panic=1" };
     let console = arch::HOST.console;
-    // On a busy host a service may take longer than systemd's usual limits, and still be healthy.
+    // On a busy host a healthy service may exceed systemd's default timeouts.
     let timeouts = "systemd.default_timeout_start_sec=900 systemd.service_watchdogs=0";
     format!(
         "root=/dev/vda rw {console} quiet cryptomgr.notests no_timer_check net.ifnames=0 {timeouts}{emulated}"
     )
 }
 
-/// Where the image that this version of Lever would build belongs.
+/// Returns the cache entry for the image that this version of Lever builds. The entry may not exist
+/// yet.
 pub fn entry() -> Result<CacheEntry> {
     let recipe = [
         &packages(),
@@ -75,7 +81,7 @@ pub fn entry() -> Result<CacheEntry> {
     CacheEntry::image(&recipe.join("\n"))
 }
 
-/// The image, built now unless it is in the cache.
+/// Returns the image, and builds it first if it is not in the cache.
 pub fn ensure() -> Result<CacheEntry> {
     ensure_with(Sudo::Never)
 }
@@ -92,9 +98,9 @@ pub fn rebuild(sudo: Sudo) -> Result<CacheEntry> {
     Ok(entry)
 }
 
-/// Removes the images that this version would not build and the snapshots of those, or everything.
-/// `agent` is this version's build of `lever-agent`.
-/// Instances hold their own link to the image that they were made from.
+/// Removes every cache entry except the current image, its snapshots and `agent`, which is this
+/// version's build of `lever-agent`. With `everything`, removes those too. Instances are
+/// unaffected, because each has its own link to its image.
 pub fn prune(everything: bool, agent: &CacheEntry) -> Result<Vec<Listed>> {
     let current = entry()?;
     let identity = current.identity().ok();
@@ -112,9 +118,10 @@ pub fn prune(everything: bool, agent: &CacheEntry) -> Result<Vec<Listed>> {
     Ok(stale)
 }
 
-/// Fails, with the packages to install, unless the host has what a build runs.
+/// Fails unless the host has the programs that a build runs. The error names the packages to
+/// install.
 pub fn require_tools() -> Result<()> {
-    // apt checks signatures with sqv from version 3, and with gpgv before.
+    // apt 3 and later check signatures with sqv. Earlier versions use gpgv.
     let verifier = find("sqv").is_none().then_some("gpgv");
     packages::require_all(&Vec::from_iter(TOOLS.into_iter().chain(verifier)))
 }
@@ -154,7 +161,7 @@ fn build(into: &Path, sudo: Sudo) -> Result<()> {
     require_tools()?;
     let scratch = tempfile::tempdir_in(into)?;
     let work = scratch.path();
-    // mmdebstrap unpacks in the temporary directory.
+    // mmdebstrap unpacks in the system's temporary directory, so check the space there too.
     for (dir, needed) in [(into.to_owned(), 3), (std::env::temp_dir(), 1)] {
         let free = files::free_mib(&dir)? >> 10;
         ensure!(
@@ -164,7 +171,7 @@ fn build(into: &Path, sudo: Sudo) -> Result<()> {
             dir.display()
         );
     }
-    // Asked now, since removing `scratch` frees the space.
+    // Check for a full disk now, because dropping `scratch` frees the space.
     make_disk(work, sudo).map_err(|error| files::blame_full_disk(work, error))?;
     [DISK, KERNEL, INITRD]
         .iter()

@@ -1,4 +1,4 @@
-//! Lima on Linux: QEMU, with Lever's own image.
+//! The Linux half of the Lima backend, which uses QEMU and Lever's own image.
 
 use std::net::IpAddr;
 use std::path::Path;
@@ -46,7 +46,7 @@ pub fn image() -> Result<Option<CacheEntry>> {
     image::ensure().map(Some)
 }
 
-/// Left alone, Lima takes any `/dev/kvm` for one that works.
+/// Decides whether to use KVM. Lima itself would assume that any `/dev/kvm` works.
 pub fn use_kvm(machine: &Machine, dir: &Path) -> Result<bool> {
     let own = dir.join("kernel");
     let kernel = if own.exists() {
@@ -62,8 +62,9 @@ pub fn use_kvm(machine: &Machine, dir: &Path) -> Result<bool> {
     )
 }
 
-/// Lima keeps the options that this variable gives QEMU, and leaves out its own of the same name. With no
-/// `/dev/kvm` it has an `-accel`, which QEMU refuses beside `-machine accel=`.
+/// Sets QEMU's accelerator, CPU and sandbox through `QEMU_SYSTEM_X86_64`. Lima keeps the options in
+/// that variable, and omits its own options of the same name. Without `/dev/kvm`, Lima passes
+/// `-accel`, which QEMU refuses together with `-machine accel=`, so both options are set here.
 pub fn with_qemu_options(limactl: Cmd, machine: &Machine, kvm: bool) -> Result<Cmd> {
     let cpu = launch::Hardware::new(machine.resources, kvm, machine.owner()?)?.cpu();
     let (program, accel) = (

@@ -1,4 +1,4 @@
-//! Lima on macOS: Apple's hypervisor, with the image that Debian publishes.
+//! The macOS half of the Lima backend, which uses Apple's hypervisor and Debian's published image.
 
 use std::net::IpAddr;
 use std::path::Path;
@@ -42,7 +42,7 @@ pub fn with_qemu_options(limactl: Cmd, _machine: &Machine, _kvm: bool) -> Result
     Ok(limactl)
 }
 
-/// vz has no emulation to fall back to.
+/// Returns the VM type, because vz never falls back to emulation.
 pub fn accel(_dir: &Path, vm_type: &str) -> Result<String> {
     Ok(vm_type.to_owned())
 }

@@ -1,4 +1,4 @@
-//! Lima, through `limactl`: vz on macOS and QEMU on Linux.
+//! The `lima` backend, which drives `limactl`. Lima uses vz on macOS and QEMU on Linux.
 
 #[cfg_attr(target_os = "linux", path = "linux.rs")]
 #[cfg_attr(not(target_os = "linux"), path = "macos.rs")]
@@ -32,7 +32,8 @@ const AGENT_SOCKET_FIXED: [u32; 3] = [2, 1, 3];
 const QUERY_LIMIT: Duration = STALL_LIMIT;
 const START_LIMIT: Duration = Duration::from_secs(3600);
 
-/// Before Lima 2.1.3, whoever can open the guest agent's socket can act as root.
+/// Restricts the guest agent's socket to Lima's own user. Before Lima 2.1.3, anyone who can open
+/// that socket can act as root.
 const ATTACH: &str = r#"
 systemctl is-system-running --wait >/dev/null || true
 socket=/run/lima-guestagent.sock
@@ -57,7 +58,8 @@ impl Lima {
         Self { machine }
     }
 
-    /// An instance with a `lima` directory in its state has Lima to itself. Any other shares the user's.
+    /// Returns the `LIMA_HOME` to use: the `lima` directory in the instance's state if that exists,
+    /// and otherwise the user's own.
     fn home(&self) -> PathBuf {
         let own = Some(self.machine.state_dir.join("lima")).filter(|own| own.is_dir());
         let shared = || {
@@ -96,7 +98,7 @@ impl Lima {
             serde_json::from_str(&listed).context("`limactl list --json` printed no instance")?;
         ensure!(
             instance.name == self.machine.name,
-            "`limactl list` answered for {}",
+            "`limactl list` described a different machine, {}",
             instance.name
         );
         Ok(Some(instance))
@@ -107,7 +109,7 @@ impl Lima {
     }
 
     fn create(&self, kvm: bool) -> Result<()> {
-        // Lima expands templates in a mount's location.
+        // Lima would expand `{{` in a mount's location as a template.
         ensure!(
             !self.machine.tree.to_string_lossy().contains("{{"),
             "Lima cannot mount a path with `{{{{` in it; move the tree"
@@ -236,7 +238,7 @@ impl Backend for Lima {
         claim::record(BackendKind::Lima, &self.machine)?;
         match instance {
             None => self.create(kvm)?,
-            // Half of its processes are gone.
+            // Lima reports a broken machine, which has lost some of its processes.
             Some(instance) if instance.status != "Stopped" => {
                 self.on_machine(&["stop", "--force"])?
             }
@@ -246,14 +248,17 @@ impl Backend for Lima {
             let uncache = format!(r#".mounts[0]["9p"].cache = "{}""#, template::CACHE);
             self.on_machine(&["edit", "--tty=false", "--set", &uncache])?;
         }
-        // A start can already run a global config's commands on the host.
+        // Check before starting: a global Lima config can make the start run commands on the host.
         refuse_if_wider(self.widenings()?)?;
         let start = host::with_qemu_options(self.limactl()?, &self.machine, kvm)?;
         let start = start.args(["start", "--tty=false", "--timeout=30m", &self.machine.name]);
         self.machine.booting(|| match start.run(START_LIMIT) {
-            // Lima gives up on a slow guest's helpers, and leaves the guest running. A bring-up checks it anyway.
+            // Lima times out on a slow guest's helpers, but leaves the guest running. Keep waiting,
+            // because the bring-up checks the guest anyway.
             Err(error @ Error::Failed { .. }) if self.state()? == State::Running => {
-                progress::warn(format_args!("Lever waits for the guest, though {error}"));
+                progress::warn(format_args!(
+                    "still waiting for the guest, although {error}"
+                ));
                 self.wait_for_guest()
             }
             started => started.map(drop).context("the guest did not start"),
@@ -272,11 +277,11 @@ impl Backend for Lima {
         let Some(instance) = self.instance()? else {
             return Ok(Vec::new());
         };
-        let mut found = realized::widenings(&instance.config, &self.machine);
+        let mut found = realized::config_drift(&instance.config, &self.machine);
         if let Some(last) = found.last_mut() {
             let (global, own) = (self.home().join("_config"), instance.dir.join("lima.yaml"));
             *last += &format!(
-                "\n  Lima takes these from {} and the files in {}",
+                "\n  Lima reads these settings from {} and the files in {}",
                 own.display(),
                 global.display()
             );
@@ -288,7 +293,7 @@ impl Backend for Lima {
         Ok(found)
     }
 
-    /// Lima's own SSH config, which is several times quicker than `limactl shell`.
+    /// Runs `ssh` with Lima's SSH config, which is several times faster than `limactl shell`.
     fn root_shell(&self, script: &str, terminal: bool) -> Result<Cmd> {
         let ssh = programs::command(packages::require("ssh")?)
             .arg("-F")
@@ -311,7 +316,7 @@ impl Backend for Lima {
     }
 
     fn stop(&self, how: Halt) -> Result<()> {
-        // Any other status means that half of its processes are gone.
+        // Also stop a broken machine, which has lost only some of its processes.
         let Some(instance) = self
             .instance()?
             .filter(|instance| instance.status != "Stopped")
@@ -324,7 +329,7 @@ impl Backend for Lima {
                 Ok(()) => return Ok(()),
                 Err(error) if interrupted() => return Err(error),
                 Err(error) => progress::warn(format_args!(
-                    "the guest did not shut down, so its power is cut: {error:#}"
+                    "the guest did not shut down, so Lever is forcing it off: {error:#}"
                 )),
             }
         }
@@ -337,7 +342,7 @@ impl Backend for Lima {
         }
         claim::require(self, &self.machine)?;
         self.on_machine(&["delete", "--force"])?;
-        // An interrupted `limactl create` leaves a directory that `delete` does not know.
+        // An interrupted `limactl create` leaves a directory that `limactl delete` does not remove.
         files::remove_dir(&self.dir())
     }
 }

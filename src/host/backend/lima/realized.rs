@@ -1,4 +1,6 @@
-//! Lima merges global files into every machine's config. This compares all of the result with Lever's intent.
+//! Compares a Lima machine's effective config with Lever's template.
+//!
+//! Lima merges the user's global files into every machine's config, so every field is checked.
 
 use std::collections::BTreeSet;
 
@@ -8,10 +10,11 @@ use super::template;
 use crate::host::backend::Machine;
 use crate::util::text::clip;
 
-/// Under the home directory, which is the same for an instance, its broker and a throwaway jail.
+/// The file of values that the user has accepted. The path is relative to the home directory, which
+/// an instance, its broker and a throwaway jail all share.
 const ACCEPTED_FILE: &str = ".config/lever/lima-accepted";
 
-/// Fields that cannot widen the jail: sizes, versions, and the options of features that are off.
+/// Fields that cannot weaken the jail: sizes, versions, and the options of disabled features.
 const ANY_VALUE: [&str; 21] = [
     "base",
     "containerd.archives",
@@ -36,7 +39,7 @@ const ANY_VALUE: [&str; 21] = [
     "vmOpts.vz.diskImageFormat",
 ];
 
-/// Fields that are known to widen the jail, so the user cannot accept a value for them.
+/// Fields that are known to weaken the jail. The user cannot accept a value for them.
 const MUST_BE_UNSET: [&str; 15] = [
     "additionalDisks",
     "caCerts.certs",
@@ -58,7 +61,8 @@ const MUST_BE_UNSET: [&str; 15] = [
 /// Scripts and variables may hold the user's secrets, so their values are never printed.
 const PRIVATE: [&str; 4] = ["env", "param", "probes", "provision"];
 
-/// The values that a field may have, where Lima's default is not empty or more than one value is safe.
+/// Returns the permitted values of a field that has a non-empty default in Lima, or more than one
+/// safe value.
 fn allowed(field: &str) -> Option<Vec<Value>> {
     Some(match field {
         "arch" => vec![json!("x86_64"), json!("aarch64")],
@@ -77,10 +81,11 @@ fn allowed(field: &str) -> Option<Vec<Value>> {
     })
 }
 
-/// A line for each field that differs from Lever's template, or that Lever does not know and is set.
+/// Returns a line for each field that differs from Lever's template, and for each unknown field
+/// that is set.
 pub fn config_drift(config: &Value, machine: &Machine) -> Vec<String> {
     let file = std::env::home_dir().unwrap_or_default().join(ACCEPTED_FILE);
-    // A file that cannot be read accepts nothing, and the refusal names it.
+    // An unreadable file accepts nothing. The refusal names the file, so the user can find it.
     let accepted = std::fs::read_to_string(file).unwrap_or_default();
     compare(
         config,
@@ -101,13 +106,14 @@ fn compare(config: &Value, template: &Value, stock_image: bool, accepted: &str) 
 }
 
 struct Comparison<'a> {
-    /// The user's file: a `field: value` line for each unknown field that they have reviewed.
+    /// The text of [`ACCEPTED_FILE`]: a `field: value` line for each unknown field that the user
+    /// has reviewed.
     accepted: &'a str,
     found: Vec<String>,
 }
 
 impl Comparison<'_> {
-    /// `intended` is null where the template says nothing.
+    /// Compares one field recursively. `intended` is null if the template does not set the field.
     fn field(&mut self, name: &str, actual: &Value, intended: &Value) {
         if name == "images" || ANY_VALUE.contains(&name) {
             return;
@@ -126,7 +132,8 @@ impl Comparison<'_> {
         } else if intended.is_array() {
             self.list(name, actual, intended);
         } else if !intended.is_null() {
-            // A machine keeps the settings that it was made with, and without this one it is only narrower.
+            // A machine keeps the settings that it was created with. If it lacks nested
+            // virtualization that the config now asks for, it exposes less, so that is not drift.
             let narrower = name == "nestedVirtualization" && is_unset(actual);
             if actual != intended && !narrower {
                 self.differs(name, &intended.to_string(), actual);
@@ -163,7 +170,8 @@ impl Comparison<'_> {
         }
     }
 
-    /// Lima puts the images of an override before the template's, and boots the first that fits.
+    /// Checks the whole list, because Lima puts an override's images before the template's and
+    /// boots the first image that fits.
     fn images(&mut self, images: &Value, stock: bool) {
         let list = images.as_array().map_or(&[][..], Vec::as_slice);
         if !stock && list.len() != 1 {
@@ -198,7 +206,7 @@ impl Comparison<'_> {
             .any(|accepted| accepted.trim() == line)
         {
             self.found.push(format!(
-                "{name}: is set, and Lever does not know that to be safe. Unset it, or upgrade Lever, \
+                "{name}: is set, and Lever does not know whether that is safe. Unset it, or upgrade Lever, \
                  or if it is harmless add the line `{line}` to ~/{ACCEPTED_FILE}"
             ));
         }
@@ -246,12 +254,12 @@ fn locations(list: &Value) -> Value {
 mod tests {
     use super::*;
 
-    /// What Lima 2.0.3 makes of the template on Linux, and the template.
+    /// Returns the effective config that Lima 2.0.3 produces on Linux, and the template.
     fn linux() -> (Value, Value) {
         for_driver(include_str!("fixtures/own-image.json"), "qemu", "9p")
     }
 
-    /// The same with `base:` and virtiofs, and with the fields that Lima's vz driver adds.
+    /// Like [`linux`], but with `base:`, virtiofs, and the fields that Lima's vz driver adds.
     fn mac() -> (Value, Value) {
         let (mut config, template) =
             for_driver(include_str!("fixtures/stock-image.json"), "vz", "virtiofs");

@@ -1,4 +1,4 @@
-//! The machine that Lever asks Lima for.
+//! Renders the Lima template for a machine.
 
 use std::path::Path;
 
@@ -17,14 +17,17 @@ pub const MOUNT_TYPE: &str = if cfg!(target_os = "macos") {
     "9p"
 };
 
-/// With any cache, 9p writes whole pages back over what the host has written since.
+/// The 9p cache mode. With any cache, 9p writes back whole pages, which overwrites newer edits on
+/// the host.
 pub const CACHE: &str = "none";
 
-/// Lima's own user has sudo. It gets a uid that leaves the host's free for the run user.
+/// Lima's own user, who has sudo. This user gets a high uid, so that the run user can take the host
+/// user's uid.
 pub const USER: &str = "lima";
 const USER_ID: u32 = 59_999;
 
-/// `own_image` is Lever's image and whether KVM will run it. Without one, Lima downloads Debian's.
+/// `own_image` is the directory of Lever's image, and whether KVM will run the machine. If it is
+/// `None`, Lima downloads Debian's image.
 pub fn render(machine: &Machine, own_image: Option<(&Path, bool)>) -> Value {
     let resources = machine.resources;
     let mut template = json!({
@@ -37,7 +40,8 @@ pub fn render(machine: &Machine, own_image: Option<(&Path, bool)>) -> Value {
         "user": {"name": USER, "uid": USER_ID, "home": format!("/home/{USER}"), "comment": "Lima", "shell": "/bin/sh"},
         "mountType": MOUNT_TYPE,
         "mounts": [{"location": machine.tree, "mountPoint": "/lever", "writable": true, "9p": {"cache": CACHE}}],
-        // Without the `false`, listeners on the guest's loopback would still be forwarded.
+        // Without `guestIPMustBeZero: false`, Lima would still forward ports on the guest's
+        // loopback.
         "portForwards": [{"guestIP": "0.0.0.0", "guestIPMustBeZero": false, "proto": "any", "ignore": true}],
         "containerd": {"system": false, "user": false},
         "propagateProxyEnv": false,
@@ -47,7 +51,8 @@ pub fn render(machine: &Machine, own_image: Option<(&Path, bool)>) -> Value {
     match own_image {
         None => template["base"] = json!(["template:_images/debian-13"]),
         Some((dir, kvm)) => {
-            // Lima keeps these arguments, and a lasting machine may later boot under KVM.
+            // Lima stores these arguments, and a machine that is emulated now may boot under KVM
+            // later.
             let cmdline = image::kernel_args(kvm || !machine.boot.keeps_accel)
                 + " ds=nocloud cc: {ssh_genkeytypes: [ed25519]} end_cc";
             template["firmware"] = json!({"legacyBIOS": true});

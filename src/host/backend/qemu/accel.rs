@@ -1,4 +1,6 @@
-//! Whether to use KVM. A `/dev/kvm` that opens is no proof that a guest runs under it.
+//! Decides whether to use KVM.
+//!
+//! Opening `/dev/kvm` does not prove that KVM can run a guest, so this module boots a test kernel.
 
 use std::fs::File;
 use std::os::unix::net::UnixStream;
@@ -17,7 +19,8 @@ use crate::util::progress;
 
 const KERNEL_RAN: &str = "Unable to mount root fs";
 
-/// True for KVM. Only a throwaway jail falls back to emulation unasked.
+/// Returns true for KVM and false for emulation. With `accel: auto`, a broken KVM is an error
+/// unless `may_emulate` is set.
 pub fn choose(asked: Accel, may_emulate: bool, kernel: &Path, owner: (u32, u32)) -> Result<bool> {
     static KVM_RESULT: OnceLock<Result<(), String>> = OnceLock::new();
     if asked == Accel::Tcg {
@@ -34,11 +37,11 @@ pub fn choose(asked: Accel, may_emulate: bool, kernel: &Path, owner: (u32, u32))
     }
     ensure!(
         asked == Accel::Auto,
-        "KVM was asked for and does not work: {why}"
+        "`accel: kvm` is set, but KVM does not work: {why}"
     );
     ensure!(
         may_emulate,
-        "KVM does not work: {why}. Emulation is slow and is no security boundary; \
+        "KVM does not work: {why}. Emulation is slow and is not a security boundary; \
          to accept that, put `accel: tcg` in the config"
     );
     if first {
@@ -49,9 +52,11 @@ pub fn choose(asked: Accel, may_emulate: bool, kernel: &Path, owner: (u32, u32))
     Ok(false)
 }
 
-/// Boots the kernel with no disk. One that gets as far as missing its root has really run.
+/// Boots `kernel` under KVM with no disk. If the kernel reports that it cannot mount its root, KVM
+/// works.
 ///
-/// A broken KVM makes QEMU pause the guest, so the trial watches QEMU's status and need not hurry a slow one.
+/// A broken KVM makes QEMU pause the guest. This function watches for that status, so it fails
+/// quickly and can still give a slow host a long timeout.
 pub fn try_kvm(kernel: &Path, owner: (u32, u32)) -> Result<()> {
     ensure!(
         Path::new("/dev/kvm").exists(),
@@ -84,7 +89,7 @@ pub fn try_kvm(kernel: &Path, owner: (u32, u32)) -> Result<()> {
     let mut monitor = Monitor::new(ours).ok();
     let ended = progress::ticking("Trying KVM", || {
         wait_until(2 * STALL_LIMIT, || {
-            // Each question takes a lock that the guest's processor needs too.
+            // Poll slowly: each QMP query takes a lock that the guest's CPU also needs.
             pause(Duration::from_millis(250))?;
             let status = monitor.as_mut().and_then(|monitor| monitor.status().ok());
             Ok::<_, Error>(printed().contains(KERNEL_RAN) || status.as_deref() != Some("running"))
@@ -103,10 +108,10 @@ pub fn try_kvm(kernel: &Path, owner: (u32, u32)) -> Result<()> {
                 .find(|line| !line.trim().is_empty())
                 .unwrap_or("QEMU gave no reason");
             bail!(
-                "a test kernel did not run under it ({})",
+                "a test kernel did not run under KVM ({})",
                 crate::util::text::clip(cause, 200)
             )
         }
-        (false, _) => bail!("a test kernel hung under it"),
+        (false, _) => bail!("a test kernel hung under KVM"),
     }
 }

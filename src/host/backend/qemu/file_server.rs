@@ -1,4 +1,4 @@
-//! Starting the process that serves the tree to a machine.
+//! Starts the file server, the process that shares the tree with a VM.
 
 use std::fs::{self, File};
 use std::os::fd::{FromRawFd, RawFd};
@@ -14,7 +14,8 @@ use crate::host::{programs, tree};
 pub const COMMAND: &str = "serve-tree";
 const SOCKET: &str = "tree.sock";
 
-/// The arguments of the hidden `lever serve-tree`. The first two are inherited descriptors.
+/// The arguments of the hidden `lever serve-tree` command. `tree` and `listener` are inherited
+/// descriptors.
 #[derive(clap::Args)]
 pub struct FileServerArgs {
     tree: RawFd,
@@ -27,7 +28,7 @@ pub struct FileServerArgs {
 
 impl FileServerArgs {
     pub fn serve(self) -> Result<()> {
-        // SAFETY: `start` left these two open for this process, and nothing else here uses them.
+        // SAFETY: `start` left both descriptors open for this process, and nothing else uses them.
         let (tree, listener) = unsafe {
             (
                 File::from_raw_fd(self.tree),
@@ -38,7 +39,8 @@ impl FileServerArgs {
     }
 }
 
-/// Returns QEMU's end of the server's one connection. The server ends when that closes.
+/// Starts the file server, and returns QEMU's end of the server's only connection. The server exits
+/// when that connection closes.
 pub fn start(vm: &Vm, tree: &Path, (uid, gid): (u32, u32)) -> Result<UnixStream> {
     vm.file_server.stop(std::time::Duration::ZERO)?;
     let _ = fs::remove_file(vm.path(SOCKET));

@@ -1,7 +1,7 @@
-//! QEMU's command line, and starting it without privilege.
+//! Builds QEMU's command line, and starts QEMU without privileges.
 //!
-//! QEMU may run as a user who cannot enter the state directory or the cache, so every file is
-//! opened here and handed over as a descriptor. No path of the user's appears in an option.
+//! QEMU may run as a user who cannot enter the state directory or the cache, so Lever opens every
+//! file and passes it as a descriptor. No path of the user's appears in a QEMU option.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::Write;
@@ -31,7 +31,7 @@ pub const SHARE_DEVICE: &str = "share";
 pub const SHARE_CHARDEV: &str = "tree";
 const MONITOR: &str = "qmp.sock";
 const BOOT_LIMIT: Duration = Duration::from_secs(3600);
-const BOOT_FAILURE_ADVICE: &str = "Run `lever stop` and try again. If it recurs, the disk may be damaged: \
+const BOOT_FAILURE_ADVICE: &str = "Run `lever stop` and try again. If the boot fails again, the disk may be damaged: \
                       run `lever image build --force` and `lever destroy`";
 pub const SANDBOX: &str = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny";
 
@@ -73,7 +73,8 @@ impl Hardware {
         }
     }
 
-    /// The options that a snapshot depends on.
+    /// Returns the QEMU options that define the virtual hardware. They are part of a snapshot's
+    /// cache key.
     pub fn options(&self) -> Vec<String> {
         let (accel, cpu) = (
             if self.kvm { "kvm" } else { "tcg,thread=multi" },
@@ -100,7 +101,7 @@ impl Hardware {
     }
 }
 
-/// A machine's directory and its process.
+/// A machine's directory, its QEMU process and its file server.
 pub struct Vm {
     dir: PathBuf,
     pub process: Daemon,
@@ -126,7 +127,8 @@ impl Vm {
         self.dir.join(name)
     }
 
-    /// Starts the file server, and QEMU with new SSH keys, from `memory` if given, and waits for the guest.
+    /// Starts the file server and QEMU with new SSH keys, and waits for the guest. If `memory` is
+    /// given, restores the guest from that snapshot.
     pub fn boot(&self, hardware: Hardware, tree: &Path, memory: Option<File>) -> Result<()> {
         let keys = ssh::new_keys(&self.dir)?;
         let mut qemu = unprivileged_command(hardware.owner, hardware.kvm)?.args(hardware.options());
@@ -177,7 +179,7 @@ impl Vm {
             format!("socket,id=monitor,fd={monitor},server=on,wait=off"),
         ));
         if let Some(mut memory) = memory {
-            // Recent versions of QEMU take a stream here, and no plain file.
+            // Recent versions of QEMU accept only a stream for `-incoming`, not a regular file.
             let (mut ours, theirs) = UnixStream::pair()?;
             options.push(("-incoming", format!("fd:{}", qemu.inherit(theirs))));
             std::thread::spawn(move || std::io::copy(&mut memory, &mut ours));
@@ -189,7 +191,8 @@ impl Vm {
         self.finish_starting()
     }
 
-    /// Does nothing if the guest has answered since QEMU started.
+    /// Waits until the guest accepts SSH logins. Returns at once if a login has succeeded since
+    /// QEMU started.
     pub fn finish_starting(&self) -> Result<()> {
         if ssh::is_ready(&self.dir) {
             return Ok(());
@@ -210,7 +213,8 @@ impl Vm {
         Monitor::new(self.with_socket_path(MONITOR, |path| monitor::connect(path.as_ref()))?)
     }
 
-    /// Adds the tree's device, unless it is there. QEMU cannot snapshot a machine that has one.
+    /// Hot-plugs the tree's virtiofs device if it is missing. The device is added after the boot,
+    /// because QEMU cannot snapshot a VM that has it.
     pub fn attach_tree_device(&self) -> Result<()> {
         let mut monitor = self.monitor()?;
         let devices = monitor.children("/machine/peripheral")?;
@@ -223,7 +227,7 @@ impl Vm {
         });
         monitor.execute("device_add", device).with_context(|| {
             format!(
-                "cannot share the tree; its server said: {}",
+                "cannot share the tree; the file server said: {}",
                 self.file_server.last_words()
             )
         })?;
@@ -246,7 +250,7 @@ impl Vm {
         let status = || self.monitor()?.status();
         let answered = wait_until(BOOT_LIMIT, || match status()?.as_str() {
             "running" if self.console().matches("Kernel panic").count() > 2 => {
-                bail!("its kernel keeps crashing")
+                bail!("the guest's kernel keeps crashing")
             }
             "running" => ssh::try_login(&self.dir),
             status => bail!("QEMU's status is {status}"),
@@ -255,7 +259,8 @@ impl Vm {
         Ok(())
     }
 
-    /// A socket's path is limited to about 100 bytes, and the state directory's may be longer.
+    /// Calls `open` with a short path to the socket `name`. A socket's path is limited to about 100
+    /// bytes, and the state directory's path may be longer.
     pub fn with_socket_path<T>(
         &self,
         name: &str,
@@ -277,7 +282,8 @@ impl Vm {
     }
 }
 
-/// What a machine needs on Linux, under this backend or under Lima.
+/// Fails unless the host has the programs that a QEMU machine needs, under this backend or under
+/// Lima.
 pub fn require_programs() -> Result<()> {
     arch::require_supported()?;
     packages::require_all(&[arch::HOST.qemu, "qemu-img", "ssh", "ssh-keygen"])
@@ -287,7 +293,8 @@ pub fn program() -> Result<PathBuf> {
     packages::require(arch::HOST.qemu)
 }
 
-/// A sandboxed QEMU with no devices. If Lever is root, it runs as `owner` from its first instruction.
+/// Builds the command for a sandboxed QEMU with no devices. If Lever runs as root, the child
+/// switches to the given uid and gid before it executes QEMU.
 pub fn unprivileged_command((uid, gid): (u32, u32), kvm: bool) -> Result<Cmd> {
     let mut qemu = programs::command(program()?).dir(Path::new("/"));
     if nix::unistd::geteuid().is_root() {
@@ -295,7 +302,7 @@ pub fn unprivileged_command((uid, gid): (u32, u32), kvm: bool) -> Result<Cmd> {
             .ok()
             .map(|device| device.gid())
             .filter(|&group| kvm && group != 0);
-        // SAFETY: only system calls, on memory that the closure owns.
+        // SAFETY: the closure makes only async-signal-safe system calls, on memory that it owns.
         unsafe {
             qemu.before_exec(move || {
                 check(libc::setgroups(

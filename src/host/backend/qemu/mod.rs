@@ -1,4 +1,6 @@
-//! QEMU, driven directly. Everything of a machine's is in `vm/`, in the instance's state directory.
+//! The `qemu` backend, which runs QEMU directly.
+//!
+//! All of a machine's files are in `vm/` in the instance's state directory.
 
 pub mod accel;
 mod drift;
@@ -13,7 +15,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use self::drift::ConfiguredTree;
@@ -32,8 +34,9 @@ use crate::util::{files, progress};
 const MACHINE_RECORD: &str = "machine.json";
 const OLDEST: [u32; 2] = [6, 2];
 
-/// A restored guest's clock is still at the time of its snapshot. The tree's device has only just been
-/// plugged in. A machine that an earlier release started has a 9p device in its place.
+/// Finishes a boot. It sets the clock, because a restored guest still has the time of its snapshot.
+/// It retries the mount, because the tree's device has only just been hot-plugged. A machine that
+/// the first release started has a 9p device instead of virtiofs.
 const ATTACH: &str = r#"
 [ -e /run/lever-attached ] || {
     date -u -s "@$NOW" >/dev/null
@@ -57,13 +60,14 @@ pub struct Qemu {
     vm: Vm,
 }
 
-/// What the machine was last started with.
+/// The contents of `machine.json`: the settings that the machine was last started with. Checks
+/// never rely on these values; see [`inspect`].
 #[derive(Serialize, Deserialize)]
 struct MachineRecord {
     version: u32,
     tree: PathBuf,
     hardware: Hardware,
-    /// False for a machine that shares the tree by 9p.
+    /// False for a machine that shares the tree over 9p.
     #[serde(default)]
     has_file_server: bool,
 }
@@ -79,7 +83,7 @@ impl Qemu {
     /// Fails if the VM's directory was deleted while QEMU was running.
     fn require_state(&self) -> Result<()> {
         let record = files::read_versioned::<MachineRecord>(&self.vm.path(MACHINE_RECORD), 1)?;
-        anyhow::ensure!(
+        ensure!(
             record.is_some(),
             "the machine is running, but its state has been deleted; run `lever destroy`"
         );
@@ -96,7 +100,20 @@ impl Qemu {
         }))
     }
 
-    /// Without its file server the guest would hang while it unmounts the tree, so only its disk is synced.
+    /// Gets a VM that is already running ready for commands.
+    fn resume(&self) -> Result<()> {
+        self.vm.monitor()?.resume_after_full_disk()?;
+        // An earlier Lever process may have been killed while it waited for this boot.
+        self.vm.finish_starting()?;
+        if inspect::uses_9p(&self.vm)? {
+            progress::warn(format_args!("{OLD_SHARE_WARNING}; {RESTART}"));
+            return Ok(());
+        }
+        self.vm.attach_tree_device()
+    }
+
+    /// Asks the guest to power off. If the file server has died, only syncs the guest's disk,
+    /// because the guest would hang while unmounting the tree.
     fn shut_down(&self) -> Result<()> {
         self.vm.monitor()?.resume_after_full_disk()?;
         if self.has_lost_file_server()? {
@@ -108,14 +125,15 @@ impl Qemu {
         self.vm
             .monitor()?
             .execute("system_powerdown", serde_json::json!({}))?;
-        anyhow::ensure!(
+        ensure!(
             self.vm.process.ends_within(STALL_LIMIT)?,
-            "it is still running"
+            "QEMU is still running"
         );
         Ok(())
     }
 
-    /// The instance keeps its own links to the image, so that its disk outlives the cache.
+    /// Creates the machine's disk as an overlay on the image. By default the machine gets hard
+    /// links or copies of the image's files, so that pruning the cache does not break the disk.
     fn create_disk(&self, image: &super::cache::CacheEntry) -> Result<()> {
         for name in [image::DISK, image::KERNEL, image::INITRD] {
             let (from, to) = (image.dir().join(name), self.vm.path(name));
@@ -182,29 +200,19 @@ impl Backend for Qemu {
     }
 
     fn state(&self) -> Result<State> {
-        Ok(
-            match (
-                self.vm.process.is_running(),
-                self.vm.path(launch::DISK).exists(),
-            ) {
-                (true, _) => State::Running,
-                (false, true) => State::Stopped,
-                (false, false) => State::Absent,
-            },
-        )
+        if self.vm.process.is_running() {
+            return Ok(State::Running);
+        }
+        if self.vm.path(launch::DISK).exists() {
+            return Ok(State::Stopped);
+        }
+        Ok(State::Absent)
     }
 
     fn start(&self) -> Result<()> {
         let state = self.state()?;
         if state == State::Running {
-            self.vm.monitor()?.resume_after_full_disk()?;
-            // An earlier Lever may have been killed while it waited for this boot.
-            self.vm.finish_starting()?;
-            if !inspect::uses_9p(&self.vm)? {
-                return self.vm.attach_tree_device();
-            }
-            progress::warn(format_args!("{OLD_SHARE_WARNING}; {RESTART}"));
-            return Ok(());
+            return self.resume();
         }
         let (version, owner) = (self.version()?, self.machine.owner()?);
         files::private_dir(self.vm.dir())?;
@@ -250,7 +258,7 @@ impl Backend for Qemu {
                 self.destroy()?;
                 image.remove()?;
                 Err(error.context(
-                    "the cached image was damaged, and is removed; run this again to build it",
+                    "the cached image was damaged, so Lever removed it; run this command again to rebuild the image",
                 ))
             }
             (booted, _) => booted.and_then(|()| self.vm.attach_tree_device()),
@@ -289,7 +297,7 @@ impl Backend for Qemu {
             match self.shut_down() {
                 Err(error) if interrupted() => return Err(error),
                 Err(error) => progress::warn(format_args!(
-                    "the guest did not shut down, so its power is cut: {error:#}"
+                    "the guest did not shut down, so Lever is forcing it off: {error:#}"
                 )),
                 Ok(()) => {}
             }
@@ -305,7 +313,8 @@ impl Backend for Qemu {
     }
 }
 
-/// The addresses that QEMU's user network delivers to the host's loopback, besides its IPv4 gateway.
+/// Returns the addresses that QEMU's user-mode network delivers to the host's loopback, other than
+/// the IPv4 gateway.
 pub fn user_network_paths(subnet_broadcast: [u8; 4]) -> Vec<std::net::IpAddr> {
     let (site_local, all_nodes) = (
         [0xfec0, 0, 0, 0, 0, 0, 0, 2_u16],

@@ -1,4 +1,4 @@
-//! QMP, QEMU's control protocol.
+//! A client for QMP, QEMU's control protocol.
 
 use std::io::{self, BufRead, BufReader, IoSlice};
 use std::os::fd::{AsRawFd, RawFd};
@@ -64,6 +64,7 @@ impl Monitor {
         self.execute_with(command, arguments, &[])
     }
 
+    /// Like [`Self::execute`], but also sends file descriptors to QEMU.
     pub fn execute_with(
         &mut self,
         command: &str,
@@ -111,7 +112,7 @@ impl Monitor {
             .to_owned())
     }
 
-    /// QEMU pauses a guest whose disk cannot grow, and loses nothing.
+    /// Resumes a guest that QEMU paused because the host's disk was full. The pause loses no data.
     pub fn resume_after_full_disk(&mut self) -> Result<()> {
         if self.status()? == "io-error" {
             self.execute("cont", json!({}))?;
@@ -152,7 +153,8 @@ impl Monitor {
         Ok(properties.into_iter().filter_map(as_child).collect())
     }
 
-    /// The loopback port that the kernel gave to the one forward, the guest's SSH.
+    /// Returns the loopback port that QEMU forwards to the guest's SSH server. The host's kernel
+    /// chose the port.
     pub fn forwarded_port(&mut self) -> Result<u16> {
         let table = self.execute(
             "human-monitor-command",
@@ -176,7 +178,7 @@ impl Monitor {
                 > 0,
             "QEMU has exited"
         );
-        serde_json::from_str(&line).context("QEMU's monitor sent no JSON")
+        serde_json::from_str(&line).context("QEMU's monitor sent invalid JSON")
     }
 }
 

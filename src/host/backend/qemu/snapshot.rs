@@ -1,4 +1,4 @@
-//! Starting a throwaway jail from the memory and disk of a guest that has already booted.
+//! Starts a VM from a boot snapshot: the saved memory and disk of a guest that has already booted.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -19,18 +19,19 @@ use crate::util::process::{STALL_LIMIT, interrupted, wait_until};
 use crate::util::{files, progress};
 
 const MEMORY: &str = "memory";
-/// Marks a snapshot that did not start even when it was new.
+/// The marker file for a snapshot that failed to restore even when it was new.
 const UNUSABLE: &str = "unusable";
 const LIMIT: Duration = Duration::from_secs(3600);
 
-/// An emulator translates a program anew at each new address. Fixed addresses make a throwaway
-/// guest a quarter quicker, and no guarantee rests on their being random.
+/// Runs in the guest before the snapshot. Under emulation it turns off address randomization,
+/// because QEMU translates a program again at each new address. That makes the guest about a
+/// quarter faster, and no guarantee depends on random addresses.
 const PREPARE_GUEST: &str = r#"
 systemctl is-system-running --wait >/dev/null || true
 modprobe virtiofs
 [ "$(systemd-detect-virt)" != qemu ] || echo 0 >/proc/sys/kernel/randomize_va_space"#;
 
-/// All that a snapshot depends on.
+/// Everything that determines a snapshot's contents.
 pub struct Recipe<'a> {
     pub image: &'a CacheEntry,
     pub version: String,
@@ -39,7 +40,8 @@ pub struct Recipe<'a> {
     pub scripts: &'a SnapshotScripts,
 }
 
-/// Makes the snapshot first if it is missing or no longer starts. Where snapshots do not work, boots cold.
+/// Restores the snapshot for `recipe`, and takes it first if it is missing or no longer restores.
+/// If a new snapshot does not restore either, boots the guest normally.
 pub fn start(
     vm: &Vm,
     tree: &Path,
@@ -94,7 +96,7 @@ pub fn start(
         new_disk()?;
         if !std::mem::take(&mut may_be_stale) {
             progress::warn(format_args!(
-                "a boot snapshot does not work here, so none is used: {error:#}"
+                "a boot snapshot does not work here, so Lever boots without one: {error:#}"
             ));
             break;
         }
@@ -108,8 +110,9 @@ pub fn start(
     Ok(())
 }
 
-/// The lines of `/proc/cpuinfo` that tell one kind of processor from another. A cache can move between
-/// hosts, and a guest that is restored without an instruction that it had found crashes later.
+/// Returns the lines of `/proc/cpuinfo` that identify the CPU's model and features. They are part
+/// of the cache key, because a cache can move between hosts, and a guest crashes if it is restored
+/// on a CPU that lacks an instruction it has detected.
 fn cpu_identity(cpuinfo: &str) -> BTreeSet<String> {
     let x86 = ["vendor_id", "cpu family", "model", "stepping", "flags"];
     let arm = [
@@ -130,7 +133,8 @@ fn cpu_identity(cpuinfo: &str) -> BTreeSet<String> {
         .collect()
 }
 
-/// The keys of this boot are never used again, and the tree is not mounted.
+/// Boots a guest and saves its memory and disk in `into`. The snapshot holds nothing private: this
+/// boot's SSH keys are never used again, and the tree is not mounted.
 fn take_snapshot(vm: &Vm, tree: &Path, recipe: &Recipe, into: &Path) -> Result<()> {
     vm.boot(recipe.hardware, tree, None)?;
     let SnapshotScripts {

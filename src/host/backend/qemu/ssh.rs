@@ -1,7 +1,7 @@
-//! The control channel: SSH as root, with both keys made anew at each start.
+//! Runs commands in the guest as root over SSH. The client and host keys are new at each start.
 //!
-//! `ssh` runs in the machine's directory and names its files relatively, which keeps the control
-//! socket's path short and the user's path out of its options.
+//! `ssh` runs in the machine's directory and uses relative file names. That keeps the control
+//! socket's path short, and keeps the user's paths out of the SSH options.
 
 use std::fs;
 use std::path::Path;
@@ -17,7 +17,7 @@ const CONFIG: &str = "ssh.config";
 const READY: &str = "ssh.ready";
 const SOCKET: &str = "ssh.sock";
 
-/// What the guest must be given.
+/// The guest's private host key, and the public key that the guest must accept.
 pub struct Keys {
     pub host_key: String,
     pub authorized: String,
@@ -28,7 +28,7 @@ pub fn new_keys(dir: &Path) -> Result<Keys> {
         let _ = fs::remove_file(dir.join(name));
     }
     for name in ["id", "host"] {
-        // A restored guest remembers the keys' lengths, so the comment is fixed.
+        // A restored guest remembers the lengths of the key files, so use a fixed comment.
         let keygen = programs::command(packages::require("ssh-keygen")?)
             .args(["-q", "-t", "ed25519", "-N", "", "-C", "lever"]);
         keygen.args(["-f", name]).dir(dir).run(STALL_LIMIT)?;
@@ -59,9 +59,11 @@ pub fn is_ready(dir: &Path) -> bool {
     dir.join(READY).exists()
 }
 
-/// Whether the guest answers yet. QEMU accepts a connection even when nothing listens behind it.
+/// Tries an SSH login, and returns whether it succeeded. A TCP connection alone proves nothing,
+/// because QEMU accepts it even before the guest listens.
 ///
-/// The attempt is patient: on a busy host, each one that gave up would leave an sshd to slow the next.
+/// The timeout is long: on a busy host, each abandoned attempt would leave an sshd process that
+/// slows the next attempt.
 pub fn try_login(dir: &Path) -> Result<bool> {
     let answered = ssh(dir)?
         .args(["guest", "true"])
@@ -74,7 +76,7 @@ pub fn try_login(dir: &Path) -> Result<bool> {
     Ok(answered)
 }
 
-/// Closes the shared connection.
+/// Closes the SSH control connection that commands share.
 pub fn close_connection(dir: &Path) -> Result<()> {
     ssh(dir)?
         .args(["-O", "exit", "guest"])

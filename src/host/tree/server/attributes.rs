@@ -1,4 +1,4 @@
-//! A file's attributes as the guest sees and changes them.
+//! Translates file attributes between the host and the guest.
 
 use std::fs::{File, Metadata};
 use std::io;
@@ -10,17 +10,18 @@ use rustix::io::Errno;
 use virtiofsd::filesystem::SetattrValid;
 use virtiofsd::fuse::{Attr, SetattrIn};
 
-/// The run user's ids in the guest. The uid is the same as the tree's owner's on the host.
+/// The run user's ids in the guest. The uid equals that of the tree's owner on the host.
 #[derive(Clone, Copy)]
 pub struct RunUser {
     pub uid: u32,
     pub gid: u32,
 }
 
-/// The owner's files are shown in the run user's group. Root in a container has no power over a file
-/// of any other group.
+/// Returns the attributes that the guest sees. Files of the tree's owner appear in the run user's
+/// group, because root in a container has no privileges over files of an unmapped group.
 ///
-/// The guest sees one device, so the inode numbers of each further one in `devices` get other high bits.
+/// The tree may span several host devices, but the guest sees one. To keep inode numbers unique,
+/// each device's index in `devices` is mixed into their high bits.
 pub fn for_guest(found: &Metadata, user: RunUser, devices: &mut Vec<u64>) -> Attr {
     let device = devices
         .iter()
@@ -54,12 +55,13 @@ pub fn for_guest(found: &Metadata, user: RunUser, devices: &mut Vec<u64>) -> Att
     }
 }
 
-/// Drops the bits that would let another user of the host run a file as its owner.
+/// Drops the setuid and setgid bits, which would let another host user run a file as its owner. A
+/// directory keeps its setgid bit.
 pub fn permitted_mode(mode: u32, is_dir: bool) -> Mode {
     Mode::from_raw_mode(mode & if is_dir { 0o3777 } else { 0o1777 })
 }
 
-/// Sets the mode and the times. A change of owner is accepted and has no effect.
+/// Sets the mode and the timestamps. A change of owner succeeds but has no effect.
 pub fn change(file: &File, wanted: &SetattrIn, valid: SetattrValid) -> io::Result<()> {
     if valid.contains(SetattrValid::MODE) {
         let kind = file.metadata()?.file_type();
@@ -73,10 +75,12 @@ pub fn change(file: &File, wanted: &SetattrIn, valid: SetattrValid) -> io::Resul
     }
     if valid.intersects(SetattrValid::ATIME | SetattrValid::MTIME) {
         let time = |given, now, seconds: u64, nanoseconds: u32| {
-            let tv_nsec = match (valid.contains(now), valid.contains(given)) {
-                (true, _) => UTIME_NOW,
-                (false, true) => nanoseconds.into(),
-                (false, false) => UTIME_OMIT,
+            let tv_nsec = if valid.contains(now) {
+                UTIME_NOW
+            } else if valid.contains(given) {
+                nanoseconds.into()
+            } else {
+                UTIME_OMIT
             };
             Timespec {
                 tv_sec: seconds as i64,
@@ -102,7 +106,8 @@ pub fn change(file: &File, wanted: &SetattrIn, valid: SetattrValid) -> io::Resul
     Ok(())
 }
 
-/// A path to the very file that is open. If that is a symlink, the kernel does not go on to its target.
+/// Returns a path to exactly the file that is open. If that file is a symlink, the kernel does not
+/// follow it.
 pub fn proc_fd_path(file: &File) -> String {
     format!("/proc/self/fd/{}", file.as_raw_fd())
 }

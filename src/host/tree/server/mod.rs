@@ -1,8 +1,8 @@
-//! The file server: a process that shares the tree with one QEMU over virtiofs.
+//! The file server, a process that shares the tree with one QEMU over virtiofs.
 //!
-//! The `virtiofsd` crate speaks vhost-user and decodes FUSE. Its own file system is not used: without
-//! privilege, that holds a descriptor for each file in the guest's cache, and needs a namespace to stay
-//! inside its directory.
+//! The `virtiofsd` crate implements vhost-user and decodes FUSE. Lever does not use that crate's
+//! own file system: without privileges, it holds a descriptor for each file in the guest's cache,
+//! and needs a namespace to stay inside its directory.
 
 mod attributes;
 mod nodes;
@@ -31,11 +31,12 @@ use vm_memory::{GuestMemoryAtomic, GuestMemoryMmap};
 
 use self::requests::SharedTree;
 
-/// Serves the first connection to `listener` until it closes. The process must have one thread.
+/// Serves the first connection to `listener` until that connection closes. Call this while the
+/// process has one thread, because Landlock confines only the calling thread and its children.
 pub fn serve(tree: File, listener: UnixListener, owner: (u32, u32)) -> Result<()> {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
-    // The guest has applied its own mask to each mode.
+    // The guest has already applied its own umask to each mode.
     umask(Mode::empty());
     drop_privilege(owner).context("cannot become the tree's owner")?;
     confine(&tree).context("cannot confine the file server")?;
@@ -63,10 +64,11 @@ fn drop_privilege((uid, gid): (u32, u32)) -> nix::Result<()> {
     nix::sys::prctl::set_no_new_privs()
 }
 
-/// A second barrier behind the checks on each request, where the kernel has Landlock: no file outside
-/// the tree, no device, no program to run, and no TCP.
+/// Confines the process with Landlock, if the kernel has it, as a second barrier behind the checks
+/// on each request. The process then cannot open files outside the tree, create devices, run
+/// programs or use TCP.
 fn confine(tree: &File) -> Result<()> {
-    // The first version of Landlock would refuse every rename between directories.
+    // Skip Landlock version 1, which would refuse every rename between directories.
     let strict = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
     let Ok(ruleset) = strict.handle_access(AccessFs::Refer) else {
         return Ok(());

@@ -1,8 +1,9 @@
-//! The files that the guest knows by number, and the way back from a number to a file.
+//! Maps the guest's FUSE node numbers to host files.
 //!
-//! A node is a name under its parent, so it costs no descriptor unless the guest has it open. Each use
-//! walks down from the root without following a symlink, and checks that it arrived at the same file. If
-//! it did not, the guest gets `ESTALE`, which makes its kernel look the path up again.
+//! A node is stored as a name under its parent, so it needs a descriptor only while the guest has
+//! it open. Each use walks down from the root without following symlinks, and checks that it
+//! reached the same file. Otherwise the guest gets `ESTALE`, which makes its kernel look the path
+//! up again.
 
 use std::collections::HashMap;
 use std::ffi::{CStr, CString};
@@ -17,10 +18,10 @@ use virtiofsd::filesystem::ROOT_ID;
 
 use crate::host::tree::FileId;
 
-/// Also ends a loop of parents, which renames on the host can leave in the table.
+/// Limits a walk. Renames on the host can leave a cycle of parents in the table.
 const MAX_DEPTH: usize = 2048;
 
-/// A name of one component, which cannot lead out of its directory.
+/// A single path component, which cannot lead out of its directory.
 #[derive(Clone, Copy)]
 pub struct Name<'a>(&'a CStr);
 
@@ -37,7 +38,8 @@ impl<'a> Name<'a> {
         self.0
     }
 
-    /// A descriptor that names the entry itself, even if it is a symlink, and cannot read or write it.
+    /// Opens the entry with `O_PATH`, without following a symlink. The descriptor cannot read or
+    /// write.
     pub fn find_in(self, dir: &File) -> io::Result<File> {
         Ok(rustix::fs::openat(
             dir,
@@ -49,7 +51,7 @@ impl<'a> Name<'a> {
     }
 }
 
-/// Changes whenever a file's content, name or attributes do.
+/// A file's size and ctime. The ctime changes with the file's content, name or attributes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Version(u64, i64, i64);
 
@@ -61,11 +63,12 @@ impl Version {
 
 struct Node {
     id: FileId,
-    /// Absent for the root, and for a file that the guest has deleted.
+    /// The parent node and the name. `None` for the root, and for a file that the guest has
+    /// deleted.
     location: Option<(u64, CString)>,
     /// How many references the guest holds.
     lookups: u64,
-    /// What the guest may have cached.
+    /// The version that was last reported to the guest, which the guest may have cached.
     reported: Option<Version>,
     handles: HashMap<u64, Arc<File>>,
     deleted: Option<Arc<File>>,
@@ -88,7 +91,7 @@ pub struct Nodes {
     root: Arc<File>,
     nodes: HashMap<u64, Node>,
     numbers: HashMap<FileId, u64>,
-    /// Numbers of nodes and handles are never used twice.
+    /// The last node or handle number that was issued. Numbers are never reused.
     last_number: u64,
 }
 
@@ -104,13 +107,13 @@ impl Nodes {
         })
     }
 
-    /// Forgets all but the root, for a guest that mounts the tree anew.
+    /// Forgets every node except the root. Called when the guest mounts the tree.
     pub fn reset(&mut self) -> io::Result<()> {
         *self = Self::new(self.root.clone())?;
         Ok(())
     }
 
-    /// Gives the guest one more reference to the file at this place.
+    /// Counts one more guest reference to the file `name` in `parent`, and returns its node number.
     pub fn remember(&mut self, parent: u64, name: Name, found: &Metadata) -> u64 {
         let id = FileId::of(found);
         let number = *self.numbers.entry(id).or_insert_with(|| {
@@ -137,7 +140,7 @@ impl Nodes {
         }
     }
 
-    /// `found` describes the file before the rename.
+    /// Updates a node after a rename. `found` is the file's metadata from before the rename.
     pub fn note_moved(&mut self, found: &Metadata, parent: u64, name: Name) {
         if let Some(node) = self
             .numbers
@@ -148,9 +151,12 @@ impl Nodes {
         }
     }
 
-    /// `found` describes the file before it lost a name. The host may give its inode to the next new file.
+    /// Updates a node after an unlink. `found` is the file's metadata from before the unlink. If
+    /// that was the last link, the id is dropped, because the host may reuse the inode for a new
+    /// file.
     ///
-    /// The guest can use a FIFO, a socket or a directory without a handle, so those are kept until it forgets them.
+    /// The guest can use a FIFO, socket or directory without a handle, so those stay open until the
+    /// guest forgets the node.
     pub fn note_unlinked(&mut self, file: File, found: &Metadata) {
         if found.is_dir() || found.nlink() == 1 {
             let number = self.numbers.remove(&FileId::of(found));
@@ -161,7 +167,8 @@ impl Nodes {
         }
     }
 
-    /// Whether the guest knows a file by this name. It searches every node, so it is for rare errors.
+    /// Whether the guest has a node for `name` in `parent`. This scans every node, so use it only
+    /// on rare error paths.
     pub fn has_node_at(&self, parent: u64, name: Name) -> bool {
         self.nodes
             .values()
@@ -169,14 +176,15 @@ impl Nodes {
             .any(|location| location.0 == parent && *location.1 == *name.0)
     }
 
-    /// Notes the attributes that the guest was told, or with `None` that it has dropped them.
+    /// Records the attributes that were sent to the guest. `None` means that the guest has
+    /// discarded its cached attributes.
     pub fn note_reported(&mut self, number: u64, found: Option<&Metadata>) {
         if let Some(node) = self.nodes.get_mut(&number) {
             node.reported = found.map(Version::of);
         }
     }
 
-    /// Whether the file is no longer where, or as, the guest was last told.
+    /// Whether the file has moved or changed since its attributes were last sent to the guest.
     pub fn has_changed(&self, number: u64) -> bool {
         let reported = self.nodes.get(&number).and_then(|node| node.reported);
         let found = self.walk(number, |_| None).and_then(|file| file.metadata());
@@ -208,14 +216,15 @@ impl Nodes {
         }
     }
 
-    /// The node's file. One that is open is found even after it has been renamed or deleted.
+    /// Returns the node's file. An open file is found even after it has been renamed or deleted.
     pub fn locate(&self, number: u64) -> io::Result<Arc<File>> {
         self.walk(number, |node| {
             node.handles.values().next().or(node.deleted.as_ref())
         })
     }
 
-    /// Walks down to a node from the root, or from the nearest node for which `held` gives a descriptor.
+    /// Walks down to a node from the root, or from the nearest ancestor for which `held` returns a
+    /// descriptor.
     fn walk(
         &self,
         number: u64,

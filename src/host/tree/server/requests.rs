@@ -1,6 +1,7 @@
-//! The answers to the guest's FUSE requests. Guest root can forge any of them.
+//! Handles the guest's FUSE requests. Guest root can forge any request, so none is trusted.
 //!
-//! Writes go straight to the host's file, and the guest keeps no content from one `open` to the next.
+//! Writes go straight to the host's file, and the guest caches no content from one `open` to the
+//! next.
 
 use std::collections::HashSet;
 use std::ffi::CStr;
@@ -29,7 +30,8 @@ use super::attributes;
 use super::attributes::{RunUser, permitted_mode, proc_fd_path};
 use super::nodes::{Name, Nodes};
 
-/// How long the guest may trust a name or a file's attributes. It cannot be told of a change.
+/// How long the guest may cache a name or a file's attributes. The server has no way to notify the
+/// guest of a change.
 const CACHE_TIME: Duration = Duration::from_secs(1);
 const PASSED_FLAGS: OFlags = OFlags::ACCMODE.union(OFlags::TRUNC).union(OFlags::SYNC);
 const MAX_RETRYING: usize = 4096;
@@ -43,9 +45,10 @@ pub struct SharedTree {
 struct State {
     nodes: Nodes,
     user: RunUser,
-    /// The host's file systems that the tree spans, the root's first.
+    /// The host devices that the tree spans. The root's device is first.
     devices: Vec<u64>,
-    /// The guest's threads whose `open` was answered with `ESTALE`. Their kernel tries only once more.
+    /// The guest threads whose last `open` got `ESTALE`. The guest's kernel retries only once, so
+    /// the retry must not get `ESTALE` for the same reason.
     retrying: HashSet<libc::pid_t>,
 }
 
@@ -72,7 +75,7 @@ impl SharedTree {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Runs `make` in the parent directory, and describes what it made.
+    /// Calls `make` with the parent directory and the name, and returns the entry that was created.
     fn make<T>(
         &self,
         caller: Context,
@@ -119,8 +122,9 @@ impl State {
         )
     }
 
-    /// If the host has changed or replaced the file since the guest last looked, the guest is sent back
-    /// to look again. So an `open` never sees an old size, and never writes to a replaced file.
+    /// Returns `ESTALE` if the host has changed or replaced the file since the guest's last lookup,
+    /// which makes the guest look it up again. So an `open` never sees an old size, and never
+    /// writes to a replaced file.
     fn require_unchanged(&mut self, caller: Context, node: u64) -> io::Result<()> {
         if self.retrying.remove(&caller.pid) || !self.nodes.has_changed(node) {
             return Ok(());
@@ -132,7 +136,8 @@ impl State {
         Err(Errno::STALE.into())
     }
 
-    /// The run user gets another gid than the owner's if the guest has a group with that one.
+    /// Learns the run user's gid from a request. That gid differs from the owner's if the guest
+    /// already had a group with the owner's gid.
     fn note_group(&mut self, caller: Context) {
         if caller.uid == self.user.uid.into() {
             self.user.gid = caller.gid.into_inner();
@@ -158,7 +163,7 @@ impl FileSystem for SharedTree {
             .and_then(|dir| name.find_in(&dir)?.metadata())
         {
             Ok(found) => Ok(state.entry(parent, name, &found)),
-            // An error would cut the listing short. Node 0 lists the name alone.
+            // An error would truncate the listing. Node 0 lists the name without attributes.
             Err(_) if self.is_listing.load(Ordering::Relaxed) => Ok(Entry {
                 inode: 0,
                 generation: 0,
@@ -166,8 +171,9 @@ impl FileSystem for SharedTree {
                 attr_timeout: Duration::ZERO,
                 entry_timeout: Duration::ZERO,
             }),
-            // After any error but this one, the guest's kernel drops a name that it knows, and unmounts what is
-            // on it. An agent could cause an error with `chmod`, and so be rid of a read-only mount.
+            // After any lookup error except `ENOMEM`, the guest's kernel drops a cached name and
+            // unmounts whatever is mounted there. An agent could cause such an error with `chmod`,
+            // and so remove a read-only mount.
             Err(error) if !is_gone(&error) && state.nodes.has_node_at(parent, name) => {
                 Err(Errno::NOMEM.into())
             }
@@ -289,7 +295,7 @@ impl FileSystem for SharedTree {
             &mut self.state().nodes,
             RenameFlags::from_bits_retain(flags),
         );
-        // The remaining flag, `WHITEOUT`, makes a device.
+        // Refuse the only other flag, `WHITEOUT`, because it creates a device.
         if !(RenameFlags::EXCHANGE | RenameFlags::NOREPLACE).contains(flags) {
             return Err(Errno::INVAL.into());
         }
@@ -351,7 +357,7 @@ impl FileSystem for SharedTree {
             flags,
             permitted_mode(mode, false),
         ) {
-            // The host has just made it.
+            // The host created the file after the guest's lookup. Make the guest look again.
             Err(Errno::EXIST) if !asked.contains(OFlags::EXCL) => {
                 state.retrying.insert(caller.pid);
                 return Err(Errno::STALE.into());
@@ -384,7 +390,8 @@ impl FileSystem for SharedTree {
         )
     }
 
-    /// The guest's offset for an append is its own idea of the end, which the host may have moved.
+    /// Appends with `RWF_APPEND`, because the guest's offset is wrong if the host has changed the
+    /// file's length.
     fn write<R: ZeroCopyReader>(
         &self,
         _: Context,
@@ -501,7 +508,7 @@ impl FileSystem for SharedTree {
     }
 }
 
-/// A machine is never migrated with its tree attached.
+/// The default methods suffice, because a VM is never snapshotted with the tree attached.
 impl SerializableFileSystem for SharedTree {}
 
 impl DirectoryIterator for Listing {
@@ -523,7 +530,8 @@ fn is_gone(error: &io::Error) -> bool {
     )
 }
 
-/// Opens only a regular file. The guest's own kernel serves its FIFOs and sockets.
+/// Reopens an `O_PATH` descriptor for I/O. Accepts only regular files, because the guest's own
+/// kernel handles FIFOs and sockets.
 fn reopen(file: &File, flags: OFlags) -> io::Result<File> {
     if !file.metadata()?.is_file() {
         return Err(Errno::PERM.into());

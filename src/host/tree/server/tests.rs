@@ -1,4 +1,4 @@
-//! Requests as a guest's kernel sends them, and as guest root could forge them.
+//! Tests the file server with ordinary requests, and with requests that guest root could forge.
 
 use std::ffi::CStr;
 use std::fs::{self, File};
