@@ -1,4 +1,7 @@
-//! Directories in the user's cache, named by a hash of what made them and checked before use.
+//! Manages the user's cache of images, boot snapshots and builds of `lever-agent`.
+//!
+//! Each entry is a directory named by the hash of its recipe. A manifest in the directory is
+//! checked before each use.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -15,17 +18,21 @@ const MANIFEST: &str = "manifest.json";
 const VERSION: u32 = 1;
 const KINDS: [&str; 3] = ["images", "snapshots", "agents"];
 
-pub struct Entry {
+pub struct CacheEntry {
     dir: PathBuf,
 }
 
+/// The name that code outside this folder still uses.
+pub type Entry = CacheEntry;
+
+/// A cache entry as `lever image list` shows it.
 #[derive(Serialize)]
 pub struct Listed {
     pub kind: &'static str,
     pub path: PathBuf,
     pub bytes: u64,
     pub built_at: Option<jiff::Timestamp>,
-    /// For a snapshot, the image that it booted.
+    /// For a snapshot, the identity of the image that the snapshot was booted from.
     pub parent: Option<String>,
 }
 
@@ -44,7 +51,7 @@ struct Fingerprint {
     sha256: String,
 }
 
-impl Entry {
+impl CacheEntry {
     pub fn image(recipe: &str) -> Result<Self> {
         Self::new(KINDS[0], recipe)
     }
@@ -61,7 +68,8 @@ impl Entry {
         &self.dir
     }
 
-    /// Has `build` fill a new directory, unless the entry is there and whole. Of two processes, one builds.
+    /// Calls `build` to fill a new directory, unless the entry exists and matches its manifest. A
+    /// lock ensures that only one process builds.
     pub fn ensure(
         &self,
         parent: Option<&Self>,
@@ -83,13 +91,13 @@ impl Entry {
         self.build(parent, build)
     }
 
-    /// Replaces the entry. If `build` fails, the old one stays.
+    /// Builds the entry again. If `build` fails, the existing entry is kept.
     pub fn rebuild(&self, build: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
         let _lock = self.lock()?;
         self.build(None, build)
     }
 
-    /// Tells this build of the entry from any other.
+    /// Returns a digest of the entry's files, which differs between builds of one recipe.
     pub fn identity(&self) -> Result<String> {
         let manifest = self
             .manifest()
@@ -122,23 +130,25 @@ impl Entry {
         (manifest.version == VERSION).then_some(manifest)
     }
 
-    /// A file is hashed again only if it has been touched.
+    /// Whether the files match the manifest. For speed, a file is hashed only if its modification
+    /// time has changed.
     pub fn is_whole(&self) -> bool {
         self.check(false)
     }
 
-    /// Hashes every file, and so finds damage that kept a file's size and time.
+    /// Like [`Self::is_whole`], but hashes every file, so it also finds corruption that left the
+    /// size and modification time unchanged.
     pub fn is_intact(&self) -> bool {
         self.check(true)
     }
 
     fn check(&self, hash_all: bool) -> bool {
-        let intact = |(name, was): (&String, &Fingerprint)| {
+        let intact = |(name, saved): (&String, &Fingerprint)| {
             let path = self.dir.join(name);
             path.metadata().is_ok_and(|now| {
-                let trusted = !hash_all && (now.mtime(), now.mtime_nsec()) == was.modified;
-                now.len() == was.bytes
-                    && (trusted || sha256(&path).is_ok_and(|hash| hash == was.sha256))
+                let trusted = !hash_all && (now.mtime(), now.mtime_nsec()) == saved.modified;
+                now.len() == saved.bytes
+                    && (trusted || sha256(&path).is_ok_and(|hash| hash == saved.sha256))
             })
         };
         self.manifest()
@@ -149,7 +159,7 @@ impl Entry {
         files::private_dir(self.dir.parent().expect("an entry is inside the cache"))?;
         files::lock(
             &self.dir.with_extension("lock"),
-            "another Lever is filling the cache",
+            "another Lever process is filling the cache",
         )
     }
 
@@ -157,8 +167,8 @@ impl Entry {
         let partial = self.dir.with_extension("partial");
         files::remove_dir(&partial)?;
         files::private_dir(&partial)?;
-        let built =
-            build(&partial).and_then(|()| seal(&partial, parent.map(Self::identity).transpose()?));
+        let built = build(&partial)
+            .and_then(|()| write_manifest(&partial, parent.map(Self::identity).transpose()?));
         let built = built.map_err(|error| files::blame_full_disk(&partial, error));
         if built.is_err() {
             let _ = files::remove_dir(&partial);
@@ -171,8 +181,8 @@ impl Entry {
 }
 
 impl Listed {
-    pub fn entry(&self) -> Entry {
-        Entry {
+    pub fn entry(&self) -> CacheEntry {
+        CacheEntry {
             dir: self.path.clone(),
         }
     }
@@ -191,7 +201,7 @@ pub fn list() -> Result<Vec<Listed>> {
                 .filter_map(|file| file.metadata().ok())
                 .map(|file| file.blocks() * 512)
                 .sum();
-            let manifest = Entry { dir: path.clone() }.manifest();
+            let manifest = CacheEntry { dir: path.clone() }.manifest();
             let built_at = manifest.as_ref().map(|manifest| manifest.built_at);
             listed.push(Listed {
                 kind,
@@ -206,11 +216,12 @@ pub fn list() -> Result<Vec<Listed>> {
     Ok(listed)
 }
 
-fn seal(dir: &Path, parent: Option<String>) -> Result<()> {
+fn write_manifest(dir: &Path, parent: Option<String>) -> Result<()> {
     let mut files = BTreeMap::new();
     for file in fs::read_dir(dir)? {
         let file = file?;
-        // QEMU may run as another user. It is handed these as descriptors, and opens them again.
+        // QEMU may run as another user, and reopens the descriptors that it inherits. So the files
+        // must be readable by everyone.
         fs::set_permissions(file.path(), fs::Permissions::from_mode(0o444))?;
         File::open(file.path())?.sync_all()?;
         let found = file.metadata()?;
@@ -249,7 +260,7 @@ mod tests {
     #[test]
     fn an_entry_is_built_once_and_again_after_damage() {
         let cache = tempfile::tempdir().unwrap();
-        let entry = Entry {
+        let entry = CacheEntry {
             dir: cache.path().join("key"),
         };
         let mut builds = 0;
@@ -271,11 +282,14 @@ mod tests {
             .set_modified(std::time::UNIX_EPOCH)
             .unwrap();
         assert_eq!(ensure(), 2);
-        let sealed_at = disk.metadata().unwrap().modified().unwrap();
+        let built_mtime = disk.metadata().unwrap().modified().unwrap();
         let rewrite = |text| {
             fs::remove_file(&disk).unwrap();
             fs::write(&disk, text).unwrap();
-            File::open(&disk).unwrap().set_modified(sealed_at).unwrap();
+            File::open(&disk)
+                .unwrap()
+                .set_modified(built_mtime)
+                .unwrap();
             entry.is_intact()
         };
         assert_eq!((rewrite("evil"), rewrite("good")), (false, true));

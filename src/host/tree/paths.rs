@@ -1,4 +1,6 @@
-//! Where a path of the host's leads, step by step. This reads symlinks, and opens nothing.
+//! Resolves host paths one component at a time, to find out whether they pass through a tree.
+//!
+//! This module reads symlinks, but opens no file.
 
 use std::fs;
 use std::path::{Component, Path, PathBuf};
@@ -7,7 +9,7 @@ use super::FileId;
 
 const MAX_LINKS: usize = 40;
 
-/// Tells the paths that depend on a tree from those that do not, however they are spelt.
+/// The identity of a tree's root, for testing paths against the tree however they are spelled.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Boundary(FileId);
 
@@ -16,7 +18,7 @@ impl Boundary {
         Ok(Self(FileId::of(&fs::metadata(tree)?)))
     }
 
-    /// Whether a path with no symlink in it lies in the tree.
+    /// Whether `real`, a path with no symlinks, is in the tree.
     pub fn holds(self, real: &Path) -> bool {
         real.ancestors().any(|dir| {
             dir.symlink_metadata()
@@ -24,9 +26,10 @@ impl Boundary {
         })
     }
 
-    /// Whether the absolute `path` ends in the tree, or uses a symlink or directory there to get anywhere else.
+    /// Whether the absolute `path` ends in the tree, or passes through a symlink or directory in
+    /// the tree.
     pub fn is_on_the_way_to(self, path: &Path) -> bool {
-        let (steps, real) = follow(path);
+        let (steps, real) = resolve(path);
         steps
             .iter()
             .filter_map(|step| step.parent())
@@ -35,39 +38,40 @@ impl Boundary {
     }
 }
 
-/// Each directory entry that opening the absolute `path` would look up, in order, under its real parent.
+/// Returns each directory entry that opening the absolute `path` would look up, in order. The
+/// parent of each entry has its symlinks resolved.
 pub fn route(path: &Path) -> Vec<PathBuf> {
-    follow(path).0
+    resolve(path).0
 }
 
-/// As [`Path::canonicalize`], but the end of the path need not exist.
+/// Like [`Path::canonicalize`], but the last components need not exist.
 pub fn real_path(path: &Path) -> PathBuf {
-    follow(path).1
+    resolve(path).1
 }
 
-fn follow(path: &Path) -> (Vec<PathBuf>, PathBuf) {
-    let (mut steps, mut here, mut links) = (Vec::new(), PathBuf::new(), 0);
-    let mut ahead = path.to_owned();
+fn resolve(path: &Path) -> (Vec<PathBuf>, PathBuf) {
+    let (mut steps, mut current, mut links) = (Vec::new(), PathBuf::new(), 0);
+    let mut remaining = path.to_owned();
     loop {
-        let mut parts = ahead.components();
+        let mut parts = remaining.components();
         let Some(part) = parts.next() else {
-            return (steps, here);
+            return (steps, current);
         };
         let mut rest = parts.as_path().to_owned();
         match part {
             Component::CurDir => {}
-            Component::ParentDir => _ = here.pop(),
-            Component::RootDir | Component::Prefix(_) => here.push(part),
+            Component::ParentDir => _ = current.pop(),
+            Component::RootDir | Component::Prefix(_) => current.push(part),
             Component::Normal(name) => {
-                here.push(name);
-                steps.push(here.clone());
-                if let Some(target) = fs::read_link(&here).ok().filter(|_| links < MAX_LINKS) {
+                current.push(name);
+                steps.push(current.clone());
+                if let Some(target) = fs::read_link(&current).ok().filter(|_| links < MAX_LINKS) {
                     links += 1;
-                    here.pop();
+                    current.pop();
                     rest = target.join(rest);
                 }
             }
         }
-        ahead = rest;
+        remaining = rest;
     }
 }

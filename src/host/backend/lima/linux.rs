@@ -1,13 +1,12 @@
-//! Lima on Linux: QEMU, with Lever's own image.
+//! The Linux half of the Lima backend, which uses QEMU and Lever's own image.
 
 use std::net::IpAddr;
-use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use crate::host::backend::cache::Entry;
-use crate::host::backend::qemu::monitor::Monitor;
+use crate::host::backend::cache::CacheEntry;
+use crate::host::backend::qemu::monitor::{self, Monitor};
 use crate::host::backend::qemu::{accel, launch};
 use crate::host::backend::{Limit, Machine, image};
 use crate::util::process::Cmd;
@@ -43,11 +42,11 @@ pub fn paths() -> Vec<IpAddr> {
     crate::host::backend::qemu::user_network_paths([192, 168, 5, 255])
 }
 
-pub fn image() -> Result<Option<Entry>> {
+pub fn image() -> Result<Option<CacheEntry>> {
     image::ensure().map(Some)
 }
 
-/// Left alone, Lima takes any `/dev/kvm` for one that works.
+/// Decides whether to use KVM. Lima itself would assume that any `/dev/kvm` works.
 pub fn use_kvm(machine: &Machine, dir: &Path) -> Result<bool> {
     let own = dir.join("kernel");
     let kernel = if own.exists() {
@@ -57,15 +56,16 @@ pub fn use_kvm(machine: &Machine, dir: &Path) -> Result<bool> {
     };
     accel::choose(
         machine.resources.accel,
-        machine.throwaway.is_some(),
+        machine.boot.may_emulate,
         &kernel,
         machine.owner()?,
     )
 }
 
-/// Lima keeps the options that this variable gives QEMU, and leaves out its own of the same name. With no
-/// `/dev/kvm` it has an `-accel`, which QEMU refuses beside `-machine accel=`.
-pub fn with_accel(limactl: Cmd, machine: &Machine, kvm: bool) -> Result<Cmd> {
+/// Sets QEMU's accelerator, CPU and sandbox through `QEMU_SYSTEM_X86_64`. Lima keeps the options in
+/// that variable, and omits its own options of the same name. Without `/dev/kvm`, Lima passes
+/// `-accel`, which QEMU refuses together with `-machine accel=`, so both options are set here.
+pub fn with_qemu_options(limactl: Cmd, machine: &Machine, kvm: bool) -> Result<Cmd> {
     let cpu = launch::Hardware::new(machine.resources, kvm, machine.owner()?)?.cpu();
     let (program, accel) = (
         shell_word(&launch::program()?.to_string_lossy()),
@@ -79,6 +79,6 @@ pub fn with_accel(limactl: Cmd, machine: &Machine, kvm: bool) -> Result<Cmd> {
 }
 
 pub fn accel(dir: &Path, _vm_type: &str) -> Result<String> {
-    Monitor::new(UnixStream::connect(dir.join("qmp.sock")).context("cannot reach QEMU's monitor")?)?
-        .accel()
+    let stream = monitor::connect(&dir.join("qmp.sock")).context("cannot reach QEMU's monitor")?;
+    Monitor::new(stream)?.accel()
 }

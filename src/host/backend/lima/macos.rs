@@ -1,4 +1,4 @@
-//! Lima on macOS: Apple's hypervisor, with the image that Debian publishes.
+//! The macOS half of the Lima backend, which uses Apple's hypervisor and Debian's published image.
 
 use std::net::IpAddr;
 use std::path::Path;
@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 
 use crate::config::Accel;
-use crate::host::backend::cache::Entry;
+use crate::host::backend::cache::CacheEntry;
 use crate::host::backend::{Limit, Machine};
 use crate::util::process::Cmd;
 
@@ -25,7 +25,7 @@ pub fn require_programs() -> Result<()> {
     Ok(())
 }
 
-pub fn image() -> Result<Option<Entry>> {
+pub fn image() -> Result<Option<CacheEntry>> {
     Ok(None)
 }
 
@@ -38,11 +38,11 @@ pub fn use_kvm(machine: &Machine, _dir: &Path) -> Result<bool> {
     Ok(false)
 }
 
-pub fn with_accel(limactl: Cmd, _machine: &Machine, _kvm: bool) -> Result<Cmd> {
+pub fn with_qemu_options(limactl: Cmd, _machine: &Machine, _kvm: bool) -> Result<Cmd> {
     Ok(limactl)
 }
 
-/// vz has no emulation to fall back to.
+/// Returns the VM type, because vz never falls back to emulation.
 pub fn accel(_dir: &Path, vm_type: &str) -> Result<String> {
     Ok(vm_type.to_owned())
 }

@@ -1,4 +1,4 @@
-//! Lima, through `limactl`: vz on macOS and QEMU on Linux.
+//! The `lima` backend, which drives `limactl`. Lima uses vz on macOS and QEMU on Linux.
 
 #[cfg_attr(target_os = "linux", path = "linux.rs")]
 #[cfg_attr(not(target_os = "linux"), path = "macos.rs")]
@@ -14,8 +14,8 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 use super::{
-    Backend, EMULATION, Halt, Machine, NO_HOST_EVENTS, OLD_SHARE, Profile, RESTART, SEPARATE_LOCKS,
-    State, claim, refuse_if_wider,
+    Backend, EMULATED, EMULATION, Halt, Machine, NO_HOST_EVENTS, OLD_SHARE_WARNING, Profile,
+    RESTART, SEPARATE_LOCKS, State, claim, refuse_if_wider,
 };
 use crate::config::BackendKind;
 use crate::host::backend::packages;
@@ -32,7 +32,8 @@ const AGENT_SOCKET_FIXED: [u32; 3] = [2, 1, 3];
 const QUERY_LIMIT: Duration = STALL_LIMIT;
 const START_LIMIT: Duration = Duration::from_secs(3600);
 
-/// Before Lima 2.1.3, whoever can open the guest agent's socket can act as root.
+/// Restricts the guest agent's socket to Lima's own user. Before Lima 2.1.3, anyone who can open
+/// that socket can act as root.
 const ATTACH: &str = r#"
 systemctl is-system-running --wait >/dev/null || true
 socket=/run/lima-guestagent.sock
@@ -57,7 +58,8 @@ impl Lima {
         Self { machine }
     }
 
-    /// An instance with a `lima` directory in its state has Lima to itself. Any other shares the user's.
+    /// Returns the `LIMA_HOME` to use: the `lima` directory in the instance's state if that exists,
+    /// and otherwise the user's own.
     fn home(&self) -> PathBuf {
         let own = Some(self.machine.state_dir.join("lima")).filter(|own| own.is_dir());
         let shared = || {
@@ -96,7 +98,7 @@ impl Lima {
             serde_json::from_str(&listed).context("`limactl list --json` printed no instance")?;
         ensure!(
             instance.name == self.machine.name,
-            "`limactl list` answered for {}",
+            "`limactl list` described a different machine, {}",
             instance.name
         );
         Ok(Some(instance))
@@ -107,7 +109,7 @@ impl Lima {
     }
 
     fn create(&self, kvm: bool) -> Result<()> {
-        // Lima expands templates in a mount's location.
+        // Lima would expand `{{` in a mount's location as a template.
         ensure!(
             !self.machine.tree.to_string_lossy().contains("{{"),
             "Lima cannot mount a path with `{{{{` in it; move the tree"
@@ -120,7 +122,7 @@ impl Lima {
         let template = template::render(&machine, image.as_ref().map(|image| (image.dir(), kvm)));
         let path = self.machine.state_dir.join("lima-template.yaml");
         files::write_synced(&path, &serde_json::to_vec_pretty(&template)?)?;
-        let create = host::with_accel(self.limactl()?, &self.machine, kvm)?.pass_env(&[
+        let create = host::with_qemu_options(self.limactl()?, &self.machine, kvm)?.pass_env(&[
             "http_proxy",
             "https_proxy",
             "no_proxy",
@@ -133,7 +135,7 @@ impl Lima {
             .context("cannot create the machine")
     }
 
-    fn await_guest(&self) -> Result<()> {
+    fn wait_for_guest(&self) -> Result<()> {
         let answers = || {
             ensure!(
                 self.state()? == State::Running,
@@ -181,14 +183,14 @@ impl Backend for Lima {
     }
 
     fn version(&self) -> Result<String> {
-        let version = super::version_in(
+        let version = super::version::parse_at_least(
             &self.limactl()?.arg("--version").run(QUERY_LIMIT)?,
             "Lima",
             &OLDEST,
         )?;
         host::require_programs()?;
         static WARNED: Once = Once::new();
-        if super::is_before(&version, &AGENT_SOCKET_FIXED) {
+        if super::version::is_before(&version, &AGENT_SOCKET_FIXED) {
             WARNED.call_once(|| {
                 progress::warn(format_args!(
                     "in Lima {version} any guest user can become root through the guest agent's socket \
@@ -222,21 +224,21 @@ impl Backend for Lima {
             .is_some_and(|instance| instance.status == "Running")
         {
             if is_cached {
-                progress::warn(format_args!("{OLD_SHARE}; {RESTART}"));
+                progress::warn(format_args!("{OLD_SHARE_WARNING}; {RESTART}"));
             }
-            claim::stake(BackendKind::Lima, &self.machine)?;
+            claim::record(BackendKind::Lima, &self.machine)?;
             return if self.machine.was_left_booting() {
-                self.machine.booting(|| self.await_guest())
+                self.machine.booting(|| self.wait_for_guest())
             } else {
                 Ok(())
             };
         }
         self.version()?;
         let kvm = host::use_kvm(&self.machine, &self.dir())?;
-        claim::stake(BackendKind::Lima, &self.machine)?;
+        claim::record(BackendKind::Lima, &self.machine)?;
         match instance {
             None => self.create(kvm)?,
-            // Half of its processes are gone.
+            // Lima reports a broken machine, which has lost some of its processes.
             Some(instance) if instance.status != "Stopped" => {
                 self.on_machine(&["stop", "--force"])?
             }
@@ -246,15 +248,18 @@ impl Backend for Lima {
             let uncache = format!(r#".mounts[0]["9p"].cache = "{}""#, template::CACHE);
             self.on_machine(&["edit", "--tty=false", "--set", &uncache])?;
         }
-        // A start can already run a global config's commands on the host.
+        // Check before starting: a global Lima config can make the start run commands on the host.
         refuse_if_wider(self.widenings()?)?;
-        let start = host::with_accel(self.limactl()?, &self.machine, kvm)?;
+        let start = host::with_qemu_options(self.limactl()?, &self.machine, kvm)?;
         let start = start.args(["start", "--tty=false", "--timeout=30m", &self.machine.name]);
         self.machine.booting(|| match start.run(START_LIMIT) {
-            // Lima gives up on a slow guest's helpers, and leaves the guest running. A bring-up checks it anyway.
+            // Lima times out on a slow guest's helpers, but leaves the guest running. Keep waiting,
+            // because the bring-up checks the guest anyway.
             Err(error @ Error::Failed { .. }) if self.state()? == State::Running => {
-                progress::warn(format_args!("Lever waits for the guest, though {error}"));
-                self.await_guest()
+                progress::warn(format_args!(
+                    "still waiting for the guest, although {error}"
+                ));
+                self.wait_for_guest()
             }
             started => started.map(drop).context("the guest did not start"),
         })
@@ -272,25 +277,23 @@ impl Backend for Lima {
         let Some(instance) = self.instance()? else {
             return Ok(Vec::new());
         };
-        let mut found = realized::widenings(&instance.config, &self.machine);
+        let mut found = realized::config_drift(&instance.config, &self.machine);
         if let Some(last) = found.last_mut() {
             let (global, own) = (self.home().join("_config"), instance.dir.join("lima.yaml"));
             *last += &format!(
-                "\n  Lima takes these from {} and the files in {}",
+                "\n  Lima reads these settings from {} and the files in {}",
                 own.display(),
                 global.display()
             );
         }
-        if instance.status == "Running" {
-            found.extend(
-                self.machine
-                    .unwanted_emulation(|| Ok(self.accel()? == "tcg"))?,
-            );
+        let is_running = instance.status == "Running";
+        if is_running && !self.machine.permits_emulation() && self.accel()? == "tcg" {
+            found.push(format!("{EMULATED}; {RESTART}"));
         }
         Ok(found)
     }
 
-    /// Lima's own SSH config, which is several times quicker than `limactl shell`.
+    /// Runs `ssh` with Lima's SSH config, which is several times faster than `limactl shell`.
     fn root_shell(&self, script: &str, terminal: bool) -> Result<Cmd> {
         let ssh = programs::command(packages::require("ssh")?)
             .arg("-F")
@@ -313,7 +316,7 @@ impl Backend for Lima {
     }
 
     fn stop(&self, how: Halt) -> Result<()> {
-        // Any other status means that half of its processes are gone.
+        // Also stop a broken machine, which has lost only some of its processes.
         let Some(instance) = self
             .instance()?
             .filter(|instance| instance.status != "Stopped")
@@ -326,7 +329,7 @@ impl Backend for Lima {
                 Ok(()) => return Ok(()),
                 Err(error) if interrupted() => return Err(error),
                 Err(error) => progress::warn(format_args!(
-                    "the guest did not shut down, so its power is cut: {error:#}"
+                    "the guest did not shut down, so Lever is forcing it off: {error:#}"
                 )),
             }
         }
@@ -339,7 +342,7 @@ impl Backend for Lima {
         }
         claim::require(self, &self.machine)?;
         self.on_machine(&["delete", "--force"])?;
-        // An interrupted `limactl create` leaves a directory that `delete` does not know.
+        // An interrupted `limactl create` leaves a directory that `limactl delete` does not remove.
         files::remove_dir(&self.dir())
     }
 }

@@ -1,7 +1,7 @@
-//! QEMU's command line, and starting it without privilege.
+//! Builds QEMU's command line, and starts QEMU without privileges.
 //!
-//! QEMU may run as a user who cannot enter the state directory or the cache, so every file is
-//! opened here and handed over as a descriptor. No path of the user's appears in an option.
+//! QEMU may run as a user who cannot enter the state directory or the cache, so Lever opens every
+//! file and passes it as a descriptor. No path of the user's appears in a QEMU option.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::Write;
@@ -16,7 +16,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::monitor::Monitor;
+use super::monitor::{self, Monitor};
 use super::{file_server, ssh};
 use crate::config::Resources;
 use crate::host::backend::{arch, image, packages};
@@ -26,9 +26,12 @@ use crate::util::{process, text};
 
 pub const DISK: &str = "disk.qcow2";
 pub const CONSOLE: &str = "console.log";
+/// QEMU's ids for the tree's virtiofs device, and for its connection to the file server.
+pub const SHARE_DEVICE: &str = "share";
+pub const SHARE_CHARDEV: &str = "tree";
 const MONITOR: &str = "qmp.sock";
 const BOOT_LIMIT: Duration = Duration::from_secs(3600);
-const REMEDY: &str = "Run `lever stop` and try again. If it recurs, the disk may be damaged: \
+const BOOT_FAILURE_ADVICE: &str = "Run `lever stop` and try again. If the boot fails again, the disk may be damaged: \
                       run `lever image build --force` and `lever destroy`";
 pub const SANDBOX: &str = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny";
 
@@ -70,7 +73,8 @@ impl Hardware {
         }
     }
 
-    /// The options that a snapshot depends on.
+    /// Returns the QEMU options that define the virtual hardware. They are part of a snapshot's
+    /// cache key.
     pub fn options(&self) -> Vec<String> {
         let (accel, cpu) = (
             if self.kvm { "kvm" } else { "tcg,thread=multi" },
@@ -97,7 +101,7 @@ impl Hardware {
     }
 }
 
-/// A machine's directory and its process.
+/// A machine's directory, its QEMU process and its file server.
 pub struct Vm {
     dir: PathBuf,
     pub process: Daemon,
@@ -123,58 +127,59 @@ impl Vm {
         self.dir.join(name)
     }
 
-    /// Starts the file server, and QEMU with new SSH keys, from `memory` if given, and waits for the guest.
+    /// Starts the file server and QEMU with new SSH keys, and waits for the guest. If `memory` is
+    /// given, restores the guest from that snapshot.
     pub fn boot(&self, hardware: Hardware, tree: &Path, memory: Option<File>) -> Result<()> {
         let keys = ssh::new_keys(&self.dir)?;
-        let mut qemu = unprivileged(hardware.owner, hardware.kvm)?.args(hardware.options());
-        let mut hand = |file: OwnedFd| format!("/proc/self/fd/{}", qemu.inherit(file));
+        let mut qemu = unprivileged_command(hardware.owner, hardware.kvm)?.args(hardware.options());
+        let mut pass_fd = |file: OwnedFd| format!("/proc/self/fd/{}", qemu.inherit(file));
         let read = |path: &Path| {
             File::open(path).with_context(|| format!("cannot open {}", path.display()))
         };
         let _ = fs::remove_file(self.path(CONSOLE));
 
-        let base = json!({"driver": "file", "filename": hand(read(&self.path(image::DISK))?.into()), "locking": "off"});
+        let base = json!({"driver": "file", "filename": pass_fd(read(&self.path(image::DISK))?.into()), "locking": "off"});
         let disk = json!({
             "node-name": "disk", "driver": "qcow2", "discard": "unmap",
-            "file": {"driver": "file", "filename": hand(self.writable(DISK, hardware.owner)?)},
+            "file": {"driver": "file", "filename": pass_fd(self.open_writable(DISK, hardware.owner)?)},
             "backing": {"driver": "qcow2", "read-only": true, "file": base, "backing": null},
         });
         let mut options = vec![
             ("-blockdev", disk.to_string()),
-            ("-kernel", hand(read(&self.path(image::KERNEL))?.into())),
-            ("-initrd", hand(read(&self.path(image::INITRD))?.into())),
+            ("-kernel", pass_fd(read(&self.path(image::KERNEL))?.into())),
+            ("-initrd", pass_fd(read(&self.path(image::INITRD))?.into())),
             (
                 "-fw_cfg",
                 format!(
                     "name=opt/lever/host_key,file={}",
-                    hand(in_memory(&keys.host_key)?)
+                    pass_fd(memory_file(&keys.host_key)?)
                 ),
             ),
             (
                 "-fw_cfg",
                 format!(
                     "name=opt/lever/authorized_key,file={}",
-                    hand(in_memory(&keys.authorized)?)
+                    pass_fd(memory_file(&keys.authorized)?)
                 ),
             ),
             (
                 "-chardev",
                 format!(
                     "file,id=console,path={}",
-                    hand(self.writable(CONSOLE, hardware.owner)?)
+                    pass_fd(self.open_writable(CONSOLE, hardware.owner)?)
                 ),
             ),
         ];
         let _ = fs::remove_file(self.path(MONITOR));
-        let monitor = qemu.inherit(self.at_socket(MONITOR, UnixListener::bind)?);
+        let monitor = qemu.inherit(self.with_socket_path(MONITOR, UnixListener::bind)?);
         let share = qemu.inherit(file_server::start(self, tree, hardware.owner)?);
-        options.push(("-chardev", format!("socket,id=tree,fd={share}")));
+        options.push(("-chardev", format!("socket,id={SHARE_CHARDEV},fd={share}")));
         options.push((
             "-chardev",
             format!("socket,id=monitor,fd={monitor},server=on,wait=off"),
         ));
         if let Some(mut memory) = memory {
-            // Recent versions of QEMU take a stream here, and no plain file.
+            // Recent versions of QEMU accept only a stream for `-incoming`, not a regular file.
             let (mut ours, theirs) = UnixStream::pair()?;
             options.push(("-incoming", format!("fd:{}", qemu.inherit(theirs))));
             std::thread::spawn(move || std::io::copy(&mut memory, &mut ours));
@@ -186,7 +191,8 @@ impl Vm {
         self.finish_starting()
     }
 
-    /// Does nothing if the guest has answered since QEMU started.
+    /// Waits until the guest accepts SSH logins. Returns at once if a login has succeeded since
+    /// QEMU started.
     pub fn finish_starting(&self) -> Result<()> {
         if ssh::is_ready(&self.dir) {
             return Ok(());
@@ -195,37 +201,36 @@ impl Vm {
             if process::interrupted() {
                 return error;
             }
-            let said = [self.process.last_words(), text::tail(&self.console(), 5)];
+            let log_tails = [self.process.last_words(), text::tail(&self.console(), 5)];
             anyhow!(
-                "the guest did not start: {error:#}\n{}\n{REMEDY}",
-                said.join("\n").trim()
+                "the guest did not start: {error:#}\n{}\n{BOOT_FAILURE_ADVICE}",
+                log_tails.join("\n").trim()
             )
         })
     }
 
     pub fn monitor(&self) -> Result<Monitor> {
-        Monitor::new(self.at_socket(MONITOR, UnixStream::connect)?)
+        Monitor::new(self.with_socket_path(MONITOR, |path| monitor::connect(path.as_ref()))?)
     }
 
-    /// Adds the tree's device, unless it is there. QEMU cannot snapshot a machine that has one.
-    pub fn plug_in_tree(&self) -> Result<()> {
+    /// Hot-plugs the tree's virtiofs device if it is missing. The device is added after the boot,
+    /// because QEMU cannot snapshot a VM that has it.
+    pub fn attach_tree_device(&self) -> Result<()> {
         let mut monitor = self.monitor()?;
-        let devices = monitor.execute("qom-list", json!({"path": "/machine/peripheral"}))?;
-        if devices
-            .as_array()
-            .into_iter()
-            .flatten()
-            .all(|device| device["name"] != "share")
-        {
-            let device = json!({"driver": "vhost-user-fs-pci", "id": "share", "bus": "share-port", "chardev": "tree", "tag": "lever"});
-            let added = monitor.execute("device_add", device);
-            added.with_context(|| {
-                format!(
-                    "cannot share the tree; its server said: {}",
-                    self.file_server.last_words()
-                )
-            })?;
+        let devices = monitor.children("/machine/peripheral")?;
+        if devices.iter().any(|(name, _)| name == SHARE_DEVICE) {
+            return Ok(());
         }
+        let device = json!({
+            "driver": "vhost-user-fs-pci", "id": SHARE_DEVICE, "bus": "share-port",
+            "chardev": SHARE_CHARDEV, "tag": "lever",
+        });
+        monitor.execute("device_add", device).with_context(|| {
+            format!(
+                "cannot share the tree; the file server said: {}",
+                self.file_server.last_words()
+            )
+        })?;
         Ok(())
     }
 
@@ -240,19 +245,23 @@ impl Vm {
         })?;
         monitor.execute("cont", json!({}))?;
         ssh::set_port(&self.dir, monitor.forwarded_port()?)?;
-        let answered = wait_until(BOOT_LIMIT, || match monitor.status()?.as_str() {
+        // A boot can take minutes, so release the monitor between polls for other commands to use.
+        drop(monitor);
+        let status = || self.monitor()?.status();
+        let answered = wait_until(BOOT_LIMIT, || match status()?.as_str() {
             "running" if self.console().matches("Kernel panic").count() > 2 => {
-                bail!("its kernel keeps crashing")
+                bail!("the guest's kernel keeps crashing")
             }
-            "running" => ssh::knock(&self.dir),
+            "running" => ssh::try_login(&self.dir),
             status => bail!("QEMU's status is {status}"),
         })?;
         ensure!(answered, "no answer within {} s", BOOT_LIMIT.as_secs());
         Ok(())
     }
 
-    /// A socket's path is limited to about 100 bytes, and the state directory's may be longer.
-    pub fn at_socket<T>(
+    /// Calls `open` with a short path to the socket `name`. A socket's path is limited to about 100
+    /// bytes, and the state directory's path may be longer.
+    pub fn with_socket_path<T>(
         &self,
         name: &str,
         open: impl FnOnce(String) -> std::io::Result<T>,
@@ -262,7 +271,7 @@ impl Vm {
             .with_context(|| format!("cannot use {}", self.path(name).display()))
     }
 
-    fn writable(&self, name: &str, (uid, gid): (u32, u32)) -> Result<OwnedFd> {
+    fn open_writable(&self, name: &str, (uid, gid): (u32, u32)) -> Result<OwnedFd> {
         let path = self.path(name);
         let file = OpenOptions::new().create(true).append(true).open(&path);
         let file = file.with_context(|| format!("cannot open {}", path.display()))?;
@@ -273,7 +282,8 @@ impl Vm {
     }
 }
 
-/// What a machine needs on Linux, under this backend or under Lima.
+/// Fails unless the host has the programs that a QEMU machine needs, under this backend or under
+/// Lima.
 pub fn require_programs() -> Result<()> {
     arch::require_supported()?;
     packages::require_all(&[arch::HOST.qemu, "qemu-img", "ssh", "ssh-keygen"])
@@ -283,15 +293,16 @@ pub fn program() -> Result<PathBuf> {
     packages::require(arch::HOST.qemu)
 }
 
-/// A sandboxed QEMU with no devices. If Lever is root, it runs as `owner` from its first instruction.
-pub fn unprivileged((uid, gid): (u32, u32), kvm: bool) -> Result<Cmd> {
+/// Builds the command for a sandboxed QEMU with no devices. If Lever runs as root, the child
+/// switches to the given uid and gid before it executes QEMU.
+pub fn unprivileged_command((uid, gid): (u32, u32), kvm: bool) -> Result<Cmd> {
     let mut qemu = programs::command(program()?).dir(Path::new("/"));
     if nix::unistd::geteuid().is_root() {
         let kvm_group = fs::metadata("/dev/kvm")
             .ok()
             .map(|device| device.gid())
             .filter(|&group| kvm && group != 0);
-        // SAFETY: only system calls, on memory that the closure owns.
+        // SAFETY: the closure makes only async-signal-safe system calls, on memory that it owns.
         unsafe {
             qemu.before_exec(move || {
                 check(libc::setgroups(
@@ -313,7 +324,7 @@ pub fn unprivileged((uid, gid): (u32, u32), kvm: bool) -> Result<Cmd> {
     ]))
 }
 
-fn in_memory(text: &str) -> Result<OwnedFd> {
+fn memory_file(text: &str) -> Result<OwnedFd> {
     let mut file = File::from(memfd_create(c"lever-key", MFdFlags::MFD_CLOEXEC)?);
     file.write_all(text.as_bytes())?;
     Ok(file.into())

@@ -1,7 +1,11 @@
-//! QEMU, driven directly. Everything of a machine's is in `vm/`, in the instance's state directory.
+//! The `qemu` backend, which runs QEMU directly.
+//!
+//! All of a machine's files are in `vm/` in the instance's state directory.
 
 pub mod accel;
+mod drift;
 pub mod file_server;
+mod inspect;
 pub mod launch;
 pub mod monitor;
 mod snapshot;
@@ -11,25 +15,28 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use self::drift::ConfiguredTree;
 use self::launch::{Hardware, Vm};
 use super::{
-    Backend, EMULATION, Halt, Machine, NO_HOST_EVENTS, OLD_SHARE, Profile, RESTART, SEPARATE_LOCKS,
-    State, image,
+    Backend, EMULATION, Halt, Machine, NO_HOST_EVENTS, OLD_SHARE_WARNING, Profile, RESTART,
+    SEPARATE_LOCKS, State, image,
 };
 use crate::host::backend::packages;
 use crate::host::programs;
+use crate::host::tree::Tree;
 use crate::policy::Aliases;
 use crate::util::process::{Cmd, STALL_LIMIT, interrupted};
 use crate::util::{files, progress};
 
-const RECORD: &str = "machine.json";
+const MACHINE_RECORD: &str = "machine.json";
 const OLDEST: [u32; 2] = [6, 2];
 
-/// A restored guest's clock is still at the time of its snapshot. The tree's device has only just been
-/// plugged in. A machine that an earlier release started has a 9p device in its place.
+/// Finishes a boot. It sets the clock, because a restored guest still has the time of its snapshot.
+/// It retries the mount, because the tree's device has only just been hot-plugged. A machine that
+/// the first release started has a 9p device instead of virtiofs.
 const ATTACH: &str = r#"
 [ -e /run/lever-attached ] || {
     date -u -s "@$NOW" >/dev/null
@@ -53,13 +60,14 @@ pub struct Qemu {
     vm: Vm,
 }
 
-/// What the machine was last started with.
+/// The contents of `machine.json`: the settings that the machine was last started with. Checks
+/// never rely on these values; see [`inspect`].
 #[derive(Serialize, Deserialize)]
-struct Record {
+struct MachineRecord {
     version: u32,
     tree: PathBuf,
     hardware: Hardware,
-    /// False for a machine that shares the tree by 9p.
+    /// False for a machine that shares the tree over 9p.
     #[serde(default)]
     has_file_server: bool,
 }
@@ -72,13 +80,40 @@ impl Qemu {
         }
     }
 
-    fn record(&self) -> Result<Record> {
-        let record = files::read_versioned(&self.vm.path(RECORD), 1)?;
-        record
-            .context("the machine is running, but its state has been deleted; run `lever destroy`")
+    /// Fails if the VM's directory was deleted while QEMU was running.
+    fn require_state(&self) -> Result<()> {
+        let record = files::read_versioned::<MachineRecord>(&self.vm.path(MACHINE_RECORD), 1)?;
+        ensure!(
+            record.is_some(),
+            "the machine is running, but its state has been deleted; run `lever destroy`"
+        );
+        Ok(())
     }
 
-    /// Without its file server the guest would hang while it unmounts the tree, so only its disk is synced.
+    fn configured_tree(&self) -> Result<ConfiguredTree> {
+        if self.machine.tree_was_replaced()? {
+            return Ok(ConfiguredTree::Replaced);
+        }
+        let tree = Tree::open(&self.machine.tree);
+        Ok(tree.map_or(ConfiguredTree::Missing, |tree| {
+            ConfiguredTree::Present(tree.id)
+        }))
+    }
+
+    /// Gets a VM that is already running ready for commands.
+    fn resume(&self) -> Result<()> {
+        self.vm.monitor()?.resume_after_full_disk()?;
+        // An earlier Lever process may have been killed while it waited for this boot.
+        self.vm.finish_starting()?;
+        if inspect::uses_9p(&self.vm)? {
+            progress::warn(format_args!("{OLD_SHARE_WARNING}; {RESTART}"));
+            return Ok(());
+        }
+        self.vm.attach_tree_device()
+    }
+
+    /// Asks the guest to power off. If the file server has died, only syncs the guest's disk,
+    /// because the guest would hang while unmounting the tree.
     fn shut_down(&self) -> Result<()> {
         self.vm.monitor()?.resume_after_full_disk()?;
         if self.has_lost_file_server()? {
@@ -90,21 +125,23 @@ impl Qemu {
         self.vm
             .monitor()?
             .execute("system_powerdown", serde_json::json!({}))?;
-        anyhow::ensure!(
+        ensure!(
             self.vm.process.ends_within(STALL_LIMIT)?,
-            "it is still running"
+            "QEMU is still running"
         );
         Ok(())
     }
 
-    /// The instance keeps its own links to the image, so that its disk outlives the cache.
-    fn create_disk(&self, image: &super::cache::Entry) -> Result<()> {
+    /// Creates the machine's disk as an overlay on the image. By default the machine gets hard
+    /// links or copies of the image's files, so that pruning the cache does not break the disk.
+    fn create_disk(&self, image: &super::cache::CacheEntry) -> Result<()> {
         for name in [image::DISK, image::KERNEL, image::INITRD] {
             let (from, to) = (image.dir().join(name), self.vm.path(name));
             let _ = fs::remove_file(&to);
-            let linked = match self.machine.throwaway {
-                Some(_) => std::os::unix::fs::symlink(&from, &to),
-                None => fs::hard_link(&from, &to).or_else(|_| fs::copy(&from, &to).map(drop)),
+            let linked = if self.machine.boot.shares_cached_files {
+                std::os::unix::fs::symlink(&from, &to)
+            } else {
+                fs::hard_link(&from, &to).or_else(|_| fs::copy(&from, &to).map(drop))
             };
             linked.with_context(|| format!("cannot copy the image to {}", to.display()))?;
         }
@@ -155,7 +192,7 @@ impl Backend for Qemu {
         let banner = programs::command(launch::program()?)
             .arg("--version")
             .run(STALL_LIMIT)?;
-        super::version_in(&banner, "QEMU", &OLDEST)
+        super::version::parse_at_least(&banner, "QEMU", &OLDEST)
     }
 
     fn fetch(&self) -> Result<()> {
@@ -163,29 +200,19 @@ impl Backend for Qemu {
     }
 
     fn state(&self) -> Result<State> {
-        Ok(
-            match (
-                self.vm.process.is_running(),
-                self.vm.path(launch::DISK).exists(),
-            ) {
-                (true, _) => State::Running,
-                (false, true) => State::Stopped,
-                (false, false) => State::Absent,
-            },
-        )
+        if self.vm.process.is_running() {
+            return Ok(State::Running);
+        }
+        if self.vm.path(launch::DISK).exists() {
+            return Ok(State::Stopped);
+        }
+        Ok(State::Absent)
     }
 
     fn start(&self) -> Result<()> {
         let state = self.state()?;
         if state == State::Running {
-            self.vm.monitor()?.resume_after_full_disk()?;
-            // An earlier Lever may have been killed while it waited for this boot.
-            self.vm.finish_starting()?;
-            if self.record()?.has_file_server {
-                return self.vm.plug_in_tree();
-            }
-            progress::warn(format_args!("{OLD_SHARE}; {RESTART}"));
-            return Ok(());
+            return self.resume();
         }
         let (version, owner) = (self.version()?, self.machine.owner()?);
         files::private_dir(self.vm.dir())?;
@@ -195,25 +222,28 @@ impl Backend for Qemu {
             .map_or(self.vm.dir(), |image| image.dir())
             .join(image::KERNEL);
         let asked = self.machine.resources.accel;
-        let kvm = accel::choose(asked, self.machine.throwaway.is_some(), &kernel, owner)?;
+        let kvm = accel::choose(asked, self.machine.boot.may_emulate, &kernel, owner)?;
         let resources = self.machine.resources_under(kvm);
         let hardware = Hardware::new(resources, kvm, owner)?;
-        let record = Record {
+        let record = MachineRecord {
             version: 1,
             tree: self.machine.tree.clone(),
             hardware,
             has_file_server: true,
         };
-        files::write_synced(&self.vm.path(RECORD), &serde_json::to_vec_pretty(&record)?)?;
+        files::write_synced(
+            &self.vm.path(MACHINE_RECORD),
+            &serde_json::to_vec_pretty(&record)?,
+        )?;
         let created = image.iter().try_for_each(|image| self.create_disk(image));
-        let booted = created.and_then(|()| match (&image, &self.machine.throwaway) {
-            (Some(image), Some(throwaway)) => {
+        let booted = created.and_then(|()| match (&image, &self.machine.boot.snapshot) {
+            (Some(image), Some(scripts)) => {
                 let recipe = snapshot::Recipe {
                     image,
                     version,
                     resources,
                     hardware,
-                    throwaway,
+                    scripts,
                 };
                 snapshot::start(&self.vm, &self.machine.tree, &recipe, || {
                     self.create_disk(image)
@@ -228,10 +258,10 @@ impl Backend for Qemu {
                 self.destroy()?;
                 image.remove()?;
                 Err(error.context(
-                    "the cached image was damaged, and is removed; run this again to build it",
+                    "the cached image was damaged, so Lever removed it; run this command again to rebuild the image",
                 ))
             }
-            (booted, _) => booted.and_then(|()| self.vm.plug_in_tree()),
+            (booted, _) => booted.and_then(|()| self.vm.attach_tree_device()),
         }
     }
 
@@ -243,25 +273,19 @@ impl Backend for Qemu {
         if self.state()? != State::Running {
             return Ok(Vec::new());
         }
-        let (record, wanted) = (self.record()?, &self.machine);
-        let mut found = Vec::new();
-        if record.tree != wanted.tree {
-            found.push(format!(
-                "tree: the running machine mounts {}; {RESTART}",
-                record.tree.display()
-            ));
-        }
-        if record.hardware.nested_virt && !wanted.resources.nested_virt {
-            found.push(format!(
-                "nested_virt: the running machine has it; {RESTART}"
-            ));
-        }
-        found.extend(wanted.unwanted_emulation(|| Ok(!record.hardware.kvm))?);
-        Ok(found)
+        self.require_state()?;
+        let live = inspect::live_settings(&self.vm)
+            .context("cannot check the running machine's settings")?;
+        Ok(drift::config_drift(
+            &live,
+            &self.machine,
+            self.configured_tree()?,
+        ))
     }
 
     fn has_lost_file_server(&self) -> Result<bool> {
-        Ok(self.record()?.has_file_server && !self.vm.file_server.is_running())
+        self.require_state()?;
+        Ok(!self.vm.file_server.is_running() && !inspect::uses_9p(&self.vm)?)
     }
 
     fn root_shell(&self, script: &str, terminal: bool) -> Result<Cmd> {
@@ -273,7 +297,7 @@ impl Backend for Qemu {
             match self.shut_down() {
                 Err(error) if interrupted() => return Err(error),
                 Err(error) => progress::warn(format_args!(
-                    "the guest did not shut down, so its power is cut: {error:#}"
+                    "the guest did not shut down, so Lever is forcing it off: {error:#}"
                 )),
                 Ok(()) => {}
             }
@@ -289,7 +313,8 @@ impl Backend for Qemu {
     }
 }
 
-/// The addresses that QEMU's user network delivers to the host's loopback, besides its IPv4 gateway.
+/// Returns the addresses that QEMU's user-mode network delivers to the host's loopback, other than
+/// the IPv4 gateway.
 pub fn user_network_paths(subnet_broadcast: [u8; 4]) -> Vec<std::net::IpAddr> {
     let (site_local, all_nodes) = (
         [0xfec0, 0, 0, 0, 0, 0, 0, 2_u16],

@@ -1,0 +1,165 @@
+//! Describes the VM that Lever asks a backend for.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::config::{Accel, Config, Resources, SHARE_RECORD};
+use crate::host::tree::{FileId, Tree};
+use crate::util::{files, progress};
+
+/// The marker file in the state directory that exists while a boot is unfinished.
+const BOOTING: &str = "booting";
+
+/// The VM that a config asks for.
+#[derive(Debug, Clone)]
+pub struct Machine {
+    pub name: String,
+    pub tree: PathBuf,
+    pub state_dir: PathBuf,
+    pub resources: Resources,
+    pub boot: BootOptions,
+}
+
+/// How to boot a machine. The defaults suit an instance that the user keeps.
+#[derive(Debug, Clone, Default)]
+pub struct BootOptions {
+    /// Falls back to software emulation if KVM does not work, even without `accel: tcg`.
+    pub may_emulate: bool,
+    /// Symlinks to the cached image, so the machine's disk is unusable once the cache is pruned.
+    pub shares_cached_files: bool,
+    /// Kills the VM when this process exits.
+    pub dies_with_lever: bool,
+    /// Under KVM, leaves one host CPU free for QEMU's own threads and for Lever. If the host is
+    /// itself a VM, a guest whose CPUs wait for each other to be scheduled can lock up.
+    pub leaves_one_cpu_free: bool,
+    /// Promises that a machine created under emulation will never boot under KVM, so kernel
+    /// arguments that suit only emulation may be stored with the machine.
+    pub keeps_accel: bool,
+    /// Starts a new machine from a cached boot snapshot, if the backend has snapshots.
+    pub snapshot: Option<SnapshotScripts>,
+}
+
+/// Root scripts that run before a boot snapshot is taken. Snapshots are cached, so neither script
+/// may contain a secret.
+#[derive(Debug, Clone, Default)]
+pub struct SnapshotScripts {
+    /// Runs first. Its text is part of the cache key, so a change causes a new snapshot.
+    pub keyed: String,
+    /// Runs second. It is not part of the cache key, so a snapshot may hold the work of an older
+    /// version. Use it only for work that each bring-up checks and can redo.
+    pub unkeyed: String,
+    pub unkeyed_stdin: &'static [u8],
+}
+
+impl Machine {
+    pub fn with_options(config: &Config, boot: BootOptions) -> Self {
+        Self {
+            name: config.machine_name(),
+            tree: config.tree.clone(),
+            state_dir: config.state_dir(),
+            resources: config.resources,
+            boot,
+        }
+    }
+
+    /// Returns a placeholder machine, for queries about a backend that involve no VM.
+    pub fn nowhere() -> Self {
+        let (tree, state_dir) = (PathBuf::from("/nonexistent"), PathBuf::from("/nonexistent"));
+        Self {
+            name: "lever-none".to_owned(),
+            tree,
+            state_dir,
+            resources: Resources::default(),
+            boot: BootOptions::default(),
+        }
+    }
+
+    pub fn dies_with_lever(&self) -> bool {
+        self.boot.dies_with_lever
+    }
+
+    /// Returns the resources to boot with, after [`BootOptions::leaves_one_cpu_free`] is applied.
+    pub(super) fn resources_under(&self, kvm: bool) -> Resources {
+        let host = std::thread::available_parallelism().map_or(1, |count| count.get() as u32);
+        let most = if kvm && self.boot.leaves_one_cpu_free {
+            (host - 1).max(1)
+        } else {
+            u32::MAX
+        };
+        Resources {
+            cpus: self.resources.cpus.min(most),
+            ..self.resources
+        }
+    }
+
+    /// Whether the config or the boot options permit software emulation.
+    pub(super) fn permits_emulation(&self) -> bool {
+        self.boot.may_emulate || self.resources.accel == Accel::Tcg
+    }
+
+    /// Runs `boot`, and first writes a marker file that stays until [`Self::finish_booting`].
+    pub(super) fn booting(&self, boot: impl FnOnce() -> Result<()>) -> Result<()> {
+        files::write_synced(&self.state_dir.join(BOOTING), b"")?;
+        progress::step("Booting the guest", boot)
+    }
+
+    /// Removes the boot marker. Call this once the guest's firewall is in place.
+    pub fn finish_booting(&self) -> Result<()> {
+        if self.was_left_booting() {
+            std::fs::remove_file(self.state_dir.join(BOOTING))?;
+        }
+        Ok(())
+    }
+
+    /// Whether a boot has started and no bring-up has yet finished it.
+    pub fn was_left_booting(&self) -> bool {
+        self.state_dir.join(BOOTING).exists()
+    }
+
+    /// Whether the machine was started with this `tree` path, and the directory at that path has
+    /// since been moved or replaced. Reads the share record that each bring-up writes.
+    pub fn tree_was_replaced(&self) -> Result<bool> {
+        #[derive(serde::Deserialize)]
+        struct ShareRecord {
+            path: PathBuf,
+            id: FileId,
+        }
+        let record = files::read_versioned::<ShareRecord>(&self.state_dir.join(SHARE_RECORD), 1)?;
+        let Some(record) = record.filter(|record| record.path == self.tree) else {
+            return Ok(false);
+        };
+        Ok(!Tree::open(&self.tree).is_ok_and(|tree| tree.id.matches_saved(record.id)))
+    }
+
+    /// Returns the uid and gid of the tree's owner. QEMU and the guest's run user take these ids.
+    pub fn owner(&self) -> Result<(u32, u32)> {
+        let tree = self.tree.display();
+        let found = self
+            .tree
+            .metadata()
+            .with_context(|| format!("cannot read the tree {tree}"))?;
+        ensure!(
+            found.uid() != 0,
+            "the tree {tree} belongs to root, so a guest could leave root's files in it; \
+             give the tree to an ordinary user: chown -R USER: {}",
+            crate::util::text::shell_word(&tree.to_string())
+        );
+        let me = nix::unistd::geteuid();
+        ensure!(
+            me.is_root() || me.as_raw() == found.uid(),
+            "the tree {tree} belongs to uid {}, and Lever runs as uid {me}; run Lever as the tree's owner",
+            found.uid()
+        );
+        // Never use gid 0, which gives access to many of root's files. Use the uid as the gid.
+        Ok((
+            found.uid(),
+            if found.gid() == 0 {
+                found.uid()
+            } else {
+                found.gid()
+            },
+        ))
+    }
+}
