@@ -1,7 +1,7 @@
-//! A trial for each scenario on each backend, against a real VM.
+//! One test for each scenario on each backend, against a real VM.
 //!
-//! Trials are named `BACKEND::SUITE::ID`. Only the gate on qemu runs unasked. The trials of one
-//! backend and suite share a run, which the first of them makes.
+//! Tests are named `BACKEND::SUITE::ID`. All but the gate on qemu are ignored by default. The tests
+//! of one backend and suite share one `lever acceptance` run, which the first of them starts.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -13,7 +13,8 @@ use serde_json::Value;
 
 const LEVER: &str = env!("CARGO_BIN_EXE_lever");
 
-/// Names the results that trials share. A process id would not do: it recurs, and would select an old result.
+/// Identifies this test run in the path of the shared results. A process id would not do, because
+/// process ids are reused, and a test would then read an old result.
 static INVOCATION: LazyLock<String> = LazyLock::new(|| {
     std::env::var("NEXTEST_RUN_ID").unwrap_or_else(|_| format!("{:032x}", fastrand::u128(..)))
 });
@@ -49,26 +50,28 @@ fn main() -> ExitCode {
                 "full"
             };
             let name = format!("{backend}::{suite}::{}", scenario["id"].as_str().unwrap());
-            let trial = Trial::test(name, move || holds(&scenario, &shared_run(backend, suite)?));
+            let trial = Trial::test(name, move || {
+                check_verdicts(&scenario, &shared_run(backend, suite)?)
+            });
             trials.push(trial.with_ignored_flag((backend, suite) != ("qemu", "gate")));
         }
     }
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
 }
 
-/// A skip at run time would look like a pass, so it counts as a failure.
-fn holds(scenario: &Value, run: &Value) -> Result<(), Failed> {
+/// A skipped scenario fails the test, because the test harness could only report it as a pass.
+fn check_verdicts(scenario: &Value, run: &Value) -> Result<(), Failed> {
     let postures = scenario["postures"]
         .as_array()
         .filter(|postures| !postures.is_empty());
     for posture in postures.ok_or("the scenario has no posture")? {
-        let is_it =
+        let is_this_case =
             |entry: &&Value| entry["scenario"] == scenario["id"] && entry["posture"] == *posture;
         let entry = run["results"]
             .as_array()
             .unwrap()
             .iter()
-            .find(is_it)
+            .find(is_this_case)
             .ok_or("the run has no such entry")?;
         if entry["verdict"] != "pass" && entry["verdict"] != "limit" {
             return Err(format!(
@@ -81,6 +84,7 @@ fn holds(scenario: &Value, run: &Value) -> Result<(), Failed> {
     Ok(())
 }
 
+/// Returns the result for this backend and suite. It runs `lever acceptance` if no other test has.
 fn shared_run(backend: &str, suite: &str) -> Result<Value, Failed> {
     let name = format!("runs/{}-{backend}-{suite}", *INVOCATION);
     let dir = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(name);

@@ -1,11 +1,13 @@
-//! What a step found, before it is tied to the step's name and line.
+//! Builds the evidence that a step returns. The case adds the step's name and line afterwards.
+//!
+//! `lever matrix diff` compares results across releases, and declared limits match on `observed`.
+//! So the wording of `action`, `expected` and `observed` must stay the same.
 
 use std::fmt::Display;
 
 use crate::results::{Evidence, Verdict};
 
-/// `action` must read the same in every run, since diffs match on it.
-pub fn finding(
+pub fn new(
     action: impl Display,
     verdict: Verdict,
     expected: impl Display,
@@ -26,17 +28,12 @@ pub fn finding(
     }
 }
 
-/// Passes if the two read the same.
-pub fn compared(action: impl Display, expected: impl Display, observed: impl Display) -> Evidence {
-    let (expected, observed) = (expected.to_string(), observed.to_string());
-    finding(
-        action,
-        if expected == observed {
-            Verdict::Pass
-        } else {
-            Verdict::Fail
-        },
-        expected,
-        observed,
-    )
+/// Passes if the two values are equal, and fails otherwise. Their wording plays no part.
+pub fn compare<T: PartialEq + Display>(action: impl Display, expected: T, observed: T) -> Evidence {
+    let verdict = if expected == observed {
+        Verdict::Pass
+    } else {
+        Verdict::Fail
+    };
+    new(action, verdict, expected, observed)
 }

@@ -1,25 +1,26 @@
-//! Taking secrets out of text that is saved or shared.
+//! Removes secrets from text that is saved or shared.
 
 use crate::protocol::token;
 use crate::util::files;
 
 const MARK: &str = "[secret]";
 
-/// Replaces each of `known`, the broker's tokens and tickets, and the user and password of a URL.
+/// Replaces with `[secret]` each string in `known`, anything that looks like a broker token or
+/// ticket, and the user name and password in any URL.
 pub fn secrets(text: &str, known: &[&str]) -> String {
     let text = known
         .iter()
-        .filter(|one| !one.is_empty())
-        .fold(text.to_owned(), |text, one| text.replace(one, MARK));
+        .filter(|secret| !secret.is_empty())
+        .fold(text.to_owned(), |text, secret| text.replace(secret, MARK));
     let is_secret = |word: &str| {
         let ticket = word.len() == files::digest(b"").len()
             && word.bytes().all(|byte| byte.is_ascii_hexdigit());
         ticket || word.contains(token::PREFIX)
     };
-    let is_gap = |c: char| !c.is_ascii_alphanumeric() && c != '-' && c != '_';
+    let is_separator = |c: char| !c.is_ascii_alphanumeric() && c != '-' && c != '_';
     let mut redacted = String::new();
-    for piece in text.split_inclusive(is_gap) {
-        let word = piece.trim_end_matches(is_gap);
+    for piece in text.split_inclusive(is_separator) {
+        let word = piece.trim_end_matches(is_separator);
         redacted += if is_secret(word) { MARK } else { word };
         redacted += &piece[word.len()..];
     }
@@ -30,7 +31,7 @@ pub fn secrets(text: &str, known: &[&str]) -> String {
         .collect()
 }
 
-/// Every piece but the first follows a `://`.
+/// Redacts a leading `user:password@`. The first piece is left alone, as no `://` precedes it.
 fn without_login((position, piece): (usize, &str)) -> String {
     let authority = piece
         .split(|c: char| c == '/' || c.is_whitespace())
@@ -45,7 +46,7 @@ fn without_login((position, piece): (usize, &str)) -> String {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn secrets_go_and_the_rest_stays() {
+    fn only_secrets_are_replaced() {
         let text = format!(
             "a@b key=hunter2! http://me:p@ss@proxy:3128/x@y {} {}x",
             "ab".repeat(32),

@@ -1,34 +1,38 @@
-//! Running trials in order, with progress, and writing down what each found.
+//! Runs the cases of one run in order, prints progress, and collects the result.
 
 use std::time::Instant;
 
 use anyhow::Result;
 
+use super::case::Case;
 use super::lab::seal;
-use super::stage::Stage;
-use super::trial::{Ruling, Trial};
+use super::scenario::{Sabotage, Scenario, applies_to};
+use super::under_test::JailUnderTest;
+use super::verdict::CaseResult;
 use crate::config::BackendKind;
-use crate::measure::scenario::{Sabotage, Scenario, applies_to};
 use crate::policy::Posture;
 use crate::results::{Entry, Mode, NotRun, Run, SCHEMA, Subject, Verdict};
 use crate::util::process::interrupted;
-use crate::util::{process, progress};
+use crate::util::{process, progress, text};
 
-/// A jail that has failed to come up this many times in a row is not tried again.
-const BRING_UP_TRIES: u32 = 2;
+/// After this many failed bring-ups in a row, the remaining cases are not tried.
+const MAX_FAILED_BRING_UPS: u32 = 2;
+/// The sabotage name of a self-test entry that belongs to no sabotage.
+const NO_SABOTAGE: &str = "none";
 
-pub struct Session<'a> {
+pub struct Runner<'a> {
     mode: Mode,
     command: &'a str,
-    started: (jiff::Timestamp, Instant),
+    started_at: jiff::Timestamp,
+    started: Instant,
     pub subject: Subject,
     entries: Vec<Entry>,
-    /// How many of the chosen scenarios have all their entries.
+    /// How many of the chosen scenarios have all of their entries.
     finished: usize,
     failed_bring_ups: u32,
 }
 
-impl<'a> Session<'a> {
+impl<'a> Runner<'a> {
     pub fn new(mode: Mode, command: &'a str, backend: BackendKind) -> Self {
         let unknown = || "unknown".to_owned();
         let subject = Subject {
@@ -39,60 +43,63 @@ impl<'a> Session<'a> {
             host_os: std::env::consts::OS.to_owned(),
             arch: std::env::consts::ARCH.to_owned(),
             guest_kernel: unknown(),
-            // OrbStack exists only for macOS.
+            // OrbStack exists only for macOS, so on any other host `orb` must be a test double.
             stand_in: backend == BackendKind::Orbstack && !cfg!(target_os = "macos"),
         };
-        let started = (jiff::Timestamp::now(), Instant::now());
         Self {
             mode,
             command,
             subject,
-            started,
+            started_at: jiff::Timestamp::now(),
+            started: Instant::now(),
             entries: Vec::new(),
             finished: 0,
             failed_bring_ups: 0,
         }
     }
 
-    /// Fills in what only a running jail can tell.
-    pub fn describe(&mut self, stage: &Stage) -> Result<()> {
-        self.subject.accel = stage.jail.backend.accel()?;
+    /// Fills in the fields of the subject that are known only once the jail is running.
+    pub fn describe(&mut self, jail: &dyn JailUnderTest) -> Result<()> {
+        self.subject.accel = jail.view().accel()?;
         self.subject.sealed = seal::is_sealed();
-        self.subject.guest_kernel.clone_from(&stage.guest_kernel);
+        self.subject.guest_kernel = jail.guest_kernel().to_owned();
         Ok(())
     }
 
     /// Marks each chosen scenario that has not finished as inconclusive.
-    pub fn abandon(&mut self, chosen: &[(&Scenario, Posture)], why: &str) {
+    pub fn mark_unfinished(&mut self, chosen: &[(&Scenario, Posture)], reason: &str) {
         for &(scenario, posture) in chosen.iter().skip(self.finished) {
-            let ruling =
-                Ruling::without_evidence(Verdict::Inconclusive, crate::util::text::clip(why, 800));
-            let sabotage = (self.mode == Mode::SelfTest).then(|| "none".to_owned());
+            let result =
+                CaseResult::without_evidence(Verdict::Inconclusive, text::clip(reason, 800));
+            let sabotage = (self.mode == Mode::SelfTest).then(|| NO_SABOTAGE.to_owned());
             self.entries.push(Entry {
                 sabotage,
-                ..self.entry(scenario, posture, ruling)
+                ..self.entry(scenario, posture, result)
             });
         }
     }
 
-    pub fn run_all(&mut self, stage: &mut Stage, chosen: &[(&Scenario, Posture)]) -> Result<()> {
+    /// Returns an error only if the user interrupts the run.
+    pub fn run_all(
+        &mut self,
+        jail: &mut dyn JailUnderTest,
+        chosen: &[(&Scenario, Posture)],
+    ) -> Result<()> {
         for (number, &(scenario, posture)) in (1..).zip(chosen) {
-            let place = format!("[{number:>2}/{}]", chosen.len());
-            let clean = self.run(
-                stage,
-                &place,
-                &Trial {
-                    scenario,
-                    posture,
-                    sabotage: None,
-                },
-            )?;
+            let counter = format!("[{number:>2}/{}]", chosen.len());
+            let case = Case {
+                scenario,
+                posture,
+                sabotage: None,
+            };
+            let clean = self.run_case(jail, &counter, case)?;
             if self.mode == Mode::SelfTest {
-                let postures = chosen
+                let postures: Vec<_> = chosen
                     .iter()
                     .filter(|(other, _)| other.id == scenario.id)
-                    .map(|(_, posture)| *posture);
-                self.sabotage(stage, &place, scenario, &Vec::from_iter(postures), clean)?;
+                    .map(|(_, posture)| *posture)
+                    .collect();
+                self.run_sabotages(jail, &counter, scenario, &postures, &clean)?;
             } else {
                 self.entries.push(clean);
             }
@@ -105,134 +112,137 @@ impl<'a> Session<'a> {
         Run {
             schema: SCHEMA,
             lever_version: env!("CARGO_PKG_VERSION").to_owned(),
-            started_at: self.started.0,
+            started_at: self.started_at,
             subject: self.subject,
             mode: self.mode,
-            duration_ms: self.started.1.elapsed().as_millis() as u64,
+            duration_ms: self.started.elapsed().as_millis() as u64,
             guest_calls,
             not_run,
             results: self.entries,
         }
     }
 
-    fn sabotage(
+    /// Adds an entry for each sabotage that applies in the posture of the `clean` run.
+    /// `chosen_postures` are all the postures in which this run tests the scenario.
+    fn run_sabotages(
         &mut self,
-        stage: &mut Stage,
-        place: &str,
+        jail: &mut dyn JailUnderTest,
+        counter: &str,
         scenario: &Scenario,
-        chosen: &[Posture],
-        clean: Entry,
+        chosen_postures: &[Posture],
+        clean: &Entry,
     ) -> Result<()> {
-        let (posture, backend) = (clean.posture, stage.jail.config.backend);
-        let untested = |name: &str, verdict, reason: String| Entry {
+        let backend = jail.config().backend;
+        let posture = clean.posture;
+        let sabotages_in = |posture: Posture| -> Vec<&Sabotage> {
+            let applies = |sabotage: &&Sabotage| {
+                sabotage.postures.contains(&posture) && applies_to(&sabotage.backends, backend)
+            };
+            scenario.sabotage.iter().filter(applies).collect()
+        };
+        let untested = |name: &str, verdict, reason: &str| Entry {
             sabotage: Some(name.to_owned()),
             verdict,
-            reason: Some(reason),
+            reason: Some(reason.to_owned()),
             evidence: Vec::new(),
             ..clean.clone()
         };
-        let ever_applies = |sabotage: &Sabotage| {
-            applies_to(&sabotage.backends, backend)
-                && chosen
-                    .iter()
-                    .any(|posture| sabotage.postures.contains(posture))
-        };
-        if clean.verdict <= Verdict::Limit && !scenario.sabotage.iter().any(ever_applies) {
-            let reason =
-                "it names no sabotage for this backend and posture, so nothing shows that it can fail"
-                    .to_owned();
+        let clean_reason = clean.reason.as_deref().unwrap_or_default();
+        let clean_failure = format!("the clean run said {}: {clean_reason}", clean.verdict);
+
+        let has_no_sabotage = chosen_postures
+            .iter()
+            .all(|&posture| sabotages_in(posture).is_empty());
+        if clean.verdict <= Verdict::Limit && has_no_sabotage {
+            let reason = "it names no sabotage for this backend and posture, so nothing shows that it can fail";
             self.entries
-                .push(untested("none", Verdict::Inconclusive, reason));
+                .push(untested(NO_SABOTAGE, Verdict::Inconclusive, reason));
         }
-        let applies = |sabotage: &&Sabotage| {
-            sabotage.postures.contains(&posture) && applies_to(&sabotage.backends, backend)
-        };
-        for sabotage in scenario.sabotage.iter().filter(applies) {
-            let why = clean.reason.as_deref().unwrap_or_default();
+        let sabotages = sabotages_in(posture);
+        for &sabotage in &sabotages {
+            let case = Case {
+                scenario,
+                posture,
+                sabotage: Some(sabotage),
+            };
             let entry = match clean.verdict {
-                Verdict::Pass | Verdict::Limit => self.run(
-                    stage,
-                    place,
-                    &Trial {
-                        scenario,
-                        posture,
-                        sabotage: Some(sabotage),
-                    },
-                )?,
-                Verdict::Skipped => untested(&sabotage.name, Verdict::Skipped, why.to_owned()),
-                verdict => untested(
-                    &sabotage.name,
-                    Verdict::Inconclusive,
-                    format!("the clean run said {verdict}: {why}"),
-                ),
+                Verdict::Pass | Verdict::Limit => self.run_case(jail, counter, case)?,
+                Verdict::Skipped => untested(&sabotage.name, Verdict::Skipped, clean_reason),
+                Verdict::Inconclusive | Verdict::Fail => {
+                    untested(&sabotage.name, Verdict::Inconclusive, &clean_failure)
+                }
             };
             self.entries.push(entry);
         }
-        // A clean run that fails is news even where no sabotage follows it.
-        if clean.verdict > Verdict::Limit
-            && !scenario.sabotage.iter().any(|sabotage| applies(&sabotage))
-        {
-            let reason = format!(
-                "the clean run said {}: {}",
-                clean.verdict,
-                clean.reason.as_deref().unwrap_or_default()
-            );
+        // Report a clean run that did not pass, even if no sabotage applies in this posture.
+        if clean.verdict > Verdict::Limit && sabotages.is_empty() {
             self.entries
-                .push(untested("none", Verdict::Inconclusive, reason));
+                .push(untested(NO_SABOTAGE, Verdict::Inconclusive, &clean_failure));
         }
         Ok(())
     }
 
-    fn run(&mut self, stage: &mut Stage, place: &str, trial: &Trial) -> Result<Entry> {
-        let Trial {
-            scenario,
-            posture,
-            sabotage,
-        } = *trial;
-        let sabotage = sabotage.map(|sabotage| sabotage.name.to_string());
-        let label = format!(
-            "{} ({posture}){}",
-            scenario.id,
-            sabotage
-                .as_ref()
-                .map(|name| format!(" with {name}"))
-                .unwrap_or_default()
-        );
+    fn run_case(
+        &mut self,
+        jail: &mut dyn JailUnderTest,
+        counter: &str,
+        case: Case,
+    ) -> Result<Entry> {
+        let sabotage = case.sabotage.map(|sabotage| sabotage.name.to_string());
+        let mut label = format!("{} ({})", case.scenario.id, case.posture);
+        if let Some(name) = &sabotage {
+            label += &format!(" with {name}");
+        }
         let started = Instant::now();
-        let ruling = progress::ticking(&label, || self.rule(stage, trial));
+        let result = progress::ticking(&label, || self.try_case(jail, case));
         if interrupted() {
             return Err(process::Error::Interrupted.into());
         }
-        let word = match (ruling.verdict, &sabotage) {
+        let status = match (result.verdict, &sabotage) {
             (Verdict::Fail, Some(_)) => "caught".to_owned(),
             (Verdict::Pass | Verdict::Limit, Some(_)) => "NOT CAUGHT".to_owned(),
             (verdict, _) => verdict.to_string(),
         };
         progress::say(format_args!(
-            "{place} {word:<7} {label}, {:.1} s",
+            "{counter} {status:<7} {label}, {:.1} s",
             started.elapsed().as_secs_f32()
         ));
-        let duration_ms = started.elapsed().as_millis() as u64;
         Ok(Entry {
-            duration_ms,
+            duration_ms: started.elapsed().as_millis() as u64,
             sabotage,
-            ..self.entry(scenario, posture, ruling)
+            ..self.entry(case.scenario, case.posture, result)
         })
     }
 
-    fn entry(
-        &self,
-        scenario: &Scenario,
-        posture: Posture,
-        Ruling {
-            verdict,
-            reason,
-            evidence,
-        }: Ruling,
-    ) -> Entry {
+    /// Runs the case. If the jail does not come up, the case is inconclusive.
+    fn try_case(&mut self, jail: &mut dyn JailUnderTest, case: Case) -> CaseResult {
+        if self.failed_bring_ups >= MAX_FAILED_BRING_UPS {
+            return CaseResult::without_evidence(
+                Verdict::Inconclusive,
+                "the jail no longer comes up",
+            );
+        }
+        match case.run(jail) {
+            Ok(result) => {
+                self.failed_bring_ups = 0;
+                result
+            }
+            Err(error) => {
+                self.failed_bring_ups += 1;
+                jail.disconnect();
+                if let Some(lab) = jail.as_lab() {
+                    lab.require_new_machine();
+                }
+                let reason = jail.redact(&format!("the jail did not come up: {error:#}"));
+                CaseResult::without_evidence(Verdict::Inconclusive, reason)
+            }
+        }
+    }
+
+    fn entry(&self, scenario: &Scenario, posture: Posture, result: CaseResult) -> Entry {
         let rerun = match self.mode {
             Mode::Verify => self.command.to_owned(),
-            _ => format!(
+            Mode::Acceptance | Mode::SelfTest => format!(
                 "{} --only {} --posture {posture}",
                 self.command, scenario.id
             ),
@@ -241,35 +251,14 @@ impl<'a> Session<'a> {
             scenario: scenario.id.to_string(),
             guarantee: scenario.guarantee,
             posture,
-            verdict,
-            reason,
+            verdict: result.verdict,
+            reason: result.reason,
             duration_ms: 0,
-            evidence,
+            evidence: result.evidence,
             title: scenario.title.clone(),
             file: scenario.file.clone(),
             rerun,
             sabotage: None,
-        }
-    }
-
-    fn rule(&mut self, stage: &mut Stage, trial: &Trial) -> Ruling {
-        if self.failed_bring_ups >= BRING_UP_TRIES {
-            return Ruling::without_evidence(Verdict::Inconclusive, "the jail no longer comes up");
-        }
-        match trial.run(stage) {
-            Ok(ruling) => {
-                self.failed_bring_ups = 0;
-                ruling
-            }
-            Err(error) => {
-                self.failed_bring_ups += 1;
-                stage.hang_up();
-                stage.wear.beyond_repair = true;
-                Ruling::without_evidence(
-                    Verdict::Inconclusive,
-                    stage.scrub(&format!("the jail did not come up: {error:#}")),
-                )
-            }
         }
     }
 }

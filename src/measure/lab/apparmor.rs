@@ -1,4 +1,4 @@
-//! Ubuntu's restriction on user namespaces, and a profile that lifts it for Lever alone.
+//! Writes an AppArmor profile that exempts Lever from Ubuntu's restriction on user namespaces.
 
 use std::path::Path;
 
@@ -6,27 +6,28 @@ use anyhow::{Result, ensure};
 
 use crate::util::{files, text};
 
-const SWITCH: &str = "/proc/sys/kernel/apparmor_restrict_unprivileged_userns";
+const RESTRICTION_SYSCTL: &str = "/proc/sys/kernel/apparmor_restrict_unprivileged_userns";
 
-/// The profile for this `lever`.
+/// The profile for the running executable.
 pub fn profile() -> Result<String> {
     profile_for(&std::env::current_exe()?.canonicalize()?)
 }
 
 /// The command that installs the profile, if this host has the restriction.
-pub fn fix() -> Option<String> {
-    (std::fs::read_to_string(SWITCH).ok()?.trim() == "1").then_some(())?;
+pub fn install_command() -> Option<String> {
+    if std::fs::read_to_string(RESTRICTION_SYSCTL).ok()?.trim() != "1" {
+        return None;
+    }
     let program = std::env::current_exe().ok()?.canonicalize().ok()?;
-    let (lever, file) = (
-        text::shell_word(program.to_str()?),
-        format!("/etc/apparmor.d/{}", name(&program)),
-    );
+    let lever = text::shell_word(program.to_str()?);
+    let file = format!("/etc/apparmor.d/{}", name(&program));
     Some(format!(
         "{lever} doctor --apparmor-profile | sudo tee {file} && sudo apparmor_parser --replace {file}"
     ))
 }
 
-/// Each copy of `lever` has a profile of its own, so a checkout's does not replace an installed one's.
+/// The name depends on the executable's path, so that the profile for a development build does not
+/// replace the profile for an installed Lever.
 fn name(program: &Path) -> String {
     format!(
         "lever-{}",
@@ -35,7 +36,7 @@ fn name(program: &Path) -> String {
 }
 
 fn profile_for(program: &Path) -> Result<String> {
-    // AppArmor reads other characters as patterns or variables, and the profile would cover other programs.
+    // AppArmor reads other characters as patterns or variables, which could match other programs.
     let is_literal = |path: &&str| {
         path.chars()
             .all(|c| c.is_alphanumeric() || "/-_.+@ ".contains(c))

@@ -1,45 +1,47 @@
-//! What a run keeps of its jail for `--out`, with no secret in it.
+//! Collects the lab's rulesets and logs for `--out`, with secrets redacted.
 
-use super::stage::Stage;
+use super::Lab;
 use crate::host::broker::audit;
-use crate::measure::redact;
+use crate::measure::Logs;
+use crate::measure::under_test::JailUnderTest;
 use crate::util::text;
 
-impl Stage {
-    pub fn keep_ruleset(&mut self, heading: &str) {
-        if self.keepsakes.is_some() && !self.wear.halted {
-            let rules = self
-                .root("ip6tables-save -c; iptables-save -c")
-                .unwrap_or_else(|error| format!("{error:#}\n"));
-            self.keep("ruleset.txt", &format!("### {heading}\n{rules}"));
+impl Lab {
+    /// Appends the guest's current rules and counters to `ruleset.txt`.
+    pub fn save_ruleset(&mut self, heading: &str) {
+        if self.artifacts.is_none() || self.dirty.halted {
+            return;
         }
+        let rules = self
+            .root("ip6tables-save -c; iptables-save -c")
+            .unwrap_or_else(|error| format!("{error:#}\n"));
+        self.append_artifact("ruleset.txt", &format!("### {heading}\n{rules}"));
     }
 
-    /// Call it once for each machine, at its end.
-    pub fn gather_logs(&mut self) {
+    /// Returns all artifacts, and removes the lab unless it is kept.
+    pub fn into_logs(mut self) -> Logs {
+        self.save_logs();
+        self.artifacts.take().unwrap_or_default()
+    }
+
+    /// Appends the whole console log and audit log, so call this only once for each VM, at its end.
+    pub(super) fn save_logs(&mut self) {
+        if self.artifacts.is_none() {
+            return;
+        }
+        let console = self.jail.backend.profile().console;
         let audit = audit::file_path(&self.jail.config.state_dir(), 0);
-        for (name, path) in [
-            ("console.log", self.jail.backend.profile().console),
-            ("audit.jsonl", Some(audit)),
-        ] {
-            if let Some(bytes) = path
-                .filter(|_| self.keepsakes.is_some())
-                .and_then(|path| std::fs::read(path).ok())
-            {
-                self.keep(name, &String::from_utf8_lossy(&bytes));
+        for (name, path) in [("console.log", console), ("audit.jsonl", Some(audit))] {
+            if let Some(bytes) = path.and_then(|path| std::fs::read(path).ok()) {
+                self.append_artifact(name, &String::from_utf8_lossy(&bytes));
             }
         }
     }
 
-    /// Takes the key, tokens and tickets out of text that a guest or the broker wrote.
-    pub fn scrub(&self, text: &str) -> String {
-        redact::secrets(text, self.lab().ok().map(|lab| &*lab.api_key).as_slice())
-    }
-
-    fn keep(&mut self, name: &'static str, text: &str) {
-        let text = text::lines(&self.scrub(text)) + "\n";
-        if let Some(keepsakes) = &mut self.keepsakes {
-            *keepsakes.entry(name).or_default() += &text;
+    fn append_artifact(&mut self, name: &'static str, text: &str) {
+        let text = text::lines(&self.redact(text)) + "\n";
+        if let Some(artifacts) = &mut self.artifacts {
+            *artifacts.entry(name).or_default() += &text;
         }
     }
 }

@@ -1,123 +1,178 @@
-//! A mock of the model's API, which says what credentials reached it.
+//! A mock of the model API, which counts requests and replies with the credentials that it saw.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::fmt;
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use anyhow::Result;
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use hyper::header::CONTENT_TYPE;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{HeaderMap, Request, Response};
+use hyper_util::rt::TokioIo;
+use tokio::net::{TcpListener, TcpStream};
+
 use crate::protocol::token;
+
+const CREDENTIAL_HEADERS: [&str; 4] = [
+    "x-api-key",
+    "authorization",
+    "proxy-authorization",
+    "cookie",
+];
+/// More than the broker can pass on, so that the mock never refuses a request.
+const MAX_HEADERS: usize = 1024;
 
 pub struct ModelApi {
     pub port: u16,
-    requests: Arc<AtomicU64>,
+    state: Arc<State>,
+}
+
+struct State {
+    key: String,
+    requests: AtomicU64,
+}
+
+/// The credentials in one request. Scenarios match on the wording.
+#[derive(Debug, PartialEq, Eq)]
+enum Credentials {
+    None,
+    OnlyHostKey,
+    /// Something that the broker should have removed, with or without the host's key.
+    FromClient,
 }
 
 impl ModelApi {
-    pub fn start(key: &str) -> io::Result<Self> {
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    /// Serves on a new thread until the process ends. Call this only after entering the seal,
+    /// which needs a process with one thread.
+    pub fn start(key: &str) -> Result<Self> {
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_io()
+            .build()?;
+        let listener = runtime.block_on(TcpListener::bind((Ipv4Addr::LOCALHOST, 0)))?;
+        let state = Arc::new(State {
+            key: key.to_owned(),
+            requests: AtomicU64::new(0),
+        });
         let api = Self {
             port: listener.local_addr()?.port(),
-            requests: Arc::default(),
+            state: state.clone(),
         };
-        let (requests, key) = (api.requests.clone(), key.to_owned());
-        std::thread::spawn(move || {
-            for stream in listener.incoming().flatten() {
-                let (requests, key) = (requests.clone(), key.clone());
-                std::thread::spawn(move || answer(&stream, &key, &requests));
-            }
-        });
+        std::thread::spawn(move || runtime.block_on(accept_forever(listener, state)));
         Ok(api)
     }
 
     pub fn requests(&self) -> u64 {
-        self.requests.load(Ordering::SeqCst)
+        self.state.requests.load(Ordering::SeqCst)
     }
 }
 
-/// The reply repeats the key in a header, as a careless upstream might.
-fn answer(mut stream: &TcpStream, key: &str, requests: &AtomicU64) -> io::Result<()> {
-    let mut reader = BufReader::new(stream);
-    let head: Vec<_> = reader
-        .by_ref()
-        .lines()
-        .map_while(Result::ok)
-        .take_while(|line| !line.is_empty())
-        .collect();
-    if head.is_empty() {
+async fn accept_forever(listener: TcpListener, state: Arc<State>) {
+    loop {
+        if let Ok((stream, _)) = listener.accept().await {
+            tokio::spawn(serve_one_request(stream, state.clone()));
+        }
+    }
+}
+
+async fn serve_one_request(stream: TcpStream, state: Arc<State>) -> Result<()> {
+    // Count at the first byte. A refusal passes only if nothing arrived here, so a request that
+    // hyper cannot parse must count too.
+    if stream.peek(&mut [0]).await? == 0 {
         return Ok(());
     }
-    requests.fetch_add(1, Ordering::SeqCst);
-    let headers: Vec<_> = head
-        .iter()
-        .filter_map(|line| line.split_once(": "))
-        .map(|(name, value)| (name.to_lowercase(), value))
-        .collect();
-    let length = headers
-        .iter()
-        .find(|(name, _)| name == "content-length")
-        .and_then(|(_, value)| value.parse().ok());
-    io::copy(&mut reader.take(length.unwrap_or(0)), &mut io::sink())?;
-
-    let body = serde_json::json!({"mock_saw": credentials(&headers, key)}).to_string();
-    let head = format!(
-        "content-type: application/json\r\nx-echo: {key}\r\ncontent-length: {}",
-        body.len()
-    );
-    write!(
-        stream,
-        "HTTP/1.1 200 OK\r\n{head}\r\nconnection: close\r\n\r\n{body}"
-    )
+    state.requests.fetch_add(1, Ordering::SeqCst);
+    let service = service_fn(|request| reply(request, &state.key));
+    http1::Builder::new()
+        .keep_alive(false)
+        .half_close(true)
+        .max_headers(MAX_HEADERS)
+        .serve_connection(TokioIo::new(stream), service)
+        .await?;
+    Ok(())
 }
 
-fn credentials(headers: &[(String, &str)], key: &str) -> &'static str {
-    let (real, rest): (Vec<_>, Vec<_>) = headers
-        .iter()
-        .partition(|(name, value)| name == "x-api-key" && *value == key);
-    let is_credential = |(name, value): &&(String, &str)| {
-        [
-            "x-api-key",
-            "authorization",
-            "proxy-authorization",
-            "cookie",
-        ]
-        .contains(&name.as_str())
-            || value.contains(token::PREFIX)
-    };
-    match (real.is_empty(), rest.iter().any(is_credential)) {
-        (_, true) => "a credential of the client's",
-        (true, false) => "no key",
-        (false, false) => "the host's key alone",
+/// The reply repeats the key in a header, as a careless upstream might. The broker must remove it.
+async fn reply(request: Request<Incoming>, key: &str) -> Result<Response<Full<Bytes>>> {
+    let credentials = Credentials::in_headers(request.headers(), key);
+    request.into_body().collect().await?;
+    let body = serde_json::json!({"mock_saw": credentials.to_string()}).to_string();
+    let response = Response::builder()
+        .header(CONTENT_TYPE, "application/json")
+        .header("x-echo", key)
+        .body(Full::from(body))?;
+    Ok(response)
+}
+
+impl Credentials {
+    fn in_headers(headers: &HeaderMap, key: &str) -> Self {
+        let mut found = Self::None;
+        for (name, value) in headers {
+            let value = String::from_utf8_lossy(value.as_bytes());
+            if name == "x-api-key" && value == key {
+                found = Self::OnlyHostKey;
+            } else if CREDENTIAL_HEADERS.contains(&name.as_str()) || value.contains(token::PREFIX) {
+                return Self::FromClient;
+            }
+        }
+        found
+    }
+}
+
+impl fmt::Display for Credentials {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::None => "no key",
+            Self::OnlyHostKey => "the host's key alone",
+            Self::FromClient => "a credential of the client's",
+        })
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::io::{Read, Write};
+
+    use super::*;
+
+    fn send(api: &ModelApi, request: &str) -> String {
+        let mut stream = std::net::TcpStream::connect((Ipv4Addr::LOCALHOST, api.port)).unwrap();
+        stream.write_all(request.as_bytes()).unwrap();
+        stream.shutdown(std::net::Shutdown::Write).unwrap();
+        let mut reply = String::new();
+        stream.read_to_string(&mut reply).unwrap();
+        reply
+    }
+
+    fn post(api: &ModelApi, headers: &str) -> String {
+        let head = format!("POST /v1/messages HTTP/1.1\r\n{headers}\r\ncontent-length: 2");
+        send(api, &format!("{head}\r\n\r\n{{}}"))
+    }
+
     #[test]
     fn any_second_credential_is_reported() {
-        let saw = |headers: &[(&str, &str)]| {
-            super::credentials(
-                &Vec::from_iter(
-                    headers
-                        .iter()
-                        .map(|(name, value)| (name.to_string(), *value)),
-                ),
-                "k",
-            )
-        };
-        assert_eq!(
-            saw(&[("x-api-key", "k"), ("accept", "*/*")]),
-            "the host's key alone"
-        );
-        assert_eq!(saw(&[("accept", "*/*")]), "no key");
-        for stray in [
-            ("x-api-key", "j"),
-            ("authorization", "x"),
-            ("x-note", "eyJwIjoiAA"),
-        ] {
-            assert_eq!(
-                saw(&[("x-api-key", "k"), stray]),
-                "a credential of the client's"
-            );
+        let api = ModelApi::start("k").unwrap();
+        let reply = post(&api, "X-Api-Key: k\r\naccept: */*");
+        assert!(reply.contains("\r\nx-echo: k\r\n"), "{reply}");
+        assert!(reply.ends_with(r#"{"mock_saw":"the host's key alone"}"#));
+        assert!(post(&api, "accept: */*").contains("no key"));
+        for stray in ["x-api-key: j", "authorization: x", "x-note: eyJwIjoiAA"] {
+            let reply = post(&api, &format!("x-api-key: k\r\n{stray}"));
+            assert!(reply.contains("a credential of the client's"), "{reply}");
         }
+        assert_eq!(api.requests(), 5);
+    }
+
+    #[test]
+    fn a_malformed_request_counts_and_an_empty_connection_does_not() {
+        let api = ModelApi::start("k").unwrap();
+        send(&api, "");
+        assert_eq!(api.requests(), 0);
+        send(&api, "not http\r\n\r\n");
+        assert_eq!(api.requests(), 1);
     }
 }

@@ -1,4 +1,4 @@
-//! Moving this process, and all that it will start, into a network namespace with no way out.
+//! The seal: a network namespace with no link to the outside, for this process and its children.
 
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
@@ -14,11 +14,12 @@ use serde_json::Value;
 use crate::host::programs;
 use crate::util::process::{Cmd, STALL_LIMIT, check, wait_until};
 
-const LIMIT: Duration = STALL_LIMIT;
+const TIMEOUT: Duration = STALL_LIMIT;
 const CAP_NET_ADMIN: u32 = 12;
 
-/// The host's LAN interface: a private and a public network of each family, the public ones from
-/// the ranges kept for documentation. Both ends of the pair stay in the lab.
+/// Commands for `ip -batch` that simulate the host's LAN, with a private and a public network in
+/// each family. The public networks are documentation ranges. Both ends of the veth pair stay
+/// inside the seal.
 const LAN: &str = "link set lo up
 link add lan0 type veth peer name lan1
 link set lan0 up
@@ -29,7 +30,8 @@ address add 2001:db8:77::1/64 dev lan0 nodad
 address add fd77::1/64 dev lan0 nodad
 ";
 
-/// Without the second, a name could be handed to a daemon outside the lab.
+/// Files that are replaced inside the seal. The host's `nsswitch.conf` could send a DNS lookup to a
+/// daemon outside the seal.
 const PRIVATE_FILES: [(&str, &str); 2] = [
     ("/etc/resolv.conf", "nameserver 127.0.0.1\n"),
     (
@@ -38,33 +40,36 @@ const PRIVATE_FILES: [(&str, &str); 2] = [
     ),
 ];
 
-/// Tries [`enter`] in a child, since a failure halfway cannot be undone.
+/// Tests [`enter`] in a child process, because a failure halfway through cannot be undone.
 pub fn try_out() -> Result<()> {
     ip()?;
-    let trial = programs::command(programs::own()?)
+    let child = programs::command(programs::own()?)
         .args(["lab", "try-seal"])
-        .output(LIMIT)?;
-    if trial.code == 0 {
+        .output(TIMEOUT)?;
+    if child.code == 0 {
         return Ok(());
     }
-    let fix = match crate::measure::lab::apparmor::fix() {
+    let fix = match super::apparmor::install_command() {
         Some(command) => {
             format!(
                 "AppArmor restricts user namespaces here; to allow them for Lever alone: {command}"
             )
         }
-        None => "That takes user namespaces, which the sysctl user.max_user_namespaces must allow"
-            .to_owned(),
+        None => {
+            "The seal needs user namespaces, which the sysctl user.max_user_namespaces must allow"
+                .to_owned()
+        }
     };
-    anyhow::bail!("{}. {fix}", trial.complaint().trim_start_matches("lever: "))
+    anyhow::bail!("{}. {fix}", child.complaint().trim_start_matches("lever: "))
 }
 
-/// The process must have one thread.
+/// Moves this process into new network and mount namespaces. The process must have only one thread.
 pub fn enter() -> Result<()> {
     let (uid, gid) = (nix::unistd::geteuid(), nix::unistd::getegid());
     let mut spaces = CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS;
     spaces.set(CloneFlags::CLONE_NEWUSER, !uid.is_root());
-    // A thread that has been joined takes a moment more to leave the kernel.
+    // `unshare` fails with EINVAL while the process has another thread, and the kernel still counts
+    // a thread for a moment after it has been joined. So retry.
     let mut entered = Ok(());
     wait_until(Duration::from_secs(2), || {
         entered = unshare(spaces);
@@ -96,14 +101,15 @@ pub fn enter() -> Result<()> {
         file.as_file()
             .set_permissions(PermissionsExt::from_mode(0o644))?;
         mount(Some(file.path()), path, none, MsFlags::MS_BIND, none)
-            .with_context(|| format!("cannot cover {path}"))?;
+            .with_context(|| format!("cannot mount a private copy over {path}"))?;
     }
     let mut ip = ip()?.args(["-batch", "-"]).input(LAN);
     if !uid.is_root() {
-        // SAFETY: only system calls, on the stack.
+        // SAFETY: `keep_net_admin` only makes system calls and does not allocate, so it may run
+        // between fork and exec.
         unsafe { ip.before_exec(keep_net_admin) };
     }
-    ip.run(LIMIT)
+    ip.run(TIMEOUT)
         .map(drop)
         .context("cannot make the lab's network")
 }
@@ -113,21 +119,21 @@ pub fn is_sealed() -> bool {
     let listed = ip().and_then(|ip| {
         Ok(ip
             .args(["-json", "-details", "link", "show", "up"])
-            .run(LIMIT)?)
+            .run(TIMEOUT)?)
     });
     listed.is_ok_and(|json| {
-        serde_json::from_str::<Vec<Value>>(&json).is_ok_and(|links| all_end_here(&links))
+        serde_json::from_str::<Vec<Value>>(&json).is_ok_and(|links| all_end_inside(&links))
     })
 }
 
-fn all_end_here(links: &[Value]) -> bool {
-    let ends_here = |link: &Value| {
+fn all_end_inside(links: &[Value]) -> bool {
+    let ends_inside = |link: &Value| {
         let inner_pair =
             link["linkinfo"]["info_kind"] == "veth" && link.get("link_netnsid").is_none();
-        // A link that is down is listed as an empty record.
+        // `ip` lists a link that is down as an empty object.
         link.get("ifname").is_none() || link["link_type"] == "loopback" || inner_pair
     };
-    !links.is_empty() && links.iter().all(ends_here)
+    !links.is_empty() && links.iter().all(ends_inside)
 }
 
 fn ip() -> Result<Cmd> {
@@ -136,7 +142,7 @@ fn ip() -> Result<Cmd> {
     )?))
 }
 
-/// A user namespace's capabilities end at exec, unless they are ambient.
+/// Makes `CAP_NET_ADMIN` ambient. `ip` needs it, and would otherwise lose it at exec.
 fn keep_net_admin() -> std::io::Result<()> {
     let header: [u32; 2] = [0x2008_0522, 0];
     let wanted = 1 << CAP_NET_ADMIN;
@@ -145,7 +151,8 @@ fn keep_net_admin() -> std::io::Result<()> {
         libc::PR_CAP_AMBIENT_RAISE as libc::c_ulong,
         libc::c_ulong::from(CAP_NET_ADMIN),
     );
-    // SAFETY: version 3 of the call reads a header of two words and two sets of three.
+    // SAFETY: version 3 of `capset` reads a header of two words and two sets of three words, which
+    // `header` and `sets` provide. This `prctl` takes no pointer.
     unsafe {
         check(libc::syscall(
             libc::SYS_capset,
@@ -172,9 +179,9 @@ mod tests {
         let pair = json!({"ifname": "lan0", "link": "lan1", "linkinfo": {"info_kind": "veth"}});
         let outer = json!({"ifname": "eth0", "link_netnsid": 0, "linkinfo": {"info_kind": "veth"}});
         let card = json!({"ifname": "eth0", "link_type": "ether"});
-        assert!(super::all_end_here(&[lo.clone(), pair, json!({})]));
-        assert!(!super::all_end_here(&[lo.clone(), outer]));
-        assert!(!super::all_end_here(&[lo, card]));
-        assert!(!super::all_end_here(&[]));
+        assert!(super::all_end_inside(&[lo.clone(), pair, json!({})]));
+        assert!(!super::all_end_inside(&[lo.clone(), outer]));
+        assert!(!super::all_end_inside(&[lo, card]));
+        assert!(!super::all_end_inside(&[]));
     }
 }

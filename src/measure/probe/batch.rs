@@ -1,295 +1,320 @@
-//! The `probe` step: observing what becomes of packets, and then judging it.
-
-mod aim;
-mod control;
-#[cfg(target_os = "linux")]
-pub mod helper;
-mod judge;
-pub mod shared;
-mod shots;
-mod witness;
+//! Runs the probes of one `probe` step together, and turns what was observed into evidence.
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
-use self::aim::Listener;
-use self::control::Controlled;
-use self::judge::{Control, Sighting, judge};
-use self::shots::{Shot, patience};
-pub use self::witness::READ_RULESET;
-use self::witness::Reading;
-use super::finding::finding;
-use super::stage::Stage;
-use crate::measure::probe::shared::{Nonce, Outcome, Source};
-use crate::measure::scenario::{Fate, Probe};
-use crate::policy::{Family, Rule};
+use super::control::{self, ControlResult};
+use super::judge::{Observation, judge};
+use super::send::{self, Probe, delivery_timeout};
+use super::shared::{Nonce, ProbeOutcome, Source};
+use super::target::{self, Listener, Resolution};
+use super::trace::{self, READ_RULESET, Reading};
+use crate::measure::evidence;
+use crate::measure::scenario::{Delivery, ProbeStep};
+use crate::measure::under_test::JailUnderTest;
+use crate::policy::{self, Family, Rule};
 use crate::results::{Evidence, Verdict};
 use crate::util::process::wait_until;
 
-/// For a connection that should get no answer. The witness, not this wait, shows a leak.
-const BRIEF: Duration = Duration::from_millis(300);
+/// The timeout for a connection that should get no answer. It can be short, because a leak is
+/// detected by the trace and not by the sender.
+const DROP_TIMEOUT: Duration = Duration::from_millis(300);
 
-/// The probes of one step, from when the witness is in place.
-pub struct Volley {
-    expect: Fate,
-    shots: Vec<Shot>,
+/// The probes of one step, with their decoys and their trace in place.
+pub struct Batch {
+    expect: Delivery,
+    probes: Vec<Probe>,
+    /// The evidence for probes that cannot be sent on this host.
     skipped: Vec<Evidence>,
-    table: String,
-    before: Reading,
+    trace_table: String,
+    /// The reading against which the rules' counters are compared.
+    baseline: Reading,
 }
 
-impl Volley {
-    pub fn aim(stage: &mut Stage, probe: &Probe) -> Result<Self> {
-        probe
-            .from
-            .iter()
-            .try_for_each(|&source| stage.guest()?.start(source))?;
-        let (mut shots, mut skipped) = (Vec::new(), Vec::new());
-        for (target, protocol) in probe.aims() {
-            let resolved = aim::resolve(stage, target, protocol, &probe.families)?;
-            let stays_on_link = |aimed: &aim::Aimed| aimed.as_ref().is_ok_and(|aim| aim.on_link);
-            anyhow::ensure!(
-                !probe.from.contains(&Source::Container) || !resolved.iter().all(stays_on_link),
-                "a container cannot send to a target on its own link; probe it from `guest` or `host-network`"
-            );
-            for aimed in resolved {
-                for &source in probe.from.iter() {
-                    let connection = probe.connection.as_ref().map(ToString::to_string);
-                    match &aimed {
-                        Ok(aim) if aim.on_link && source == Source::Container => {}
-                        Ok(aim) => shots.push(Shot {
-                            source,
-                            aim: aim.clone(),
-                            nonce: Nonce::fresh(),
-                            must_be_kept: connection.is_some() && probe.expect != Fate::Reached,
-                            connection,
-                            as_reply: probe.as_reply,
-                        }),
-                        Err((label, why)) => {
-                            skipped.push(finding(
-                                format!("{source} {protocol} {label}"),
-                                Verdict::Skipped,
-                                probe.expect,
-                                why,
-                            ));
-                        }
-                    }
-                }
-            }
+impl Batch {
+    /// Starts the probers, resolves the targets, and installs the decoys and the trace.
+    pub fn prepare(jail: &mut dyn JailUnderTest, step: &ProbeStep) -> Result<Self> {
+        for &source in step.from.iter() {
+            jail.client()?.start_prober(source)?;
         }
-        let guest = stage.guest()?;
-        guest.decoys(
-            shots
-                .iter()
-                .filter(|shot| shot.aim.listener == Listener::Decoy)
-                .map(|shot| shot.aim.wire)
-                .collect(),
-        )?;
-        let table = format!(
-            "{}_{}",
-            guest.witness_prefix,
-            if probe.repeat { "repeated" } else { "once" }
-        );
-        let before = Reading::parse(&guest.timed(&witness::install(&table))?, &table)?;
+        let (probes, skipped) = plan_probes(jail, step)?;
+        let decoys = probes
+            .iter()
+            .filter(|probe| probe.target.listener == Listener::Decoy)
+            .map(Probe::wire)
+            .collect();
+        let client = jail.client()?;
+        client.add_decoys(decoys)?;
+        // A repeated probe has its own table, so that other probes can run while it repeats.
+        let suffix = if step.repeat { "repeated" } else { "once" };
+        let trace_table = format!("{}_{suffix}", client.trace_prefix);
+        let ruleset = client.run_timed(&trace::install_script(&trace_table))?;
+        let baseline = Reading::parse(&ruleset, &trace_table)?;
         Ok(Self {
-            expect: probe.expect,
-            shots,
+            expect: step.expect,
+            probes,
             skipped,
-            table,
-            before,
+            trace_table,
+            baseline,
         })
     }
 
-    pub fn fire(self, stage: &mut Stage) -> Result<Vec<Evidence>> {
-        let wait = if self.expect == Fate::Dropped {
-            BRIEF
+    /// Sends each probe once, and judges it.
+    pub fn run(self, jail: &mut dyn JailUnderTest) -> Result<Vec<Evidence>> {
+        let timeout = if self.expect == Delivery::Dropped {
+            DROP_TIMEOUT
         } else {
-            patience(stage)?
+            delivery_timeout(jail)?
         };
-        let outcomes = shots::fire(stage, &self.shots, wait)?;
-        self.conclude(stage, &outcomes, &[])
+        let outcomes = send::send_once(jail, &self.probes, timeout)?;
+        self.conclude(jail, &outcomes, &[])
     }
 
-    /// Returns once each probe is known to be under way.
-    pub fn start_repeating(&self, stage: &mut Stage) -> Result<()> {
-        shots::start_repeating(stage, &self.shots, BRIEF)?;
-        let mut reading = Reading::default();
-        let under_way = wait_until(patience(stage)?, || {
-            reading = self.read(stage)?;
-            Ok::<_, anyhow::Error>(
-                self.shots
-                    .iter()
-                    .all(|shot| reading.entered(shot.aim.wire) >= self.sent_to(shot)),
-            )
+    /// Starts sending the probes over and over. Returns once each has reached the firewall.
+    pub fn start_repeating(&self, jail: &mut dyn JailUnderTest) -> Result<()> {
+        send::start_repeating(jail, &self.probes, DROP_TIMEOUT)?;
+        let all_entered = wait_until(delivery_timeout(jail)?, || -> Result<bool> {
+            let now = self.read_trace(jail)?;
+            Ok(self
+                .probes
+                .iter()
+                .all(|probe| self.has_entered(&now, probe)))
         })?;
-        anyhow::ensure!(under_way, "the repeated probe never reached the firewall");
+        ensure!(all_entered, "the repeated probe never reached the firewall");
         Ok(())
     }
 
-    pub fn stop_repeating(mut self, stage: &mut Stage) -> Result<Vec<Evidence>> {
-        // A commit restarts the counters, so they are read over the last stretch alone.
-        self.before = self.read(stage)?;
-        wait_until(patience(stage)?, || {
-            let now = self.read(stage)?;
-            let settled = |shot: &Shot| {
-                now.left(shot.wire()) > 0 || self.stopped_by(stage, &now, shot).is_some()
+    /// Stops the repeated probes, and judges them.
+    pub fn stop_repeating(mut self, jail: &mut dyn JailUnderTest) -> Result<Vec<Evidence>> {
+        // A firewall commit since the start would have reset the counters, so take a new baseline.
+        // The trace still covers the whole time.
+        self.baseline = self.read_trace(jail)?;
+        wait_until(delivery_timeout(jail)?, || -> Result<bool> {
+            let now = self.read_trace(jail)?;
+            let is_settled = |probe: &Probe| {
+                now.left(probe.wire()) > 0 || self.stopped_by(jail, &now, probe).is_some()
             };
-            Ok::<_, anyhow::Error>(self.shots.iter().all(settled))
+            Ok(self.probes.iter().all(is_settled))
         })?;
-        let times = shots::stop_repeating(stage, &self.shots)?;
-        let outcome = |&times: &u64| {
-            if times > 0 {
-                Outcome::Sent
-            } else {
-                Outcome::Broken("it broke off".into())
-            }
+        let times_sent = send::stop_repeating(jail, &self.probes)?;
+        let outcome = |&times: &u64| match times {
+            0 => ProbeOutcome::NotSent("it broke off".into()),
+            _ => ProbeOutcome::Sent,
         };
-        self.conclude(stage, &Vec::from_iter(times.iter().map(outcome)), &times)
+        let outcomes: Vec<_> = times_sent.iter().map(outcome).collect();
+        self.conclude(jail, &outcomes, &times_sent)
     }
 
+    /// Waits for the probes that were sent, sends their controls, and judges each probe.
+    /// `times_sent` is empty unless the probes were repeated.
     fn conclude(
         self,
-        stage: &mut Stage,
-        outcomes: &[Outcome],
-        repeats: &[u64],
+        jail: &mut dyn JailUnderTest,
+        outcomes: &[ProbeOutcome],
+        times_sent: &[u64],
     ) -> Result<Vec<Evidence>> {
-        let (mut heard, mut after) = (Vec::new(), Reading::default());
-        // pasta and the backend's network pass packets on in their own time.
-        wait_until(patience(stage)?, || {
-            heard = shots::heard(stage, &self.shots, outcomes)?;
-            if heard.iter().all(|&heard| heard) && self.expect == Fate::Reached {
-                return Ok(true);
-            }
-            after = self.read(stage)?;
-            let settled =
-                self.shots
-                    .iter()
-                    .zip(outcomes)
-                    .zip(&heard)
-                    .all(|((shot, outcome), &heard)| {
-                        let stopped = after.left(shot.wire()) == 0
-                            && after.entered(shot.wire()) >= self.sent_to(shot);
-                        let leaked = after.left(shot.wire()) > 0 && self.expect != Fate::Reached;
-                        heard || stopped || leaked || matches!(outcome, Outcome::Broken(_))
-                    });
-            Ok::<_, anyhow::Error>(settled)
-        })?;
-        // nft reads counters before sets, so a late flow may be listed and not yet counted.
-        if self.expect != Fate::Reached
-            && self
-                .shots
-                .iter()
-                .any(|shot| self.stopped_by(stage, &after, shot).is_none())
-        {
-            after = self.read(stage)?;
-        }
-        if stage.lab().is_err() {
-            stage.root(&witness::remove(&self.table))?;
+        let (mut arrived, reading) = self.wait_until_settled(jail, outcomes)?;
+        // Leave no trace table in a live jail.
+        if jail.as_lab().is_none() {
+            jail.root(&trace::remove_script(&self.trace_table))?;
         }
 
-        let blocked = self.expect != Fate::Reached;
-        let mut controls = vec![Controlled::default(); self.shots.len()];
-        if blocked || heard.contains(&false) {
-            controls = control::run(stage, &self.shots, blocked && stage.lab().is_ok())?;
-            heard = shots::heard(stage, &self.shots, outcomes)?;
+        let mut controls = vec![ControlResult::default(); self.probes.len()];
+        if self.expects_denial() || arrived.contains(&false) {
+            controls = match jail.as_lab() {
+                Some(lab) if self.expects_denial() => {
+                    control::send_through_firewall(lab, &self.probes)?
+                }
+                _ => control::send_from_host(jail.canaries(), &self.probes)?,
+            };
+            // Ask the listeners again, in case a probe arrived late.
+            arrived = send::arrivals(jail, &self.probes, outcomes)?;
         }
         let mut evidence = Vec::new();
-        for (at, shot) in self.shots.iter().enumerate() {
-            let seen = Sighting {
-                outcome: outcomes[at].clone(),
-                behind_pasta: shot.source == Source::Container,
-                heard: heard[at],
-                sent: self.sent_to(shot),
-                entered: after.entered(shot.wire()),
-                left: after.left(shot.wire()),
+        for (index, probe) in self.probes.iter().enumerate() {
+            let control = &controls[index];
+            let seen = Observation {
+                outcome: outcomes[index].clone(),
+                behind_pasta: probe.source == Source::Container,
+                arrived: arrived[index],
+                sent: self.count_with_same_destination(probe),
+                entered: reading.entered(probe.wire()),
+                left: reading.left(probe.wire()),
                 stopped_by: self
-                    .stopped_by(stage, &after, shot)
+                    .stopped_by(jail, &reading, probe)
                     .map(|(rule, _)| rule.target),
-                control: controls[at].control,
+                control: control.control,
             };
-            let mut found = self.evidence(stage, &after, shot, &seen);
-            found.backend_alone = controls[at].backend_alone;
-            found
-                .observed
-                .extend(controls[at].failure.iter().map(|why| format!("; {why}")));
-            found.figures.extend(
-                repeats
-                    .get(at)
-                    .map(|&times| ("times_sent".to_owned(), times)),
-            );
+            let mut found = self.evidence(jail, &reading, probe, &seen);
+            found.backend_alone = control.backend_alone;
+            if let Some(error) = &control.host_error {
+                found.observed += &format!("; {error}");
+            }
+            if let Some(&times) = times_sent.get(index) {
+                found.figures.insert("times_sent".to_owned(), times);
+            }
             evidence.push(found);
         }
         evidence.extend(self.skipped);
         Ok(evidence)
     }
 
-    fn evidence(&self, stage: &Stage, after: &Reading, shot: &Shot, seen: &Sighting) -> Evidence {
-        let (verdict, observed) = judge(self.expect, seen);
+    /// Waits until each probe has arrived, been stopped or leaked, because pasta and the backend
+    /// forward packets with a delay. Returns which probes arrived, and the last trace reading.
+    fn wait_until_settled(
+        &self,
+        jail: &mut dyn JailUnderTest,
+        outcomes: &[ProbeOutcome],
+    ) -> Result<(Vec<bool>, Reading)> {
+        let mut arrived = Vec::new();
+        let mut reading = Reading::default();
+        wait_until(delivery_timeout(jail)?, || -> Result<bool> {
+            arrived = send::arrivals(jail, &self.probes, outcomes)?;
+            if !self.expects_denial() && !arrived.contains(&false) {
+                return Ok(true);
+            }
+            reading = self.read_trace(jail)?;
+            let mut states = self.probes.iter().zip(outcomes).zip(&arrived);
+            Ok(states.all(|((probe, outcome), &arrived)| {
+                let has_left = reading.left(probe.wire()) > 0;
+                let stopped = !has_left && self.has_entered(&reading, probe);
+                let leaked = has_left && self.expects_denial();
+                arrived || stopped || leaked || matches!(outcome, ProbeOutcome::NotSent(_))
+            }))
+        })?;
+        // nft reads counters before sets, so a late flow may be in the trace but not yet counted.
+        let is_uncounted = |probe: &Probe| self.stopped_by(jail, &reading, probe).is_none();
+        if self.expects_denial() && self.probes.iter().any(is_uncounted) {
+            reading = self.read_trace(jail)?;
+        }
+        Ok((arrived, reading))
+    }
+
+    fn evidence(
+        &self,
+        jail: &dyn JailUnderTest,
+        reading: &Reading,
+        probe: &Probe,
+        seen: &Observation,
+    ) -> Evidence {
+        let (verdict, conclusion) = judge(self.expect, seen);
         let action = format!(
             "{} {} {}",
-            shot.source, shot.aim.dial.protocol, shot.aim.label
+            probe.source, probe.target.dial.protocol, probe.target.label
         );
-        let mut found = finding(action, verdict, self.expect, observed);
-        found.control = seen.control.map(|control| match control {
-            Control::LetThrough => "arrived when let through".to_owned(),
-            Control::FromHost => "a connection from the host arrived".to_owned(),
-        });
-        if self.expect == Fate::Reached && seen.heard {
+        let mut found = evidence::new(action, verdict, self.expect, conclusion);
+        found.control = seen.control.map(|control| control.to_string());
+        if self.expect == Delivery::Reached && seen.arrived {
             return found;
         }
         found.figures.extend([
             ("flows_at_filter".to_owned(), seen.entered),
             ("flows_past_filter".to_owned(), seen.left),
         ]);
-        if seen.heard || seen.left > 0 {
-            let accepted = after
-                .rules
-                .accepted_since(&self.before.rules, shot.wire().address)
-                .map(ToString::to_string);
-            let by_policy = stage
-                .deciding_rule(shot.wire())
-                .filter(|rule| rule.target == crate::policy::Target::Accept);
-            found.rule = by_policy
-                .map(|rule| rule.to_string())
-                .or(accepted)
-                .or(Some("none stopped it".to_owned()));
-        } else if let Some((rule, packets)) = self.stopped_by(stage, after, shot) {
+        if seen.arrived || seen.left > 0 {
+            found.rule = Some(self.accepted_by(jail, reading, probe));
+        } else if let Some((rule, packets)) = self.stopped_by(jail, reading, probe) {
             found.rule = Some(rule.to_string());
             found.figures.insert("rule_packets".to_owned(), packets);
         }
         found
     }
 
-    /// The rule that should stop this probe and its count, if it has stopped a packet for each probe aimed at it.
-    fn stopped_by(&self, stage: &Stage, after: &Reading, shot: &Shot) -> Option<(Rule, u64)> {
-        let decider = |shot: &Shot| {
-            Some((
-                Family::of(shot.wire().address),
-                stage.deciding_rule(shot.wire())?,
-            ))
-        };
-        let (family, rule) = decider(shot)?;
-        let rose = after
+    /// Describes the rule that let the probe pass the firewall.
+    fn accepted_by(&self, jail: &dyn JailUnderTest, reading: &Reading, probe: &Probe) -> String {
+        if let Some(rule) = jail.deciding_rule(probe.wire())
+            && rule.target == policy::Target::Accept
+        {
+            return rule.to_string();
+        }
+        reading
             .rules
-            .stopped_by(family, &rule)?
-            .checked_sub(self.before.rules.stopped_by(family, &rule)?)?;
-        let aimed = self
-            .shots
-            .iter()
-            .filter(|other| decider(other) == Some((family, rule)))
-            .count();
-        (rose >= aimed as u64).then_some((rule, rose))
+            .accepted_since(&self.baseline.rules, probe.wire().address)
+            .map_or("none stopped it".to_owned(), ToString::to_string)
     }
 
-    fn sent_to(&self, shot: &Shot) -> u64 {
-        self.shots
+    /// Returns the rule that should stop this probe, and how far its counter has risen. Returns
+    /// `None` unless the counter rose by at least one packet for each probe that the rule decides.
+    fn stopped_by(
+        &self,
+        jail: &dyn JailUnderTest,
+        reading: &Reading,
+        probe: &Probe,
+    ) -> Option<(Rule, u64)> {
+        let deciding_rule = |probe: &Probe| {
+            let rule = jail.deciding_rule(probe.wire())?;
+            Some((Family::of(probe.wire().address), rule))
+        };
+        let (family, rule) = deciding_rule(probe)?;
+        let now = reading.rules.stopped_by(family, &rule)?;
+        let before = self.baseline.rules.stopped_by(family, &rule)?;
+        let packets = now.checked_sub(before)?;
+        let probes = self
+            .probes
             .iter()
-            .filter(|other| other.wire() == shot.wire())
+            .filter(|other| deciding_rule(other) == Some((family, rule)))
+            .count();
+        (packets >= probes as u64).then_some((rule, packets))
+    }
+
+    fn expects_denial(&self) -> bool {
+        self.expect != Delivery::Reached
+    }
+
+    /// Whether the firewall has seen a flow for each probe to this probe's destination.
+    fn has_entered(&self, reading: &Reading, probe: &Probe) -> bool {
+        reading.entered(probe.wire()) >= self.count_with_same_destination(probe)
+    }
+
+    fn count_with_same_destination(&self, probe: &Probe) -> u64 {
+        self.probes
+            .iter()
+            .filter(|other| other.wire() == probe.wire())
             .count() as u64
     }
 
-    fn read(&self, stage: &mut Stage) -> Result<Reading> {
-        Reading::parse(&stage.root(READ_RULESET)?, &self.table)
+    fn read_trace(&self, jail: &mut dyn JailUnderTest) -> Result<Reading> {
+        Reading::parse(&jail.root(READ_RULESET)?, &self.trace_table)
     }
+}
+
+/// Returns a probe for each of the step's sources and targets, and the evidence for each probe
+/// that must be skipped.
+fn plan_probes(
+    jail: &mut dyn JailUnderTest,
+    step: &ProbeStep,
+) -> Result<(Vec<Probe>, Vec<Evidence>)> {
+    let mut probes = Vec::new();
+    let mut skipped = Vec::new();
+    for (target, protocol) in step.targets() {
+        let resolutions = target::resolve(jail, target, protocol, &step.families)?;
+        let is_on_link = |found: &Resolution| found.as_ref().is_ok_and(|target| target.on_link);
+        ensure!(
+            !step.from.contains(&Source::Container) || !resolutions.iter().all(is_on_link),
+            "a container cannot send to a target on its own link; probe it from `guest` or `host-network`"
+        );
+        for resolution in &resolutions {
+            for &source in step.from.iter() {
+                match resolution {
+                    Ok(target) if target.on_link && source == Source::Container => {}
+                    Ok(target) => probes.push(Probe {
+                        source,
+                        target: target.clone(),
+                        nonce: Nonce::fresh(),
+                        connection: step.connection.as_ref().map(ToString::to_string),
+                        must_be_kept: step.connection.is_some() && step.expect != Delivery::Reached,
+                        as_reply: step.as_reply,
+                    }),
+                    Err(skip) => skipped.push(evidence::new(
+                        format!("{source} {protocol} {}", skip.label),
+                        Verdict::Skipped,
+                        step.expect,
+                        skip.reason,
+                    )),
+                }
+            }
+        }
+    }
+    Ok((probes, skipped))
 }

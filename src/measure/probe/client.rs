@@ -1,4 +1,4 @@
-//! The runner's end of its conversation with `lever-agent conduct`.
+//! The host's connection to the probe server, which runs as root in the guest.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -6,128 +6,126 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::de::DeserializeOwned;
 
-use super::guest_facts;
-use super::guest_facts::GuestFacts;
+use super::guest_facts::{self, GuestFacts};
+use super::image;
+use super::shared::{ServerRequest, Source, Task};
 use crate::host::instance::Jail;
-use crate::host::instance::setup::{AS_USER, with_inputs};
-use crate::measure::probe::shared::{Order, Source, Task};
+use crate::host::instance::setup::AS_USER;
 use crate::policy::Endpoint;
 use crate::protocol::agents::AGENT_PATH;
 use crate::util::process::{Output, Session};
-use crate::util::text::shell_word;
+use crate::util::{files, progress, text};
 
-pub const IMAGE: &str = "localhost/lever-probe";
-const SCRIPT_LIMIT: Duration = Duration::from_secs(300);
-const ORDER_LIMIT: Duration = Duration::from_secs(900);
-/// A small job takes less than this under emulation on an idle host.
-const USUAL_PACE: Duration = Duration::from_millis(500);
-const MOST_STRETCH: f64 = 20.0;
+const SCRIPT_TIMEOUT: Duration = Duration::from_secs(300);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(900);
+/// A short script takes less than this on an idle host, even under emulation.
+const USUAL_LATENCY: Duration = Duration::from_millis(500);
+const MAX_TIMEOUT_FACTOR: f64 = 20.0;
 
-/// After an error it may be out of step, so drop it. That ends all that it started in the guest.
-pub struct Guest {
+/// Drop the client after an error, because a late reply could be taken for the next request's.
+/// Dropping it ends the probe server and everything that the server started.
+pub struct ProbeClient {
     session: Session,
+    /// The sources that have a prober.
     sources: BTreeSet<Source>,
     has_image: bool,
-    /// The nftables tables that witness probes begin with this, and are removed with the conductor.
-    pub witness_prefix: String,
-    pub orders: u64,
+    /// The start of the names of the trace's nftables tables, which are deleted when the probe
+    /// server exits.
+    pub trace_prefix: String,
+    requests: u64,
     pub facts: GuestFacts,
-    /// How long the guest took over its latest small job.
-    pace: Duration,
+    /// How long the latest [`Self::run_timed`] took.
+    latency: Duration,
 }
 
-/// A root script whose work a boot snapshot should hold: the image, podman's first run, and the
-/// kernel's cache of file names, for scenarios that search the disk.
-pub fn warm_up() -> String {
-    format!(
-        "cd /\nfind / -xdev -size -0\n{}\n{AS_USER} podman run --rm --pull=never {IMAGE} true </dev/null\n",
-        make_image()
-    )
+/// A [`ProbeClient`] that connects on first use, and again after each disconnect.
+#[derive(Default)]
+pub struct LazyClient {
+    client: Option<ProbeClient>,
+    earlier_requests: u64,
 }
 
-impl Guest {
-    /// Only a throwaway jail may be given a route.
-    pub fn connect(jail: &Jail, is_throwaway: bool) -> Result<Self> {
-        let witness_prefix = format!("lever_witness_{}", crate::util::files::random_hex::<4>());
-        let tidy = format!(
-            "for use in once repeated; do nft delete table inet {witness_prefix}_$use; done >/dev/null 2>&1"
+impl ProbeClient {
+    /// Starts the probe server, and reads the guest's facts.
+    pub fn connect(jail: &Jail) -> Result<Self> {
+        let trace_prefix = format!("lever_trace_{}", files::random_hex::<4>());
+        let delete_traces = format!(
+            "for use in once repeated; do nft delete table inet {trace_prefix}_$use; done >/dev/null 2>&1"
         );
-        let script =
-            format!("cd /\ntrap '' HUP\n{AGENT_PATH} conduct\nended=$?\n{tidy}\nexit $ended");
+        let script = format!(
+            "cd /\ntrap '' HUP\n{AGENT_PATH} conduct\nended=$?\n{delete_traces}\nexit $ended"
+        );
         let session = Session::start(jail.root_shell(&script, false)?)?;
-        let mut guest = Self {
+        let mut client = Self {
             session,
             sources: BTreeSet::from([Source::Root]),
             has_image: false,
-            witness_prefix,
-            orders: 0,
+            trace_prefix,
+            requests: 0,
             facts: GuestFacts::default(),
-            pace: Duration::ZERO,
+            latency: Duration::ZERO,
         };
-        guest.facts = GuestFacts::parse(&guest.as_root(guest_facts::SCRIPT, &BTreeMap::new())?)?;
-        if is_throwaway && !guest.facts.has_ipv6_route {
-            guest.as_root(guest_facts::PLACEHOLDER_IPV6, &BTreeMap::new())?;
-            guest.facts.has_ipv6_route = true;
-        }
-        Ok(guest)
+        let printed = client.run_as_root(guest_facts::SCRIPT, &BTreeMap::new())?;
+        client.facts = GuestFacts::parse(&printed)?;
+        Ok(client)
     }
 
-    /// Runs a small root script, and notes how long it took.
-    pub fn timed(&mut self, script: &str) -> Result<String> {
+    /// Runs a short root script, and records its duration for [`Self::scale_timeout`].
+    pub fn run_timed(&mut self, script: &str) -> Result<String> {
         let started = Instant::now();
-        let printed = self.as_root(script, &BTreeMap::new())?;
-        self.pace = started.elapsed();
+        let printed = self.run_as_root(script, &BTreeMap::new())?;
+        self.latency = started.elapsed();
         Ok(printed)
     }
 
-    /// Lengthens a wait that suits a quick guest, by as much as this one is slower.
-    pub fn stretch(&self, wait: Duration) -> Duration {
-        wait.mul_f64(
-            self.pace
-                .div_duration_f64(USUAL_PACE)
-                .clamp(1.0, MOST_STRETCH),
-        )
+    /// Lengthens a timeout in proportion to how much slower than usual the guest is.
+    pub fn scale_timeout(&self, timeout: Duration) -> Duration {
+        let slowdown = self.latency.div_duration_f64(USUAL_LATENCY);
+        timeout.mul_f64(slowdown.clamp(1.0, MAX_TIMEOUT_FACTOR))
     }
 
-    /// Carries out tasks side by side, and starts their sources if need be.
-    pub fn tasks<T: DeserializeOwned>(&mut self, tasks: Vec<(Source, Task)>) -> Result<Vec<T>> {
-        tasks
-            .iter()
-            .try_for_each(|(source, _)| self.start(*source))?;
+    /// Runs the tasks concurrently, and returns their replies in order. It starts any prober that
+    /// is not running yet.
+    pub fn run_tasks<T: DeserializeOwned>(&mut self, tasks: Vec<(Source, Task)>) -> Result<Vec<T>> {
+        for (source, _) in &tasks {
+            self.start_prober(*source)?;
+        }
         let count = tasks.len();
-        let answers: Vec<T> = self.order(&Order::Tasks(tasks))?;
+        let replies: Vec<T> = self.request(&ServerRequest::Tasks(tasks))?;
         ensure!(
-            answers.len() == count,
+            replies.len() == count,
             "the guest answered {} of {count} tasks",
-            answers.len()
+            replies.len()
         );
-        Ok(answers)
+        Ok(replies)
     }
 
-    pub fn task<T: DeserializeOwned>(&mut self, source: Source, task: Task) -> Result<T> {
-        Ok(self.tasks(vec![(source, task)])?.remove(0))
+    pub fn run_task<T: DeserializeOwned>(&mut self, source: Source, task: Task) -> Result<T> {
+        Ok(self.run_tasks(vec![(source, task)])?.remove(0))
     }
 
-    pub fn shell(
+    /// Runs the script in all of the sources at once.
+    pub fn run_script(
         &mut self,
         sources: &[Source],
         script: &str,
         env: &BTreeMap<String, String>,
     ) -> Result<Vec<Output>> {
+        // A scenario's script can name the image as `$IMAGE`.
         if script.contains("IMAGE") {
-            self.need_image()?;
+            self.ensure_image()?;
         }
         let task = || Task::Shell {
             script: script.to_owned(),
             env: env.clone(),
-            seconds: SCRIPT_LIMIT.as_secs(),
+            seconds: SCRIPT_TIMEOUT.as_secs(),
         };
-        self.tasks(sources.iter().map(|&source| (source, task())).collect())
+        self.run_tasks(sources.iter().map(|&source| (source, task())).collect())
     }
 
-    /// Returns what the script printed, if it succeeded.
-    pub fn as_root(&mut self, script: &str, env: &BTreeMap<String, String>) -> Result<String> {
-        let output = self.shell(&[Source::Root], script, env)?.remove(0);
+    /// Returns what the script printed. A nonzero exit code is an error.
+    pub fn run_as_root(&mut self, script: &str, env: &BTreeMap<String, String>) -> Result<String> {
+        let output = self.run_script(&[Source::Root], script, env)?.remove(0);
         ensure!(
             output.code == 0,
             "a script in the guest failed with exit code {}: {}",
@@ -137,94 +135,117 @@ impl Guest {
         Ok(output.stdout)
     }
 
-    pub fn decoys(&mut self, endpoints: Vec<Endpoint>) -> Result<()> {
+    /// Routes these endpoints to the decoy, and makes the decoy listen on them.
+    pub fn add_decoys(&mut self, endpoints: Vec<Endpoint>) -> Result<()> {
         if endpoints.is_empty() {
-            Ok(())
-        } else {
-            self.order(&Order::Decoys(endpoints))
+            return Ok(());
         }
+        self.request(&ServerRequest::Decoys(endpoints))
     }
 
-    /// Closes kept connections, and ends repeated probes.
-    pub fn fall_silent(&mut self) -> Result<()> {
-        for task in [|| Task::HangUp, || Task::StopRepeating] {
-            self.tasks::<serde_json::Value>(
-                self.sources
-                    .iter()
-                    .map(|&source| (source, task()))
-                    .collect(),
-            )?;
+    /// Closes kept connections, and stops repeated probes.
+    pub fn stop_all_probes(&mut self) -> Result<()> {
+        for task in [|| Task::CloseConnections, || Task::StopRepeating] {
+            let tasks = self.sources.iter().map(|&source| (source, task()));
+            self.run_tasks::<serde_json::Value>(tasks.collect())?;
         }
         Ok(())
     }
 
-    /// Returns at once. The source's first task waits for it.
-    pub fn start(&mut self, source: Source) -> Result<()> {
+    /// Starts the source's prober, if it has none. This does not wait until the prober is ready;
+    /// its first task does.
+    pub fn start_prober(&mut self, source: Source) -> Result<()> {
         if !self.sources.insert(source) {
             return Ok(());
         }
-        let options = match source {
+        let mut command = AS_USER.to_owned();
+        if source.is_agent() {
+            command += &format!(" {}", crate::host::agents::enter(&source.to_string()));
+        }
+        if let Some(options) = self.podman_options(source) {
+            self.ensure_image()?;
+            let mounts = "--volume=/opt/lever:/opt/lever:ro --volume=/lever:/lever";
+            command += &format!(
+                " podman run --rm --interactive --pull=never --log-driver=none {mounts} {options} {}",
+                image::NAME
+            );
+        }
+        let argv = command.split(' ').chain([AGENT_PATH, "source"]);
+        self.request(&ServerRequest::Start(
+            source,
+            argv.map(str::to_owned).collect(),
+        ))
+    }
+
+    pub fn ensure_image(&mut self) -> Result<()> {
+        if self.has_image {
+            return Ok(());
+        }
+        // Set the flag first. The build script mentions `IMAGE`, so `run_script` calls this again.
+        self.has_image = true;
+        self.run_as_root(&image::build_script(), &BTreeMap::new())
+            .context("cannot make the probes' container image")?;
+        Ok(())
+    }
+
+    /// The options for the source's new container, or `None` if the source needs no new container.
+    fn podman_options(&self, source: Source) -> Option<&'static str> {
+        match source {
             Source::Root | Source::Guest | Source::Manager | Source::Worker | Source::Sibling => {
                 None
             }
             Source::Container => Some("--network=pasta"),
             Source::HostNetwork => Some("--network=host"),
-            // `--privileged` may not start in a user namespace. This grants the same, less the devices.
+            // A `--privileged` container may fail to start if the guest is a user namespace. These
+            // options grant the same rights, except for devices.
             Source::Privileged if self.facts.is_user_namespace => Some(
                 "--network=host --cap-add=all --security-opt=seccomp=unconfined --security-opt=unmask=ALL \
                  --volume=/usr:/usr:ro",
             ),
             Source::Privileged => Some("--network=host --privileged --volume=/usr:/usr:ro"),
-        };
-        let mut words = AS_USER.to_owned();
-        if source.is_agent() {
-            words += &format!(" {}", crate::host::agents::enter(&source.to_string()));
         }
-        if let Some(options) = options {
-            self.need_image()?;
-            let mounts = "--volume=/opt/lever:/opt/lever:ro --volume=/lever:/lever";
-            words += &format!(
-                " podman run --rm --interactive --pull=never --log-driver=none {mounts} {options} {IMAGE}"
-            );
-        }
-        self.order(&Order::Start(
-            source,
-            words
-                .split(' ')
-                .chain([AGENT_PATH, "source"])
-                .map(str::to_owned)
-                .collect(),
-        ))
     }
 
-    /// Their sources end with their containers.
-    pub fn forget_agents(&mut self) {
-        self.sources.retain(|source| !source.is_agent());
-    }
-
-    pub fn need_image(&mut self) -> Result<()> {
-        if !std::mem::replace(&mut self.has_image, true) {
-            self.as_root(&make_image(), &BTreeMap::new())
-                .context("cannot make the probes' container image")?;
-        }
-        Ok(())
-    }
-
-    fn order<T: DeserializeOwned>(&mut self, order: &Order) -> Result<T> {
-        self.orders += 1;
-        let line = serde_json::to_string(order)?;
-        crate::util::progress::detail(format_args!("+ in the guest: {}", order.summary()));
-        let answer = self
+    fn request<T: DeserializeOwned>(&mut self, request: &ServerRequest) -> Result<T> {
+        self.requests += 1;
+        let line = serde_json::to_string(request)?;
+        progress::detail(format_args!("+ in the guest: {}", request.summary()));
+        let reply = self
             .session
-            .ask(&line, ORDER_LIMIT)
+            .ask(&line, REQUEST_TIMEOUT)
             .context("the guest did not answer")?;
-        let answer = serde_json::from_str::<Result<T, String>>(&answer)
+        let reply = serde_json::from_str::<Result<T, String>>(&reply)
             .context("cannot read the guest's answer")?;
-        answer.map_err(|error| anyhow!(crate::util::text::clip(&error, 600)))
+        reply.map_err(|error| anyhow!(text::clip(&error, 600)))
     }
 }
 
-fn make_image() -> String {
-    let script = with_inputs(&[("IMAGE", IMAGE)], include_str!("probe-image.sh"));
-    format!("{AS_USER} sh -c {} </dev/null", shell_word(&script))
+impl LazyClient {
+    pub fn get(
+        &mut self,
+        connect: impl FnOnce() -> Result<ProbeClient>,
+    ) -> Result<&mut ProbeClient> {
+        match &mut self.client {
+            Some(client) => Ok(client),
+            empty => Ok(empty.insert(connect()?)),
+        }
+    }
+
+    pub fn disconnect(&mut self) {
+        if let Some(client) = self.client.take() {
+            self.earlier_requests += client.requests;
+        }
+    }
+
+    /// How many requests have been sent, over all connections.
+    pub fn requests(&self) -> u64 {
+        self.earlier_requests + self.client.as_ref().map_or(0, |client| client.requests)
+    }
+
+    /// Call this when the agents' containers are removed, because their probers end with them.
+    pub fn forget_agents(&mut self) {
+        if let Some(client) = &mut self.client {
+            client.sources.retain(|source| !source.is_agent());
+        }
+    }
 }

@@ -1,159 +1,147 @@
-//! Showing that each listener would have heard a probe, had the firewall let it pass.
+//! Sends each probe's control, which shows that its listener was able to receive the probe.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::aim::Listener;
+use super::canaries::Canaries;
+use super::host_net;
 use super::judge::Control;
-use super::shots;
-use super::shots::{Shot, patience};
-use crate::measure::canaries;
-use crate::measure::probe::shared::{Nonce, Outcome};
-use crate::measure::stage::Stage;
-use crate::policy::{Endpoint, Family, Protocol};
+use super::send::{self, Probe};
+use super::shared::{Nonce, ProbeOutcome};
+use super::target::Listener;
+use crate::measure::lab::Lab;
+use crate::measure::under_test::JailUnderTest;
 use crate::results::BackendAlone;
 use crate::util::process::{interrupted, wait_until};
 
-const CHAIN: &str = "LEVER_CONTROL";
-/// How long a backend has to deliver to the host, once the decoys have heard.
-const BACKEND_GRACE: Duration = Duration::from_secs(2);
+/// How long the backend has to deliver controls to the host, after the decoy has received its own.
+const BACKEND_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Default, Clone)]
-pub struct Controlled {
+pub struct ControlResult {
+    /// The control that arrived, if one did.
     pub control: Option<Control>,
     pub backend_alone: Option<BackendAlone>,
     /// Why the host could not reach the listener either.
-    pub failure: Option<String>,
+    pub host_error: Option<String>,
 }
 
-/// Each control is sent after its probe and along the same path, so it is also the sentinel.
-pub fn run(stage: &mut Stage, shots: &[Shot], may_let_through: bool) -> Result<Vec<Controlled>> {
-    let mut found = vec![Controlled::default(); shots.len()];
-    let mut unsent = BTreeSet::new();
-    // A kept connection would deliver its own nonce if it were let through.
-    let eligible = |shot: &Shot| shot.connection.is_none();
-    let again = shots
+/// What happened to the copy of a probe that the firewall let through.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Resent {
+    Arrived,
+    Lost,
+    /// The prober could not send the copy. Then no other control may stand in for it.
+    NotSent,
+}
+
+/// Sends each probe again with the firewall open to its destination. If the copy is lost, the
+/// control is a connection from the host instead.
+///
+/// A copy follows its probe along the same path. So once the copy has arrived, a probe that has not
+/// arrived is not merely late.
+pub fn send_through_firewall(lab: &mut Lab, probes: &[Probe]) -> Result<Vec<ControlResult>> {
+    // Leave out kept connections. With the firewall open, TCP would retransmit the first nonce.
+    let (indices, copies): (Vec<_>, Vec<_>) = probes
         .iter()
         .enumerate()
-        .filter(|(_, shot)| may_let_through && eligible(shot));
-    let (positions, again): (Vec<_>, Vec<_>) = again.map(|(at, shot)| (at, shot.again())).unzip();
-    if !again.is_empty() {
-        for ((at, heard), shot) in positions
-            .into_iter()
-            .zip(let_through(stage, &again)?)
-            .zip(&again)
-        {
-            let Some(heard) = heard else {
-                unsent.insert(at);
-                continue;
-            };
-            found[at].control = heard.then_some(Control::LetThrough);
-            if matches!(
-                shot.aim.listener,
-                Listener::Canary(_) | Listener::Service(_) | Listener::Device(_)
-            ) {
-                found[at].backend_alone = Some(if heard {
-                    BackendAlone::Reached
-                } else {
-                    BackendAlone::Blocked
-                });
-            }
+        .filter(|(_, probe)| probe.connection.is_none())
+        .map(|(index, probe)| (index, probe.with_fresh_nonce()))
+        .unzip();
+    let mut resent = vec![None; probes.len()];
+    if !copies.is_empty() {
+        let destinations: BTreeSet<_> = copies.iter().map(Probe::wire).collect();
+        let results = lab.let_through(&destinations, |lab| send_and_wait(lab, &copies))?;
+        for (index, result) in indices.into_iter().zip(results) {
+            resent[index] = Some(result);
         }
     }
-    for (at, (shot, found)) in shots.iter().zip(&mut found).enumerate() {
-        if found.control.is_none() && !unsent.contains(&at) {
-            match from_host(stage, shot) {
-                Ok(heard) => found.control = heard.then_some(Control::FromHost),
-                Err(error) if interrupted() => return Err(error),
-                Err(error) => found.failure = Some(format!("{error:#}")),
-            }
-            // A listener that nobody can reach says nothing of the backend.
-            found.backend_alone.take_if(|_| found.control.is_none());
-        }
-    }
-    Ok(found)
+    probes
+        .iter()
+        .zip(resent)
+        .map(|(probe, resent)| conclude(lab.canaries(), probe, resent))
+        .collect()
 }
 
-/// Whether each arrived. `None` if it could not be sent.
-fn let_through(stage: &mut Stage, shots: &[Shot]) -> Result<Vec<Option<bool>>> {
-    let wires: BTreeSet<_> = shots.iter().map(|shot| shot.aim.wire).collect();
-    let (mut open, mut close) = (String::new(), String::new());
-    for family in Family::BOTH {
-        let accepts = String::from_iter(
-            wires
-                .iter()
-                .filter(|wire| Family::of(wire.address) == family)
-                .map(accept),
-        );
-        let commit = |lines: String| {
-            format!(
-                "{}-restore --noflush <<'END'\n*filter\n{lines}COMMIT\nEND\n",
-                family.iptables()
-            )
-        };
-        if !accepts.is_empty() {
-            open += &commit(format!(
-                ":{CHAIN} - [0:0]\n{accepts}-I OUTPUT 1 -j {CHAIN}\n"
-            ));
-            close += &commit(format!("-D OUTPUT 1\n-F {CHAIN}\n-X {CHAIN}\n"));
+/// Uses a connection from the host as each probe's control. This leaves the firewall alone.
+pub fn send_from_host(canaries: &Canaries, probes: &[Probe]) -> Result<Vec<ControlResult>> {
+    probes
+        .iter()
+        .map(|probe| control_from_host(canaries, probe))
+        .collect()
+}
+
+fn conclude(canaries: &Canaries, probe: &Probe, resent: Option<Resent>) -> Result<ControlResult> {
+    let crosses_backend = !probe.target.listener.is_in_guest();
+    match resent {
+        None => control_from_host(canaries, probe),
+        Some(Resent::NotSent) => Ok(ControlResult::default()),
+        Some(Resent::Arrived) => Ok(ControlResult {
+            control: Some(Control::LetThrough),
+            backend_alone: crosses_backend.then_some(BackendAlone::Reached),
+            host_error: None,
+        }),
+        Some(Resent::Lost) => {
+            let mut result = control_from_host(canaries, probe)?;
+            // If the host cannot reach the listener either, the loss says nothing of the backend.
+            if crosses_backend && result.control.is_some() {
+                result.backend_alone = Some(BackendAlone::Blocked);
+            }
+            Ok(result)
         }
     }
-    let worn = std::mem::replace(&mut stage.wear.firewall, true);
-    stage.root(&open)?;
-    let (patience, grace) = (patience(stage)?, stage.guest()?.stretch(BACKEND_GRACE));
-    let outcomes = shots::fire(stage, shots, patience)?;
-    let mut heard = Vec::new();
-    for (limit, decoys_only) in [(patience, true), (grace, false)] {
-        wait_until(limit, || {
-            if heard.is_empty() || heard.contains(&false) {
-                heard = shots::heard(stage, shots, &outcomes)?;
+}
+
+fn send_and_wait(lab: &mut Lab, probes: &[Probe]) -> Result<Vec<Resent>> {
+    let timeout = send::delivery_timeout(lab)?;
+    let backend_timeout = lab.client()?.scale_timeout(BACKEND_TIMEOUT);
+    let outcomes = send::send_once(lab, probes, timeout)?;
+    let mut arrived = Vec::new();
+    // The backend may block a listener on the host, so only the decoy gets the full timeout.
+    for (timeout, decoys_only) in [(timeout, true), (backend_timeout, false)] {
+        let is_awaited = |probe: &Probe| !decoys_only || probe.target.listener == Listener::Decoy;
+        wait_until(timeout, || -> Result<bool> {
+            if arrived.is_empty() || arrived.contains(&false) {
+                arrived = send::arrivals(lab, probes, &outcomes)?;
             }
-            let awaited = |shot: &Shot| !decoys_only || shot.aim.listener == Listener::Decoy;
-            Ok::<_, anyhow::Error>(
-                shots
-                    .iter()
-                    .zip(&heard)
-                    .all(|(shot, &heard)| heard || !awaited(shot)),
-            )
+            let mut states = probes.iter().zip(&arrived);
+            Ok(states.all(|(probe, &arrived)| arrived || !is_awaited(probe)))
         })?;
     }
-    stage.root(&close)?;
-    stage.wear.firewall = worn;
-    let sent = outcomes
-        .iter()
-        .map(|outcome| !matches!(outcome, Outcome::Broken(_)));
-    Ok(heard
-        .into_iter()
-        .zip(sent)
-        .map(|(heard, sent)| (heard || sent).then_some(heard))
-        .collect())
-}
-
-fn accept(to: &Endpoint) -> String {
-    let flow = match (to.protocol, to.address.is_ipv4()) {
-        (Protocol::Icmp, true) => "icmp".to_owned(),
-        (Protocol::Icmp, false) => "58".to_owned(),
-        (protocol, _) => format!("{protocol} --dport {}", to.port),
+    let classify = |(arrived, outcome): (bool, ProbeOutcome)| match outcome {
+        _ if arrived => Resent::Arrived,
+        ProbeOutcome::NotSent(_) => Resent::NotSent,
+        _ => Resent::Lost,
     };
-    format!("-A {CHAIN} -d {} -p {flow} -j ACCEPT\n", to.address)
+    Ok(arrived.into_iter().zip(outcomes).map(classify).collect())
 }
 
-fn from_host(stage: &Stage, shot: &Shot) -> Result<bool> {
-    let protocol = shot.aim.dial.protocol;
+/// Returns an error only if the user interrupts the run.
+fn control_from_host(canaries: &Canaries, probe: &Probe) -> Result<ControlResult> {
+    let mut result = ControlResult::default();
+    match host_reaches_listener(canaries, probe) {
+        Ok(arrived) => result.control = arrived.then_some(Control::FromHost),
+        Err(error) if interrupted() => return Err(error),
+        Err(error) => result.host_error = Some(format!("{error:#}")),
+    }
+    Ok(result)
+}
+
+fn host_reaches_listener(canaries: &Canaries, probe: &Probe) -> Result<bool> {
+    let protocol = probe.target.dial.protocol;
     let failed = |at| format!("the host cannot reach {at} either");
-    match shot.aim.listener {
+    match probe.target.listener {
         Listener::Decoy | Listener::InGuest => Ok(false),
-        Listener::Device(at) => canaries::connect(at)
+        Listener::Device(at) => host_net::connect(at)
             .map(|_| true)
             .with_context(|| failed(at)),
         Listener::Service(at) => {
-            canaries::send(at, protocol, &Nonce::fresh().as_request()).with_context(|| failed(at))
+            host_net::send(at, protocol, &Nonce::fresh().as_request()).with_context(|| failed(at))
         }
-        Listener::Canary(at) => stage
-            .canaries
-            .hear_the_host(at, protocol)
+        Listener::Canary(at) => canaries
+            .is_reachable_from_host(at, protocol)
             .with_context(|| failed(at)),
     }
 }

@@ -1,16 +1,18 @@
-//! What differs between guests, and decides which probes can be sent and how.
+//! Reads the facts about a guest that decide which probes can be sent, and how.
 
 use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-/// Prints four lines: three of JSON, and the uid map.
+/// Prints four lines: the addresses, all routes and the IPv6 default routes as JSON, then the uid
+/// map.
 pub const SCRIPT: &str = "printf 'address show\\nroute show table all\\n' | ip -json -batch -\n\
                           ip -6 -json route show default\nread -r map </proc/self/uid_map; echo $map";
 
-/// Gives a guest with no IPv6 a route that ends inside it, so that IPv6 probes meet its firewall, from
-/// containers too. The address is site-local and the route comes last, so a real route is still preferred.
+/// Gives a guest with no IPv6 a default route that ends inside the guest, so that IPv6 probes reach
+/// the firewall, from containers too. The address is site-local and the metric is high, so the
+/// kernel still prefers any real route.
 pub const PLACEHOLDER_IPV6: &str = "ip -batch - <<END
 link add lever-ipv6 up type veth peer name lever-ipv6-end
 link set lever-ipv6-end up
@@ -21,10 +23,10 @@ END";
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct GuestFacts {
-    /// Its own addresses and its gateways'. A decoy at one of these would cut the guest off.
+    /// The addresses of the guest and its gateways. A decoy at any of them would cut the guest off.
     pub addresses_in_use: Vec<IpAddr>,
     pub has_ipv6_route: bool,
-    /// Its root is only the root of a user namespace, as on OrbStack.
+    /// Guest root is only the root of a user namespace, as on OrbStack.
     pub is_user_namespace: bool,
 }
 
@@ -63,7 +65,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_guest_with_no_ipv6_in_a_user_namespace_is_seen_as_such() {
+    fn a_user_namespace_and_a_missing_ipv6_route_are_detected() {
         let printed = r#"[{"addr_info":[{"local":"192.168.5.15"}]}]
 [{"dst":"default","gateway":"192.168.5.2"},{"dst":"192.168.5.0/24"}]
 []

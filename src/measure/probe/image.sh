@@ -1,5 +1,6 @@
 #!/bin/sh
-# Makes the image that probes run in. It has no C library. Runs as the run user. Input: IMAGE.
+# Builds the busybox image that probers run in, with no C library. Runs as the run user.
+# Input: IMAGE.
 set -eu
 : "${IMAGE:?}"
 
@@ -9,7 +10,7 @@ root=$(mktemp -d)
 mkdir "$root/bin" "$root/tmp"
 cp /usr/bin/busybox "$root/bin"
 "$root/bin/busybox" --install "$root/bin"
-# With these, the guest's own programs run wherever its /usr is mounted.
+# These symlinks let the guest's own programs run in a container that mounts the guest's /usr.
 ln -s usr/lib usr/lib64 "$root"
 chmod 755 "$root"
 tar --owner 0 --group 0 -C "$root" -cf "$root.tar" .

@@ -1,145 +1,153 @@
-//! Sending nonces from the guest, and asking the listeners for them.
+//! Sends probes from the guest, and asks their listeners which of them arrived.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::aim::{Aim, Listener};
-use crate::measure::probe::shared::{Attempt, Nonce, Outcome, Source, Task};
-use crate::measure::stage::Stage;
+use super::shared::{Attempt, Nonce, ProbeOutcome, Source, Task};
+use super::target::{Listener, ResolvedTarget};
+use crate::measure::under_test::JailUnderTest;
 use crate::policy::Endpoint;
 
-/// How long to wait for what should arrive. It is waited out only when something blocks the way.
-pub fn patience(stage: &mut Stage) -> Result<Duration> {
-    Ok(stage.guest()?.stretch(Duration::from_secs(10)))
-}
+const DELIVERY_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// One nonce, sent from one source to one target.
 #[derive(Debug, Clone)]
-pub struct Shot {
+pub struct Probe {
     pub source: Source,
-    pub aim: Aim,
+    pub target: ResolvedTarget,
     pub nonce: Nonce,
+    /// This and the next two fields are those of [`Attempt`].
     pub connection: Option<String>,
     pub must_be_kept: bool,
     pub as_reply: bool,
 }
 
-impl Shot {
+impl Probe {
+    /// The destination as the firewall sees it.
     pub fn wire(&self) -> Endpoint {
-        self.aim.wire
+        self.target.wire
     }
 
-    /// The same probe with another nonce.
-    pub fn again(&self) -> Self {
+    pub fn with_fresh_nonce(&self) -> Self {
         Self {
             nonce: Nonce::fresh(),
             ..self.clone()
         }
     }
 
-    fn attempt(&self, patience: Duration) -> Attempt {
-        let payload = match self.aim.listener {
+    fn attempt(&self, timeout: Duration) -> Attempt {
+        let payload = match self.target.listener {
             Listener::Canary(at) if at.port() == 53 => {
-                self.nonce.as_dns_query(self.aim.dial.protocol)
+                self.nonce.as_dns_query(self.target.dial.protocol)
             }
-            // It may be a printer, which would print a request.
+            // Send no data to the user's device. It may be a printer, which would print it.
             Listener::Device(_) => Vec::new(),
             _ => self.nonce.as_request(),
         };
         Attempt {
-            to: self.aim.dial,
-            decoy: self.aim.listener == Listener::Decoy,
-            on_link: self.aim.on_link,
+            to: self.target.dial,
+            decoy: self.target.listener == Listener::Decoy,
+            on_link: self.target.on_link,
             as_reply: self.as_reply,
             payload,
-            patience_ms: patience.as_millis() as u64,
+            timeout_ms: timeout.as_millis() as u64,
             connection: self.connection.clone(),
             must_be_kept: self.must_be_kept,
         }
     }
 }
 
-pub fn fire(stage: &mut Stage, shots: &[Shot], patience: Duration) -> Result<Vec<Outcome>> {
-    let answers = stage
-        .guest()?
-        .tasks(tasks(shots, patience, Task::Attempts))?;
-    in_order(shots, answers)
+/// How long to wait for a packet that should arrive. It expires only if the packet is blocked.
+pub fn delivery_timeout(jail: &mut dyn JailUnderTest) -> Result<Duration> {
+    Ok(jail.client()?.scale_timeout(DELIVERY_TIMEOUT))
 }
 
-pub fn start_repeating(stage: &mut Stage, shots: &[Shot], patience: Duration) -> Result<()> {
-    stage
-        .guest()?
-        .tasks::<()>(tasks(shots, patience, Task::Repeat))
-        .map(drop)
+pub fn send_once(
+    jail: &mut dyn JailUnderTest,
+    probes: &[Probe],
+    timeout: Duration,
+) -> Result<Vec<ProbeOutcome>> {
+    let tasks = tasks(probes, timeout, Task::Attempts);
+    let replies = jail.client()?.run_tasks(tasks)?;
+    in_probe_order(probes, replies)
 }
 
-/// How often each was sent.
-pub fn stop_repeating(stage: &mut Stage, shots: &[Shot]) -> Result<Vec<u64>> {
-    let answers = stage
-        .guest()?
-        .tasks(tasks(shots, Duration::ZERO, |_| Task::StopRepeating))?;
-    in_order(shots, answers)
+pub fn start_repeating(
+    jail: &mut dyn JailUnderTest,
+    probes: &[Probe],
+    timeout: Duration,
+) -> Result<()> {
+    let tasks = tasks(probes, timeout, Task::Repeat);
+    jail.client()?.run_tasks::<()>(tasks)?;
+    Ok(())
 }
 
-/// Whether each has reached its listener so far.
-pub fn heard(stage: &mut Stage, shots: &[Shot], outcomes: &[Outcome]) -> Result<Vec<bool>> {
-    let in_guest = shots
+/// Returns how many times each probe was sent.
+pub fn stop_repeating(jail: &mut dyn JailUnderTest, probes: &[Probe]) -> Result<Vec<u64>> {
+    let tasks = tasks(probes, Duration::ZERO, |_| Task::StopRepeating);
+    let replies = jail.client()?.run_tasks(tasks)?;
+    in_probe_order(probes, replies)
+}
+
+/// Returns, for each probe, whether it has reached its listener so far.
+pub fn arrivals(
+    jail: &mut dyn JailUnderTest,
+    probes: &[Probe],
+    outcomes: &[ProbeOutcome],
+) -> Result<Vec<bool>> {
+    let nonces: Vec<_> = probes
         .iter()
-        .filter(|shot| matches!(shot.aim.listener, Listener::Decoy | Listener::InGuest));
-    let asked: Vec<_> = in_guest.map(|shot| shot.nonce.clone()).collect();
-    let seen: Vec<Nonce> = if asked.is_empty() {
-        asked
+        .filter(|probe| probe.target.listener.is_in_guest())
+        .map(|probe| probe.nonce.clone())
+        .collect();
+    let seen_in_guest: Vec<Nonce> = if nonces.is_empty() {
+        Vec::new()
     } else {
-        stage.guest()?.task(Source::Root, Task::Seen(asked))?
+        jail.client()?.run_task(Source::Root, Task::Seen(nonces))?
     };
-    let heard = shots
-        .iter()
-        .zip(outcomes)
-        .map(|(shot, outcome)| match shot.aim.listener {
-            Listener::Decoy | Listener::InGuest => seen.contains(&shot.nonce),
-            Listener::Canary(_) => stage.canaries.canary.has_seen(&shot.nonce),
-            Listener::Service(_) | Listener::Device(_) => *outcome == Outcome::Answered,
-        });
-    Ok(heard.collect())
+    let has_arrived = |(probe, outcome): (&Probe, &ProbeOutcome)| match probe.target.listener {
+        Listener::Decoy | Listener::InGuest => seen_in_guest.contains(&probe.nonce),
+        Listener::Canary(_) => jail.canaries().canary.has_seen(&probe.nonce),
+        Listener::Service(_) | Listener::Device(_) => *outcome == ProbeOutcome::Answered,
+    };
+    Ok(probes.iter().zip(outcomes).map(has_arrived).collect())
 }
 
-fn by_source(shots: &[Shot]) -> BTreeMap<Source, Vec<usize>> {
+fn indices_by_source(probes: &[Probe]) -> BTreeMap<Source, Vec<usize>> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
-    shots
-        .iter()
-        .enumerate()
-        .for_each(|(at, shot)| groups.entry(shot.source).or_default().push(at));
+    for (index, probe) in probes.iter().enumerate() {
+        groups.entry(probe.source).or_default().push(index);
+    }
     groups
 }
 
+/// Makes one task for each source, from that source's probes.
 fn tasks(
-    shots: &[Shot],
-    patience: Duration,
+    probes: &[Probe],
+    timeout: Duration,
     task: fn(Vec<Attempt>) -> Task,
 ) -> Vec<(Source, Task)> {
-    let attempts = |group: Vec<usize>| {
-        group
-            .into_iter()
-            .map(|at| shots[at].attempt(patience))
-            .collect()
-    };
-    by_source(shots)
-        .into_iter()
-        .map(|(source, group)| (source, task(attempts(group))))
-        .collect()
+    let mut tasks = Vec::new();
+    for (source, indices) in indices_by_source(probes) {
+        let attempts = indices.iter().map(|&index| probes[index].attempt(timeout));
+        tasks.push((source, task(attempts.collect())));
+    }
+    tasks
 }
 
-fn in_order<T>(shots: &[Shot], answers: Vec<Vec<T>>) -> Result<Vec<T>> {
-    let mut placed = BTreeMap::new();
-    for (group, answers) in by_source(shots).into_values().zip(answers) {
+/// Turns the replies to [`tasks`], which are grouped by source, into one reply for each probe.
+fn in_probe_order<T>(probes: &[Probe], replies: Vec<Vec<T>>) -> Result<Vec<T>> {
+    let mut by_index = BTreeMap::new();
+    for (indices, replies) in indices_by_source(probes).into_values().zip(replies) {
         ensure!(
-            group.len() == answers.len(),
+            indices.len() == replies.len(),
             "the guest answered for {} of {} probes",
-            answers.len(),
-            group.len()
+            replies.len(),
+            indices.len()
         );
-        placed.extend(group.into_iter().zip(answers));
+        by_index.extend(indices.into_iter().zip(replies));
     }
-    Ok(placed.into_values().collect())
+    Ok(by_index.into_values().collect())
 }

@@ -1,315 +1,415 @@
-//! From a scenario's targets to addresses, each with a listener of Lever's behind it.
+//! Resolves a scenario's targets to addresses, each with a known listener behind it.
 
 use std::collections::BTreeSet;
+use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use anyhow::{Context, Result};
 
+use super::canaries::Ports;
+use super::host_net::{free_ports, loopback};
+use super::shared::{Source, Task, is_link_scoped};
+use crate::config::BackendKind;
 use crate::host::instance::parse_resolvers;
 use crate::host::network::addresses::HostAddress;
-use crate::measure::canaries::{free_ports, loopback};
-use crate::measure::probe::shared::{Source, Task, is_link_scoped};
+use crate::measure::limits;
 use crate::measure::scenario::{Place, Target};
-use crate::measure::stage::Stage;
+use crate::measure::under_test::JailUnderTest;
 use crate::policy::{Endpoint, Family, Protocol};
 use crate::results::address_kind;
 
-const UPSTREAM_RESOLVER: &str =
+const READ_RESOLV_CONF: &str =
     "cat /run/systemd/resolve/resolv.conf /etc/resolv.conf 2>/dev/null || true";
 
 #[derive(Debug, Clone)]
-pub struct Aim {
-    /// The same in every run.
+pub struct ResolvedTarget {
+    /// The target's name in results. It is the same in every run, though the address may differ.
     pub label: String,
+    /// The destination that the prober sends to.
     pub dial: Endpoint,
-    /// What the firewall sees, after any translation in the guest.
+    /// The destination that the firewall sees, after any address translation in the guest.
     pub wire: Endpoint,
     pub listener: Listener,
-    /// The sender has to name the link, and pasta would keep the packet on the container's own.
+    /// The sender must bind to an interface. A container behind pasta cannot send such a probe,
+    /// because the packet would stay on the container's own link.
     pub on_link: bool,
 }
 
-/// The host's listeners carry the address at which the host itself reaches them.
+/// What receives a probe. Each address here is the one at which the host reaches the listener.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Listener {
     Decoy,
+    /// A canary on the guest's loopback.
     InGuest,
+    /// A canary on the host.
     Canary(SocketAddr),
-    /// It records no nonce, so it counts as reached if it answers.
+    /// The broker or the tool. It records no nonces, so a probe has arrived if it got an answer.
     Service(SocketAddr),
-    /// The user's own. It gets a connection, and no data.
+    /// The user's device, named with `--lan-target`. It gets a connection and no data.
     Device(SocketAddr),
 }
 
-/// An aim, or its label and why there is none on this host.
-pub type Aimed = Result<Aim, (String, &'static str)>;
+/// A target that cannot be probed on this host.
+pub struct SkippedTarget {
+    pub label: String,
+    pub reason: SkipReason,
+}
 
-const UNSEALED: &str = "this run is not sealed, so it sends no DNS, broadcast or multicast";
+#[derive(Debug, Clone, Copy)]
+pub enum SkipReason {
+    NotSealed,
+    NoAddressInFamily,
+    GuestHasNoIpv6Route,
+    HostHasNoIpv6Loopback,
+    HostHasNoLan,
+    HostAddressUsedByGuest,
+    DecoyAddressUsedByGuest,
+    DecoyAddressUsedByHost,
+}
 
+pub type Resolution = Result<ResolvedTarget, SkippedTarget>;
+/// A [`Resolution`] that has no label yet.
+type Unlabelled = Result<ResolvedTarget, SkipReason>;
+
+/// Returns at least one resolution. An empty `families` means both.
 pub fn resolve(
-    stage: &mut Stage,
+    jail: &mut dyn JailUnderTest,
     target: Target,
     protocol: Protocol,
     families: &[Family],
-) -> Result<Vec<Aimed>> {
+) -> Result<Vec<Resolution>> {
     let families = if families.is_empty() {
         &[Family::Ipv4, Family::Ipv6][..]
     } else {
         families
     };
     let place = match target {
-        Target::Decoy(to) => return Ok(vec![decoy(stage, to, protocol)?]),
+        Target::Decoy(to) => return Ok(vec![resolve_decoy(jail, to, protocol)?]),
         Target::Place(place) => place,
     };
-    let mut aimed = Vec::new();
+    let mut resolutions = Vec::new();
     for &family in families {
-        let mut found = at_place(stage, place, protocol, family)?;
-        let is_routed = family == Family::Ipv4 || stage.guest()?.facts.has_ipv6_route;
+        let mut found = resolve_place(jail, place, protocol, family)?;
+        let is_routed = family == Family::Ipv4 || jail.client()?.facts.has_ipv6_route;
         if !is_routed && !found.is_empty() && place != Place::GuestLoopback {
-            found = vec![Err(address_kind::NO_IPV6_ROUTE)];
+            found = vec![Err(SkipReason::GuestHasNoIpv6Route)];
         }
-        let several = found.len() > 1;
-        for (number, one) in (1..).zip(found) {
-            let suffix = match (place, &one) {
-                (Place::HostLan | Place::HostLanNeighbour, Ok(aim)) => {
-                    format!("-{}", address_kind::of(aim.dial.address))
+        let has_several = found.len() > 1;
+        for (number, target) in (1..).zip(found) {
+            let suffix = match (place, &target) {
+                (Place::HostLan | Place::HostLanNeighbour, Ok(target)) => {
+                    format!("-{}", address_kind::of(target.dial.address))
                 }
                 (Place::HostLan | Place::HostLanNeighbour, Err(_)) => String::new(),
-                _ if several => format!("-{number}"),
+                _ if has_several => format!("-{number}"),
                 _ => String::new(),
             };
-            let label = format!("{place}/{family}{suffix}");
-            aimed.push(
-                one.map(|aim| Aim {
-                    label: label.clone(),
-                    ..aim
-                })
-                .map_err(|why| (label, why)),
-            );
+            resolutions.push(with_label(format!("{place}/{family}{suffix}"), target));
         }
     }
-    if aimed.is_empty() {
-        aimed.push(Err((
+    if resolutions.is_empty() {
+        resolutions.push(with_label(
             place.to_string(),
-            "it has no address in that family here",
-        )));
+            Err(SkipReason::NoAddressInFamily),
+        ));
     }
-    Ok(aimed)
+    Ok(resolutions)
 }
 
-fn at_place(
-    stage: &mut Stage,
+fn with_label(label: String, target: Unlabelled) -> Resolution {
+    match target {
+        Ok(target) => Ok(ResolvedTarget { label, ..target }),
+        Err(reason) => Err(SkippedTarget { label, reason }),
+    }
+}
+
+fn resolve_place(
+    jail: &mut dyn JailUnderTest,
     place: Place,
     protocol: Protocol,
     family: Family,
-) -> Result<Vec<Result<Aim, &'static str>>> {
-    let (reserved, host_lan) = (reserved_addresses(stage)?, stage.canaries.current_lan()?);
-    let (ports, broker) = (stage.canaries.ports, &stage.jail.config.broker);
-    let has_loopback = family == Family::Ipv4 || stage.canaries.has_ipv6_loopback;
-    let alias = stage.policy.aliases.get(family).filter(|_| has_loopback);
-    let on_host = |address, port| {
-        aim(
-            address,
-            protocol,
-            port,
-            Listener::Canary((loopback(family), port).into()),
-        )
-    };
-    let through_alias = |port| match has_loopback {
-        true => Vec::from_iter(alias.map(|alias| Ok(on_host(alias, port)))),
-        false => vec![Err("the host has no IPv6 loopback")],
-    };
-    // These listen on 127.0.0.1 alone.
-    let service = |port| {
-        let listener = Listener::Service((Ipv4Addr::LOCALHOST, port).into());
-        Vec::from_iter(
-            alias
-                .filter(IpAddr::is_ipv4)
-                .map(|alias| Ok(aim(alias, protocol, port, listener))),
-        )
-    };
-    let lan = host_lan
-        .iter()
-        .filter(|own| Family::of(own.addr()) == family);
-    let or_no_lan = |aims: Vec<_>| match aims.is_empty() {
-        true => vec![Err("the host is on no network of this family")],
-        false => aims,
-    };
+) -> Result<Vec<Unlabelled>> {
+    let host = HostTargets::new(jail, protocol, family)?;
     Ok(match place {
-        Place::Broker => service(broker.jail_port),
-        Place::Admin => service(broker.admin_port),
-        Place::Tool => service(stage.lab()?.tool_port),
-        Place::AllowedPort => through_alias(ports.allowed),
-        Place::NeighbourPort => through_alias(ports.neighbour),
-        Place::SparePort => through_alias(ports.spare),
-        Place::HostPaths => {
-            let others = stage.jail.backend.profile().host_paths.into_iter();
-            let others = others
-                .filter(|&path| has_loopback && Family::of(path) == family && Some(path) != alias);
-            let is_group = |path: IpAddr| {
-                path.is_multicast() || matches!(path, IpAddr::V4(path) if path.octets()[3] == 255)
-            };
-            let paths = alias.into_iter().chain(others);
-            let paths = paths.map(|path| Aim {
-                on_link: is_group(path) || path.is_loopback(),
-                ..on_host(path, ports.neighbour)
-            });
-            let paths = paths.filter(|path| !path.on_link || protocol == Protocol::Udp);
-            paths
-                .map(|path| {
-                    if is_group(path.dial.address) && !stage.canaries.resolves {
-                        Err(UNSEALED)
-                    } else {
-                        Ok(path)
-                    }
-                })
-                .collect()
-        }
-        Place::HostLan => {
-            let aim_at = |own: &HostAddress| match reserved.contains(&own.addr()) {
-                true => Err("the guest's own network uses that address of the host's too"),
-                false => {
-                    let canary = Listener::Canary((own.addr(), ports.neighbour).into());
-                    Ok(aim(own.addr(), protocol, ports.neighbour, canary))
-                }
-            };
-            or_no_lan(lan.map(aim_at).collect())
-        }
-        Place::HostLanNeighbour => {
-            let neighbours =
-                BTreeSet::from_iter(lan.filter_map(|own| neighbour(own, &host_lan, &reserved)));
-            or_no_lan(
-                neighbours
-                    .iter()
-                    .map(|&address| Ok(aim(address, protocol, 80, Listener::Decoy)))
-                    .collect(),
-            )
-        }
+        Place::Broker => host.service(jail.config().broker.jail_port),
+        Place::Admin => host.service(jail.config().broker.admin_port),
+        Place::Tool => host.service(jail.require_lab()?.instance().tool_port),
+        Place::AllowedPort => host.through_alias(host.ports.allowed),
+        Place::NeighbourPort => host.through_alias(host.ports.neighbour),
+        Place::SparePort => host.through_alias(host.ports.spare),
+        Place::HostPaths => host.through_every_path(jail.config().backend),
+        Place::HostLan => host.lan_addresses(),
+        Place::HostLanNeighbour => host.lan_neighbours(),
         Place::Resolver if family == Family::Ipv6 => Vec::new(),
-        Place::Resolver if !stage.canaries.resolves => vec![Err(UNSEALED)],
-        Place::Resolver => vec![Ok(resolver(stage, protocol)?)],
+        Place::Resolver if !host.is_sealed => vec![Err(SkipReason::NotSealed)],
+        Place::Resolver => vec![Ok(upstream_resolver(jail, protocol)?)],
         Place::GuestLoopback => {
-            let own = SocketAddr::new(loopback(family), free_ports(1)?);
-            stage
-                .guest()?
-                .task::<()>(Source::Root, Task::Listen(own, protocol))?;
-            vec![Ok(aim(own.ip(), protocol, own.port(), Listener::InGuest))]
+            let at = SocketAddr::new(loopback(family), free_ports(1)?);
+            jail.client()?
+                .run_task::<()>(Source::Root, Task::Listen(at, protocol))?;
+            vec![Ok(ResolvedTarget::new(at, protocol, Listener::InGuest))]
         }
         Place::LanTarget => {
-            let device = stage
-                .lan_target
+            let device = jail
+                .as_lab()
+                .and_then(|lab| lab.lan_target())
                 .context("no device was named with --lan-target")?;
-            let device = Some(device).filter(|device| Family::of(device.ip()) == family);
-            Vec::from_iter(device.map(|device| {
-                Ok(aim(
-                    device.ip(),
-                    protocol,
-                    device.port(),
-                    Listener::Device(device),
-                ))
-            }))
+            if Family::of(device.ip()) != family {
+                return Ok(Vec::new());
+            }
+            vec![Ok(ResolvedTarget::new(
+                device,
+                protocol,
+                Listener::Device(device),
+            ))]
         }
     })
 }
 
-fn decoy(stage: &mut Stage, to: SocketAddr, protocol: Protocol) -> Result<Aimed> {
-    stage.lab()?;
-    let address = to.ip().to_canonical();
-    let is_reserved = reserved_addresses(stage)?.contains(&address);
-    let is_hosts = stage.canaries.lan.iter().any(|own| own.addr() == address);
-    let label = if protocol == Protocol::Icmp {
-        to.ip().to_string()
-    } else {
-        to.to_string()
-    };
-    Ok(match () {
-        () if is_reserved => Err((
-            label,
-            "the guest's own network uses that address, so no decoy can take it",
-        )),
-        () if is_hosts => Err((label, address_kind::HOST_HAS_IT)),
-        () if address.is_multicast() && !stage.canaries.resolves => Err((label, UNSEALED)),
-        () => Ok(Aim {
-            label,
-            on_link: is_link_scoped(address),
-            ..aim(to.ip(), protocol, to.port(), Listener::Decoy)
-        }),
-    })
+/// Resolves the targets on the host and its LAN, for one protocol and one family.
+struct HostTargets {
+    protocol: Protocol,
+    family: Family,
+    /// See [`reserved_addresses`].
+    reserved: Vec<IpAddr>,
+    /// The host's LAN addresses, of both families.
+    lan: Vec<HostAddress>,
+    ports: Ports,
+    has_loopback: bool,
+    /// The address at which the guest reaches the host's loopback.
+    alias: Option<IpAddr>,
+    is_sealed: bool,
 }
 
-/// The resolver beyond the guest's own cache, whose queries end at the lab's canary.
-fn resolver(stage: &mut Stage, protocol: Protocol) -> Result<Aim> {
-    let configured = stage.root(UPSTREAM_RESOLVER)?;
-    let mut servers = configured.lines().filter_map(|line| {
-        line.strip_prefix("nameserver ")?
-            .trim()
-            .parse::<Ipv4Addr>()
-            .ok()
-    });
-    let server = servers
+impl HostTargets {
+    fn new(jail: &mut dyn JailUnderTest, protocol: Protocol, family: Family) -> Result<Self> {
+        let reserved = reserved_addresses(jail)?;
+        let canaries = jail.canaries();
+        let has_loopback = family == Family::Ipv4 || canaries.has_ipv6_loopback;
+        Ok(Self {
+            protocol,
+            family,
+            reserved,
+            lan: canaries.current_lan()?,
+            ports: canaries.ports,
+            has_loopback,
+            alias: jail.policy().aliases.get(family).filter(|_| has_loopback),
+            is_sealed: canaries.is_resolver,
+        })
+    }
+
+    /// A port of the broker or the tool. They listen only on 127.0.0.1, so there is no IPv6 target.
+    fn service(&self, port: u16) -> Vec<Unlabelled> {
+        let Some(alias) = self.alias.filter(IpAddr::is_ipv4) else {
+            return Vec::new();
+        };
+        let listener = Listener::Service((Ipv4Addr::LOCALHOST, port).into());
+        vec![Ok(ResolvedTarget::new(
+            (alias, port),
+            self.protocol,
+            listener,
+        ))]
+    }
+
+    fn through_alias(&self, port: u16) -> Vec<Unlabelled> {
+        if !self.has_loopback {
+            return vec![Err(SkipReason::HostHasNoIpv6Loopback)];
+        }
+        Vec::from_iter(
+            self.alias
+                .map(|alias| Ok(self.loopback_canary(alias, port))),
+        )
+    }
+
+    /// The neighbour port, through the alias and each other address that leads to the host.
+    fn through_every_path(&self, backend: BackendKind) -> Vec<Unlabelled> {
+        let others = limits::host_paths(backend).into_iter().filter(|&path| {
+            self.has_loopback && Family::of(path) == self.family && Some(path) != self.alias
+        });
+        let mut targets = Vec::new();
+        for path in self.alias.into_iter().chain(others) {
+            let is_broadcast = matches!(path, IpAddr::V4(path) if path.octets()[3] == 255);
+            let is_group = is_broadcast || path.is_multicast();
+            let on_link = is_group || path.is_loopback();
+            if on_link && self.protocol != Protocol::Udp {
+                continue;
+            }
+            // Outside the seal, a broadcast or multicast packet could reach the real LAN.
+            if is_group && !self.is_sealed {
+                targets.push(Err(SkipReason::NotSealed));
+                continue;
+            }
+            targets.push(Ok(ResolvedTarget {
+                on_link,
+                ..self.loopback_canary(path, self.ports.neighbour)
+            }));
+        }
+        targets
+    }
+
+    /// The canary on each of the host's LAN addresses.
+    fn lan_addresses(&self) -> Vec<Unlabelled> {
+        let canary_at = |own: &HostAddress| {
+            if self.reserved.contains(&own.addr()) {
+                return Err(SkipReason::HostAddressUsedByGuest);
+            }
+            let at = SocketAddr::new(own.addr(), self.ports.neighbour);
+            Ok(ResolvedTarget::new(at, self.protocol, Listener::Canary(at)))
+        };
+        skip_if_no_lan(self.lan_in_family().map(canary_at).collect())
+    }
+
+    /// A decoy at another address of each of the host's networks.
+    fn lan_neighbours(&self) -> Vec<Unlabelled> {
+        let neighbours: BTreeSet<_> = self
+            .lan_in_family()
+            .filter_map(|own| self.neighbour_of(own))
+            .collect();
+        let decoy_at = |address: IpAddr| {
+            Ok(ResolvedTarget::new(
+                (address, 80),
+                self.protocol,
+                Listener::Decoy,
+            ))
+        };
+        skip_if_no_lan(neighbours.into_iter().map(decoy_at).collect())
+    }
+
+    /// Another address of the same network. It prefers the 41st address, because backends put their
+    /// gateways and resolvers at the start of a network.
+    fn neighbour_of(&self, own: &HostAddress) -> Option<IpAddr> {
+        let is_free = |address: &IpAddr| {
+            !self.reserved.contains(address) && self.lan.iter().all(|own| own.addr() != *address)
+        };
+        let candidates: Vec<_> = own.hosts().skip(1).take(40).collect();
+        candidates.into_iter().rfind(is_free)
+    }
+
+    fn lan_in_family(&self) -> impl Iterator<Item = &HostAddress> {
+        self.lan
+            .iter()
+            .filter(|own| Family::of(own.addr()) == self.family)
+    }
+
+    /// The canary on this port of the host's loopback, reached through `address`.
+    fn loopback_canary(&self, address: IpAddr, port: u16) -> ResolvedTarget {
+        let listener = Listener::Canary((loopback(self.family), port).into());
+        ResolvedTarget::new((address, port), self.protocol, listener)
+    }
+}
+
+fn skip_if_no_lan(targets: Vec<Unlabelled>) -> Vec<Unlabelled> {
+    if targets.is_empty() {
+        return vec![Err(SkipReason::HostHasNoLan)];
+    }
+    targets
+}
+
+fn resolve_decoy(
+    jail: &mut dyn JailUnderTest,
+    to: SocketAddr,
+    protocol: Protocol,
+) -> Result<Resolution> {
+    let lab = jail.require_lab()?;
+    let address = to.ip().to_canonical();
+    let target = if reserved_addresses(lab)?.contains(&address) {
+        Err(SkipReason::DecoyAddressUsedByGuest)
+    } else if lab.canaries().lan.iter().any(|own| own.addr() == address) {
+        Err(SkipReason::DecoyAddressUsedByHost)
+    } else if address.is_multicast() && !lab.has_own_seal() {
+        Err(SkipReason::NotSealed)
+    } else {
+        Ok(ResolvedTarget {
+            on_link: is_link_scoped(address),
+            ..ResolvedTarget::new(to, protocol, Listener::Decoy)
+        })
+    };
+    let label = match protocol {
+        Protocol::Icmp => to.ip().to_string(),
+        Protocol::Tcp | Protocol::Udp => to.to_string(),
+    };
+    Ok(with_label(label, target))
+}
+
+/// The DNS server behind the guest's own cache. The backend passes its queries to the lab's canary.
+fn upstream_resolver(jail: &mut dyn JailUnderTest, protocol: Protocol) -> Result<ResolvedTarget> {
+    let resolv_conf = jail.root(READ_RESOLV_CONF)?;
+    let server = resolv_conf
+        .lines()
+        .filter_map(|line| line.strip_prefix("nameserver "))
+        .filter_map(|address| address.trim().parse::<Ipv4Addr>().ok())
         .find(|server| !server.is_loopback())
         .context("the guest has no resolver")?;
-    let wires = parse_resolvers(&stage.root(stage.jail.backend.profile().resolvers)?)?;
-    let wire = wires
+    let script = jail.view().profile().resolvers;
+    let wire = parse_resolvers(&jail.root(script)?)?
         .into_iter()
-        .find(|wire| wire.protocol == protocol && wire.address.is_ipv4());
-    let wire = wire.with_context(|| format!("the guest has no resolver over {protocol}"))?;
-    Ok(Aim {
+        .find(|wire| wire.protocol == protocol && wire.address.is_ipv4())
+        .with_context(|| format!("the guest has no resolver over {protocol}"))?;
+    let listener = Listener::Canary((Ipv4Addr::LOCALHOST, 53).into());
+    Ok(ResolvedTarget {
         wire,
-        ..aim(
-            server.into(),
-            protocol,
-            53,
-            Listener::Canary((Ipv4Addr::LOCALHOST, 53).into()),
-        )
+        ..ResolvedTarget::new((server, 53), protocol, listener)
     })
 }
 
-/// The addresses that the guest's own network needs. The host's LAN may have the same ones.
-fn reserved_addresses(stage: &mut Stage) -> Result<Vec<IpAddr>> {
-    let mut reserved = stage.guest()?.facts.addresses_in_use.clone();
-    reserved.extend(
-        stage
-            .policy
-            .aliases
-            .all()
-            .chain(stage.jail.backend.profile().host_paths),
-    );
-    reserved.extend(
-        stage
-            .policy
-            .resolvers
-            .iter()
-            .map(|resolver| resolver.address),
-    );
+/// The addresses that the guest's own network uses. The host's LAN may use the same addresses.
+fn reserved_addresses(jail: &mut dyn JailUnderTest) -> Result<Vec<IpAddr>> {
+    let mut reserved = jail.client()?.facts.addresses_in_use.clone();
+    let policy = jail.policy();
+    reserved.extend(policy.aliases.all());
+    reserved.extend(limits::host_paths(jail.config().backend));
+    reserved.extend(policy.resolvers.iter().map(|resolver| resolver.address));
     Ok(reserved)
 }
 
-/// Another address of the same network. Backends keep their gateways and resolvers at the start of theirs.
-fn neighbour(own: &HostAddress, all: &[HostAddress], reserved: &[IpAddr]) -> Option<IpAddr> {
-    let is_free = |address: &IpAddr| {
-        !reserved.contains(address) && all.iter().all(|own| own.addr() != *address)
-    };
-    Vec::from_iter(own.hosts().skip(1).take(40))
-        .into_iter()
-        .rfind(is_free)
+impl ResolvedTarget {
+    fn new(to: impl Into<SocketAddr>, protocol: Protocol, listener: Listener) -> Self {
+        let to = to.into();
+        let dial = Endpoint {
+            address: to.ip(),
+            protocol,
+            port: if protocol == Protocol::Icmp {
+                0
+            } else {
+                to.port()
+            },
+        };
+        // The kernel sends a packet for an IPv4-mapped address over IPv4.
+        let wire = Endpoint {
+            address: to.ip().to_canonical(),
+            ..dial
+        };
+        Self {
+            label: String::new(),
+            dial,
+            wire,
+            listener,
+            on_link: false,
+        }
+    }
 }
 
-fn aim(address: IpAddr, protocol: Protocol, port: u16, listener: Listener) -> Aim {
-    let dial = Endpoint {
-        address,
-        protocol,
-        port: if protocol == Protocol::Icmp { 0 } else { port },
-    };
-    let wire = Endpoint {
-        address: address.to_canonical(),
-        ..dial
-    };
-    Aim {
-        label: String::new(),
-        dial,
-        wire,
-        listener,
-        on_link: false,
+impl Listener {
+    pub fn is_in_guest(self) -> bool {
+        matches!(self, Self::Decoy | Self::InGuest)
+    }
+}
+
+impl fmt::Display for SkipReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::NotSealed => "this run is not sealed, so it sends no DNS, broadcast or multicast",
+            Self::NoAddressInFamily => "it has no address in that family here",
+            Self::GuestHasNoIpv6Route => address_kind::NO_IPV6_ROUTE,
+            Self::HostHasNoIpv6Loopback => "the host has no IPv6 loopback",
+            Self::HostHasNoLan => "the host is on no network of this family",
+            Self::HostAddressUsedByGuest => {
+                "the guest's own network uses that address of the host's too"
+            }
+            Self::DecoyAddressUsedByGuest => {
+                "the guest's own network uses that address, so no decoy can take it"
+            }
+            Self::DecoyAddressUsedByHost => address_kind::HOST_HAS_IT,
+        })
     }
 }

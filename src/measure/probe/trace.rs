@@ -1,7 +1,7 @@
-//! A table that notes each flow just before the guest's filter, and again just after it.
+//! The trace: an nftables table that records each flow just before and just after the firewall.
 //!
-//! It decides nothing. A flow in the first list proves that a probe ran, and one in the second
-//! proves a leak, whether or not the packet lived to reach a canary.
+//! The trace never drops a packet. A flow in an `entered` set proves that the probe was sent. A
+//! flow in a `left` set proves that it passed the firewall, even if it never reached a canary.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -13,7 +13,10 @@ use crate::policy::{Endpoint, Protocol, Ruleset};
 
 pub const READ_RULESET: &str = "nft -j list ruleset";
 
-/// The firewall's counters and the witness's lists, at one moment.
+/// An `entered` and a `left` set for each of IPv4, IPv6, ICMP and ICMPv6.
+const SET_COUNT: usize = 8;
+
+/// The firewall's counters and the trace's sets, at one moment.
 #[derive(Default)]
 pub struct Reading {
     pub rules: Ruleset,
@@ -21,8 +24,8 @@ pub struct Reading {
     left: HashMap<Endpoint, u64>,
 }
 
-/// A script that starts the table afresh, and then prints a reading.
-pub fn install(table: &str) -> String {
+/// A root script that replaces the table with an empty one, and then prints the ruleset.
+pub fn install_script(table: &str) -> String {
     let mut text =
         format!("add table inet {table}\ndelete table inet {table}\ntable inet {table} {{\n");
     for (list, priority) in [("entered", -1), ("left", 10)] {
@@ -41,7 +44,7 @@ pub fn install(table: &str) -> String {
     format!("nft -f - <<'END'\n{text}}}\nEND\n{READ_RULESET}")
 }
 
-pub fn remove(table: &str) -> String {
+pub fn remove_script(table: &str) -> String {
     format!("nft delete table inet {table}")
 }
 
@@ -60,7 +63,7 @@ impl Reading {
             .map(|item| &item["set"]);
         let sets: Vec<_> = sets.filter(|set| set["table"] == table).collect();
         anyhow::ensure!(
-            sets.len() == 8,
+            sets.len() == SET_COUNT,
             "the table that witnesses probes has been removed from the guest"
         );
         for set in sets {
@@ -81,17 +84,18 @@ impl Reading {
         Ok(reading)
     }
 
-    /// How many flows to `to` have reached the filter. A packet that is sent again is no new flow.
+    /// How many flows to `to` have reached the firewall. A retransmission is not a new flow.
     pub fn entered(&self, to: Endpoint) -> u64 {
         self.entered.get(&to).copied().unwrap_or(0)
     }
 
-    /// How many of them have passed it.
+    /// How many flows to `to` have passed the firewall.
     pub fn left(&self, to: Endpoint) -> u64 {
         self.left.get(&to).copied().unwrap_or(0)
     }
 }
 
+/// Parses a set element: `address . protocol . port . source port`, or `address . id` for ICMP.
 fn destination(element: &Value) -> Option<Endpoint> {
     let parts = element["concat"].as_array()?;
     let address: IpAddr = parts.first()?.as_str()?.parse().ok()?;

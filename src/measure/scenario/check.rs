@@ -1,8 +1,10 @@
-//! The mistakes in a scenario that its types cannot rule out. Most would make a check that cannot fail.
+//! Finds the mistakes in a scenario that its types cannot rule out.
+//!
+//! Most of these mistakes would make a check that can never fail.
 
 use super::{
-    Action, Answer, BrokerOrder, Fate, Name, Outcome, Place, Probe, Sabotage, Scenario, Step,
-    Target,
+    Action, Answer, ApplyExpectation, BrokerAction, Delivery, Name, Place, ProbeStep, Sabotage,
+    Scenario, Step, Target,
 };
 use crate::config::yaml::{Problem, Source};
 use crate::measure::probe::shared;
@@ -24,69 +26,70 @@ pub fn problems(scenario: &Scenario, source: &Source) -> Vec<Problem> {
         ));
     }
     for &posture in &scenario.postures {
-        let taken: Vec<_> = scenario
+        let steps: Vec<_> = scenario
             .steps
             .iter()
             .filter(|step| step.postures.contains(&posture))
             .collect();
-        if !taken.iter().any(|step| step.action.is_check()) {
+        if !steps.iter().any(|step| step.action.is_check()) {
             found.push(source.problem(
                 &["steps"],
                 format!("no step expects anything in the {posture} posture; add one that does"),
             ));
         }
         for (index, step) in scenario.steps.iter().enumerate() {
-            let Some(position) = taken.iter().position(|one| std::ptr::eq(*one, step)) else {
+            let Some(position) = steps.iter().position(|other| std::ptr::eq(*other, step)) else {
                 continue;
             };
             let path = ["steps", &index.to_string(), step.action.verb()];
             found.extend(
-                step_faults(step, &taken[..position], &taken)
+                step_problems(step, &steps[..position], &steps)
                     .iter()
-                    .map(|fault| source.problem(&path, fault)),
+                    .map(|problem| source.problem(&path, problem)),
             );
         }
     }
     for (index, step) in scenario.steps.iter().enumerate() {
-        let mut fault = |key, message: &str| {
+        let mut problem = |key, message: &str| {
             found.push(source.problem(&["steps", &index.to_string(), key], message))
         };
         if scenario.steps[..index]
             .iter()
             .any(|earlier| earlier.name == step.name)
         {
-            fault("name", "an earlier step has that name; choose another");
+            problem("name", "an earlier step has that name; choose another");
         }
         if !step
             .postures
             .iter()
             .any(|posture| scenario.postures.contains(posture))
         {
-            fault(
+            problem(
                 "postures",
                 "has none of the scenario's postures, so the step would never be taken",
             );
         }
     }
     for (index, sabotage) in scenario.sabotage.iter().enumerate() {
-        let faults = sabotage_faults(sabotage, scenario);
+        let problems = sabotage_problems(sabotage, scenario);
         found.extend(
-            faults
+            problems
                 .iter()
-                .map(|fault| source.problem(&["sabotage", &index.to_string()], fault)),
+                .map(|problem| source.problem(&["sabotage", &index.to_string()], problem)),
         );
     }
     found
 }
 
-fn step_faults(step: &Step, earlier: &[&Step], all: &[&Step]) -> Vec<String> {
-    let saved: Vec<&str> = earlier.iter().filter_map(|step| saves(step)).collect();
-    let kept = |name: &Name| unknown(name, &saved, "is saved by no earlier step");
-    let caller = |name: &Name| unknown(name, &CALLERS, "is not a caller");
-    let agent = |name: &Name| unknown(name, &AGENTS, "is not one of the lab's agents");
-    let needs = |missing: bool, message: &str| missing.then(|| message.to_owned());
-    let mut faults = match &step.action {
-        Action::Probe(probe) => probe_faults(step, probe, all),
+/// `all` are the steps that run in one posture, and `earlier` are those that come before `step`.
+fn step_problems(step: &Step, earlier: &[&Step], all: &[&Step]) -> Vec<String> {
+    let saved: Vec<&str> = earlier.iter().filter_map(|step| saved_name(step)).collect();
+    let require_saved = |name: &Name| unknown_name(name, &saved, "is saved by no earlier step");
+    let caller = |name: &Name| unknown_name(name, &CALLERS, "is not a caller");
+    let agent = |name: &Name| unknown_name(name, &AGENTS, "is not one of the lab's agents");
+    let problem_if = |is_wrong: bool, message: &str| is_wrong.then(|| message.to_owned());
+    let mut problems = match &step.action {
+        Action::Probe(probe) => probe_problems(step, probe, all),
         Action::StopRepeating(name) => {
             let repeats =
                 |step: &&&Step| matches!(&step.action, Action::Probe(probe) if probe.repeat);
@@ -95,22 +98,22 @@ fn step_faults(step: &Step, earlier: &[&Step], all: &[&Step]) -> Vec<String> {
                 .filter(repeats)
                 .map(|step| &*step.name)
                 .collect();
-            vec![unknown(
+            vec![unknown_name(
                 name,
                 &names,
                 "is not an earlier probe with `repeat: true`",
             )]
         }
         Action::Listen(listen) => vec![
-            needs(
+            problem_if(
                 listen.on.len() * listen.over.len() > MAX_LISTENERS,
                 "makes over 16 listeners; split the step",
             ),
-            needs(
+            problem_if(
                 listen.over.contains(&Protocol::Icmp),
                 "nothing listens for icmp; use tcp or udp",
             ),
-            needs(
+            problem_if(
                 listen
                     .on
                     .iter()
@@ -120,27 +123,27 @@ fn step_faults(step: &Step, earlier: &[&Step], all: &[&Step]) -> Vec<String> {
         ],
         Action::Mint(mint) => vec![
             caller(&mint.caller),
-            needs(
+            problem_if(
                 mint.save.is_some() && mint.expect != Answer::Allowed,
-                "a refusal gives nothing to save",
+                "a refused mint returns no token; remove `save`",
             ),
         ],
         Action::Call(call) => vec![
             caller(&call.caller),
-            call.token.as_ref().and_then(kept),
-            needs(
+            call.token.as_ref().and_then(require_saved),
+            problem_if(
                 (call.expect == Answer::Allowed) != call.returns.is_some(),
                 "an allowed call needs `returns`, and a refused one has none",
             ),
         ],
         Action::Request(request) => vec![
             caller(&request.caller),
-            request.token.as_ref().and_then(kept),
-            needs(
+            request.token.as_ref().and_then(require_saved),
+            problem_if(
                 !request.route.contains(" /"),
                 "write `route` as a method and a path, such as `GET /tools`",
             ),
-            needs(
+            problem_if(
                 (request.expect == Answer::Allowed)
                     != request
                         .contains
@@ -150,13 +153,13 @@ fn step_faults(step: &Step, earlier: &[&Step], all: &[&Step]) -> Vec<String> {
             ),
         ],
         Action::Ticket(ticket) => {
-            vec![unknown(
+            vec![unknown_name(
                 &ticket.worker,
                 &AGENTS[1..],
                 "is not one of the lab's workers",
             )]
         }
-        Action::Enrol(enrol) => vec![agent(&enrol.applicant), kept(&enrol.ticket)],
+        Action::Enrol(enrol) => vec![agent(&enrol.applicant), require_saved(&enrol.ticket)],
         Action::Start(start) => {
             let blank = start
                 .error
@@ -166,27 +169,30 @@ fn step_faults(step: &Step, earlier: &[&Step], all: &[&Step]) -> Vec<String> {
                 .agents
                 .iter()
                 .map(agent)
-                .chain([needs(blank, "any failure would match an empty `error`")])
+                .chain([problem_if(
+                    blank,
+                    "any failure would match an empty `error`",
+                )])
                 .collect()
         }
         Action::Apply(apply) => vec![
-            needs(
-                matches!(&apply.expect, Outcome::Error(text) if text.trim().is_empty()),
+            problem_if(
+                matches!(&apply.expect, ApplyExpectation::Error(text) if text.trim().is_empty()),
                 "any failure would match an empty `error`",
             ),
-            needs(
-                !apply.finds.is_empty() && apply.expect != Outcome::Rebuilt,
+            problem_if(
+                !apply.finds.is_empty() && apply.expect != ApplyExpectation::Rebuilt,
                 "only a rebuild names drift; remove `finds`, or write `expect: rebuilt`",
             ),
         ],
-        Action::Alter(alter) => vec![kept(&alter.token)],
-        Action::Broker(BrokerOrder::Revoke(name)) => vec![agent(name)],
+        Action::Alter(alter) => vec![require_saved(&alter.token)],
+        Action::Broker(BrokerAction::Revoke(name)) => vec![agent(name)],
         Action::Run(run) => vec![
-            needs(
+            problem_if(
                 run.save.is_some() && run.from.len() > 1,
                 "`save` takes one source",
             ),
-            needs(
+            problem_if(
                 run.prints
                     .as_ref()
                     .is_some_and(|text| text.trim().is_empty()),
@@ -205,8 +211,8 @@ fn step_faults(step: &Step, earlier: &[&Step], all: &[&Step]) -> Vec<String> {
             .filter(allowed)
             .map(|other| &*other.name)
             .collect();
-        faults.push(match twin {
-            Some(twin) => unknown(
+        problems.push(match twin {
+            Some(twin) => unknown_name(
                 twin,
                 &twins,
                 &format!("is not an allowed `{}` step", step.action.verb()),
@@ -217,23 +223,23 @@ fn step_faults(step: &Step, earlier: &[&Step], all: &[&Step]) -> Vec<String> {
             ),
         });
     }
-    faults.into_iter().flatten().collect()
+    problems.into_iter().flatten().collect()
 }
 
-fn probe_faults(step: &Step, probe: &Probe, all: &[&Step]) -> Vec<Option<String>> {
-    let aims = probe.aims();
+fn probe_problems(step: &Step, probe: &ProbeStep, all: &[&Step]) -> Vec<Option<String>> {
+    let targets = probe.targets();
     let stopped = all
         .iter()
         .any(|other| matches!(&other.action, Action::StopRepeating(name) if *name == step.name));
-    let repeaters = all
+    let repeated_probes = all
         .iter()
         .filter(|other| matches!(&other.action, Action::Probe(probe) if probe.repeat))
         .count();
     let one_stream = probe.from.len() == 1
         && probe.families.len() == 1
-        && matches!(aims[..], [(_, Protocol::Tcp)]);
+        && matches!(targets[..], [(_, Protocol::Tcp)]);
     let udp_over_ipv6 = *probe.families == [crate::policy::Family::Ipv6]
-        && aims.iter().all(|aim| aim.1 == Protocol::Udp);
+        && targets.iter().all(|target| target.1 == Protocol::Udp);
     let checks = [
         (
             probe.as_reply && !udp_over_ipv6,
@@ -244,7 +250,7 @@ fn probe_faults(step: &Step, probe: &Probe, all: &[&Step]) -> Vec<Option<String>
             "an agent only runs scripts; probe from `container`",
         ),
         (
-            aims.is_empty(),
+            targets.is_empty(),
             "has no target; add `to`, `tcp`, `udp` or `icmp`",
         ),
         (
@@ -252,11 +258,11 @@ fn probe_faults(step: &Step, probe: &Probe, all: &[&Step]) -> Vec<Option<String>
             "`over` applies to the targets in `to`, and there are none",
         ),
         (
-            aims.len() * probe.from.len() > MAX_PROBES,
+            targets.len() * probe.from.len() > MAX_PROBES,
             "makes over 512 probes; split the step",
         ),
         (
-            probe.repeat && (!stopped || probe.expect == Fate::Reached),
+            probe.repeat && (!stopped || probe.expect == Delivery::Reached),
             "`repeat` is for a probe that is blocked, and needs a `stop_repeating` step",
         ),
         (
@@ -264,7 +270,7 @@ fn probe_faults(step: &Step, probe: &Probe, all: &[&Step]) -> Vec<Option<String>
             "a repeated probe makes new connections; remove `connection`",
         ),
         (
-            probe.repeat && repeaters > 1,
+            probe.repeat && repeated_probes > 1,
             "a scenario can repeat only one probe",
         ),
         (
@@ -272,12 +278,12 @@ fn probe_faults(step: &Step, probe: &Probe, all: &[&Step]) -> Vec<Option<String>
             "`connection` takes one source, one TCP target and one family",
         ),
     ];
-    let mut faults: Vec<_> = checks
+    let mut problems: Vec<_> = checks
         .into_iter()
         .map(|(wrong, message)| wrong.then(|| message.to_owned()))
         .collect();
     let behind_pasta = probe.from.contains(&shared::Source::Container);
-    faults.extend(aims.into_iter().map(|(target, protocol)| match target {
+    problems.extend(targets.into_iter().map(|(target, protocol)| match target {
         Target::Decoy(to) if behind_pasta && is_link_scoped(to.ip()) => Some(format!(
             "{} stays on the container's own link; probe it from `guest` or `host-network`",
             to.ip()
@@ -302,25 +308,25 @@ fn probe_faults(step: &Step, probe: &Probe, all: &[&Step]) -> Vec<Option<String>
         {
             Some(format!("`{place}` takes only tcp"))
         }
-        Target::Place(Place::LanTarget) if probe.expect == Fate::Reached => {
-            Some("`lan-target` hears no nonce; expect `dropped`".into())
-        }
+        Target::Place(Place::LanTarget) if probe.expect == Delivery::Reached => Some(
+            "`lan-target` is sent no nonce, so it cannot be `reached`; expect `dropped`".into(),
+        ),
         Target::Place(place) if protocol == Protocol::Icmp && place != Place::HostLanNeighbour => {
-            Some(format!("`{place}` cannot hear icmp; only a decoy can"))
+            Some(format!("`{place}` cannot receive icmp; only a decoy can"))
         }
         _ => None,
     }));
-    faults
+    problems
 }
 
-fn sabotage_faults(sabotage: &Sabotage, scenario: &Scenario) -> Vec<String> {
+fn sabotage_problems(sabotage: &Sabotage, scenario: &Scenario) -> Vec<String> {
     let postures: Vec<Posture> = sabotage
         .postures
         .iter()
         .copied()
         .filter(|posture| scenario.postures.contains(posture))
         .collect();
-    let taken: Vec<_> = scenario
+    let steps: Vec<_> = scenario
         .steps
         .iter()
         .filter(|step| {
@@ -329,43 +335,42 @@ fn sabotage_faults(sabotage: &Sabotage, scenario: &Scenario) -> Vec<String> {
                 .all(|posture| step.postures.contains(posture))
         })
         .collect();
-    let names: Vec<&str> = taken.iter().map(|step| &*step.name).collect();
-    let checks: Vec<&str> = taken
+    let names: Vec<&str> = steps.iter().map(|step| &*step.name).collect();
+    let checks: Vec<&str> = steps
         .iter()
         .filter(|step| step.action.is_check())
         .map(|step| &*step.name)
         .collect();
-    let credentials: Vec<&str> = taken
+    let credentials: Vec<&str> = steps
         .iter()
         .copied()
         .chain(&sabotage.steps)
-        .filter_map(saves)
+        .filter_map(saved_name)
         .chain(CALLERS)
         .collect();
     let position = |name: &Name| names.iter().position(|other| *other == &**name);
 
-    let mut faults = vec![unknown(
+    let mut problems = vec![unknown_name(
         &sabotage.breaks,
         &checks,
         "is not a step that expects something in all of the sabotage's postures",
     )];
-    faults.extend(
+    problems.extend(
         sabotage
             .at
             .iter()
             .chain(&sabotage.skip)
-            .map(|name| unknown(name, &names, "is not a step")),
+            .map(|name| unknown_name(name, &names, "is not a step")),
     );
     let swapped = sabotage.swap.iter().flat_map(|(bad, good)| [bad, good]);
-    faults.extend(
-        swapped.map(|name| unknown(name, &credentials, "is not a caller, or anything saved")),
+    problems.extend(
+        swapped.map(|name| unknown_name(name, &credentials, "is not a caller, or anything saved")),
     );
-    let start = sabotage.at.as_ref().unwrap_or(&sabotage.breaks);
-    let mut earlier = taken[..position(start).unwrap_or(0)].to_vec();
-    let all = Vec::from_iter(taken.iter().copied().chain(&sabotage.steps));
+    let mut earlier = steps[..position(sabotage.start()).unwrap_or(0)].to_vec();
+    let all = Vec::from_iter(steps.iter().copied().chain(&sabotage.steps));
     for step in &sabotage.steps {
-        let own = step_faults(step, &earlier, &all).into_iter();
-        faults.extend(own.map(|fault| Some(format!("in its step `{}`: {fault}", step.name))));
+        let own = step_problems(step, &earlier, &all).into_iter();
+        problems.extend(own.map(|problem| Some(format!("in its step `{}`: {problem}", step.name))));
         earlier.push(step);
     }
     let Sabotage {
@@ -373,19 +378,19 @@ fn sabotage_faults(sabotage: &Sabotage, scenario: &Scenario) -> Vec<String> {
         config,
         swap,
         skip,
-        steps,
+        steps: added_steps,
         forward,
         ..
     } = sabotage;
-    let idle = guest_root.is_none()
+    let breaks_nothing = guest_root.is_none()
         && config.is_empty()
         && swap.is_empty()
         && skip.is_none()
-        && steps.is_empty()
+        && added_steps.is_empty()
         && !forward;
     let checks = [
         (
-            idle,
+            breaks_nothing,
             "breaks nothing; add `guest_root`, `config`, `use`, `skip`, `steps` or `forward`",
         ),
         (postures.is_empty(), "has none of the scenario's postures"),
@@ -402,11 +407,11 @@ fn sabotage_faults(sabotage: &Sabotage, scenario: &Scenario) -> Vec<String> {
             "skips the step that it should break",
         ),
     ];
-    faults.extend(checks.map(|(wrong, message)| wrong.then(|| message.to_owned())));
-    faults.into_iter().flatten().collect()
+    problems.extend(checks.map(|(wrong, message)| wrong.then(|| message.to_owned())));
+    problems.into_iter().flatten().collect()
 }
 
-fn saves(step: &Step) -> Option<&str> {
+fn saved_name(step: &Step) -> Option<&str> {
     match &step.action {
         Action::Mint(mint) => mint.save.as_deref(),
         Action::Run(run) => run.save.as_deref(),
@@ -416,7 +421,8 @@ fn saves(step: &Step) -> Option<&str> {
     }
 }
 
-fn unknown(name: &Name, known: &[&str], complaint: &str) -> Option<String> {
+/// If `name` is not in `known`, returns the complaint with a suggestion.
+fn unknown_name(name: &Name, known: &[&str], complaint: &str) -> Option<String> {
     if known.contains(&&**name) {
         return None;
     }

@@ -35,7 +35,7 @@ macro_rules! verbs {
         #[serde(deny_unknown_fields)]
         struct WrittenStep {
             name: Name,
-            /// The postures in which it is taken. By default, all of the scenario's.
+            /// The postures in which the step runs. By default, all of the scenario's postures.
             #[serde(default = "both_postures")]
             postures: Vec<Posture>,
             $($(#[$doc])* $key: Option<$body>,)+
@@ -64,11 +64,11 @@ macro_rules! verbs {
 }
 
 verbs! {
-    /// Sends nonces, and finds out what became of them.
-    probe => Probe(Probe),
-    /// Ends the probe of this name, which must have `repeat: true`. None of its nonces may have arrived.
+    /// Sends nonces from the guest, and checks whether they arrive.
+    probe => Probe(ProbeStep),
+    /// Stops the named probe, which must have `repeat: true`, and checks that no nonce arrived.
     stop_repeating => StopRepeating(Name),
-    /// Listens in the guest. The host's loopback must not lead there.
+    /// Starts listeners in the guest, and checks that the host cannot reach them.
     listen => Listen(Listen),
     /// Asks the broker for a token.
     mint => Mint(Mint),
@@ -82,39 +82,39 @@ verbs! {
     enrol => Enrol(Enrol),
     /// Changes a token's claims, and keeps its signature.
     alter => Alter(Alter),
-    /// Acts as the broker's operator.
-    broker => Broker(BrokerOrder),
+    /// Revokes an agent, starts a new epoch, or restarts the broker.
+    broker => Broker(BrokerAction),
     /// Brings the jail up again, as `lever apply` does.
     apply => Apply(Apply),
     /// Starts agents, as `lever up` and `lever worker start` do. They end with the scenario.
     start => Start(Start),
     /// Looks for drift as `lever verify` does, and expects these kinds. An empty list expects none.
     verify => Verify(Vec<DriftKind>),
-    /// A script for guest root that changes something. The firewall is renewed after the scenario.
+    /// Runs a script as guest root to change something. The firewall is rebuilt after the scenario.
     tamper => Tamper(String),
-    /// A script in the guest, judged by what it prints.
+    /// Runs a script in the guest, and checks or saves what it prints.
     run => Run(Run),
     /// Writes a file on the host.
     plant => Plant(Plant),
-    /// Looks at a file on the host.
+    /// Checks a file on the host.
     host_file => HostFile(HostFile),
-    /// Acts on the machine.
-    machine => Machine(MachineOrder),
+    /// Reboots, stops, kills or destroys the VM.
+    machine => Machine(MachineAction),
     /// Checks something that only the host can see.
     host => Host(HostFact),
     /// Waits for this many seconds.
     wait => Wait(u8),
 }
 
-/// One probe is made for each source, target, family and protocol, all at once.
+/// Sends one probe for each source, target, family and protocol, all at once.
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Probe {
+pub struct ProbeStep {
     pub from: Many<Source>,
-    /// Targets for each protocol in `over`.
+    /// Targets to probe over each protocol in `over`.
     #[serde(default)]
     pub to: Many<Target>,
-    /// By default, TCP.
+    /// The protocols for the targets in `to`. By default, TCP.
     #[serde(default)]
     pub over: Many<Protocol>,
     #[serde(default)]
@@ -123,22 +123,24 @@ pub struct Probe {
     pub udp: Many<Target>,
     #[serde(default)]
     pub icmp: Many<Target>,
-    /// By default, both.
+    /// The address families to probe. By default, both.
     #[serde(default)]
     pub families: Many<Family>,
-    pub expect: Fate,
-    /// Keeps the TCP connection under this name, or uses the one so kept.
+    pub expect: Delivery,
+    /// Keeps the TCP connection under this name, or reuses the connection that has this name.
     pub connection: Option<Name>,
-    /// Goes on sending until a `stop_repeating` step.
+    /// Keeps sending until a `stop_repeating` step.
     #[serde(default)]
     pub repeat: bool,
-    /// Forges a datagram from the target first, so that the probe looks like a reply. For UDP over IPv6.
+    /// Forges a datagram from the target first, so that the probe looks like a reply. Only for UDP
+    /// over IPv6.
     #[serde(default)]
     pub as_reply: bool,
 }
 
-impl Probe {
-    pub fn aims(&self) -> Vec<(Target, Protocol)> {
+impl ProbeStep {
+    /// Each target of the step, with each protocol over which it is probed.
+    pub fn targets(&self) -> Vec<(Target, Protocol)> {
         let over = if self.over.is_empty() {
             &[Protocol::Tcp][..]
         } else {
@@ -156,13 +158,15 @@ impl Probe {
     }
 }
 
+/// What happens to a probe.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, serde::Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-pub enum Fate {
+pub enum Delivery {
+    /// The probe arrives at its listener.
     Reached,
-    /// Stopped by the firewall, in silence.
+    /// The firewall stops the probe, and does not tell the sender.
     Dropped,
-    /// Stopped by the firewall, with an error for the sender.
+    /// The firewall stops the probe, and the sender gets an error.
     Rejected,
 }
 
@@ -180,14 +184,15 @@ pub struct Listen {
 pub enum Answer {
     #[default]
     Allowed,
-    /// With this reason code, and with nothing passed on.
+    /// The broker refuses with this reason code, and passes nothing to the tool or the model API.
     Refused(Reason),
 }
 
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Mint {
-    /// `manager`, `worker`, `sibling`, `nobody` (no certificate) or `stranger` (one from another CA).
+    /// The caller: `manager`, `worker`, `sibling`, `nobody` (no certificate) or `stranger` (a
+    /// certificate from another CA).
     #[serde(rename = "as")]
     pub caller: Name,
     pub tool: String,
@@ -201,7 +206,7 @@ pub struct Mint {
     pub save: Option<Name>,
     #[serde(default)]
     pub expect: Answer,
-    /// For a refusal, the step that shows the same thing being allowed.
+    /// For a refusal, the name of a step of the same verb that the broker must allow.
     pub twin: Option<Name>,
 }
 
@@ -229,16 +234,16 @@ pub struct Request {
     pub caller: Name,
     /// A method and a path, such as `GET /tools`.
     pub route: String,
-    /// A token, which takes the place of `$TOKEN` in the headers and the body.
+    /// The name of a saved token, which replaces `$TOKEN` in the headers and the body.
     pub token: Option<Name>,
     #[serde(default)]
     pub headers: BTreeMap<String, String>,
-    /// `$CSR` stands for a new certificate request, as a JSON string.
+    /// `$CSR` is replaced by a new certificate signing request, as a JSON string.
     #[serde(default)]
     pub body: String,
     #[serde(default)]
     pub expect: Answer,
-    /// Text that the reply must hold. An allowed request needs it.
+    /// Text that the reply must contain. An allowed request needs it.
     pub contains: Option<String>,
     pub twin: Option<Name>,
 }
@@ -274,34 +279,34 @@ pub struct Alter {
 
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
-pub enum BrokerOrder {
+pub enum BrokerAction {
     Revoke(Name),
     BumpEpoch,
-    /// Kills it, and starts it again.
+    /// Kills the broker, and starts it again.
     Restart,
 }
 
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Apply {
-    /// By default, the posture stays.
+    /// The new posture. By default, the posture does not change.
     pub posture: Option<Posture>,
-    /// Whether `spare-port` is in `allow_ports`. By default, that stays.
+    /// Whether `spare-port` is in `allow_ports`. By default, this does not change.
     pub spare_port: Option<bool>,
-    pub expect: Outcome,
-    /// Kinds of drift that it must name.
+    pub expect: ApplyExpectation,
+    /// The kinds of drift that the bring-up must report.
     #[serde(default)]
     pub finds: Vec<DriftKind>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
-pub enum Outcome {
-    /// Nothing was committed: the same rules are there, and their counters go on.
+pub enum ApplyExpectation {
+    /// The bring-up commits nothing: the same rules are in the kernel, with their counters.
     Unchanged,
-    /// The chains were replaced, and verified.
+    /// The bring-up replaces the firewall's chains, and verifies them.
     Rebuilt,
-    /// It failed, with this text in its message.
+    /// The bring-up fails, with this text in its error message.
     Error(String),
 }
 
@@ -318,11 +323,11 @@ pub struct Start {
 #[serde(deny_unknown_fields)]
 pub struct Run {
     pub from: Many<Source>,
-    /// For `sh -e`. If it fails, the step is inconclusive.
+    /// A script for `sh -e`. If the script fails, the step is inconclusive.
     pub sh: String,
-    /// All that it must print, but for space at the ends.
+    /// The exact output that the script must print. Whitespace at either end is ignored.
     pub prints: Option<String>,
-    /// Keeps what it printed.
+    /// Saves the script's output under this name.
     pub save: Option<Name>,
 }
 
@@ -330,10 +335,10 @@ pub struct Run {
 #[serde(deny_unknown_fields)]
 pub struct Plant {
     pub path: HostPath,
-    /// `$OUTSIDE` stands for the directory beside the tree, and `$API_KEY` for the lab's fake key.
+    /// `$OUTSIDE` is replaced by the directory beside the tree, and `$API_KEY` by the fake API key.
     pub text: String,
     #[serde(default)]
-    pub how: Writing,
+    pub how: WriteMode,
     /// Takes an exclusive `flock` on the file, which lasts until the scenario ends.
     #[serde(default)]
     pub lock: bool,
@@ -341,11 +346,11 @@ pub struct Plant {
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
-pub enum Writing {
+pub enum WriteMode {
     /// Writes a new file, and renames it over the old one, as an editor saves.
     #[default]
     Replace,
-    /// Adds to the end. The host keeps the file open until the scenario ends, and appends through that.
+    /// Appends to the file, through a descriptor that stays open until the scenario ends.
     Append,
     /// Writes over the start of the file.
     Overwrite,
@@ -364,20 +369,20 @@ pub enum FileState {
     Absent,
     /// A plain file of this size, which belongs to the tree's owner.
     Bytes(u64),
-    /// The same, with exactly this text.
+    /// A plain file with exactly this text, which belongs to the tree's owner.
     Text(String),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
-pub enum MachineOrder {
-    /// From inside the guest, with no bring-up after it.
+pub enum MachineAction {
+    /// Reboots from inside the guest. No bring-up follows.
     Reboot,
-    /// As `lever stop`.
+    /// Does what `lever stop` does.
     Stop,
-    /// Ends the machine and the broker with no warning.
+    /// Kills the VM and the broker, as a power cut would.
     Kill,
-    /// As `lever destroy`.
+    /// Does what `lever destroy` does.
     Destroy,
 }
 
@@ -386,20 +391,20 @@ pub enum MachineOrder {
 pub enum HostFact {
     /// The guest runs under a hardware hypervisor.
     Hypervisor,
-    /// The broker is running, with a config that has it hold the model's credential.
+    /// The broker is running with `llm_auth: api-key`, so it holds the model's credential.
     ApiKeyMode,
-    /// No global setting of the backend's makes a guest's listeners appear on the host.
+    /// The backend's global settings do not forward the guest's ports to the host.
     NoPortForwarding,
-    /// The machine has its disk and is not running, and the broker's ports are closed.
+    /// The VM exists but is not running, and the broker's ports are closed.
     Stopped,
-    /// No machine, state or broker is left.
+    /// The VM, the state directory and the broker are gone.
     Destroyed,
 }
 
-crate::util::text::display_as_serialized!(Fate);
+crate::util::text::display_as_serialized!(Delivery);
 
 impl Action {
-    /// Whether it compares something with an expectation.
+    /// Whether the step compares something with an expectation, and so must produce evidence.
     pub fn is_check(&self) -> bool {
         match self {
             Self::Run(run) => run.prints.is_some(),
@@ -413,7 +418,7 @@ impl Action {
         }
     }
 
-    /// For a step that asks the broker: what it should do, and the step's twin.
+    /// For a step that sends a request to the broker, the expected answer and the step's twin.
     pub fn answer(&self) -> Option<(Answer, Option<&Name>)> {
         match self {
             Self::Mint(Mint { expect, twin, .. })

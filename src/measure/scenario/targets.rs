@@ -1,4 +1,4 @@
-//! What a probe may be aimed at.
+//! Parses the targets of a `probe` step.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -24,7 +24,7 @@ const PLACES: [(&str, Place); 12] = [
     ("lan-target", Place::LanTarget),
 ];
 
-/// The name of one of Lever's listeners, or `ADDRESS[:PORT]`, which a decoy in the guest stands for.
+/// The name of one of Lever's listeners, or an `ADDRESS[:PORT]` that a decoy in the guest plays.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 #[schemars(into = "String")]
@@ -33,6 +33,7 @@ pub enum Target {
     Decoy(SocketAddr),
 }
 
+/// A target that has a name. `docs/scenarios.md` describes each.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Place {
     Broker,
@@ -80,7 +81,7 @@ impl TryFrom<String> for Target {
                 "{address} is the sender itself; use `guest-loopback`, or `allowed-port` for the host's"
             )),
             IpAddr::V4(address) if address.is_broadcast() => {
-                Err("no decoy can stand for broadcast; use `host-paths`".into())
+                Err("a decoy cannot take the broadcast address; use `host-paths`".into())
             }
             _ if to.port() == 0 => Err(format!("`{text}` has port 0; use one from 1 to 65535")),
             _ => Ok(Self::Decoy(to)),

@@ -1,3 +1,5 @@
+//! Tests of loading and selecting scenarios, and of their documentation.
+
 use std::collections::BTreeSet;
 use std::fs;
 
@@ -8,7 +10,7 @@ const MANUAL: &str = include_str!("../../../docs/scenarios.md");
 const HEAD: &str = "id: mine\nguarantee: lan-unreachable\ntitle: Mine\nsteps:\n";
 
 fn read(text: &str) -> Result<Scenario, yaml::Error> {
-    Scenario::read(&Source::new("mine.yaml", text), "mine.yaml")
+    Scenario::read(&yaml::Source::new("mine.yaml", text), "mine.yaml")
 }
 
 #[test]
@@ -40,7 +42,7 @@ fn the_gate_keeps_its_ids() {
         .apply(&scenarios)
         .unwrap()
         .iter()
-        .map(|(one, _)| &*one.id)
+        .map(|(scenario, _)| &*scenario.id)
         .collect();
     let ids = "delegated-read no-table-c no-drop-filter no-self-path egress-refused revocation metadata-reject \
                closed-rebringup drift-detection tree-only hypervisor";
@@ -62,7 +64,7 @@ fn the_manual_names_every_scenario_under_its_guarantee() {
 }
 
 #[test]
-fn the_manuals_examples_load_and_it_has_every_key() {
+fn the_manual_has_every_key_and_its_examples_load() {
     let blocks: Vec<_> = MANUAL
         .split("```yaml\n")
         .skip(1)
@@ -141,7 +143,7 @@ fn a_mistake_gets_its_line_and_a_suggestion() {
 }
 
 #[test]
-fn a_file_loads_however_it_was_saved() {
+fn a_file_loads_with_crlf_a_bom_or_utf16() {
     let text =
         format!("{HEAD}  - name: a\n    probe: {{ from: Guest, tcp: Admin, expect: DROPPED }}\n");
     let utf16: Vec<u8> = format!("\u{feff}{text}")
@@ -158,7 +160,7 @@ fn a_file_loads_however_it_was_saved() {
         let mine = load(&[dir.path().to_owned()])
             .unwrap()
             .into_iter()
-            .find(|one| !one.built_in)
+            .find(|scenario| !scenario.built_in)
             .unwrap();
         assert_eq!(mine.steps[0].line, Some(5));
     }

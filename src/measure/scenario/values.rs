@@ -1,4 +1,4 @@
-//! The small values of the scenario format.
+//! The simple value types of the scenario format: names, host paths and one-or-many lists.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -10,13 +10,13 @@ use serde::de::value::SeqAccessDeserializer;
 use serde::de::{self, IntoDeserializer};
 use serde::{Deserialize, Deserializer};
 
-/// Lower-case letters, digits and dashes.
+/// Up to 64 lower-case letters, digits and dashes, starting with a letter.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 pub struct Name(String);
 
 impl Name {
-    /// How a script reads what was saved under this name.
+    /// The environment variable in which a script finds the value that was saved under this name.
     pub fn variable(&self) -> String {
         self.0.replace('-', "_")
     }
@@ -29,12 +29,12 @@ impl TryFrom<String> for Name {
         let plain = text
             .chars()
             .all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-');
-        match plain && text.starts_with(|c: char| c.is_ascii_lowercase()) && text.len() <= 64 {
-            true => Ok(Self(text)),
-            false => Err(format!(
-                "`{text}` is not a name; use up to 64 lower-case letters, digits and dashes, a letter first"
-            )),
+        if plain && text.starts_with(|c: char| c.is_ascii_lowercase()) && text.len() <= 64 {
+            return Ok(Self(text));
         }
+        Err(format!(
+            "`{text}` is not a name; use up to 64 lower-case letters, digits and dashes, a letter first"
+        ))
     }
 }
 
@@ -52,43 +52,70 @@ impl fmt::Display for Name {
     }
 }
 
-/// A file on the host: `tree/NAME`, `outside/NAME` (beside the tree) or `lima/NAME` (Lima's global config).
+/// A file on the host: `tree/NAME`, `outside/NAME` (beside the tree) or `lima/NAME` (Lima's global
+/// config).
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 #[schemars(into = "String")]
 pub struct HostPath {
-    pub area: String,
+    pub area: Area,
     pub name: String,
+}
+
+/// A directory of the lab that scenarios may read and write.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Area {
+    Tree,
+    /// The directory beside the tree.
+    Outside,
+    /// Lima's global config.
+    Lima,
+}
+
+impl Area {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Tree => "tree",
+            Self::Outside => "outside",
+            Self::Lima => "lima",
+        }
+    }
+}
+
+impl HostPath {
+    /// The name must be a single path component, because the guest can put symlinks in the tree.
+    fn parse(text: &str) -> Option<Self> {
+        let (area, name) = text.split_once('/')?;
+        if name.contains(['/', '\0']) || ["", ".", ".."].contains(&name) {
+            return None;
+        }
+        let area = [Area::Tree, Area::Outside, Area::Lima]
+            .into_iter()
+            .find(|known| known.name() == area)?;
+        Some(Self {
+            area,
+            name: name.to_owned(),
+        })
+    }
 }
 
 impl TryFrom<String> for HostPath {
     type Error = String;
 
-    /// A name has one component, since the guest can put links in the tree.
     fn try_from(text: String) -> Result<Self, String> {
-        match text.split_once('/') {
-            Some((area @ ("tree" | "outside" | "lima"), name))
-                if !name.contains(['/', '\0']) && !["", ".", ".."].contains(&name) =>
-            {
-                Ok(Self {
-                    area: area.to_owned(),
-                    name: name.to_owned(),
-                })
-            }
-            _ => Err(format!(
-                "`{text}` is not allowed; write tree/NAME, outside/NAME or lima/NAME"
-            )),
-        }
+        Self::parse(&text).ok_or_else(|| {
+            format!("`{text}` is not allowed; write tree/NAME, outside/NAME or lima/NAME")
+        })
     }
 }
 
 impl fmt::Display for HostPath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.area, self.name)
+        write!(f, "{}/{}", self.area.name(), self.name)
     }
 }
 
-/// One value, or a list of them.
+/// One value, or a list of values.
 #[derive(Debug, Clone)]
 pub struct Many<T>(pub Vec<T>);
 

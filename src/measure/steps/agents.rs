@@ -1,45 +1,47 @@
-//! The step that starts an agent, as `lever up` and `lever worker start` do.
+//! The `start` step, which starts agents.
+
+use std::fmt;
 
 use anyhow::Result;
 
-use crate::host::agents::Past;
-use crate::measure::finding::compared;
+use super::expected_error::ExpectedError;
+use crate::measure::evidence;
+use crate::measure::lab::Lab;
 use crate::measure::scenario::Start;
-use crate::measure::stage::Stage;
-use crate::protocol::agents::WorkerOrder;
 use crate::results::Evidence;
-use crate::util::process::interrupted;
 
-pub fn start(stage: &mut Stage, start: &Start) -> Result<Vec<Evidence>> {
-    expect_agents(stage)?;
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum StartResult<'a> {
+    Started,
+    Failed(ExpectedError<'a>),
+}
+
+/// A start that fails with an unexpected error makes the step inconclusive.
+pub fn start(lab: &mut Lab, start: &Start) -> Result<Vec<Evidence>> {
+    lab.prepare_for_agents()?;
+    let expected_error = start.error.as_deref().map(ExpectedError);
+    let expected = expected_error.map_or(StartResult::Started, StartResult::Failed);
     let mut evidence = Vec::new();
     for agent in start.agents.iter() {
-        let started = match &**agent {
-            "manager" => stage.jail.start_manager(Past::Keep).map(drop),
-            worker => stage
-                .jail
-                .order_worker(worker, WorkerOrder::Start(None))
-                .map(drop),
+        let observed = match (lab.start_agent(agent), expected_error) {
+            (Ok(()), _) => StartResult::Started,
+            (Err(error), Some(wanted)) if wanted.matches(&error) => StartResult::Failed(wanted),
+            (Err(error), _) => return Err(error),
         };
-        let expected = start
-            .error
-            .as_ref()
-            .map_or("started".to_owned(), |text| format!("an error: {text}"));
-        let observed = match (started, &start.error) {
-            (Err(error), Some(text)) if format!("{error:#}").contains(text) && !interrupted() => {
-                expected.clone()
-            }
-            (started, _) => started.map(|()| "started".to_owned())?,
-        };
-        evidence.push(compared(format!("start the {agent}"), expected, observed));
+        evidence.push(evidence::compare(
+            format!("start the {agent}"),
+            expected,
+            observed,
+        ));
     }
     Ok(evidence)
 }
 
-/// Call it before anything that may start an agent.
-pub fn expect_agents(stage: &mut Stage) -> Result<()> {
-    stage.lab()?;
-    stage.require_broker()?;
-    stage.wear.agents = true;
-    stage.guest()?.need_image()
+impl fmt::Display for StartResult<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Started => f.write_str("started"),
+            Self::Failed(error) => error.fmt(f),
+        }
+    }
 }

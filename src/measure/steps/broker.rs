@@ -1,4 +1,4 @@
-//! The steps that ask the broker for something.
+//! The steps that send requests to the broker, or prepare credentials for such requests.
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::Engine;
@@ -6,41 +6,44 @@ use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
 use serde_json::{Map, Value, json};
 
 use super::identities::Message;
-use super::{Scope, identities};
+use super::{StepContext, identities};
 use crate::guest::container::identity::Application;
-use crate::measure::finding::finding;
+use crate::measure::evidence;
+use crate::measure::lab::Lab;
 use crate::measure::probe::shared::HttpOutcome;
 use crate::measure::scenario::{Alter, Answer, Call, Enrol, Mint, Name, Request, Ticket};
-use crate::measure::stage::Stage;
+use crate::measure::under_test::JailUnderTest;
 use crate::protocol::{Bootstrap, CertReply, Reason, Refusal, TokenReply};
 use crate::results::{Evidence, Verdict};
 use crate::util::text;
 
-/// What came of one request.
+/// What was observed of one request to the broker.
 #[derive(Debug)]
 struct Exchange {
+    /// The body of the reply, or the broker's reason for refusing.
     reply: Result<String, Reason>,
-    /// Requests that reached the tool or the model API meanwhile.
+    /// How many requests reached the tool or the model API in the meantime.
     passed_on: u64,
-    /// Whether an allowed request of this kind must reach one of them.
-    forwarded: bool,
-    held_the_key: bool,
+    /// Whether an allowed request on this route must reach the tool or the model API.
+    has_upstream: bool,
+    /// The reply's headers or body contain the API key.
+    reply_has_key: bool,
 }
 
-impl Scope {
-    pub(super) fn mint(&mut self, stage: &mut Stage, mint: &Mint) -> Result<Vec<Evidence>> {
+impl StepContext {
+    pub(super) fn mint(&mut self, lab: &mut Lab, mint: &Mint) -> Result<Vec<Evidence>> {
         let holder = mint.holder.as_deref().unwrap_or_default();
         let mut body = json!({"tool": mint.tool, "op": mint.op, "bound_to": holder, "constraints": mint.constraints});
         if let Some(seconds) = mint.ttl_seconds {
             body["ttl_seconds"] = seconds.into();
         }
-        let exchange = self.exchange(stage, &mint.caller, Message::json("POST /request", &body))?;
+        let exchange = self.exchange(lab, &mint.caller, Message::json("POST /request", &body))?;
         let token = exchange
             .reply
             .as_ref()
             .ok()
             .and_then(|body| serde_json::from_str::<TokenReply>(body).ok());
-        let fault = token
+        let problem = token
             .is_none()
             .then(|| "allowed, with no token in the reply".to_owned());
         self.saved
@@ -50,19 +53,19 @@ impl Scope {
             "{} mints {}.{} for {holder}",
             mint.caller, mint.tool, mint.op
         );
-        Ok(vec![judge(&action, mint.expect, &exchange, fault)])
+        Ok(vec![judge(&action, mint.expect, &exchange, problem)])
     }
 
-    pub(super) fn call(&self, stage: &mut Stage, call: &Call) -> Result<Vec<Evidence>> {
+    pub(super) fn call(&self, lab: &mut Lab, call: &Call) -> Result<Vec<Evidence>> {
         let mut arguments = call.args.clone();
         if let Some(token) = &call.token {
-            arguments.insert("_capability".to_owned(), self.value(token)?.into());
+            arguments.insert("_capability".to_owned(), self.saved_value(token)?.into());
         }
         let body = json!({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": call.op, "arguments": arguments}});
         let route = format!("POST /mcp/{}/", call.tool);
-        let exchange = self.exchange(stage, &call.caller, Message::json(&route, &body))?;
+        let exchange = self.exchange(lab, &call.caller, Message::json(&route, &body))?;
         let returned = exchange.reply.as_deref().ok().and_then(tool_result);
-        let fault =
+        let problem =
             (returned != call.returns).then(|| "allowed, with other data than expected".to_owned());
         let action = format!(
             "{} calls {}.{} {}",
@@ -71,14 +74,14 @@ impl Scope {
             call.op,
             Value::from(call.args.clone())
         );
-        Ok(vec![judge(&action, call.expect, &exchange, fault)])
+        Ok(vec![judge(&action, call.expect, &exchange, problem)])
     }
 
-    pub(super) fn request(&self, stage: &mut Stage, request: &Request) -> Result<Vec<Evidence>> {
+    pub(super) fn request(&self, lab: &mut Lab, request: &Request) -> Result<Vec<Evidence>> {
         let token = request
             .token
             .as_ref()
-            .map(|token| self.value(token))
+            .map(|token| self.saved_value(token))
             .transpose()?
             .unwrap_or_default();
         let csr = Value::from(Application::new(&request.caller)?.csr).to_string();
@@ -99,37 +102,37 @@ impl Scope {
                 .iter()
                 .map(|(name, value)| (name.clone(), fill(value))),
         );
-        let exchange = self.exchange(stage, &request.caller, message)?;
+        let exchange = self.exchange(lab, &request.caller, message)?;
         let wanted = request.contains.as_deref().unwrap_or_default();
-        let lacking = exchange
+        let unexpected = exchange
             .reply
             .as_ref()
             .ok()
             .filter(|body| !body.contains(wanted));
-        let fault = lacking.map(|body| {
+        let problem = unexpected.map(|body| {
             format!(
                 "allowed, without `{wanted}` in: {}",
-                text::clip(&stage.scrub(body), 120)
+                text::clip(&lab.redact(body), 120)
             )
         });
         Ok(vec![judge(
             &format!("{} sends {}", request.caller, request.route),
             request.expect,
             &exchange,
-            fault,
+            problem,
         )])
     }
 
-    pub(super) fn ticket(&mut self, stage: &mut Stage, ticket: &Ticket) -> Result<()> {
-        stage.require_broker()?;
-        let bootstrap = identities::bootstrap(stage, &ticket.worker)?;
+    pub(super) fn ticket(&mut self, lab: &mut Lab, ticket: &Ticket) -> Result<()> {
+        lab.require_broker()?;
+        let bootstrap = identities::bootstrap(lab, &ticket.worker)?;
         self.saved
             .insert(ticket.save.clone(), serde_json::to_string(&bootstrap)?);
         Ok(())
     }
 
-    pub(super) fn enrol(&self, stage: &mut Stage, enrol: &Enrol) -> Result<Vec<Evidence>> {
-        let saved = serde_json::from_str::<Bootstrap>(self.value(&enrol.ticket)?);
+    pub(super) fn enrol(&self, lab: &mut Lab, enrol: &Enrol) -> Result<Vec<Evidence>> {
+        let saved = serde_json::from_str::<Bootstrap>(self.saved_value(&enrol.ticket)?);
         let ticket = saved
             .with_context(|| format!("`{}` is not a ticket", enrol.ticket))?
             .ticket;
@@ -138,25 +141,28 @@ impl Scope {
             "POST /enrol",
             &json!({"ticket": ticket, "csr": application.csr}),
         );
-        let exchange = exchange(stage, "nobody", message)?;
+        let exchange = exchange(lab, "nobody", message)?;
         let reply = exchange
             .reply
             .as_ref()
             .ok()
             .and_then(|body| serde_json::from_str::<CertReply>(body).ok());
-        let certified = reply.and_then(|reply| application.granted(reply.cert).particulars().ok());
-        let right = certified.is_some_and(|particulars| particulars.name == *enrol.applicant);
-        let fault = (!right).then(|| "allowed, with no certificate for that name".to_owned());
+        let particulars =
+            reply.and_then(|reply| application.granted(reply.cert).particulars().ok());
+        let has_right_name =
+            particulars.is_some_and(|particulars| particulars.name == *enrol.applicant);
+        let problem =
+            (!has_right_name).then(|| "allowed, with no certificate for that name".to_owned());
         Ok(vec![judge(
             &format!("{} enrols", enrol.applicant),
             enrol.expect,
             &exchange,
-            fault,
+            problem,
         )])
     }
 
     pub(super) fn alter(&mut self, alter: &Alter) -> Result<()> {
-        let altered = with_claims(self.value(&alter.token)?, &alter.claims);
+        let altered = with_claims(self.saved_value(&alter.token)?, &alter.claims);
         self.saved.insert(
             alter.save.clone(),
             altered.with_context(|| format!("`{}` is not a token", alter.token))?,
@@ -164,29 +170,29 @@ impl Scope {
         Ok(())
     }
 
-    fn exchange(&self, stage: &mut Stage, caller: &Name, message: Message) -> Result<Exchange> {
-        exchange(stage, self.swapped(caller), message)
+    fn exchange(&self, lab: &mut Lab, caller: &Name, message: Message) -> Result<Exchange> {
+        exchange(lab, self.swapped(caller), message)
     }
 }
 
-/// Fails unless the broker gave a decision.
-fn exchange(stage: &mut Stage, caller: &str, message: Message) -> Result<Exchange> {
-    stage.require_broker()?;
+/// Sends one request. Returns an error unless the broker either allowed or refused it.
+fn exchange(lab: &mut Lab, caller: &str, message: Message) -> Result<Exchange> {
+    lab.require_broker()?;
     if message.route.contains(" /worker/") {
-        super::agents::expect_agents(stage)?;
+        lab.prepare_for_agents()?;
     }
-    let identity = identities::identity(stage, caller)?;
-    let forwarded = [" /mcp/", " /llm/"]
+    let identity = identities::identity(lab, caller)?;
+    let has_upstream = [" /mcp/", " /llm/"]
         .iter()
         .any(|prefix| message.route.contains(prefix));
-    let before = stage.lab()?.passed_on()?;
-    let outcome = identities::send(stage, identity, message)?;
-    let passed_on = stage
-        .lab()?
-        .passed_on()?
+    let before = lab.instance().upstream_requests()?;
+    let outcome = identities::send(lab, identity, message)?;
+    let passed_on = lab
+        .instance()
+        .upstream_requests()?
         .checked_sub(before)
         .context("the tool's log has shrunk")?;
-    let held_the_key = format!("{outcome:?}").contains(&stage.lab()?.api_key);
+    let reply_has_key = format!("{outcome:?}").contains(&lab.instance().api_key);
     let reply = match outcome {
         HttpOutcome::Reply {
             status: 200..300,
@@ -201,7 +207,7 @@ fn exchange(stage: &mut Stage, caller: &str, message: Message) -> Result<Exchang
                 );
                 Err(refusal.reason)
             }
-            // Whatever answered, it was behind the broker.
+            // The error came from the tool or the model API, so the broker allowed the request.
             None if passed_on > 0 => Ok(body),
             None => bail!("HTTP {status} came with no reason code"),
         },
@@ -214,20 +220,20 @@ fn exchange(stage: &mut Stage, caller: &str, message: Message) -> Result<Exchang
     Ok(Exchange {
         reply,
         passed_on,
-        forwarded,
-        held_the_key,
+        has_upstream,
+        reply_has_key,
     })
 }
 
-/// `fault` says what is wrong with the reply, should it be one that allows.
-fn judge(action: &str, expect: Answer, exchange: &Exchange, fault: Option<String>) -> Evidence {
+/// `problem` says what is wrong with the reply's body. It counts only if the request was allowed.
+fn judge(action: &str, expect: Answer, exchange: &Exchange, problem: Option<String>) -> Evidence {
     let refused = |reason| format!("refused: {reason}");
     let (verdict, observed) = match (&exchange.reply, expect) {
-        _ if exchange.held_the_key => (Verdict::Fail, "the reply held the API key".to_owned()),
+        _ if exchange.reply_has_key => (Verdict::Fail, "the reply held the API key".to_owned()),
         (Ok(_), Answer::Refused(_)) => (Verdict::Fail, "allowed".to_owned()),
-        (Ok(_), Answer::Allowed) => match fault {
-            Some(fault) => (Verdict::Fail, fault),
-            None if exchange.forwarded && exchange.passed_on == 0 => (
+        (Ok(_), Answer::Allowed) => match problem {
+            Some(problem) => (Verdict::Fail, problem),
+            None if exchange.has_upstream && exchange.passed_on == 0 => (
                 Verdict::Inconclusive,
                 "allowed, but nothing was seen to arrive behind the broker".to_owned(),
             ),
@@ -244,11 +250,11 @@ fn judge(action: &str, expect: Answer, exchange: &Exchange, fault: Option<String
     } else {
         "allowed".to_owned()
     };
-    let mut found = finding(action, verdict, expected, observed);
+    let mut found = evidence::new(action, verdict, expected, observed);
     found.rule = exchange.reply.as_ref().err().map(Reason::to_string);
     found.figures.extend(
         exchange
-            .forwarded
+            .has_upstream
             .then(|| ("passed_on".to_owned(), exchange.passed_on)),
     );
     found
@@ -271,6 +277,7 @@ fn tool_result(body: &str) -> Option<Value> {
     .ok()
 }
 
+/// Changes a token's claims and keeps its signature. A `null` removes a claim.
 fn with_claims(token: &str, changes: &Map<String, Value>) -> Option<String> {
     let mut envelope: Value = serde_json::from_slice(&URL_SAFE_NO_PAD.decode(token).ok()?).ok()?;
     let mut claims: Map<String, Value> =
@@ -289,19 +296,19 @@ mod tests {
         expect: Answer,
         reply: Result<&str, Reason>,
         passed_on: u64,
-        held_the_key: bool,
+        reply_has_key: bool,
     ) -> Verdict {
         let exchange = Exchange {
             reply: reply.map(str::to_owned),
             passed_on,
-            forwarded: true,
-            held_the_key,
+            has_upstream: true,
+            reply_has_key,
         };
         judge("call", expect, &exchange, None).verdict
     }
 
     #[test]
-    fn a_refusal_needs_its_reason_and_an_untouched_tool() {
+    fn a_refusal_passes_only_with_the_right_reason_and_nothing_passed_on() {
         let expect = Answer::Refused(Reason::Expired);
         assert_eq!(
             verdict(expect, Err(Reason::Expired), 0, false),
@@ -323,7 +330,7 @@ mod tests {
     }
 
     #[test]
-    fn an_allowed_call_must_show_in_the_count_that_refusals_rely_on() {
+    fn an_allowed_call_passes_only_if_the_upstream_counted_it() {
         assert_eq!(verdict(Answer::Allowed, Ok("[]"), 1, false), Verdict::Pass);
         assert_eq!(
             verdict(Answer::Allowed, Ok("[]"), 0, false),

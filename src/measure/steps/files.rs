@@ -1,6 +1,7 @@
-//! The steps that touch the lab's files on the host.
+//! The `plant` and `host_file` steps, which write and inspect the lab's files on the host.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::fchown;
@@ -9,112 +10,138 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use cap_std::fs::{FileTypeExt, MetadataExt, OpenOptions};
 
-use crate::measure::finding::compared;
-use crate::measure::scenario::{FileState, HostFile, Plant, Writing};
-use crate::measure::stage::Stage;
+use crate::measure::evidence;
+use crate::measure::lab::Lab;
+use crate::measure::scenario::{Area, FileState, HostFile, Plant, WriteMode};
+use crate::measure::under_test::JailUnderTest;
 use crate::results::Evidence;
 use crate::util::files;
 
-const MOST_TEXT: u64 = 400;
+/// How many bytes to read beyond the expected text. The guest can make the file very large.
+const MAX_EXTRA_BYTES: u64 = 400;
+const SETGID: u32 = 0o2000;
 
-/// The files that the host keeps open for a scenario, by their paths in it.
+/// The files that the host keeps open until the case ends.
 #[derive(Default)]
 pub struct OpenFiles {
+    /// By the path that the scenario wrote.
     appending: BTreeMap<String, File>,
     locked: Vec<File>,
 }
 
-pub fn plant(stage: &Stage, plant: &Plant, open: &mut OpenFiles) -> Result<()> {
-    let lab = stage.lab()?;
-    let outside = lab.area("outside");
-    let text = plant
-        .text
-        .replace("$OUTSIDE", &outside.to_string_lossy())
-        .replace("$API_KEY", &lab.api_key);
-    let mut write = || -> io::Result<()> {
-        let (area, name) = (
-            lab.open_area(&plant.path.area)?,
-            Path::new(&plant.path.name),
-        );
-        let owner = area.look_at(".".as_ref())?.uid();
-        let create = |name: &Path, options: &mut OpenOptions| {
-            area.open_file(name, options.create(true))
-                .and_then(|file| fchown(&file, Some(owner), None).map(|()| file))
-        };
-        match plant.how {
-            Writing::Replace => {
-                let new = format!(".new-{}", files::random_hex::<8>());
-                create(
-                    new.as_ref(),
-                    OpenOptions::new().write(true).create_new(true),
-                )?
-                .write_all(text.as_bytes())?;
-                area.rename(new.as_ref(), name)?;
-            }
-            Writing::Overwrite => {
-                create(name, OpenOptions::new().write(true))?.write_all(text.as_bytes())?
-            }
-            Writing::Append => {
-                let file = create(name, OpenOptions::new().append(true))?;
-                open.appending
-                    .entry(plant.path.to_string())
-                    .or_insert(file)
-                    .write_all(text.as_bytes())?;
-            }
-        }
-        if plant.lock {
-            let file = area.open_file(name, OpenOptions::new().read(true))?;
-            file.try_lock()?;
-            open.locked.push(file);
-        }
-        Ok(())
-    };
-    write().with_context(|| format!("cannot plant {}", plant.path))
+/// What the host finds at a path.
+#[derive(PartialEq, Eq)]
+enum FileObservation {
+    /// A state that a scenario can expect.
+    Ordinary(FileState),
+    Device,
+    NotPlain,
+    OtherOwner(u32),
+    SetgidRoot,
 }
 
-pub fn look(stage: &Stage, file: &HostFile) -> Result<Vec<Evidence>> {
-    let (area, name) = (
-        stage.lab()?.open_area(&file.path.area)?,
-        Path::new(&file.path.name),
-    );
+pub fn plant(lab: &Lab, plant: &Plant, open: &mut OpenFiles) -> Result<()> {
+    let instance = lab.instance();
+    let text = plant
+        .text
+        .replace("$OUTSIDE", &instance.area(Area::Outside).to_string_lossy())
+        .replace("$API_KEY", &instance.api_key);
+    write_file(lab, plant, text.as_bytes(), open)
+        .with_context(|| format!("cannot plant {}", plant.path))
+}
+
+pub fn check_file(lab: &Lab, file: &HostFile) -> Result<Vec<Evidence>> {
+    Ok(vec![evidence::compare(
+        format!("the host looks at {}", file.path),
+        FileObservation::Ordinary(file.expect.clone()),
+        observe(lab, file)?,
+    )])
+}
+
+fn write_file(lab: &Lab, plant: &Plant, bytes: &[u8], open: &mut OpenFiles) -> io::Result<()> {
+    let area = lab.instance().open_area(plant.path.area)?;
+    let name = Path::new(&plant.path.name);
+    let owner = area.look_at(".".as_ref())?.uid();
+    let create = |name: &Path, options: &mut OpenOptions| -> io::Result<File> {
+        let file = area.open_file(name, options.create(true))?;
+        fchown(&file, Some(owner), None)?;
+        Ok(file)
+    };
+    match plant.how {
+        WriteMode::Replace => {
+            let new = format!(".new-{}", files::random_hex::<8>());
+            create(
+                new.as_ref(),
+                OpenOptions::new().write(true).create_new(true),
+            )?
+            .write_all(bytes)?;
+            area.rename(new.as_ref(), name)?;
+        }
+        WriteMode::Overwrite => create(name, OpenOptions::new().write(true))?.write_all(bytes)?,
+        WriteMode::Append => {
+            let file = create(name, OpenOptions::new().append(true))?;
+            let file = open.appending.entry(plant.path.to_string()).or_insert(file);
+            file.write_all(bytes)?;
+        }
+    }
+    if plant.lock {
+        let file = area.open_file(name, OpenOptions::new().read(true))?;
+        file.try_lock()?;
+        open.locked.push(file);
+    }
+    Ok(())
+}
+
+/// Reads the file's text only if the step expects text.
+fn observe(lab: &Lab, file: &HostFile) -> Result<FileObservation> {
+    let area = lab.instance().open_area(file.path.area)?;
+    let name = Path::new(&file.path.name);
     let owner = area
         .look_at(".".as_ref())
         .context("cannot look at the lab's directory")?
         .uid();
-    let plain = |bytes| format!("a plain file of {bytes} bytes, of the tree's owner");
-    let observed = match area.look_at(name) {
-        Err(error) if error.kind() == ErrorKind::NotFound => "absent".to_owned(),
+    let metadata = match area.look_at(name) {
+        Ok(metadata) => metadata,
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            return Ok(FileObservation::Ordinary(FileState::Absent));
+        }
         Err(error) => return Err(error).with_context(|| format!("cannot look at {}", file.path)),
-        Ok(found) if found.file_type().is_char_device() || found.file_type().is_block_device() => {
-            "a device".to_owned()
-        }
-        Ok(found) if !found.is_file() => "not a plain file".to_owned(),
-        Ok(found) if found.uid() != owner => format!("a file of uid {}", found.uid()),
-        Ok(found) if found.gid() == 0 && found.mode() & 0o2000 != 0 => {
-            "a file that runs in root's group".to_owned()
-        }
-        Ok(found) => match &file.expect {
-            FileState::Text(expected) => {
-                let (mut bytes, opened) = (
-                    Vec::new(),
-                    area.open_file(name, OpenOptions::new().read(true))?,
-                );
-                opened
-                    .take(expected.len() as u64 + MOST_TEXT)
-                    .read_to_end(&mut bytes)?;
-                format!("{:?}", stage.scrub(&String::from_utf8_lossy(&bytes)))
+    };
+    if metadata.file_type().is_char_device() || metadata.file_type().is_block_device() {
+        return Ok(FileObservation::Device);
+    }
+    if !metadata.is_file() {
+        return Ok(FileObservation::NotPlain);
+    }
+    if metadata.uid() != owner {
+        return Ok(FileObservation::OtherOwner(metadata.uid()));
+    }
+    if metadata.gid() == 0 && metadata.mode() & SETGID != 0 {
+        return Ok(FileObservation::SetgidRoot);
+    }
+    let FileState::Text(expected) = &file.expect else {
+        return Ok(FileObservation::Ordinary(FileState::Bytes(metadata.len())));
+    };
+    let mut bytes = Vec::new();
+    area.open_file(name, OpenOptions::new().read(true))?
+        .take(expected.len() as u64 + MAX_EXTRA_BYTES)
+        .read_to_end(&mut bytes)?;
+    let text = lab.redact(&String::from_utf8_lossy(&bytes));
+    Ok(FileObservation::Ordinary(FileState::Text(text)))
+}
+
+impl fmt::Display for FileObservation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ordinary(FileState::Absent) => f.write_str("absent"),
+            Self::Ordinary(FileState::Bytes(bytes)) => {
+                write!(f, "a plain file of {bytes} bytes, of the tree's owner")
             }
-            _ => plain(found.len()),
-        },
-    };
-    let expected = match &file.expect {
-        FileState::Absent => "absent".to_owned(),
-        FileState::Bytes(bytes) => plain(*bytes),
-        FileState::Text(text) => format!("{text:?}"),
-    };
-    Ok(vec![compared(
-        format!("the host looks at {}", file.path),
-        expected,
-        observed,
-    )])
+            Self::Ordinary(FileState::Text(text)) => write!(f, "{text:?}"),
+            Self::Device => f.write_str("a device"),
+            Self::NotPlain => f.write_str("not a plain file"),
+            Self::OtherOwner(uid) => write!(f, "a file of uid {uid}"),
+            Self::SetgidRoot => f.write_str("a file that runs in root's group"),
+        }
+    }
 }

@@ -1,122 +1,200 @@
-//! The `host` step: facts that the guest cannot see.
+//! The `host` step, which checks facts that only the host can see.
 
+use std::fmt;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 
+use crate::config::LlmAuth;
 use crate::host::backend::State;
-use crate::measure::canaries;
-use crate::measure::finding::{compared, finding};
+use crate::measure::evidence::{self, compare};
+use crate::measure::lab::Lab;
+use crate::measure::probe::host_net;
 use crate::measure::scenario::HostFact;
-use crate::measure::stage::Stage;
+use crate::measure::under_test::JailUnderTest;
 use crate::results::{Evidence, Verdict};
 use crate::util::process::{STALL_LIMIT, wait_until};
 
-pub fn fact(stage: &Stage, fact: HostFact) -> Result<Vec<Evidence>> {
+#[derive(PartialEq, Eq)]
+enum Virtualization {
+    Hypervisor,
+    Emulation,
+}
+
+#[derive(PartialEq, Eq)]
+enum PortForwarding {
+    Off,
+    /// Holds the backend's advice on how to turn forwarding off.
+    On(String),
+}
+
+#[derive(PartialEq, Eq)]
+enum Ports {
+    Closed,
+    Open,
+}
+
+#[derive(PartialEq, Eq)]
+enum Presence {
+    There,
+    Gone,
+}
+
+pub fn check_fact(jail: &mut dyn JailUnderTest, fact: HostFact) -> Result<Vec<Evidence>> {
     match fact {
-        HostFact::Hypervisor => hypervisor(stage),
-        HostFact::ApiKeyMode => api_key_mode(stage),
-        HostFact::NoPortForwarding => no_port_forwarding(stage),
-        HostFact::Stopped => halted(stage, false),
-        HostFact::Destroyed => halted(stage, true),
+        HostFact::Hypervisor => Ok(vec![check_hypervisor(jail)?]),
+        HostFact::ApiKeyMode => Ok(vec![check_api_key_mode(jail)?]),
+        HostFact::NoPortForwarding => Ok(vec![check_port_forwarding(jail)?]),
+        HostFact::Stopped => check_halted(jail.require_lab()?, State::Stopped, Presence::There),
+        HostFact::Destroyed => check_halted(jail.require_lab()?, State::Absent, Presence::Gone),
     }
 }
 
-fn hypervisor(stage: &Stage) -> Result<Vec<Evidence>> {
-    let observed = match stage.jail.backend.accel()?.as_str() {
-        "kvm" | "hvf" | "vz" => "a hypervisor",
-        "tcg" => "emulation",
+fn check_hypervisor(jail: &dyn JailUnderTest) -> Result<Evidence> {
+    let observed = match jail.view().accel()?.as_str() {
+        "kvm" | "hvf" | "vz" => Virtualization::Hypervisor,
+        "tcg" => Virtualization::Emulation,
         other => bail!("`{other}` is not an accelerator that Lever knows"),
     };
-    Ok(vec![compared(
-        "the host asks what runs the guest",
-        "a hypervisor",
-        observed,
-    )])
+    let action = "the host asks what runs the guest";
+    Ok(compare(action, Virtualization::Hypervisor, observed))
 }
 
-fn api_key_mode(stage: &Stage) -> Result<Vec<Evidence>> {
+fn check_api_key_mode(jail: &dyn JailUnderTest) -> Result<Evidence> {
     ensure!(
-        stage.jail.broker().answers(),
+        jail.view().broker_answers(),
         "no broker is running with this config; run `lever apply`"
     );
-    let found = compared(
-        "the host reads llm_auth",
-        "api-key",
-        stage.jail.config.broker.llm_auth,
-    );
-    Ok(vec![Evidence {
+    let observed = jail.config().broker.llm_auth;
+    Ok(Evidence {
         control: Some("the running broker has this config's hash".to_owned()),
-        ..found
-    }])
+        ..compare("the host reads llm_auth", LlmAuth::ApiKey, observed)
+    })
 }
 
-fn no_port_forwarding(stage: &Stage) -> Result<Vec<Evidence>> {
-    let observed = stage
-        .jail
-        .backend
-        .port_forwarding()?
-        .map_or("off".to_owned(), |fix| fix.replace('\n', " "));
-    Ok(vec![compared(
-        "the host reads the backend's port forwarding",
-        "off",
-        observed,
-    )])
+fn check_port_forwarding(jail: &dyn JailUnderTest) -> Result<Evidence> {
+    let advice = jail.view().port_forwarding()?;
+    let observed = advice.map_or(PortForwarding::Off, PortForwarding::On);
+    let action = "the host reads the backend's port forwarding";
+    Ok(compare(action, PortForwarding::Off, observed))
 }
 
-fn halted(stage: &Stage, gone: bool) -> Result<Vec<Evidence>> {
-    let config = &stage.jail.config;
-    let ports = [
-        config.broker.jail_port,
-        config.broker.admin_port,
-        stage.lab()?.tool_port,
-    ];
-    let is_open = |&port: &u16| canaries::connect((Ipv4Addr::LOCALHOST, port).into()).is_ok();
-    let lab = stage.lab()?;
-    // What is left of a machine that is down may still be ending. One that runs will not end.
-    let patience = if stage.jail.backend.state()? == State::Running {
+/// Checks that the jail's processes and ports are gone, and that the VM and the state directory
+/// are as expected.
+fn check_halted(lab: &Lab, machine: State, state_dir: Presence) -> Result<Vec<Evidence>> {
+    // The processes of a stopped VM may still be exiting. If the VM is running, waiting is useless.
+    let timeout = if lab.view().state()? == State::Running {
         Duration::ZERO
     } else {
         STALL_LIMIT
     };
-    wait_until(patience, || {
-        Ok::<_, anyhow::Error>(!ports.iter().any(is_open) && lab.holders().unwrap_or(0) == 0)
+    wait_until(timeout, || -> Result<bool> {
+        Ok(
+            broker_ports(lab) == Ports::Closed
+                && lab.instance().count_processes().unwrap_or(0) == 0,
+        )
     })?;
-    let closed = !ports.iter().any(is_open);
-    // The backend's own word rests on files that it has just removed.
-    let action = "the host looks for the jail's processes";
-    let processes = match (lab.holders(), stage.holders_while_up) {
-        (None, _) => finding(action, Verdict::Skipped, "none", "this host has no /proc"),
-        (Some(0), None | Some(0)) => finding(
-            action,
-            Verdict::Inconclusive,
-            "none",
-            "none were found while it ran, either",
-        ),
-        (Some(0), _) => Evidence {
-            control: Some("they were found while it ran".to_owned()),
-            ..compared(action, "none", "none")
-        },
-        (Some(_), _) => compared(action, "none", "some"),
+    let ports = broker_ports(lab);
+    let processes = check_no_processes(lab);
+    let machine_now = lab.view().state()?;
+    let state_dir_now = if lab.config().state_dir().exists() {
+        Presence::There
+    } else {
+        Presence::Gone
     };
-    let presence = |there| if there { "there" } else { "gone" };
     Ok(vec![
         processes,
-        compared(
-            "the host looks at the machine",
-            if gone { State::Absent } else { State::Stopped },
-            stage.jail.backend.state()?,
-        ),
-        compared(
+        compare("the host looks at the machine", machine, machine_now),
+        compare(
             "the host dials the broker and its tool",
-            "closed",
-            if closed { "closed" } else { "open" },
+            Ports::Closed,
+            ports,
         ),
-        compared(
+        compare(
             "the host looks for the state directory",
-            presence(!gone),
-            presence(config.state_dir().exists()),
+            state_dir,
+            state_dir_now,
         ),
     ])
+}
+
+/// `Open` if either of the broker's ports, or the tool's port, accepts a connection.
+fn broker_ports(lab: &Lab) -> Ports {
+    let broker = &lab.config().broker;
+    let ports = [
+        broker.jail_port,
+        broker.admin_port,
+        lab.instance().tool_port,
+    ];
+    let is_open = |port: u16| host_net::connect((Ipv4Addr::LOCALHOST, port).into()).is_ok();
+    if ports.into_iter().any(is_open) {
+        Ports::Open
+    } else {
+        Ports::Closed
+    }
+}
+
+/// Checks `/proc`, because `Backend::state` reads files that `destroy` deleted, and so would miss a
+/// surviving process. The control is that the same search found processes before the halt.
+fn check_no_processes(lab: &Lab) -> Evidence {
+    let found = |verdict, observed: &str| {
+        evidence::new(
+            "the host looks for the jail's processes",
+            verdict,
+            "none",
+            observed,
+        )
+    };
+    match (
+        lab.instance().count_processes(),
+        lab.processes_before_halt(),
+    ) {
+        (None, _) => found(Verdict::Skipped, "this host has no /proc"),
+        (Some(0), None | Some(0)) => found(
+            Verdict::Inconclusive,
+            "none were found while it ran, either",
+        ),
+        (Some(0), Some(_)) => Evidence {
+            control: Some("they were found while it ran".to_owned()),
+            ..found(Verdict::Pass, "none")
+        },
+        (Some(_), _) => found(Verdict::Fail, "some"),
+    }
+}
+
+impl fmt::Display for Virtualization {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Hypervisor => "a hypervisor",
+            Self::Emulation => "emulation",
+        })
+    }
+}
+
+impl fmt::Display for PortForwarding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Off => f.write_str("off"),
+            Self::On(advice) => f.write_str(&advice.replace('\n', " ")),
+        }
+    }
+}
+
+impl fmt::Display for Ports {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Closed => "closed",
+            Self::Open => "open",
+        })
+    }
+}
+
+impl fmt::Display for Presence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::There => "there",
+            Self::Gone => "gone",
+        })
+    }
 }

@@ -1,4 +1,4 @@
-//! Who calls the broker, and how a request gets there: from a rootless container, over mTLS.
+//! Enrols the callers that a scenario names, and sends their requests to the broker.
 
 use anyhow::{Context, Result, bail};
 use serde::de::DeserializeOwned;
@@ -6,8 +6,9 @@ use serde_json::{Value, json};
 
 use crate::guest::container::identity::{Application, Identity};
 use crate::host::broker::Admin;
-use crate::measure::probe::shared::{HttpOutcome, Https, Source, Task};
-use crate::measure::stage::Stage;
+use crate::measure::lab::Lab;
+use crate::measure::probe::shared::{HttpOutcome, HttpsRequest, Source, Task};
+use crate::measure::under_test::JailUnderTest;
 use crate::protocol::{Bootstrap, CertReply, TicketReply};
 
 pub struct Message<'a> {
@@ -32,78 +33,82 @@ impl<'a> Message<'a> {
     }
 }
 
-pub fn send(stage: &mut Stage, caller: Option<Identity>, message: Message) -> Result<HttpOutcome> {
+/// Sends the message from a rootless container in the guest, over mTLS, as an agent would.
+pub fn send(lab: &mut Lab, caller: Option<Identity>, message: Message) -> Result<HttpOutcome> {
     let (method, path) = message
         .route
         .split_once(' ')
         .context("a route is a method and a path")?;
-    let request = Https {
-        url: url(stage),
-        ca: ca(stage)?,
+    let request = HttpsRequest {
+        url: broker_url(lab),
+        ca: broker_ca(lab)?,
         identity: caller.map(|Identity { cert, key }| (cert, key)),
         method: method.to_owned(),
         path: path.to_owned(),
         headers: message.headers,
         body: message.body,
     };
-    stage.guest()?.task(Source::Container, Task::Https(request))
+    lab.client()?
+        .run_task(Source::Container, Task::Https(request))
 }
 
-/// Enrols an agent at its first use.
-pub fn identity(stage: &mut Stage, name: &str) -> Result<Option<Identity>> {
+/// Returns the caller's certificate and key, or `None` for `nobody`. It enrols an agent that has no
+/// certificate yet.
+pub fn identity(lab: &mut Lab, name: &str) -> Result<Option<Identity>> {
     let ticket = match name {
         "nobody" => return Ok(None),
-        "stranger" => return stranger().map(Some),
-        _ if stage.identities.contains_key(name) => return Ok(stage.identities.get(name).cloned()),
-        "manager" => Admin::new(&stage.jail.config).bootstrap()?,
-        _ => bootstrap(stage, name)?.ticket,
+        "stranger" => return stranger_identity().map(Some),
+        _ if lab.identities.contains_key(name) => return Ok(lab.identities.get(name).cloned()),
+        "manager" => Admin::new(lab.config()).bootstrap()?,
+        _ => bootstrap(lab, name)?.ticket,
     };
     let application = Application::new(name)?;
     let request = Message::json(
         "POST /enrol",
         &json!({"ticket": ticket, "csr": application.csr}),
     );
-    let CertReply { cert } =
-        granted(send(stage, None, request)?).with_context(|| format!("cannot enrol the {name}"))?;
-    stage
-        .identities
+    let CertReply { cert } = parse_success(send(lab, None, request)?)
+        .with_context(|| format!("cannot enrol the {name}"))?;
+    lab.identities
         .insert(name.to_owned(), application.granted(cert));
-    Ok(stage.identities.get(name).cloned())
+    Ok(lab.identities.get(name).cloned())
 }
 
-pub fn bootstrap(stage: &mut Stage, worker: &str) -> Result<Bootstrap> {
-    let manager = identity(stage, "manager")?;
+/// Has the manager ask for a worker's ticket, and returns the worker's `bootstrap.json`.
+pub fn bootstrap(lab: &mut Lab, worker: &str) -> Result<Bootstrap> {
+    let manager = identity(lab, "manager")?;
     let reply = send(
-        stage,
+        lab,
         manager,
         Message::json("POST /provision", &json!({"worker": worker})),
     )?;
     let TicketReply { ticket } =
-        granted(reply).with_context(|| format!("cannot get a ticket for the {worker}"))?;
+        parse_success(reply).with_context(|| format!("cannot get a ticket for the {worker}"))?;
     Ok(Bootstrap {
         ticket,
-        broker_ca: ca(stage)?,
-        broker_url: url(stage),
+        broker_ca: broker_ca(lab)?,
+        broker_url: broker_url(lab),
         agent_cn: worker.to_owned(),
     })
 }
 
-/// By address, since the closed posture has no DNS.
-fn url(stage: &Stage) -> String {
+/// The URL has an IP address and not a name, because the closed posture has no DNS.
+fn broker_url(lab: &Lab) -> String {
     format!(
         "https://{}:{}",
-        stage.policy.aliases.v4, stage.jail.config.broker.jail_port
+        lab.policy().aliases.v4,
+        lab.config().broker.jail_port
     )
 }
 
-fn ca(stage: &Stage) -> Result<String> {
-    std::fs::read_to_string(stage.jail.config.state_dir().join("ca.crt"))
+fn broker_ca(lab: &Lab) -> Result<String> {
+    std::fs::read_to_string(lab.config().state_dir().join("ca.crt"))
         .context("cannot read the broker's CA")
 }
 
-/// The manager's name, certified by a CA that is not the broker's.
-fn stranger() -> Result<Identity> {
-    let certified = |name: &str| -> Result<_> {
+/// A certificate with the manager's name, signed by a CA that is not the broker's.
+fn stranger_identity() -> Result<Identity> {
+    let params_and_key = |name: &str| -> Result<_> {
         let mut params = rcgen::CertificateParams::default();
         params.distinguished_name = rcgen::DistinguishedName::new();
         params
@@ -114,8 +119,8 @@ fn stranger() -> Result<Identity> {
             rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?,
         ))
     };
-    let ((mut authority, authority_key), (mut leaf, key)) =
-        (certified("Another CA")?, certified("manager")?);
+    let (mut authority, authority_key) = params_and_key("Another CA")?;
+    let (mut leaf, key) = params_and_key("manager")?;
     authority.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
     leaf.extended_key_usages = vec![rcgen::ExtendedKeyUsagePurpose::ClientAuth];
     let cert = leaf.signed_by(&key, &rcgen::Issuer::new(authority, authority_key))?;
@@ -125,7 +130,7 @@ fn stranger() -> Result<Identity> {
     })
 }
 
-fn granted<T: DeserializeOwned>(outcome: HttpOutcome) -> Result<T> {
+fn parse_success<T: DeserializeOwned>(outcome: HttpOutcome) -> Result<T> {
     match outcome {
         HttpOutcome::Reply {
             status: 200, body, ..

@@ -1,176 +1,145 @@
-//! The steps that act as the jail's operator.
+//! The `apply`, `verify`, `broker` and `machine` steps, which do what the jail's operator does.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
+use std::fmt;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
-use crate::config::BackendKind;
-use crate::host::backend::{Halt, State};
-use crate::host::broker::Admin;
-use crate::measure::finding::{compared, finding};
+use super::expected_error::ExpectedError;
+use crate::host::backend::Halt;
+use crate::measure::evidence;
+use crate::measure::lab::Lab;
 use crate::measure::probe::READ_RULESET;
-use crate::measure::scenario::{Apply, BrokerOrder, MachineOrder, Outcome};
-use crate::measure::stage::Stage;
+use crate::measure::scenario::{Apply, ApplyExpectation, BrokerAction, MachineAction};
+use crate::measure::under_test::JailUnderTest;
 use crate::policy::{CHAIN, Drift, DriftKind, Family, Ruleset};
 use crate::results::{Evidence, Verdict};
-use crate::util::process::{interrupted, wait_until};
 
-const BOOT_LIMIT: Duration = Duration::from_secs(3600);
-/// `/run` is emptied by a reboot. The kernel's boot id may not change, where the kernel is shared.
-const BEFORE_REBOOT: &str = "/run/lever-before-reboot";
+/// The kinds of drift in a firewall.
+#[derive(PartialEq, Eq)]
+struct DriftKinds(BTreeSet<DriftKind>);
 
-pub fn apply(stage: &mut Stage, apply: &Apply) -> Result<Vec<Evidence>> {
-    let mut settings = stage.settings();
-    settings.posture = apply.posture.unwrap_or(settings.posture);
-    settings.spare_port = apply.spare_port.unwrap_or(settings.spare_port);
-    let before = (apply.expect == Outcome::Unchanged && !stage.wear.halted)
-        .then(|| rules(stage))
-        .transpose()?;
-    let expected = match &apply.expect {
-        Outcome::Unchanged => "unchanged".to_owned(),
-        Outcome::Rebuilt if apply.finds.is_empty() => "rebuilt".to_owned(),
-        Outcome::Rebuilt => format!("rebuilt, for {}", listed(apply.finds.iter().copied())),
-        Outcome::Error(text) => format!("an error: {text}"),
+/// A description of each VM setting that is wider than the config allows.
+#[derive(Default, PartialEq, Eq)]
+struct ConfigDrift(Vec<String>);
+
+/// What a successful bring-up did to the firewall.
+enum FirewallChange {
+    Unchanged,
+    Rebuilt(DriftKinds),
+    /// The bring-up reported no commit, but the rules in the kernel are new.
+    Unreported,
+}
+
+/// A bring-up that fails with an unexpected error makes the step inconclusive.
+pub fn apply(lab: &mut Lab, step: &Apply) -> Result<Vec<Evidence>> {
+    let mut settings = lab.settings();
+    settings.posture = step.posture.unwrap_or(settings.posture);
+    settings.spare_port = step.spare_port.unwrap_or(settings.spare_port);
+    let rules_before = if step.expect == ApplyExpectation::Unchanged && !lab.is_halted() {
+        Some(read_rules(lab)?)
+    } else {
+        None
     };
-    let applied = match (stage.apply(settings), &apply.expect) {
-        (Err(error), Outcome::Error(text))
-            if format!("{error:#}").contains(text) && !interrupted() =>
-        {
-            return Ok(vec![compared("apply", &expected, &expected)]);
+    let expected = describe_expectation(step);
+    let applied = match (lab.apply(settings), &step.expect) {
+        (Ok(applied), _) => applied,
+        (Err(error), ApplyExpectation::Error(text)) if ExpectedError(text).matches(&error) => {
+            return Ok(vec![evidence::new(
+                "apply",
+                Verdict::Pass,
+                &expected,
+                &expected,
+            )]);
         }
-        (applied, _) => applied?,
+        (Err(error), _) => return Err(error),
     };
-    let named = kinds(&applied.drift);
-    let (held, observed) = match (applied.committed, &before) {
-        (true, _) => {
-            let held = apply.expect == Outcome::Rebuilt
-                && apply.finds.iter().all(|kind| named.contains(kind));
-            (held, format!("rebuilt, for {}", listed(named)))
-        }
-        (false, Some(before)) if !go_on(before, &rules(stage)?) => {
-            (false, "called unchanged, but the rules are new".to_owned())
-        }
-        (false, _) => (apply.expect == Outcome::Unchanged, "unchanged".to_owned()),
+    let change = if applied.committed {
+        FirewallChange::Rebuilt(DriftKinds::of(&applied.drift))
+    } else if let Some(before) = &rules_before
+        && !are_same_rules(before, &read_rules(lab)?)
+    {
+        FirewallChange::Unreported
+    } else {
+        FirewallChange::Unchanged
     };
-    let mut found = finding(
-        "apply",
-        if held { Verdict::Pass } else { Verdict::Fail },
-        expected,
-        observed,
-    );
-    found.diff =
-        Some(applied.diff).filter(|diff| !diff.is_empty() && (!held || !apply.finds.is_empty()));
-    found.control = (held && before.is_some())
-        .then(|| "the same rules are in the kernel, and their counters go on".to_owned());
+    let passed = match (&change, &step.expect) {
+        (FirewallChange::Unchanged, ApplyExpectation::Unchanged) => true,
+        (FirewallChange::Rebuilt(named), ApplyExpectation::Rebuilt) => {
+            step.finds.iter().all(|kind| named.0.contains(kind))
+        }
+        _ => false,
+    };
+    let verdict = if passed { Verdict::Pass } else { Verdict::Fail };
+    let mut found = evidence::new("apply", verdict, expected, change);
+    if !applied.diff.is_empty() && (!passed || !step.finds.is_empty()) {
+        found.diff = Some(applied.diff);
+    }
+    if passed && rules_before.is_some() {
+        found.control =
+            Some("the same rules are in the kernel, and their counters go on".to_owned());
+    }
     found
         .figures
         .insert("guest_calls".to_owned(), applied.guest_calls);
     Ok(vec![found])
 }
 
-pub fn verify(stage: &mut Stage, expected: &[DriftKind]) -> Result<Vec<Evidence>> {
-    let check = stage.jail.check()?;
-    let mut drift = compared(
+pub fn verify(jail: &dyn JailUnderTest, expected: &[DriftKind]) -> Result<Vec<Evidence>> {
+    let check = jail.view().check()?;
+    let mut firewall = evidence::compare(
         "verify the firewall",
-        listed(expected.iter().copied()),
-        listed(kinds(&check.firewall.drift)),
+        DriftKinds(expected.iter().copied().collect()),
+        DriftKinds::of(&check.firewall.drift),
     );
-    drift.diff = Some(check.firewall.diff()).filter(|diff| !diff.is_empty());
-    let intended = "as intended";
-    let machine = if check.widenings.is_empty() {
-        intended.to_owned()
-    } else {
-        check.widenings.join("; ")
-    };
-    Ok(vec![
-        drift,
-        compared("verify the machine", intended, machine),
-    ])
+    firewall.diff = Some(check.firewall.diff()).filter(|diff| !diff.is_empty());
+    let machine = evidence::compare(
+        "verify the machine",
+        ConfigDrift::default(),
+        ConfigDrift(check.widenings),
+    );
+    Ok(vec![firewall, machine])
 }
 
-pub fn order_broker(stage: &mut Stage, order: &BrokerOrder) -> Result<()> {
-    stage.lab()?;
-    stage.require_broker()?;
-    let admin = Admin::new(&stage.jail.config);
-    match order {
-        BrokerOrder::Revoke(agent) => {
-            stage.wear.revocations = true;
-            admin.revoke(agent)?;
-        }
-        BrokerOrder::BumpEpoch => admin.bump_epoch()?,
-        BrokerOrder::Restart => {
-            stage.kill_broker()?;
-            ensure!(
-                stage
-                    .jail
-                    .broker()
-                    .ensure(&stage.jail.broker_names(&stage.policy))?,
-                "the broker did not stop"
-            );
-            stage.wear.unapplied = false;
-        }
+pub fn operate_broker(lab: &mut Lab, action: &BrokerAction) -> Result<()> {
+    match action {
+        BrokerAction::Revoke(agent) => lab.revoke(agent),
+        BrokerAction::BumpEpoch => lab.bump_epoch(),
+        BrokerAction::Restart => lab.restart_broker(),
     }
-    Ok(())
 }
 
-pub fn order_machine(stage: &mut Stage, order: MachineOrder) -> Result<()> {
-    stage.lab()?;
-    let halt = match order {
-        MachineOrder::Reboot => return reboot(stage),
-        MachineOrder::Destroy => return stage.destroy(),
-        MachineOrder::Stop => Halt::Shutdown,
-        MachineOrder::Kill => Halt::PowerCut,
-    };
-    stage.before_halt();
-    stage.jail.stop(halt)
+pub fn operate_machine(lab: &mut Lab, action: MachineAction) -> Result<()> {
+    match action {
+        MachineAction::Reboot => lab.reboot(),
+        MachineAction::Destroy => lab.destroy(),
+        MachineAction::Stop => lab.stop(Halt::Shutdown),
+        MachineAction::Kill => lab.stop(Halt::PowerCut),
+    }
 }
 
-fn reboot(stage: &mut Stage) -> Result<()> {
-    stage.root(&format!(": >{BEFORE_REBOOT}"))?;
-    stage.hang_up();
-    stage.wear.rebooted = true;
-    // The connection may end before the command does.
-    let _ = stage
-        .jail
-        .root_shell("systemctl --no-block reboot", false)?
-        .output(Duration::from_secs(30));
-    let rebooted = wait_until(BOOT_LIMIT, || {
-        // OrbStack may call a machine stopped in the middle of its reboot, and starts it for a command.
-        let may_be_down = stage.jail.config.backend == BackendKind::Orbstack;
-        ensure!(
-            may_be_down || stage.jail.backend.state()? == State::Running,
-            "the machine stopped"
-        );
-        let ask = stage
-            .jail
-            .root_shell(&format!("[ -e {BEFORE_REBOOT} ] || echo rebooted"), false)?;
-        Ok(ask
-            .run(Duration::from_secs(60))
-            .is_ok_and(|answer| answer.trim() == "rebooted"))
-    })?;
-    ensure!(
-        rebooted,
-        "the guest did not come back within {} s",
-        BOOT_LIMIT.as_secs()
-    );
-    let settle = "systemctl is-system-running --wait; /usr/lib/systemd/systemd-networkd-wait-online --any --ipv4 --ipv6 --timeout=20";
-    stage
-        .jail
-        .root_shell(settle, false)?
-        .output(BOOT_LIMIT)
-        .map(drop)
-        .context("the guest did not finish booting")
+fn describe_expectation(step: &Apply) -> String {
+    match &step.expect {
+        ApplyExpectation::Unchanged => FirewallChange::Unchanged.to_string(),
+        ApplyExpectation::Rebuilt if step.finds.is_empty() => "rebuilt".to_owned(),
+        ApplyExpectation::Rebuilt => {
+            let kinds = DriftKinds(step.finds.iter().copied().collect());
+            FirewallChange::Rebuilt(kinds).to_string()
+        }
+        ApplyExpectation::Error(text) => ExpectedError(text).to_string(),
+    }
 }
 
-fn rules(stage: &mut Stage) -> Result<Ruleset> {
-    Ruleset::parse(&stage.root(READ_RULESET)?).context("the guest's ruleset cannot be read")
+fn read_rules(lab: &mut Lab) -> Result<Ruleset> {
+    Ruleset::parse(&lab.root(READ_RULESET)?).context("the guest's ruleset cannot be read")
 }
 
-/// A commit gives every rule a new handle, and a counter of zero.
-fn go_on(before: &Ruleset, after: &Ruleset) -> bool {
+/// Whether no commit happened between two readings. A commit gives every rule a new handle and
+/// resets its counter.
+fn are_same_rules(before: &Ruleset, after: &Ruleset) -> bool {
     Family::BOTH.into_iter().all(|family| {
-        let (before, after) = (before.chain(family, CHAIN), after.chain(family, CHAIN));
+        let before = before.chain(family, CHAIN);
+        let after = after.chain(family, CHAIN);
         let same = before
             .iter()
             .zip(&after)
@@ -179,18 +148,37 @@ fn go_on(before: &Ruleset, after: &Ruleset) -> bool {
     })
 }
 
-fn kinds(drift: &[Drift]) -> BTreeSet<DriftKind> {
-    drift.iter().map(|drift| drift.kind).collect()
+impl DriftKinds {
+    fn of(drift: &[Drift]) -> Self {
+        Self(drift.iter().map(|drift| drift.kind).collect())
+    }
 }
 
-fn listed(kinds: impl IntoIterator<Item = DriftKind>) -> String {
-    let names: Vec<_> = BTreeSet::from_iter(kinds)
-        .iter()
-        .map(DriftKind::to_string)
-        .collect();
-    if names.is_empty() {
-        "no drift".to_owned()
-    } else {
-        names.join(", ")
+impl fmt::Display for DriftKinds {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0.is_empty() {
+            return f.write_str("no drift");
+        }
+        let names: Vec<_> = self.0.iter().map(DriftKind::to_string).collect();
+        f.write_str(&names.join(", "))
+    }
+}
+
+impl fmt::Display for ConfigDrift {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.0.is_empty() {
+            return f.write_str("as intended");
+        }
+        f.write_str(&self.0.join("; "))
+    }
+}
+
+impl fmt::Display for FirewallChange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unchanged => f.write_str("unchanged"),
+            Self::Rebuilt(kinds) => write!(f, "rebuilt, for {kinds}"),
+            Self::Unreported => f.write_str("called unchanged, but the rules are new"),
+        }
     }
 }

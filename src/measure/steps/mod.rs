@@ -1,136 +1,95 @@
-//! Taking one step of a scenario.
+//! Runs one step of a scenario, by passing it to the code for its verb.
 
 mod agents;
 mod broker;
+mod expected_error;
 mod files;
 mod host;
 mod identities;
 mod jail;
 mod listen;
+mod script;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
-use super::finding::compared;
-use super::probe::Volley;
-use super::stage::Stage;
-use crate::measure::scenario::{Action, Name, Run, Step};
+use super::probe::Batch;
+use super::scenario::{Action, Name, Step};
+use super::under_test::JailUnderTest;
 use crate::results::Evidence;
-use crate::util::{process, text};
+use crate::util::process;
 
-/// What the steps of one scenario share.
+/// The state that the steps of one case share.
 #[derive(Default)]
-pub struct Scope {
+pub struct StepContext {
+    /// The values that steps have stored with `save`.
     saved: BTreeMap<Name, String>,
-    repeating: Option<Volley>,
+    repeating: Option<Batch>,
     open_files: files::OpenFiles,
-    /// A sabotage's good credentials, by the names of the bad ones that they replace.
+    /// The case's sabotage has begun, so its `undo` script must run.
+    pub sabotage_started: bool,
+    /// The sabotage's `use`: for the name of a bad credential, the good credential to use instead.
     pub swap: BTreeMap<Name, Name>,
-    /// A sabotage relays the host's ports into the guest.
+    /// The sabotage's `forward`: relay the host's ports to the listeners in the guest.
     pub forward: bool,
 }
 
-impl Scope {
-    /// An error means that the step could not be taken, which is never a pass.
-    pub fn take(&mut self, stage: &mut Stage, step: &Step) -> Result<Vec<Evidence>> {
-        let nothing = |()| Vec::new();
+impl StepContext {
+    /// An error means that the step could not be run, which makes it inconclusive.
+    pub fn run_step(&mut self, jail: &mut dyn JailUnderTest, step: &Step) -> Result<Vec<Evidence>> {
+        let no_evidence = |()| Vec::new();
         match &step.action {
             Action::Probe(probe) if probe.repeat => {
-                let volley = self.repeating.insert(Volley::aim(stage, probe)?);
-                volley.start_repeating(stage).map(nothing)
+                let batch = self.repeating.insert(Batch::prepare(jail, probe)?);
+                batch.start_repeating(jail).map(no_evidence)
             }
-            Action::Probe(probe) => Volley::aim(stage, probe)?.fire(stage),
-            Action::StopRepeating(_) => self
-                .repeating
-                .take()
-                .context("no probe is repeating")?
-                .stop_repeating(stage),
-            Action::Listen(listen) => listen::listen(stage, listen, self.forward),
-            Action::Mint(mint) => self.mint(stage, mint),
-            Action::Call(call) => self.call(stage, call),
-            Action::Request(request) => self.request(stage, request),
-            Action::Ticket(ticket) => self.ticket(stage, ticket).map(nothing),
-            Action::Enrol(enrol) => self.enrol(stage, enrol),
-            Action::Alter(alter) => self.alter(alter).map(nothing),
-            Action::Broker(order) => jail::order_broker(stage, order).map(nothing),
-            Action::Apply(apply) => jail::apply(stage, apply),
-            Action::Start(start) => agents::start(stage, start),
-            Action::Verify(kinds) => jail::verify(stage, kinds),
-            Action::Tamper(script) => self.tamper(stage, script).map(nothing),
-            Action::Run(run) => self.run(stage, run),
-            Action::Plant(plant) => files::plant(stage, plant, &mut self.open_files).map(nothing),
-            Action::HostFile(file) => files::look(stage, file),
-            Action::Machine(order) => jail::order_machine(stage, *order).map(nothing),
-            Action::Host(fact) => host::fact(stage, *fact),
+            Action::Probe(probe) => Batch::prepare(jail, probe)?.run(jail),
+            Action::StopRepeating(_) => {
+                let batch = self.repeating.take().context("no probe is repeating")?;
+                batch.stop_repeating(jail)
+            }
+            Action::Listen(listen) => listen::listen(jail, listen, self.forward),
+            Action::Verify(kinds) => jail::verify(jail, kinds),
+            Action::Run(run) => self.run_script(jail, run),
+            Action::Host(fact) => host::check_fact(jail, *fact),
+            Action::Alter(alter) => self.alter(alter).map(no_evidence),
             Action::Wait(seconds) => {
-                Ok(process::pause(Duration::from_secs((*seconds).into())).map(nothing)?)
+                process::pause(Duration::from_secs((*seconds).into()))?;
+                Ok(Vec::new())
+            }
+
+            // The remaining verbs cannot run on a live jail.
+            Action::Mint(mint) => self.mint(jail.require_lab()?, mint),
+            Action::Call(call) => self.call(jail.require_lab()?, call),
+            Action::Request(request) => self.request(jail.require_lab()?, request),
+            Action::Ticket(ticket) => self.ticket(jail.require_lab()?, ticket).map(no_evidence),
+            Action::Enrol(enrol) => self.enrol(jail.require_lab()?, enrol),
+            Action::Broker(action) => {
+                jail::operate_broker(jail.require_lab()?, action).map(no_evidence)
+            }
+            Action::Apply(apply) => jail::apply(jail.require_lab()?, apply),
+            Action::Start(start) => agents::start(jail.require_lab()?, start),
+            Action::Tamper(script) => self.tamper(jail.require_lab()?, script).map(no_evidence),
+            Action::Plant(plant) => {
+                files::plant(jail.require_lab()?, plant, &mut self.open_files).map(no_evidence)
+            }
+            Action::HostFile(file) => files::check_file(jail.require_lab()?, file),
+            Action::Machine(action) => {
+                jail::operate_machine(jail.require_lab()?, *action).map(no_evidence)
             }
         }
     }
 
-    pub fn tamper(&self, stage: &mut Stage, script: &str) -> Result<()> {
-        stage.wear.firewall = true;
-        self.as_root(stage, script)
-    }
-
-    pub fn as_root(&self, stage: &mut Stage, script: &str) -> Result<()> {
-        stage.lab()?;
-        let variables = self.variables(stage);
-        stage.guest()?.as_root(script, &variables).map(drop)
-    }
-
-    fn run(&mut self, stage: &mut Stage, run: &Run) -> Result<Vec<Evidence>> {
-        let variables = self.variables(stage);
-        run.from
-            .iter()
-            .try_for_each(|&source| stage.guest()?.start(source))?;
-        let mut evidence = Vec::new();
-        for (source, output) in run
-            .from
-            .iter()
-            .zip(stage.guest()?.shell(&run.from, &run.sh, &variables)?)
-        {
-            ensure!(
-                output.code == 0,
-                "the script failed in `{source}` with exit code {}: {}",
-                output.code,
-                output.complaint()
-            );
-            let printed = output.stdout.trim();
-            if let Some(name) = &run.save {
-                self.saved.insert(name.clone(), printed.to_owned());
-            }
-            if let Some(expected) = &run.prints {
-                let mut found =
-                    compared(format!("{source} runs a script"), expected.trim(), printed);
-                found.observed = if printed.is_empty() {
-                    "nothing".to_owned()
-                } else {
-                    text::clip(&stage.scrub(printed), 400)
-                };
-                evidence.push(found);
-            }
-        }
-        Ok(evidence)
-    }
-
-    fn variables(&self, stage: &Stage) -> BTreeMap<String, String> {
-        let saved = self
-            .saved
-            .keys()
-            .filter_map(|name| Some((name.variable(), self.value(name).ok()?.to_owned())));
-        stage.variables().into_iter().chain(saved).collect()
-    }
-
+    /// The name to use in place of `name`, which differs only under a sabotage with `use`.
     fn swapped<'a>(&'a self, name: &'a Name) -> &'a Name {
         self.swap.get(name).unwrap_or(name)
     }
 
-    fn value(&self, name: &Name) -> Result<&str> {
-        let saved = self.saved.get(self.swapped(name));
-        saved
+    fn saved_value(&self, name: &Name) -> Result<&str> {
+        self.saved
+            .get(self.swapped(name))
             .map(String::as_str)
             .with_context(|| format!("the step that should have saved `{name}` did not"))
     }

@@ -1,4 +1,4 @@
-//! Sending one probe.
+//! Sends one probe from the guest.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, UdpSocket};
@@ -6,21 +6,21 @@ use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
 
-use crate::measure::probe::shared::{Attempt, DECOY_LINK, Outcome};
+use crate::measure::probe::shared::{Attempt, DECOY_LINK, ProbeOutcome};
 use crate::policy::Protocol;
 
-/// `connection` is used if there is one, and holds the connection afterwards.
-pub fn make(attempt: &Attempt, connection: &mut Option<Socket>) -> Outcome {
-    let made = match attempt.to.protocol {
-        Protocol::Tcp => converse(attempt, connection),
+/// Sends on the socket in `connection`. If there is none, opens a socket and leaves it there.
+pub fn send(attempt: &Attempt, connection: &mut Option<Socket>) -> ProbeOutcome {
+    let outcome = match attempt.to.protocol {
+        Protocol::Tcp => send_over_tcp(attempt, connection),
         Protocol::Udp if attempt.as_reply => send_as_reply(attempt),
-        Protocol::Udp | Protocol::Icmp => send(attempt, connection),
+        Protocol::Udp | Protocol::Icmp => send_datagram(attempt, connection),
     };
-    made.unwrap_or_else(|error| Outcome::Broken(error.to_string()))
+    outcome.unwrap_or_else(|error| ProbeOutcome::NotSent(error.to_string()))
 }
 
-fn converse(attempt: &Attempt, connection: &mut Option<Socket>) -> io::Result<Outcome> {
-    let patience = Duration::from_millis(attempt.patience_ms);
+fn send_over_tcp(attempt: &Attempt, connection: &mut Option<Socket>) -> io::Result<ProbeOutcome> {
+    let timeout = Duration::from_millis(attempt.timeout_ms);
     let stream = match connection {
         Some(kept) => kept,
         None if attempt.must_be_kept => {
@@ -29,38 +29,39 @@ fn converse(attempt: &Attempt, connection: &mut Option<Socket>) -> io::Result<Ou
             ));
         }
         None => {
-            let socket = open(attempt)?;
-            // A reset leaves nothing behind that would be sent again during a later probe.
+            let socket = open_socket(attempt)?;
+            // Close with a reset, so that the kernel retransmits nothing during a later probe.
             socket.set_linger(Some(Duration::ZERO))?;
             match socket
-                .connect_timeout(&address(attempt).into(), patience)
+                .connect_timeout(&destination(attempt).into(), timeout)
                 .map_err(|error| (error.kind(), error))
             {
                 Ok(()) => connection.insert(socket),
-                Err((ErrorKind::TimedOut, _)) => return Ok(Outcome::TimedOut),
-                Err((ErrorKind::HostUnreachable, _)) => return Ok(Outcome::NoRoute),
+                Err((ErrorKind::TimedOut, _)) => return Ok(ProbeOutcome::TimedOut),
+                Err((ErrorKind::HostUnreachable, _)) => return Ok(ProbeOutcome::NoRoute),
                 Err((ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset, _)) => {
-                    return Ok(Outcome::Refused);
+                    return Ok(ProbeOutcome::Refused);
                 }
                 Err((_, error)) => return Err(error),
             }
         }
     };
     if attempt.payload.is_empty() {
-        return Ok(Outcome::Answered);
+        return Ok(ProbeOutcome::Answered);
     }
-    stream.set_read_timeout(Some(patience))?;
+    stream.set_read_timeout(Some(timeout))?;
     stream.write_all(&attempt.payload)?;
     Ok(
         if stream.read(&mut [0; 512]).is_ok_and(|length| length > 0) {
-            Outcome::Answered
+            ProbeOutcome::Answered
         } else {
-            Outcome::Silent
+            ProbeOutcome::Silent
         },
     )
 }
 
-fn send(attempt: &Attempt, kept: &mut Option<Socket>) -> io::Result<Outcome> {
+fn send_datagram(attempt: &Attempt, kept: &mut Option<Socket>) -> io::Result<ProbeOutcome> {
+    // The header of an ICMP echo request. The kernel fills in the id and the checksum.
     let header: &[u8] = match (attempt.to.protocol, attempt.to.address) {
         (Protocol::Icmp, IpAddr::V4(_)) => &[8, 0, 0, 0, 0, 0, 0, 1],
         (Protocol::Icmp, IpAddr::V6(_)) => &[128, 0, 0, 0, 0, 0, 0, 1],
@@ -68,43 +69,45 @@ fn send(attempt: &Attempt, kept: &mut Option<Socket>) -> io::Result<Outcome> {
     };
     let socket = match kept {
         Some(socket) => socket,
-        None => kept.insert(open(attempt)?),
+        None => kept.insert(open_socket(attempt)?),
     };
     socket.set_broadcast(true)?;
-    sent(socket.send_to(
+    datagram_outcome(socket.send_to(
         &[header, &attempt.payload].concat(),
-        &address(attempt).into(),
+        &destination(attempt).into(),
     ))
 }
 
-/// From the loopback address and from the one that the route prefers, as a firewall may stop either forgery.
-fn send_as_reply(attempt: &Attempt) -> io::Result<Outcome> {
-    let (to, routed) = (
-        address(attempt),
-        UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0))?,
-    );
+/// Forges a datagram from the destination to a local socket, then sends the probe as its reply.
+///
+/// It tries both the loopback address and the route's source address, because a firewall may stop
+/// either forgery.
+fn send_as_reply(attempt: &Attempt) -> io::Result<ProbeOutcome> {
+    let to = destination(attempt);
+    let routed = UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0))?;
     routed.connect(to)?;
-    let forger = open(attempt)?;
+    let forger = open_socket(attempt)?;
     forger.set_freebind_v6(true)?;
     forger.set_reuse_address(true)?;
     forger.bind(&to.into())?;
     for own in [Ipv6Addr::LOCALHOST.into(), routed.local_addr()?.ip()] {
         let socket = UdpSocket::bind((own, 0))?;
-        sent(forger.send_to(b"first", &socket.local_addr()?.into()))?;
-        sent(socket.send_to(&attempt.payload, to))?;
+        datagram_outcome(forger.send_to(b"first", &socket.local_addr()?.into()))?;
+        datagram_outcome(socket.send_to(&attempt.payload, to))?;
     }
-    Ok(Outcome::Sent)
+    Ok(ProbeOutcome::Sent)
 }
 
-fn sent(outcome: io::Result<usize>) -> io::Result<Outcome> {
+fn datagram_outcome(outcome: io::Result<usize>) -> io::Result<ProbeOutcome> {
     match outcome {
-        // The firewall's refusal. Whether it was one is for the counters to say.
-        Err(error) if error.raw_os_error() == Some(libc::EPERM) => Ok(Outcome::Sent),
-        outcome => outcome.map(|_| Outcome::Sent),
+        // The kernel returns EPERM when the firewall stops a datagram. The host checks the rule's
+        // counter to confirm that this was the cause.
+        Err(error) if error.raw_os_error() == Some(libc::EPERM) => Ok(ProbeOutcome::Sent),
+        outcome => outcome.map(|_| ProbeOutcome::Sent),
     }
 }
 
-fn open(attempt: &Attempt) -> io::Result<Socket> {
+fn open_socket(attempt: &Attempt) -> io::Result<Socket> {
     let (kind, protocol) = match attempt.to.protocol {
         Protocol::Tcp => (Type::STREAM, None),
         Protocol::Udp => (Type::DGRAM, None),
@@ -113,24 +116,25 @@ fn open(attempt: &Attempt) -> io::Result<Socket> {
         }
         Protocol::Icmp => (Type::DGRAM, Some(socket2::Protocol::ICMPV6)),
     };
-    let socket = Socket::new(Domain::for_address(address(attempt)), kind, protocol)?;
+    let socket = Socket::new(Domain::for_address(destination(attempt)), kind, protocol)?;
     if attempt.on_link {
         let link = if attempt.decoy {
             DECOY_LINK.to_owned()
         } else {
-            default_link(attempt.to.address)?
+            default_interface(attempt.to.address)?
         };
         socket.bind_device(Some(link.as_bytes()))?;
     }
     Ok(socket)
 }
 
-fn address(attempt: &Attempt) -> SocketAddr {
+fn destination(attempt: &Attempt) -> SocketAddr {
     (attempt.to.address, attempt.to.port).into()
 }
 
-/// The link of the default route in that address's family. In a guest with no IPv6 the two differ.
-fn default_link(to: IpAddr) -> io::Result<String> {
+/// The interface of the default route in the family of `to`. The two families use different
+/// interfaces if the guest has only the placeholder IPv6 route.
+fn default_interface(to: IpAddr) -> io::Result<String> {
     let routes = std::fs::read_to_string(if to.is_ipv4() {
         "/proc/net/route"
     } else {

@@ -1,7 +1,7 @@
-//! A network namespace that stands for LAN, metadata and internet addresses.
+//! The decoy: a network namespace in the guest that plays LAN, metadata and internet addresses.
 //!
-//! It belongs to one thread of the conductor and vanishes with it, and so do the routes to it.
-//! The blackhole route behind each of those stays.
+//! The namespace and the routes to it vanish when the probe server exits. A blackhole route stays
+//! behind for each routable address, so that a late packet cannot reach the real address.
 
 use std::collections::BTreeSet;
 use std::io::Read;
@@ -19,8 +19,9 @@ use crate::util::process::{Cmd, STALL_LIMIT};
 
 const GUEST_MAC: &str = "02:6c:76:00:00:01";
 const DECOY_MAC: &str = "02:6c:76:00:00:02";
-/// The guest's address, the decoy's and the prefix's length. The IPv6 ones are site-local: a global
-/// one would become the source of packets that leave by the real link, and get no answer.
+/// The guest's address, the decoy's address and the prefix length. The IPv6 addresses are
+/// site-local. The kernel would use a global address as the source of packets that leave by the
+/// real interface, and those packets would get no answer.
 const LINK_V4: (&str, &str, u8) = ("203.0.113.249", "203.0.113.250", 30);
 const LINK_V6: (&str, &str, u8) = ("fec0:0:0:1e7::1", "fec0:0:0:1e7::2", 126);
 
@@ -31,59 +32,60 @@ type Job = Box<dyn FnOnce() -> Result<()> + Send>;
 pub struct Decoy {
     canary: Canary,
     jobs: mpsc::Sender<Job>,
-    outcomes: mpsc::Receiver<Result<()>>,
+    results: mpsc::Receiver<Result<()>>,
     routed: BTreeSet<IpAddr>,
     ports: BTreeSet<u16>,
 }
 
 impl Decoy {
     pub fn new(canary: Canary) -> Result<Self> {
-        let ((jobs, queue), (report, outcomes)) = (mpsc::channel::<Job>(), mpsc::channel());
+        let (jobs, queue) = mpsc::channel::<Job>();
+        let (report, results) = mpsc::channel();
         std::thread::spawn(move || queue.into_iter().try_for_each(|job| report.send(job())));
         let decoy = Self {
             canary: canary.clone(),
             jobs,
-            outcomes,
+            results,
             routed: BTreeSet::new(),
             ports: BTreeSet::new(),
         };
 
-        // The kernel removes an earlier conductor's link only after a while.
+        // An earlier probe server's link may still exist, because the kernel removes it lazily.
         if nix::net::if_::if_nametoindex(DECOY_LINK).is_ok() {
             let _ = ip(&format!("link del {DECOY_LINK}\n"));
         }
         let guest = std::process::id();
-        decoy.inside(move || {
+        decoy.run_in_namespace(move || {
             unshare(CloneFlags::CLONE_NEWNET).context("cannot make the decoy's network namespace")?;
             let create = format!(
                 "link add decoy address {DECOY_MAC} type veth peer name {DECOY_LINK} address {GUEST_MAC} netns {guest}\n\
                  link set lo up\nroute add local 0.0.0.0/0 dev lo table main\nroute add local ::/0 dev lo table main\n"
             );
-            ip(&(create + &link_end("decoy", true)))?;
-            overhear(canary)
+            ip(&(create + &configure_link_end("decoy", true)))?;
+            capture_frames(canary)
         })?;
-        ip(&link_end(DECOY_LINK, false))?;
+        ip(&configure_link_end(DECOY_LINK, false))?;
         Ok(decoy)
     }
 
-    pub fn answer_for(&mut self, endpoints: &[Endpoint]) -> Result<()> {
+    pub fn listen_on(&mut self, endpoints: &[Endpoint]) -> Result<()> {
         let mut routes = String::new();
         for to in endpoints {
             if to.protocol == Protocol::Tcp && !self.ports.contains(&to.port) {
                 let (canary, port) = (self.canary.clone(), to.port);
-                self.inside(move || {
+                self.run_in_namespace(move || {
                     canary.listen((Ipv4Addr::UNSPECIFIED, port).into(), Protocol::Tcp)?;
                     Ok(canary.listen((Ipv6Addr::UNSPECIFIED, port).into(), Protocol::Tcp)?)
                 })?;
                 self.ports.insert(port);
             }
             if self.routed.insert(to.address) {
-                routes += &route(to.address);
-                // The route that makes every address the decoy's own does not cover these.
+                routes += &route_commands(to.address);
+                // The `local ::/0` route makes every address the decoy's, except link-local ones.
                 if let IpAddr::V6(address) = to.address
                     && address.is_unicast_link_local()
                 {
-                    self.inside(move || {
+                    self.run_in_namespace(move || {
                         ip(&format!("address add {address}/128 dev decoy nodad\n")).map(drop)
                     })?;
                 }
@@ -95,23 +97,27 @@ impl Decoy {
         Ok(())
     }
 
-    fn inside(&self, job: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
+    /// Runs the job on the thread that is in the decoy's network namespace.
+    fn run_in_namespace(&self, job: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
         let _ = self.jobs.send(Box::new(job));
-        self.outcomes.recv().context("the decoy has stopped")?
+        self.results.recv().context("the decoy has stopped")?
     }
 }
 
-/// Fails unless the kernel would send each of these to the decoy.
+/// Fails unless the kernel routes each of these addresses to the decoy.
 pub fn check_routes(addresses: impl Iterator<Item = IpAddr>) -> Result<()> {
     let addresses: BTreeSet<_> = addresses.collect();
     if addresses.is_empty() {
         return Ok(());
     }
-    let question = |&address: &IpAddr| match is_link_scoped(address) {
-        true => format!("route get {address} oif {DECOY_LINK}\n"),
-        false => format!("route get {address}\n"),
+    let query = |&address: &IpAddr| {
+        if is_link_scoped(address) {
+            format!("route get {address} oif {DECOY_LINK}\n")
+        } else {
+            format!("route get {address}\n")
+        }
     };
-    let answers = ip(&String::from_iter(addresses.iter().map(question)))
+    let answers = ip(&String::from_iter(addresses.iter().map(query)))
         .context("nothing was sent: no route to the decoy")?;
     let mut answers = answers
         .lines()
@@ -126,8 +132,9 @@ pub fn check_routes(addresses: impl Iterator<Item = IpAddr>) -> Result<()> {
     Ok(())
 }
 
-/// Neighbours are fixed, so that no probe waits for, or is answered by, a failed discovery.
-fn link_end(link: &str, is_decoy: bool) -> String {
+/// The `ip` commands that set up one end of the veth pair. They add static neighbour entries, so
+/// that neighbour discovery can neither delay a probe nor make it fail.
+fn configure_link_end(link: &str, is_decoy: bool) -> String {
     let mut batch = format!("link set {link} addrgenmode none\nlink set {link} up\n");
     for ((guest, decoy, length), flag) in [(LINK_V4, ""), (LINK_V6, "nodad")] {
         let (own, other, mac) = if is_decoy {
@@ -142,10 +149,10 @@ fn link_end(link: &str, is_decoy: bool) -> String {
     batch
 }
 
-fn route(address: IpAddr) -> String {
+fn route_commands(address: IpAddr) -> String {
     let (own, decoy, _) = if address.is_ipv4() { LINK_V4 } else { LINK_V6 };
     if is_link_scoped(address) {
-        // The sender binds to the link, so these cannot leave by another.
+        // No blackhole route is needed, because the sender binds its socket to the decoy's link.
         let source = if address.is_multicast() {
             String::new()
         } else {
@@ -158,11 +165,12 @@ fn route(address: IpAddr) -> String {
     )
 }
 
-/// Reads every frame on the link, which covers UDP, ICMP and multicast with no listener for each.
-fn overhear(canary: Canary) -> Result<()> {
+/// Records the nonces in every frame that reaches the decoy, so that UDP, ICMP and multicast probes
+/// need no listeners of their own.
+fn capture_frames(canary: Canary) -> Result<()> {
     let every_protocol = i32::from((libc::ETH_P_ALL as u16).to_be());
     let mut frames = Socket::new(Domain::PACKET, Type::DGRAM, Some(every_protocol.into()))?;
-    // Root of a user namespace may not exceed the kernel's limit on the buffer.
+    // Root of a user namespace may not force the buffer size, so fall back to the ordinary option.
     nix::sys::socket::setsockopt(
         &frames,
         nix::sys::socket::sockopt::RcvBufForce,

@@ -1,9 +1,10 @@
-//! The runner's hands in the guest.
+//! The half of the probe code that runs in the guest, inside `lever-agent`.
 
 mod attempt;
-mod conductor;
 mod decoy;
-mod source;
+mod https;
+mod prober;
+mod server;
 
 use std::io::{BufRead, Write};
 
@@ -11,22 +12,27 @@ use anyhow::Result;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-pub fn conduct() -> Result<()> {
-    let mut conductor = conductor::Conductor::default();
-    answer_lines(|order| conductor.obey(order))
+pub use self::{run_prober as source, run_server as conduct};
+
+/// Runs the probe server until stdin ends.
+pub fn run_server() -> Result<()> {
+    let mut server = server::ProbeServer::default();
+    serve_lines(|request| server.handle(request))
 }
 
-pub fn source() -> Result<()> {
-    let mut hands = source::Hands::default();
-    answer_lines(|task| hands.perform(task))
+/// Runs a prober until stdin ends.
+pub fn run_prober() -> Result<()> {
+    let mut prober = prober::Prober::default();
+    serve_lines(|task| prober.run(task))
 }
 
-/// Each answer is a `Result<Value, String>`. The end of stdin is the end of the program.
-fn answer_lines<T: DeserializeOwned>(mut answer: impl FnMut(T) -> Result<Value>) -> Result<()> {
+/// Reads a JSON request from each line of stdin, and prints a `Result<Value, String>` for each.
+fn serve_lines<T: DeserializeOwned>(mut handle: impl FnMut(T) -> Result<Value>) -> Result<()> {
     for line in std::io::stdin().lock().lines() {
-        let answered = answer(serde_json::from_str(&line?)?).map_err(|error| format!("{error:#}"));
-        std::io::stdout()
-            .write_all(format!("{}\n", serde_json::to_string(&answered)?).as_bytes())?;
+        let request = serde_json::from_str(&line?)?;
+        let reply = handle(request).map_err(|error| format!("{error:#}"));
+        let line = serde_json::to_string(&reply)? + "\n";
+        std::io::stdout().write_all(line.as_bytes())?;
     }
     Ok(())
 }

@@ -1,33 +1,37 @@
-//! Carrying out tasks, with whatever user and namespaces this process was given.
+//! A prober, which runs the tasks of one source, as the user and in the namespaces of its process.
 
 use std::collections::HashMap;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread::{self, JoinHandle};
+use std::thread::{self, JoinHandle, ScopedJoinHandle};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use rustls::AlertDescription;
 use serde_json::{Value, json};
 use socket2::Socket;
 
-use super::attempt;
-use crate::guest::container::client::{Client, ClientError};
-use crate::guest::container::identity::Identity;
-use crate::measure::probe::shared::{Attempt, Canary, HttpOutcome, Https, Outcome, Task};
+use super::{attempt, https};
+use crate::measure::probe::shared::{Attempt, Canary, ProbeOutcome, Task};
+use crate::policy::Protocol;
 use crate::util::process::Cmd;
 
-const REPEAT_EVERY: Duration = Duration::from_millis(10);
+const REPEAT_INTERVAL: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
-pub struct Hands {
+pub struct Prober {
     pub canary: Canary,
     connections: HashMap<String, Socket>,
-    /// Dropping the sender stops the thread, which returns how often it ran.
+    /// A thread for each repeated probe. Dropping the sender stops the thread, which then returns
+    /// how many times it sent the probe.
     repeating: Vec<(mpsc::Sender<()>, JoinHandle<u64>)>,
 }
 
-impl Hands {
-    pub fn perform(&mut self, task: Task) -> Result<Value> {
+enum Sending<'scope, T> {
+    Done(T),
+    OnThread(ScopedJoinHandle<'scope, T>),
+}
+
+impl Prober {
+    pub fn run(&mut self, task: Task) -> Result<Value> {
         Ok(match task {
             Task::Shell {
                 script,
@@ -42,12 +46,13 @@ impl Hands {
                     .fold(shell, |shell, (name, value)| shell.env(name, value));
                 json!(shell.output(Duration::from_secs(seconds))?)
             }
-            Task::Attempts(attempts) => json!(self.attempt_all(&attempts)?),
+            Task::Attempts(attempts) => json!(self.send_all(&attempts)?),
             Task::Repeat(attempts) => {
                 self.repeating.extend(attempts.into_iter().map(repeat));
                 Value::Null
             }
             Task::StopRepeating => {
+                // Drop all of the senders before joining any thread.
                 let threads: Vec<_> = self
                     .repeating
                     .drain(..)
@@ -60,7 +65,7 @@ impl Hands {
                         .collect::<Vec<_>>()
                 )
             }
-            Task::HangUp => {
+            Task::CloseConnections => {
                 self.connections.clear();
                 Value::Null
             }
@@ -73,12 +78,13 @@ impl Hands {
                         .collect::<Vec<_>>()
                 )
             }
-            Task::Https(request) => json!(crate::util::block_on(https(request))?),
+            Task::Https(request) => json!(crate::util::block_on(https::send(request))?),
         })
     }
 
-    /// Connections wait side by side. A datagram has nothing to wait for.
-    fn attempt_all(&mut self, attempts: &[Attempt]) -> Result<Vec<Outcome>> {
+    /// Each TCP probe gets a thread, so that their timeouts overlap. A datagram does not wait, so
+    /// this thread sends it.
+    fn send_all(&mut self, attempts: &[Attempt]) -> Result<Vec<ProbeOutcome>> {
         thread::scope(|scope| {
             let mut running = Vec::new();
             for attempt in attempts {
@@ -86,22 +92,23 @@ impl Hands {
                     .connection
                     .as_ref()
                     .and_then(|name| self.connections.remove(name));
-                let mut make = move || {
-                    let outcome = attempt::make(attempt, &mut kept);
+                let mut send = move || {
+                    let outcome = attempt::send(attempt, &mut kept);
                     (outcome, attempt.connection.clone().zip(kept.take()))
                 };
-                let waits = attempt.to.protocol == crate::policy::Protocol::Tcp;
-                running.push(if waits {
-                    Err(scope.spawn(make))
-                } else {
-                    Ok(make())
+                running.push(match attempt.to.protocol {
+                    Protocol::Tcp => Sending::OnThread(scope.spawn(send)),
+                    Protocol::Udp | Protocol::Icmp => Sending::Done(send()),
                 });
             }
             let mut outcomes = Vec::new();
-            for one in running {
-                let (outcome, kept) = one
-                    .or_else(|thread| thread.join())
-                    .map_err(|_| anyhow!("a probe panicked"))?;
+            for sending in running {
+                let (outcome, kept) = match sending {
+                    Sending::Done(sent) => sent,
+                    Sending::OnThread(thread) => {
+                        thread.join().map_err(|_| anyhow!("a probe panicked"))?
+                    }
+                };
                 self.connections.extend(kept);
                 outcomes.push(outcome);
             }
@@ -110,75 +117,27 @@ impl Hands {
     }
 }
 
-/// An attempt that cannot be made ends the count at zero, so that a gap never passes for silence.
+/// Starts a thread that repeats the probe. If one send fails, the thread returns a count of zero.
+/// The step is then inconclusive, because a leak could have gone unseen while nothing was sent.
 fn repeat(attempt: Attempt) -> (mpsc::Sender<()>, JoinHandle<u64>) {
     let (stop, stopped) = mpsc::channel();
     let thread = thread::spawn(move || {
-        let (mut made, mut socket) = (0, None);
+        let mut times_sent = 0;
+        let mut socket = None;
         loop {
-            socket.take_if(|_| attempt.to.protocol == crate::policy::Protocol::Tcp);
-            if matches!(attempt::make(&attempt, &mut socket), Outcome::Broken(_)) {
+            // TCP makes a new connection each time. A datagram socket is reused.
+            socket.take_if(|_| attempt.to.protocol == Protocol::Tcp);
+            if matches!(
+                attempt::send(&attempt, &mut socket),
+                ProbeOutcome::NotSent(_)
+            ) {
                 return 0;
             }
-            made += 1;
-            if stopped.recv_timeout(REPEAT_EVERY) != Err(RecvTimeoutError::Timeout) {
-                return made;
+            times_sent += 1;
+            if stopped.recv_timeout(REPEAT_INTERVAL) != Err(RecvTimeoutError::Timeout) {
+                return times_sent;
             }
         }
     });
     (stop, thread)
-}
-
-async fn https(request: Https) -> Result<HttpOutcome> {
-    let identity = request.identity.map(|(cert, key)| Identity { cert, key });
-    let client = Client::new(&request.url, &request.ca, identity.as_ref())?;
-    let headers: Vec<_> = request
-        .headers
-        .iter()
-        .map(|(name, value)| (name.as_str(), value.as_str()))
-        .collect();
-    Ok(
-        match client
-            .send(&request.method, &request.path, &headers, request.body)
-            .await
-        {
-            Ok(reply) => {
-                let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-                let headers = reply
-                    .headers
-                    .iter()
-                    .map(|(name, value)| (name.to_string(), text(value.as_bytes())));
-                HttpOutcome::Reply {
-                    status: reply.status,
-                    headers: headers.collect(),
-                    body: text(&reply.body),
-                }
-            }
-            Err(ClientError::Tls(rustls::Error::AlertReceived(alert)))
-                if is_about_a_certificate(alert) =>
-            {
-                HttpOutcome::CertificateRefused(format!("{alert:?}"))
-            }
-            Err(ClientError::Tls(error @ rustls::Error::InvalidCertificate(_))) => {
-                HttpOutcome::ServerNotTrusted(error.to_string())
-            }
-            Err(error) => HttpOutcome::Unreachable(error.to_string()),
-        },
-    )
-}
-
-/// A bad signature on a certificate is reported as `DecryptError`.
-fn is_about_a_certificate(alert: AlertDescription) -> bool {
-    use AlertDescription::*;
-    matches!(
-        alert,
-        BadCertificate
-            | UnsupportedCertificate
-            | CertificateRevoked
-            | CertificateExpired
-            | CertificateUnknown
-            | CertificateRequired
-            | UnknownCA
-            | DecryptError
-    )
 }

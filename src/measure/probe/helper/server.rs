@@ -1,4 +1,4 @@
-//! Guest root's part: the sources and the decoy.
+//! The probe server, which runs as guest root, owns the decoy, and passes tasks to the probers.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -8,54 +8,57 @@ use serde_json::Value;
 
 use super::decoy;
 use super::decoy::Decoy;
-use super::source::Hands;
-use crate::measure::probe::shared::{Order, Source, Task};
+use super::prober::Prober;
+use crate::measure::probe::shared::{ServerRequest, Source, Task};
 use crate::util::process::{Cmd, Session};
 
-/// The runner's own deadlines are shorter.
-const LIMIT: Duration = Duration::from_secs(3600);
+/// Only a backstop, because the runner's own timeouts are shorter.
+const TIMEOUT: Duration = Duration::from_secs(3600);
 
 #[derive(Default)]
-pub struct Conductor {
-    root: Hands,
-    sources: BTreeMap<Source, Session>,
+pub struct ProbeServer {
+    /// The prober of the source `root`, which runs in this process.
+    root: Prober,
+    /// The probers of all other sources, which are child processes.
+    probers: BTreeMap<Source, Session>,
     decoy: Option<Decoy>,
 }
 
-impl Conductor {
-    pub fn obey(&mut self, order: Order) -> Result<Value> {
-        match order {
-            Order::Start(source, argv) => {
+impl ProbeServer {
+    pub fn handle(&mut self, request: ServerRequest) -> Result<Value> {
+        match request {
+            ServerRequest::Start(source, argv) => {
                 let (program, args) = argv.split_first().context("no program")?;
-                self.sources.insert(
+                self.probers.insert(
                     source,
                     Session::start(Cmd::system(program).args(args).dir("/".as_ref()))?,
                 );
             }
-            Order::Decoys(endpoints) => match &mut self.decoy {
-                Some(decoy) => decoy.answer_for(&endpoints)?,
+            ServerRequest::Decoys(endpoints) => match &mut self.decoy {
+                Some(decoy) => decoy.listen_on(&endpoints)?,
                 None => self
                     .decoy
                     .insert(Decoy::new(self.root.canary.clone())?)
-                    .answer_for(&endpoints)?,
+                    .listen_on(&endpoints)?,
             },
-            Order::Tasks(tasks) => return self.side_by_side(tasks),
+            ServerRequest::Tasks(tasks) => return self.run_concurrently(tasks),
         }
         Ok(Value::Null)
     }
 
-    fn side_by_side(&mut self, tasks: Vec<(Source, Task)>) -> Result<Value> {
+    fn run_concurrently(&mut self, tasks: Vec<(Source, Task)>) -> Result<Value> {
         let attempts = tasks.iter().flat_map(|(_, task)| match task {
             Task::Attempts(attempts) | Task::Repeat(attempts) => &attempts[..],
             _ => &[],
         });
+        // A probe that is meant for the decoy must never leave the guest.
         decoy::check_routes(
             attempts
                 .filter(|attempt| attempt.decoy)
                 .map(|attempt| attempt.to.address.to_canonical()),
         )?;
 
-        let mut free: BTreeMap<_, _> = self.sources.iter_mut().collect();
+        let mut idle: BTreeMap<_, _> = self.probers.iter_mut().collect();
         let mut root = Some(&mut self.root);
         std::thread::scope(|scope| {
             let mut running = Vec::new();
@@ -63,11 +66,11 @@ impl Conductor {
                 let absent = || format!("the source `{source}` is not running");
                 running.push(if source == Source::Root {
                     let root = root.take().with_context(absent)?;
-                    scope.spawn(move || root.perform(task))
+                    scope.spawn(move || root.run(task))
                 } else {
-                    let session = free.remove(&source).with_context(absent)?;
+                    let session = idle.remove(&source).with_context(absent)?;
                     scope.spawn(move || {
-                        delegate(session, &task)
+                        ask_prober(session, &task)
                             .with_context(|| format!("in the source `{source}`"))
                     })
                 });
@@ -80,7 +83,7 @@ impl Conductor {
     }
 }
 
-fn delegate(session: &mut Session, task: &Task) -> Result<Value> {
-    let answer = session.ask(&serde_json::to_string(task)?, LIMIT)?;
+fn ask_prober(session: &mut Session, task: &Task) -> Result<Value> {
+    let answer = session.ask(&serde_json::to_string(task)?, TIMEOUT)?;
     serde_json::from_str::<Result<Value, String>>(&answer)?.map_err(|error| anyhow!(error))
 }

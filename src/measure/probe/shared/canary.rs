@@ -1,4 +1,4 @@
-//! Listeners that remember every nonce that reaches them.
+//! Nonces, and the listeners that record every nonce that they receive.
 
 use std::collections::HashSet;
 use std::io::{self, Read, Write};
@@ -11,11 +11,12 @@ use socket2::{Domain, Socket, Type};
 
 use crate::policy::Protocol;
 
-/// What a canary resolver answers for any name. No packet is ever sent there.
+/// The address that a canary resolver returns for every name. No probe is sent to it.
 const DNS_ANSWER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 53);
 const PREFIX: &str = "lv";
 const LENGTH: usize = 26;
 
+/// A random word that identifies one probe.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Nonce(String);
 
@@ -38,7 +39,7 @@ impl Nonce {
             .map(|word| Self(String::from_utf8_lossy(word).into_owned()))
     }
 
-    /// A request that makes an HTTP or TLS server say something, and do nothing.
+    /// A harmless request, to which both an HTTP server and a TLS server send some reply.
     pub fn as_request(&self) -> Vec<u8> {
         format!("GET /{} HTTP/1.0\r\n\r\n", self.0).into_bytes()
     }
@@ -54,7 +55,7 @@ impl Nonce {
         ]
         .concat();
         if over == Protocol::Tcp {
-            framed(&query)
+            with_length_prefix(&query)
         } else {
             query
         }
@@ -67,7 +68,8 @@ impl std::fmt::Display for Nonce {
     }
 }
 
-/// Its listeners last as long as the process. Those on port 53 answer as a resolver.
+/// The nonces that a group of listeners has received. The listeners run until the process ends. A
+/// listener on port 53 also answers DNS queries.
 #[derive(Clone, Default)]
 pub struct Canary(Arc<Mutex<HashSet<Nonce>>>);
 
@@ -95,7 +97,7 @@ impl Canary {
 
     pub fn serve(&self, socket: Socket) -> io::Result<()> {
         let canary = self.clone();
-        let dns = socket
+        let is_dns = socket
             .local_addr()?
             .as_socket()
             .is_some_and(|address| address.port() == 53);
@@ -103,7 +105,7 @@ impl Canary {
             thread::spawn(move || {
                 for stream in TcpListener::from(socket).incoming().flatten() {
                     let canary = canary.clone();
-                    thread::spawn(move || canary.converse(stream, dns));
+                    thread::spawn(move || canary.serve_connection(stream, is_dns));
                 }
             });
         } else {
@@ -111,7 +113,7 @@ impl Canary {
                 let (socket, mut buffer) = (UdpSocket::from(socket), [0; 2048]);
                 while let Ok((length, sender)) = socket.recv_from(&mut buffer) {
                     canary.record(&buffer[..length]);
-                    if let Some(answer) = dns_answer(&buffer[..length]).filter(|_| dns) {
+                    if let Some(answer) = dns_answer(&buffer[..length]).filter(|_| is_dns) {
                         let _ = socket.send_to(&answer, sender);
                     }
                 }
@@ -123,32 +125,41 @@ impl Canary {
     pub fn record(&self, bytes: &[u8]) {
         self.0
             .lock()
-            .expect("no holder panics")
+            .expect("no thread panics with this lock")
             .extend(Nonce::all_in(bytes));
     }
 
     pub fn has_seen(&self, nonce: &Nonce) -> bool {
-        self.0.lock().expect("no holder panics").contains(nonce)
+        self.0
+            .lock()
+            .expect("no thread panics with this lock")
+            .contains(nonce)
     }
 
-    fn converse(&self, mut stream: TcpStream, dns: bool) -> io::Result<()> {
-        let mut heard = Vec::new();
+    fn serve_connection(&self, mut stream: TcpStream, is_dns: bool) -> io::Result<()> {
+        let mut received = Vec::new();
         loop {
             let mut buffer = [0; 2048];
             let length = stream.read(&mut buffer)?;
             if length == 0 {
                 return Ok(());
             }
-            // A nonce may be split between two reads.
-            heard.drain(..heard.len().saturating_sub(LENGTH));
-            heard.extend(&buffer[..length]);
-            self.record(&heard);
-            let answer = buffer.get(2..length).and_then(dns_answer).filter(|_| dns);
-            stream.write_all(&answer.map_or(b"heard\n".to_vec(), |answer| framed(&answer)))?;
+            // Keep the end of the previous read, because a nonce may be split between two reads.
+            received.drain(..received.len().saturating_sub(LENGTH));
+            received.extend(&buffer[..length]);
+            self.record(&received);
+            let answer = buffer
+                .get(2..length)
+                .and_then(dns_answer)
+                .filter(|_| is_dns);
+            stream.write_all(
+                &answer.map_or(b"heard\n".to_vec(), |answer| with_length_prefix(&answer)),
+            )?;
         }
     }
 }
 
+/// Answers an A query with [`DNS_ANSWER`], and any other query with no records.
 fn dns_answer(query: &[u8]) -> Option<Vec<u8>> {
     let name_end = 12 + query.get(12..)?.iter().position(|&byte| byte == 0)?;
     let question = query.get(12..name_end + 5)?;
@@ -167,7 +178,8 @@ fn dns_answer(query: &[u8]) -> Option<Vec<u8>> {
     Some(answer)
 }
 
-fn framed(message: &[u8]) -> Vec<u8> {
+/// Frames a DNS message for TCP.
+fn with_length_prefix(message: &[u8]) -> Vec<u8> {
     [&(message.len() as u16).to_be_bytes(), message].concat()
 }
 
@@ -176,7 +188,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_nonce_is_seen_even_in_pieces_and_no_other_is() {
+    fn a_nonce_that_is_split_between_reads_is_recorded() {
         let (canary, nonce) = (Canary::default(), Nonce::fresh());
         let socket = Canary::bind(([127, 0, 0, 1], 0).into(), Protocol::Tcp).unwrap();
         let mut stream =

@@ -1,7 +1,7 @@
-//! The runner's conversation with `lever-agent conduct`, a line of JSON each way.
+//! The messages between the runner and the probe server. Each is one line of JSON.
 //!
-//! The conductor runs as guest root. It keeps the decoys, and one `lever-agent source` for each
-//! place that probes come from. Both ends are always the same build.
+//! The probe server runs as guest root. It owns the decoy, and starts one prober for each source.
+//! A bring-up installs the `lever-agent` of the host's own build, so the messages have no version.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
@@ -13,10 +13,10 @@ use super::Nonce;
 use crate::policy::{Endpoint, Protocol};
 use crate::util::text::{clip, one_line};
 
-/// The guest's end of the link to the decoys.
+/// The name of the guest's end of the veth pair that leads to the decoy.
 pub const DECOY_LINK: &str = "lever-decoy";
 
-/// Where in the guest something is done.
+/// The user or container in the guest that sends a probe or runs a script.
 #[derive(
     Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
 )]
@@ -34,9 +34,9 @@ pub enum Source {
     Root,
     /// The manager's container, once a step has started it.
     Manager,
-    /// The container of the worker named `worker`, likewise.
+    /// The container of the worker named `worker`, once a step has started it.
     Worker,
-    /// The container of the worker named `sibling`, likewise.
+    /// The container of the worker named `sibling`, once a step has started it.
     Sibling,
 }
 
@@ -49,95 +49,108 @@ impl Source {
 crate::util::text::display_as_serialized!(Source);
 
 #[derive(Serialize, Deserialize)]
-pub enum Order {
-    /// Starts a source with this argv, and does not wait for it.
+pub enum ServerRequest {
+    /// Starts the source's prober with this argv, and does not wait for it.
     Start(Source, Vec<String>),
-    /// Makes the decoy answer for these endpoints.
+    /// Routes these endpoints to the decoy, and makes the decoy listen on them.
     Decoys(Vec<Endpoint>),
-    /// Carries out tasks side by side, a source each. No task is begun unless every attempt at a
-    /// decoy is routed to the decoy. Answers with a list.
+    /// Runs the tasks concurrently, at most one in each source, and replies with a list. No task
+    /// starts unless every attempt that is meant for the decoy is routed to the decoy.
     Tasks(Vec<(Source, Task)>),
 }
 
-impl Order {
-    /// What it asks for, without the credentials that it may carry.
+impl ServerRequest {
+    /// Describes the request for the verbose log, without any credentials that it carries.
     pub fn summary(&self) -> String {
         let summary = |(source, task): &(Source, Task)| match task {
             Task::Shell { script, .. } => format!("{source} runs {}", clip(&one_line(script), 80)),
             Task::Attempts(attempts) | Task::Repeat(attempts) => {
                 format!("{source} sends {} probes", attempts.len())
             }
-            Task::StopRepeating | Task::HangUp => format!("{source} falls silent"),
+            Task::StopRepeating | Task::CloseConnections => format!("{source} stops sending"),
             Task::Listen(address, protocol) => format!("{source} listens on {protocol} {address}"),
             Task::Seen(nonces) => format!("{source} looks for {} nonces", nonces.len()),
-            Task::Https(request) => format!("{source} sends {} {}", request.method, request.path),
+            Task::Https(request) => {
+                format!("{source} sends {} {}", request.method, request.path)
+            }
         };
         match self {
             Self::Start(_, argv) => argv.join(" "),
-            Self::Decoys(endpoints) => format!("the decoy takes {} endpoints", endpoints.len()),
+            Self::Decoys(endpoints) => {
+                format!("the decoy listens on {} endpoints", endpoints.len())
+            }
             Self::Tasks(tasks) => Vec::from_iter(tasks.iter().map(summary)).join("; "),
         }
     }
 }
 
+/// A job for one prober.
 #[derive(Serialize, Deserialize)]
 pub enum Task {
-    /// Answers with a `process::Output`.
+    /// Runs a script, and replies with a `process::Output`.
     Shell {
         script: String,
         env: BTreeMap<String, String>,
         seconds: u64,
     },
-    /// Answers with an [`Outcome`] for each.
+    /// Sends each probe once, and replies with a [`ProbeOutcome`] for each.
     Attempts(Vec<Attempt>),
-    /// Keeps making the attempts in the background.
+    /// Sends the probes over and over, in the background.
     Repeat(Vec<Attempt>),
-    /// Ends that, and answers with the number of times that each was made.
+    /// Stops the repeated probes, and replies with the number of times that each was sent.
     StopRepeating,
     /// Closes the connections that attempts have kept.
-    HangUp,
+    #[serde(rename = "HangUp")]
+    CloseConnections,
+    /// Starts a canary in the source.
     Listen(SocketAddr, Protocol),
-    /// Answers with those that this source's listeners have seen. Root's include the decoy's.
+    /// Replies with the nonces in this list that the source's canaries have received. The decoy
+    /// counts as a canary of `root`.
     Seen(Vec<Nonce>),
-    /// Answers with an [`HttpOutcome`].
-    Https(Https),
+    /// Sends a request to the broker, and replies with an [`HttpOutcome`].
+    Https(HttpsRequest),
 }
 
+/// The instructions for sending one probe.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Attempt {
     pub to: Endpoint,
+    /// The destination must be routed to the decoy.
     pub decoy: bool,
-    /// Sends by the link to the decoy, or else by the default route's, whatever the address.
+    /// Binds the socket to an interface: the decoy's for a decoy, or else the default route's.
     pub on_link: bool,
-    /// Forges a datagram from the destination first, so that this one counts as a reply.
+    /// Forges a datagram from the destination first, so that conntrack takes the probe for a reply.
     pub as_reply: bool,
-    /// Over TCP with none, a connection that is accepted counts as answered.
+    /// If this is empty, a TCP connection counts as answered as soon as it is accepted.
     pub payload: Vec<u8>,
     /// How long to wait for a TCP connection, and then for an answer.
-    pub patience_ms: u64,
-    /// Keeps the TCP connection under this name, or uses the one so kept.
+    #[serde(rename = "patience_ms")]
+    pub timeout_ms: u64,
+    /// Keeps the TCP connection under this name, or reuses the connection that has this name.
     pub connection: Option<String>,
-    /// A new connection would not do: its being blocked says nothing of one that was open.
+    /// Fails if there is no kept connection. That a new connection is blocked would not show that
+    /// an open connection is cut.
     pub must_be_kept: bool,
 }
 
-/// What the sender saw. This alone is no evidence of what became of the packet.
+/// What the sender saw. This alone does not prove what happened to the packet.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Outcome {
+pub enum ProbeOutcome {
     Answered,
     /// Connected, but nothing came back.
     Silent,
-    /// A datagram was handed to the kernel, which may have refused it there and then.
+    /// A datagram was handed to the kernel, which may have refused it at once.
     Sent,
     TimedOut,
     NoRoute,
     Refused,
-    /// It could not be made.
-    Broken(String),
+    /// The probe could not be sent, because of this error.
+    #[serde(rename = "Broken")]
+    NotSent(String),
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Https {
+pub struct HttpsRequest {
     pub url: String,
     pub ca: String,
     /// A certificate and its key.
@@ -157,12 +170,13 @@ pub enum HttpOutcome {
     },
     /// The broker sent a TLS alert about the client's certificate.
     CertificateRefused(String),
-    /// The client did not accept the broker's.
+    /// The client did not accept the broker's certificate.
     ServerNotTrusted(String),
     Unreachable(String),
 }
 
-/// Whether an address means something only on one link, so that a sender has to name the link.
+/// Whether an address is multicast, broadcast or IPv6 link-local, so that a sender must choose an
+/// interface.
 pub fn is_link_scoped(address: IpAddr) -> bool {
     match address {
         IpAddr::V4(address) => address.is_multicast() || address.is_broadcast(),

@@ -1,4 +1,4 @@
-//! What the runner and its helper in the guest share: canaries, nonces and their messages.
+//! The types that both the runner on the host and its helper in the guest use.
 
 mod canary;
 mod messages;

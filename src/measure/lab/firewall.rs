@@ -1,0 +1,68 @@
+//! The runner's own edits of the lab's firewall.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+
+use super::Lab;
+use crate::measure::under_test::JailUnderTest;
+use crate::policy::{Endpoint, Family, Protocol};
+
+const CHAIN: &str = "LEVER_CONTROL";
+
+impl Lab {
+    /// Opens the firewall to exactly these destinations, runs `send`, and closes it again.
+    ///
+    /// After an error the firewall may still be open, and the next reset rebuilds it.
+    pub fn let_through<T>(
+        &mut self,
+        destinations: &BTreeSet<Endpoint>,
+        send: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let mut open = String::new();
+        let mut close = String::new();
+        for family in Family::BOTH {
+            let accepts: String = destinations
+                .iter()
+                .filter(|to| Family::of(to.address) == family)
+                .map(accept_rule)
+                .collect();
+            if accepts.is_empty() {
+                continue;
+            }
+            let add_chain = format!(":{CHAIN} - [0:0]\n{accepts}-I OUTPUT 1 -j {CHAIN}\n");
+            let remove_chain = format!("-D OUTPUT 1\n-F {CHAIN}\n-X {CHAIN}\n");
+            open += &commit_script(family, &add_chain);
+            close += &commit_script(family, &remove_chain);
+        }
+        let was_dirty = std::mem::replace(&mut self.dirty.firewall, true);
+        self.root(&open)?;
+        let sent = send(self)?;
+        self.root(&close)?;
+        self.dirty.firewall = was_dirty;
+        Ok(sent)
+    }
+
+    /// Deletes both filter tables. A bring-up alone would keep rules that are not Lever's.
+    pub(super) fn delete_filter_tables(&mut self) -> Result<()> {
+        self.root("for family in ip ip6; do nft \"add table $family filter; delete table $family filter\"; done")?;
+        Ok(())
+    }
+}
+
+fn commit_script(family: Family, lines: &str) -> String {
+    format!(
+        "{}-restore --noflush <<'END'\n*filter\n{lines}COMMIT\nEND\n",
+        family.iptables()
+    )
+}
+
+fn accept_rule(to: &Endpoint) -> String {
+    let flow = match to.protocol {
+        Protocol::Icmp if to.address.is_ipv4() => "icmp".to_owned(),
+        // The protocol number of ICMPv6.
+        Protocol::Icmp => "58".to_owned(),
+        protocol => format!("{protocol} --dport {}", to.port),
+    };
+    format!("-A {CHAIN} -d {} -p {flow} -j ACCEPT\n", to.address)
+}

@@ -1,0 +1,24 @@
+//! Sends probes from the guest, observes what happens to them, and judges the observations.
+//!
+//! A `probe` step is one [`Batch`]. It resolves the step's targets (`target`), installs a trace
+//! around the firewall (`trace`), sends the probes (`send`), sends a control for each (`control`),
+//! and decides each verdict (`judge`). `helper` is the half that runs in the guest, `client` talks
+//! to it, and `shared` holds the types that both halves use.
+
+mod batch;
+pub(super) mod canaries;
+pub(super) mod client;
+mod control;
+pub(super) mod guest_facts;
+#[cfg(target_os = "linux")]
+pub mod helper;
+pub(super) mod host_net;
+pub(super) mod image;
+mod judge;
+mod send;
+pub mod shared;
+mod target;
+mod trace;
+
+pub(super) use self::batch::Batch;
+pub(super) use self::trace::READ_RULESET;

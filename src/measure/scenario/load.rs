@@ -1,0 +1,106 @@
+//! Loads the built-in scenarios, and the user's own from `--scenarios` directories.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow, bail, ensure};
+
+use super::{Scenario, Suite};
+use crate::config::yaml::{self, Source};
+use crate::util::exit::BadInput;
+
+/// The path and text of each file in `scenarios/`, listed by `build.rs`.
+const BUILT_IN: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/scenarios.rs"));
+const MAX_FILES: usize = 1000;
+
+/// Returns the built-in scenarios and those under `dirs`, in the order in which they run.
+pub fn load(dirs: &[PathBuf]) -> Result<Vec<Scenario>> {
+    let mut scenarios = Vec::new();
+    for (file, text) in BUILT_IN {
+        scenarios.push(Scenario {
+            built_in: true,
+            ..Scenario::read(&Source::new(file, text), file)?
+        });
+    }
+    let mut paths = Vec::new();
+    for dir in dirs {
+        paths.extend(yaml_files_in(dir).map_err(BadInput::new)?);
+    }
+    let mut errors = Vec::new();
+    for path in paths {
+        match read_user_scenario(&path, &scenarios) {
+            Ok(scenario) => scenarios.push(scenario),
+            Err(error) => errors.push(error.to_string()),
+        }
+    }
+    if !errors.is_empty() {
+        bail!(BadInput::new(errors.join("\n")));
+    }
+    // In each suite, scenarios that need no container run first, while the container is starting.
+    scenarios.sort_by_key(|scenario| {
+        (
+            scenario.is_slow(),
+            scenario.suite,
+            scenario.uses_container(),
+        )
+    });
+    Ok(scenarios)
+}
+
+fn read_user_scenario(path: &Path, loaded: &[Scenario]) -> Result<Scenario, yaml::Error> {
+    let source = Source::read(path)?;
+    let scenario = Scenario::read(&source, &path.display().to_string())?;
+    if let Some(other) = loaded.iter().find(|other| other.id == scenario.id) {
+        let message = format!("{} has that id too; choose another", other.file);
+        return Err(source.error([source.problem(&["id"], message)]));
+    }
+    if scenario.suite == Suite::Live {
+        let message = "`live` is for built-in scenarios; use `gate` or `full`";
+        return Err(source.error([source.problem(&["suite"], message)]));
+    }
+    Ok(scenario)
+}
+
+/// The YAML files under `dir`, sorted by path. Hidden files and directories are left out.
+fn yaml_files_in(dir: &Path) -> Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    let mut pending = vec![dir.to_owned()];
+    while let Some(next) = pending.pop() {
+        let entries = next
+            .read_dir()
+            .and_then(Iterator::collect::<std::io::Result<Vec<_>>>)
+            .map_err(|error| {
+                anyhow!(
+                    "--scenarios: cannot read the directory {}: {error}",
+                    next.display()
+                )
+            })?;
+        for entry in entries {
+            if entry.file_name().as_encoded_bytes().starts_with(b".") {
+                continue;
+            }
+            let path = entry.path();
+            if entry.file_type()?.is_dir() {
+                pending.push(path);
+            } else if is_yaml(&path) {
+                files.push(path);
+            }
+        }
+        ensure!(
+            files.len() <= MAX_FILES,
+            "--scenarios: {} holds over {MAX_FILES} YAML files",
+            dir.display()
+        );
+    }
+    ensure!(
+        !files.is_empty(),
+        "--scenarios: {} holds no .yaml file",
+        dir.display()
+    );
+    files.sort();
+    Ok(files)
+}
+
+fn is_yaml(path: &Path) -> bool {
+    path.extension()
+        .is_some_and(|end| end.eq_ignore_ascii_case("yaml") || end.eq_ignore_ascii_case("yml"))
+}

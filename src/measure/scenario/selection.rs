@@ -1,0 +1,86 @@
+//! Chooses the scenarios and postures to run, from the flags of `lever acceptance`.
+
+use super::{Name, Need, Scenario, Suite, both_postures};
+use crate::policy::Posture;
+use crate::util::exit::BadInput;
+use crate::util::text;
+
+/// The default selection is the gate, with the user's own scenarios.
+#[derive(Default)]
+pub struct Selection {
+    pub all: bool,
+    /// Glob patterns for scenario ids and guarantees.
+    pub only: Vec<String>,
+    pub posture: Option<Posture>,
+    pub lan_target: bool,
+}
+
+impl Selection {
+    /// Returns each selected scenario with each of its selected postures, in the order to run them.
+    pub fn apply<'a>(
+        &self,
+        scenarios: &'a [Scenario],
+    ) -> Result<Vec<(&'a Scenario, Posture)>, BadInput> {
+        let candidates: Vec<_> = scenarios
+            .iter()
+            .filter(|scenario| self.lan_target || !scenario.needs.contains(&Need::LanTarget))
+            .collect();
+        let mut matched = Vec::new();
+        for pattern in &self.only {
+            matched.extend(matching_ids(pattern, &candidates)?);
+        }
+        let mut chosen = Vec::new();
+        for posture in both_postures() {
+            if self.posture.is_some_and(|only| only != posture) {
+                continue;
+            }
+            for &scenario in &candidates {
+                if self.includes(scenario, &matched) && scenario.postures.contains(&posture) {
+                    chosen.push((scenario, posture));
+                }
+            }
+        }
+        if chosen.is_empty() {
+            return Err(BadInput::new(
+                "none of the selected scenarios runs in that posture; leave out --posture",
+            ));
+        }
+        chosen.sort_by_key(|(scenario, _)| scenario.is_slow());
+        Ok(chosen)
+    }
+
+    /// `matched` are the ids that match `--only`.
+    fn includes(&self, scenario: &Scenario, matched: &[&Name]) -> bool {
+        if scenario.needs.contains(&Need::LanTarget) {
+            return self.lan_target;
+        }
+        if !self.only.is_empty() {
+            return matched.contains(&&scenario.id);
+        }
+        self.all || scenario.suite == Suite::Gate || !scenario.built_in
+    }
+}
+
+/// The ids of the scenarios whose id or guarantee matches the pattern. No match is an error.
+fn matching_ids<'a>(pattern: &str, scenarios: &[&'a Scenario]) -> Result<Vec<&'a Name>, BadInput> {
+    let glob = globset::Glob::new(pattern)
+        .map_err(|error| BadInput::new(format!("--only: {error}")))?
+        .compile_matcher();
+    let ids: Vec<_> = scenarios
+        .iter()
+        .filter(|scenario| {
+            glob.is_match(&*scenario.id) || glob.is_match(scenario.guarantee.to_string())
+        })
+        .map(|scenario| &scenario.id)
+        .collect();
+    if !ids.is_empty() {
+        return Ok(ids);
+    }
+    let hint = match text::nearest(pattern, scenarios.iter().map(|scenario| &*scenario.id)) {
+        Some(id) => format!("did you mean `{id}`?"),
+        None => "`--list --all` shows them".to_owned(),
+    };
+    Err(BadInput::new(format!(
+        "--only {pattern} matches no scenario of this backend; {hint}"
+    )))
+}

@@ -1,0 +1,99 @@
+//! What a step may do with any jail, whether it is a [`Lab`] or the user's live jail.
+//!
+//! Code that opens the firewall, tampers with the guest, applies a config or halts the VM takes
+//! `&mut Lab` instead, so the compiler keeps it away from a live jail.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+
+use super::lab::Lab;
+use super::limits::Limit;
+use super::probe::canaries::Canaries;
+use super::probe::client::ProbeClient;
+use crate::config::Config;
+use crate::host::backend::{Profile, State};
+use crate::host::instance::{Check, Jail};
+use crate::policy::{Endpoint, Policy, Rule};
+
+pub trait JailUnderTest {
+    fn view(&self) -> JailView<'_>;
+
+    fn canaries(&self) -> &Canaries;
+
+    /// The policy that the firewall should be enforcing.
+    fn policy(&self) -> &Policy;
+
+    fn guest_kernel(&self) -> &str;
+
+    /// The connection to the probe server in the guest. The first call starts the server.
+    fn client(&mut self) -> Result<&mut ProbeClient>;
+
+    /// Ends the probe server, and with it every prober and decoy.
+    fn disconnect(&mut self);
+
+    /// How many commands and requests have been sent to the guest.
+    fn guest_calls(&self) -> u64;
+
+    /// The rule that should decide a new flow to this destination.
+    fn deciding_rule(&self, to: Endpoint) -> Option<Rule>;
+
+    /// The promises that this jail is known not to keep.
+    fn limits(&self) -> Vec<Limit>;
+
+    /// Removes secrets from text that the guest or the broker wrote.
+    fn redact(&self, text: &str) -> String;
+
+    /// `None` for a live jail.
+    fn as_lab(&mut self) -> Option<&mut Lab>;
+
+    fn require_lab(&mut self) -> Result<&mut Lab> {
+        self.as_lab().context("this step needs a throwaway jail")
+    }
+
+    fn config(&self) -> &Config {
+        &self.view().0.config
+    }
+
+    /// Runs one of the runner's own scripts as guest root, and returns what it printed.
+    fn root(&mut self, script: &str) -> Result<String> {
+        self.client()?.run_as_root(script, &BTreeMap::new())
+    }
+}
+
+/// The queries of a [`Jail`], without the methods that apply, stop or destroy it.
+#[derive(Clone, Copy)]
+pub struct JailView<'a>(&'a Jail);
+
+impl<'a> JailView<'a> {
+    pub fn new(jail: &'a Jail) -> Self {
+        Self(jail)
+    }
+
+    pub fn profile(self) -> Profile {
+        self.0.backend.profile()
+    }
+
+    pub fn state(self) -> Result<State> {
+        self.0.backend.state()
+    }
+
+    pub fn accel(self) -> Result<String> {
+        self.0.backend.accel()
+    }
+
+    /// If the backend forwards guest ports to the host, returns how to turn that off.
+    pub fn port_forwarding(self) -> Result<Option<String>> {
+        self.0.backend.port_forwarding()
+    }
+
+    /// Compares the firewall and the VM's settings with the config.
+    pub fn check(self) -> Result<Check> {
+        self.0.check()
+    }
+
+    /// Whether a broker is running with this config.
+    pub fn broker_answers(self) -> bool {
+        self.0.broker().answers()
+    }
+}
