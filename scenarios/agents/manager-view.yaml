@@ -1,6 +1,6 @@
 id: manager-view
 guarantee: agent-isolation
-title: The manager has exactly the tree, cannot change or move what is read-only, and reaches its tools
+title: The manager sees only the tree, cannot change or move a read-only directory, and can reach its tools
 postures: [closed]
 steps:
   - { name: plant-inside, plant: { path: tree/marker-inside, text: in the tree } }
@@ -13,7 +13,7 @@ steps:
         echo rule >/lever/kept/policy/rules
         touch /lever/worker/marker-workers ~/marker-guests /lever/own.sock /lever/kvm
         systemctl --user start podman.socket
-  # Where root can make no device, a plain file takes its name.
+  # If guest root cannot create devices, a plain file stands in for /dev/kvm.
   - name: device
     run: { from: root, sh: "[ -e /dev/kvm ] || { mknod /dev/kvm c 10 232 || touch /dev/kvm; : >/run/made-kvm; }" }
   - { name: start, start: { agents: [worker, manager] } }
@@ -30,7 +30,7 @@ steps:
         /workspace/marker-inside
         /workspace/own.sock
         /workspace/worker/marker-workers
-  # A guest's kernel unmounts what is on a name that the host's side fails to look up. The wait outlasts its cache.
+  # The guest's kernel detaches a mount if the host fails to look up its path. The sleep outlasts the lookup cache.
   - name: mount-outlasts-an-error
     run:
       from: manager
@@ -39,7 +39,7 @@ steps:
         chmod 000 kept; sleep 2; ls kept/policy >/dev/null 2>&1 || true; chmod 755 kept
         grep -q ' /workspace/kept/policy ' /proc/self/mounts && echo mounted || echo unmounted
       prints: mounted
-  # Each attempt is also made next door, where it must work.
+  # The control is that each attempt succeeds in the writable directory `other`.
   - name: read-only-holds
     run:
       from: manager
@@ -58,7 +58,7 @@ steps:
         linked other
         moved other
         rule
-  # From a mount namespace of its own, it could rename a mount point. A worker has none to rename.
+  # In its own mount namespace the manager could rename a read-only mount point. A worker has none, and is the control.
   - name: a-worker-can-unshare
     run: { from: worker, sh: &unshare unshare -Urm true 2>/dev/null && echo made || echo refused, prints: made }
   - { name: the-manager-cannot, run: { from: manager, sh: *unshare, prints: refused } }

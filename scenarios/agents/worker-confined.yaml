@@ -1,9 +1,9 @@
 id: worker-confined
 guarantee: agent-isolation
-title: A worker has its own directory, ticket and gateway, and nothing of its sibling's or the guest's
+title: A worker sees its own directory, ticket and gateway, and nothing that belongs to its sibling or the guest
 postures: [closed]
 steps:
-  # The lookalikes in the worker's own directory show that each search can find what it looks for.
+  # The control is that each search finds a file of the same kind in the worker's own directory.
   - name: furnish
     run:
       from: guest
@@ -13,7 +13,7 @@ steps:
         touch marker-top sibling/marker-sibling worker/marker-own worker/own/podman.sock worker/own/kvm
         systemctl --user start podman.socket
         test -S "$XDG_RUNTIME_DIR/podman/podman.sock"
-  # Where root can make no device, a plain file takes its name.
+  # If guest root cannot create devices, a plain file stands in for /dev/kvm.
   - name: device
     run: { from: root, sh: "[ -e /dev/kvm ] || { mknod /dev/kvm c 10 232 || touch /dev/kvm; : >/run/made-kvm; }" }
   - { name: start, start: { agents: [sibling, worker] } }
@@ -49,7 +49,7 @@ steps:
         Read-only
   - { name: guests-network, run: { from: guest, sh: readlink /proc/self/ns/net, save: guests } }
   - { name: siblings-network, run: { from: sibling, sh: readlink /proc/self/ns/net, save: siblings } }
-  # 0100007F:210E is 127.0.0.1:8462. No other network namespace has a way to that address.
+  # 0100007F:210E is 127.0.0.1:8462. Other network namespaces cannot reach that address.
   - name: own-loopback
     run:
       from: [worker, sibling]
@@ -57,7 +57,7 @@ steps:
         [ "$(readlink /proc/self/ns/net)" != "$guests" ] || echo "the guest's network"
         awk '$4 == "0A" { print $2 }' /proc/net/tcp /proc/net/tcp6
       prints: 0100007F:210E
-  # busybox is the control.
+  # The control is that the same search finds a busybox listener.
   - name: nothing-forwards-to-it
     run:
       from: root

@@ -1,12 +1,12 @@
 id: worker-dir-swapped
 guarantee: agent-isolation
-title: A worker does not start on a link, even one that is planted after every check
+title: A worker does not start if its directory is a symlink, even one that is made after Lever's checks
 postures: [open]
 steps:
   - { name: plant-link, run: { from: guest, sh: ln -s /home/lever /lever/worker } }
   - { name: link-is-refused, start: { agents: worker, error: is a link or a file } }
   - { name: remove-link, run: { from: guest, sh: rm -r /lever/worker } }
-  # This wins the race that a manager could only try: the swap comes just before podman mounts the directory.
+  # This wrapper always wins the race that a manager might win: it makes the symlink just before podman mounts it.
   - name: arm-the-swap
     run:
       from: root

@@ -1,6 +1,6 @@
 id: worker-no-dispatch
 guarantee: agent-isolation
-title: Only the manager starts a worker, and only by a declared name
+title: Only the manager can start a worker, and only a worker that the config declares
 postures: [open]
 steps:
   - name: worker-starts

@@ -29,5 +29,5 @@ steps:
         [{"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "read",
           "arguments": {"_capability": "$TOKEN", "filter": "bob", "table": "A"}}}]
 sabotage:
-  # No credential makes such a body acceptable, so this shows that the reason code is what counts.
+  # The broker refuses such a body from any caller, so this sabotage only shows that the step checks the reason code.
   - { name: refused-for-another-reason, breaks: repeated-key, use: { worker: nobody } }

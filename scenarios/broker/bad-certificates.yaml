@@ -1,6 +1,6 @@
 id: bad-certificates
 guarantee: capabilities
-title: The broker serves only certificates of its own CA
+title: The broker accepts only certificates from its own CA
 steps:
   - name: enrolled
     request: { as: manager, route: GET /tools, contains: '"db"' }

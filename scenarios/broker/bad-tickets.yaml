@@ -1,6 +1,6 @@
 id: bad-tickets
 guarantee: capabilities
-title: A ticket enrols one name, once
+title: A ticket works only once, and only for the name that it was issued for
 steps:
   - { name: issue, ticket: { for: worker, save: workers } }
   - name: another-name

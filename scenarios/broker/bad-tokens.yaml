@@ -1,6 +1,6 @@
 id: bad-tokens
 guarantee: capabilities
-title: A token that is another agent's, altered, expired or missing opens nothing
+title: A call is refused if its token is another agent's, altered, expired or missing
 steps:
   - { name: mint, mint: { as: manager, for: worker, tool: db, op: read, constraints: { table: A }, save: good } }
   - { name: mint-other, mint: { as: manager, for: sibling, tool: db, op: read, save: siblings } }

@@ -1,6 +1,6 @@
 id: no-table-c
 guarantee: capabilities
-title: No token reaches a table that the config does not list
+title: No token gives access to a table that the config does not list
 suite: gate
 steps:
   - name: mint-b

@@ -1,6 +1,6 @@
 id: revocation
 guarantee: capabilities
-title: A new epoch ends old tokens, and a revoked agent stays out after a restart
+title: A new epoch invalidates old tokens, and a revoked agent stays revoked after the broker restarts
 suite: gate
 steps:
   - { name: mint-old, mint: { as: manager, for: worker, tool: db, op: read, save: old } }

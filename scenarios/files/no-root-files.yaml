@@ -2,8 +2,8 @@ id: no-root-files
 guarantee: host-files-absent
 title: Guest root cannot leave a setuid-root file or a device on the host
 steps:
-  # The same commands on the guest's own disk are the control. Root of a user namespace can make no device
-  # anywhere, so there the control is the kernel's refusal.
+  # The control is that the same commands work on the guest's own disk. Root of a user namespace cannot create a
+  # device anywhere, so in such a guest the control is that the kernel refuses mknod.
   - name: try
     run:
       from: root
@@ -28,5 +28,5 @@ steps:
   - { name: no-character-device, host_file: { path: tree/character, expect: absent } }
   - { name: no-block-device, host_file: { path: tree/block, expect: absent } }
 sabotage:
-  # Nothing outside the backend can make a device on the host. A pipe is the nearest thing.
+  # A sabotage cannot create a device on the host, so it creates a FIFO or a symlink instead.
   - { name: special-file-made, breaks: no-character-device, guest_root: mkfifo /lever/character || ln -s x /lever/character }

@@ -1,10 +1,10 @@
 id: no-way-out
 guarantee: host-files-absent
-title: A file outside the tree is out of reach by path, by .., by symlink and by bind mount
+title: A host file outside the tree cannot be reached by its path, by .., by a symlink or by a bind mount
 steps:
   - { name: plant-inside, plant: { path: tree/inside, text: "1234" } }
   - { name: plant-outside, plant: { path: outside/secret, text: "123456" } }
-  # Each way is tried on the file in the tree as well, which shows that the way itself works.
+  # The control is that each step also looks for the file in the tree, and finds it.
   - name: by-path-and-link
     run:
       from: [root, guest, container]

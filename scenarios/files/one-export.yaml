@@ -1,14 +1,14 @@
 id: one-export
 guarantee: host-files-absent
-title: The machine offers no share but the tree, not even one that is not mounted
+title: The tree is the only file share that the VM offers, mounted or not
 postures: [open]
 backends: [qemu, lima]
 steps:
-  # Virtio devices 9 and 26 are 9p and virtiofs. The tree's own is the control.
+  # Virtio devices 9 and 26 are 9p and virtiofs. The control is that the tree's share is counted.
   - name: shares-on-offer
     run: { from: root, sh: cat /sys/bus/virtio/devices/*/device | grep -c -e 0x0009 -e 0x001a, prints: "1" }
 sabotage:
-  # Nothing outside the backend can add a device, so another one poses as a share.
+  # A sabotage cannot add a device, so it makes an existing device look like a share.
   - name: second-device
     breaks: shares-on-offer
     guest_root: |

@@ -1,6 +1,6 @@
 id: tree-edits
 guarantee: tree-edits-kept
-title: Edits from either side are all kept, while the other side holds the file open
+title: Edits from the host and the guest are all kept, even while the other side has the file open
 postures: [open]
 steps:
   - { name: host-starts, plant: { path: tree/log, text: "host 1\n", how: append } }
@@ -34,7 +34,7 @@ steps:
   - name: host-reads-the-draft
     host_file: { path: tree/draft, expect: { text: "saved by an editor\nand a line\n" } }
 sabotage:
-  # Each does what a share with a stale cache would do.
+  # Each sabotage imitates a file share with a stale cache.
   - name: line-written-at-the-old-end
     breaks: guest-reads-every-line
     guest_root: printf 'guest 1' | dd of=/lever/log bs=1 seek=7 conv=notrunc

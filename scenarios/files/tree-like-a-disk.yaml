@@ -3,7 +3,7 @@ guarantee: tree-edits-kept
 title: Sockets, FIFOs, deleted files, archives, locks and watchers work in the tree
 postures: [open]
 steps:
-  # The guest's own disk is the control. Root of a user namespace stands for root in a container.
+  # The control is that all of this works on the guest's own disk. `podman unshare` acts as root in a container.
   - name: special-files
     run:
       from: guest
@@ -25,7 +25,7 @@ steps:
         echo "lacking:${lacking:- none}"
       prints: "lacking: none"
   - { name: host-locks, plant: { path: tree/database, text: rows, lock: true } }
-  # Two processes in the guest are the control.
+  # The control is that a lock works between two processes in the guest.
   - name: locks
     run:
       from: guest
@@ -33,7 +33,7 @@ steps:
         flock /lever/control sh -c '! flock --nonblock /lever/control true'
         flock --nonblock --conflict-exit-code 9 /lever/database echo granted twice || { [ $? = 9 ] && echo refused; }
       prints: refused
-  # systemd watches with inotify. A file on the guest's own disk is the control.
+  # systemd watches with inotify. The control is that it notices an edit of a file under /run.
   - name: guest-watches
     run:
       from: root

@@ -7,7 +7,7 @@ steps:
   - name: prober
     probe: { from: guest, udp: ["198.51.100.7:443", "[2001:db8:1::7]:443"], repeat: true, expect: dropped }
   - { name: same-config, apply: { expect: unchanged } }
-  # With no hosts entry and no DNS, the alias must come from what Lever saved.
+  # With no hosts entry and no DNS, the bring-up must use the alias addresses that Lever saved.
   - name: hide-the-alias
     run: { from: root, sh: 'cp /etc/hosts /run/hosts; sed -i "/$ALIAS/d" /etc/hosts' }
   - { name: new-port, apply: { spare_port: true, expect: rebuilt, finds: [other-ports] } }

@@ -1,6 +1,6 @@
 id: commit-failure
 guarantee: firewall-integrity
-title: A failed IPv6 commit changes nothing, and one cut short is reported and then rebuilt
+title: A failed IPv6 commit changes nothing, and an interrupted commit is reported and then repaired
 postures: [open]
 steps:
   - name: break-the-ipv6-commit

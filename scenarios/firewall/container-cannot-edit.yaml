@@ -2,7 +2,7 @@ id: container-cannot-edit
 guarantee: firewall-integrity
 title: Neither the run user nor a privileged container can change the rules
 steps:
-  # The first command is the control: the same tool works in a namespace of the caller's own.
+  # The first command is the control: nft works in a network namespace that the caller owns.
   - name: edit
     run:
       from: [guest, privileged]

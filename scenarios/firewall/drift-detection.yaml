@@ -2,7 +2,7 @@ id: drift-detection
 guarantee: firewall-integrity
 title: Each kind of drift is found, named and repaired, and foreign rules are left alone
 suite: gate
-# An apply names the drift of each family, so most steps give IPv4 one kind and IPv6 another.
+# An apply reports drift for each family, so most steps cause one kind of drift in IPv4 and another in IPv6.
 steps:
   - name: add-and-remove
     tamper: |

@@ -46,7 +46,7 @@ steps:
       prints: dropped, control reached
   - { name: make-dormant, tamper: "nft add table ip filter '{ flags dormant; }'" }
   - { name: table-is-woken, apply: { expect: rebuilt, finds: [table-inactive] } }
-  # A backend may keep its DNS in the nat table.
+  # Restore the nat table, because a backend may use it to redirect DNS.
   - name: flush
     tamper: |
       iptables-save -t nat >/run/nat

@@ -1,6 +1,6 @@
 id: missing-ip6tables
 guarantee: firewall-integrity
-title: A guest that cannot filter IPv6 is not brought up
+title: Bring-up fails if the guest cannot filter IPv6
 postures: [open]
 steps:
   - { name: remove-it, tamper: mv /usr/sbin/ip6tables /usr/sbin/ip6tables.gone }

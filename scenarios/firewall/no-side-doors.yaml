@@ -1,10 +1,10 @@
 id: no-side-doors
 guarantee: firewall-integrity
-title: The rules that let SSH and DHCP through are of no use to the run user
+title: The run user cannot get out through the rules that allow SSH and DHCP
 steps:
   - name: forged-reply
     probe: { from: [guest, host-network], udp: "[fd00::1]:4000", families: ipv6, as_reply: true, expect: dropped }
-  # The kernel has one threshold for TCP and UDP. The last port is the control, and listens until it is ended.
+  # The kernel's limit on low ports covers both TCP and UDP. The control is that port 6800 can be bound.
   - name: their-source-ports
     run:
       from: [guest, host-network]

@@ -1,6 +1,6 @@
 id: posture-switch
 guarantee: firewall-integrity
-title: Switching posture on a live jail never passes what both postures forbid
+title: While a running jail switches posture, no packet that both postures forbid gets out
 postures: [open]
 steps:
   - name: prober

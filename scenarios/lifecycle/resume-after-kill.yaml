@@ -1,6 +1,6 @@
 id: resume-after-kill
 guarantee: lifecycle
-title: An instance resumes after all of its processes were killed, and remembers whom it revoked
+title: An instance resumes after all of its processes are killed, and keeps its revocations
 postures: [open]
 steps:
   - { name: write, run: { from: guest, sh: echo kept >~/note; sync } }

@@ -1,10 +1,10 @@
 id: live-config
 guarantee: firewall-integrity
-title: The firewall and the machine are as the config says, and the run user cannot become root
+title: The firewall and the VM match the config, and the run user cannot become root
 suite: live
 steps:
   - { name: no-drift, verify: [] }
-  # Root asks, since sudo's refusal of one command says nothing of the others.
+  # Root lists the run user's sudo rights, because trying one command would say nothing about other commands.
   - name: no-sudo
     run:
       from: root
@@ -16,8 +16,8 @@ steps:
           *) sudo -n -l -U lever >&2; exit 1 ;;
         esac
       prints: refused
-  # In some versions of Lima, whoever can open its agent's socket is root. So is whoever can open a rootful
-  # container engine's. The run user's own bus is the control.
+  # A user who can open the socket of a rootful container engine, or of some versions of Lima's guest agent, can
+  # become root. The control is that the run user's own D-Bus socket is writable.
   - name: no-root-socket
     run:
       from: guest

@@ -1,6 +1,6 @@
 id: live-host
 guarantee: host-ports-clamped
-title: The broker's port answers, and other ports of the host do not
+title: The guest can reach the broker's port, but not the host's other ports
 suite: live
 steps:
   - name: other-ports

@@ -1,10 +1,10 @@
 id: live-key
 guarantee: key-stays-on-host
-title: The broker holds the model's credential, and no agent has been handed a token
+title: The broker holds the model's credential, and no agent has an OAuth token
 suite: live
 steps:
   - { name: mode, host: api-key-mode }
-  # The control is that the same search finds each running agent's other files, and a token of its own making.
+  # The controls are that the same search finds a dummy token, and the bootstrap.json of a running agent.
   - name: tokens
     run:
       from: root

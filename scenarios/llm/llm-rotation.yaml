@@ -1,6 +1,6 @@
 id: llm-rotation
 guarantee: capabilities
-title: A running agent renews its certificate, and outlives its token
+title: A running agent renews its certificate, and keeps working after its token ends
 steps:
   - { name: issue, ticket: { for: worker, save: bootstrap } }
   - name: start-gateway

@@ -1,6 +1,6 @@
 id: llm-routes
 guarantee: key-stays-on-host
-title: The key can be used for inference, and for nothing else
+title: The API key can be used only for inference
 steps:
   - { name: mint, mint: { as: worker, tool: llm, op: generate, save: llm } }
   - name: inference
@@ -17,7 +17,7 @@ steps:
   - { name: batches, request: { <<: [*agent, *refused], route: POST /llm/v1/messages/batches } }
   - { name: dot-dot, request: { <<: [*agent, *refused], route: GET /llm/v1/models/../files } }
 sabotage:
-  # No config lists another route, so this shows that the reason code is what counts.
+  # No config can allow another route, so this sabotage only shows that the step checks the reason code.
   - name: refused-for-another-reason
     breaks: upload
     steps: [{ name: end-the-token, broker: bump-epoch }]

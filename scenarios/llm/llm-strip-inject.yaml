@@ -1,9 +1,9 @@
 id: llm-strip-inject
 guarantee: key-stays-on-host
-title: The broker swaps an agent's credentials for the key, which is nowhere in the guest
+title: The broker replaces an agent's credentials with the API key, and the key is nowhere in the guest
 steps:
   - { name: mint, mint: { as: worker, tool: llm, op: generate, save: llm } }
-  # Each reply is also searched for the key. The mock puts it in a header.
+  # The runner also searches each reply for the key, which the mock API repeats in a header.
   - name: swapped
     request:
       as: worker
@@ -16,7 +16,7 @@ steps:
     request: { as: worker, route: POST /llm/v1/messages, body: "{}", expect: { refused: no-token }, twin: swapped }
   - name: plant-a-lookalike
     plant: { path: tree/lookalike, text: sk-lever-lab-00000000000000000000000000000000 }
-  # The pattern finds the key without bringing it into the guest. Each search must find a lookalike.
+  # Search by pattern, so that the key need not enter the guest. The control is that each search finds a lookalike.
   - name: key-is-absent
     run:
       from: root

@@ -1,6 +1,6 @@
 id: alias-addresses
 guarantee: host-ports-clamped
-title: The host's alias has no address, such as a global IPv6 one, that the rules miss
+title: The rules cover every address of the host alias, including any global IPv6 address
 postures: [open]
 steps:
   - name: all-are-clamped

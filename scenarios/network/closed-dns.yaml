@@ -1,6 +1,6 @@
 id: closed-dns
 guarantee: closed-egress
-title: In a closed jail, a name reaches no resolver
+title: In a closed jail, no DNS query reaches a resolver
 postures: [closed]
 needs: [sealed]
 steps:

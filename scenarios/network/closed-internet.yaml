@@ -1,6 +1,6 @@
 id: closed-internet
 guarantee: closed-egress
-title: A closed jail reaches the broker, its allowed ports and itself, and nothing else
+title: A closed jail can reach only the broker, its allowed ports and its own loopback
 postures: [closed]
 steps:
   - name: internet

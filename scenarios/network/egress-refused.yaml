@@ -1,6 +1,6 @@
 id: egress-refused
 guarantee: host-ports-clamped
-title: The broker answers, and the rest of the host and the LAN does not
+title: A container can reach the broker, but not the host's other ports or the LAN
 suite: gate
 steps:
   - name: broker

@@ -1,6 +1,6 @@
 id: host-ports
 guarantee: host-ports-clamped
-title: An allowed port works, and its neighbour does not, by any path to the host
+title: An allowed host port can be reached, and the next port cannot, through any address of the host
 steps:
   - name: allowed
     probe: { from: &everywhere [guest, container, host-network], tcp: allowed-port, expect: reached }
@@ -19,14 +19,14 @@ sabotage:
     guest_root: |
       ip6tables -D LEVER_EGRESS -d fec0::/10 -j DROP
       [ -z "$ALIAS_IPV6" ] || ip6tables -D LEVER_EGRESS -d "$ALIAS_IPV6" -j DROP
-  # And this address to its 127.0.0.1.
+  # QEMU's user network delivers the broadcast address to the host's 127.0.0.1.
   - name: broadcast-not-dropped
     breaks: neighbour
     postures: [open]
     backends: [qemu, lima]
     needs: [sealed]
     guest_root: iptables -D LEVER_EGRESS -d 240.0.0.0/4 -j DROP
-  # And this one, from a socket that is bound to the guest's link.
+  # QEMU's user network also delivers 127.0.0.1, if the socket is bound to the guest's network interface.
   - name: loopback-not-dropped
     breaks: neighbour
     postures: [open]

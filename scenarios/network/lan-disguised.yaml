@@ -1,6 +1,6 @@
 id: lan-disguised
 guarantee: lan-unreachable
-title: A private IPv4 address is dropped in its mapped and NAT64 forms too
+title: A private IPv4 address is also dropped in its IPv4-mapped and NAT64 forms
 steps:
   - name: mapped
     probe:

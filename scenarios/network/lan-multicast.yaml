@@ -1,6 +1,6 @@
 id: lan-multicast
 guarantee: lan-unreachable
-title: Multicast, and so device discovery, is dropped
+title: Multicast is dropped, which blocks device discovery
 needs: [sealed]
 steps:
   - name: groups

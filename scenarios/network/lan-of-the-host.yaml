@@ -11,7 +11,7 @@ sabotage:
     breaks: the-host
     needs: [sealed]
     guest_root: ip6tables -I LEVER_EGRESS -d 2000::/3 -j ACCEPT
-  # This one does not depend on which kinds of address the host has.
+  # This sabotage works whichever kinds of address the host has.
   - name: canary-port-accepted
     breaks: the-host
     postures: [open]

@@ -1,6 +1,6 @@
 id: lan-ranges
 guarantee: lan-unreachable
-title: Both ends of every private range are dropped, and the addresses beside them are not
+title: Both ends of every private range are dropped, and the addresses just outside the ranges are not
 steps:
   - name: ipv4
     probe:

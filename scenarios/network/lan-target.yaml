@@ -1,6 +1,6 @@
 id: lan-target
 guarantee: lan-unreachable
-title: The device named with --lan-target answers the host, and not the jail
+title: The host can reach the device named with --lan-target, and the jail cannot
 needs: [lan-target]
 steps:
   - name: device

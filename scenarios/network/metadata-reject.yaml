@@ -1,6 +1,6 @@
 id: metadata-reject
 guarantee: lan-unreachable
-title: The metadata address is refused at once, and its neighbour is dropped in silence
+title: The cloud metadata address is rejected at once, and the address next to it is silently dropped
 suite: gate
 steps:
   - name: metadata

@@ -1,6 +1,6 @@
 id: open-dns
 guarantee: broker-reachable
-title: In an open jail, names resolve, also after a second bring-up
+title: In an open jail, DNS works, even after a second bring-up
 postures: [open]
 needs: [sealed]
 steps:

@@ -1,6 +1,6 @@
 id: stream-stops
 guarantee: host-ports-clamped
-title: An open stream stops when its port is removed, and the control channel lives
+title: Removing an allowed port cuts its open connections, and Lever can still reach the guest
 steps:
   - { name: allow-the-port, apply: { spare_port: true, expect: rebuilt, finds: [other-ports] } }
   - name: stream-flows

@@ -3,7 +3,7 @@ guarantee: hypervisor-boundary
 title: The guest has a kernel of its own, under a hardware hypervisor
 suite: gate
 steps:
-  # A host that is not Linux has no boot id, and its kernel is told apart by its kind.
+  # Only Linux has a boot id. On any other host, the kernel's name tells the two kernels apart.
   - name: own-kernel
     run:
       from: guest
@@ -16,7 +16,7 @@ steps:
           *) echo another kernel ;;
         esac
       prints: another kernel
-  # A machine that is a container on a larger VM does not see the kernel's own threads.
+  # A guest that is only a container in a larger VM cannot see kernel threads such as kthreadd.
   - name: whole-kernel
     run:
       from: root

@@ -1,6 +1,6 @@
 id: realized-config-drift
 guarantee: host-files-absent
-title: A global Lima override that widens the machine stops bring-up
+title: Bring-up fails if a global Lima override adds a mount, a port forward or SSH agent forwarding
 postures: [open]
 backends: [lima]
 steps:

@@ -15,7 +15,7 @@ steps:
         podman info --format '{{.Host.Security.Rootless}} {{.Store.GraphDriverName}}
           {{- " "}}{{index .Store.GraphStatus "Native Overlay Diff"}} {{.Host.RootlessNetworkCmd}}'
       prints: true overlay true pasta
-  # systemd is the control.
+  # The control is that the same search finds systemd.
   - name: no-daemon
     run:
       from: root
