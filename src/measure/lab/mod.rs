@@ -1,276 +1,311 @@
-//! The throwaway instance that a run measures: its directory, its config and what it talks to.
+//! The throwaway jail that `lever acceptance` measures, and resets between scenarios.
+//!
+//! Only a [`Lab`] can open the firewall, tamper with the guest, apply a config or halt the VM. Each
+//! method that changes the jail also records the change, so that [`Lab::reset`] can undo it.
 
+mod agents;
 pub mod apparmor;
+mod artifacts;
+mod broker;
+mod firewall;
+mod instance;
+mod machine;
 mod model_api;
-#[cfg(target_os = "linux")]
+#[cfg_attr(not(target_os = "linux"), path = "seal_unsupported.rs")]
 pub mod seal;
 
-use std::path::{Path, PathBuf};
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 
-use anyhow::{Context, Result};
-use serde_json::json;
+use anyhow::Result;
 
-use self::model_api::ModelApi;
-use super::canaries;
-use super::canaries::Ports;
-use crate::config;
-use crate::config::{BackendKind, Resources, yaml};
-use crate::host::backend::Throwaway;
-use crate::host::instance::janitor::Janitor;
-use crate::host::instance::{Jail, janitor, setup};
-use crate::host::tree::Tree;
-use crate::measure::scenario::Widening;
-use crate::policy::Posture;
-use crate::util::files;
+pub(super) use self::instance::{Instance, Settings};
+use super::limits::{self, Limit};
+use super::probe::canaries::Canaries;
+use super::probe::client::{LazyClient, ProbeClient};
+use super::probe::guest_facts;
+use super::scenario::{ConfigChange, Scenario};
+use super::under_test::{JailUnderTest, JailView};
+use super::{Logs, redact};
+use crate::config::{Accel, BackendKind};
+use crate::guest::container::identity::Identity;
+use crate::host::backend::State;
+use crate::host::instance::{Applied, Jail};
+use crate::policy::{self, Endpoint, Family, Policy, Posture, Rule};
 
-/// Where a host cannot be sealed, runs say so.
-#[cfg(not(target_os = "linux"))]
-pub mod seal {
-    pub fn try_out() -> anyhow::Result<()> {
-        anyhow::bail!("only Linux has network namespaces")
-    }
-
-    pub fn enter() -> anyhow::Result<()> {
-        try_out()
-    }
-
-    pub fn is_sealed() -> bool {
-        false
-    }
+pub(super) struct Lab {
+    // Fields drop in order. `client` is first and `instance` is last, so that the probe server ends
+    // before the VM and its directory are removed.
+    client: LazyClient,
+    jail: Jail,
+    canaries: Canaries,
+    policy: Policy,
+    guest_kernel: String,
+    lan_target: Option<SocketAddr>,
+    /// The certificate and key of each agent that a step has enrolled, by the agent's name.
+    pub identities: BTreeMap<String, Identity>,
+    settings: Settings,
+    dirty: DirtyState,
+    /// What [`Instance::count_processes`] returned just before the last halt.
+    processes_before_halt: Option<usize>,
+    /// The broker exited although the runner had not stopped it. This is never cleared.
+    broker_died: bool,
+    /// The guest calls of the `Jail` values that [`Self::apply`] has replaced.
+    earlier_guest_calls: u64,
+    /// The files for `--out`, or `None` if they are not wanted.
+    artifacts: Option<Logs>,
+    /// The postures whose clean ruleset is already among the artifacts.
+    saved_postures: BTreeSet<Posture>,
+    instance: Instance,
 }
 
-const PROJECT: &str = "project";
-const AREAS: [&str; 2] = ["tree", "outside"];
-const TOOL_LOG: &str = "tool.log";
-
-pub struct Lab {
-    pub dir: PathBuf,
-    pub api_key: String,
-    pub tool_port: u16,
-    pub resources: Resources,
-    name: String,
-    backend: BackendKind,
-    broker_ports: [u16; 2],
-    canary_ports: Ports,
-    model_api: ModelApi,
-    janitor: Option<Janitor>,
+/// What has been changed since the last reset, and must not affect the next scenario.
+#[derive(Default, Clone, Copy)]
+struct DirtyState {
+    /// The firewall's rules may have been edited.
+    firewall: bool,
+    /// An agent has been revoked.
+    revocations: bool,
+    /// A script ran as guest root, so the firewall must be verified again.
+    unverified: bool,
+    /// An agent may have been started.
+    agents: bool,
+    /// The guest has rebooted, so it has the boot-time guard rules in place of the policy's.
+    rebooted: bool,
+    /// The runner has stopped the VM and the broker.
+    halted: bool,
+    /// A bring-up did not finish, or the runner has killed the broker.
+    unapplied: bool,
+    /// The guest's state is unknown, so the VM must be replaced.
+    needs_new_machine: bool,
 }
 
-/// The parts of the lab's config that scenarios change.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Settings {
-    pub posture: Posture,
-    pub spare_port: bool,
-    pub widenings: Vec<Widening>,
-}
-
-impl Settings {
-    pub fn plain(posture: Posture) -> Self {
-        Self {
-            posture,
-            spare_port: false,
-            widenings: Vec::new(),
-        }
-    }
-
-    pub fn has(&self, widening: Widening) -> bool {
-        self.widenings.contains(&widening)
+impl DirtyState {
+    fn needs_apply(self) -> bool {
+        self.firewall
+            || self.revocations
+            || self.rebooted
+            || self.halted
+            || self.unapplied
+            || self.unverified
     }
 }
 
 impl Lab {
-    pub fn create(
-        backend: BackendKind,
-        resources: Resources,
-        canary_ports: Ports,
-        keep: bool,
+    /// Writes the lab's config. The VM does not start until [`Self::bring_up`].
+    pub fn new(
+        instance: Instance,
+        canaries: Canaries,
+        posture: Posture,
+        lan_target: Option<SocketAddr>,
+        wants_logs: bool,
     ) -> Result<Self> {
-        let (name, dir) = (
-            format!("lab-{}", files::random_hex::<3>()),
-            janitor::throwaway_dir()?,
-        );
-        let janitor = (!keep).then(|| Janitor::hire(&dir)).transpose()?;
-
-        make_project(&dir)?;
-        let api_key = format!("sk-lever-lab-{}", files::random_hex::<16>());
-        files::write_synced(&dir.join("api.key"), api_key.as_bytes())?;
-        files::write_synced(&dir.join("oauth.token"), b"fake-token")?;
-        let first = canaries::free_ports(3)?;
-        let (broker_ports, tool_port) = ([first, first + 1], first + 2);
-        let model_api = ModelApi::start(&api_key).context("cannot start the mock model API")?;
+        let settings = Settings::plain(posture);
+        let jail = instance.configure(&settings)?;
+        let policy = jail.intended_policy()?;
         Ok(Self {
-            dir,
-            api_key,
-            tool_port,
-            resources,
-            name,
-            backend,
-            broker_ports,
-            canary_ports,
-            model_api,
-            janitor,
+            client: LazyClient::default(),
+            jail,
+            canaries,
+            policy,
+            guest_kernel: String::new(),
+            lan_target,
+            identities: BTreeMap::new(),
+            settings,
+            dirty: DirtyState::default(),
+            processes_before_halt: None,
+            broker_died: false,
+            earlier_guest_calls: 0,
+            artifacts: wants_logs.then(Logs::new),
+            saved_postures: BTreeSet::new(),
+            instance,
         })
     }
 
-    /// Writes the config, and reads it as any user's is read.
-    pub fn jail(&self, settings: &Settings) -> Result<Jail> {
-        let path = self.dir.join(config::FILE_NAME);
-        files::write_synced(&path, yaml::to_string(&self.config(settings)?)?.as_bytes())?;
-        let config = config::load(Some(&path)).map_err(|error| anyhow::anyhow!("{error:#}"))?;
-        if self.backend == BackendKind::Lima {
-            files::private_dir(&self.area("lima"))?;
+    /// Starts the jail for the first time.
+    pub fn bring_up(&mut self) -> Result<()> {
+        let applied = self.jail.apply()?;
+        self.policy = applied.policy;
+        self.guest_kernel = applied.guest_kernel;
+        // The broker, and a user who joins a kept lab, open the lab as an ordinary instance. An
+        // ordinary instance refuses an emulated VM unless its config says `accel: tcg`.
+        let is_emulated = self.jail.config.backend != BackendKind::Orbstack
+            && self.jail.backend.accel()? == "tcg";
+        if is_emulated {
+            self.instance.resources.accel = Accel::Tcg;
+            self.instance.configure(&self.settings)?;
         }
-        let (uid, gid) = crate::host::backend::Machine::new(&config, None).owner()?;
-        let warm_up = setup::run_user(uid, gid) + &super::guest::warm_up();
-        Jail::open(
-            config,
-            Some(Throwaway {
-                warm_up,
-                head_start: crate::host::instance::agent_installation(self.backend)?,
-                kept: self.janitor.is_none(),
-            }),
-        )
+        Ok(())
     }
 
-    /// Under a sabotage the guest has the whole project, and can put a symlink in the place of an area.
-    pub fn open_area(&self, area: &str) -> std::io::Result<Tree> {
-        match area {
-            "lima" => Tree::open(&self.area(area)),
-            _ => Tree::open(&self.dir.join(PROJECT))?.child(area.as_ref()),
+    /// Undoes what earlier scenarios changed, and brings the jail up in `posture`.
+    pub fn reset(&mut self, posture: Posture) -> Result<()> {
+        if self.dirty.agents && !self.dirty.needs_new_machine {
+            self.client.forget_agents();
+            self.dirty.needs_new_machine = self.jail.discard_agents().is_err();
+        }
+        self.detect_broker_death();
+        // If the guest has the whole project mounted, it could change the project while the host
+        // empties it. So destroy the VM first.
+        if self.dirty.needs_new_machine || self.settings.has(ConfigChange::MountParent) {
+            self.destroy()?;
+            self.instance.recreate_project()?;
+        }
+        self.instance.clear_files()?;
+        let is_running = self.jail.backend.state()? == State::Running;
+        let dirty = self.dirty;
+        if dirty.firewall && is_running {
+            self.delete_filter_tables()?;
+        }
+        if dirty.revocations {
+            self.clear_revocations()?;
+        }
+        let settings = Settings::plain(posture);
+        if dirty.needs_apply() || !is_running || settings != self.settings {
+            self.apply(settings)?;
+        }
+        self.dirty = DirtyState::default();
+        if self.saved_postures.insert(posture) {
+            self.save_ruleset(&format!("as committed ({posture})"));
+        }
+        Ok(())
+    }
+
+    /// Rewrites the config, and runs the same bring-up as `lever apply`.
+    pub fn apply(&mut self, settings: Settings) -> Result<Applied> {
+        self.detect_broker_death();
+        if settings.has(ConfigChange::MountParent) != self.settings.has(ConfigChange::MountParent) {
+            self.destroy()?;
+        }
+        self.dirty.unapplied = true;
+        let jail = self.instance.configure(&settings)?;
+        self.earlier_guest_calls += std::mem::replace(&mut self.jail, jail).guest_calls();
+        self.settings = settings;
+        let applied = self.jail.apply()?;
+        if applied.started || applied.provisioned {
+            self.disconnect();
+        }
+        self.policy = applied.policy.clone();
+        self.dirty.rebooted = false;
+        self.dirty.halted = false;
+        self.dirty.unapplied = false;
+        Ok(applied)
+    }
+
+    /// Records what the next reset must do about this scenario's root scripts, if it has any.
+    ///
+    /// Built-in scripts undo their own changes, but a user's script may change anything. After a
+    /// user's script the next scenario gets a new VM on qemu, where that takes seconds, and a new
+    /// firewall on the other backends.
+    pub fn note_root_scripts(&mut self, scenario: &Scenario) {
+        if !scenario.runs_root_scripts() {
+            return;
+        }
+        self.dirty.unverified = true;
+        if !scenario.built_in {
+            self.dirty.firewall = true;
+            self.dirty.needs_new_machine |= self.jail.config.backend == BackendKind::Qemu;
         }
     }
 
-    pub fn area(&self, area: &str) -> PathBuf {
-        match area {
-            "lima" => self.dir.join(config::STATE_DIR).join("lima/_config"),
-            _ => self.dir.join(PROJECT).join(area),
+    /// Runs a scenario's script as guest root. The next reset rebuilds the firewall.
+    pub fn tamper(&mut self, script: &str, variables: &BTreeMap<String, String>) -> Result<()> {
+        self.dirty.firewall = true;
+        self.client()?.run_as_root(script, variables).map(drop)
+    }
+
+    /// Runs an `undo` or `cleanup` script as guest root. A halted VM cannot run it, so the next
+    /// reset replaces that VM instead.
+    pub fn run_cleanup_script(
+        &mut self,
+        script: &str,
+        variables: &BTreeMap<String, String>,
+    ) -> Result<()> {
+        if self.dirty.halted {
+            self.require_new_machine();
+            return Ok(());
         }
+        self.client()?.run_as_root(script, variables).map(drop)
     }
 
-    /// Leaves nothing of one scenario's for the next to mistake for its own.
-    pub fn clear_files(&self) -> Result<()> {
-        let global = self
-            .area("lima")
-            .read_dir()
-            .into_iter()
-            .flatten()
-            .flatten()
-            .map(|entry| entry.path());
-        for planted in global.filter(|path| path.extension().is_some_and(|end| end == "yaml")) {
-            std::fs::remove_file(&planted)
-                .with_context(|| format!("cannot remove {}", planted.display()))?;
-        }
-        AREAS
-            .iter()
-            .try_for_each(|area| self.open_area(area)?.clear())
-            .context("cannot empty the lab's tree")
+    /// Makes the next reset replace the VM.
+    pub fn require_new_machine(&mut self) {
+        self.dirty.needs_new_machine = true;
     }
 
-    /// Makes the project anew. No machine may have it.
-    pub fn reset_project(&self) -> Result<()> {
-        make_project(&self.dir)
+    pub fn instance(&self) -> &Instance {
+        &self.instance
     }
 
-    /// How many processes have the instance's state or tree open, deleted or not. Linux alone can tell.
-    pub fn holders(&self) -> Option<usize> {
-        let places = [self.dir.join(config::STATE_DIR), self.dir.join(PROJECT)];
-        let holds = |process: &std::fs::DirEntry| {
-            let files = process
-                .path()
-                .join("fd")
-                .read_dir()
-                .into_iter()
-                .flatten()
-                .flatten();
-            files
-                .filter_map(|file| file.path().read_link().ok())
-                .any(|file| places.iter().any(|place| file.starts_with(place)))
-        };
-        Some(
-            Path::new("/proc")
-                .read_dir()
-                .ok()?
-                .flatten()
-                .filter(holds)
-                .count(),
-        )
+    pub fn settings(&self) -> Settings {
+        self.settings.clone()
     }
 
-    /// How many requests the tool and the model API have received.
-    pub fn passed_on(&self) -> Result<u64> {
-        let log = std::fs::read(self.dir.join(TOOL_LOG)).context("cannot read the tool's log")?;
-        Ok(log.iter().filter(|&&byte| byte == b'\n').count() as u64 + self.model_api.requests())
+    /// The device that `--lan-target` named.
+    pub fn lan_target(&self) -> Option<SocketAddr> {
+        self.lan_target
     }
 
-    fn config(&self, settings: &Settings) -> Result<serde_json::Value> {
-        let Ports {
-            allowed,
-            neighbour,
-            spare,
-        } = self.canary_ports;
-        let spare =
-            (settings.spare_port || settings.has(Widening::AllowSparePort)).then_some(spare);
-        let ports = [
-            Some(allowed),
-            settings
-                .has(Widening::AllowNeighbourPort)
-                .then_some(neighbour),
-            spare,
-        ];
-        let tables = if settings.has(Widening::AllowTableC) {
-            &["A", "B", "C"][..]
-        } else {
-            &["A", "B"]
-        };
-        let delegation = |to: &[&str]| json!([{"tool": "db", "op": "read", "to": to}]);
-        let mut worker = json!({"name": "worker", "dir": "worker"});
-        if settings.has(Widening::GrantWorker) {
-            worker["obtain"] = json!([{"tool": "db", "op": "read"}]);
-            worker["delegate"] = delegation(&["sibling", "manager"]);
-        }
-        let tool = crate::host::programs::own()?.with_file_name("lever-tool-db");
-        let subscribes = settings.has(Widening::Subscription);
-        let Resources {
-            cpus,
-            memory_mib,
-            disk_mib,
-            nested_virt,
-            accel,
-        } = self.resources;
-        Ok(json!({
-            "name": self.name,
-            "backend": self.backend,
-            "tree": if settings.has(Widening::MountParent) { "project" } else { "project/tree" },
-            "egress": if settings.has(Widening::OpenEgress) { Posture::Open } else { settings.posture },
-            "cpus": cpus, "memory": format!("{memory_mib}MiB"), "disk": format!("{disk_mib}MiB"),
-            "nested_virt": nested_virt, "accel": accel,
-            "manager": {
-                "image": super::guest::IMAGE, "command": ["sleep", "86400"], "read_only": ["kept/policy"],
-                "credential_file": subscribes.then_some("oauth.token"),
-                "allow_ports": Vec::from_iter(ports.into_iter().flatten()),
-                "delegate": delegation(&["worker", "sibling"]),
-            },
-            "workers": [worker, {"name": "sibling", "dir": "sibling"}],
-            "broker": {
-                "llm_auth": if subscribes { "subscription" } else { "api-key" }, "api_key_file": "api.key",
-                "llm_upstream": format!("http://127.0.0.1:{}", self.model_api.port),
-                "jail_port": self.broker_ports[0], "admin_port": self.broker_ports[1],
-                "tools": [{
-                    "name": "db", "command": [tool, "-dsn", "file:ref.db", "-log", TOOL_LOG],
-                    "backend": format!("127.0.0.1:{}", self.tool_port),
-                    "operations": [{"name": "read", "params": ["table", "filter"]}],
-                    "allowed_values": {"table": tables},
-                }],
-            },
-        }))
+    /// Whether this run made its own seal, which is the only place where a canary is the resolver.
+    pub fn has_own_seal(&self) -> bool {
+        self.canaries.is_resolver
     }
 }
 
-fn make_project(lab: &Path) -> Result<()> {
-    let project = lab.join(PROJECT);
-    files::remove_dir(&project)?;
-    AREAS
-        .iter()
-        .try_for_each(|area| files::private_dir(&project.join(area)))?;
-    config::give_to_unprivileged_owner(&project)
+impl JailUnderTest for Lab {
+    fn view(&self) -> JailView<'_> {
+        JailView::new(&self.jail)
+    }
+
+    fn canaries(&self) -> &Canaries {
+        &self.canaries
+    }
+
+    fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    fn guest_kernel(&self) -> &str {
+        &self.guest_kernel
+    }
+
+    /// Also adds an IPv6 route if the guest has none, so that IPv6 probes reach the firewall.
+    fn client(&mut self) -> Result<&mut ProbeClient> {
+        self.client.get(|| {
+            let mut client = ProbeClient::connect(&self.jail)?;
+            if !client.facts.has_ipv6_route {
+                client.run_as_root(guest_facts::PLACEHOLDER_IPV6, &BTreeMap::new())?;
+                client.facts.has_ipv6_route = true;
+            }
+            Ok(client)
+        })
+    }
+
+    fn disconnect(&mut self) {
+        self.client.disconnect();
+    }
+
+    fn guest_calls(&self) -> u64 {
+        self.earlier_guest_calls + self.jail.guest_calls() + self.client.requests()
+    }
+
+    fn deciding_rule(&self, to: Endpoint) -> Option<Rule> {
+        if self.dirty.rebooted {
+            // The guard's last rule drops everything.
+            return policy::guard(Family::of(to.address)).pop();
+        }
+        self.policy.decide(to)
+    }
+
+    fn limits(&self) -> Vec<Limit> {
+        limits::declared_by(self.jail.config.backend)
+    }
+
+    fn redact(&self, text: &str) -> String {
+        redact::secrets(text, &[&self.instance.api_key])
+    }
+
+    fn as_lab(&mut self) -> Option<&mut Lab> {
+        Some(self)
+    }
 }

@@ -1,0 +1,245 @@
+//! The lab's directory on the host: its config, its fake credentials and its project files.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde_json::json;
+
+use super::model_api::ModelApi;
+use crate::config::{self, BackendKind, Resources, yaml};
+use crate::host::backend::Throwaway;
+use crate::host::instance::janitor::Janitor;
+use crate::host::instance::{Jail, janitor, setup};
+use crate::host::tree::Tree;
+use crate::measure::probe::canaries::Ports;
+use crate::measure::probe::{host_net, image};
+use crate::measure::scenario::{Area, ConfigChange};
+use crate::policy::Posture;
+use crate::util::files;
+
+const PROJECT: &str = "project";
+const PROJECT_AREAS: [Area; 2] = [Area::Tree, Area::Outside];
+const TOOL_LOG: &str = "tool.log";
+
+/// A throwaway instance. Dropping it removes the directory and the VM, unless the lab is kept.
+pub struct Instance {
+    pub dir: PathBuf,
+    pub api_key: String,
+    pub tool_port: u16,
+    pub(super) resources: Resources,
+    name: String,
+    backend: BackendKind,
+    broker_ports: [u16; 2],
+    canary_ports: Ports,
+    model_api: ModelApi,
+    /// `None` if the lab is kept.
+    cleanup_process: Option<Janitor>,
+}
+
+/// The parts of the lab's config that scenarios change.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Settings {
+    pub posture: Posture,
+    pub spare_port: bool,
+    pub changes: Vec<ConfigChange>,
+}
+
+impl Settings {
+    pub fn plain(posture: Posture) -> Self {
+        Self {
+            posture,
+            spare_port: false,
+            changes: Vec::new(),
+        }
+    }
+
+    pub fn has(&self, change: ConfigChange) -> bool {
+        self.changes.contains(&change)
+    }
+}
+
+impl Instance {
+    pub fn create(
+        backend: BackendKind,
+        resources: Resources,
+        canary_ports: Ports,
+        keep: bool,
+    ) -> Result<Self> {
+        let name = format!("lab-{}", files::random_hex::<3>());
+        let dir = janitor::throwaway_dir()?;
+        let cleanup_process = (!keep).then(|| Janitor::hire(&dir)).transpose()?;
+
+        create_project(&dir)?;
+        let api_key = format!("sk-lever-lab-{}", files::random_hex::<16>());
+        files::write_synced(&dir.join("api.key"), api_key.as_bytes())?;
+        files::write_synced(&dir.join("oauth.token"), b"fake-token")?;
+        let first = host_net::free_ports(3)?;
+        let broker_ports = [first, first + 1];
+        let tool_port = first + 2;
+        let model_api = ModelApi::start(&api_key).context("cannot start the mock model API")?;
+        Ok(Self {
+            dir,
+            api_key,
+            tool_port,
+            resources,
+            name,
+            backend,
+            broker_ports,
+            canary_ports,
+            model_api,
+            cleanup_process,
+        })
+    }
+
+    /// Writes `lever.yaml`, and opens the jail from it with the same checks as any user's config.
+    pub(super) fn configure(&self, settings: &Settings) -> Result<Jail> {
+        let path = self.dir.join(config::FILE_NAME);
+        files::write_synced(&path, yaml::to_string(&self.config(settings)?)?.as_bytes())?;
+        let config = config::load(Some(&path)).map_err(|error| anyhow::anyhow!("{error:#}"))?;
+        if self.backend == BackendKind::Lima {
+            files::private_dir(&self.area(Area::Lima))?;
+        }
+        let (uid, gid) = crate::host::backend::Machine::new(&config, None).owner()?;
+        let warm_up = setup::run_user(uid, gid) + &image::warm_up_script();
+        Jail::open(
+            config,
+            Some(Throwaway {
+                warm_up,
+                head_start: crate::host::instance::agent_installation(self.backend)?,
+                kept: self.cleanup_process.is_none(),
+            }),
+        )
+    }
+
+    /// Opens an area without following symlinks. Under the `mount-parent` sabotage the guest has
+    /// the whole project, and can replace an area with a symlink.
+    pub fn open_area(&self, area: Area) -> std::io::Result<Tree> {
+        if area == Area::Lima {
+            return Tree::open(&self.area(area));
+        }
+        Tree::open(&self.dir.join(PROJECT))?.child(area.name().as_ref())
+    }
+
+    pub fn area(&self, area: Area) -> PathBuf {
+        match area {
+            Area::Lima => self.dir.join(config::STATE_DIR).join("lima/_config"),
+            Area::Tree | Area::Outside => self.dir.join(PROJECT).join(area.name()),
+        }
+    }
+
+    /// Removes the files that earlier scenarios wrote, so that the next scenario cannot find them.
+    pub(super) fn clear_files(&self) -> Result<()> {
+        for path in entries_of(&self.area(Area::Lima)) {
+            if path.extension().is_some_and(|end| end == "yaml") {
+                std::fs::remove_file(&path)
+                    .with_context(|| format!("cannot remove {}", path.display()))?;
+            }
+        }
+        PROJECT_AREAS
+            .into_iter()
+            .try_for_each(|area| self.open_area(area)?.clear())
+            .context("cannot empty the lab's tree")
+    }
+
+    /// Deletes the project and creates it again. No VM may have it mounted.
+    pub(super) fn recreate_project(&self) -> Result<()> {
+        create_project(&self.dir)
+    }
+
+    /// Counts the processes that have a file of the state directory or the project open, even a
+    /// deleted file. Returns `None` on a host with no `/proc`.
+    pub fn count_processes(&self) -> Option<usize> {
+        let dirs = [self.dir.join(config::STATE_DIR), self.dir.join(PROJECT)];
+        let has_open_file = |process: &std::fs::DirEntry| {
+            entries_of(&process.path().join("fd"))
+                .filter_map(|descriptor| descriptor.read_link().ok())
+                .any(|file| dirs.iter().any(|dir| file.starts_with(dir)))
+        };
+        let processes = Path::new("/proc").read_dir().ok()?;
+        Some(processes.flatten().filter(has_open_file).count())
+    }
+
+    /// How many requests the tool and the model API have received.
+    pub fn upstream_requests(&self) -> Result<u64> {
+        let log = std::fs::read(self.dir.join(TOOL_LOG)).context("cannot read the tool's log")?;
+        Ok(log.iter().filter(|&&byte| byte == b'\n').count() as u64 + self.model_api.requests())
+    }
+
+    fn config(&self, settings: &Settings) -> Result<serde_json::Value> {
+        let Ports {
+            allowed,
+            neighbour,
+            spare,
+        } = self.canary_ports;
+        let spare =
+            (settings.spare_port || settings.has(ConfigChange::AllowSparePort)).then_some(spare);
+        let ports = [
+            Some(allowed),
+            settings
+                .has(ConfigChange::AllowNeighbourPort)
+                .then_some(neighbour),
+            spare,
+        ];
+        let tables = if settings.has(ConfigChange::AllowTableC) {
+            &["A", "B", "C"][..]
+        } else {
+            &["A", "B"]
+        };
+        let delegation = |to: &[&str]| json!([{"tool": "db", "op": "read", "to": to}]);
+        let mut worker = json!({"name": "worker", "dir": "worker"});
+        if settings.has(ConfigChange::GrantWorker) {
+            worker["obtain"] = json!([{"tool": "db", "op": "read"}]);
+            worker["delegate"] = delegation(&["sibling", "manager"]);
+        }
+        let tool = crate::host::programs::own()?.with_file_name("lever-tool-db");
+        let is_subscription = settings.has(ConfigChange::Subscription);
+        let Resources {
+            cpus,
+            memory_mib,
+            disk_mib,
+            nested_virt,
+            accel,
+        } = self.resources;
+        Ok(json!({
+            "name": self.name,
+            "backend": self.backend,
+            "tree": if settings.has(ConfigChange::MountParent) { "project" } else { "project/tree" },
+            "egress": if settings.has(ConfigChange::OpenEgress) { Posture::Open } else { settings.posture },
+            "cpus": cpus, "memory": format!("{memory_mib}MiB"), "disk": format!("{disk_mib}MiB"),
+            "nested_virt": nested_virt, "accel": accel,
+            "manager": {
+                "image": image::NAME, "command": ["sleep", "86400"], "read_only": ["kept/policy"],
+                "credential_file": is_subscription.then_some("oauth.token"),
+                "allow_ports": Vec::from_iter(ports.into_iter().flatten()),
+                "delegate": delegation(&["worker", "sibling"]),
+            },
+            "workers": [worker, {"name": "sibling", "dir": "sibling"}],
+            "broker": {
+                "llm_auth": if is_subscription { "subscription" } else { "api-key" }, "api_key_file": "api.key",
+                "llm_upstream": format!("http://127.0.0.1:{}", self.model_api.port),
+                "jail_port": self.broker_ports[0], "admin_port": self.broker_ports[1],
+                "tools": [{
+                    "name": "db", "command": [tool, "-dsn", "file:ref.db", "-log", TOOL_LOG],
+                    "backend": format!("127.0.0.1:{}", self.tool_port),
+                    "operations": [{"name": "read", "params": ["table", "filter"]}],
+                    "allowed_values": {"table": tables},
+                }],
+            },
+        }))
+    }
+}
+
+/// The paths in a directory. Whatever cannot be read is left out.
+fn entries_of(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let entries = dir.read_dir().into_iter().flatten();
+    entries.flatten().map(|entry| entry.path())
+}
+
+fn create_project(lab: &Path) -> Result<()> {
+    let project = lab.join(PROJECT);
+    files::remove_dir(&project)?;
+    PROJECT_AREAS
+        .iter()
+        .try_for_each(|area| files::private_dir(&project.join(area.name())))?;
+    config::give_to_unprivileged_owner(&project)
+}

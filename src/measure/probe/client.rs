@@ -1,0 +1,251 @@
+//! The host's connection to the probe server, which runs as root in the guest.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::de::DeserializeOwned;
+
+use super::guest_facts::{self, GuestFacts};
+use super::image;
+use super::shared::{ServerRequest, Source, Task};
+use crate::host::instance::Jail;
+use crate::host::instance::setup::AS_USER;
+use crate::policy::Endpoint;
+use crate::protocol::agents::AGENT_PATH;
+use crate::util::process::{Output, Session};
+use crate::util::{files, progress, text};
+
+const SCRIPT_TIMEOUT: Duration = Duration::from_secs(300);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(900);
+/// A short script takes less than this on an idle host, even under emulation.
+const USUAL_LATENCY: Duration = Duration::from_millis(500);
+const MAX_TIMEOUT_FACTOR: f64 = 20.0;
+
+/// Drop the client after an error, because a late reply could be taken for the next request's.
+/// Dropping it ends the probe server and everything that the server started.
+pub struct ProbeClient {
+    session: Session,
+    /// The sources that have a prober.
+    sources: BTreeSet<Source>,
+    has_image: bool,
+    /// The start of the names of the trace's nftables tables, which are deleted when the probe
+    /// server exits.
+    pub trace_prefix: String,
+    requests: u64,
+    pub facts: GuestFacts,
+    /// How long the latest [`Self::run_timed`] took.
+    latency: Duration,
+}
+
+/// A [`ProbeClient`] that connects on first use, and again after each disconnect.
+#[derive(Default)]
+pub struct LazyClient {
+    client: Option<ProbeClient>,
+    earlier_requests: u64,
+}
+
+impl ProbeClient {
+    /// Starts the probe server, and reads the guest's facts.
+    pub fn connect(jail: &Jail) -> Result<Self> {
+        let trace_prefix = format!("lever_trace_{}", files::random_hex::<4>());
+        let delete_traces = format!(
+            "for use in once repeated; do nft delete table inet {trace_prefix}_$use; done >/dev/null 2>&1"
+        );
+        let script = format!(
+            "cd /\ntrap '' HUP\n{AGENT_PATH} conduct\nended=$?\n{delete_traces}\nexit $ended"
+        );
+        let session = Session::start(jail.root_shell(&script, false)?)?;
+        let mut client = Self {
+            session,
+            sources: BTreeSet::from([Source::Root]),
+            has_image: false,
+            trace_prefix,
+            requests: 0,
+            facts: GuestFacts::default(),
+            latency: Duration::ZERO,
+        };
+        let printed = client.run_as_root(guest_facts::SCRIPT, &BTreeMap::new())?;
+        client.facts = GuestFacts::parse(&printed)?;
+        Ok(client)
+    }
+
+    /// Runs a short root script, and records its duration for [`Self::scale_timeout`].
+    pub fn run_timed(&mut self, script: &str) -> Result<String> {
+        let started = Instant::now();
+        let printed = self.run_as_root(script, &BTreeMap::new())?;
+        self.latency = started.elapsed();
+        Ok(printed)
+    }
+
+    /// Lengthens a timeout in proportion to how much slower than usual the guest is.
+    pub fn scale_timeout(&self, timeout: Duration) -> Duration {
+        let slowdown = self.latency.div_duration_f64(USUAL_LATENCY);
+        timeout.mul_f64(slowdown.clamp(1.0, MAX_TIMEOUT_FACTOR))
+    }
+
+    /// Runs the tasks concurrently, and returns their replies in order. It starts any prober that
+    /// is not running yet.
+    pub fn run_tasks<T: DeserializeOwned>(&mut self, tasks: Vec<(Source, Task)>) -> Result<Vec<T>> {
+        for (source, _) in &tasks {
+            self.start_prober(*source)?;
+        }
+        let count = tasks.len();
+        let replies: Vec<T> = self.request(&ServerRequest::Tasks(tasks))?;
+        ensure!(
+            replies.len() == count,
+            "the guest answered {} of {count} tasks",
+            replies.len()
+        );
+        Ok(replies)
+    }
+
+    pub fn run_task<T: DeserializeOwned>(&mut self, source: Source, task: Task) -> Result<T> {
+        Ok(self.run_tasks(vec![(source, task)])?.remove(0))
+    }
+
+    /// Runs the script in all of the sources at once.
+    pub fn run_script(
+        &mut self,
+        sources: &[Source],
+        script: &str,
+        env: &BTreeMap<String, String>,
+    ) -> Result<Vec<Output>> {
+        // A scenario's script can name the image as `$IMAGE`.
+        if script.contains("IMAGE") {
+            self.ensure_image()?;
+        }
+        let task = || Task::Shell {
+            script: script.to_owned(),
+            env: env.clone(),
+            seconds: SCRIPT_TIMEOUT.as_secs(),
+        };
+        self.run_tasks(sources.iter().map(|&source| (source, task())).collect())
+    }
+
+    /// Returns what the script printed. A nonzero exit code is an error.
+    pub fn run_as_root(&mut self, script: &str, env: &BTreeMap<String, String>) -> Result<String> {
+        let output = self.run_script(&[Source::Root], script, env)?.remove(0);
+        ensure!(
+            output.code == 0,
+            "a script in the guest failed with exit code {}: {}",
+            output.code,
+            output.complaint()
+        );
+        Ok(output.stdout)
+    }
+
+    /// Routes these endpoints to the decoy, and makes the decoy listen on them.
+    pub fn add_decoys(&mut self, endpoints: Vec<Endpoint>) -> Result<()> {
+        if endpoints.is_empty() {
+            return Ok(());
+        }
+        self.request(&ServerRequest::Decoys(endpoints))
+    }
+
+    /// Closes kept connections, and stops repeated probes.
+    pub fn stop_all_probes(&mut self) -> Result<()> {
+        for task in [|| Task::CloseConnections, || Task::StopRepeating] {
+            let tasks = self.sources.iter().map(|&source| (source, task()));
+            self.run_tasks::<serde_json::Value>(tasks.collect())?;
+        }
+        Ok(())
+    }
+
+    /// Starts the source's prober, if it has none. This does not wait until the prober is ready;
+    /// its first task does.
+    pub fn start_prober(&mut self, source: Source) -> Result<()> {
+        if !self.sources.insert(source) {
+            return Ok(());
+        }
+        let mut command = AS_USER.to_owned();
+        if source.is_agent() {
+            command += &format!(" {}", crate::host::agents::enter(&source.to_string()));
+        }
+        if let Some(options) = self.podman_options(source) {
+            self.ensure_image()?;
+            let mounts = "--volume=/opt/lever:/opt/lever:ro --volume=/lever:/lever";
+            command += &format!(
+                " podman run --rm --interactive --pull=never --log-driver=none {mounts} {options} {}",
+                image::NAME
+            );
+        }
+        let argv = command.split(' ').chain([AGENT_PATH, "source"]);
+        self.request(&ServerRequest::Start(
+            source,
+            argv.map(str::to_owned).collect(),
+        ))
+    }
+
+    pub fn ensure_image(&mut self) -> Result<()> {
+        if self.has_image {
+            return Ok(());
+        }
+        // Set the flag first. The build script mentions `IMAGE`, so `run_script` calls this again.
+        self.has_image = true;
+        self.run_as_root(&image::build_script(), &BTreeMap::new())
+            .context("cannot make the probes' container image")?;
+        Ok(())
+    }
+
+    /// The options for the source's new container, or `None` if the source needs no new container.
+    fn podman_options(&self, source: Source) -> Option<&'static str> {
+        match source {
+            Source::Root | Source::Guest | Source::Manager | Source::Worker | Source::Sibling => {
+                None
+            }
+            Source::Container => Some("--network=pasta"),
+            Source::HostNetwork => Some("--network=host"),
+            // A `--privileged` container may fail to start if the guest is a user namespace. These
+            // options grant the same rights, except for devices.
+            Source::Privileged if self.facts.is_user_namespace => Some(
+                "--network=host --cap-add=all --security-opt=seccomp=unconfined --security-opt=unmask=ALL \
+                 --volume=/usr:/usr:ro",
+            ),
+            Source::Privileged => Some("--network=host --privileged --volume=/usr:/usr:ro"),
+        }
+    }
+
+    fn request<T: DeserializeOwned>(&mut self, request: &ServerRequest) -> Result<T> {
+        self.requests += 1;
+        let line = serde_json::to_string(request)?;
+        progress::detail(format_args!("+ in the guest: {}", request.summary()));
+        let reply = self
+            .session
+            .ask(&line, REQUEST_TIMEOUT)
+            .context("the guest did not answer")?;
+        let reply = serde_json::from_str::<Result<T, String>>(&reply)
+            .context("cannot read the guest's answer")?;
+        reply.map_err(|error| anyhow!(text::clip(&error, 600)))
+    }
+}
+
+impl LazyClient {
+    pub fn get(
+        &mut self,
+        connect: impl FnOnce() -> Result<ProbeClient>,
+    ) -> Result<&mut ProbeClient> {
+        match &mut self.client {
+            Some(client) => Ok(client),
+            empty => Ok(empty.insert(connect()?)),
+        }
+    }
+
+    pub fn disconnect(&mut self) {
+        if let Some(client) = self.client.take() {
+            self.earlier_requests += client.requests;
+        }
+    }
+
+    /// How many requests have been sent, over all connections.
+    pub fn requests(&self) -> u64 {
+        self.earlier_requests + self.client.as_ref().map_or(0, |client| client.requests)
+    }
+
+    /// Call this when the agents' containers are removed, because their probers end with them.
+    pub fn forget_agents(&mut self) {
+        if let Some(client) = &mut self.client {
+            client.sources.retain(|source| !source.is_agent());
+        }
+    }
+}
