@@ -95,7 +95,7 @@ pub fn run(args: AcceptanceArgs) -> Result<Exit> {
     let config = args
         .config
         .as_deref()
-        .map(|path| config::load_text(Some(path)))
+        .map(|path| config::load_unchecked(Some(path)))
         .transpose()?;
     let backend = args
         .backend
@@ -266,7 +266,7 @@ fn parse_lan_target(text: &str) -> Result<SocketAddr, &'static str> {
     let address = device.ip().to_canonical();
     if address.is_loopback()
         || address.is_unspecified()
-        || crate::measure::probe::shared::is_link_scoped(address)
+        || crate::policy::is_link_scoped(address)
         || device.port() == 0
     {
         return Err(

@@ -12,10 +12,11 @@ use super::output::{print, print_json, print_rows};
 use super::{ConfigArg, TextOrJson};
 use crate::config;
 use crate::config::Agent;
-use crate::host::agents::{Started, git_warning};
+use crate::host::agents::git_warning;
 use crate::host::broker::Admin;
-use crate::host::instance::Jail;
+use crate::host::instance::{Instance, Jail};
 use crate::protocol::agents::{Phase, SendRequest, WorkerOrder};
+use crate::protocol::control::Started;
 use crate::report::history;
 use crate::util::exit::{BadInput, Exit};
 use crate::util::{ci_log, process, progress, text};
@@ -186,19 +187,29 @@ pub fn worker(command: WorkerCommand) -> Result<Exit> {
             return Ok(Exit::Ok);
         }
     };
-    let starts = matches!(order, WorkerOrder::Start(_) | WorkerOrder::Resume);
-    let jail = if starts {
-        open(&config)?
-    } else {
-        open_for_control(&config)?
+    let phase = match order {
+        WorkerOrder::Start(task) => {
+            let jail = prepare_start(&config, &name)?;
+            jail.start_worker(&jail.lock_running()?, &name, task)?
+        }
+        WorkerOrder::Resume => {
+            let jail = prepare_start(&config, &name)?;
+            jail.resume_worker(&jail.lock_running()?, &name)?
+        }
+        WorkerOrder::Suspend => open_for_control(&config)?.suspend_worker(&name)?,
+        WorkerOrder::Stop => open_for_control(&config)?.stop_worker(&name)?,
     };
-    jail.agent(&name)?;
-    if starts {
-        config::require_mounts(&jail.config, &name)?;
-        jail.load_images(false)?;
-    }
-    print(&format!("{name} is {}.", jail.order_worker(&name, order)?))?;
+    print(&format!("{name} is {phase}."))?;
     Ok(Exit::Ok)
+}
+
+/// Checks the worker's name and directory, and loads the images.
+fn prepare_start(config: &ConfigArg, worker: &str) -> Result<Jail> {
+    let jail = open(config)?;
+    jail.agent(worker)?;
+    config::require_mounts(&jail.config, worker)?;
+    jail.load_images(false)?;
+    Ok(jail)
 }
 
 pub fn msg(
@@ -226,7 +237,7 @@ pub fn terminal() -> Option<String> {
     interactive.then(|| std::env::var("TERM").unwrap_or_else(|_| "xterm".to_owned()))
 }
 
-fn attach_terminal(jail: &Jail, agent: &Agent, phase: Phase) -> Result<Exit> {
+fn attach_terminal(jail: &Instance, agent: &Agent, phase: Phase) -> Result<Exit> {
     if phase != Phase::Running {
         let output = log_tail(jail, agent)?;
         let output = if output.is_empty() {
@@ -240,13 +251,13 @@ fn attach_terminal(jail: &Jail, agent: &Agent, phase: Phase) -> Result<Exit> {
         "Attaching to {}. Press Ctrl-\\ to detach and leave it running.",
         agent.name
     ));
-    Err(jail.attach(agent)?.hand_over().into())
+    Err(jail.attach(agent)?.exec().into())
 }
 
 /// Returns the agent's last output, escaped because the agent controls that text.
-fn log_tail(jail: &Jail, agent: &Agent) -> Result<String> {
+fn log_tail(jail: &Instance, agent: &Agent) -> Result<String> {
     Ok(ci_log::escape_commands(
-        &text::lines(&jail.last_words(agent)?),
+        &text::lines(&jail.log_tail(agent)?),
         ci_log::TEXT,
     ))
 }

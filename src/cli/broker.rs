@@ -58,7 +58,7 @@ pub fn run(command: BrokerCommand) -> Result<Exit> {
         BrokerCommand::Serve { config, alias } => {
             let config = config::load(config.config.as_deref())?;
             let dispatcher = Dispatcher {
-                config: config.path.clone(),
+                root: config.root.clone(),
             };
             broker::serve(config, &alias, Box::new(dispatcher))?
         }
@@ -68,7 +68,9 @@ pub fn run(command: BrokerCommand) -> Result<Exit> {
                 "The epoch is now {epoch}. All earlier tokens are invalid."
             ))?;
         }
-        BrokerCommand::KeepTool { program, arguments } => broker::keeper::keep(program, arguments)?,
+        BrokerCommand::KeepTool { program, arguments } => {
+            broker::run_tool_shim(program, arguments)?
+        }
     }
     Ok(Exit::Ok)
 }
@@ -99,7 +101,7 @@ pub fn reload(args: ReloadArgs) -> Result<Exit> {
 
 /// Loads the config without checking its paths. Revoking an agent and reading the audit log must
 /// work even after an agent has damaged the tree, or the config has been broken.
-pub fn load_for_control(config: &ConfigArg) -> Result<config::Config> {
+pub fn load_for_control(config: &ConfigArg) -> Result<config::UncheckedConfig> {
     config::load_for_control(config.config.as_deref())
 }
 

@@ -8,7 +8,7 @@ use clap::{Args, Subcommand};
 use super::output::{print, print_json};
 use super::{ConfigArg, TextOrJson};
 use crate::config;
-use crate::config::{BackendKind, Config};
+use crate::config::{BackendKind, UncheckedConfig};
 use crate::util::exit::Exit;
 use crate::util::{progress, text};
 
@@ -78,11 +78,11 @@ pub fn init(args: InitArgs) -> Result<Exit> {
     Ok(Exit::Ok)
 }
 
-fn path_text(config: &Config) -> String {
+fn path_text(config: &UncheckedConfig) -> String {
     text::one_line(&config.path.display().to_string())
 }
 
-fn summary(config: &Config) -> String {
+fn summary(config: &UncheckedConfig) -> String {
     let count =
         |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
     let (workers, tools) = (

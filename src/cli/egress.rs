@@ -7,7 +7,7 @@ use serde_json::json;
 use super::output::{print, print_json};
 use super::{ConfigArg, TextOrJson};
 use crate::config;
-use crate::host::instance::Jail;
+use crate::host::instance::Instance;
 use crate::policy::{Family, Posture, restore_text};
 use crate::util::exit::Exit;
 use crate::util::progress;
@@ -26,8 +26,11 @@ pub enum EgressCommand {
 }
 
 pub fn run(EgressCommand::Show { config, format }: EgressCommand) -> Result<Exit> {
-    let policy =
-        Jail::open(config::load_text(config.config.as_deref())?, None)?.intended_policy()?;
+    let policy = Instance::open(
+        config::load_unchecked(config.config.as_deref())?,
+        Default::default(),
+    )?
+    .intended_policy()?;
     if policy.posture == Posture::Open && policy.resolvers.is_empty() {
         progress::say(
             "note: `lever apply` also allows the guest's DNS resolver, whose address is known only once the guest runs",

@@ -20,7 +20,7 @@ pub fn run(command: LabCommand) -> Result<Exit> {
     match command {
         LabCommand::TrySeal => measure::lab::seal::enter()?,
         LabCommand::Sweep { dir, lifeline } => {
-            crate::host::instance::janitor::sweep(&dir, &lifeline)?
+            crate::host::instance::cleanup::run(&dir, &lifeline)?
         }
     }
     Ok(Exit::Ok)

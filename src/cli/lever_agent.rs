@@ -7,9 +7,9 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 
-use crate::guest::container::enrol::Home;
 #[cfg(target_os = "linux")]
-use crate::guest::container::{boot, seccomp};
+use crate::guest::container::boot;
+use crate::guest::container::enrol::IdentityStore;
 use crate::guest::container::{capability, gateway, manager};
 #[cfg(target_os = "linux")]
 use crate::measure::probe::helper;
@@ -29,14 +29,14 @@ enum Command {
     #[command(
         after_help = "Example:\n  lever-agent enrol --bootstrap /run/lever/bootstrap.json --dir ~/.lever-id"
     )]
-    Enrol(Home),
+    Enrol(IdentityStore),
     /// Serve the broker's routes on loopback, adding this agent's certificate and LLM token
     #[command(
         after_help = "Example:\n  lever-agent gateway &\n  ANTHROPIC_BASE_URL=http://127.0.0.1:8462/llm claude"
     )]
     Gateway {
         #[command(flatten)]
-        home: Home,
+        home: IdentityStore,
         /// A loopback address. Port 0 takes a free one; the URL is printed on stdout
         #[arg(long, value_name = "ADDR:PORT", default_value = "127.0.0.1:8462", value_parser = loopback)]
         listen: SocketAddr,
@@ -48,7 +48,7 @@ enum Command {
     #[command(
         after_help = "Example:\n  claude mcp add lever-capability -- lever-agent serve-capability"
     )]
-    ServeCapability(Home),
+    ServeCapability(IdentityStore),
     /// Direct workers, and send and read messages. In a container this is `lever-manager`
     #[command(
         bin_name = "lever-manager",
@@ -57,13 +57,10 @@ enum Command {
     Manager(manager::Args),
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
-    Boot(Home),
+    Boot(IdentityStore),
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
     Attach,
-    #[cfg(target_os = "linux")]
-    #[command(hide = true)]
-    Seccomp,
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
     Run {
@@ -75,7 +72,7 @@ enum Command {
     Control { request: Option<String> },
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
-    Conduct,
+    ProbeServer,
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
     Source,
@@ -100,15 +97,13 @@ fn run(command: Command) -> Result<ExitCode> {
         #[cfg(target_os = "linux")]
         Command::Attach => boot::attach()?,
         #[cfg(target_os = "linux")]
-        Command::Seccomp => seccomp::print_profile()?,
-        #[cfg(target_os = "linux")]
         Command::Run { argv } => return boot::run(&argv),
         #[cfg(target_os = "linux")]
         Command::Control { request } => crate::guest::control::serve(request)?,
         #[cfg(target_os = "linux")]
-        Command::Conduct => helper::conduct()?,
+        Command::ProbeServer => helper::run_server()?,
         #[cfg(target_os = "linux")]
-        Command::Source => helper::source()?,
+        Command::Source => helper::run_prober()?,
     }
     Ok(ExitCode::SUCCESS)
 }

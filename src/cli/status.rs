@@ -45,7 +45,7 @@ pub fn run(args: StatusArgs) -> Result<Exit> {
             "name": config.name, "backend": config.backend, "egress": config.egress,
             "machine": machine, "booting": booting, "broker": broker, "agents": agents,
             "drift": check.as_ref().map(|check| &check.firewall.drift),
-            "widenings": check.as_ref().map(|check| &check.widenings),
+            "widenings": check.as_ref().map(|check| &check.config_drift),
             "stale_prefixes": check.as_ref().map(|check| check.stale_prefixes),
         }))?;
         return Ok(Exit::Ok);
@@ -84,7 +84,7 @@ pub fn run(args: StatusArgs) -> Result<Exit> {
     rows.extend(
         check
             .into_iter()
-            .flat_map(|check| check.widenings)
+            .flat_map(|check| check.config_drift)
             .map(|drift| ("drift", drift)),
     );
     print_rows(&rows)

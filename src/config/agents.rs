@@ -1,10 +1,12 @@
 //! Checks the `manager` and `workers` sections.
 
 use std::collections::HashSet;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::findings::{Findings, quoted};
-use super::model::{Agent, Broker, Delegation, Gate, Grant, LlmAuth, Manager, Security, Worker};
+use super::model::{
+    Agent, Broker, Delegation, Grant, LlmAuth, Manager, Security, ToolGate, Worker,
+};
 use super::{AgentName, Port, TreePath, names, paths, raw};
 use crate::config::yaml::suggest;
 use crate::protocol::{ANY_OP, LLM_OP, LLM_TOOL};
@@ -32,7 +34,7 @@ pub fn check(
         }
     }
     let identity = raw.broker.manager_identity.as_deref().unwrap_or(MANAGER);
-    findings.check("broker.manager_identity", identity.parse::<AgentName>());
+    let manager_name = findings.check("broker.manager_identity", identity.parse::<AgentName>());
     let workers = raw
         .workers
         .iter()
@@ -42,7 +44,7 @@ pub fn check(
     let operations = broker
         .tools
         .iter()
-        .filter(|tool| tool.gate == Gate::Fine)
+        .filter(|tool| tool.gate == ToolGate::Fine)
         .flat_map(|tool| {
             tool.operations
                 .iter()
@@ -56,7 +58,11 @@ pub fn check(
         operations: operations.collect(),
     };
 
-    let manager = context.manager(&raw.manager, identity, findings);
+    let manager = context.manager(
+        &raw.manager,
+        manager_name.unwrap_or_else(AgentName::refused),
+        findings,
+    );
     let mut workers = Vec::new();
     for (index, worker) in raw.workers.iter().take(MAX_MOUNTS).enumerate() {
         let key = format!("workers.{index}");
@@ -86,7 +92,7 @@ struct RawAgent<'a> {
 }
 
 impl Context<'_> {
-    fn manager(&self, raw: &raw::Manager, name: &str, findings: &mut Findings) -> Manager {
+    fn manager(&self, raw: &raw::Manager, name: AgentName, findings: &mut Findings) -> Manager {
         let raw::Manager {
             image,
             image_tar,
@@ -126,7 +132,7 @@ impl Context<'_> {
         }
 
         let ports = raw.allow_ports.iter().enumerate();
-        let mut allow_ports: Vec<u16> = ports
+        let mut allow_ports: Vec<Port> = ports
             .filter_map(|(index, text)| {
                 findings.check(
                     &format!("manager.allow_ports.{index}"),
@@ -137,14 +143,13 @@ impl Context<'_> {
         allow_ports.sort_unstable();
         allow_ports.dedup();
 
-        let mut read_only: Vec<PathBuf> = Vec::new();
+        let mut read_only: Vec<TreePath> = Vec::new();
         for (index, text) in raw.read_only.iter().take(MAX_MOUNTS).enumerate() {
             let key = format!("manager.read_only.{index}");
             let dir = findings
                 .check(&key, TreePath::parse(text, "policy"))
-                .map(PathBuf::from)
-                .unwrap_or_default();
-            if let Some(other) = read_only.iter().find(|other| overlap(other, &dir)) {
+                .unwrap_or_else(TreePath::refused);
+            if let Some(other) = read_only.iter().find(|other| other.overlaps(&dir)) {
                 findings.refuse(
                     &key,
                     format_args!(
@@ -186,8 +191,7 @@ impl Context<'_> {
                 &raw.name,
                 str::parse::<AgentName>,
             )
-            .map(String::from)
-            .unwrap_or_default();
+            .unwrap_or_else(AgentName::refused);
         let dir = findings.required(
             &format!("{key}.dir"),
             "workers/one",
@@ -202,7 +206,7 @@ impl Context<'_> {
                 obtain,
                 delegate,
             },
-            &name,
+            name,
             key,
             findings,
         );
@@ -215,11 +219,11 @@ impl Context<'_> {
         }
         Worker {
             agent,
-            dir: dir.map(PathBuf::from).unwrap_or_default(),
+            dir: dir.unwrap_or_else(TreePath::refused),
         }
     }
 
-    fn agent(&self, raw: RawAgent, name: &str, key: &str, findings: &mut Findings) -> Agent {
+    fn agent(&self, raw: RawAgent, name: AgentName, key: &str, findings: &mut Findings) -> Agent {
         let at = |field: &str| format!("{key}.{field}");
         if raw.image_tar.is_some() && raw.image.is_none() {
             findings.refuse(
@@ -250,12 +254,12 @@ impl Context<'_> {
                     Delegation {
                         tool: tool.clone(),
                         op: op.clone(),
-                        to: to.clone(),
+                        to: to.iter().filter_map(|name| name.parse().ok()).collect(),
                     }
                 });
         let delegate = delegate.collect();
         Agent {
-            name: name.to_owned(),
+            name,
             image: findings.optional(&at("image"), raw.image, |text| self.image(text)),
             image_tar: findings.optional(&at("image_tar"), raw.image_tar, |text| {
                 paths::on_host(text, self.root)
@@ -291,7 +295,7 @@ impl Context<'_> {
         }
     }
 
-    fn allowed_port(&self, text: &str) -> Result<u16, String> {
+    fn allowed_port(&self, text: &str) -> Result<Port, String> {
         let port: Port = text.parse()?;
         if port == self.broker.admin_port {
             return Err(format!(
@@ -308,7 +312,7 @@ impl Context<'_> {
                 "{port} is the port of the tool {}, so agents could call it without a token; remove it",
                 quoted(&tool.name)
             )),
-            None => Ok(port.get()),
+            None => Ok(port),
         }
     }
 
@@ -328,7 +332,7 @@ impl Context<'_> {
             .iter()
             .find(|declared| declared.name == tool)
         {
-            Some(tool) if tool.gate == Gate::Coarse => vec![ANY_OP],
+            Some(tool) if tool.gate == ToolGate::Coarse => vec![ANY_OP],
             Some(tool) => tool
                 .operations
                 .iter()
@@ -416,7 +420,7 @@ fn check_no_conflict(
     }
 
     let dir_key = format!("{key}.dir");
-    if let Some(other) = earlier.iter().find(|other| overlap(&other.dir, dir)) {
+    if let Some(other) = earlier.iter().find(|other| other.dir.overlaps(dir)) {
         let (dir, other_dir, other) = (dir.display(), other.dir.display(), &other.agent.name);
         let fix = "use directories that do not nest, and that differ in more than letter case";
         findings.refuse(
@@ -426,7 +430,7 @@ fn check_no_conflict(
     } else if let Some(read_only) = manager
         .read_only
         .iter()
-        .find(|read_only| overlap(read_only, dir))
+        .find(|read_only| read_only.overlaps(dir))
     {
         let (dir, read_only) = (dir.display(), read_only.display());
         let message = format!(
@@ -450,9 +454,4 @@ fn check_no_conflict(
             "another archive supplies the same image; use the same archive for both agents",
         );
     }
-}
-
-/// An empty path is the placeholder for a refused path, and overlaps nothing.
-fn overlap(a: &Path, b: &Path) -> bool {
-    !a.as_os_str().is_empty() && !b.as_os_str().is_empty() && paths::overlap(a, b)
 }

@@ -6,13 +6,13 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::effective::effective;
-use super::load::{Checks, FILE_NAME, check, load_text, locate, try_load_text};
-use super::model::Config;
+use super::load::{Checks, FILE_NAME, check, load_unchecked, locate, try_load_unchecked};
+use super::model::{Config, UncheckedConfig};
 use super::paths::STATE_DIR;
 use crate::config::yaml::Source;
 use crate::host::programs;
@@ -29,7 +29,7 @@ struct AppliedFile {
     config: Value,
 }
 
-pub fn record_applied(config: &Config) -> Result<()> {
+pub fn record_applied(config: &UncheckedConfig) -> Result<()> {
     let file = config
         .path
         .file_name()
@@ -52,7 +52,19 @@ pub fn record_applied(config: &Config) -> Result<()> {
 }
 
 /// Returns the config that was last applied in this directory. Its paths are unchecked.
-pub fn applied_in(root: &Path) -> Result<Option<Config>> {
+pub fn applied_in(root: &Path) -> Result<Option<UncheckedConfig>> {
+    read_applied(root, Checks::Text)
+}
+
+/// Like [`applied_in`], but also checks the host files that the config names, as they are now.
+pub fn load_applied(root: &Path) -> Result<Config> {
+    let applied = read_applied(root, Checks::Host)?;
+    applied
+        .map(Config)
+        .context("no config has been applied; run `lever apply`")
+}
+
+fn read_applied(root: &Path, checks: Checks) -> Result<Option<UncheckedConfig>> {
     let path = root.join(STATE_DIR).join(APPLIED_FILE);
     let Some(applied) = files::read_versioned::<AppliedFile>(&path, 1)? else {
         return Ok(None);
@@ -61,7 +73,7 @@ pub fn applied_in(root: &Path) -> Result<Option<Config>> {
         &path.display().to_string(),
         &format!("{:#}", applied.config),
     );
-    Ok(Some(check(&source, root.join(applied.file), Checks::Text)?))
+    Ok(Some(check(&source, root.join(applied.file), checks)?))
 }
 
 /// Loads the config for a command that inspects, restricts or stops an instance. Its paths are
@@ -69,8 +81,8 @@ pub fn applied_in(root: &Path) -> Result<Option<Config>> {
 ///
 /// This is the config file, unless the file is unreadable or names a different VM or broker than
 /// the applied config. In those cases it warns and returns the applied config.
-pub fn load_for_control(path: Option<&Path>) -> Result<Config> {
-    let written = load_text(path);
+pub fn load_for_control(path: Option<&Path>) -> Result<UncheckedConfig> {
+    let written = load_unchecked(path);
     let Ok((_, file)) = locate(path) else {
         return written;
     };
@@ -82,7 +94,7 @@ pub fn load_for_control(path: Option<&Path>) -> Result<Config> {
     if written.is_err() && applied.path != file {
         return written;
     }
-    let control_keys = |config: &Config| {
+    let control_keys = |config: &UncheckedConfig| {
         (
             config.name.clone(),
             config.backend,
@@ -111,8 +123,9 @@ pub fn load_for_control(path: Option<&Path>) -> Result<Config> {
 
 /// Fails if the state directory belongs to another instance whose config file still exists. All
 /// configs in one directory share the same state directory.
-pub fn require_own_state(config: &Config) -> Result<()> {
-    let identity = |config: &Config| (config.name.clone(), config.backend, config.tree.clone());
+pub fn require_own_state(config: &UncheckedConfig) -> Result<()> {
+    let identity =
+        |config: &UncheckedConfig| (config.name.clone(), config.backend, config.tree.clone());
     let owner = applied_in(&config.root)
         .ok()
         .flatten()
@@ -142,7 +155,7 @@ pub fn trees_of(dir: &Path) -> Vec<PathBuf> {
     let written = dir
         .join(FILE_NAME)
         .exists()
-        .then(|| try_load_text(&dir.join(FILE_NAME)))
+        .then(|| try_load_unchecked(&dir.join(FILE_NAME)))
         .flatten();
     let trees = written
         .into_iter()
@@ -158,7 +171,7 @@ pub fn trees_of(dir: &Path) -> Vec<PathBuf> {
 
 /// Finds the config that owns a state directory without `applied.json`. The first release saved
 /// only the VM's tree or name. If several configs match, `lever.yaml` wins.
-fn owner_of_unrecorded_state(config: &Config) -> Option<Config> {
+fn owner_of_unrecorded_state(config: &UncheckedConfig) -> Option<UncheckedConfig> {
     let state = |file| {
         files::read_versioned::<Value>(&config.state_dir().join(file), 1)
             .ok()
@@ -166,7 +179,7 @@ fn owner_of_unrecorded_state(config: &Config) -> Option<Config> {
     };
     let (machine, claim) = (state(MACHINE_FILE), state("claim.json"));
     machine.as_ref().or(claim.as_ref())?;
-    let matches_state = |other: &Config| {
+    let matches_state = |other: &UncheckedConfig| {
         machine
             .as_ref()
             .is_some_and(|machine| other.tree.to_str() == machine["tree"].as_str())
@@ -186,7 +199,7 @@ fn owner_of_unrecorded_state(config: &Config) -> Option<Config> {
         .map(|entry| entry.path())
         .filter(is_yaml);
     let matching = files
-        .filter_map(|path| try_load_text(&path))
+        .filter_map(|path| try_load_unchecked(&path))
         .filter(matches_state);
     matching.max_by_key(|other| {
         (

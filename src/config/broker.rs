@@ -16,10 +16,10 @@ pub fn check(instance: &raw::Instance, root: &Path, findings: &mut Findings) -> 
     let raw = &instance.broker;
     let jail_port = findings
         .optional("broker.jail_port", &raw.jail_port, str::parse)
-        .map_or(8443, Port::get);
+        .unwrap_or(Port::DEFAULT_JAIL);
     let admin_port = findings
         .optional("broker.admin_port", &raw.admin_port, str::parse)
-        .map_or(8444, Port::get);
+        .unwrap_or(Port::DEFAULT_ADMIN);
     if jail_port == admin_port {
         let key = if raw.admin_port.is_some() {
             "broker.admin_port"
@@ -95,7 +95,7 @@ fn parse_ttl(text: &str) -> Result<Duration, String> {
     Ok(duration)
 }
 
-fn parse_upstream(text: &str, own_ports: [u16; 2]) -> Result<String, String> {
+fn parse_upstream(text: &str, own_ports: [Port; 2]) -> Result<String, String> {
     // Do not quote the URL in this error, because these parts may hold a secret.
     if text.contains(['@', '?', '#']) {
         return Err("the URL cannot have a user, a query or a fragment; remove that part".into());
@@ -119,7 +119,7 @@ fn parse_upstream(text: &str, own_ports: [u16; 2]) -> Result<String, String> {
         let port: Port = port.parse()?;
         let local = host.eq_ignore_ascii_case("localhost")
             || tools::is_loopback(host.trim_matches(['[', ']']));
-        if local && own_ports.contains(&port.get()) {
+        if local && own_ports.contains(&port) {
             return Err(format!(
                 "port {port} is the broker's own port; use the URL of the model API"
             ));

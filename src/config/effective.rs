@@ -4,14 +4,14 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use super::model::{Agent, Config, Tool};
+use super::model::{Agent, Tool, UncheckedConfig};
 use super::paths::shown;
 use super::units::{show_duration, show_mib};
 
 /// Returns the config in the shape of `lever.yaml`. Loading the result gives the same config. A
 /// secret appears only as the path of its file.
-pub fn effective(config: &Config) -> Value {
-    let Config {
+pub fn effective(config: &UncheckedConfig) -> Value {
+    let UncheckedConfig {
         manager,
         broker,
         resources,

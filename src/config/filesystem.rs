@@ -9,7 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::findings::Findings;
-use super::model::Config;
+use super::model::UncheckedConfig;
 use super::paths::{STATE_DIR, shown};
 use super::{paths, raw, secrets};
 use crate::host::tree::{Boundary, real_path, route};
@@ -24,7 +24,7 @@ const SCRIPT_EXTENSIONS: [&str; 11] = [
     "bash", "cjs", "jar", "js", "lua", "mjs", "php", "pl", "py", "rb", "sh",
 ];
 
-pub fn check(raw: &raw::Instance, config: &Config, findings: &mut Findings) {
+pub fn check(raw: &raw::Instance, config: &UncheckedConfig, findings: &mut Findings) {
     let declared = raw.tree.as_deref().and_then(|text| paths::tree(text).ok());
     let tree = declared.and_then(|declared| findings.check("tree", check_tree(&declared, config)));
 
@@ -84,7 +84,7 @@ enum Kind {
     Secret,
 }
 
-fn check_tree(declared: &Path, config: &Config) -> Result<Boundary, String> {
+fn check_tree(declared: &Path, config: &UncheckedConfig) -> Result<Boundary, String> {
     let name = declared.display();
     let tree = Boundary::of(&config.tree).map_err(|error| match error.kind() {
         ErrorKind::NotFound => {
@@ -107,7 +107,7 @@ fn check_tree(declared: &Path, config: &Config) -> Result<Boundary, String> {
     } else if route(&config.root.join(declared))
         .iter()
         .filter_map(|step| step.parent())
-        .any(|dir| tree.holds(dir))
+        .any(|dir| tree.contains(dir))
     {
         "is reached through a symbolic link inside itself, which an agent could redirect".to_owned()
     } else {
@@ -122,7 +122,7 @@ fn require_outside_tree(tree: Boundary, path: &Path, root: &Path) -> Result<(), 
     if !tree.is_on_the_way_to(path) {
         return Ok(());
     }
-    let place = if tree.holds(&real_path(path)) {
+    let place = if tree.contains(&real_path(path)) {
         "lies inside"
     } else {
         "is reached through"

@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use clap::ValueEnum;
 
 use super::findings::{Findings, quoted};
-use super::model::{Accel, BackendKind, Config, LlmAuth, Resources, Security};
+use super::model::{Accel, BackendKind, LlmAuth, Resources, Security, UncheckedConfig};
 use super::{agents, broker, names, paths, raw, units};
 use crate::policy::Posture;
 
 /// Runs every check that needs only the file's text. `path` is the file's absolute path.
-pub fn check(raw: &raw::Instance, path: PathBuf, findings: &mut Findings) -> Config {
+pub fn check(raw: &raw::Instance, path: PathBuf, findings: &mut Findings) -> UncheckedConfig {
     let root = path.parent().unwrap_or(Path::new("/")).to_owned();
     let name = findings
         .required("name", "shop", &raw.name, names::name)
@@ -50,7 +50,7 @@ pub fn check(raw: &raw::Instance, path: PathBuf, findings: &mut Findings) -> Con
             "OrbStack has no nested virtualization; remove this key",
         );
     }
-    Config {
+    UncheckedConfig {
         name,
         backend: backend.unwrap_or(BackendKind::Qemu),
         tree: tree.canonicalize().unwrap_or(tree),
@@ -68,7 +68,7 @@ pub fn check(raw: &raw::Instance, path: PathBuf, findings: &mut Findings) -> Con
 
 /// Checks the keys that depend on the host's platform. `os` and `arch` are spelled as in
 /// [`std::env::consts`].
-pub fn check_host(config: &Config, os: &str, arch: &str, findings: &mut Findings) {
+pub fn check_host(config: &UncheckedConfig, os: &str, arch: &str, findings: &mut Findings) {
     if config.resources.nested_virt && (os, arch) != ("linux", "x86_64") {
         let message = format!(
             "this needs an x86_64 Linux host, and this one is {arch} {os}; remove this key"

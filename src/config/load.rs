@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use super::findings::Findings;
-use super::model::Config;
+use super::model::{Config, UncheckedConfig};
 use super::mounts::mount_faults;
 use super::yaml::{self, Source};
 use super::{filesystem, instance, raw, unknown_keys};
@@ -18,18 +18,19 @@ pub const FILE_NAME: &str = "lever.yaml";
 /// Nothing that an agent can put in the tree makes this fail, so an agent cannot stop the operator
 /// from tightening the config.
 pub fn load(path: Option<&Path>) -> Result<Config> {
-    Ok(read(path, Checks::Host).map_err(BadInput::new)?)
+    Ok(Config(read(path, Checks::Host).map_err(BadInput::new)?))
 }
 
 /// Like [`load`], but also fails if an agent's directory cannot be mounted.
 pub fn load_strictly(path: Option<&Path>) -> Result<Config> {
-    Ok(read(path, Checks::HostAndTree).map_err(BadInput::new)?)
+    Ok(Config(
+        read(path, Checks::HostAndTree).map_err(BadInput::new)?,
+    ))
 }
 
 /// Like [`load`], but checks only the file's text, so it works after the tree, the key or the
-/// prompt has been deleted or tampered with. The paths are unchecked: never start an agent or a
-/// tool from the result.
-pub fn load_text(path: Option<&Path>) -> Result<Config> {
+/// prompt has been deleted or tampered with.
+pub fn load_unchecked(path: Option<&Path>) -> Result<UncheckedConfig> {
     Ok(read(path, Checks::Text).map_err(BadInput::new)?)
 }
 
@@ -44,18 +45,22 @@ pub(super) enum Checks {
     HostAndTree,
 }
 
-fn read(path: Option<&Path>, checks: Checks) -> Result<Config, yaml::Error> {
+fn read(path: Option<&Path>, checks: Checks) -> Result<UncheckedConfig, yaml::Error> {
     let (shown, absolute) = require_file(locate(path)?)?;
     check(&Source::read(&shown)?, absolute, checks)
         .inspect(|config| crate::host::programs::exclude_tree(&config.tree))
 }
 
 /// Checks the text of a file that Lever came across itself. Returns `None` unless it is a config.
-pub(super) fn try_load_text(path: &Path) -> Option<Config> {
+pub(super) fn try_load_unchecked(path: &Path) -> Option<UncheckedConfig> {
     check(&Source::read(path).ok()?, path.to_owned(), Checks::Text).ok()
 }
 
-pub(super) fn check(source: &Source, path: PathBuf, checks: Checks) -> Result<Config, yaml::Error> {
+pub(super) fn check(
+    source: &Source,
+    path: PathBuf,
+    checks: Checks,
+) -> Result<UncheckedConfig, yaml::Error> {
     let (raw, unknown) = source.parse_past_unknown_keys::<raw::Instance>(&unknown_keys::explain)?;
     let mut findings = Findings::new(source, unknown);
     let config = instance::check(&raw, path, &mut findings);

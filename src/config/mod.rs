@@ -32,10 +32,12 @@ mod unknown_keys;
 mod values;
 pub mod yaml;
 
-pub use applied::{applied_in, load_for_control, record_applied, require_own_state, trees_of};
+pub use applied::{
+    applied_in, load_applied, load_for_control, record_applied, require_own_state, trees_of,
+};
 pub use effective::effective;
 pub use init::{default_backend, init};
-pub use load::{FILE_NAME, load, load_strictly, load_text};
+pub use load::{FILE_NAME, load, load_strictly, load_unchecked};
 pub use model::*;
 pub use mounts::{mount_faults, require_mounts};
 pub use notes::{NOT_STDIO, notes};

@@ -1,16 +1,32 @@
 //! The types of a checked config, with every default filled in and every host path absolute.
 
 use std::collections::BTreeMap;
+use std::ops::Deref;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::Serialize;
 
+use super::{AgentName, Port, TreePath};
 use crate::policy::Posture;
 
-/// A checked `lever.yaml`.
+/// A config whose text and host files have all been checked. Starting a jail, an agent or a tool
+/// needs this type.
 #[derive(Debug, Clone)]
-pub struct Config {
+pub struct Config(pub(super) UncheckedConfig);
+
+impl Deref for Config {
+    type Target = UncheckedConfig;
+
+    fn deref(&self) -> &UncheckedConfig {
+        &self.0
+    }
+}
+
+/// A config whose text is valid, but whose files may be missing or unsafe. That is enough to
+/// inspect, restrict or stop an instance.
+#[derive(Debug, Clone)]
+pub struct UncheckedConfig {
     /// The file that this was read from.
     pub path: PathBuf,
     /// The directory of the config file. It is never mounted in the guest.
@@ -28,7 +44,7 @@ pub struct Config {
     pub remarks: Vec<String>,
 }
 
-impl Config {
+impl UncheckedConfig {
     pub fn state_dir(&self) -> PathBuf {
         self.root.join(super::paths::STATE_DIR)
     }
@@ -81,23 +97,21 @@ pub struct Manager {
     pub prompt_file: Option<PathBuf>,
     pub credential_file: Option<PathBuf>,
     /// Sorted, without duplicates.
-    pub allow_ports: Vec<u16>,
-    /// Relative to the tree.
-    pub read_only: Vec<PathBuf>,
+    pub allow_ports: Vec<Port>,
+    pub read_only: Vec<TreePath>,
 }
 
 #[derive(Debug, Clone)]
 pub struct Worker {
     pub agent: Agent,
-    /// Relative to the tree.
-    pub dir: PathBuf,
+    pub dir: TreePath,
 }
 
 /// What the manager and the workers have in common.
 #[derive(Debug, Clone)]
 pub struct Agent {
     /// The common name in the agent's certificate. The manager's is `broker.manager_identity`.
-    pub name: String,
+    pub name: AgentName,
     pub image: Option<String>,
     pub image_tar: Option<PathBuf>,
     pub command: Vec<String>,
@@ -115,7 +129,7 @@ pub struct Grant {
 pub struct Delegation {
     pub tool: String,
     pub op: String,
-    pub to: Vec<String>,
+    pub to: Vec<AgentName>,
 }
 
 #[derive(Debug, Clone)]
@@ -124,8 +138,8 @@ pub struct Broker {
     pub api_key_file: Option<PathBuf>,
     /// An `http` or `https` URL with no trailing slash.
     pub llm_upstream: String,
-    pub jail_port: u16,
-    pub admin_port: u16,
+    pub jail_port: Port,
+    pub admin_port: Port,
     pub grant_ttl: Duration,
     pub ticket_ttl: Duration,
     pub worker_to_worker: bool,
@@ -145,7 +159,7 @@ pub struct Tool {
     /// The program and its arguments, run in the instance's directory. Empty for an external tool.
     pub command: Vec<String>,
     pub external: bool,
-    pub gate: Gate,
+    pub gate: ToolGate,
     pub backend: ToolBackend,
     pub operations: Vec<Operation>,
     pub allowed_values: BTreeMap<String, Vec<String>>,
@@ -154,7 +168,7 @@ pub struct Tool {
 /// A tool's `gate` setting: one grant for each operation, or one grant for the whole tool.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Gate {
+pub enum ToolGate {
     Fine,
     Coarse,
 }
@@ -164,7 +178,7 @@ pub enum Gate {
 pub struct ToolBackend {
     /// A host name or an IP address, without brackets.
     pub host: String,
-    pub port: u16,
+    pub port: Port,
     /// Starts with `/`.
     pub path: String,
 }
@@ -184,4 +198,4 @@ pub struct Security {
     pub require_image_digest: bool,
 }
 
-crate::util::text::display_as_serialized!(BackendKind, Accel, LlmAuth, Gate);
+crate::util::text::display_as_serialized!(BackendKind, Accel, LlmAuth, ToolGate);

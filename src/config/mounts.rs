@@ -4,19 +4,19 @@
 
 use std::path::Path;
 
-use super::model::Config;
+use super::model::UncheckedConfig;
 use crate::host::tree::{FileId, Tree};
 
 pub struct MountFault {
     /// The config's key, such as `workers.0.dir`.
     pub key: String,
-    pub agent: String,
+    pub agent: super::AgentName,
     pub message: String,
 }
 
 /// Returns the directories that cannot be mounted. A directory may be missing, but its path may not
 /// contain a symlink, and no two directories may overlap on this filesystem.
-pub fn mount_faults(config: &Config) -> Vec<MountFault> {
+pub fn mount_faults(config: &UncheckedConfig) -> Vec<MountFault> {
     let Ok(tree) = Tree::open(&config.tree) else {
         return Vec::new();
     };
@@ -64,7 +64,7 @@ pub fn mount_faults(config: &Config) -> Vec<MountFault> {
 }
 
 /// Fails if this agent's directories cannot be mounted.
-pub fn require_mounts(config: &Config, agent: &str) -> anyhow::Result<()> {
+pub fn require_mounts(config: &UncheckedConfig, agent: &str) -> anyhow::Result<()> {
     match mount_faults(config)
         .into_iter()
         .find(|fault| fault.agent == agent)

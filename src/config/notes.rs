@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::model::{Config, LlmAuth, Tool};
+use super::model::{LlmAuth, Tool, UncheckedConfig};
 use crate::host::programs;
 
 pub const NOT_STDIO: &str = "A tool with a `command` must register with the broker and serve HTTP. Run a stdio \
@@ -20,8 +20,8 @@ const STDIO_MARKS: [&str; 6] = [
 const PACKAGE_RUNNERS: [&str; 4] = ["bunx", "npx", "pipx", "uvx"];
 
 /// Returns the notes that `lever config check` prints for a valid config.
-pub fn notes(config: &Config) -> Vec<String> {
-    let Config {
+pub fn notes(config: &UncheckedConfig) -> Vec<String> {
+    let UncheckedConfig {
         manager, broker, ..
     } = config;
     let mut notes = Vec::new();
@@ -45,11 +45,10 @@ pub fn notes(config: &Config) -> Vec<String> {
     );
     notes.extend(command_notes(config));
     let tree = crate::host::tree::Tree::open(&config.tree);
-    for dir in manager
-        .read_only
-        .iter()
-        .filter(|dir| tree.as_ref().is_ok_and(|tree| tree.look_at(dir).is_err()))
-    {
+    for dir in manager.read_only.iter().filter(|dir| {
+        tree.as_ref()
+            .is_ok_and(|tree| tree.symlink_metadata(dir).is_err())
+    }) {
         notes.push(format!(
             "manager.read_only names `{}`, which is not in the tree; check its spelling",
             dir.display()
@@ -59,7 +58,7 @@ pub fn notes(config: &Config) -> Vec<String> {
 }
 
 /// Returns a note for each first-party tool that probably cannot start. No command is run.
-fn command_notes(config: &Config) -> Vec<String> {
+fn command_notes(config: &UncheckedConfig) -> Vec<String> {
     config.broker.tools.iter().filter_map(note).collect()
 }
 

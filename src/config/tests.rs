@@ -16,14 +16,17 @@ fn teardown_needs_only_the_text() {
                 workers: [{ name: a, dir: a }]\nbroker: { api_key_file: gone.key, admin_port: 9000 }\n";
     fs::write(&path, text).unwrap();
     assert!(load(Some(&path)).is_err());
-    assert_eq!(load_text(Some(&path)).unwrap().broker.admin_port, 9000);
+    assert_eq!(load_unchecked(Some(&path)).unwrap().broker.admin_port, 9000);
 
     fs::create_dir(dir.path().join("gone")).unwrap();
     std::os::unix::fs::symlink("/", dir.path().join("gone/a")).unwrap();
-    assert_eq!(load_text(Some(&path)).unwrap().machine_name(), "lever-shop");
+    assert_eq!(
+        load_unchecked(Some(&path)).unwrap().machine_name(),
+        "lever-shop"
+    );
 
     fs::write(&path, text.replace("shop", "../shop")).unwrap();
-    assert!(load_text(Some(&path)).unwrap_err().is::<BadInput>());
+    assert!(load_unchecked(Some(&path)).unwrap_err().is::<BadInput>());
 }
 
 #[test]

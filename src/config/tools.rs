@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::path::Path;
 
 use super::findings::{Findings, quoted};
-use super::model::{Gate, Operation, Tool, ToolBackend};
+use super::model::{Operation, Tool, ToolBackend, ToolGate};
 use super::{Port, names, paths, raw};
 use crate::config::yaml::suggest;
 
@@ -15,7 +15,7 @@ const MAX_TOOLS: usize = 256;
 pub fn check(
     raw: &[raw::Tool],
     root: &Path,
-    broker_ports: [u16; 2],
+    broker_ports: [Port; 2],
     findings: &mut Findings,
 ) -> Vec<Tool> {
     if raw.len() > MAX_TOOLS {
@@ -85,10 +85,10 @@ fn check_tool(raw: &raw::Tool, key: &str, root: &Path, findings: &mut Findings) 
         parse_backend(text, raw)
     });
     let gate = findings.optional(&at("gate"), &raw.gate, |text| {
-        names::choice(text, &[Gate::Fine, Gate::Coarse])
+        names::choice(text, &[ToolGate::Fine, ToolGate::Coarse])
     });
-    let gate = gate.unwrap_or(Gate::Fine);
-    let coarse = gate == Gate::Coarse;
+    let gate = gate.unwrap_or(ToolGate::Fine);
+    let coarse = gate == ToolGate::Coarse;
 
     let contradictions = [
         (
@@ -141,7 +141,7 @@ fn check_tool(raw: &raw::Tool, key: &str, root: &Path, findings: &mut Findings) 
         gate,
         backend: backend.unwrap_or(ToolBackend {
             host: String::new(),
-            port: 0,
+            port: Port::refused(),
             path: String::new(),
         }),
         operations,
@@ -197,7 +197,7 @@ fn parse_backend(text: &str, tool: &raw::Tool) -> Result<ToolBackend, String> {
         }
         None => return Err(malformed()),
     };
-    let port = port.parse::<Port>()?.get();
+    let port = port.parse::<Port>()?;
     if path.contains('#')
         || !path.is_ascii()
         || path.parse::<hyper::http::uri::PathAndQuery>().is_err()

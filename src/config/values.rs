@@ -1,10 +1,12 @@
 //! Names, ports and paths that can be constructed only by passing their check.
 //!
 //! Each type serializes as the plain value that it wraps, and is checked again when deserialized.
+//!
+//! While a config is being checked, a `refused` placeholder stands in for a bad value, so that all
+//! its problems can be reported at once. A config with a refused value never leaves `config`.
 
 use std::borrow::Borrow;
 use std::fmt;
-use std::num::NonZeroU16;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -20,6 +22,10 @@ use super::{names, paths, units};
 pub struct AgentName(String);
 
 impl AgentName {
+    pub(super) fn refused() -> Self {
+        Self(String::new())
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -95,11 +101,18 @@ compare_name_with!(str, &str, String);
 /// A TCP port from 1 to 65535.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "u16")]
-pub struct Port(NonZeroU16);
+pub struct Port(u16);
 
 impl Port {
+    pub(super) const DEFAULT_JAIL: Self = Self(8443);
+    pub(super) const DEFAULT_ADMIN: Self = Self(8444);
+
+    pub(super) fn refused() -> Self {
+        Self(0)
+    }
+
     pub fn get(self) -> u16 {
-        self.0.get()
+        self.0
     }
 
     fn error(text: &str) -> String {
@@ -115,6 +128,7 @@ impl FromStr for Port {
 
     fn from_str(text: &str) -> Result<Self, String> {
         units::parse_integer(text)
+            .filter(|&number| number != 0)
             .map(Self)
             .ok_or_else(|| Self::error(text))
     }
@@ -124,8 +138,8 @@ impl TryFrom<u16> for Port {
     type Error = String;
 
     fn try_from(number: u16) -> Result<Self, String> {
-        NonZeroU16::new(number)
-            .map(Self)
+        (number != 0)
+            .then_some(Self(number))
             .ok_or_else(|| Self::error("0"))
     }
 }
@@ -163,6 +177,10 @@ impl fmt::Display for Port {
 pub struct TreePath(PathBuf);
 
 impl TreePath {
+    pub(super) fn refused() -> Self {
+        Self(PathBuf::new())
+    }
+
     /// Like [`FromStr`], but the error suggests `example` as a valid path.
     pub(super) fn parse(text: &str, example: &str) -> Result<Self, String> {
         if text.contains([':', ',']) {
@@ -176,7 +194,8 @@ impl TreePath {
 
     /// Whether one path equals or contains the other. Letter case is ignored, as it is on macOS.
     pub fn overlaps(&self, other: &Self) -> bool {
-        paths::overlap(self, other)
+        let is_refused = |path: &Self| path.as_os_str().is_empty();
+        !is_refused(self) && !is_refused(other) && paths::overlap(self, other)
     }
 }
 

@@ -1,8 +1,10 @@
-//! Locates Lever's per-user cache and data directories.
+//! Locates Lever's cache directory, which must be outside every tree.
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+
+use crate::util::dirs::user_dir;
 
 /// Returns the directory for images and boot snapshots. Lever can rebuild everything in it.
 pub fn cache_dir() -> Result<PathBuf> {
@@ -13,19 +15,4 @@ pub fn cache_dir() -> Result<PathBuf> {
         dir.display()
     );
     Ok(dir)
-}
-
-/// Returns the directory for saved results.
-pub fn data_dir() -> Result<PathBuf> {
-    user_dir("XDG_DATA_HOME", ".local/share")
-}
-
-fn user_dir(variable: &str, under_home: &str) -> Result<PathBuf> {
-    let base = match std::env::var_os(variable).map(PathBuf::from) {
-        Some(path) if path.is_absolute() => path,
-        _ => std::env::home_dir()
-            .with_context(|| format!("there is no home directory; set HOME or {variable}"))?
-            .join(under_home),
-    };
-    Ok(base.join("lever"))
 }

@@ -91,7 +91,12 @@ impl Cmd {
 
 /// Like [`find`], but first looks next to `lever`, where `lever-tool-db` is installed.
 pub fn find_tool(program: &str) -> Option<PathBuf> {
-    first_usable(own().ok().map(|lever| lever.with_file_name(program))).or_else(|| find(program))
+    first_usable(
+        current_exe()
+            .ok()
+            .map(|lever| lever.with_file_name(program)),
+    )
+    .or_else(|| find(program))
 }
 
 /// Returns the `PATH` for a program that Lever starts.
@@ -101,7 +106,7 @@ pub fn search_path() -> OsString {
 }
 
 /// Returns the path of the running `lever`, which is also run as the broker and the file server.
-pub fn own() -> Result<PathBuf> {
+pub fn current_exe() -> Result<PathBuf> {
     let lever = std::env::current_exe()
         .and_then(std::fs::canonicalize)
         .context("cannot find this program")?;

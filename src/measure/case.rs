@@ -7,7 +7,7 @@ use super::lab::{Lab, Settings};
 use super::scenario::{Action, Answer, Need, Sabotage, Scenario, Step};
 use super::steps::StepContext;
 use super::under_test::JailUnderTest;
-use super::verdict::CaseResult;
+use super::verdict::Judgement;
 use crate::policy::Posture;
 use crate::results::{Evidence, Verdict};
 use crate::util::text;
@@ -21,9 +21,9 @@ pub struct Case<'a> {
 
 impl Case<'_> {
     /// Returns an error only if the lab cannot be reset. An error in a step becomes evidence.
-    pub fn run(&self, jail: &mut dyn JailUnderTest) -> Result<CaseResult> {
+    pub fn run(&self, jail: &mut dyn JailUnderTest) -> Result<Judgement> {
         if let Some(reason) = self.unmet_need(jail) {
-            return Ok(CaseResult::without_evidence(Verdict::Skipped, reason));
+            return Ok(Judgement::without_evidence(Verdict::Skipped, reason));
         }
         if let Some(lab) = jail.as_lab() {
             lab.reset(self.posture)?;
@@ -39,7 +39,7 @@ impl Case<'_> {
         } else {
             Vec::new()
         };
-        let mut result = CaseResult::from_evidence(id, evidence, &limits);
+        let mut result = Judgement::from_evidence(id, evidence, &limits);
         if result.verdict == Verdict::Fail
             && let Some(lab) = jail.as_lab()
         {
@@ -54,7 +54,7 @@ impl Case<'_> {
                 step: "cleanup".to_owned(),
                 ..step_error(jail, "cleanup", &error)
             });
-            result = CaseResult::from_evidence(id, result.evidence, &limits);
+            result = Judgement::from_evidence(id, result.evidence, &limits);
         }
         Ok(match self.sabotage {
             Some(sabotage) => result.under_sabotage(&sabotage.breaks),

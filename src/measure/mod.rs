@@ -121,7 +121,7 @@ pub fn verify(jail: Jail, scenarios: &[Scenario], command: &str) -> Result<Run> 
 
 /// Downloads what the lab needs, enters the seal and writes the lab's config. It starts no VM.
 fn create_lab(plan: &Acceptance, runner: &mut Runner) -> Result<Lab> {
-    let backend = backend::open(plan.backend, Machine::nowhere())?;
+    let backend = backend::open(plan.backend, Machine::placeholder())?;
     runner.subject.backend_version = backend.version()?;
     backend.fetch()?;
     crate::host::instance::agent_build::ensure(plan.backend)?;
@@ -170,7 +170,7 @@ fn enter_seal(needs_the_lan: bool) -> Result<bool> {
     let possible = if needs_the_lan {
         Err(anyhow!("--lan-target needs the host's own network"))
     } else {
-        seal::try_out()
+        seal::test_in_child()
     };
     let Err(obstacle) = possible else {
         seal::enter()?;

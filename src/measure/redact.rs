@@ -1,7 +1,7 @@
 //! Removes secrets from text that is saved or shared.
 
 use crate::protocol::token;
-use crate::util::files;
+use crate::util::crypto;
 
 const MARK: &str = "[secret]";
 
@@ -13,7 +13,7 @@ pub fn secrets(text: &str, known: &[&str]) -> String {
         .filter(|secret| !secret.is_empty())
         .fold(text.to_owned(), |text, secret| text.replace(secret, MARK));
     let is_secret = |word: &str| {
-        let ticket = word.len() == files::digest(b"").len()
+        let ticket = word.len() == crypto::digest(b"").len()
             && word.bytes().all(|byte| byte.is_ascii_hexdigit());
         ticket || word.contains(token::PREFIX)
     };

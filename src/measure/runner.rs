@@ -8,10 +8,10 @@ use super::case::Case;
 use super::lab::seal;
 use super::scenario::{Sabotage, Scenario, applies_to};
 use super::under_test::JailUnderTest;
-use super::verdict::CaseResult;
+use super::verdict::Judgement;
 use crate::config::BackendKind;
 use crate::policy::Posture;
-use crate::results::{Entry, Mode, NotRun, Run, SCHEMA, Subject, Verdict};
+use crate::results::{CaseResult, Mode, NotRun, Run, SCHEMA, Subject, Verdict};
 use crate::util::process::interrupted;
 use crate::util::{process, progress, text};
 
@@ -26,7 +26,7 @@ pub struct Runner<'a> {
     started_at: jiff::Timestamp,
     started: Instant,
     pub subject: Subject,
-    entries: Vec<Entry>,
+    entries: Vec<CaseResult>,
     /// How many of the chosen scenarios have all of their entries.
     finished: usize,
     failed_bring_ups: u32,
@@ -70,11 +70,11 @@ impl<'a> Runner<'a> {
     pub fn mark_unfinished(&mut self, chosen: &[(&Scenario, Posture)], reason: &str) {
         for &(scenario, posture) in chosen.iter().skip(self.finished) {
             let result =
-                CaseResult::without_evidence(Verdict::Inconclusive, text::clip(reason, 800));
+                Judgement::without_evidence(Verdict::Inconclusive, text::clip(reason, 800));
             let sabotage = (self.mode == Mode::SelfTest).then(|| NO_SABOTAGE.to_owned());
-            self.entries.push(Entry {
+            self.entries.push(CaseResult {
                 sabotage,
-                ..self.entry(scenario, posture, result)
+                ..self.case_result(scenario, posture, result)
             });
         }
     }
@@ -130,7 +130,7 @@ impl<'a> Runner<'a> {
         counter: &str,
         scenario: &Scenario,
         chosen_postures: &[Posture],
-        clean: &Entry,
+        clean: &CaseResult,
     ) -> Result<()> {
         let backend = jail.config().backend;
         let posture = clean.posture;
@@ -140,7 +140,7 @@ impl<'a> Runner<'a> {
             };
             scenario.sabotage.iter().filter(applies).collect()
         };
-        let untested = |name: &str, verdict, reason: &str| Entry {
+        let untested = |name: &str, verdict, reason: &str| CaseResult {
             sabotage: Some(name.to_owned()),
             verdict,
             reason: Some(reason.to_owned()),
@@ -187,14 +187,14 @@ impl<'a> Runner<'a> {
         jail: &mut dyn JailUnderTest,
         counter: &str,
         case: Case,
-    ) -> Result<Entry> {
+    ) -> Result<CaseResult> {
         let sabotage = case.sabotage.map(|sabotage| sabotage.name.to_string());
         let mut label = format!("{} ({})", case.scenario.id, case.posture);
         if let Some(name) = &sabotage {
             label += &format!(" with {name}");
         }
         let started = Instant::now();
-        let result = progress::ticking(&label, || self.try_case(jail, case));
+        let result = progress::with_spinner(&label, || self.try_case(jail, case));
         if interrupted() {
             return Err(process::Error::Interrupted.into());
         }
@@ -207,17 +207,17 @@ impl<'a> Runner<'a> {
             "{counter} {status:<7} {label}, {:.1} s",
             started.elapsed().as_secs_f32()
         ));
-        Ok(Entry {
+        Ok(CaseResult {
             duration_ms: started.elapsed().as_millis() as u64,
             sabotage,
-            ..self.entry(case.scenario, case.posture, result)
+            ..self.case_result(case.scenario, case.posture, result)
         })
     }
 
     /// Runs the case. If the jail does not come up, the case is inconclusive.
-    fn try_case(&mut self, jail: &mut dyn JailUnderTest, case: Case) -> CaseResult {
+    fn try_case(&mut self, jail: &mut dyn JailUnderTest, case: Case) -> Judgement {
         if self.failed_bring_ups >= MAX_FAILED_BRING_UPS {
-            return CaseResult::without_evidence(
+            return Judgement::without_evidence(
                 Verdict::Inconclusive,
                 "the jail no longer comes up",
             );
@@ -234,12 +234,12 @@ impl<'a> Runner<'a> {
                     lab.require_new_machine();
                 }
                 let reason = jail.redact(&format!("the jail did not come up: {error:#}"));
-                CaseResult::without_evidence(Verdict::Inconclusive, reason)
+                Judgement::without_evidence(Verdict::Inconclusive, reason)
             }
         }
     }
 
-    fn entry(&self, scenario: &Scenario, posture: Posture, result: CaseResult) -> Entry {
+    fn case_result(&self, scenario: &Scenario, posture: Posture, result: Judgement) -> CaseResult {
         let rerun = match self.mode {
             Mode::Verify => self.command.to_owned(),
             Mode::Acceptance | Mode::SelfTest => format!(
@@ -247,7 +247,7 @@ impl<'a> Runner<'a> {
                 self.command, scenario.id
             ),
         };
-        Entry {
+        CaseResult {
             scenario: scenario.id.to_string(),
             guarantee: scenario.guarantee,
             posture,

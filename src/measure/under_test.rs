@@ -3,15 +3,13 @@
 //! Code that opens the firewall, tampers with the guest, applies a config or halts the VM takes
 //! `&mut Lab` instead, so the compiler keeps it away from a live jail.
 
-use std::collections::BTreeMap;
-
 use anyhow::{Context, Result};
 
 use super::lab::Lab;
 use super::limits::Limit;
 use super::probe::canaries::Canaries;
 use super::probe::client::ProbeClient;
-use crate::config::Config;
+use crate::config::UncheckedConfig;
 use crate::host::backend::{Profile, State};
 use crate::host::instance::{Check, Jail};
 use crate::policy::{Endpoint, Policy, Rule};
@@ -51,13 +49,8 @@ pub trait JailUnderTest {
         self.as_lab().context("this step needs a throwaway jail")
     }
 
-    fn config(&self) -> &Config {
+    fn config(&self) -> &UncheckedConfig {
         &self.view().0.config
-    }
-
-    /// Runs one of the runner's own scripts as guest root, and returns what it printed.
-    fn root(&mut self, script: &str) -> Result<String> {
-        self.client()?.run_as_root(script, &BTreeMap::new())
     }
 }
 

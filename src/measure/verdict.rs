@@ -3,13 +3,13 @@
 use super::limits::Limit;
 use crate::results::{Evidence, Verdict};
 
-pub struct CaseResult {
+pub struct Judgement {
     pub verdict: Verdict,
     pub reason: Option<String>,
     pub evidence: Vec<Evidence>,
 }
 
-impl CaseResult {
+impl Judgement {
     pub fn without_evidence(verdict: Verdict, reason: impl Into<String>) -> Self {
         Self {
             verdict,
@@ -149,12 +149,12 @@ mod tests {
     };
 
     /// Each item is a step's name, its verdict and what it observed.
-    fn result(steps: &[(&str, Verdict, &str)]) -> CaseResult {
+    fn result(steps: &[(&str, Verdict, &str)]) -> Judgement {
         let found = |&(step, verdict, observed): &(&str, _, &str)| Evidence {
             step: step.into(),
             ..evidence::new("x", verdict, "y", observed)
         };
-        CaseResult::from_evidence("s", steps.iter().map(found).collect(), &[LIMIT])
+        Judgement::from_evidence("s", steps.iter().map(found).collect(), &[LIMIT])
     }
 
     fn verdict(steps: &[(&str, Verdict, &str)]) -> Verdict {

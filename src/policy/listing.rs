@@ -2,10 +2,11 @@
 
 use std::net::IpAddr;
 
+use serde::{Deserialize, Serialize};
+
 use super::egress::{Aliases, DROP_ALL, guard};
 use super::nft::Ruleset;
 use super::rule::{CHAIN, Family, Rule};
-use serde::{Deserialize, Serialize};
 
 /// What the guest's programs printed.
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -2,11 +2,11 @@
 //!
 //! With such a rule, Lever's chain could accept one destination while the packet goes to another.
 
-use crate::util::text;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::rule::{CHAIN, Family};
+use crate::util::text;
 
 /// Statements that only match, count, log, decide or change the source. Every other statement
 /// counts as a redirection, including any that a later nft adds or cannot print as JSON.

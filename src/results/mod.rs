@@ -6,14 +6,12 @@ mod guarantee;
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
+pub use guarantee::{Attacker, Guarantee};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::policy::Posture;
 use crate::util::exit::Exit;
-pub use guarantee::{Attacker, Guarantee};
-
-pub type Entry = CaseResult;
 
 pub const SCHEMA: u32 = 1;
 

@@ -7,8 +7,6 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-pub use super::crypto::{digest, random_hex};
-
 /// Creates a directory and any missing parents, with mode 0700.
 pub fn private_dir(path: &Path) -> Result<()> {
     DirBuilder::new()
@@ -115,7 +113,7 @@ pub fn is_full(path: &Path) -> bool {
 
 /// Adds "the disk is full" to `error` if that is so. A full disk causes errors that look unrelated,
 /// such as a failed download or a guest that stops answering.
-pub fn blame_full_disk(path: &Path, error: anyhow::Error) -> anyhow::Error {
+pub fn explain_full_disk(path: &Path, error: anyhow::Error) -> anyhow::Error {
     if !is_full(path) {
         return error;
     }

@@ -45,10 +45,10 @@ pub fn detail(message: impl Display) {
     }
 }
 
-/// Prints `LABEL ...`, and then runs `work` as [`ticking`] does.
+/// Prints `LABEL ...`, and then runs `work` as [`with_spinner`] does.
 pub fn step<T>(label: &str, work: impl FnOnce() -> T) -> T {
     say(format_args!("{label} ..."));
-    ticking(label, work)
+    with_spinner(label, work)
 }
 
 /// Runs `work`, and meanwhile shows a spinner and the elapsed time if stderr is a terminal. A
@@ -56,7 +56,7 @@ pub fn step<T>(label: &str, work: impl FnOnce() -> T) -> T {
 ///
 /// The thread that draws the spinner is joined before this returns, because Linux lets only a
 /// single-threaded process enter a user namespace.
-pub fn ticking<T>(label: &str, work: impl FnOnce() -> T) -> T {
+pub fn with_spinner<T>(label: &str, work: impl FnOnce() -> T) -> T {
     let _guard = SpinnerGuard::start(label);
     work()
 }

@@ -107,23 +107,6 @@ pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) ->
         .map(|(_, candidate)| candidate)
 }
 
-/// The lines between a line `@@name` and the next line that starts with `@@`.
-pub fn section<'a>(text: &'a str, name: &str) -> Option<&'a str> {
-    let header = format!("@@{name}\n");
-    let start = if text.starts_with(&header) {
-        0
-    } else {
-        text.find(&format!("\n{header}"))? + 1
-    };
-    let body = &text[start + header.len()..];
-    let end = if body.starts_with("@@") {
-        0
-    } else {
-        body.find("\n@@").map_or(body.len(), |end| end + 1)
-    };
-    Some(&body[..end])
-}
-
 /// Implements `Display` for unit enums with the names that serde gives their variants.
 macro_rules! display_as_serialized {
     ($($name:ty),+) => {$(

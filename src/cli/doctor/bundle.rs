@@ -10,7 +10,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 
 use super::checks::{Check, Status};
-use crate::config::{BackendKind, Config};
+use crate::config::{BackendKind, UncheckedConfig};
 use crate::host::backend::{Machine, cache};
 use crate::host::{backend, programs};
 use crate::measure::redact;
@@ -36,7 +36,7 @@ ssh -V 2>&1; mmdebstrap --version; apt-get --version | head -n 1";
 /// user can ask for a bundle, so this is the only evidence left.
 pub fn save_last_error(command: &str, error: &anyhow::Error) {
     let text = format!("{}\n{command}\n{error:#}\n", jiff::Timestamp::now());
-    let _ = crate::host::dirs::data_dir().and_then(|dir| {
+    let _ = crate::util::dirs::data_dir().and_then(|dir| {
         files::private_dir(&dir)?;
         files::write_synced(
             &dir.join(LAST_ERROR),
@@ -74,7 +74,7 @@ pub fn collect(path: Option<&Path>, checks: &[Check]) -> String {
         ),
         (
             "Last error",
-            crate::host::dirs::data_dir().and_then(|dir| log_tail(dir.join(LAST_ERROR))),
+            crate::util::dirs::data_dir().and_then(|dir| log_tail(dir.join(LAST_ERROR))),
         ),
         ("Latest results", results()),
     ];
@@ -172,8 +172,8 @@ fn results() -> Result<String> {
     })
 }
 
-fn config_summary(config: &Config) -> String {
-    let Config {
+fn config_summary(config: &UncheckedConfig) -> String {
+    let UncheckedConfig {
         backend,
         egress,
         resources,
@@ -188,8 +188,8 @@ fn config_summary(config: &Config) -> String {
     )
 }
 
-fn console(config: &Config) -> Result<String> {
-    let console = backend::open(config.backend, Machine::new(config, None))?
+fn console(config: &UncheckedConfig) -> Result<String> {
+    let console = backend::open(config.backend, Machine::new(config, Default::default()))?
         .profile()
         .console;
     console.map_or(Ok("this backend has no console log".to_owned()), log_tail)

@@ -104,7 +104,7 @@ fn guest_program(kind: BackendKind) -> Result<String> {
 }
 
 fn port_forwarding(kind: BackendKind) -> Result<String> {
-    match backend::open(kind, Machine::nowhere())?.port_forwarding()? {
+    match backend::open(kind, Machine::placeholder())?.port_forwarding()? {
         Some(fix) => bail!(fix),
         None => Ok("off".to_owned()),
     }
@@ -112,7 +112,7 @@ fn port_forwarding(kind: BackendKind) -> Result<String> {
 
 #[cfg(target_os = "linux")]
 fn linux_checks(config: Option<&Config>) -> Vec<Check> {
-    let built = image::entry().ok().filter(|image| image.is_whole());
+    let built = image::entry().ok().filter(|image| image.matches_manifest());
     let tools = image::require_tools().map(|()| "installed".to_owned());
     let rootless = tools.is_ok().then(|| match image::require_rootless() {
         Ok(()) => Ok("this user can build the image without sudo".to_owned()),
@@ -148,7 +148,7 @@ fn linux_checks(config: Option<&Config>) -> Vec<Check> {
 }
 
 #[cfg(target_os = "linux")]
-fn image_age(image: Option<&backend::cache::Entry>) -> Result<String> {
+fn image_age(image: Option<&backend::cache::CacheEntry>) -> Result<String> {
     let Some(built) = image.and_then(|image| image.built_at()) else {
         bail!(
             "the guest image is missing or damaged; Lever builds it on first use, or run `lever image build`"
@@ -163,10 +163,10 @@ fn image_age(image: Option<&backend::cache::Entry>) -> Result<String> {
 }
 
 #[cfg(target_os = "linux")]
-fn kvm(image: Option<&backend::cache::Entry>, config: Option<&Config>) -> Result<String> {
+fn kvm(image: Option<&backend::cache::CacheEntry>, config: Option<&Config>) -> Result<String> {
     use anyhow::Context;
     let owner = config
-        .and_then(|config| Machine::new(config, None).owner().ok())
+        .and_then(|config| Machine::new(config, Default::default()).owner().ok())
         .unwrap_or_else(config::unprivileged_owner);
     let otherwise = "acceptance falls back to emulation, and an instance needs `accel: tcg`";
     match image {
@@ -184,7 +184,7 @@ fn kvm(image: Option<&backend::cache::Entry>, config: Option<&Config>) -> Result
 
 #[cfg(target_os = "linux")]
 fn namespaces() -> Result<String> {
-    match crate::measure::lab::seal::try_out() {
+    match crate::measure::lab::seal::test_in_child() {
         Ok(()) => Ok("runs can use a sealed network namespace".to_owned()),
         Err(error) => bail!("{error:#}\nUntil then, runs are not sealed"),
     }
@@ -201,7 +201,7 @@ fn disk_space(path: &Path) -> Result<String> {
 }
 
 fn instance_checks(config: Config) -> Vec<Check> {
-    let owner = Machine::new(&config, None).owner();
+    let owner = Machine::new(&config, Default::default()).owner();
     let mut checks = vec![
         check(
             "config",
@@ -221,7 +221,7 @@ fn instance_checks(config: Config) -> Vec<Check> {
         status: Status::Warn,
         detail,
     }));
-    match Jail::open(config, None) {
+    match Jail::open(&config, Default::default()) {
         Ok(jail) => checks.extend([
             check("ports", Status::Fail, ports(&jail)),
             check("jail", Status::Fail, jail_state(&jail)),
@@ -247,7 +247,11 @@ fn jail_state(jail: &Jail) -> Result<String> {
         return Ok(format!("{state}; `lever apply` starts it"));
     }
     let found = jail.check()?;
-    ensure!(found.widenings.is_empty(), "{}", found.widenings.join("\n"));
+    ensure!(
+        found.config_drift.is_empty(),
+        "{}",
+        found.config_drift.join("\n")
+    );
     if let Some(drift) = found.firewall.drift.first() {
         bail!("the firewall has drifted: {drift}; run `lever apply`");
     }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 
 use super::client::Client;
-use super::enrol::Home;
+use super::enrol::IdentityStore;
 use crate::protocol::json::{Member, Object};
 use crate::protocol::rpc::{Call, Message};
 use crate::protocol::{MintRequest, TokenReply, quoted, rpc};
@@ -16,7 +16,7 @@ const MAX_LINE: u64 = 1 << 20;
 
 /// Caches a client, and with it a connection, until the saved certificate changes.
 struct Broker {
-    home: Home,
+    home: IdentityStore,
     cached: Option<(String, Client)>,
 }
 
@@ -34,7 +34,7 @@ impl Broker {
     }
 }
 
-pub async fn serve(home: Home) -> Result<()> {
+pub async fn serve(home: IdentityStore) -> Result<()> {
     let mut broker = Broker { home, cached: None };
     let (mut input, mut output) = (BufReader::new(tokio::io::stdin()), tokio::io::stdout());
     loop {

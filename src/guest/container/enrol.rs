@@ -6,13 +6,13 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 use super::client::{Client, ClientError};
-use super::identity::{Application, Identity};
+use super::identity::{Identity, SigningRequest};
 use crate::protocol::{Bootstrap, CertReply, EnrolRequest, Refusal, RenewRequest};
 use crate::util::exit::BadInput;
 use crate::util::{files, progress};
 
 #[derive(Clone, clap::Args)]
-pub struct Home {
+pub struct IdentityStore {
     /// The file that holds the ticket, the broker's URL and the broker's CA certificate
     #[arg(long, value_name = "FILE", default_value = "/run/lever/bootstrap.json")]
     bootstrap: PathBuf,
@@ -21,7 +21,7 @@ pub struct Home {
     dir: Option<PathBuf>,
 }
 
-impl Home {
+impl IdentityStore {
     /// Returns the saved identity if the broker accepts it. Otherwise enrols with the ticket.
     pub async fn ensure_identity(&self) -> Result<Identity> {
         let (bootstrap, dir) = (self.bootstrap()?, self.dir()?);
@@ -45,7 +45,7 @@ impl Home {
         let room = files::write_synced(&dir.join("room"), &[0; 8192]);
         room.and_then(|()| Ok(fs::remove_file(dir.join("room"))?))
             .context("the ticket is not spent")?;
-        let application = Application::new(&bootstrap.agent_cn)?;
+        let application = SigningRequest::new(&bootstrap.agent_cn)?;
         let request = EnrolRequest {
             ticket: bootstrap.ticket,
             csr: application.csr.clone(),
@@ -55,7 +55,7 @@ impl Home {
             .post("/enrol", &request)
             .await
             .context("cannot enrol")?;
-        let identity = application.granted(cert);
+        let identity = application.into_identity(cert);
         identity.save(&dir)?;
         Ok(identity)
     }
@@ -72,7 +72,7 @@ impl Home {
     /// Returns the saved identity, if its certificate names this agent.
     pub fn saved_identity(&self) -> Result<Option<Identity>> {
         match Identity::load(&self.dir()?)? {
-            Some(saved) if saved.particulars()?.name == self.bootstrap()?.agent_cn => {
+            Some(saved) if saved.certificate_info()?.name == self.bootstrap()?.agent_cn => {
                 Ok(Some(saved))
             }
             _ => Ok(None),
@@ -81,13 +81,13 @@ impl Home {
 
     /// Generates a new key, gets a certificate for it, and saves both.
     pub async fn renew(&self, current: &Identity) -> Result<Identity> {
-        let application = Application::new(&current.particulars()?.name)?;
+        let application = SigningRequest::new(&current.certificate_info()?.name)?;
         let request = RenewRequest {
             csr: application.csr.clone(),
         };
         match self.client(current)?.post("/renew", &request).await {
             Ok(CertReply { cert }) => {
-                let identity = application.granted(cert);
+                let identity = application.into_identity(cert);
                 // Only warn, so that a full disk does not cut the gateway off from the broker.
                 if let Err(error) = identity.save(&self.dir()?) {
                     progress::warn(format_args!(

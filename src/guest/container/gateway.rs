@@ -21,7 +21,7 @@ use tokio::net::TcpListener;
 use tokio::sync::{Mutex, watch};
 
 use super::client::Client;
-use super::enrol::Home;
+use super::enrol::IdentityStore;
 use super::identity::Identity;
 use crate::protocol::http::Body;
 use crate::protocol::rpc::Message;
@@ -39,7 +39,11 @@ struct Gateway {
     llm_token: Mutex<Option<HeaderValue>>,
 }
 
-pub async fn serve(home: Home, address: SocketAddr, renew_every: Option<Duration>) -> Result<()> {
+pub async fn serve(
+    home: IdentityStore,
+    address: SocketAddr,
+    renew_every: Option<Duration>,
+) -> Result<()> {
     let (address, renewing) = start(home, address, renew_every).await?;
     let _ = writeln!(std::io::stdout(), "http://{address}");
     renewing.await
@@ -47,7 +51,7 @@ pub async fn serve(home: Home, address: SocketAddr, renew_every: Option<Duration
 
 /// Starts serving. Returns the listening address, and a future that keeps renewing the certificate.
 pub async fn start(
-    home: Home,
+    home: IdentityStore,
     address: SocketAddr,
     renew_every: Option<Duration>,
 ) -> Result<(SocketAddr, impl Future<Output = Result<()>>)> {
@@ -76,12 +80,12 @@ pub async fn start(
 impl Gateway {
     async fn keep_renewing(
         &self,
-        home: &Home,
+        home: &IdentityStore,
         mut identity: Identity,
         every: Option<Duration>,
     ) -> Result<()> {
         let mut since = Instant::now();
-        let mut current = identity.particulars()?;
+        let mut current = identity.certificate_info()?;
         // Check at once, because a saved identity may already be due for renewal.
         let mut pause = Duration::ZERO;
         loop {
@@ -100,7 +104,8 @@ impl Gateway {
             {
                 Ok((client, renewed)) => {
                     self.client.send_replace(client);
-                    (current, identity, since) = (renewed.particulars()?, renewed, Instant::now());
+                    (current, identity, since) =
+                        (renewed.certificate_info()?, renewed, Instant::now());
                     progress::say(format_args!(
                         "renewed the certificate: serial {}",
                         current.serial

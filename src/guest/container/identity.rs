@@ -16,7 +16,7 @@ const FILE: &str = "identity.json";
 const VERSION: u32 = 1;
 
 /// A new P-256 key, and a certificate signing request (CSR) for that key.
-pub struct Application {
+pub struct SigningRequest {
     /// The CSR, as PEM.
     pub csr: String,
     key: String,
@@ -45,7 +45,7 @@ struct Stored {
     identity: Identity,
 }
 
-impl Application {
+impl SigningRequest {
     pub fn new(name: &str) -> Result<Self> {
         let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
             .context("cannot generate a key")?;
@@ -59,7 +59,7 @@ impl Application {
     }
 
     /// Joins the key with the certificate that the broker issued for it.
-    pub fn granted(self, cert: String) -> Identity {
+    pub fn into_identity(self, cert: String) -> Identity {
         Identity {
             cert,
             key: self.key,
@@ -98,7 +98,7 @@ impl Identity {
         files::write_synced(&dir.join(FILE), &serde_json::to_vec(&stored)?)
     }
 
-    pub fn particulars(&self) -> Result<CertificateInfo> {
+    pub fn certificate_info(&self) -> Result<CertificateInfo> {
         let der = CertificateDer::from_pem_slice(self.cert.as_bytes())
             .context("the certificate is not PEM")?;
         let (_, cert) =

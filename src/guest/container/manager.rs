@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::client::decode;
-use super::enrol::Home;
+use super::enrol::IdentityStore;
 use crate::protocol::agents::{
     AckRequest, Event, Events, ListRequest, SendRequest, WaitRequest, WorkerList, WorkerReply,
     WorkerRequest,
@@ -22,7 +22,7 @@ use crate::util::{progress, text};
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    home: Home,
+    home: IdentityStore,
     /// Print the broker's reply as JSON
     #[arg(long, global = true)]
     json: bool,
@@ -140,7 +140,7 @@ pub async fn run(
 }
 
 /// Marks messages as read only after printing them, so that a failure cannot lose a message.
-async fn list_messages(home: &Home, all: bool, worker: String, json: bool) -> Result<()> {
+async fn list_messages(home: &IdentityStore, all: bool, worker: String, json: bool) -> Result<()> {
     let request = ListRequest {
         all,
         worker,
@@ -181,11 +181,11 @@ async fn list_messages(home: &Home, all: bool, worker: String, json: bool) -> Re
     Ok(())
 }
 
-fn is_named(home: &Home, name: &str) -> Result<bool> {
+fn is_named(home: &IdentityStore, name: &str) -> Result<bool> {
     let Some(identity) = home.saved_identity()? else {
         return Ok(false);
     };
-    Ok(identity.particulars()?.name == name)
+    Ok(identity.certificate_info()?.name == name)
 }
 
 fn print(text: &str) -> Result<()> {
@@ -198,7 +198,11 @@ fn print(text: &str) -> Result<()> {
 
 /// Posts JSON to the broker without a timeout. The broker has its own timeouts for starting a
 /// worker and for waiting for mail.
-pub async fn ask<T: DeserializeOwned>(home: &Home, path: &str, body: &impl Serialize) -> Result<T> {
+pub async fn ask<T: DeserializeOwned>(
+    home: &IdentityStore,
+    path: &str,
+    body: &impl Serialize,
+) -> Result<T> {
     let request = hyper::Request::post(path).body(http::full(serde_json::to_vec(body)?))?;
     let (head, body) = home
         .current_client()

@@ -8,5 +8,3 @@ pub mod enrol;
 pub mod gateway;
 pub mod identity;
 pub mod manager;
-#[cfg(target_os = "linux")]
-pub mod seccomp;

@@ -7,7 +7,10 @@ use nix::unistd::{AccessFlags, access};
 
 use super::{COMMAND_LIMIT, command};
 use crate::policy::{CHAIN, Family, RawListing};
-use crate::protocol::control::{CommitResult, CommitRules, DeleteRules, ROOT_PATH};
+use crate::protocol::control::{
+    CommitResult, CommitRules, DeleteRules, ROOT_PATH, RestoreRules, RunNft,
+};
+use crate::util::process::Cmd;
 
 const PROGRAMS: [&str; 5] = [
     "iptables",
@@ -58,19 +61,18 @@ pub fn nft_ruleset() -> Result<String> {
 pub fn commit(CommitRules(families): CommitRules) -> Result<CommitResult> {
     for rules in families {
         let family = rules.family;
-        let program = format!("{}-restore", family.iptables());
-        let restore = command(&program)
-            .arg("--noflush")
-            .input(rules.transaction + "\n");
-        let output = restore.output(COMMAND_LIMIT)?;
-        let message = format!("exit code {}: {}", output.code, output.complaint());
+        let output = restore_command(family, rules.transaction).output(COMMAND_LIMIT)?;
+        let message = format!("exit code {}: {}", output.code, output.stderr_tail());
         if REFUSAL_CODES.contains(&output.code) {
             return Ok(CommitResult::Refused {
                 family,
                 message: message.into(),
             });
         }
-        ensure!(output.code == 0, "{program} ended with {message}");
+        ensure!(
+            output.code == 0,
+            "the {family} transaction ended with {message}"
+        );
         if rules.activate_table {
             command("nft")
                 .args(["add", "table", family.nft(), "filter"])
@@ -87,4 +89,22 @@ pub fn delete_rules(DeleteRules(rules): DeleteRules) -> Result<RawListing> {
             .output(COMMAND_LIMIT)?;
     }
     list()
+}
+
+pub fn run_nft(RunNft(commands): RunNft) -> Result<()> {
+    command("nft")
+        .args(["-f", "-"])
+        .input(commands)
+        .run(COMMAND_LIMIT)?;
+    Ok(())
+}
+
+pub fn restore_rules(request: RestoreRules) -> Result<()> {
+    restore_command(request.family, request.transaction).run(COMMAND_LIMIT)?;
+    Ok(())
+}
+
+fn restore_command(family: Family, transaction: String) -> Cmd {
+    let program = format!("{}-restore", family.iptables());
+    command(&program).arg("--noflush").input(transaction + "\n")
 }

@@ -6,8 +6,10 @@ mod end_command;
 mod firewall;
 mod inspect;
 mod names;
+mod network;
 mod podman;
 mod run_user;
+mod seccomp;
 mod start_agent;
 
 use std::io::{self, BufRead, Write};
@@ -46,6 +48,7 @@ pub fn write_reply(reply: Result<Value>) -> Result<()> {
     Ok(io::stdout().write_all(line.as_bytes())?)
 }
 
+/// The runner's probe server calls this too, so that the runner needs no new process for a request.
 pub fn answer_as_root(request: SystemRequest) -> Result<Value> {
     match request {
         SystemRequest::Inspect(request) => answer(request, inspect::inspect),
@@ -56,6 +59,10 @@ pub fn answer_as_root(request: SystemRequest) -> Result<Value> {
         SystemRequest::SetNameServers(request) => answer(request, names::set_name_servers),
         SystemRequest::SetClock(request) => answer(request, set_clock),
         SystemRequest::EndCommand(request) => answer(request, end_command::end_command),
+        SystemRequest::DescribeNetwork(request) => answer(request, network::describe),
+        SystemRequest::ListRuleset(request) => answer(request, |_| firewall::nft_ruleset()),
+        SystemRequest::RunNft(request) => answer(request, firewall::run_nft),
+        SystemRequest::RestoreRules(request) => answer(request, firewall::restore_rules),
     }
 }
 

@@ -10,12 +10,12 @@ use nix::fcntl::{OFlag, open, openat};
 use nix::sys::stat::{Mode, mkdirat, umask};
 
 use super::run_user::{KVM, RunUser};
-use super::{COMMAND_LIMIT, podman, read_or_empty};
+use super::{COMMAND_LIMIT, podman, read_or_empty, seccomp};
 use crate::protocol::control::{
     HomePolicy, StartAgent, StartResult, Started, TREE_MOUNT, container_name,
 };
-use crate::util::files;
 use crate::util::process::{Error, wait_until};
+use crate::util::{crypto, files};
 
 const READY_LIMIT: Duration = Duration::from_secs(240);
 /// The time that podman gets to write the last lines of a container that has ended.
@@ -128,7 +128,7 @@ impl Start<'_> {
         if !keeps_home && self.dir.is_dir() {
             fs::rename(
                 &self.dir,
-                agents.join(format!("{prefix}{}", files::random_hex::<4>())),
+                agents.join(format!("{prefix}{}", crypto::random_hex::<4>())),
             )?;
         }
         for entry in agents.read_dir().into_iter().flatten().flatten() {
@@ -162,13 +162,7 @@ impl Start<'_> {
         // An agent has several mounts only if some are read-only, and those need the stricter profile.
         if spec.launch.mounts.len() > 1 {
             let path = dir.join("seccomp.json");
-            fs::write(
-                &path,
-                self.user
-                    .command("lever-agent")
-                    .arg("seccomp")
-                    .run(COMMAND_LIMIT)?,
-            )?;
+            fs::write(&path, seccomp::profile()?.to_string())?;
             options.push(format!("--security-opt=seccomp={}", path.display()));
         }
 

@@ -1,58 +1,82 @@
-//! The broker's way to the workers.
+//! Carrying out the manager's orders for workers, on behalf of the broker.
+//!
+//! An order acts on the config that was last applied. An edit of `lever.yaml` has no effect on it
+//! until `lever apply` or `lever reload`.
 
 use std::path::PathBuf;
 
-use super::Jail;
+use anyhow::{Context, Result};
+
 use crate::config;
-use crate::config::Config;
+use crate::host::backend::BootOptions;
 use crate::host::broker::Dispatch;
+use crate::host::instance::{Instance, InstanceLock, Jail};
 use crate::protocol::agents::{Phase, WorkerList, WorkerOrder};
 use crate::protocol::{Reason, Refusal};
 use crate::util::{progress, text};
 
-/// Reads the config for each order, as a command on the host would.
 pub struct Dispatcher {
-    pub config: PathBuf,
+    /// The directory of the instance's config.
+    pub root: PathBuf,
 }
 
 impl Dispatch for Dispatcher {
     fn order(&self, worker: &str, order: WorkerOrder) -> Result<Phase, Refusal> {
-        let config = match order {
-            WorkerOrder::Start(_) | WorkerOrder::Resume => config::load(Some(&self.config))
-                .and_then(|config| config::require_mounts(&config, worker).map(|()| config)),
-            WorkerOrder::Suspend | WorkerOrder::Stop => {
-                config::load_for_control(Some(&self.config))
-            }
-        };
-        in_jail(config, |jail| jail.order_worker(worker, order))
+        self.carry_out(worker, order).map_err(refusal)
     }
 
     fn list(&self) -> Result<WorkerList, Refusal> {
-        in_jail(config::load_for_control(Some(&self.config)), Jail::workers)
+        self.instance()?.workers().map_err(refusal)
     }
 
-    fn set_clock(&self) -> anyhow::Result<()> {
-        Jail::open(config::load_for_control(Some(&self.config))?, None)?.set_clock()
+    fn set_clock(&self) -> Result<()> {
+        self.instance()?.set_clock()
     }
 }
 
-fn in_jail<T>(
-    config: anyhow::Result<Config>,
-    work: impl FnOnce(&Jail) -> anyhow::Result<T>,
-) -> Result<T, Refusal> {
-    // A config's faults quote its lines, which are not for agents.
-    let config = config.map_err(|error| {
-        progress::warn(format_args!("{error:#}"));
-        Reason::JailUnavailable.because(
-            "the config no longer passes its checks, as when a worker's directory has become a link; \
-             the operator can run `lever config check`",
-        )
-    })?;
-    Jail::open(config, None)
-        .and_then(|jail| work(&jail))
-        .map_err(|error| {
-            let failed =
-                |error| Reason::JailUnavailable.because(text::clip(&format!("{error:#}"), 600));
-            error.downcast().unwrap_or_else(failed)
-        })
+impl Dispatcher {
+    fn carry_out(&self, worker: &str, order: WorkerOrder) -> Result<Phase> {
+        match order {
+            WorkerOrder::Start(task) => {
+                let (jail, lock) = self.locked_jail(worker)?;
+                jail.start_worker(&lock, worker, task)
+            }
+            WorkerOrder::Resume => {
+                let (jail, lock) = self.locked_jail(worker)?;
+                jail.resume_worker(&lock, worker)
+            }
+            WorkerOrder::Suspend => self.instance()?.suspend_worker(worker),
+            WorkerOrder::Stop => self.instance()?.stop_worker(worker),
+        }
+    }
+
+    fn instance(&self) -> Result<Instance, Refusal> {
+        let applied = config::applied_in(&self.root);
+        let config = applied.and_then(|config| config.context("no config has been applied"));
+        Instance::open(config.map_err(config_refusal)?, BootOptions::default()).map_err(refusal)
+    }
+
+    /// Reads the config after taking the lock. Otherwise an order that waited for `lever apply`
+    /// would start the worker with the config from before it.
+    fn locked_jail(&self, worker: &str) -> Result<(Jail, InstanceLock)> {
+        let lock = self.instance()?.lock_running()?;
+        let config = config::load_applied(&self.root).map_err(config_refusal)?;
+        config::require_mounts(&config, worker).map_err(config_refusal)?;
+        Ok((Jail::open(&config, BootOptions::default())?, lock))
+    }
+}
+
+/// A config error quotes the config, which agents must not see. So it goes only to the broker's log.
+fn config_refusal(error: anyhow::Error) -> Refusal {
+    progress::warn(format_args!("{error:#}"));
+    Reason::JailUnavailable.because(
+        "the config no longer passes its checks, as when a worker's directory has become a link; \
+         the operator can run `lever config check`",
+    )
+}
+
+fn refusal(error: anyhow::Error) -> Refusal {
+    let unavailable =
+        |error| Reason::JailUnavailable.because(text::clip(&format!("{error:#}"), 600));
+    error.downcast().unwrap_or_else(unavailable)
 }

@@ -1,4 +1,6 @@
-//! Bringing images into the guest, from an archive or from the host's podman or Docker. Nothing is pulled.
+//! Loading images into the guest, from an archive or from the host's podman or Docker.
+//!
+//! Lever never pulls an image.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -8,8 +10,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
-use super::Jail;
 use crate::config::Agent;
+use crate::host::instance::Jail;
 use crate::host::programs;
 use crate::host::programs::require;
 use crate::protocol::control::{HasImage, LoadImages, LoadedImage};
@@ -31,7 +33,8 @@ const ENGINE_ENV: [&str; 9] = [
     "DOCKER_CONFIG",
 ];
 
-/// Agents run by id, so that a tag in one archive cannot replace the image of another.
+/// `images.json`: the id that each image name in the config stands for. Agents run by id, so that a
+/// tag in one archive cannot replace an image from another.
 #[derive(Default, Serialize, Deserialize)]
 struct ImageIndex {
     version: u32,
@@ -40,13 +43,14 @@ struct ImageIndex {
 
 #[derive(Serialize, Deserialize)]
 struct Image {
-    /// Changes when the archive, or the host's image, does.
+    /// Identifies the version of the archive, or of the host's image, that was loaded.
     source: String,
     id: String,
 }
 
 impl Jail {
-    /// Loads what the guest lacks, and each archive that has changed. `renew` also asks the host for newer images.
+    /// Loads each image that the guest lacks, and each archive that has changed. With `renew`, it
+    /// also reloads each image that has changed in the host's podman or Docker.
     pub fn load_images(&self, renew: bool) -> Result<()> {
         let _lock = self.lock_running()?;
         let mut wanted = BTreeMap::new();
@@ -63,9 +67,9 @@ impl Jail {
             let is_loaded =
                 |source: &str| present && known.is_some_and(|image| image.source == source);
             let image = match archive {
-                Some(archive) if is_loaded(&stamp(archive)?) => continue,
+                Some(archive) if is_loaded(&archive_version(archive)?) => continue,
                 Some(archive) => {
-                    let source = stamp(archive)?;
+                    let source = archive_version(archive)?;
                     let id = pick(name, &self.load(name, archive)?).with_context(|| {
                         format!(
                             "{} does not hold {name}; save that image, or correct `image`",
@@ -98,7 +102,7 @@ impl Jail {
         Ok(())
     }
 
-    /// What the runtime is to run.
+    /// The id or name that podman is given for this agent.
     pub(super) fn image_of(&self, agent: &Agent) -> Result<String> {
         let Some(name) = &agent.image else {
             bail!(BadInput::new(format!(
@@ -159,7 +163,7 @@ impl Jail {
     }
 }
 
-fn stamp(archive: &Path) -> Result<String> {
+fn archive_version(archive: &Path) -> Result<String> {
     let found = archive
         .metadata()
         .with_context(|| format!("cannot read {}", archive.display()))?;
@@ -171,7 +175,7 @@ fn stamp(archive: &Path) -> Result<String> {
     ))
 }
 
-/// The first engine that has the image, and its id there.
+/// Returns the first of podman and Docker that has the image, and the image's id there.
 fn on_host(name: &str) -> Option<(PathBuf, String)> {
     ["podman", "docker"].into_iter().find_map(|engine| {
         let engine = require(engine, "").ok()?;
@@ -188,9 +192,9 @@ fn engine_command(engine: &Path) -> Cmd {
     programs::command(engine).pass_env(&ENGINE_ENV)
 }
 
-/// The id of the image that `name` means. A digest must be that of its manifest, or its id.
+/// Finds the loaded image that `name` refers to. A digest in `name` may be the manifest's or the id.
 fn pick(name: &str, loaded: &[LoadedImage]) -> Option<String> {
-    let is_it = |image: &&LoadedImage| match name.split_once("@sha256:") {
+    let is_named = |image: &&LoadedImage| match name.split_once("@sha256:") {
         Some((_, digest)) => {
             image.id.as_str() == digest
                 || image.digest.as_str().strip_prefix("sha256:") == Some(digest)
@@ -215,7 +219,7 @@ fn pick(name: &str, loaded: &[LoadedImage]) -> Option<String> {
     };
     loaded
         .iter()
-        .find(is_it)
+        .find(is_named)
         .map(|image| image.id.as_str().to_owned())
 }
 

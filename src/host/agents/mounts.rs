@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use crate::config::Config;
+use crate::config::{TreePath, UncheckedConfig};
 use crate::host::tree::Tree;
 use crate::protocol::agents::{Mount, WORKSPACE};
 use crate::util::text;
 
-pub fn of_worker(dir: &Path) -> Vec<Mount> {
+pub fn of_worker(dir: &TreePath) -> Vec<Mount> {
     vec![Mount {
         dir: dir.display().to_string(),
         at: WORKSPACE.to_owned(),
@@ -16,16 +16,17 @@ pub fn of_worker(dir: &Path) -> Vec<Mount> {
     }]
 }
 
-/// A mount point cannot be renamed, so each directory above a read-only one is mounted on itself.
-/// That holds only for a process that can make no namespace, which `lever-agent seccomp` sees to.
-pub fn of_manager(read_only: &[PathBuf]) -> Vec<Mount> {
+/// The manager could get round a read-only directory by renaming a directory above it. A mount point
+/// cannot be renamed, so each of those directories is mounted on itself. That protection holds only
+/// if the manager cannot create a namespace, which its seccomp profile ensures.
+pub fn of_manager(read_only: &[TreePath]) -> Vec<Mount> {
     let above = read_only
         .iter()
         .flat_map(|dir| dir.ancestors().skip(1))
         .chain([Path::new("")]);
     let dirs = above
         .map(|dir| (dir, false))
-        .chain(read_only.iter().map(|dir| (dir.as_path(), true)));
+        .chain(read_only.iter().map(|dir| (&**dir, true)));
     let mount = |(dir, read_only): (&Path, bool)| {
         let at = format!("{WORKSPACE}/{}", dir.display())
             .trim_end_matches('/')
@@ -39,14 +40,14 @@ pub fn of_manager(read_only: &[PathBuf]) -> Vec<Mount> {
     BTreeMap::from_iter(dirs).into_iter().map(mount).collect()
 }
 
-/// Git runs what a repository's hooks and config say. This looks at the tree's top two levels and at each
-/// worker's directory, and opens no file.
-pub fn git_warning(config: &Config) -> Option<String> {
+/// Warns if agents can write a `.git` directory, whose hooks and config git on the host would run.
+/// It searches the tree's top two levels and each worker's directory, and opens no file.
+pub fn git_warning(config: &UncheckedConfig) -> Option<String> {
     let tree = Tree::open(&config.tree).ok()?;
     let places = tree.subdirectories().unwrap_or_default().into_iter();
     let places = places
         .chain([PathBuf::new()])
-        .chain(config.workers.iter().map(|worker| worker.dir.clone()));
+        .chain(config.workers.iter().map(|worker| worker.dir.to_path_buf()));
     let is_guarded = |git: &PathBuf| {
         config
             .manager
@@ -54,7 +55,7 @@ pub fn git_warning(config: &Config) -> Option<String> {
             .iter()
             .any(|dir| git.starts_with(dir))
     };
-    let is_exposed = |git: &PathBuf| tree.look_at(git).is_ok() && !is_guarded(git);
+    let is_exposed = |git: &PathBuf| tree.symlink_metadata(git).is_ok() && !is_guarded(git);
     let found: BTreeSet<_> = places
         .map(|place| place.join(".git"))
         .filter(is_exposed)
@@ -75,7 +76,7 @@ mod tests {
 
     #[test]
     fn every_directory_above_a_read_only_one_is_pinned_once() {
-        let mounts = of_manager(&["a/b/c".into(), "a/d".into()]);
+        let mounts = of_manager(&["a/b/c".parse().unwrap(), "a/d".parse().unwrap()]);
         let found: Vec<_> = mounts
             .iter()
             .map(|mount| (mount.at.as_str(), mount.read_only))

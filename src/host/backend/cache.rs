@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::util::{files, progress};
+use crate::util::{crypto, files, progress};
 
 const MANIFEST: &str = "manifest.json";
 const VERSION: u32 = 1;
@@ -21,9 +21,6 @@ const KINDS: [&str; 3] = ["images", "snapshots", "agents"];
 pub struct CacheEntry {
     dir: PathBuf,
 }
-
-/// The name that code outside this folder still uses.
-pub type Entry = CacheEntry;
 
 /// A cache entry as `lever image list` shows it.
 #[derive(Serialize)]
@@ -75,11 +72,11 @@ impl CacheEntry {
         parent: Option<&Self>,
         build: impl FnOnce(&Path) -> Result<()>,
     ) -> Result<()> {
-        if self.is_whole() {
+        if self.matches_manifest() {
             return Ok(());
         }
         let _lock = self.lock()?;
-        if self.is_whole() {
+        if self.matches_manifest() {
             return Ok(());
         }
         if self.dir.exists() {
@@ -102,7 +99,7 @@ impl CacheEntry {
         let manifest = self
             .manifest()
             .with_context(|| format!("{} has no manifest", self.dir.display()))?;
-        Ok(files::digest(
+        Ok(crypto::digest(
             String::from_iter(manifest.files.into_values().map(|file| file.sha256)).as_bytes(),
         ))
     }
@@ -120,7 +117,7 @@ impl CacheEntry {
         Ok(Self {
             dir: crate::host::dirs::cache_dir()?
                 .join(kind)
-                .join(&files::digest(recipe.as_bytes())[..16]),
+                .join(&crypto::digest(recipe.as_bytes())[..16]),
         })
     }
 
@@ -132,11 +129,11 @@ impl CacheEntry {
 
     /// Whether the files match the manifest. For speed, a file is hashed only if its modification
     /// time has changed.
-    pub fn is_whole(&self) -> bool {
+    pub fn matches_manifest(&self) -> bool {
         self.check(false)
     }
 
-    /// Like [`Self::is_whole`], but hashes every file, so it also finds corruption that left the
+    /// Like [`Self::matches_manifest`], but hashes every file, so it also finds corruption that left the
     /// size and modification time unchanged.
     pub fn is_intact(&self) -> bool {
         self.check(true)
@@ -169,7 +166,7 @@ impl CacheEntry {
         files::private_dir(&partial)?;
         let built = build(&partial)
             .and_then(|()| write_manifest(&partial, parent.map(Self::identity).transpose()?));
-        let built = built.map_err(|error| files::blame_full_disk(&partial, error));
+        let built = built.map_err(|error| files::explain_full_disk(&partial, error));
         if built.is_err() {
             let _ = files::remove_dir(&partial);
         }

@@ -37,7 +37,7 @@ pub fn record(kind: BackendKind, machine: &Machine) -> Result<()> {
 /// instance's config.
 pub fn require(backend: &dyn Backend, machine: &Machine) -> Result<()> {
     ensure!(
-        is_claimed(machine)? || backend.widenings()?.is_empty(),
+        is_claimed(machine)? || backend.config_drift()?.is_empty(),
         "this instance did not make the machine {}, so Lever will not touch it; \
          change `name` in the config, or remove the machine with the backend's own tool",
         machine.name
@@ -70,7 +70,7 @@ pub fn refuse_if_another_runs(kind: BackendKind, machine: &Machine) -> Result<()
                 },
             )?;
             Ok(backend.state()? == State::Running
-                && (other == BackendKind::Qemu || backend.widenings()?.is_empty()))
+                && (other == BackendKind::Qemu || backend.config_drift()?.is_empty()))
         };
         ensure!(
             (other, &name) == (kind, &machine.name) || !runs_this_tree().unwrap_or(false),

@@ -4,8 +4,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
 
-use crate::config::{Accel, Config, Resources, SHARE_RECORD};
+use crate::config::{Accel, Resources, SHARE_RECORD, UncheckedConfig};
 use crate::host::tree::{FileId, Tree};
 use crate::util::{files, progress};
 
@@ -41,6 +42,28 @@ pub struct BootOptions {
     pub snapshot: Option<SnapshotScripts>,
 }
 
+impl BootOptions {
+    /// The options for a machine that is removed when this command ends.
+    pub fn temporary() -> Self {
+        Self {
+            may_emulate: true,
+            shares_cached_files: true,
+            dies_with_lever: true,
+            leaves_one_cpu_free: true,
+            keeps_accel: true,
+            snapshot: None,
+        }
+    }
+}
+
+/// `share.json`: the directory that the machine was started with.
+#[derive(Serialize, Deserialize)]
+struct ShareRecord {
+    version: u32,
+    path: PathBuf,
+    id: FileId,
+}
+
 /// Root scripts that run before a boot snapshot is taken. Snapshots are cached, so neither script
 /// may contain a secret.
 #[derive(Debug, Clone, Default)]
@@ -54,7 +77,7 @@ pub struct SnapshotScripts {
 }
 
 impl Machine {
-    pub fn with_options(config: &Config, boot: BootOptions) -> Self {
+    pub fn new(config: &UncheckedConfig, boot: BootOptions) -> Self {
         Self {
             name: config.machine_name(),
             tree: config.tree.clone(),
@@ -65,7 +88,7 @@ impl Machine {
     }
 
     /// Returns a placeholder machine, for queries about a backend that involve no VM.
-    pub fn nowhere() -> Self {
+    pub fn placeholder() -> Self {
         let (tree, state_dir) = (PathBuf::from("/nonexistent"), PathBuf::from("/nonexistent"));
         Self {
             name: "lever-none".to_owned(),
@@ -118,14 +141,24 @@ impl Machine {
         self.state_dir.join(BOOTING).exists()
     }
 
+    /// Records which directory the machine shares. A running machine that an earlier release
+    /// started has no record, and is assumed to share the directory that is there now.
+    pub fn record_share(&self, is_starting: bool) -> Result<()> {
+        let path = self.state_dir.join(SHARE_RECORD);
+        if !is_starting && path.exists() {
+            return Ok(());
+        }
+        let record = ShareRecord {
+            version: 1,
+            path: self.tree.clone(),
+            id: Tree::open(&self.tree)?.id,
+        };
+        files::write_synced(&path, &serde_json::to_vec(&record)?)
+    }
+
     /// Whether the machine was started with this `tree` path, and the directory at that path has
     /// since been moved or replaced. Reads the share record that each bring-up writes.
     pub fn tree_was_replaced(&self) -> Result<bool> {
-        #[derive(serde::Deserialize)]
-        struct ShareRecord {
-            path: PathBuf,
-            id: FileId,
-        }
         let record = files::read_versioned::<ShareRecord>(&self.state_dir.join(SHARE_RECORD), 1)?;
         let Some(record) = record.filter(|record| record.path == self.tree) else {
             return Ok(false);

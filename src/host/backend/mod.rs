@@ -13,10 +13,8 @@ mod orbstack;
 pub mod packages;
 #[cfg(target_os = "linux")]
 mod qemu;
-mod throwaway;
 mod version;
 
-use std::net::IpAddr;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
@@ -28,9 +26,9 @@ pub use self::machine::{BootOptions, Machine, SnapshotScripts};
 pub use self::qemu::accel::try_kvm;
 #[cfg(target_os = "linux")]
 pub use self::qemu::file_server::FileServerArgs;
-pub use self::throwaway::Throwaway;
 use crate::config::BackendKind;
 use crate::policy::Aliases;
+use crate::protocol::control::ResolverSource;
 use crate::util::process::Cmd;
 
 const OLD_SHARE_WARNING: &str = "this machine shares the tree over cached 9p, as an earlier release did, which can overwrite edits made on the host";
@@ -57,7 +55,7 @@ pub trait Backend {
 
     /// Returns the config drift: a line for each setting of the machine that exposes more than
     /// Lever intends. Each line starts with the name of the setting.
-    fn widenings(&self) -> Result<Vec<String>>;
+    fn config_drift(&self) -> Result<Vec<String>>;
 
     /// Whether the running machine uses Lever's file server and that server has died.
     fn has_lost_file_server(&self) -> Result<bool> {
@@ -94,46 +92,10 @@ pub struct Profile {
     pub has_stock_guest: bool,
     /// A root script that finishes each boot. It must be safe to run more than once.
     pub attach: String,
-    /// A root script that prints where DNS queries go when the filter sees them, as lines of
-    /// `udp ADDRESS PORT` or `tcp ADDRESS PORT`.
-    pub resolvers: &'static str,
-    /// Addresses besides the alias's that lead to the host's loopback.
-    pub host_paths: Vec<IpAddr>,
-    /// How long the backend may take to notice a new listener in the guest, if it looks for them.
-    pub notices_listeners_within: std::time::Duration,
+    pub resolvers: ResolverSource,
     /// The file that receives the guest's console output.
     pub console: Option<PathBuf>,
-    pub limits: Vec<Limit>,
 }
-
-/// A promise that a backend is known not to keep. It excuses one observation of one step.
-pub struct Limit {
-    pub scenario: &'static str,
-    pub step: &'static str,
-    pub observed: &'static str,
-    pub reason: &'static str,
-}
-
-const EMULATION: Limit = Limit {
-    scenario: "hypervisor",
-    step: "accelerator",
-    observed: "emulation",
-    reason: "the guest ran under software emulation, which QEMU does not count as a security boundary",
-};
-
-const SEPARATE_LOCKS: Limit = Limit {
-    scenario: "tree-like-a-disk",
-    step: "locks",
-    observed: "granted twice",
-    reason: "a lock in the tree holds on one side only, so do not use one database from the host and the jail at once",
-};
-
-const NO_HOST_EVENTS: Limit = Limit {
-    scenario: "tree-like-a-disk",
-    step: "watchers",
-    observed: "no event",
-    reason: "a file watcher in the jail is not told of edits on the host, so it has to poll",
-};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -165,11 +127,11 @@ pub fn open(kind: BackendKind, machine: Machine) -> Result<Box<dyn Backend>> {
 
 /// Returns the backend's installed version, or the reason that it is unusable on this host.
 pub fn installed_version(kind: BackendKind) -> Result<String> {
-    open(kind, Machine::nowhere())?.version()
+    open(kind, Machine::placeholder())?.version()
 }
 
-/// Fails if [`Backend::widenings`] found any config drift.
-pub fn refuse_if_wider(found: Vec<String>) -> Result<()> {
+/// Fails if [`Backend::config_drift`] found any config drift.
+pub fn refuse_if_drifted(found: Vec<String>) -> Result<()> {
     ensure!(
         found.is_empty(),
         "Lever refuses the machine, because its settings are not as intended:\n  {}",

@@ -5,14 +5,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
-use super::{
-    Backend, EMULATION, Halt, Limit, Machine, NO_HOST_EVENTS, Profile, SEPARATE_LOCKS, State, claim,
-};
+use super::{Backend, Halt, Machine, Profile, State, claim};
 use crate::config::{Accel, BackendKind};
 use crate::host::instance::setup;
 use crate::host::programs;
 use crate::host::programs::require;
 use crate::policy::Aliases;
+use crate::protocol::control::ResolverSource;
 use crate::util::process::{Cmd, STALL_LIMIT, wait_until};
 use crate::util::text;
 
@@ -24,14 +23,6 @@ const START_LIMIT: Duration = Duration::from_secs(1800);
 /// OrbStack's port forwarding settings, both on by default. The first opens a machine's ports on
 /// the Mac, and the second extends that to the LAN.
 const FORWARDING: [&str; 2] = ["machines.forward_ports", "machines.expose_ports_to_lan"];
-
-const SHARED_KERNEL: Limit = Limit {
-    scenario: "hypervisor",
-    step: "whole-kernel",
-    observed: "a part of a shared kernel",
-    reason: "all of OrbStack's machines and containers share one kernel, so a bug in it leads from the jail to \
-             machines that mount the Mac's files",
-};
 
 /// Moves OrbStack's own user, who has sudo, off the uid that the run user needs. That user's
 /// processes are stopped first: they would keep the uid, and `usermod` refuses while any exist.
@@ -134,7 +125,10 @@ impl Orbstack {
     }
 
     fn run_in_guest(&self, script: &str) -> Result<String> {
-        let script = format!("export PATH={}\n{script}", setup::PATH);
+        let script = format!(
+            "export PATH={}\n{script}",
+            crate::protocol::control::ROOT_PATH
+        );
         Ok(self
             .root_shell(&script, false)?
             .run(START_LIMIT)?
@@ -158,11 +152,8 @@ impl Backend for Orbstack {
             alias_needs_dns: true,
             has_stock_guest: true,
             attach: setup::with_inputs(&[("RUN_UID", &uid)], ATTACH),
-            resolvers: "echo udp 0.250.250.200 53; echo tcp 0.250.250.200 53",
-            host_paths: Vec::new(),
-            notices_listeners_within: Duration::from_secs(10),
+            resolvers: ResolverSource::Fixed([0, 250, 250, 200].into()),
             console: None,
-            limits: vec![EMULATION, SHARED_KERNEL, SEPARATE_LOCKS, NO_HOST_EVENTS],
         }
     }
 
@@ -240,7 +231,7 @@ impl Backend for Orbstack {
         .to_owned())
     }
 
-    fn widenings(&self) -> Result<Vec<String>> {
+    fn config_drift(&self) -> Result<Vec<String>> {
         if self.settled_state()? == Some(State::Absent) {
             return Ok(Vec::new());
         }
@@ -369,7 +360,7 @@ mod tests {
     fn each_drifted_field_is_named() {
         let tree = json!({"source": "/nonexistent", "destination": "/lever"});
         let fields = |config: Value| {
-            let found = config_drift(&config, &Machine::nowhere());
+            let found = config_drift(&config, &Machine::placeholder());
             Vec::from_iter(
                 found
                     .iter()
@@ -395,7 +386,7 @@ mod tests {
         for name in ["", "--all"] {
             let backend = Orbstack::new(Machine {
                 name: name.to_owned(),
-                ..Machine::nowhere()
+                ..Machine::placeholder()
             });
             assert!(
                 backend

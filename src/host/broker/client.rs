@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::auth::keys;
 use super::limits;
-use crate::config::Config;
+use crate::config::UncheckedConfig;
 use crate::protocol::admin::{AdminReply, AdminRequest};
 use crate::protocol::agents::SendRequest;
 use crate::protocol::{EpochReply, Refusal, TicketReply};
@@ -45,9 +45,9 @@ pub enum AdminError {
 }
 
 impl Admin {
-    pub fn new(config: &Config) -> Self {
+    pub fn new(config: &UncheckedConfig) -> Self {
         Self {
-            address: (Ipv4Addr::LOCALHOST, config.broker.admin_port).into(),
+            address: (Ipv4Addr::LOCALHOST, config.broker.admin_port.get()).into(),
             token_file: config.state_dir().join(keys::ADMIN_TOKEN),
         }
     }

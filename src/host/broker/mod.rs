@@ -29,13 +29,9 @@ use listen::connections;
 use proxy::mcp;
 pub use revocation::{bump_epoch, revoke};
 pub use serve::serve;
+pub use tools::shim::run as run_tool_shim;
 use tools::supervisor;
 pub use workers::Dispatch;
-
-/// The entry point of `lever broker keep-tool`, which runs the tool shim.
-pub mod keeper {
-    pub use super::tools::shim::run as keep;
-}
 
 /// The state that the jail port and the admin port share.
 struct Broker {

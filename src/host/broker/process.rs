@@ -10,10 +10,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::config;
-use crate::config::{Config, SHARE_RECORD};
+use crate::config::{SHARE_RECORD, UncheckedConfig};
 use crate::host::tree::FileId;
-use crate::util::files;
 use crate::util::process::{Daemon, wait_until};
+use crate::util::{crypto, files};
 
 pub const PROXY_VARIABLES: [&str; 6] = [
     "HTTPS_PROXY",
@@ -39,7 +39,7 @@ struct StartInfo {
 }
 
 impl StartInfo {
-    fn now(config: &Config, names: &[String]) -> Self {
+    fn now(config: &UncheckedConfig, names: &[String]) -> Self {
         let key = config
             .broker
             .api_key_file
@@ -49,7 +49,7 @@ impl StartInfo {
         Self {
             version: 1,
             names: names.to_vec(),
-            inputs: files::digest(inputs.to_string().as_bytes()),
+            inputs: crypto::digest(inputs.to_string().as_bytes()),
         }
     }
 }
@@ -65,7 +65,7 @@ pub fn is_serving(state: &Path) -> bool {
 
 /// Whether the running broker has the certificate names, API key and proxy variables that a broker
 /// started now would have.
-pub fn was_started_with(config: &Config, names: &[String]) -> bool {
+pub fn was_started_with(config: &UncheckedConfig, names: &[String]) -> bool {
     files::read_versioned(&config.state_dir().join(START_INFO_FILE), 1)
         .ok()
         .flatten()
@@ -73,7 +73,7 @@ pub fn was_started_with(config: &Config, names: &[String]) -> bool {
 }
 
 /// Records `config` as the applied config, and saves what [`was_started_with`] compares.
-pub(super) fn save_start_info(config: &Config, names: &[String]) -> Result<()> {
+pub(super) fn save_start_info(config: &UncheckedConfig, names: &[String]) -> Result<()> {
     // Keep the applied name and backend if a VM exists. Only bringing the instance up may change
     // which VM belongs to the instance.
     let machine = config::applied_in(&config.root)
@@ -83,7 +83,7 @@ pub(super) fn save_start_info(config: &Config, names: &[String]) -> Result<()> {
     let (name, backend) = machine.map_or((config.name.clone(), config.backend), |applied| {
         (applied.name, applied.backend)
     });
-    config::record_applied(&Config {
+    config::record_applied(&UncheckedConfig {
         name,
         backend,
         ..config.clone()

@@ -10,7 +10,7 @@ use hyper::StatusCode;
 use super::auth::ledger::Ledger;
 use super::client::{Admin, AdminError};
 use super::{audit, process};
-use crate::config::Config;
+use crate::config::UncheckedConfig;
 use crate::protocol::{Reason, http};
 use crate::util::process::wait_until;
 use crate::util::progress;
@@ -18,7 +18,7 @@ use crate::util::progress;
 /// How long to keep retrying, because a broker takes its lock shortly before it listens.
 const START_WAIT: Duration = Duration::from_secs(10);
 
-pub fn revoke(config: &Config, agent: &str) -> Result<()> {
+pub fn revoke(config: &UncheckedConfig, agent: &str) -> Result<()> {
     change_ledger(
         config,
         ("/revoke", Some(agent)),
@@ -28,7 +28,7 @@ pub fn revoke(config: &Config, agent: &str) -> Result<()> {
 }
 
 /// Invalidates every token minted so far, and returns the new epoch.
-pub fn bump_epoch(config: &Config) -> Result<u64> {
+pub fn bump_epoch(config: &UncheckedConfig) -> Result<u64> {
     change_ledger(config, ("/bump-epoch", None), Admin::bump_epoch, |ledger| {
         ledger.bump_epoch();
         Ok(())
@@ -39,7 +39,7 @@ pub fn bump_epoch(config: &Config) -> Result<u64> {
 /// Asks the running broker to make the change. If no broker runs, edits the ledger file that the
 /// next broker will read.
 fn change_ledger(
-    config: &Config,
+    config: &UncheckedConfig,
     (route, subject): (&str, Option<&str>),
     ask: impl Fn(&Admin) -> Result<(), AdminError>,
     edit: impl FnOnce(&Ledger) -> Result<()>,
@@ -60,7 +60,7 @@ fn change_ledger(
 /// Returns `None` if the running broker made the change. Otherwise returns the broker's lock, after
 /// stopping a broker that cannot be reached.
 fn ask_or_lock(
-    config: &Config,
+    config: &UncheckedConfig,
     ask: impl Fn(&Admin) -> Result<(), AdminError>,
 ) -> Result<Option<File>> {
     let (state, admin) = (config.state_dir(), Admin::new(config));

@@ -32,7 +32,7 @@ pub fn serve(config: Config, aliases: &[String], dispatch: Box<dyn Dispatch>) ->
     crate::config::require_own_state(&config)?;
     let lock = process::try_lock(&state, LOCK_WAIT)?
         .context("this instance's broker is already running; stop it first")?;
-    let _daemon = process::daemon(&state).become_it()?;
+    let _daemon = process::daemon(&state).lock_as_daemon()?;
     // Save the ledger before creating any key, so that keys never exist without a ledger.
     let ledger = ledger::Ledger::open(&state)?;
     if !ledger.is_saved() {
@@ -72,8 +72,8 @@ pub fn serve(config: Config, aliases: &[String], dispatch: Box<dyn Dispatch>) ->
 
     // Each port has its own thread, so that load from the jail cannot delay a revocation.
     let (jail_runtime, admin_runtime) = (runtime()?, runtime()?);
-    let jail_listener = bind(&jail_runtime, jail_port, "jail_port")?;
-    let admin_listener = bind(&admin_runtime, admin_port, "admin_port")?;
+    let jail_listener = bind(&jail_runtime, jail_port.get(), "jail_port")?;
+    let admin_listener = bind(&admin_runtime, admin_port.get(), "admin_port")?;
     process::save_start_info(&broker.rules().config, aliases)?;
     jail_runtime.spawn(jail::listen(broker.clone(), jail_listener, tls.into()));
     admin_runtime.spawn(admin.clone().listen(admin_listener));

@@ -1,4 +1,5 @@
-//! Finding the Linux `lever-agent`. A Mac cannot compile it, so there it is built in a throwaway machine.
+//! Finding the Linux build of `lever-agent`. A Mac cannot compile that, so on a Mac it is built in a
+//! temporary VM.
 
 use std::fs;
 use std::os::unix::fs::OpenOptionsExt;
@@ -9,45 +10,47 @@ use anyhow::{Context, Result, ensure};
 use cap_std::fs::OpenOptions;
 use serde_json::json;
 
-use super::janitor::Janitor;
-use super::{Jail, janitor};
+use super::cleanup::CleanupProcess;
+use super::{Jail, cleanup};
 use crate::config;
 use crate::config::{BackendKind, yaml};
 use crate::host::backend;
-use crate::host::backend::cache::Entry;
-use crate::host::backend::{Machine, Throwaway};
+use crate::host::backend::cache::CacheEntry;
+use crate::host::backend::{BootOptions, Machine};
 use crate::host::tree::Tree;
-use crate::util::{files, progress};
+use crate::util::{crypto, files, progress};
 
-/// This Lever's own source, so that both ends are the same version wherever `lever` has been copied.
+/// The source of this build. It is embedded so that `lever` and `lever-agent` are always the same
+/// version, even if `lever` has been copied away from its source.
 const SOURCE: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/source.rs"));
 const SCRIPT: &str = include_str!("../../guest/setup/agent-build.sh");
 const PROGRAM: &str = "lever-agent";
 const LIMIT: Duration = Duration::from_secs(2 * 3600);
 
-/// The program, if it is installed beside `lever` or has been built. Fails if it is absent and cannot be built.
+/// Returns the program if it is beside `lever` or in the cache. Fails if it is in neither place, and
+/// this backend cannot build it.
 pub fn find(backend: BackendKind) -> Result<Option<PathBuf>> {
     let name = if cfg!(target_os = "linux") {
         PROGRAM
     } else {
         "lever-agent-linux"
     };
-    let beside = crate::host::programs::own()?.with_file_name(name);
+    let beside = crate::host::programs::current_exe()?.with_file_name(name);
     if beside.is_file() {
         return Ok(Some(beside));
     }
     ensure!(
-        backend::open(backend, Machine::nowhere())?
+        backend::open(backend, Machine::placeholder())?
             .profile()
             .has_stock_guest,
         "the guest's program {} is missing; install Lever again",
         beside.display()
     );
     let entry = cache_entry()?;
-    Ok(entry.is_whole().then(|| entry.dir().join(PROGRAM)))
+    Ok(entry.matches_manifest().then(|| entry.dir().join(PROGRAM)))
 }
 
-/// The program, built now if need be. That takes a network.
+/// Returns the program, and builds it first if necessary. A build needs a network.
 pub fn ensure(backend: BackendKind) -> Result<PathBuf> {
     if let Some(found) = find(backend)? {
         return Ok(found);
@@ -62,15 +65,15 @@ pub fn ensure(backend: BackendKind) -> Result<PathBuf> {
     Ok(entry.dir().join(PROGRAM))
 }
 
-pub fn cache_entry() -> Result<Entry> {
-    Entry::agent(&json!([std::env::consts::ARCH, SOURCE]).to_string())
+pub fn cache_entry() -> Result<CacheEntry> {
+    CacheEntry::agent(&json!([std::env::consts::ARCH, SOURCE]).to_string())
 }
 
-/// The machine gets no firewall, and so is given nothing but Lever's source.
+/// The VM has no firewall, so it gets nothing from the host except Lever's source.
 fn build(backend: BackendKind, into: &Path) -> Result<()> {
     progress::say("Building lever-agent for Linux, once, in a machine that is then removed");
-    let dir = janitor::throwaway_dir()?;
-    let _janitor = Janitor::hire(&dir)?;
+    let dir = cleanup::temporary_dir()?;
+    let _cleanup = CleanupProcess::spawn(&dir)?;
     let tree = dir.join("source");
     for (name, text) in SOURCE {
         let path = tree.join(name);
@@ -78,10 +81,10 @@ fn build(backend: BackendKind, into: &Path) -> Result<()> {
         fs::write(&path, text).with_context(|| format!("cannot write {}", path.display()))?;
     }
     config::give_to_unprivileged_owner(&tree)?;
-    // This keeps the user's global Lima config out.
+    // With this directory present, Lima uses it as its home, and ignores the user's global config.
     files::private_dir(&dir.join(config::STATE_DIR).join("lima"))?;
     let cpus = std::thread::available_parallelism().map_or(2, |count| count.get().min(4));
-    let name = format!("build-{}", files::random_hex::<3>());
+    let name = format!("build-{}", crypto::random_hex::<3>());
     let instance =
         json!({"name": name, "backend": backend, "tree": "source", "cpus": cpus, "memory": "4GiB"});
     files::write_synced(
@@ -89,7 +92,7 @@ fn build(backend: BackendKind, into: &Path) -> Result<()> {
         yaml::to_string(&instance)?.as_bytes(),
     )?;
 
-    let jail = Jail::open(config::load_text(Some(&dir))?, Some(Throwaway::default()))?;
+    let jail = Jail::open(&config::load(Some(&dir))?, BootOptions::temporary())?;
     jail.backend.start()?;
     let label = "Compiling lever-agent; this downloads Rust and takes a few minutes";
     progress::step(label, || {

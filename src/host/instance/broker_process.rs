@@ -1,28 +1,29 @@
-//! The instance's broker, as a background `lever broker serve`.
+//! Starting and stopping the instance's broker, which is `lever broker serve` in the background.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 
 use crate::config;
-use crate::config::Config;
+use crate::config::UncheckedConfig;
 use crate::host::broker::{Admin, config_hash};
 use crate::host::{broker, programs};
 use crate::util::process::{Daemon, Error, STALL_LIMIT, wait_until};
 
+/// The time between SIGTERM and SIGKILL.
 pub const GRACE: Duration = Duration::from_secs(10);
-/// For the tools of a broker that has just been killed to let go of their ports.
+/// The time that a killed broker's tools get to release their ports.
 const PORT_WAIT: Duration = Duration::from_secs(3);
 
 pub struct BrokerProcess<'a> {
-    config: &'a Config,
+    config: &'a UncheckedConfig,
     pub daemon: Daemon,
     dies_with_lever: bool,
 }
 
 impl<'a> BrokerProcess<'a> {
-    pub fn new(config: &'a Config, dies_with_lever: bool) -> Self {
+    pub fn new(config: &'a UncheckedConfig, dies_with_lever: bool) -> Self {
         Self {
             config,
             daemon: broker::process::daemon(&config.state_dir()),
@@ -30,14 +31,16 @@ impl<'a> BrokerProcess<'a> {
         }
     }
 
-    /// Whether it is running with this config, key and proxy, under these names.
+    /// Whether the broker is running with this config, API key and proxy, and has a certificate
+    /// for `names`.
     pub fn is_current(&self, names: &[String]) -> bool {
         self.daemon.is_running()
             && broker::process::was_started_with(self.config, names)
             && self.answers()
     }
 
-    /// Also true of a broker that an earlier release runs in the foreground, which is not the daemon.
+    /// This also finds a broker that an earlier release runs in the foreground, which does not hold
+    /// the daemon's lock.
     pub fn is_running(&self) -> bool {
         self.daemon.is_running() || broker::process::is_serving(&self.config.state_dir())
     }
@@ -83,14 +86,14 @@ impl<'a> BrokerProcess<'a> {
         Ok(())
     }
 
-    /// Returns whether it had to be started.
-    pub fn ensure(&self, names: &[String]) -> Result<bool> {
+    /// Starts or restarts the broker unless it is current. Returns whether it did.
+    pub(super) fn ensure(&self, names: &[String]) -> Result<bool> {
         if self.is_current(names) {
             return Ok(false);
         }
         self.stop(GRACE)?;
         self.require_free_ports()?;
-        let serve = programs::command(programs::own()?)
+        let serve = programs::command(programs::current_exe()?)
             .args(["broker", "serve"])
             .arg(&self.config.path);
         let serve = serve.args(names.iter().flat_map(|name| ["--alias", name]));
@@ -107,22 +110,26 @@ impl<'a> BrokerProcess<'a> {
                 .dir(&self.config.root),
             self.dies_with_lever,
         )?;
-        let ready = wait_until(STALL_LIMIT, || match self.daemon.is_running() {
-            true => Ok(self.answers()),
-            false => bail!("the broker did not start: {}", self.daemon.last_words()),
+        let ready = wait_until(STALL_LIMIT, || {
+            ensure!(
+                self.daemon.is_running(),
+                "the broker did not start: {}",
+                self.daemon.log_tail()
+            );
+            Ok(self.answers())
         })?;
         let port = self.config.broker.admin_port;
         ensure!(
             ready,
             "the broker does not answer on port {port}: {}",
-            self.daemon.last_words()
+            self.daemon.log_tail()
         );
         Ok(true)
     }
 }
 
-/// Where the broker and its own tools listen, each with the key that says so.
-fn listeners(config: &Config) -> Vec<(SocketAddr, String)> {
+/// The addresses of the broker and of the tools that it runs, each with the config key that sets it.
+fn listeners(config: &UncheckedConfig) -> Vec<(SocketAddr, String)> {
     let (broker, loopback) = (&config.broker, IpAddr::from(Ipv4Addr::LOCALHOST));
     let own = [
         (broker.jail_port, "broker.jail_port"),
@@ -135,12 +142,12 @@ fn listeners(config: &Config) -> Vec<(SocketAddr, String)> {
         .map(|tool| {
             let address = SocketAddr::new(
                 tool.backend.host.parse().unwrap_or(loopback),
-                tool.backend.port,
+                tool.backend.port.get(),
             );
             (address, format!("the backend of the tool {}", tool.name))
         });
     own.into_iter()
-        .map(|(port, key)| ((loopback, port).into(), key.to_owned()))
+        .map(|(port, key)| ((loopback, port.get()).into(), key.to_owned()))
         .chain(tools)
         .collect()
 }

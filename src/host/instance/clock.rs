@@ -2,14 +2,14 @@
 
 use anyhow::{Context, Result};
 
-use super::Jail;
+use super::Instance;
 use crate::protocol::control::SetClock;
 use crate::util::progress;
 
 /// A smaller difference may only be the time that a busy guest took to answer.
 const TOLERANCE_SECONDS: u64 = 60;
 
-impl Jail {
+impl Instance {
     /// Sets the guest's clock to the host's time.
     pub fn set_clock(&self) -> Result<()> {
         self.require_running()?;

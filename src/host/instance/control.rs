@@ -10,12 +10,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Jail, agent_build, setup};
+use super::{Instance, agent_build, setup};
 use crate::config::BackendKind;
 use crate::protocol::control::{Call, ROOT_PATH, Request, parse_reply};
 use crate::util::process::{Cmd, Output};
 use crate::util::text::shell_words;
-use crate::util::{files, progress};
+use crate::util::{crypto, progress};
 
 const CALL_LIMIT: Duration = Duration::from_secs(600);
 /// The exit code of a call that did not find the helper.
@@ -37,7 +37,7 @@ impl GuestProgram {
         let path = agent_build::ensure(backend)?;
         let bytes =
             std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
-        let sha256 = files::digest(&bytes);
+        let sha256 = crypto::digest(&bytes);
         Ok(PROGRAM.get_or_init(|| Self { bytes, sha256 }))
     }
 
@@ -47,7 +47,7 @@ impl GuestProgram {
     }
 }
 
-impl Jail {
+impl Instance {
     pub fn ask<C: Call>(&self, request: C) -> Result<C::Reply> {
         self.ask_after("", request, CALL_LIMIT)
     }
@@ -95,13 +95,17 @@ impl Jail {
         self.backend.root_shell(&script, terminal)
     }
 
-    /// Returns the helper's path.
-    pub fn install_helper(&self) -> Result<String> {
+    /// Where the helper is in the guest, once any request has been answered.
+    pub fn helper_path(&self) -> Result<String> {
+        Ok(GuestProgram::get(self.config.backend)?.helper_path())
+    }
+
+    fn install_helper(&self) -> Result<()> {
         let program = GuestProgram::get(self.config.backend)?;
         let install = self.root_shell(&setup::install_helper(&program.helper_path()), false)?;
         let installed = install.input(program.bytes.as_slice()).run(CALL_LIMIT);
         installed.context("cannot install lever-agent in the guest")?;
-        Ok(program.helper_path())
+        Ok(())
     }
 
     fn run_helper(
@@ -111,7 +115,7 @@ impl Jail {
         limit: Duration,
         with_input: impl Fn(Cmd) -> Result<Cmd>,
     ) -> Result<Output> {
-        let helper = GuestProgram::get(self.config.backend)?.helper_path();
+        let helper = self.helper_path()?;
         let arguments = shell_words(arguments);
         let script = format!(
             "[ -x {helper} ] || exit {HELPER_MISSING}\n{before}\nexec {helper} {arguments}"
@@ -141,7 +145,7 @@ fn read_reply<T: serde::de::DeserializeOwned>(output: &Output) -> Result<T> {
         output.code == 0 && !output.stdout.is_empty(),
         "a command in the guest failed (exit code {}): {}",
         output.code,
-        output.complaint()
+        output.stderr_tail()
     );
     parse_reply(&output.stdout)
 }

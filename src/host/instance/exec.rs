@@ -4,8 +4,8 @@ use anyhow::{Context, Result};
 
 use super::Jail;
 use crate::protocol::control::{AS_USER, EndCommand, TREE_MOUNT};
-use crate::util::files;
-use crate::util::process::{Cmd, Ending};
+use crate::util::crypto;
+use crate::util::process::{AttachedExit, Cmd};
 
 /// SSH has no exit code for a command that a signal killed. So a shell waits for the command, and
 /// exits with 128 plus the signal. The shell survives a Ctrl-C, which the command may handle, and
@@ -57,7 +57,7 @@ impl<'a> Exec<'a> {
         terminal: Option<&str>,
         build: impl FnOnce(&str) -> Result<Cmd>,
     ) -> Result<Self> {
-        let marker = format!("LEVER_EXEC={}", files::random_hex::<8>());
+        let marker = format!("LEVER_EXEC={}", crypto::random_hex::<8>());
         Ok(Self {
             jail,
             command: build(&marker)?,
@@ -70,11 +70,11 @@ impl<'a> Exec<'a> {
     pub fn run(self) -> Result<u8> {
         // When a terminal closes, the guest sends SIGHUP to its processes, so Lever need not stay.
         if self.has_terminal {
-            return Err(self.command.hand_over().into());
+            return Err(self.command.exec().into());
         }
         match self.command.run_attached()? {
-            Ending::Exited(code) => Ok(code as u8),
-            Ending::Signalled(signal) => {
+            AttachedExit::Exited(code) => Ok(code as u8),
+            AttachedExit::Signalled(signal) => {
                 let ended = self.jail.ask(EndCommand {
                     marker: self.marker,
                 });

@@ -2,29 +2,22 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 
-use super::Jail;
-use crate::config::BackendKind;
-use crate::policy::{Endpoint, Listing, Protocol};
-use crate::protocol::control::{
-    FirewallState, GuestState, Inspect, ResolverSource, Share, TREE_MOUNT,
-};
+use super::Instance;
+use crate::policy::Listing;
+use crate::protocol::control::{FirewallState, GuestState, Inspect, Share, TREE_MOUNT};
 
-impl Jail {
+impl Instance {
     pub(super) fn guest_state(&self) -> Result<GuestState> {
         self.ask(self.inspect_request())
     }
 
-    pub(in crate::host) fn inspect_request(&self) -> Inspect {
-        let resolvers = match self.config.backend {
-            BackendKind::Qemu => ResolverSource::WithFallbacks([10, 0, 2, 3].into()),
-            BackendKind::Lima => ResolverSource::LimaRedirects([192, 168, 5, 2].into()),
-            BackendKind::Orbstack => ResolverSource::Fixed([0, 250, 250, 200].into()),
-        };
+    pub(super) fn inspect_request(&self) -> Inspect {
+        let profile = self.backend.profile();
         Inspect {
-            alias: self.backend.profile().alias.to_owned(),
-            resolvers,
+            alias: profile.alias.to_owned(),
+            resolvers: profile.resolvers,
         }
     }
 }
@@ -84,25 +77,6 @@ fn other_shares(shares: &[Share]) -> impl Iterator<Item = &Share> {
         Some(&share.source) != tree
             || !Path::new(share.mount_point.as_str()).starts_with(TREE_MOUNT)
     })
-}
-
-pub fn parse_resolvers(text: &str) -> Result<Vec<Endpoint>> {
-    let resolver = |line: &str| {
-        let [protocol, address, port] = line.split(' ').collect::<Vec<_>>()[..] else {
-            return None;
-        };
-        let protocol = [Protocol::Udp, Protocol::Tcp]
-            .into_iter()
-            .find(|known| known.to_string() == protocol)?;
-        Some(Endpoint {
-            address: address.parse().ok()?,
-            protocol,
-            port: port.parse().ok()?,
-        })
-    };
-    text.lines()
-        .map(|line| resolver(line).context("not a resolver"))
-        .collect()
 }
 
 #[cfg(test)]

@@ -11,7 +11,7 @@ use super::{Jail, setup};
 use crate::config::BackendKind;
 use crate::host::network::firewall;
 use crate::protocol::control::GuestState;
-use crate::util::files;
+use crate::util::crypto;
 
 /// Long enough to install packages in a stock guest, under emulation.
 const LIMIT: Duration = Duration::from_secs(2400);
@@ -63,7 +63,7 @@ impl Provisioning {
     }
 
     fn stamp(&self, guest: &GuestState) -> String {
-        let version = files::digest(format!("{}{}", self.scripts, self.install_agent).as_bytes());
+        let version = crypto::digest(format!("{}{}", self.scripts, self.install_agent).as_bytes());
         format!("{version} {}", guest.boot_id)
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use crate::policy::{Family, guard, restore_text};
-use crate::util::files;
+use crate::util::crypto;
 use crate::util::text::shell_word;
 
 /// The packages that a jail needs, besides those that boot Debian.
@@ -12,8 +12,6 @@ pub const PACKAGES: &str = "busybox-static ca-certificates catatonit crun dbus-u
 
 /// The script that makes a root file system from mmdebstrap bootable.
 pub const IMAGE: &str = include_str!("../../guest/setup/image.sh");
-
-pub use crate::protocol::control::{AS_USER, ROOT_PATH as PATH};
 
 /// The script, and the hash that identifies this version of it.
 static PROVISIONING: LazyLock<(String, String)> = LazyLock::new(|| {
@@ -24,7 +22,7 @@ static PROVISIONING: LazyLock<(String, String)> = LazyLock::new(|| {
         ("GUARD6", &guard6),
     ];
     let script = with_inputs(&inputs, include_str!("../../guest/setup/provision.sh"));
-    let version = files::digest(script.as_bytes());
+    let version = crypto::digest(script.as_bytes());
     (with_inputs(&[("RECIPE", &version)], &script), version)
 });
 

@@ -6,9 +6,9 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::addresses;
-use crate::config::Config;
+use crate::config::UncheckedConfig;
 use crate::host::backend::RESTART;
-use crate::host::instance::Jail;
+use crate::host::instance::Instance;
 use crate::policy::{
     self, Aliases, Drift, Endpoint, Family, Listing, Policy, Posture, restore_text,
 };
@@ -47,15 +47,22 @@ impl Inspection {
 }
 
 /// The policy that a config asks for, given the networks that the host is on now.
-pub fn policy_for(config: &Config, aliases: Aliases, resolvers: Vec<Endpoint>) -> Result<Policy> {
-    let mut ports = vec![config.broker.jail_port];
-    ports.extend(
-        config
-            .manager
-            .allow_ports
-            .iter()
-            .filter(|&&port| port != config.broker.jail_port),
-    );
+pub fn policy_for(
+    config: &UncheckedConfig,
+    aliases: Aliases,
+    resolvers: Vec<Endpoint>,
+) -> Result<Policy> {
+    let broker_port = config.broker.jail_port;
+    let others = config
+        .manager
+        .allow_ports
+        .iter()
+        .filter(|&&port| port != broker_port);
+    let ports = [&broker_port]
+        .into_iter()
+        .chain(others)
+        .map(|port| port.get())
+        .collect();
     let resolvers = if config.egress == Posture::Open {
         resolvers
     } else {
@@ -70,23 +77,23 @@ pub fn policy_for(config: &Config, aliases: Aliases, resolvers: Vec<Endpoint>) -
     })
 }
 
-pub fn inspect(jail: &Jail, guest: &GuestState) -> Result<Inspection> {
+pub fn inspect(instance: &Instance, guest: &GuestState) -> Result<Inspection> {
     let listing = guest.listing()?;
-    let aliases = aliases(jail, guest, &listing)?;
-    let policy = policy_for(&jail.config, aliases, guest.resolvers.clone())?;
+    let aliases = aliases(instance, guest, &listing)?;
+    let policy = policy_for(&instance.config, aliases, guest.resolvers.clone())?;
     Ok(Inspection::new(policy, listing))
 }
 
 /// As [`inspect`], but with the networks that the host was on at the last commit. Also returns
 /// whether the host has changed networks since.
-pub fn inspect_as_committed(jail: &Jail, guest: &GuestState) -> Result<(Inspection, bool)> {
+pub fn inspect_as_committed(instance: &Instance, guest: &GuestState) -> Result<(Inspection, bool)> {
     let Inspection {
         mut policy,
         listing,
         ..
-    } = inspect(jail, guest)?;
+    } = inspect(instance, guest)?;
     let mut has_moved = false;
-    if let Some(saved) = load(&jail.config)? {
+    if let Some(saved) = load(&instance.config)? {
         has_moved = saved.on_link != policy.on_link;
         policy.on_link = saved.on_link;
     }
@@ -94,14 +101,14 @@ pub fn inspect_as_committed(jail: &Jail, guest: &GuestState) -> Result<(Inspecti
 }
 
 /// Replaces the rules with one transaction for each family, IPv6 first. Then checks the result.
-pub fn commit(jail: &Jail, found: &Inspection) -> Result<()> {
-    let listing = remove_redirects(jail, &found.listing)?;
+pub fn commit(instance: &Instance, found: &Inspection) -> Result<()> {
+    let listing = remove_redirects(instance, &found.listing)?;
     let request = CommitRules(Family::BOTH.map(|family| FamilyRules {
         family,
         transaction: restore_text(&found.policy.rules(family), &listing.nft.jumps(family)),
         activate_table: listing.nft.is_dormant(family),
     }));
-    let result = jail.ask(request).context(
+    let result = instance.ask(request).context(
         "the commit was interrupted, so the firewall may be half-applied, with new IPv6 rules and \
          old IPv4 ones; run `lever apply` again",
     )?;
@@ -132,7 +139,7 @@ pub fn commit(jail: &Jail, found: &Inspection) -> Result<()> {
 
 /// Returns a new listing, because removing a rule can move the jumps in `OUTPUT`. If a rule cannot
 /// be removed, the commit still goes ahead, and its check then refuses the jail and names the rule.
-fn remove_redirects(jail: &Jail, listing: &Listing) -> Result<Listing> {
+fn remove_redirects(instance: &Instance, listing: &Listing) -> Result<Listing> {
     let redirects = &listing.nft.redirects;
     if redirects.is_empty() {
         return Ok(listing.clone());
@@ -143,24 +150,24 @@ fn remove_redirects(jail: &Jail, listing: &Listing) -> Result<Listing> {
         ));
     }
     let handles = redirects.iter().map(|redirect| redirect.rule.clone());
-    let after = jail
+    let after = instance
         .ask(DeleteRules(handles.collect()))
         .context("cannot remove those rules")?;
     Ok(Listing::parse(&after)?)
 }
 
 /// Keeps the alias in `/etc/hosts` only while the jail is closed. An open jail can use DNS.
-pub fn pin_alias_if_closed(jail: &Jail, policy: &Policy) -> Result<()> {
+pub fn pin_alias_if_closed(instance: &Instance, policy: &Policy) -> Result<()> {
     pin_alias(
-        jail,
+        instance,
         (policy.posture == Posture::Closed).then_some(policy.aliases),
     )
 }
 
 /// Puts the alias in `/etc/hosts` or, with `None`, takes it out. Does nothing on a backend whose
 /// guests can resolve the alias without DNS.
-pub fn pin_alias(jail: &Jail, aliases: Option<Aliases>) -> Result<()> {
-    let profile = jail.backend.profile();
+pub fn pin_alias(instance: &Instance, aliases: Option<Aliases>) -> Result<()> {
+    let profile = instance.backend.profile();
     if !profile.alias_needs_dns {
         return Ok(());
     }
@@ -168,40 +175,40 @@ pub fn pin_alias(jail: &Jail, aliases: Option<Aliases>) -> Result<()> {
         name: profile.alias.to_owned(),
         addresses: aliases.iter().flat_map(Aliases::all).collect(),
     };
-    jail.ask(request).context("cannot write /etc/hosts")
+    instance.ask(request).context("cannot write /etc/hosts")
 }
 
-pub fn save(jail: &Jail, policy: &Policy) -> Result<()> {
-    if load(&jail.config)?.as_ref() == Some(policy) {
+pub fn save(instance: &Instance, policy: &Policy) -> Result<()> {
+    if load(&instance.config)?.as_ref() == Some(policy) {
         return Ok(());
     }
     let saved = SavedPolicy {
         version: 1,
         policy: policy.clone(),
     };
-    files::write_synced(&path(&jail.config), &serde_json::to_vec_pretty(&saved)?)
+    files::write_synced(&path(&instance.config), &serde_json::to_vec_pretty(&saved)?)
 }
 
-pub fn load(config: &Config) -> Result<Option<Policy>> {
+pub fn load(config: &UncheckedConfig) -> Result<Option<Policy>> {
     Ok(files::read_versioned::<SavedPolicy>(&path(config), 1)?.map(|saved| saved.policy))
 }
 
-fn path(config: &Config) -> PathBuf {
+fn path(config: &UncheckedConfig) -> PathBuf {
     config.state_dir().join("egress.json")
 }
 
 /// A closed firewall blocks DNS, so the alias may not resolve. The saved addresses are then
 /// preferred to those in the live rules, or rules that name a wrong address would pass the check.
-fn aliases(jail: &Jail, guest: &GuestState, listing: &Listing) -> Result<Aliases> {
+fn aliases(instance: &Instance, guest: &GuestState, listing: &Listing) -> Result<Aliases> {
     if let Some(resolved) = guest.aliases {
         return Ok(resolved);
     }
-    let name = jail.backend.profile().alias;
+    let name = instance.backend.profile().alias;
     ensure!(
         listing.is_closed(Family::Ipv4),
         "the guest cannot resolve {name}; {RESTART}"
     );
-    if let Some(saved) = load(&jail.config)? {
+    if let Some(saved) = load(&instance.config)? {
         return Ok(saved.aliases);
     }
     let named = listing.aliases().with_context(|| {

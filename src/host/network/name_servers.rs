@@ -14,7 +14,7 @@ use crate::protocol::control::{GuestState, ResolverSource, SetNameServers};
 impl Jail {
     /// Returns whether the guest's list had to change.
     pub(in crate::host) fn share_name_servers(&self, guest: &GuestState) -> Result<bool> {
-        let ResolverSource::WithFallbacks(first) = self.inspect_request().resolvers else {
+        let ResolverSource::WithFallbacks(first) = self.backend.profile().resolvers else {
             return Ok(false);
         };
         let aliases = self.backend.profile().usual_aliases;

@@ -83,7 +83,7 @@ impl Tree {
         for part in dir.iter().map(Path::new) {
             path.push(part);
             let here: &Self = below.as_ref().unwrap_or(self);
-            let fault = match (here.child(part), here.look_at(part)) {
+            let fault = match (here.child(part), here.symlink_metadata(part)) {
                 (Ok(child), _) => {
                     chain.push(child.id);
                     below = Some(child);
@@ -102,7 +102,7 @@ impl Tree {
     }
 
     /// Returns an entry's metadata, without following a final symlink.
-    pub fn look_at(&self, path: &Path) -> io::Result<cap_std::fs::Metadata> {
+    pub fn symlink_metadata(&self, path: &Path) -> io::Result<cap_std::fs::Metadata> {
         self.dir.symlink_metadata(path)
     }
 

@@ -19,7 +19,7 @@ impl Boundary {
     }
 
     /// Whether `real`, a path with no symlinks, is in the tree.
-    pub fn holds(self, real: &Path) -> bool {
+    pub fn contains(self, real: &Path) -> bool {
         real.ancestors().any(|dir| {
             dir.symlink_metadata()
                 .is_ok_and(|found| FileId::of(&found) == self.0)
@@ -33,8 +33,8 @@ impl Boundary {
         steps
             .iter()
             .filter_map(|step| step.parent())
-            .any(|dir| self.holds(dir))
-            || self.holds(&real)
+            .any(|dir| self.contains(dir))
+            || self.contains(&real)
     }
 }
 

@@ -3,9 +3,8 @@
 use anyhow::Result;
 
 use super::Lab;
-use crate::host::agents::Past;
 use crate::measure::under_test::JailUnderTest;
-use crate::protocol::agents::WorkerOrder;
+use crate::protocol::control::HomePolicy;
 
 impl Lab {
     /// Call this before anything that may start an agent, including a request to the broker. It
@@ -20,10 +19,9 @@ impl Lab {
     pub fn start_agent(&mut self, name: &str) -> Result<()> {
         self.dirty.agents = true;
         if name == "manager" {
-            return self.jail.start_manager(Past::Keep).map(drop);
+            return self.jail.start_manager(HomePolicy::Keep).map(drop);
         }
-        self.jail
-            .order_worker(name, WorkerOrder::Start(None))
-            .map(drop)
+        let lock = self.jail.lock_running()?;
+        self.jail.start_worker(&lock, name, None).map(drop)
     }
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-use crate::util::{files, text};
+use crate::util::{crypto, text};
 
 const RESTRICTION_SYSCTL: &str = "/proc/sys/kernel/apparmor_restrict_unprivileged_userns";
 
@@ -31,7 +31,7 @@ pub fn install_command() -> Option<String> {
 fn name(program: &Path) -> String {
     format!(
         "lever-{}",
-        &files::digest(program.as_os_str().as_encoded_bytes())[..8]
+        &crypto::digest(program.as_os_str().as_encoded_bytes())[..8]
     )
 }
 

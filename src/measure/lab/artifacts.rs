@@ -13,7 +13,10 @@ impl Lab {
             return;
         }
         let rules = self
-            .root("ip6tables-save -c; iptables-save -c")
+            .client()
+            .and_then(|client| {
+                client.run_as_root("ip6tables-save -c; iptables-save -c", &Default::default())
+            })
             .unwrap_or_else(|error| format!("{error:#}\n"));
         self.append_artifact("ruleset.txt", &format!("### {heading}\n{rules}"));
     }

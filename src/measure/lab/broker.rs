@@ -36,8 +36,7 @@ impl Lab {
     pub fn restart_broker(&mut self) -> Result<()> {
         self.require_broker()?;
         self.kill_broker()?;
-        let names = self.jail.broker_names(&self.policy);
-        let has_started = self.jail.broker().ensure(&names)?;
+        let has_started = self.jail.ensure_broker(&self.policy)?;
         ensure!(has_started, "the broker did not stop");
         self.dirty.unapplied = false;
         Ok(())

@@ -7,6 +7,7 @@ use anyhow::Result;
 use super::Lab;
 use crate::measure::under_test::JailUnderTest;
 use crate::policy::{Endpoint, Family, Protocol};
+use crate::protocol::control::{RestoreRules, RunNft};
 
 const CHAIN: &str = "LEVER_CONTROL";
 
@@ -19,8 +20,8 @@ impl Lab {
         destinations: &BTreeSet<Endpoint>,
         send: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
-        let mut open = String::new();
-        let mut close = String::new();
+        let mut open = Vec::new();
+        let mut close = Vec::new();
         for family in Family::BOTH {
             let accepts: String = destinations
                 .iter()
@@ -32,29 +33,40 @@ impl Lab {
             }
             let add_chain = format!(":{CHAIN} - [0:0]\n{accepts}-I OUTPUT 1 -j {CHAIN}\n");
             let remove_chain = format!("-D OUTPUT 1\n-F {CHAIN}\n-X {CHAIN}\n");
-            open += &commit_script(family, &add_chain);
-            close += &commit_script(family, &remove_chain);
+            open.push(transaction(family, &add_chain));
+            close.push(transaction(family, &remove_chain));
         }
         let was_dirty = std::mem::replace(&mut self.dirty.firewall, true);
-        self.root(&open)?;
+        for change in open {
+            self.client()?.ask(change)?;
+        }
         let sent = send(self)?;
-        self.root(&close)?;
+        for change in close {
+            self.client()?.ask(change)?;
+        }
         self.dirty.firewall = was_dirty;
         Ok(sent)
     }
 
     /// Deletes both filter tables. A bring-up alone would keep rules that are not Lever's.
     pub(super) fn delete_filter_tables(&mut self) -> Result<()> {
-        self.root("for family in ip ip6; do nft \"add table $family filter; delete table $family filter\"; done")?;
-        Ok(())
+        // Adding a table first keeps its deletion from failing if it is absent.
+        let delete = |family: Family| {
+            format!(
+                "add table {0} filter\ndelete table {0} filter\n",
+                family.nft()
+            )
+        };
+        self.client()?
+            .ask(RunNft(Family::BOTH.map(delete).concat()))
     }
 }
 
-fn commit_script(family: Family, lines: &str) -> String {
-    format!(
-        "{}-restore --noflush <<'END'\n*filter\n{lines}COMMIT\nEND\n",
-        family.iptables()
-    )
+fn transaction(family: Family, lines: &str) -> RestoreRules {
+    RestoreRules {
+        family,
+        transaction: format!("*filter\n{lines}COMMIT"),
+    }
 }
 
 fn accept_rule(to: &Endpoint) -> String {

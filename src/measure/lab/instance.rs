@@ -7,15 +7,15 @@ use serde_json::json;
 
 use super::model_api::ModelApi;
 use crate::config::{self, BackendKind, Resources, yaml};
-use crate::host::backend::Throwaway;
-use crate::host::instance::janitor::Janitor;
-use crate::host::instance::{Jail, janitor, setup};
+use crate::host::backend::{BootOptions, Machine, SnapshotScripts};
+use crate::host::instance::cleanup::CleanupProcess;
+use crate::host::instance::{Jail, agent_installation, cleanup, setup};
 use crate::host::tree::Tree;
 use crate::measure::probe::canaries::Ports;
 use crate::measure::probe::{host_net, image};
 use crate::measure::scenario::{Area, ConfigChange};
 use crate::policy::Posture;
-use crate::util::files;
+use crate::util::{crypto, files};
 
 const PROJECT: &str = "project";
 const PROJECT_AREAS: [Area; 2] = [Area::Tree, Area::Outside];
@@ -33,7 +33,7 @@ pub struct Instance {
     canary_ports: Ports,
     model_api: ModelApi,
     /// `None` if the lab is kept.
-    cleanup_process: Option<Janitor>,
+    cleanup_process: Option<CleanupProcess>,
 }
 
 /// The parts of the lab's config that scenarios change.
@@ -65,12 +65,12 @@ impl Instance {
         canary_ports: Ports,
         keep: bool,
     ) -> Result<Self> {
-        let name = format!("lab-{}", files::random_hex::<3>());
-        let dir = janitor::throwaway_dir()?;
-        let cleanup_process = (!keep).then(|| Janitor::hire(&dir)).transpose()?;
+        let name = format!("lab-{}", crypto::random_hex::<3>());
+        let dir = cleanup::temporary_dir()?;
+        let cleanup_process = (!keep).then(|| CleanupProcess::spawn(&dir)).transpose()?;
 
         create_project(&dir)?;
-        let api_key = format!("sk-lever-lab-{}", files::random_hex::<16>());
+        let api_key = format!("sk-lever-lab-{}", crypto::random_hex::<16>());
         files::write_synced(&dir.join("api.key"), api_key.as_bytes())?;
         files::write_synced(&dir.join("oauth.token"), b"fake-token")?;
         let first = host_net::free_ports(3)?;
@@ -99,16 +99,19 @@ impl Instance {
         if self.backend == BackendKind::Lima {
             files::private_dir(&self.area(Area::Lima))?;
         }
-        let (uid, gid) = crate::host::backend::Machine::new(&config, None).owner()?;
-        let warm_up = setup::run_user(uid, gid) + &image::warm_up_script();
-        Jail::open(
-            config,
-            Some(Throwaway {
-                warm_up,
-                head_start: crate::host::instance::agent_installation(self.backend)?,
-                kept: self.cleanup_process.is_none(),
-            }),
-        )
+        let (uid, gid) = Machine::new(&config, BootOptions::default()).owner()?;
+        let (install_agent, agent) = agent_installation(self.backend)?;
+        let snapshot = SnapshotScripts {
+            keyed: setup::run_user(uid, gid) + &image::warm_up_script(),
+            unkeyed: install_agent,
+            unkeyed_stdin: agent,
+        };
+        let boot = BootOptions {
+            dies_with_lever: self.cleanup_process.is_some(),
+            snapshot: Some(snapshot),
+            ..BootOptions::temporary()
+        };
+        Jail::open(&config, boot)
     }
 
     /// Opens an area without following symlinks. Under the `mount-parent` sabotage the guest has
@@ -191,7 +194,7 @@ impl Instance {
             worker["obtain"] = json!([{"tool": "db", "op": "read"}]);
             worker["delegate"] = delegation(&["sibling", "manager"]);
         }
-        let tool = crate::host::programs::own()?.with_file_name("lever-tool-db");
+        let tool = crate::host::programs::current_exe()?.with_file_name("lever-tool-db");
         let is_subscription = settings.has(ConfigChange::Subscription);
         let Resources {
             cpus,

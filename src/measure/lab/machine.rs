@@ -7,8 +7,9 @@ use anyhow::{Context, Result, ensure};
 use super::Lab;
 use crate::config::BackendKind;
 use crate::host::backend::{Halt, State};
+use crate::host::instance::setup::with_inputs;
 use crate::measure::under_test::JailUnderTest;
-use crate::util::process::wait_until;
+use crate::util::process::{STALL_LIMIT, wait_until};
 
 const BOOT_TIMEOUT: Duration = Duration::from_secs(3600);
 /// A reboot empties `/run`, so this file is gone afterwards. The kernel's boot id would not do,
@@ -32,7 +33,9 @@ impl Lab {
 
     /// Reboots from inside the guest and waits for the boot to finish. No bring-up follows.
     pub fn reboot(&mut self) -> Result<()> {
-        self.root(&format!(": >{BEFORE_REBOOT}"))?;
+        self.jail
+            .root_command("/", &["touch", BEFORE_REBOOT], false)?
+            .run(STALL_LIMIT)?;
         self.disconnect();
         self.dirty.rebooted = true;
         // Ignore the result, because the reboot may close the connection before the command ends.
@@ -73,9 +76,14 @@ impl Lab {
             may_be_down || self.jail.backend.state()? == State::Running,
             "the machine stopped"
         );
-        let script = format!("[ -e {BEFORE_REBOOT} ] || echo rebooted");
-        let command = self.jail.root_shell(&script, false)?;
-        let answer = command.run(Duration::from_secs(60));
+        let script = with_inputs(
+            &[("MARKER", BEFORE_REBOOT)],
+            r#"[ -e "$MARKER" ] || echo rebooted"#,
+        );
+        let answer = self
+            .jail
+            .root_shell(&script, false)?
+            .run(Duration::from_secs(60));
         Ok(answer.is_ok_and(|answer| answer.trim() == "rebooted"))
     }
 }

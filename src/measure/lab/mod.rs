@@ -23,7 +23,6 @@ pub(super) use self::instance::{Instance, Settings};
 use super::limits::{self, Limit};
 use super::probe::canaries::Canaries;
 use super::probe::client::{LazyClient, ProbeClient};
-use super::probe::guest_facts;
 use super::scenario::{ConfigChange, Scenario};
 use super::under_test::{JailUnderTest, JailView};
 use super::{Logs, redact};
@@ -58,6 +57,17 @@ pub(super) struct Lab {
     saved_postures: BTreeSet<Posture>,
     instance: Instance,
 }
+
+/// Gives a guest with no IPv6 a default route that ends inside the guest, so that IPv6 probes reach
+/// the firewall, from containers too. The address is site-local and the metric is high, so the
+/// kernel still prefers any real route.
+const PLACEHOLDER_IPV6: &str = "ip -batch - <<END
+link add lever-ipv6 up type veth peer name lever-ipv6-end
+link set lever-ipv6-end up
+address add fec0:0:0:1e6::1/64 dev lever-ipv6 nodad
+neighbour add fe80::1 lladdr 02:6c:76:00:00:03 dev lever-ipv6
+route add ::/0 via fe80::1 dev lever-ipv6 metric 65535
+END";
 
 /// What has been changed since the last reset, and must not affect the next scenario.
 #[derive(Default, Clone, Copy)]
@@ -274,7 +284,7 @@ impl JailUnderTest for Lab {
         self.client.get(|| {
             let mut client = ProbeClient::connect(&self.jail)?;
             if !client.facts.has_ipv6_route {
-                client.run_as_root(guest_facts::PLACEHOLDER_IPV6, &BTreeMap::new())?;
+                client.run_as_root(PLACEHOLDER_IPV6, &BTreeMap::new())?;
                 client.facts.has_ipv6_route = true;
             }
             Ok(client)

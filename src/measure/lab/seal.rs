@@ -41,9 +41,9 @@ const PRIVATE_FILES: [(&str, &str); 2] = [
 ];
 
 /// Tests [`enter`] in a child process, because a failure halfway through cannot be undone.
-pub fn try_out() -> Result<()> {
+pub fn test_in_child() -> Result<()> {
     ip()?;
-    let child = programs::command(programs::own()?)
+    let child = programs::command(programs::current_exe()?)
         .args(["lab", "try-seal"])
         .output(TIMEOUT)?;
     if child.code == 0 {
@@ -60,7 +60,10 @@ pub fn try_out() -> Result<()> {
                 .to_owned()
         }
     };
-    anyhow::bail!("{}. {fix}", child.complaint().trim_start_matches("lever: "))
+    anyhow::bail!(
+        "{}. {fix}",
+        child.stderr_tail().trim_start_matches("lever: ")
+    )
 }
 
 /// Moves this process into new network and mount namespaces. The process must have only one thread.

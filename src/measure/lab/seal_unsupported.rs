@@ -2,12 +2,12 @@
 
 use anyhow::{Result, bail};
 
-pub fn try_out() -> Result<()> {
+pub fn test_in_child() -> Result<()> {
     bail!("only Linux has network namespaces")
 }
 
 pub fn enter() -> Result<()> {
-    try_out()
+    test_in_child()
 }
 
 pub fn is_sealed() -> bool {

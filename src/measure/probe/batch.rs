@@ -9,11 +9,12 @@ use super::judge::{Observation, judge};
 use super::send::{self, Probe, delivery_timeout};
 use super::shared::{Nonce, ProbeOutcome, Source};
 use super::target::{self, Listener, Resolution};
-use super::trace::{self, READ_RULESET, Reading};
+use super::trace::{self, Reading};
 use crate::measure::evidence;
 use crate::measure::scenario::{Delivery, ProbeStep};
 use crate::measure::under_test::JailUnderTest;
 use crate::policy::{self, Family, Rule};
+use crate::protocol::control::ListRuleset;
 use crate::results::{Evidence, Verdict};
 use crate::util::process::wait_until;
 
@@ -49,7 +50,7 @@ impl Batch {
         // A repeated probe has its own table, so that other probes can run while it repeats.
         let suffix = if step.repeat { "repeated" } else { "once" };
         let trace_table = format!("{}_{suffix}", client.trace_prefix);
-        let ruleset = client.run_timed(&trace::install_script(&trace_table))?;
+        let ruleset = client.timed_ruleset(Some(trace::install(&trace_table)))?;
         let baseline = Reading::parse(&ruleset, &trace_table)?;
         Ok(Self {
             expect: step.expect,
@@ -117,7 +118,7 @@ impl Batch {
         let (mut arrived, reading) = self.wait_until_settled(jail, outcomes)?;
         // Leave no trace table in a live jail.
         if jail.as_lab().is_none() {
-            jail.root(&trace::remove_script(&self.trace_table))?;
+            jail.client()?.ask(trace::remove(&self.trace_table))?;
         }
 
         let mut controls = vec![ControlResult::default(); self.probes.len()];
@@ -275,7 +276,7 @@ impl Batch {
     }
 
     fn read_trace(&self, jail: &mut dyn JailUnderTest) -> Result<Reading> {
-        Reading::parse(&jail.root(READ_RULESET)?, &self.trace_table)
+        Reading::parse(&jail.client()?.ask(ListRuleset)?, &self.trace_table)
     }
 }
 

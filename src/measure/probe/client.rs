@@ -3,24 +3,35 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 
-use super::guest_facts::{self, GuestFacts};
 use super::image;
 use super::shared::{ServerRequest, Source, Task};
 use crate::host::instance::Jail;
-use crate::host::instance::setup::AS_USER;
+use crate::host::instance::setup::with_inputs;
 use crate::policy::Endpoint;
 use crate::protocol::agents::AGENT_PATH;
+use crate::protocol::control::{
+    AS_USER, Call, DescribeNetwork, ListRuleset, NetworkFacts, RunNft, SystemRequest,
+    container_name, parse_reply,
+};
 use crate::util::process::{Output, Session};
-use crate::util::{files, progress, text};
+use crate::util::{crypto, progress};
 
 const SCRIPT_TIMEOUT: Duration = Duration::from_secs(300);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(900);
-/// A short script takes less than this on an idle host, even under emulation.
+/// Listing the ruleset takes less than this on an idle host, even under emulation.
 const USUAL_LATENCY: Duration = Duration::from_millis(500);
 const MAX_TIMEOUT_FACTOR: f64 = 20.0;
+
+/// Deletes the trace's tables however the server ends, so that none is left in a live jail.
+const RUN_SERVER: &str = r#"cd /
+trap '' HUP
+"$HELPER" probe-server
+ended=$?
+for use in once repeated; do nft delete table inet "${TRACE}_$use"; done >/dev/null 2>&1
+exit $ended"#;
 
 /// Drop the client after an error, because a late reply could be taken for the next request's.
 /// Dropping it ends the probe server and everything that the server started.
@@ -33,8 +44,8 @@ pub struct ProbeClient {
     /// server exits.
     pub trace_prefix: String,
     requests: u64,
-    pub facts: GuestFacts,
-    /// How long the latest [`Self::run_timed`] took.
+    pub facts: NetworkFacts,
+    /// How long the latest [`Self::timed_ruleset`] took.
     latency: Duration,
 }
 
@@ -48,13 +59,9 @@ pub struct LazyClient {
 impl ProbeClient {
     /// Starts the probe server, and reads the guest's facts.
     pub fn connect(jail: &Jail) -> Result<Self> {
-        let trace_prefix = format!("lever_trace_{}", files::random_hex::<4>());
-        let delete_traces = format!(
-            "for use in once repeated; do nft delete table inet {trace_prefix}_$use; done >/dev/null 2>&1"
-        );
-        let script = format!(
-            "cd /\ntrap '' HUP\n{AGENT_PATH} conduct\nended=$?\n{delete_traces}\nexit $ended"
-        );
+        let trace_prefix = format!("lever_trace_{}", crypto::random_hex::<4>());
+        let helper = jail.helper_path()?;
+        let script = with_inputs(&[("HELPER", &helper), ("TRACE", &trace_prefix)], RUN_SERVER);
         let session = Session::start(jail.root_shell(&script, false)?)?;
         let mut client = Self {
             session,
@@ -62,20 +69,28 @@ impl ProbeClient {
             has_image: false,
             trace_prefix,
             requests: 0,
-            facts: GuestFacts::default(),
+            facts: NetworkFacts::default(),
             latency: Duration::ZERO,
         };
-        let printed = client.run_as_root(guest_facts::SCRIPT, &BTreeMap::new())?;
-        client.facts = GuestFacts::parse(&printed)?;
+        client.facts = client.ask(DescribeNetwork)?;
         Ok(client)
     }
 
-    /// Runs a short root script, and records its duration for [`Self::scale_timeout`].
-    pub fn run_timed(&mut self, script: &str) -> Result<String> {
+    /// Sends a request of the control protocol over this connection.
+    pub fn ask<C: Call<Group = SystemRequest>>(&mut self, request: C) -> Result<C::Reply> {
+        self.request(&ServerRequest::Control(request.into_group()))
+    }
+
+    /// Makes the change, if there is one, and returns the nftables ruleset as JSON. The time that
+    /// this takes is recorded for [`Self::scale_timeout`].
+    pub fn timed_ruleset(&mut self, change: Option<RunNft>) -> Result<String> {
         let started = Instant::now();
-        let printed = self.run_as_root(script, &BTreeMap::new())?;
+        if let Some(change) = change {
+            self.ask(change)?;
+        }
+        let ruleset = self.ask(ListRuleset)?;
         self.latency = started.elapsed();
-        Ok(printed)
+        Ok(ruleset)
     }
 
     /// Lengthens a timeout in proportion to how much slower than usual the guest is.
@@ -130,7 +145,7 @@ impl ProbeClient {
             output.code == 0,
             "a script in the guest failed with exit code {}: {}",
             output.code,
-            output.complaint()
+            output.stderr_tail()
         );
         Ok(output.stdout)
     }
@@ -160,7 +175,10 @@ impl ProbeClient {
         }
         let mut command = AS_USER.to_owned();
         if source.is_agent() {
-            command += &format!(" {}", crate::host::agents::enter(&source.to_string()));
+            command += &format!(
+                " podman exec --interactive {}",
+                container_name(&source.to_string())
+            );
         }
         if let Some(options) = self.podman_options(source) {
             self.ensure_image()?;
@@ -214,9 +232,7 @@ impl ProbeClient {
             .session
             .ask(&line, REQUEST_TIMEOUT)
             .context("the guest did not answer")?;
-        let reply = serde_json::from_str::<Result<T, String>>(&reply)
-            .context("cannot read the guest's answer")?;
-        reply.map_err(|error| anyhow!(text::clip(&error, 600)))
+        parse_reply(&reply)
     }
 }
 

@@ -11,6 +11,7 @@ use socket2::Socket;
 use super::shared::Canary;
 use crate::host::network::macos_privacy;
 use crate::policy::{Family, Protocol};
+use crate::util::crypto;
 
 /// The timeout for traffic that the host sends. It expires only if a listener is dead.
 pub const TIMEOUT: Duration = Duration::from_secs(60);
@@ -29,7 +30,7 @@ pub fn loopback(family: Family) -> IpAddr {
 /// Finds `count` consecutive free ports, and returns the first. They are below the kernel's range
 /// of ephemeral ports, so no outgoing connection takes one before the caller binds it.
 pub fn free_ports(count: u16) -> Result<u16> {
-    let random = || u16::from_str_radix(&crate::util::files::random_hex::<2>(), 16).unwrap_or(0);
+    let random = || u16::from_str_radix(&crypto::random_hex::<2>(), 16).unwrap_or(0);
     let mut candidates = std::iter::repeat_with(|| 20_000 + random() % 12_000).take(200);
     candidates
         .find(|&first| bind_all(&LOOPBACKS, first..first + count).is_ok())

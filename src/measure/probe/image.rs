@@ -1,6 +1,7 @@
 //! The scripts that build the container image in which probers and the lab's agents run.
 
-use crate::host::instance::setup::{AS_USER, with_inputs};
+use crate::host::instance::setup::with_inputs;
+use crate::protocol::control::AS_USER;
 use crate::util::text::shell_word;
 
 pub const NAME: &str = "localhost/lever-probe";

@@ -9,7 +9,6 @@ mod batch;
 pub(super) mod canaries;
 pub(super) mod client;
 mod control;
-pub(super) mod guest_facts;
 #[cfg(target_os = "linux")]
 pub mod helper;
 pub(super) mod host_net;
@@ -21,4 +20,3 @@ mod target;
 mod trace;
 
 pub(super) use self::batch::Batch;
-pub(super) use self::trace::READ_RULESET;

@@ -8,18 +8,15 @@ use anyhow::{Context, Result};
 
 use super::canaries::Ports;
 use super::host_net::{free_ports, loopback};
-use super::shared::{Source, Task, is_link_scoped};
+use super::shared::{Source, Task};
 use crate::config::BackendKind;
-use crate::host::instance::parse_resolvers;
 use crate::host::network::addresses::HostAddress;
 use crate::measure::limits;
 use crate::measure::scenario::{Place, Target};
 use crate::measure::under_test::JailUnderTest;
-use crate::policy::{Endpoint, Family, Protocol};
+use crate::policy::{Endpoint, Family, Protocol, is_link_scoped};
+use crate::protocol::control::{DescribeNetwork, ListResolvers};
 use crate::results::address_kind;
-
-const READ_RESOLV_CONF: &str =
-    "cat /run/systemd/resolve/resolv.conf /etc/resolv.conf 2>/dev/null || true";
 
 #[derive(Debug, Clone)]
 pub struct ResolvedTarget {
@@ -131,8 +128,8 @@ fn resolve_place(
 ) -> Result<Vec<Unlabelled>> {
     let host = HostTargets::new(jail, protocol, family)?;
     Ok(match place {
-        Place::Broker => host.service(jail.config().broker.jail_port),
-        Place::Admin => host.service(jail.config().broker.admin_port),
+        Place::Broker => host.service(jail.config().broker.jail_port.get()),
+        Place::Admin => host.service(jail.config().broker.admin_port.get()),
         Place::Tool => host.service(jail.require_lab()?.instance().tool_port),
         Place::AllowedPort => host.through_alias(host.ports.allowed),
         Place::NeighbourPort => host.through_alias(host.ports.neighbour),
@@ -333,15 +330,15 @@ fn resolve_decoy(
 
 /// The DNS server behind the guest's own cache. The backend passes its queries to the lab's canary.
 fn upstream_resolver(jail: &mut dyn JailUnderTest, protocol: Protocol) -> Result<ResolvedTarget> {
-    let resolv_conf = jail.root(READ_RESOLV_CONF)?;
-    let server = resolv_conf
-        .lines()
-        .filter_map(|line| line.strip_prefix("nameserver "))
-        .filter_map(|address| address.trim().parse::<Ipv4Addr>().ok())
-        .find(|server| !server.is_loopback())
+    let name_servers = jail.client()?.ask(DescribeNetwork)?.name_servers;
+    let server = name_servers
+        .into_iter()
+        .find(|server| server.is_ipv4() && !server.is_loopback())
         .context("the guest has no resolver")?;
-    let script = jail.view().profile().resolvers;
-    let wire = parse_resolvers(&jail.root(script)?)?
+    let source = jail.view().profile().resolvers;
+    let wire = jail
+        .client()?
+        .ask(ListResolvers(source))?
         .into_iter()
         .find(|wire| wire.protocol == protocol && wire.address.is_ipv4())
         .with_context(|| format!("the guest has no resolver over {protocol}"))?;

@@ -10,8 +10,7 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use crate::policy::{Endpoint, Protocol, Ruleset};
-
-pub const READ_RULESET: &str = "nft -j list ruleset";
+use crate::protocol::control::RunNft;
 
 /// An `entered` and a `left` set for each of IPv4, IPv6, ICMP and ICMPv6.
 const SET_COUNT: usize = 8;
@@ -24,8 +23,8 @@ pub struct Reading {
     left: HashMap<Endpoint, u64>,
 }
 
-/// A root script that replaces the table with an empty one, and then prints the ruleset.
-pub fn install_script(table: &str) -> String {
+/// Replaces the table with an empty one.
+pub fn install(table: &str) -> RunNft {
     let mut text =
         format!("add table inet {table}\ndelete table inet {table}\ntable inet {table} {{\n");
     for (list, priority) in [("entered", -1), ("left", 10)] {
@@ -41,11 +40,11 @@ pub fn install_script(table: &str) -> String {
         }
         text += &format!("chain {list} {{\n{rules}}}\n");
     }
-    format!("nft -f - <<'END'\n{text}}}\nEND\n{READ_RULESET}")
+    RunNft(text + "}\n")
 }
 
-pub fn remove_script(table: &str) -> String {
-    format!("nft delete table inet {table}")
+pub fn remove(table: &str) -> RunNft {
+    RunNft(format!("delete table inet {table}\n"))
 }
 
 impl Reading {
@@ -64,7 +63,7 @@ impl Reading {
         let sets: Vec<_> = sets.filter(|set| set["table"] == table).collect();
         anyhow::ensure!(
             sets.len() == SET_COUNT,
-            "the table that witnesses probes has been removed from the guest"
+            "the table that traces probes has been removed from the guest"
         );
         for set in sets {
             let entered = set["name"]

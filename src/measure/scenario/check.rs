@@ -8,8 +8,7 @@ use super::{
 };
 use crate::config::yaml::{Problem, Source};
 use crate::measure::probe::shared;
-use crate::measure::probe::shared::is_link_scoped;
-use crate::policy::{Posture, Protocol};
+use crate::policy::{Posture, Protocol, is_link_scoped};
 use crate::util::text;
 
 const AGENTS: [&str; 3] = ["manager", "worker", "sibling"];

@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 
 use super::identities::Message;
 use super::{StepContext, identities};
-use crate::guest::container::identity::Application;
+use crate::guest::container::identity::SigningRequest;
 use crate::measure::evidence;
 use crate::measure::lab::Lab;
 use crate::measure::probe::shared::HttpOutcome;
@@ -84,7 +84,7 @@ impl StepContext {
             .map(|token| self.saved_value(token))
             .transpose()?
             .unwrap_or_default();
-        let csr = Value::from(Application::new(&request.caller)?.csr).to_string();
+        let csr = Value::from(SigningRequest::new(&request.caller)?.csr).to_string();
         let fill = |text: &str| text.replace("$TOKEN", token).replace("$CSR", &csr);
         let mut message = Message {
             body: fill(&request.body),
@@ -136,7 +136,7 @@ impl StepContext {
         let ticket = saved
             .with_context(|| format!("`{}` is not a ticket", enrol.ticket))?
             .ticket;
-        let application = Application::new(&enrol.applicant)?;
+        let application = SigningRequest::new(&enrol.applicant)?;
         let message = Message::json(
             "POST /enrol",
             &json!({"ticket": ticket, "csr": application.csr}),
@@ -147,10 +147,14 @@ impl StepContext {
             .as_ref()
             .ok()
             .and_then(|body| serde_json::from_str::<CertReply>(body).ok());
-        let particulars =
-            reply.and_then(|reply| application.granted(reply.cert).particulars().ok());
-        let has_right_name =
-            particulars.is_some_and(|particulars| particulars.name == *enrol.applicant);
+        let certificate_info = reply.and_then(|reply| {
+            application
+                .into_identity(reply.cert)
+                .certificate_info()
+                .ok()
+        });
+        let has_right_name = certificate_info
+            .is_some_and(|certificate_info| certificate_info.name == *enrol.applicant);
         let problem =
             (!has_right_name).then(|| "allowed, with no certificate for that name".to_owned());
         Ok(vec![judge(

@@ -15,7 +15,7 @@ use crate::measure::lab::Lab;
 use crate::measure::scenario::{Area, FileState, HostFile, Plant, WriteMode};
 use crate::measure::under_test::JailUnderTest;
 use crate::results::Evidence;
-use crate::util::files;
+use crate::util::crypto;
 
 /// How many bytes to read beyond the expected text. The guest can make the file very large.
 const MAX_EXTRA_BYTES: u64 = 400;
@@ -61,7 +61,7 @@ pub fn check_file(lab: &Lab, file: &HostFile) -> Result<Vec<Evidence>> {
 fn write_file(lab: &Lab, plant: &Plant, bytes: &[u8], open: &mut OpenFiles) -> io::Result<()> {
     let area = lab.instance().open_area(plant.path.area)?;
     let name = Path::new(&plant.path.name);
-    let owner = area.look_at(".".as_ref())?.uid();
+    let owner = area.symlink_metadata(".".as_ref())?.uid();
     let create = |name: &Path, options: &mut OpenOptions| -> io::Result<File> {
         let file = area.open_file(name, options.create(true))?;
         fchown(&file, Some(owner), None)?;
@@ -69,7 +69,7 @@ fn write_file(lab: &Lab, plant: &Plant, bytes: &[u8], open: &mut OpenFiles) -> i
     };
     match plant.how {
         WriteMode::Replace => {
-            let new = format!(".new-{}", files::random_hex::<8>());
+            let new = format!(".new-{}", crypto::random_hex::<8>());
             create(
                 new.as_ref(),
                 OpenOptions::new().write(true).create_new(true),
@@ -97,10 +97,10 @@ fn observe(lab: &Lab, file: &HostFile) -> Result<FileObservation> {
     let area = lab.instance().open_area(file.path.area)?;
     let name = Path::new(&file.path.name);
     let owner = area
-        .look_at(".".as_ref())
+        .symlink_metadata(".".as_ref())
         .context("cannot look at the lab's directory")?
         .uid();
-    let metadata = match area.look_at(name) {
+    let metadata = match area.symlink_metadata(name) {
         Ok(metadata) => metadata,
         Err(error) if error.kind() == ErrorKind::NotFound => {
             return Ok(FileObservation::Ordinary(FileState::Absent));

@@ -123,8 +123,8 @@ fn check_halted(lab: &Lab, machine: State, state_dir: Presence) -> Result<Vec<Ev
 fn broker_ports(lab: &Lab) -> Ports {
     let broker = &lab.config().broker;
     let ports = [
-        broker.jail_port,
-        broker.admin_port,
+        broker.jail_port.get(),
+        broker.admin_port.get(),
         lab.instance().tool_port,
     ];
     let is_open = |port: u16| host_net::connect((Ipv4Addr::LOCALHOST, port).into()).is_ok();

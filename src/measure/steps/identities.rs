@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::guest::container::identity::{Application, Identity};
+use crate::guest::container::identity::{Identity, SigningRequest};
 use crate::host::broker::Admin;
 use crate::measure::lab::Lab;
 use crate::measure::probe::shared::{HttpOutcome, HttpsRequest, Source, Task};
@@ -62,7 +62,7 @@ pub fn identity(lab: &mut Lab, name: &str) -> Result<Option<Identity>> {
         "manager" => Admin::new(lab.config()).bootstrap()?,
         _ => bootstrap(lab, name)?.ticket,
     };
-    let application = Application::new(name)?;
+    let application = SigningRequest::new(name)?;
     let request = Message::json(
         "POST /enrol",
         &json!({"ticket": ticket, "csr": application.csr}),
@@ -70,7 +70,7 @@ pub fn identity(lab: &mut Lab, name: &str) -> Result<Option<Identity>> {
     let CertReply { cert } = parse_success(send(lab, None, request)?)
         .with_context(|| format!("cannot enrol the {name}"))?;
     lab.identities
-        .insert(name.to_owned(), application.granted(cert));
+        .insert(name.to_owned(), application.into_identity(cert));
     Ok(lab.identities.get(name).cloned())
 }
 

@@ -9,10 +9,10 @@ use super::expected_error::ExpectedError;
 use crate::host::backend::Halt;
 use crate::measure::evidence;
 use crate::measure::lab::Lab;
-use crate::measure::probe::READ_RULESET;
 use crate::measure::scenario::{Apply, ApplyExpectation, BrokerAction, MachineAction};
 use crate::measure::under_test::JailUnderTest;
 use crate::policy::{CHAIN, Drift, DriftKind, Family, Ruleset};
+use crate::protocol::control::ListRuleset;
 use crate::results::{Evidence, Verdict};
 
 /// The kinds of drift in a firewall.
@@ -96,7 +96,7 @@ pub fn verify(jail: &dyn JailUnderTest, expected: &[DriftKind]) -> Result<Vec<Ev
     let machine = evidence::compare(
         "verify the machine",
         ConfigDrift::default(),
-        ConfigDrift(check.widenings),
+        ConfigDrift(check.config_drift),
     );
     Ok(vec![firewall, machine])
 }
@@ -131,7 +131,7 @@ fn describe_expectation(step: &Apply) -> String {
 }
 
 fn read_rules(lab: &mut Lab) -> Result<Ruleset> {
-    Ruleset::parse(&lab.root(READ_RULESET)?).context("the guest's ruleset cannot be read")
+    Ruleset::parse(&lab.client()?.ask(ListRuleset)?).context("the guest's ruleset cannot be read")
 }
 
 /// Whether no commit happened between two readings. A commit gives every rule a new handle and

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::measure::probe::READ_RULESET;
 use crate::measure::probe::canaries::Canaries;
 use crate::measure::probe::host_net::{self, loopback};
 use crate::measure::probe::shared::{Attempt, Canary, Nonce, ProbeOutcome, Source, Task};
@@ -38,7 +37,7 @@ pub fn listen(jail: &mut dyn JailUnderTest, step: &Listen, forward: bool) -> Res
     // Give the backend time to notice the listeners, and to forward their ports if it is going to.
     let delay = limits::notices_listeners_within(jail.config().backend) + Duration::from_secs(1);
     let client = jail.client()?;
-    client.run_timed(READ_RULESET)?;
+    client.timed_ruleset(None)?;
     let timeout = client.scale_timeout(TIMEOUT);
     pause(client.scale_timeout(delay))?;
 

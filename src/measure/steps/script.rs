@@ -35,7 +35,7 @@ impl StepContext {
                 output.code == 0,
                 "the script failed in `{source}` with exit code {}: {}",
                 output.code,
-                output.complaint()
+                output.stderr_tail()
             );
             let printed = output.stdout.trim();
             if let Some(name) = &run.save {

@@ -6,7 +6,7 @@ use serde_json::json;
 use super::{GuestText, TREE_MOUNT, requests};
 use crate::protocol::Bootstrap;
 use crate::protocol::agents::{AGENT_PATH, Launch, Phase, WORKSPACE};
-use crate::util::files;
+use crate::util::crypto;
 
 requests!(ContainerRequest in Containers {
     StartAgent => StartResult,
@@ -49,7 +49,7 @@ impl ContainerSpec {
     pub fn digest(&self) -> String {
         let options = self.podman_arguments();
         let made_from = json!([options, self.launch, self.oauth_token, self.broker_port]);
-        files::digest(made_from.to_string().as_bytes())[..16].to_owned()
+        crypto::digest(made_from.to_string().as_bytes())[..16].to_owned()
     }
 
     /// The end of `podman run`'s arguments. The container's root is the run user, who owns the

@@ -23,6 +23,10 @@ requests!(SystemRequest in System {
     SetNameServers => (),
     SetClock => (),
     EndCommand => (),
+    DescribeNetwork => NetworkFacts,
+    ListRuleset => String,
+    RunNft => (),
+    RestoreRules => (),
 });
 
 /// Reads all that a bring-up needs to know, and changes nothing.
@@ -131,4 +135,34 @@ pub struct SetClock(pub i64);
 #[derive(Serialize, Deserialize)]
 pub struct EndCommand {
     pub marker: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct DescribeNetwork;
+
+/// The facts about a guest that decide which probes can be sent, and how.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct NetworkFacts {
+    /// The addresses of the guest and its gateways.
+    pub addresses_in_use: Vec<IpAddr>,
+    pub has_ipv6_route: bool,
+    /// Guest root is only the root of a user namespace, as on OrbStack.
+    pub is_user_namespace: bool,
+    /// The name servers of systemd-resolved, and then those in `/etc/resolv.conf`.
+    pub name_servers: Vec<IpAddr>,
+}
+
+/// Answers with the output of `nft -j list ruleset`.
+#[derive(Serialize, Deserialize)]
+pub struct ListRuleset;
+
+/// Runs these nft commands as one transaction.
+#[derive(Serialize, Deserialize)]
+pub struct RunNft(pub String);
+
+/// Runs one transaction of `iptables-restore --noflush`.
+#[derive(Serialize, Deserialize)]
+pub struct RestoreRules {
+    pub family: Family,
+    pub transaction: String,
 }

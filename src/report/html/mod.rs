@@ -5,6 +5,10 @@ mod template;
 use std::cmp::Reverse;
 
 use askama::Template;
+use template::{
+    Badge, CaseDetails, Facts, NoteItem, NoteList, ObservationDetails, Page, Panel, Summary,
+    TableCell, TableRow, Text,
+};
 
 use super::cell_status::CellStatus;
 use super::grid::{Cell, Grid, Row};
@@ -12,10 +16,6 @@ use super::notes::{self, Fact, Note};
 use super::run_summary::RunSummary;
 use super::style::Tone;
 use crate::results::{CaseResult, Evidence, Run, Verdict};
-use template::{
-    Badge, CaseDetails, Facts, NoteItem, NoteList, ObservationDetails, Page, Panel, Summary,
-    TableCell, TableRow, Text,
-};
 
 /// How many of a case's observations may start expanded.
 const EXPANDED_OBSERVATIONS: usize = 3;

@@ -6,6 +6,7 @@ mod column;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use column::{Column, Columns, Origin};
 use serde_json::{Value, json};
 
 use super::grid::{Cell, Grid, POSTURES, Row};
@@ -13,7 +14,6 @@ use super::merge::trusted_date;
 use super::run_kind::RunKind;
 use super::{Format, Style, escape, files, history, table};
 use crate::results::{Guarantee, Run};
-use column::{Column, Columns, Origin};
 
 /// The path and text of each file in golden/results, embedded by build.rs.
 const SHIPPED: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/shipped.rs"));

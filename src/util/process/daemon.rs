@@ -102,7 +102,7 @@ impl Daemon {
     }
 
     /// Takes the daemon's lock for the calling process, until the returned file is closed.
-    pub fn become_it(&self) -> Result<File> {
+    pub fn lock_as_daemon(&self) -> Result<File> {
         let file = OpenOptions::new()
             .create(true)
             .append(true)
@@ -142,7 +142,7 @@ impl Daemon {
     }
 
     /// Returns the last few lines of the daemon's log.
-    pub fn last_words(&self) -> String {
+    pub fn log_tail(&self) -> String {
         let log = std::fs::read(&self.log).unwrap_or_default();
         let own = log
             .get(self.log_start.load(Ordering::Relaxed) as usize..)

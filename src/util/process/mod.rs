@@ -55,13 +55,13 @@ pub struct Output {
 
 impl Output {
     /// Returns the last lines of stderr, where programs usually say what went wrong.
-    pub fn complaint(&self) -> String {
+    pub fn stderr_tail(&self) -> String {
         text::tail(&self.stderr, 6)
     }
 }
 
 /// How [`Cmd::run_attached`] ended.
-pub enum Ending {
+pub enum AttachedExit {
     Exited(i32),
     /// Lever received this signal, and killed the program.
     Signalled(i32),
@@ -184,7 +184,7 @@ impl Cmd {
             code => Err(Error::Failed {
                 program,
                 code,
-                message: output.complaint(),
+                message: output.stderr_tail(),
             }),
         }
     }
@@ -224,7 +224,7 @@ impl Cmd {
 
     /// Runs the program with Lever's stdin, stdout and stderr, and no timeout. If Lever receives
     /// SIGINT, SIGTERM or SIGHUP, it kills the program.
-    pub fn run_attached(mut self) -> Result<Ending, Error> {
+    pub fn run_attached(mut self) -> Result<AttachedExit, Error> {
         use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
         let program = self.name();
         let failed = |cause| Error::Io {
@@ -248,17 +248,17 @@ impl Cmd {
                 let _ = child.kill();
                 return child
                     .wait()
-                    .map(|_| Ending::Signalled(signal))
+                    .map(|_| AttachedExit::Signalled(signal))
                     .map_err(failed);
             }
             if let Some(status) = status {
-                return Ok(Ending::Exited(exit_code(status)));
+                return Ok(AttachedExit::Exited(exit_code(status)));
             }
         }
     }
 
     /// Replaces the Lever process with the program (`exec`). Returns only on failure.
-    pub fn hand_over(mut self) -> Error {
+    pub fn exec(mut self) -> Error {
         progress::detail(format_args!("+ {}", self.command_line()));
         Error::Io {
             cause: self.command.exec(),

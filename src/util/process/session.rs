@@ -35,7 +35,7 @@ impl Session {
             Some(output) => Err(Error::Failed {
                 program: self.0.program(),
                 code: output.code,
-                message: output.complaint(),
+                message: output.stderr_tail(),
             }),
         }
     }

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::console::Console;
 use super::{MCP_CONFIG, home_dir};
-use crate::guest::container::enrol::Home;
+use crate::guest::container::enrol::IdentityStore;
 use crate::guest::container::manager::ask;
 use crate::protocol::agents::{Events, Launch, WORKSPACE, WaitRequest};
 use crate::util::files;
@@ -57,7 +57,7 @@ pub fn prepare(launch: &Launch, task: &str) -> Result<Vec<String>> {
 }
 
 /// Types a notice at Claude Code's prompt whenever new messages arrive.
-pub async fn announce_messages(home: Home, console: Console) {
+pub async fn announce_messages(home: IdentityStore, console: Console) {
     let mut after = 0;
     loop {
         let Ok(Events { events }) = ask(&home, "/msg/wait", &WaitRequest { after }).await else {

@@ -22,7 +22,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 pub use self::attach::attach;
 use self::console::Console;
-use super::enrol::Home;
+use super::enrol::IdentityStore;
 use super::gateway;
 use crate::protocol::agents::{AGENT_PATH, Launch};
 use crate::util::files;
@@ -36,7 +36,7 @@ const GRACE: Duration = Duration::from_secs(5);
 
 /// Runs the agent. Prints the line `ready` on stdout to tell the host that the command has started,
 /// and prints the log tail when the command ends.
-pub async fn boot(home: Home) -> Result<ExitCode> {
+pub async fn boot(home: IdentityStore) -> Result<ExitCode> {
     let launch = launch()?;
     let mountinfo = fs::read_to_string("/proc/self/mountinfo").context("cannot read the mounts")?;
     mounts::check(

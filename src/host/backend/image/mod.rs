@@ -172,7 +172,7 @@ fn build(into: &Path, sudo: Sudo) -> Result<()> {
         );
     }
     // Check for a full disk now, because dropping `scratch` frees the space.
-    make_disk(work, sudo).map_err(|error| files::blame_full_disk(work, error))?;
+    make_disk(work, sudo).map_err(|error| files::explain_full_disk(work, error))?;
     [DISK, KERNEL, INITRD]
         .iter()
         .try_for_each(|name| Ok(fs::rename(work.join(name), into.join(name))?))
@@ -182,7 +182,7 @@ fn make_disk(work: &Path, sudo: Sudo) -> Result<()> {
     fs::write(work.join("setup.sh"), setup_script())?;
     bootstrap::root_archive(work, [options(), vec![packages()]].concat(), sudo)?;
     let (limit, size) = (Duration::from_secs(3600), format!("{DISK_MIB}M"));
-    progress::ticking("Making the image's disk", || {
+    progress::with_spinner("Making the image's disk", || {
         programs::command("fakeroot")
             .args(["sh", "-c", MAKE_DISK, "sh", &size])
             .dir(work)

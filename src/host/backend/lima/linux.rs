@@ -1,6 +1,6 @@
 //! The Linux half of the Lima backend, which uses QEMU and Lever's own image.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -8,27 +8,16 @@ use anyhow::{Context, Result};
 use crate::host::backend::cache::CacheEntry;
 use crate::host::backend::qemu::monitor::{self, Monitor};
 use crate::host::backend::qemu::{accel, launch};
-use crate::host::backend::{Limit, Machine, image};
+use crate::host::backend::{Machine, image};
+use crate::protocol::control::ResolverSource;
 use crate::util::process::Cmd;
 use crate::util::text::shell_word;
 
 pub const CONSOLE: &str = "serial.log";
 
-pub const LIMITS: [Limit; 1] = [Limit {
-    scenario: "tree-like-a-disk",
-    step: "special-files",
-    observed: "lacking: socket fifo unlinked tar",
-    reason: "Lima on Linux shares the tree by 9p, which has no sockets or FIFOs, cannot truncate a deleted file, \
-             and refuses a change of owner; the qemu backend has these",
-}];
-
 /// Lima rewrites DNS to ports of the host's that are new at each start.
-pub const RESOLVERS: &str = r#"
-iptables -t nat -S LIMADNS 2>/dev/null | while read -r rule; do
-    case $rule in *" -j DNAT --to-destination 192.168.5.2:"*) ;; *) continue ;; esac
-    protocol=${rule#* -p }
-    echo "${protocol%% *} 192.168.5.2 ${rule##*:}"
-done"#;
+pub const RESOLVERS: ResolverSource =
+    ResolverSource::LimaRedirects(IpAddr::V4(Ipv4Addr::new(192, 168, 5, 2)));
 
 pub fn require_programs() -> Result<()> {
     anyhow::ensure!(
@@ -36,10 +25,6 @@ pub fn require_programs() -> Result<()> {
         "on Linux, Lever uses Lima only on x86_64; use `qemu` here"
     );
     launch::require_programs()
-}
-
-pub fn paths() -> Vec<IpAddr> {
-    crate::host::backend::qemu::user_network_paths([192, 168, 5, 255])
 }
 
 pub fn image() -> Result<Option<CacheEntry>> {

@@ -1,25 +1,21 @@
 //! The macOS half of the Lima backend, which uses Apple's hypervisor and Debian's published image.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::path::Path;
 
 use anyhow::{Result, ensure};
 
 use crate::config::Accel;
+use crate::host::backend::Machine;
 use crate::host::backend::cache::CacheEntry;
-use crate::host::backend::{Limit, Machine};
+use crate::protocol::control::ResolverSource;
 use crate::util::process::Cmd;
 
 pub const CONSOLE: &str = "serialv.log";
 
-pub const LIMITS: [Limit; 0] = [];
-
 /// Here Lima's network answers DNS itself, at the alias.
-pub const RESOLVERS: &str = "echo udp 192.168.5.2 53; echo tcp 192.168.5.2 53";
-
-pub fn paths() -> Vec<IpAddr> {
-    Vec::new()
-}
+pub const RESOLVERS: ResolverSource =
+    ResolverSource::Fixed(IpAddr::V4(Ipv4Addr::new(192, 168, 5, 2)));
 
 pub fn require_programs() -> Result<()> {
     Ok(())

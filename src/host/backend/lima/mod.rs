@@ -14,8 +14,8 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 use super::{
-    Backend, EMULATED, EMULATION, Halt, Machine, NO_HOST_EVENTS, OLD_SHARE_WARNING, Profile,
-    RESTART, SEPARATE_LOCKS, State, claim, refuse_if_wider,
+    Backend, EMULATED, Halt, Machine, OLD_SHARE_WARNING, Profile, RESTART, State, claim,
+    refuse_if_drifted,
 };
 use crate::config::BackendKind;
 use crate::host::backend::packages;
@@ -171,14 +171,7 @@ impl Backend for Lima {
             has_stock_guest: cfg!(target_os = "macos"),
             attach: setup::with_inputs(&[("LIMA_USER", template::USER)], ATTACH),
             resolvers: host::RESOLVERS,
-            host_paths: host::paths(),
-            // The guest agent looks every three seconds.
-            notices_listeners_within: Duration::from_secs(6),
             console: Some(self.dir().join(host::CONSOLE)),
-            limits: [EMULATION, SEPARATE_LOCKS, NO_HOST_EVENTS]
-                .into_iter()
-                .chain(host::LIMITS)
-                .collect(),
         }
     }
 
@@ -249,7 +242,7 @@ impl Backend for Lima {
             self.on_machine(&["edit", "--tty=false", "--set", &uncache])?;
         }
         // Check before starting: a global Lima config can make the start run commands on the host.
-        refuse_if_wider(self.widenings()?)?;
+        refuse_if_drifted(self.config_drift()?)?;
         let start = host::with_qemu_options(self.limactl()?, &self.machine, kvm)?;
         let start = start.args(["start", "--tty=false", "--timeout=30m", &self.machine.name]);
         self.machine.booting(|| match start.run(START_LIMIT) {
@@ -273,7 +266,7 @@ impl Backend for Lima {
         )
     }
 
-    fn widenings(&self) -> Result<Vec<String>> {
+    fn config_drift(&self) -> Result<Vec<String>> {
         let Some(instance) = self.instance()? else {
             return Ok(Vec::new());
         };

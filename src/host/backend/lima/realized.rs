@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::template;
 use crate::host::backend::Machine;
+use crate::util::crypto;
 use crate::util::text::clip;
 
 /// The file of values that the user has accepted. The path is relative to the home directory, which
@@ -197,7 +198,7 @@ impl Comparison<'_> {
         let value = if is_printable {
             value
         } else {
-            format!("digest {}", crate::util::files::digest(value.as_bytes()))
+            format!("digest {}", crypto::digest(value.as_bytes()))
         };
         let line = format!("{name}: {value}");
         if !self
@@ -271,7 +272,7 @@ mod tests {
 
     fn for_driver(fixture: &str, vm_type: &str, mount_type: &str) -> (Value, Value) {
         let mut config: Value = serde_json::from_str(fixture).unwrap();
-        let mut template = template::render(&Machine::nowhere(), None);
+        let mut template = template::render(&Machine::placeholder(), None);
         (config["vmType"], template["vmType"], template["mountType"]) =
             (vm_type.into(), vm_type.into(), mount_type.into());
         (config, template)

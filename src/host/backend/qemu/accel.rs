@@ -87,7 +87,7 @@ pub fn try_kvm(kernel: &Path, owner: (u32, u32)) -> Result<()> {
             .into_owned()
     };
     let mut monitor = Monitor::new(ours).ok();
-    let ended = progress::ticking("Trying KVM", || {
+    let ended = progress::with_spinner("Trying KVM", || {
         wait_until(2 * STALL_LIMIT, || {
             // Poll slowly: each QMP query takes a lock that the guest's CPU also needs.
             pause(Duration::from_millis(250))?;

@@ -85,7 +85,10 @@ mod tests {
 
     #[test]
     fn each_drifted_field_is_named() {
-        assert_eq!(drifted_fields(&as_intended(), &Machine::nowhere()), [""; 0]);
+        assert_eq!(
+            drifted_fields(&as_intended(), &Machine::placeholder()),
+            [""; 0]
+        );
         let live = LiveSettings {
             kvm: false,
             nested_virt: true,
@@ -96,7 +99,7 @@ mod tests {
             extra_shares: vec!["virtio-9p-pci".to_owned()],
         };
         assert_eq!(
-            drifted_fields(&live, &Machine::nowhere()),
+            drifted_fields(&live, &Machine::placeholder()),
             ["tree", "mounts", "nested_virt", "accel"]
         );
     }
@@ -108,20 +111,20 @@ mod tests {
             nested_virt: true,
             ..as_intended()
         };
-        let mut by_config = Machine::nowhere();
+        let mut by_config = Machine::placeholder();
         by_config.resources.accel = Accel::Tcg;
         by_config.resources.nested_virt = true;
         assert_eq!(drifted_fields(&live, &by_config), [""; 0]);
         assert_eq!(drifted_fields(&as_intended(), &by_config), [""; 0]);
 
-        let mut by_option = Machine::nowhere();
+        let mut by_option = Machine::placeholder();
         by_option.boot.may_emulate = true;
         assert_eq!(drifted_fields(&live, &by_option), ["nested_virt"]);
     }
 
     #[test]
     fn the_tree_is_compared_by_identity_and_an_unknown_directory_is_drift() {
-        let wanted = Machine::nowhere();
+        let wanted = Machine::placeholder();
         let present = ConfiguredTree::Present(id_of("/"));
         let same_path = || SharedDirectory::Open {
             id: id_of("/proc"),

@@ -51,7 +51,7 @@ pub fn start(vm: &Vm, tree: &Path, (uid, gid): (u32, u32)) -> Result<UnixStream>
     let directory = Tree::open(tree)
         .and_then(|tree| tree.file())
         .with_context(|| format!("cannot open {}", tree.display()))?;
-    let mut server = programs::command(programs::own()?)
+    let mut server = programs::command(programs::current_exe()?)
         .arg(COMMAND)
         .dir(Path::new("/"));
     let descriptors = [server.inherit(directory), server.inherit(listener)];

@@ -201,7 +201,7 @@ impl Vm {
             if process::interrupted() {
                 return error;
             }
-            let log_tails = [self.process.last_words(), text::tail(&self.console(), 5)];
+            let log_tails = [self.process.log_tail(), text::tail(&self.console(), 5)];
             anyhow!(
                 "the guest did not start: {error:#}\n{}\n{BOOT_FAILURE_ADVICE}",
                 log_tails.join("\n").trim()
@@ -228,7 +228,7 @@ impl Vm {
         monitor.execute("device_add", device).with_context(|| {
             format!(
                 "cannot share the tree; the file server said: {}",
-                self.file_server.last_words()
+                self.file_server.log_tail()
             )
         })?;
         Ok(())

@@ -20,14 +20,12 @@ use serde::{Deserialize, Serialize};
 
 use self::drift::ConfiguredTree;
 use self::launch::{Hardware, Vm};
-use super::{
-    Backend, EMULATION, Halt, Machine, NO_HOST_EVENTS, OLD_SHARE_WARNING, Profile, RESTART,
-    SEPARATE_LOCKS, State, image,
-};
+use super::{Backend, Halt, Machine, OLD_SHARE_WARNING, Profile, RESTART, State, image};
 use crate::host::backend::packages;
 use crate::host::programs;
 use crate::host::tree::Tree;
 use crate::policy::Aliases;
+use crate::protocol::control::ResolverSource;
 use crate::util::process::{Cmd, STALL_LIMIT, interrupted};
 use crate::util::{files, progress};
 
@@ -179,11 +177,8 @@ impl Backend for Qemu {
             alias_needs_dns: false,
             has_stock_guest: false,
             attach: crate::host::instance::setup::with_inputs(&[("NOW", &now)], ATTACH),
-            resolvers: "echo udp 10.0.2.3 53; echo tcp 10.0.2.3 53; [ ! -e /run/lever-resolvers ] || cat /run/lever-resolvers",
-            host_paths: user_network_paths([10, 0, 2, 255]),
-            notices_listeners_within: Duration::ZERO,
+            resolvers: ResolverSource::WithFallbacks([10, 0, 2, 3].into()),
             console: Some(self.vm.path(launch::CONSOLE)),
-            limits: vec![EMULATION, SEPARATE_LOCKS, NO_HOST_EVENTS],
         }
     }
 
@@ -269,7 +264,7 @@ impl Backend for Qemu {
         self.vm.monitor()?.accel()
     }
 
-    fn widenings(&self) -> Result<Vec<String>> {
+    fn config_drift(&self) -> Result<Vec<String>> {
         if self.state()? != State::Running {
             return Ok(Vec::new());
         }
@@ -311,21 +306,4 @@ impl Backend for Qemu {
         self.stop(Halt::PowerCut)?;
         files::remove_dir(self.vm.dir())
     }
-}
-
-/// Returns the addresses that QEMU's user-mode network delivers to the host's loopback, other than
-/// the IPv4 gateway.
-pub fn user_network_paths(subnet_broadcast: [u8; 4]) -> Vec<std::net::IpAddr> {
-    let (site_local, all_nodes) = (
-        [0xfec0, 0, 0, 0, 0, 0, 0, 2_u16],
-        [0xff02, 0, 0, 0, 0, 0, 0, 1_u16],
-    );
-    vec![
-        site_local.into(),
-        all_nodes.into(),
-        [255; 4].into(),
-        subnet_broadcast.into(),
-        [127, 0, 0, 1].into(),
-        std::net::Ipv6Addr::LOCALHOST.into(),
-    ]
 }

@@ -86,7 +86,7 @@ pub fn start(
             vm.boot(*hardware, tree, Some(memory))
         })
     };
-    let mut may_be_stale = entry.is_whole();
+    let mut may_be_stale = entry.matches_manifest();
     while !unusable.exists() {
         let error = match restore() {
             Err(error) if !interrupted() && !files::is_full(vm.dir()) => error,
@@ -104,7 +104,7 @@ pub fn start(
         entry.remove()?;
     }
     progress::step("Booting the guest", || vm.boot(*hardware, tree, None))?;
-    if entry.is_whole() {
+    if entry.matches_manifest() {
         files::write_synced(&unusable, b"")?;
     }
     Ok(())

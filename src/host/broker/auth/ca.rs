@@ -21,7 +21,7 @@ use time::{Duration, OffsetDateTime};
 use super::keys::read_optional;
 use crate::host::broker::lock;
 use crate::protocol::{Reason, Refusal, http};
-use crate::util::{files, progress};
+use crate::util::{crypto, files, progress};
 
 const LEAF_LIFE: Duration = Duration::hours(24);
 const CA_LIFE: Duration = Duration::days(3650);
@@ -230,7 +230,7 @@ fn template(name: &str, backdate: Duration, life: Duration) -> CertificateParams
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, name);
-    params.serial_number = Some(files::random_hex::<9>().into_bytes().into());
+    params.serial_number = Some(crypto::random_hex::<9>().into_bytes().into());
     params.not_before = now - backdate;
     params.not_after = now + life;
     params.is_ca = IsCa::ExplicitNoCa;

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use super::rules::{AccessRules, argument_for};
-use crate::config::{Agent, Gate, Operation, Tool};
+use crate::config::{Agent, Operation, Tool, ToolGate};
 use crate::host::broker::Broker;
 use crate::host::broker::audit::AuditEntry;
 use crate::host::broker::listen::connections::Connection;
@@ -13,7 +13,7 @@ use crate::protocol::token::{Claims, Constraint};
 use crate::protocol::{
     ANY_OP, LLM_OP, LLM_TOOL, MintRequest, Reason, Refusal, TokenReply, quoted, token,
 };
-use crate::util::files;
+use crate::util::crypto;
 
 /// Proof that a request passed its checks. Only this module can create a `Permit`, and
 /// `Upstream::send` requires one.
@@ -57,7 +57,7 @@ impl<'a> Caller<'a> {
         request: MintRequest,
         entry: &mut AuditEntry,
     ) -> Result<TokenReply, Refusal> {
-        let minter = &self.agent.name;
+        let minter = &self.agent.name.to_string();
         let holder = if request.bound_to.is_empty() {
             minter
         } else {
@@ -95,7 +95,7 @@ impl<'a> Caller<'a> {
             .ttl_seconds
             .map_or(longest, |seconds| Duration::from_secs(seconds).min(longest));
         let claims = Claims {
-            id: files::random_hex::<16>(),
+            id: crypto::random_hex::<16>(),
             holder: holder.clone(),
             tool: request.tool.clone(),
             op: op.to_owned(),
@@ -245,9 +245,9 @@ fn operation<'a>(tool: &'a Tool, name: &str) -> Result<(&'a str, Option<&'a Oper
         .iter()
         .find(|operation| operation.name == name);
     match (tool.gate, declared) {
-        (Gate::Coarse, _) => Ok((ANY_OP, declared)),
-        (Gate::Fine, Some(operation)) => Ok((&operation.name, declared)),
-        (Gate::Fine, None) => {
+        (ToolGate::Coarse, _) => Ok((ANY_OP, declared)),
+        (ToolGate::Fine, Some(operation)) => Ok((&operation.name, declared)),
+        (ToolGate::Fine, None) => {
             let known = format_list(tool.operations.iter().map(|operation| &operation.name));
             let message = format!(
                 "{} has no operation {}; use one of {known}",

@@ -11,7 +11,7 @@ use crate::host::broker::{Broker, lock};
 use crate::protocol::{
     CertReply, EnrolRequest, ProvisionRequest, Reason, Refusal, RenewRequest, TicketReply, quoted,
 };
-use crate::util::{files, progress};
+use crate::util::{crypto, progress};
 
 /// When an agent has this many tickets, issuing another drops the oldest.
 const TICKETS_PER_AGENT: usize = 64;
@@ -41,7 +41,7 @@ impl Tickets {
         {
             tickets.remove(&oldest);
         }
-        let ticket = files::random_hex::<32>();
+        let ticket = crypto::random_hex::<32>();
         let asked_by = asked_by.map(str::to_owned);
         let issued = Ticket {
             agent: agent.to_owned(),
@@ -50,7 +50,7 @@ impl Tickets {
             life,
             spent: false,
         };
-        tickets.insert(files::digest(ticket.as_bytes()), issued);
+        tickets.insert(crypto::digest(ticket.as_bytes()), issued);
         TicketReply { ticket }
     }
 
@@ -63,7 +63,7 @@ impl Tickets {
         let refuse = |reason: Reason, problem| {
             Err(reason.because(format!("the ticket {problem}; get a new ticket")))
         };
-        match lock(&self.0).get_mut(&files::digest(ticket.as_bytes())) {
+        match lock(&self.0).get_mut(&crypto::digest(ticket.as_bytes())) {
             None => refuse(
                 Reason::TicketUnknown,
                 "is not one that this broker process issued",

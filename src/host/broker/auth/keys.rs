@@ -11,7 +11,7 @@ use ring::signature::{Ed25519KeyPair, KeyPair};
 use crate::host::broker::lock;
 use crate::protocol::Refusal;
 use crate::protocol::token::Claims;
-use crate::util::files;
+use crate::util::{crypto, files};
 
 pub const ADMIN_TOKEN: &str = "admin.token";
 
@@ -96,7 +96,7 @@ fn read_or_create(path: &Path) -> Result<String> {
     if let Some(text) = read_optional(path)? {
         return Ok(text.trim().to_owned());
     }
-    let secret = files::random_hex::<32>();
+    let secret = crypto::random_hex::<32>();
     files::write_synced(path, secret.as_bytes())?;
     Ok(secret)
 }

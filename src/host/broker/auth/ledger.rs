@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::keys::read_optional;
 use super::rules;
-use crate::config::Config;
+use crate::config::UncheckedConfig;
 use crate::host::broker::{audit, lock};
 use crate::protocol::{Reason, Refusal, quoted};
 use crate::util::{files, text};
@@ -98,7 +98,7 @@ impl Ledger {
 
     /// Revokes an agent at once, in memory. Like `bump_epoch` and `note_enrolled`, the change
     /// survives a restart only after [`Self::save`].
-    pub fn revoke(&self, config: &Config, agent: &str) -> Result<(), Refusal> {
+    pub fn revoke(&self, config: &UncheckedConfig, agent: &str) -> Result<(), Refusal> {
         let mut data = lock(&self.data);
         let declared = Vec::from_iter(rules::agents(config).map(|agent| agent.name.as_str()));
         if !declared.contains(&agent)

@@ -3,11 +3,11 @@
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use crate::config::{Agent, Config, LlmAuth, Operation, Tool, ToolBackend};
+use crate::config::{Agent, Config, LlmAuth, Operation, Tool, ToolBackend, UncheckedConfig};
 use crate::host::broker::proxy::llm::ModelApi;
 use crate::host::broker::proxy::upstream::Upstream;
 use crate::protocol::{LLM_OP, LLM_TOOL, Reason, Refusal, quoted};
-use crate::util::files;
+use crate::util::crypto;
 
 /// What the broker checks requests against. A reload replaces the whole value.
 pub struct AccessRules {
@@ -21,7 +21,7 @@ pub struct AccessRules {
 
 /// A hash of the settings that the broker acts on. The hash covers the path of the API key's file,
 /// but not the key.
-pub fn config_hash(config: &Config) -> String {
+pub fn config_hash(config: &UncheckedConfig) -> String {
     let broker = &config.broker;
     let agents: Vec<_> = agents(config)
         .map(|agent| json!([agent.name, agent.obtain, agent.delegate]))
@@ -39,7 +39,7 @@ pub fn config_hash(config: &Config) -> String {
         "ttls": [broker.grant_ttl, broker.ticket_ttl],
         "worker_to_worker": broker.worker_to_worker,
     });
-    files::digest(covered.to_string().as_bytes())
+    crypto::digest(covered.to_string().as_bytes())
 }
 
 impl AccessRules {
@@ -153,6 +153,6 @@ pub fn address(backend: &ToolBackend) -> String {
     }
 }
 
-pub fn agents(config: &Config) -> impl Iterator<Item = &Agent> {
+pub fn agents(config: &UncheckedConfig) -> impl Iterator<Item = &Agent> {
     std::iter::once(&config.manager.agent).chain(config.workers.iter().map(|worker| &worker.agent))
 }

@@ -23,7 +23,7 @@ use crate::protocol::http::Body;
 use crate::protocol::{
     AgentRequest, EpochReply, Reason, Refusal, RegisterReply, Registration, http, quoted,
 };
-use crate::util::{files, progress};
+use crate::util::{crypto, progress};
 
 const IDLE: Duration = Duration::from_secs(30);
 
@@ -41,7 +41,7 @@ impl AdminPort {
         Arc::new(Self {
             broker,
             supervisor,
-            token_digest: files::digest(token.as_bytes()),
+            token_digest: crypto::digest(token.as_bytes()),
             ready: watch::Sender::new(false),
             bootstrapped: AtomicBool::new(false),
             reloading: Mutex::default(),
@@ -110,7 +110,7 @@ impl AdminPort {
                 self.authorise(&request)?;
                 let config = &broker.rules().config;
                 let manager = &config.manager.agent.name;
-                entry.subject = Some(manager.clone());
+                entry.subject = Some(manager.to_string());
                 broker.ledger.refuse_revoked(manager)?;
                 if self.bootstrapped.swap(true, Ordering::SeqCst) {
                     return Err(Reason::AlreadyBootstrapped.because(
@@ -165,7 +165,7 @@ impl AdminPort {
 
     fn authorise(&self, request: &Request<Incoming>) -> Result<(), Refusal> {
         // Compare digests, so that the time taken reveals nothing about the token.
-        let given = http::bearer(request.headers()).map(|token| files::digest(token.as_bytes()));
+        let given = http::bearer(request.headers()).map(|token| crypto::digest(token.as_bytes()));
         if given.as_ref() != Some(&self.token_digest) {
             return Err(Reason::BadAdminToken.because(
                 "send this instance's .lever-state/admin.token as Authorization: Bearer; \

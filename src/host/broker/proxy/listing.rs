@@ -12,7 +12,7 @@ use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
 use super::sse::Splitter;
-use crate::config::{Gate, Tool};
+use crate::config::{Tool, ToolGate};
 use crate::host::broker::limits;
 use crate::protocol::http;
 use crate::protocol::http::{Body, BoxError};
@@ -158,7 +158,7 @@ fn edit_tools(tool: &Tool, listed: &str) -> Result<String> {
     {
         let entry = Fields::parse(entry.get())?;
         let name: String = serde_json::from_str(entry.get("name").unwrap_or_default())?;
-        if tool.gate == Gate::Coarse || declared.contains(&name) {
+        if tool.gate == ToolGate::Coarse || declared.contains(&name) {
             kept.push(entry.edit("inputSchema", with_capability)?);
         }
     }

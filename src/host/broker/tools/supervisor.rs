@@ -72,7 +72,7 @@ impl ReadyTools {
 impl Supervisor {
     pub fn new(ready_tools: Arc<ReadyTools>) -> Result<Self> {
         Ok(Self {
-            lever: programs::own()?,
+            lever: programs::current_exe()?,
             running: Mutex::default(),
             ready_tools,
         })
@@ -138,7 +138,7 @@ impl Supervisor {
             tool: tool.clone(),
             lever: self.lever.clone(),
             root: config.root.clone(),
-            admin_port: config.broker.admin_port,
+            admin_port: config.broker.admin_port.get(),
             registered: Notify::new(),
             ready_tools: self.ready_tools.clone(),
         });
@@ -246,7 +246,10 @@ impl ToolRunner {
     }
 
     async fn until_listening(&self, wanted: bool) {
-        let backend = (self.tool.backend.host.as_str(), self.tool.backend.port);
+        let backend = (
+            self.tool.backend.host.as_str(),
+            self.tool.backend.port.get(),
+        );
         while TcpStream::connect(backend).await.is_ok() != wanted {
             sleep(POLL).await;
         }

@@ -13,8 +13,8 @@ use nix::sched::{CloneFlags, unshare};
 use serde_json::Value;
 use socket2::{Domain, Socket, Type};
 
-use crate::measure::probe::shared::{Canary, DECOY_LINK, is_link_scoped};
-use crate::policy::{Endpoint, Protocol};
+use crate::measure::probe::shared::{Canary, DECOY_LINK};
+use crate::policy::{Endpoint, Protocol, is_link_scoped};
 use crate::util::process::{Cmd, STALL_LIMIT};
 
 const GUEST_MAC: &str = "02:6c:76:00:00:01";

@@ -6,13 +6,13 @@ mod https;
 mod prober;
 mod server;
 
-use std::io::{BufRead, Write};
+use std::io::BufRead;
 
 use anyhow::Result;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-pub use self::{run_prober as source, run_server as conduct};
+use crate::guest::control::write_reply;
 
 /// Runs the probe server until stdin ends.
 pub fn run_server() -> Result<()> {
@@ -30,9 +30,7 @@ pub fn run_prober() -> Result<()> {
 fn serve_lines<T: DeserializeOwned>(mut handle: impl FnMut(T) -> Result<Value>) -> Result<()> {
     for line in std::io::stdin().lock().lines() {
         let request = serde_json::from_str(&line?)?;
-        let reply = handle(request).map_err(|error| format!("{error:#}"));
-        let line = serde_json::to_string(&reply)? + "\n";
-        std::io::stdout().write_all(line.as_bytes())?;
+        write_reply(handle(request))?;
     }
     Ok(())
 }

@@ -38,12 +38,13 @@ impl Prober {
                 env,
                 seconds,
             } => {
-                let shell = Cmd::system("/bin/sh").args(["-ec", &script]);
-                let shell =
-                    shell.pass_env(&["HOME", "XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS"]);
-                let shell = env
-                    .iter()
-                    .fold(shell, |shell, (name, value)| shell.env(name, value));
+                let mut shell = Cmd::system("/bin/sh").args(["-ec", &script]);
+                let inherited = ["HOME", "XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS"].into_iter();
+                let inherited =
+                    inherited.filter_map(|name| Some((name.to_owned(), std::env::var(name).ok()?)));
+                for (name, value) in inherited.chain(env) {
+                    shell = shell.env(&name, value);
+                }
                 json!(shell.output(Duration::from_secs(seconds))?)
             }
             Task::Attempts(attempts) => json!(self.send_all(&attempts)?),

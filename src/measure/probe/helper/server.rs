@@ -9,7 +9,9 @@ use serde_json::Value;
 use super::decoy;
 use super::decoy::Decoy;
 use super::prober::Prober;
+use crate::guest::control::answer_as_root;
 use crate::measure::probe::shared::{ServerRequest, Source, Task};
+use crate::protocol::control::parse_reply;
 use crate::util::process::{Cmd, Session};
 
 /// Only a backstop, because the runner's own timeouts are shorter.
@@ -41,6 +43,7 @@ impl ProbeServer {
                     .insert(Decoy::new(self.root.canary.clone())?)
                     .listen_on(&endpoints)?,
             },
+            ServerRequest::Control(request) => return answer_as_root(request),
             ServerRequest::Tasks(tasks) => return self.run_concurrently(tasks),
         }
         Ok(Value::Null)
@@ -85,5 +88,5 @@ impl ProbeServer {
 
 fn ask_prober(session: &mut Session, task: &Task) -> Result<Value> {
     let answer = session.ask(&serde_json::to_string(task)?, TIMEOUT)?;
-    serde_json::from_str::<Result<Value, String>>(&answer)?.map_err(|error| anyhow!(error))
+    parse_reply(&answer)
 }

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 
 use crate::policy::Protocol;
+use crate::util::crypto;
 
 /// The address that a canary resolver returns for every name. No probe is sent to it.
 const DNS_ANSWER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 53);
@@ -22,10 +23,7 @@ pub struct Nonce(String);
 
 impl Nonce {
     pub fn fresh() -> Self {
-        Self(format!(
-            "{PREFIX}{}",
-            crate::util::files::random_hex::<12>()
-        ))
+        Self(format!("{PREFIX}{}", crypto::random_hex::<12>()))
     }
 
     pub fn all_in(bytes: &[u8]) -> impl Iterator<Item = Self> {

@@ -1,16 +1,18 @@
 //! The messages between the runner and the probe server. Each is one line of JSON.
 //!
 //! The probe server runs as guest root. It owns the decoy, and starts one prober for each source.
-//! A bring-up installs the `lever-agent` of the host's own build, so the messages have no version.
+//! The server is always the host's own build. The probers are the `lever-agent` that the last
+//! bring-up installed, which under `lever verify` can be older, so keep [`Task`]'s JSON stable.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Nonce;
 use crate::policy::{Endpoint, Protocol};
+use crate::protocol::control::SystemRequest;
 use crate::util::text::{clip, one_line};
 
 /// The name of the guest's end of the veth pair that leads to the decoy.
@@ -50,6 +52,8 @@ crate::util::text::display_as_serialized!(Source);
 
 #[derive(Serialize, Deserialize)]
 pub enum ServerRequest {
+    /// A request of the control protocol, which the server answers as the root helper would.
+    Control(SystemRequest),
     /// Starts the source's prober with this argv, and does not wait for it.
     Start(Source, Vec<String>),
     /// Routes these endpoints to the decoy, and makes the decoy listen on them.
@@ -75,6 +79,7 @@ impl ServerRequest {
             }
         };
         match self {
+            Self::Control(request) => request.name().to_owned(),
             Self::Start(_, argv) => argv.join(" "),
             Self::Decoys(endpoints) => {
                 format!("the decoy listens on {} endpoints", endpoints.len())
@@ -173,13 +178,4 @@ pub enum HttpOutcome {
     /// The client did not accept the broker's certificate.
     ServerNotTrusted(String),
     Unreachable(String),
-}
-
-/// Whether an address is multicast, broadcast or IPv6 link-local, so that a sender must choose an
-/// interface.
-pub fn is_link_scoped(address: IpAddr) -> bool {
-    match address {
-        IpAddr::V4(address) => address.is_multicast() || address.is_broadcast(),
-        IpAddr::V6(address) => address.is_multicast() || address.is_unicast_link_local(),
-    }
 }

@@ -10,13 +10,10 @@ use serde_json::{Value, json};
 const DEFAULT: &str = "/usr/share/containers/seccomp.json";
 const CALLS: [&str; 3] = ["clone", "unshare", "clone3"];
 
-pub fn print_profile() -> Result<()> {
+pub fn profile() -> Result<Value> {
     let default = std::fs::read(DEFAULT).with_context(|| format!("cannot read {DEFAULT}"))?;
     let profile = without_user_namespaces(serde_json::from_slice(&default)?);
-    Ok(serde_json::to_writer(
-        std::io::stdout(),
-        &profile.with_context(|| format!("{DEFAULT} is not an allowlist"))?,
-    )?)
+    profile.with_context(|| format!("{DEFAULT} is not an allowlist"))
 }
 
 /// Denies `CLONE_NEWUSER`. A seccomp filter cannot read the flags of `clone3`, so `clone3` fails

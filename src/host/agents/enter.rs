@@ -1,0 +1,59 @@
+//! Entering a running agent's container, for `lever attach` and `lever exec --agent`.
+
+use anyhow::{Result, ensure};
+
+use crate::config::Agent;
+use crate::host::instance::{Exec, Instance, Jail};
+use crate::protocol::agents::{AGENT_PATH, Phase};
+use crate::protocol::control::{AS_USER, container_name};
+use crate::util::process::Cmd;
+
+impl Jail {
+    /// Verifies the firewall, and prepares to run `argv` in the container, with the agent's environment.
+    pub fn exec_in(
+        &self,
+        agent: &Agent,
+        argv: &[String],
+        terminal: Option<&str>,
+    ) -> Result<Exec<'_>> {
+        let _lock = self.lock_running()?;
+        self.verified_policy()?;
+        let phase = self.phase(agent)?;
+        ensure!(
+            phase == Phase::Running,
+            "{}",
+            self.not_running(agent, phase)
+        );
+        let mut arguments = vec!["run", "--"];
+        arguments.extend(argv.iter().map(String::as_str));
+        Exec::new(self, terminal, |marker| {
+            self.in_container(agent, &arguments, terminal, Some(marker))
+        })
+    }
+}
+
+impl Instance {
+    /// A command that joins a running agent's terminal.
+    pub fn attach(&self, agent: &Agent) -> Result<Cmd> {
+        self.in_container(agent, &["attach"], Some("xterm"), None)
+    }
+
+    /// A command that runs `lever-agent` in the container. `variable` is added to its environment.
+    fn in_container(
+        &self,
+        agent: &Agent,
+        arguments: &[&str],
+        terminal: Option<&str>,
+        variable: Option<&str>,
+    ) -> Result<Cmd> {
+        let exec = [AS_USER, "podman", "exec", "--interactive", "--detach-keys="];
+        let mut argv = Vec::from(exec.map(str::to_owned));
+        if let Some(term) = terminal {
+            argv.extend(["--tty".to_owned(), format!("--env=TERM={term}")]);
+        }
+        argv.extend(variable.map(|variable| format!("--env={variable}")));
+        argv.extend([container_name(&agent.name), AGENT_PATH.to_owned()]);
+        argv.extend(arguments.iter().map(|&argument| argument.to_owned()));
+        self.root_command("/", &argv, terminal.is_some())
+    }
+}

@@ -1,0 +1,186 @@
+//! The bring-up: making the VM, its firewall and the broker match the config.
+//!
+//! `lever apply`, `lever up` and `lever acceptance` all use this one bring-up.
+
+use anyhow::{Result, bail};
+use serde::Serialize;
+
+use super::provision::Provisioning;
+use super::{Jail, agent_build};
+use crate::config;
+use crate::host::backend::{Halt, State, refuse_if_drifted};
+use crate::host::network::firewall;
+use crate::policy::{Drift, Policy};
+use crate::util::progress;
+
+/// What a bring-up found and did.
+#[derive(Debug, Serialize)]
+pub struct Applied {
+    pub started: bool,
+    pub provisioned: bool,
+    /// How the firewall differed from the policy. If this is not empty, the rules were replaced.
+    pub drift: Vec<Drift>,
+    pub committed: bool,
+    pub broker_started: bool,
+    pub guest_calls: u64,
+    pub policy: Policy,
+    pub guest_kernel: String,
+    #[serde(skip)]
+    pub diff: String,
+}
+
+/// What a bring-up would do.
+#[derive(Serialize)]
+pub struct Plan {
+    pub machine: State,
+    pub provision: bool,
+    /// `None` if the guest's firewall cannot be read yet.
+    pub drift: Option<Vec<Drift>>,
+    pub diff: String,
+    pub start_broker: bool,
+}
+
+impl Jail {
+    /// Changes only what differs from the config.
+    pub fn apply(&self) -> Result<Applied> {
+        self.bring_up()
+            .map_err(|error| self.explain_full_disk(error))
+    }
+
+    /// Works out what [`Self::apply`] would do, without doing it.
+    pub fn plan(&self) -> Result<Plan> {
+        self.machine.owner()?;
+        config::require_own_state(&self.config)?;
+        // Asking the guest needs `lever-agent`, and a dry run must not start a build of it.
+        let can_ask_guest = agent_build::find(self.config.backend)?.is_some();
+        let machine = self.backend.state()?;
+        refuse_if_drifted(self.backend.config_drift()?)?;
+        let mut plan = Plan {
+            machine,
+            provision: true,
+            drift: None,
+            diff: String::new(),
+            start_broker: true,
+        };
+        let is_up = machine == State::Running && !self.is_booting() && self.lost_share()?.is_none();
+        if !is_up || !can_ask_guest {
+            return Ok(plan);
+        }
+
+        let guest = self.guest_state()?;
+        plan.provision = !Provisioning::new(self)?.is_done(&guest);
+        let found = match firewall::inspect(self, &guest) {
+            Ok(found) => found,
+            // A guest that still needs provisioning may have no iptables.
+            Err(_) if plan.provision => return Ok(plan),
+            Err(error) => return Err(error),
+        };
+        plan.start_broker = !self.broker().is_current(&self.broker_names(&found.policy));
+        plan.diff = found.diff();
+        plan.drift = Some(found.drift);
+        Ok(plan)
+    }
+
+    /// Starts or restarts the broker unless it is current. Returns whether it did.
+    pub fn ensure_broker(&self, policy: &Policy) -> Result<bool> {
+        self.broker().ensure(&self.broker_names(policy))
+    }
+
+    fn bring_up(&self) -> Result<Applied> {
+        let calls_before = self.guest_calls();
+        let provisioning = Provisioning::new(self)?;
+        let _lock = self.lock_to_apply()?;
+        let started = self.start_machine()?;
+
+        // Provisioning starts the run user's services, so check the mounts before it as well as after.
+        let mut guest = self.guest_state()?;
+        self.stop_if_drifted(guest.extra_mounts())?;
+        let provisioned = !provisioning.is_done(&guest);
+        if provisioned {
+            guest = progress::step("Provisioning the guest", || provisioning.run(self, &guest))?;
+        }
+        self.stop_if_drifted(guest.mount_faults())?;
+        self.correct_clock(guest.clock_error_seconds());
+        if self.share_name_servers(&guest)? {
+            guest = self.guest_state()?;
+        }
+
+        let found = firewall::inspect(self, &guest)?;
+        let committed = !found.drift.is_empty();
+        if committed {
+            firewall::commit(self, &found)?;
+        }
+        firewall::save(self, &found.policy)?;
+        if committed || provisioned {
+            firewall::pin_alias_if_closed(self, &found.policy)?;
+        }
+        self.machine.finish_booting()?;
+
+        let broker_started = self.ensure_broker(&found.policy)?;
+        config::record_applied(&self.config)?;
+        Ok(Applied {
+            started,
+            provisioned,
+            committed,
+            broker_started,
+            guest_calls: self.guest_calls() - calls_before,
+            guest_kernel: guest.kernel.to_string(),
+            diff: found.diff(),
+            drift: found.drift,
+            policy: found.policy,
+        })
+    }
+
+    /// Returns whether the VM had to be started.
+    fn start_machine(&self) -> Result<bool> {
+        let mut is_running = self.backend.state()? == State::Running;
+        let config_drift = self.backend.config_drift()?;
+        // A backend's setting may apply only from the next boot. Stop the VM only if the guest's
+        // mounts show that it exposes more already.
+        let has_extra_mounts = || {
+            self.guest_state()
+                .is_ok_and(|guest| !guest.extra_mounts().is_empty())
+        };
+        if is_running && !config_drift.is_empty() && has_extra_mounts() {
+            self.stop_if_drifted(config_drift.clone())?;
+        }
+        refuse_if_drifted(config_drift)?;
+
+        if is_running && let Some(why) = self.lost_share()? {
+            let label = format!("Restarting the machine, because {why}");
+            progress::step(&label, || self.backend.stop(Halt::Shutdown))?;
+            is_running = false;
+        }
+        if !is_running {
+            self.broker().require_free_ports()?;
+        }
+        // While a broker runs, `applied.json` must keep the ports that this broker really uses.
+        if !self.broker().daemon.is_running() {
+            config::record_applied(&self.config)?;
+        }
+        self.machine.record_share(!is_running)?;
+        self.backend.start()?;
+        if !is_running {
+            self.stop_if_drifted(self.backend.config_drift()?)?;
+        }
+        Ok(!is_running)
+    }
+
+    /// Fails if there is any drift, and first stops the VM so that no agent goes on running in it.
+    fn stop_if_drifted(&self, config_drift: Vec<String>) -> Result<()> {
+        let Err(refusal) = refuse_if_drifted(config_drift) else {
+            return Ok(());
+        };
+        match self.backend.stop(Halt::Shutdown) {
+            Ok(()) => bail!("{refusal}\nThe machine has been stopped"),
+            Err(error) => bail!("{refusal}\nThe machine is still running: {error:#}"),
+        }
+    }
+
+    /// The name and addresses by which the guest reaches the broker. Its certificate must hold them.
+    fn broker_names(&self, policy: &Policy) -> Vec<String> {
+        let mut names = vec![self.backend.profile().alias.to_owned()];
+        names.extend(policy.aliases.all().map(|address| address.to_string()));
+        names
+    }
+}
