@@ -1,4 +1,4 @@
-# PROFILE=release builds the optimised programs. The default builds sooner, and measures the same.
+# PROFILE=release builds the optimised programs. The default builds faster, and gives the same verdicts.
 PROFILE ?= dev
 BIN := target/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 LEVER := $(BIN)/lever
@@ -6,6 +6,7 @@ NEXTEST := cargo nextest run --locked
 SCRIPTS := .ci/run scripts/*.sh $(shell find src -name "*.sh") conformance/*.sh conformance/hosts/* conformance/claude/*.sh examples/team/workspace/image/*.sh conformance/peers/run fuzz/run
 
 HOSTS := restricted orbstack mac arm64 kvm
+# The commit that test-upgrade upgrades from.
 FIRST_RELEASE := 33744d5
 BACKEND ?= qemu
 ACCEL ?= auto
@@ -104,7 +105,7 @@ test-up: setup image ## `lever up` on the example, to its result
 test-recovery: setup ## A killed VM, a damaged cache, and Ctrl-C while the cache is filled
 	$(NEXTEST) --run-ignored only -E 'binary(vm) & test(/^(endings|cache)::/)'
 
-test-daily: setup image ## An instance in ordinary life, its shared tree, and users' scenarios that misbehave
+test-daily: setup image ## Everyday commands on one instance, its shared tree, and users' scenarios that misbehave
 	$(NEXTEST) --run-ignored only -E 'binary(vm) & test(/^(daily|share|runner)::/)'
 
 test-upgrade: setup image ## Instances that the first release made, running and stopped, are taken over

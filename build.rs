@@ -10,6 +10,7 @@ fn main() -> io::Result<()> {
         scenarios.extend(children(area)?);
     }
     embed("scenarios.rs", scenarios, &["yaml"])?;
+    // The results that are bundled with this release.
     embed("shipped.rs", watched("golden/results")?, &["json"])?;
 
     let (mut source, mut pending) = (

@@ -4,6 +4,7 @@
 #   lima   Lima, and a user to run it         extra     nginx, Node.js and tmux, for benchmarks and the longer tests
 #   hosts  what the rehearsal hosts need      arm64     QEMU and a C compiler for arm64
 #   cross  Rust for arm64 Linux and macOS     apparmor  on Ubuntu, offers to let LEVER make user namespaces
+#   lint   cargo-deny, and a C++ compiler for fuzz/
 set -eu
 cd "$(dirname "$0")/.."
 tools=$PWD/target/tools
@@ -71,6 +72,10 @@ for part; do
         have cargo-nextest || conda_forge "$tools" cargo-nextest || cargo install --debug --locked --root "$tools" cargo-nextest
         cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
         cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
+        ;;
+    lint)
+        have cargo-deny || conda_forge "$tools" cargo-deny || cargo install --debug --locked --root "$tools" cargo-deny
+        [ "$(uname)" != Linux ] || debian g++
         ;;
     lima)
         have limactl || conda_forge "$tools" lima-vm ||

@@ -118,7 +118,7 @@ pub fn up(args: UpArgs) -> Result<Exit> {
     let mut rows = applied_rows(&jail, &jail.apply()?);
     config::require_mounts(&jail.config, &manager.name)?;
     warn_about_mounts(&jail.config);
-    let started = match jail.up(args.fresh)? {
+    let started = match jail.load_images_and_start_manager(args.fresh)? {
         Started::New => "started",
         Started::Resumed => "started again, with its home",
         Started::Replaced => "restarted with its home, because its config changed",
@@ -209,6 +209,13 @@ fn prepare_start(config: &ConfigArg, worker: &str) -> Result<Jail> {
     jail.agent(worker)?;
     config::require_mounts(&jail.config, worker)?;
     jail.load_images(false)?;
+    // The broker stops any worker that differs from the applied config, so the two must agree.
+    let applied = config::applied_in(&jail.config.root)?;
+    if applied.is_some_and(|applied| config::effective(&applied) != config::effective(&jail.config))
+    {
+        progress::say("Reloading the broker, because the config has changed");
+        Admin::new(&jail.config).reload()?;
+    }
     Ok(jail)
 }
 

@@ -40,7 +40,7 @@ pub fn run(args: ApplyArgs) -> Result<Exit> {
     }
     let calls_before = jail.guest_calls();
     let mut applied = jail.apply()?;
-    if !applied.started && jail.stop_outdated_workers()? {
+    if !applied.started && jail.stop_outdated_workers()?.manager {
         progress::warn(
             "the manager is still running with an older config; run `lever up` to restart it with the current config",
         );

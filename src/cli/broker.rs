@@ -57,9 +57,7 @@ pub fn run(command: BrokerCommand) -> Result<Exit> {
     match command {
         BrokerCommand::Serve { config, alias } => {
             let config = config::load(config.config.as_deref())?;
-            let dispatcher = Dispatcher {
-                root: config.root.clone(),
-            };
+            let dispatcher = Dispatcher::new(&config);
             broker::serve(config, &alias, Box::new(dispatcher))?
         }
         BrokerCommand::BumpEpoch(config) => {

@@ -12,7 +12,7 @@ use crate::guest::container::boot;
 use crate::guest::container::enrol::IdentityStore;
 use crate::guest::container::{capability, gateway, manager};
 #[cfg(target_os = "linux")]
-use crate::measure::probe::helper;
+use crate::measure::probe::in_guest;
 use crate::util::{block_on, exit};
 
 /// Lever's helper inside the jail.
@@ -36,11 +36,11 @@ enum Command {
     )]
     Gateway {
         #[command(flatten)]
-        home: IdentityStore,
+        identity: IdentityStore,
         /// A loopback address. Port 0 takes a free one; the URL is printed on stdout
         #[arg(long, value_name = "ADDR:PORT", default_value = "127.0.0.1:8462", value_parser = loopback)]
         listen: SocketAddr,
-        /// Renew the certificate this often, such as 2s or 1h, if that is before its half life
+        /// Renew the certificate this often, such as 2s or 1h, if that is sooner than half of its lifetime
         #[arg(long, value_name = "DURATION", value_parser = gateway::parse_interval)]
         renew_every: Option<Duration>,
     },
@@ -55,27 +55,33 @@ enum Command {
         after_help = "Example:\n  lever-manager agent start reports --task 'Summarise table A'"
     )]
     Manager(manager::Args),
+    /// Be a container's first process
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
     Boot(IdentityStore),
+    /// Join the terminal of this container's agent
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
     Attach,
+    /// Run a command with the environment of this container's agent
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
     Run {
         #[arg(last = true, required = true)]
         argv: Vec<String>,
     },
+    /// Be the root helper, and answer one request of the control protocol
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
     Control { request: Option<String> },
+    /// Be the runner's probe server
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
     ProbeServer,
+    /// Be one of the runner's probers
     #[cfg(target_os = "linux")]
-    #[command(hide = true)]
-    Source,
+    #[command(hide = true, name = "source")]
+    Prober,
 }
 
 pub fn main() -> ExitCode {
@@ -84,16 +90,16 @@ pub fn main() -> ExitCode {
 
 fn run(command: Command) -> Result<ExitCode> {
     match command {
-        Command::Enrol(home) => drop(block_on(home.ensure_identity())?),
+        Command::Enrol(identity) => drop(block_on(identity.ensure_identity())?),
         Command::Gateway {
-            home,
+            identity,
             listen,
             renew_every,
-        } => block_on(gateway::serve(home, listen, renew_every))?,
-        Command::ServeCapability(home) => block_on(capability::serve(home))?,
+        } => block_on(gateway::serve(identity, listen, renew_every))?,
+        Command::ServeCapability(identity) => block_on(capability::serve(identity))?,
         Command::Manager(args) => block_on(manager::run(args))?,
         #[cfg(target_os = "linux")]
-        Command::Boot(home) => return block_on(boot::boot(home)),
+        Command::Boot(identity) => return block_on(boot::boot(identity)),
         #[cfg(target_os = "linux")]
         Command::Attach => boot::attach()?,
         #[cfg(target_os = "linux")]
@@ -101,9 +107,9 @@ fn run(command: Command) -> Result<ExitCode> {
         #[cfg(target_os = "linux")]
         Command::Control { request } => crate::guest::control::serve(request)?,
         #[cfg(target_os = "linux")]
-        Command::ProbeServer => helper::run_server()?,
+        Command::ProbeServer => in_guest::run_server()?,
         #[cfg(target_os = "linux")]
-        Command::Source => helper::run_prober()?,
+        Command::Prober => in_guest::run_prober()?,
     }
     Ok(ExitCode::SUCCESS)
 }

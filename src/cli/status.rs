@@ -9,7 +9,7 @@ use super::jail::open_for_control;
 use super::output::{print_json, print_rows};
 use super::{ConfigArg, TextOrJson};
 use crate::host::backend::State;
-use crate::host::instance::BOOTING;
+use crate::host::instance::BOOTING_MESSAGE;
 use crate::util::exit::Exit;
 
 #[derive(Args)]
@@ -61,7 +61,7 @@ pub fn run(args: StatusArgs) -> Result<Exit> {
         Some(_) => "verified".to_owned(),
     };
     let machine = if booting {
-        BOOTING.to_owned()
+        BOOTING_MESSAGE.to_owned()
     } else {
         machine.to_string()
     };

@@ -10,9 +10,8 @@ use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::effective::effective;
 use super::load::{Checks, FILE_NAME, check, load_unchecked, locate, try_load_unchecked};
-use super::model::{Config, UncheckedConfig};
+use super::model::{BackendKind, Config, UncheckedConfig};
 use super::paths::STATE_DIR;
 use crate::config::yaml::Source;
 use crate::host::programs;
@@ -26,7 +25,13 @@ struct AppliedFile {
     version: u32,
     /// The name of the config file in the instance's directory.
     file: PathBuf,
-    config: Value,
+    /// The file's own text, so that it reads back as exactly the same config.
+    text: String,
+    /// The name and backend of the VM. After `lever reload` they can differ from those in the text.
+    name: String,
+    backend: BackendKind,
+    /// The real path that the tree had.
+    tree: PathBuf,
 }
 
 pub fn record_applied(config: &UncheckedConfig) -> Result<()> {
@@ -42,7 +47,10 @@ pub fn record_applied(config: &UncheckedConfig) -> Result<()> {
         AppliedFile {
             version: 1,
             file,
-            config: effective(config),
+            text: config.text.clone(),
+            name: config.name.clone(),
+            backend: config.backend,
+            tree: config.tree.clone(),
         },
     );
     if files::read_versioned(&path, 1).ok().flatten().as_ref() == Some(&applied) {
@@ -69,11 +77,15 @@ fn read_applied(root: &Path, checks: Checks) -> Result<Option<UncheckedConfig>> 
     let Some(applied) = files::read_versioned::<AppliedFile>(&path, 1)? else {
         return Ok(None);
     };
-    let source = Source::new(
-        &path.display().to_string(),
-        &format!("{:#}", applied.config),
-    );
-    Ok(Some(check(&source, root.join(applied.file), checks)?))
+    let source = Source::new(&path.display().to_string(), &applied.text);
+    let mut config = check(&source, root.join(applied.file), checks)?;
+    config.name = applied.name;
+    config.backend = applied.backend;
+    // A checked config must keep the tree that was checked.
+    if checks == Checks::Text {
+        config.tree = applied.tree;
+    }
+    Ok(Some(config))
 }
 
 /// Loads the config for a command that inspects, restricts or stops an instance. Its paths are

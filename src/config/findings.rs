@@ -44,6 +44,10 @@ impl<'a> Findings<'a> {
         self.too_long.push(self.problem(key, message));
     }
 
+    pub fn source_text(&self) -> &str {
+        self.source.text()
+    }
+
     /// Whether no further problem would be shown, so that slow checks can stop.
     pub fn is_full(&self) -> bool {
         self.problems.len() > MAX_SHOWN || !self.too_long.is_empty()

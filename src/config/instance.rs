@@ -57,6 +57,7 @@ pub fn check(raw: &raw::Instance, path: PathBuf, findings: &mut Findings) -> Unc
         egress: egress.unwrap_or(Posture::Closed),
         resources: resources(raw, findings),
         path,
+        text: findings.source_text().to_owned(),
         root,
         manager,
         workers,

@@ -5,7 +5,7 @@ use std::ops::Deref;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{AgentName, Port, TreePath};
 use crate::policy::Posture;
@@ -29,6 +29,8 @@ impl Deref for Config {
 pub struct UncheckedConfig {
     /// The file that this was read from.
     pub path: PathBuf,
+    /// The text of that file.
+    pub text: String,
     /// The directory of the config file. It is never mounted in the guest.
     pub root: PathBuf,
     pub name: String,
@@ -54,7 +56,7 @@ impl UncheckedConfig {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, clap::ValueEnum)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum BackendKind {
     Qemu,

@@ -103,3 +103,18 @@ fn durations_and_sizes_read_back_as_they_are_shown() {
         );
     }
 }
+
+#[test]
+fn the_applied_config_reads_back_as_it_was_written() {
+    let dir = tempfile::tempdir().unwrap();
+    let text = r#"{ name: shop, backend: qemu, tree: workspace, broker: { api_key_file: ./sk-ant-key },
+                    manager: { command: ["a\x7f\u2028"], prompt_file: ./~/prompt } }"#;
+    std::fs::write(dir.path().join(FILE_NAME), text).unwrap();
+    let written = load_unchecked(Some(dir.path())).unwrap();
+    std::fs::create_dir(written.state_dir()).unwrap();
+    record_applied(&written).unwrap();
+    let applied = applied_in(&written.root).unwrap().unwrap();
+    let fields =
+        |config: UncheckedConfig| format!("{:?}", (config.manager, config.broker, config.tree));
+    assert_eq!(fields(applied), fields(written));
+}

@@ -19,7 +19,7 @@ use std::net::SocketAddr;
 use anyhow::{Result, anyhow, bail, ensure};
 use nix::unistd::Pid;
 
-use self::lab::{Instance, Lab, seal};
+use self::lab::{Lab, Project, seal};
 use self::live::LiveJail;
 use self::probe::canaries::Canaries;
 use self::probe::shared::Source;
@@ -129,21 +129,15 @@ fn create_lab(plan: &Acceptance, runner: &mut Runner) -> Result<Lab> {
 
     // The canaries and the mock model API start threads, so they must come after the seal.
     let canaries = Canaries::start(has_own_seal, &[])?;
-    let instance = Instance::create(plan.backend, plan.resources, canaries.ports, plan.keep)?;
+    let project = Project::create(plan.backend, plan.resources, canaries.ports, plan.keep)?;
     if plan.keep {
-        progress::say(kept_lab_help(&instance, None));
+        progress::say(kept_lab_help(&project, None));
     }
     let posture = plan
         .chosen
         .first()
         .map_or(Posture::Open, |(_, posture)| *posture);
-    Lab::new(
-        instance,
-        canaries,
-        posture,
-        plan.lan_target,
-        plan.wants_logs,
-    )
+    Lab::new(project, canaries, posture, plan.lan_target, plan.wants_logs)
 }
 
 fn run_in_lab(plan: &Acceptance, runner: &mut Runner, lab: &mut Lab) -> Result<()> {
@@ -160,7 +154,7 @@ fn run_in_lab(plan: &Acceptance, runner: &mut Runner, lab: &mut Lab) -> Result<(
     runner.run_all(lab, plan.chosen)?;
     if plan.keep {
         let process_in_seal = lab.broker_pid().filter(|_| lab.has_own_seal());
-        progress::say(kept_lab_help(lab.instance(), process_in_seal));
+        progress::say(kept_lab_help(lab.project(), process_in_seal));
     }
     Ok(())
 }
@@ -192,8 +186,8 @@ fn enter_seal(needs_the_lan: bool) -> Result<bool> {
 }
 
 /// Tells the user how to remove a kept lab, and how to enter the namespaces of `process_in_seal`.
-fn kept_lab_help(instance: &Instance, process_in_seal: Option<Pid>) -> String {
-    let dir = shell_word(&instance.dir.to_string_lossy());
+fn kept_lab_help(project: &Project, process_in_seal: Option<Pid>) -> String {
+    let dir = shell_word(&project.dir.to_string_lossy());
     let mut text = format!("The lab is kept. To remove it: lever destroy {dir} && rm -r {dir}");
     if let Some(pid) = process_in_seal {
         let user = if nix::unistd::geteuid().is_root() {

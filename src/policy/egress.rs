@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use serde::{Deserialize, Serialize};
 
-use super::rule::{Family, Match, Protocol, Rule, Target};
+use super::rule::{Family, Match, Protocol, Rule, RuleAction};
 use crate::policy::Posture;
 
 const METADATA: Ipv4Net = v4([169, 254, 169, 254], 32);
@@ -105,15 +105,15 @@ impl Policy {
                 .filter(|resolver| Family::of(resolver.address) == family);
             rules.extend(resolvers.map(|to| accept_port(to.address, to.protocol, to.port)));
         }
-        rules.extend(alias.map(|alias| refuse(alias.into(), Target::Drop)));
+        rules.extend(alias.map(|alias| refuse(alias.into(), RuleAction::Drop)));
         if family == Family::Ipv4 {
             rules.push(accept(Match::RejectNotice));
         }
         for range in self.dropped(family).into_iter().chain([loopback(family)]) {
             if range == LINK_LOCAL.into() {
-                rules.push(refuse(METADATA.into(), Target::Reject));
+                rules.push(refuse(METADATA.into(), RuleAction::Reject));
             }
-            rules.push(refuse(range, Target::Drop));
+            rules.push(refuse(range, RuleAction::Drop));
         }
         rules.extend(closed.then_some(DROP_ALL));
         rules
@@ -162,8 +162,9 @@ pub fn is_link_scoped(address: IpAddr) -> bool {
     }
 }
 
-/// The chain that a guest boots with, until Lever applies a policy.
-pub fn guard(family: Family) -> Vec<Rule> {
+/// The boot guard: the chain that a guest boots with. It blocks all egress until a bring-up
+/// commits a policy.
+pub fn boot_guard(family: Family) -> Vec<Rule> {
     let mut rules = base_rules(family, true);
     rules.push(DROP_ALL);
     rules
@@ -172,7 +173,7 @@ pub fn guard(family: Family) -> Vec<Rule> {
 pub(super) const DROP_ALL: Rule = Rule {
     to: None,
     when: Match::Any,
-    target: Target::Drop,
+    target: RuleAction::Drop,
 };
 
 /// What the guest needs in order to work at all: loopback, SSH replies, DHCP and neighbour discovery.
@@ -202,7 +203,7 @@ fn accept(when: Match) -> Rule {
     Rule {
         to: None,
         when,
-        target: Target::Accept,
+        target: RuleAction::Accept,
     }
 }
 
@@ -210,11 +211,11 @@ fn accept_port(address: IpAddr, protocol: Protocol, port: u16) -> Rule {
     Rule {
         to: Some(address.into()),
         when: Match::Port(protocol, port),
-        target: Target::Accept,
+        target: RuleAction::Accept,
     }
 }
 
-fn refuse(range: IpNet, target: Target) -> Rule {
+fn refuse(range: IpNet, target: RuleAction) -> Rule {
     Rule {
         to: Some(range),
         when: Match::Any,

@@ -120,7 +120,7 @@ fn each_kind_of_drift_is_named() {
             other(|policy| policy.posture = Open),
             &[OtherPosture, HalfApplied],
         ),
-        (replace(guard(Family::Ipv4)), &[Guard, HalfApplied]),
+        (replace(boot_guard(Family::Ipv4)), &[Guard, HalfApplied]),
         (
             "nft delete table ip filter".into(),
             &[ChainMissing, JumpMissing, HalfApplied, ForwardingOpen],
@@ -494,7 +494,7 @@ nft -j list ruleset";
         "with no rules, both families are forwarded"
     );
     let guarded = Family::BOTH
-        .map(|family| load(family, &restore_text(&guard(family), &[])))
+        .map(|family| load(family, &restore_text(&boot_guard(family), &[])))
         .concat();
     for rules in [commit(&policy(Open)), commit(&policy(Closed)), guarded] {
         let accepting = "iptables -A FORWARD -j ACCEPT; ip6tables -A FORWARD -j ACCEPT\n";
@@ -622,7 +622,7 @@ fn the_model_agrees_with_iptables() {
             assert_eq!(
                 policy
                     .decide(to)
-                    .is_none_or(|rule| rule.target == Target::Accept),
+                    .is_none_or(|rule| rule.target == RuleAction::Accept),
                 passes,
                 "{posture} {to:?}"
             );

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::egress::{Aliases, DROP_ALL, guard};
+use super::egress::{Aliases, DROP_ALL, boot_guard};
 use super::nft::Ruleset;
 use super::rule::{CHAIN, Family, Rule};
 
@@ -53,7 +53,7 @@ impl Listing {
         }
     }
 
-    /// Whether the chain ends by dropping everything, as the closed posture and the guard do.
+    /// Whether the chain ends by dropping everything, as the closed posture and the boot guard do.
     pub fn is_closed(&self, family: Family) -> bool {
         self.chain(family).and_then(<[String]>::last) == Some(&DROP_ALL.to_string())
     }
@@ -63,7 +63,7 @@ impl Listing {
             lines
                 .iter()
                 .cloned()
-                .eq(guard(family).iter().map(Rule::to_string))
+                .eq(boot_guard(family).iter().map(Rule::to_string))
         })
     }
 

@@ -13,12 +13,12 @@ mod redirect;
 mod rule;
 
 pub use drift::{Drift, DriftKind, diff, drift};
-pub use egress::{Aliases, Endpoint, Policy, guard, is_link_scoped};
+pub use egress::{Aliases, Endpoint, Policy, boot_guard, is_link_scoped};
 pub use listing::{Listing, RawListing};
 pub use nft::Ruleset;
 pub use posture::Posture;
 pub use redirect::RuleHandle;
-pub use rule::{CHAIN, Family, Protocol, Rule, Target, restore_text};
+pub use rule::{CHAIN, Family, Protocol, Rule, RuleAction, restore_text};
 
 #[cfg(all(test, target_os = "linux"))]
 mod kernel_tests;

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use serde_json::Value;
 
 use super::redirect::Redirect;
-use super::rule::{CHAIN, Family, Rule, Target};
+use super::rule::{CHAIN, Family, Rule, RuleAction};
 
 #[derive(Debug, Clone, Default)]
 pub struct Ruleset {
@@ -86,8 +86,8 @@ impl Ruleset {
     /// How many packets a DROP or REJECT rule of Lever's has stopped, if the rule is there.
     pub fn stopped_by(&self, family: Family, rule: &Rule) -> Option<u64> {
         let mut native = Vec::from_iter(rule.to.map(|range| format!("-d {range}")));
-        native.extend((rule.target == Target::Drop).then(|| "-j DROP".to_owned()));
-        let extensions = usize::from(rule.target == Target::Reject);
+        native.extend((rule.target == RuleAction::Drop).then(|| "-j DROP".to_owned()));
+        let extensions = usize::from(rule.target == RuleAction::Reject);
         let same = |live: &&NftRule| live.native == native && live.extensions.len() == extensions;
         self.chain(family, CHAIN)
             .into_iter()

@@ -60,7 +60,7 @@ crate::util::text::display_as_serialized!(Family, Protocol);
 pub struct Rule {
     pub to: Option<IpNet>,
     pub(super) when: Match,
-    pub target: Target,
+    pub target: RuleAction,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -79,7 +79,7 @@ pub(super) enum Match {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Target {
+pub enum RuleAction {
     Accept,
     Drop,
     Reject,
@@ -106,9 +106,9 @@ impl fmt::Display for Rule {
             Match::Icmp6(kind) => write!(f, " -p ipv6-icmp -m icmp6 --icmpv6-type {kind}"),
         }?;
         f.write_str(match self.target {
-            Target::Accept => " -j ACCEPT",
-            Target::Drop => " -j DROP",
-            Target::Reject => " -j REJECT --reject-with icmp-host-prohibited",
+            RuleAction::Accept => " -j ACCEPT",
+            RuleAction::Drop => " -j DROP",
+            RuleAction::Reject => " -j REJECT --reject-with icmp-host-prohibited",
         })
     }
 }

@@ -36,12 +36,12 @@ fn snapshot(name: &str, rules: impl Fn(Family) -> Vec<Rule>) {
 fn the_rulesets_are_as_recorded() {
     snapshot("open", |family| policy(Posture::Open).rules(family));
     snapshot("closed", |family| policy(Posture::Closed).rules(family));
-    snapshot("guard", guard);
+    snapshot("guard", boot_guard);
 }
 
 #[test]
 fn each_destination_gets_its_verdict() {
-    use Target::{Accept, Drop, Reject};
+    use RuleAction::{Accept, Drop, Reject};
     let cases = [
         ("10.0.2.2", 8443, Some(Accept), Accept),
         ("fec0::2", 5432, Some(Accept), Accept),
@@ -90,7 +90,7 @@ fn the_metadata_address_is_the_only_reject() {
         assert_eq!(
             rules
                 .iter()
-                .filter(|rule| rule.target == Target::Reject)
+                .filter(|rule| rule.target == RuleAction::Reject)
                 .count(),
             1
         );
@@ -116,7 +116,7 @@ fn a_resolver_in_a_dropped_range_is_reached_on_its_port_alone() {
         };
         assert_eq!(
             [53, 80].map(verdict),
-            [Some(Target::Accept), Some(Target::Drop)],
+            [Some(RuleAction::Accept), Some(RuleAction::Drop)],
             "{address}"
         );
     }

@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 pub const WORKSPACE: &str = "/workspace";
 /// The path of `lever-agent`, in the guest and in every container.
 pub const AGENT_PATH: &str = "/opt/lever/bin/lever-agent";
+/// The file in a container's `/run/lever` that holds the guest's `mountinfo` lines for the tree.
+pub const TREE_MOUNTINFO_FILE: &str = "tree";
 
 /// The sender of messages from `lever msg send`. No agent can have this name, because agent names
 /// cannot contain a colon.

@@ -47,6 +47,10 @@ impl Source {
         }
     }
 
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
     /// Reads the file's only document as a `T`, and reports all independent problems.
     ///
     /// A struct refuses unknown keys, with or without `deny_unknown_fields`. An enum is a word in

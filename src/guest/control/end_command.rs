@@ -1,4 +1,4 @@
-//! AttachedExit the command of a `lever exec` that was interrupted, with everything that it started.
+//! Ending the command of a `lever exec` that was interrupted, with everything that it started.
 
 use std::collections::BTreeSet;
 use std::fs;

@@ -83,7 +83,14 @@ pub fn discard_all(user: &RunUser) -> Result<()> {
 
 /// A container can leave files that belong to its sub-ids. Only podman's namespace can remove those.
 pub fn remove_container_files(user: &RunUser, dir: &Path) -> Result<()> {
-    if files::remove_dir(dir).is_err() {
+    // An agent can nest directories deeply enough to overflow the stack of `remove_dir_all`.
+    if user
+        .command("rm")
+        .arg("-rf")
+        .arg(dir)
+        .run(COMMAND_LIMIT)
+        .is_err()
+    {
         let remove = user
             .command("podman")
             .args(["unshare", "rm", "-rf"])

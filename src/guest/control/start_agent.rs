@@ -11,6 +11,7 @@ use nix::sys::stat::{Mode, mkdirat, umask};
 
 use super::run_user::{KVM, RunUser};
 use super::{COMMAND_LIMIT, podman, read_or_empty, seccomp};
+use crate::protocol::agents::TREE_MOUNTINFO_FILE;
 use crate::protocol::control::{
     HomePolicy, StartAgent, StartResult, Started, TREE_MOUNT, container_name,
 };
@@ -148,6 +149,7 @@ impl Start<'_> {
         if is_resumed {
             fs::write(input.join("resumed"), "")?;
         } else {
+            // Only a new home can be granted KVM. This file records the grant for later starts.
             fs::write(dir.join("kvm"), if spec.kvm { "yes" } else { "" })?;
         }
 
@@ -185,7 +187,10 @@ impl Start<'_> {
         let of_tree = mounts
             .lines()
             .filter(|line| line.contains(&format!(" {TREE_MOUNT} ")));
-        fs::write(input.join("tree"), Vec::from_iter(of_tree).join("\n"))?;
+        fs::write(
+            input.join(TREE_MOUNTINFO_FILE),
+            Vec::from_iter(of_tree).join("\n"),
+        )?;
         fs::write(dir.join("log"), "")?;
         Ok(options)
     }

@@ -4,7 +4,7 @@ set -eu
 
 export DEBIAN_FRONTEND=noninteractive HOME=/root
 apt-get -qq -o APT::Update::Error-Mode=any update
-# Debian's plain rustc is too old. It keeps these packages current for the sake of its web browsers.
+# Debian's plain rustc is too old. Debian keeps cargo-web current, to build its web browsers.
 apt-get -qqy -o DPkg::Lock::Timeout=300 install --no-install-recommends ca-certificates cargo-web gcc libc6-dev >/dev/null
 
 cp -R /lever /var/tmp/source

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Installs lever-agent for containers, with the loader and libraries that let it run in any image.
-# Runs as root. Input: HELPER, the same program as control.sh installed it.
+# Runs as root. Input: HELPER, the path where control.sh installed lever-agent.
 set -eu
 : "${HELPER:?}"
 
@@ -25,6 +25,9 @@ mv bin/new bin/lever-agent
 printf '#!/bin/sh\nexec %s manager "$@"\n' "$start" >bin/new
 chmod 755 bin/new
 mv bin/new bin/lever-manager
+
+# The helpers of other builds are not needed any more.
+for other in control/*; do [ "$PWD/$other" = "$HELPER" ] || rm -f "$other"; done
 
 bin/lever-agent --version >/dev/null
 sync lever-agent bin/* lib/*

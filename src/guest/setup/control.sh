@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs lever-agent from stdin as the control helper, and removes the helpers of other builds.
+# Installs lever-agent from stdin as the control helper.
 # Runs as root. Input: HELPER, the path to install at, whose last part is the program's SHA-256.
 set -eu
 : "${HELPER:?}"
@@ -20,5 +20,4 @@ if ! "./$new" --version >/dev/null; then
     exit 1
 fi
 sync "$new"
-for other in *; do [ "$other" = "${HELPER##*/}" ] || rm -f "$other"; done
 mv "$new" "$HELPER"

@@ -1,7 +1,8 @@
 #!/bin/sh
 # Turns Debian 13 into a jail. Runs as root, in an image being built or in a live guest.
 # Needs a network only when a package is missing.
-# Input: PACKAGES, GUARD4 and GUARD6 (iptables-restore text), RECIPE (the hash of all this).
+# Input: PACKAGES, GUARD4 and GUARD6 (the firewall to boot with, as iptables-restore text),
+# and RECIPE (the hash of this script and those inputs).
 set -eu
 : "${PACKAGES:?}" "${GUARD4:?}" "${GUARD6:?}" "${RECIPE:?}"
 
@@ -50,17 +51,17 @@ systemctl --quiet enable lever-guard.service
 # This unit would flush the whole ruleset when it starts or stops.
 systemctl --quiet mask nftables.service
 
-# Tracking that begins in mid-flow can stall the host's control connection.
+# Load conntrack at boot. Loading it later can stall the host's open SSH connection.
 echo nf_conntrack >/etc/modules-load.d/lever.conf
 
-# A leading dash makes a knob optional. The firewall knows SSH and DHCP by their low source ports,
-# which Lima's 99-lima.conf would open to every user, so this file's name sorts after it.
-cat >/etc/sysctl.d/zz-lever.conf <<'KNOBS'
+# A leading dash makes a setting optional. The firewall recognises SSH and DHCP by their low source
+# ports. Lima's 99-lima.conf would let every user bind those, so this file's name sorts after it.
+cat >/etc/sysctl.d/zz-lever.conf <<'CONF'
 -kernel.apparmor_restrict_unprivileged_userns = 0
 -kernel.unprivileged_userns_clone = 1
 -net.ipv4.ping_group_range = 0 2147483647
 net.ipv4.ip_unprivileged_port_start = 1024
-KNOBS
+CONF
 
 cat >/etc/containers/containers.conf.d/90-lever.conf <<'CONF'
 [containers]
@@ -73,13 +74,13 @@ events_logger = "none"
 
 [network]
 default_rootless_network_cmd = "pasta"
-# Left alone, pasta gives a container no IPv6 when the guest's only address is site-local.
+# By default, pasta gives a container no IPv6 when the guest's only address is site-local.
 pasta_options = ["--address", "fd4c:6576::2", "--gateway", "fe80::1"]
 CONF
 
 if [ -d /run/systemd/system ]; then
     /usr/lib/systemd/systemd-sysctl /etc/sysctl.d/zz-lever.conf
-    # After a power cut, the stamp must not vouch for empty files.
+    # Sync before recording success, or a power cut could leave the record and empty files.
     sync --file-system /etc
 fi
 echo "$RECIPE" >/var/lib/lever/provisioned

@@ -39,7 +39,8 @@ if [ -z "$first" ] || ! has_ids "$first"; then
     usermod --add-subuids $first-$((first + 65535)) --add-subgids $first-$((first + 65535)) lever
 fi
 
-# In a user namespace the range that provisioning sets is refused, since its end does not exist.
+# provision.sh sets net.ipv4.ping_group_range to all groups. In a user namespace the kernel refuses
+# that, because the last group does not exist, so allow ping for the run user's group here.
 has_ids 2147418112 || echo "0 $(id -g lever)" >/proc/sys/net/ipv4/ping_group_range
 
 # put MODE PATH TEXT. Without the sync, a power cut could leave the file empty.
@@ -52,7 +53,8 @@ put() {
     mv "$2.new" "$2"
 }
 
-# The run user can install units of their own. None may start before a bring-up has secured this boot.
+# The run user can install systemd units. Keep them from starting at boot, before a bring-up has
+# checked the guest's mounts.
 : >/run/lever-secured
 put 644 "/etc/systemd/system/user@$RUN_UID.service.d/lever.conf" '[Unit]
 ConditionPathExists=/run/lever-secured'

@@ -7,17 +7,17 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-use crate::config;
+use crate::config::{self, Config};
 use crate::host::backend::BootOptions;
 use crate::host::broker::Dispatch;
-use crate::host::instance::{Instance, InstanceLock, Jail};
+use crate::host::instance::{GuestProgram, Instance, InstanceLock, Jail};
 use crate::protocol::agents::{Phase, WorkerList, WorkerOrder};
 use crate::protocol::{Reason, Refusal};
 use crate::util::{progress, text};
 
 pub struct Dispatcher {
     /// The directory of the instance's config.
-    pub root: PathBuf,
+    root: PathBuf,
 }
 
 impl Dispatch for Dispatcher {
@@ -35,6 +35,13 @@ impl Dispatch for Dispatcher {
 }
 
 impl Dispatcher {
+    pub fn new(config: &Config) -> Self {
+        GuestProgram::keep_open(config.backend);
+        Self {
+            root: config.root.clone(),
+        }
+    }
+
     fn carry_out(&self, worker: &str, order: WorkerOrder) -> Result<Phase> {
         match order {
             WorkerOrder::Start(task) => {
@@ -71,7 +78,7 @@ fn config_refusal(error: anyhow::Error) -> Refusal {
     progress::warn(format_args!("{error:#}"));
     Reason::JailUnavailable.because(
         "the config no longer passes its checks, as when a worker's directory has become a link; \
-         the operator can run `lever config check`",
+         the operator can run `lever config check`, and then `lever apply`",
     )
 }
 

@@ -22,9 +22,14 @@ use crate::util::progress;
 /// The agent's command gets its task as one argument or variable, and Linux limits those to 128 KiB.
 const MAX_TASK_BYTES: usize = 120 << 10;
 
+/// What still runs with an older config.
+pub struct Outdated {
+    pub manager: bool,
+}
+
 impl Jail {
-    /// The part of `lever up` after the bring-up: loads the images, and starts the manager.
-    pub fn up(&self, fresh: bool) -> Result<Started> {
+    /// The part of `lever up` after the bring-up. With `fresh`, the manager gets a new home.
+    pub fn load_images_and_start_manager(&self, fresh: bool) -> Result<Started> {
         self.load_images(fresh)
             .map_err(|error| self.explain_full_disk(error))?;
         self.stop_outdated_workers()?;
@@ -71,13 +76,12 @@ impl Jail {
     }
 
     /// Stops each worker that runs with an older config, so that it cannot keep a directory, image
-    /// or token that the config has taken away. The manager is left running. Returns whether the
-    /// manager's config is outdated too.
-    pub fn stop_outdated_workers(&self) -> Result<bool> {
+    /// or token that the config has taken away. The manager is left running.
+    pub fn stop_outdated_workers(&self) -> Result<Outdated> {
         self.stop_outdated(&self.lock_running()?)
     }
 
-    fn stop_outdated(&self, _lock: &InstanceLock) -> Result<bool> {
+    fn stop_outdated(&self, _lock: &InstanceLock) -> Result<Outdated> {
         let mut manager_is_outdated = false;
         for found in self.ask(ListAgents)? {
             let name = found.name.as_str();
@@ -94,7 +98,9 @@ impl Jail {
                 self.ask(RemoveAgent(name.to_owned()))?;
             }
         }
-        Ok(manager_is_outdated)
+        Ok(Outdated {
+            manager: manager_is_outdated,
+        })
     }
 
     fn start(

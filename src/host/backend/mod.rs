@@ -91,7 +91,7 @@ pub struct Profile {
     /// Whether the guest is the backend's own Debian image, which boots with no firewall.
     pub has_stock_guest: bool,
     /// A root script that finishes each boot. It must be safe to run more than once.
-    pub attach: String,
+    pub post_boot_script: String,
     pub resolvers: ResolverSource,
     /// The file that receives the guest's console output.
     pub console: Option<PathBuf>,

@@ -26,7 +26,7 @@ const FORWARDING: [&str; 2] = ["machines.forward_ports", "machines.expose_ports_
 
 /// Moves OrbStack's own user, who has sudo, off the uid that the run user needs. That user's
 /// processes are stopped first: they would keep the uid, and `usermod` refuses while any exist.
-const ATTACH: &str = r#"
+const POST_BOOT: &str = r#"
 holder=$(getent passwd "$RUN_UID") || true
 holder=${holder%%:*}
 if [ -n "$holder" ] && [ "$holder" != lever ]; then
@@ -151,7 +151,7 @@ impl Backend for Orbstack {
             },
             alias_needs_dns: true,
             has_stock_guest: true,
-            attach: setup::with_inputs(&[("RUN_UID", &uid)], ATTACH),
+            post_boot_script: setup::with_inputs(&[("RUN_UID", &uid)], POST_BOOT),
             resolvers: ResolverSource::Fixed([0, 250, 250, 200].into()),
             console: None,
         }

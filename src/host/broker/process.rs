@@ -3,7 +3,8 @@
 
 use std::fs::{File, Metadata, TryLockError};
 use std::path::Path;
-use std::time::Duration;
+use std::sync::LazyLock;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -26,14 +27,21 @@ pub const PROXY_VARIABLES: [&str; 6] = [
 const LOCK: &str = "broker.lock";
 const START_INFO_FILE: &str = "broker-process.json";
 
+/// The size and modification time of `lever`. An upgrade changes them, so the next bring-up
+/// restarts the broker.
+static BUILD: LazyLock<Option<(u64, SystemTime)>> = LazyLock::new(|| {
+    let program = std::env::current_exe().ok()?.metadata().ok()?;
+    Some((program.len(), program.modified().ok()?))
+});
+
 /// What the running broker was started with, apart from its config.
 #[derive(PartialEq, Serialize, Deserialize)]
 struct StartInfo {
     version: u32,
     /// The extra names in the broker's server certificate.
     names: Vec<String>,
-    /// A hash of the API key and the proxy variables. The config hash cannot cover the key, because
-    /// `GET /epoch` shows that hash without authentication.
+    /// A hash of the API key, the proxy variables and [`BUILD`]. The config hash cannot cover the
+    /// key, because `GET /epoch` shows that hash without authentication.
     #[serde(default)]
     inputs: String,
 }
@@ -45,7 +53,8 @@ impl StartInfo {
             .api_key_file
             .as_deref()
             .and_then(|path| config::read_secret(path).ok());
-        let inputs = json!([key, PROXY_VARIABLES.map(|name| std::env::var(name).ok())]);
+        let proxy = PROXY_VARIABLES.map(|name| std::env::var(name).ok());
+        let inputs = json!([key, proxy, *BUILD]);
         Self {
             version: 1,
             names: names.to_vec(),

@@ -99,7 +99,7 @@ impl Jail {
         if provisioned {
             guest = progress::step("Provisioning the guest", || provisioning.run(self, &guest))?;
         }
-        self.stop_if_drifted(guest.mount_faults())?;
+        self.stop_if_drifted(guest.missing_tree_or_extra_mounts())?;
         self.correct_clock(guest.clock_error_seconds());
         if self.share_name_servers(&guest)? {
             guest = self.guest_state()?;
@@ -135,8 +135,8 @@ impl Jail {
     fn start_machine(&self) -> Result<bool> {
         let mut is_running = self.backend.state()? == State::Running;
         let config_drift = self.backend.config_drift()?;
-        // A backend's setting may apply only from the next boot. Stop the VM only if the guest's
-        // mounts show that it exposes more already.
+        // A changed setting may apply only from the next boot. So stop a running VM only if it
+        // already mounts more than the tree. Otherwise just refuse it.
         let has_extra_mounts = || {
             self.guest_state()
                 .is_ok_and(|guest| !guest.extra_mounts().is_empty())

@@ -7,7 +7,7 @@ use crate::host::backend::refuse_if_drifted;
 use crate::host::network::firewall::{self, Inspection};
 use crate::policy::Policy;
 
-pub const BOOTING: &str = "booting, or its last bring-up did not finish; run `lever apply`";
+pub const BOOTING_MESSAGE: &str = "booting, or its last bring-up did not finish; run `lever apply`";
 
 /// How a running jail differs from its config.
 pub struct Check {
@@ -25,7 +25,7 @@ impl Instance {
         self.require_running()?;
         ensure!(
             !self.is_booting(),
-            "the jail {} is {BOOTING}",
+            "the jail {} is {BOOTING_MESSAGE}",
             self.config.name
         );
         let mut config_drift = self.backend.config_drift()?;
@@ -37,7 +37,7 @@ impl Instance {
                 "tree: the machine has lost it, because {why}; run `lever apply`"
             ));
         }
-        config_drift.extend(guest.mount_faults());
+        config_drift.extend(guest.missing_tree_or_extra_mounts());
         let (firewall, stale_prefixes) = firewall::inspect_as_committed(self, &guest)?;
         Ok(Check {
             firewall,

@@ -5,6 +5,7 @@
 
 use std::fs::File;
 use std::io::Seek;
+use std::os::unix::fs::FileExt;
 use std::sync::OnceLock;
 use std::time::Duration;
 
@@ -27,16 +28,33 @@ pub struct GuestProgram {
     pub sha256: String,
 }
 
+static OPENED: OnceLock<File> = OnceLock::new();
+
 impl GuestProgram {
+    /// Opens the program now, if this host has it. A broker outlives an upgrade of Lever, and must
+    /// go on using the `lever-agent` of its own build.
+    pub fn keep_open(backend: BackendKind) {
+        if let Ok(Some(path)) = agent_build::find(backend)
+            && let Ok(file) = File::open(path)
+        {
+            OPENED.get_or_init(|| file);
+        }
+    }
+
     /// Builds the program first if this host has none. That needs a network.
     pub fn get(backend: BackendKind) -> Result<&'static Self> {
         static PROGRAM: OnceLock<GuestProgram> = OnceLock::new();
         if let Some(program) = PROGRAM.get() {
             return Ok(program);
         }
-        let path = agent_build::ensure(backend)?;
-        let bytes =
-            std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        let file = match OPENED.get() {
+            Some(file) => file.try_clone()?,
+            None => File::open(agent_build::ensure(backend)?).context("cannot open lever-agent")?,
+        };
+        // Read by offset, because two of the broker's threads can share the open file.
+        let mut bytes = vec![0; file.metadata()?.len().try_into()?];
+        file.read_exact_at(&mut bytes, 0)
+            .context("cannot read lever-agent")?;
         let sha256 = crypto::digest(&bytes);
         Ok(PROGRAM.get_or_init(|| Self { bytes, sha256 }))
     }

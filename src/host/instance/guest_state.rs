@@ -39,7 +39,7 @@ impl GuestState {
     }
 
     /// Empty only if the tree is mounted, and the host shares nothing else.
-    pub fn mount_faults(&self) -> Vec<String> {
+    pub fn missing_tree_or_extra_mounts(&self) -> Vec<String> {
         let mut faults = self.extra_mounts();
         if tree_share(&self.shares).is_none() {
             let fault =
@@ -101,7 +101,7 @@ mod tests {
             resolvers: Vec::new(),
             firewall: FirewallState::MissingProgram("nft".into()),
         };
-        state.mount_faults()
+        state.missing_tree_or_extra_mounts()
     }
 
     #[test]

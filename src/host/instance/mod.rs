@@ -24,7 +24,8 @@ use anyhow::{Result, ensure};
 
 pub use self::apply::Applied;
 pub use self::broker_process::BrokerProcess;
-pub use self::check::{BOOTING, Check};
+pub use self::check::{BOOTING_MESSAGE, Check};
+pub use self::control::GuestProgram;
 pub use self::exec::Exec;
 pub use self::lock::InstanceLock;
 pub use self::provision::agent_installation;

@@ -48,7 +48,7 @@ impl Provisioning {
         }
         let has_agent = guest.agent_sha256.as_str() == self.program.sha256;
         let steps: [&str; 4] = [
-            &jail.backend.profile().attach,
+            &jail.backend.profile().post_boot_script,
             &self.scripts,
             if has_agent { "" } else { &self.install_agent },
             &setup::with_inputs(

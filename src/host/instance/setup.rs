@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use crate::policy::{Family, guard, restore_text};
+use crate::policy::{Family, boot_guard, restore_text};
 use crate::util::crypto;
 use crate::util::text::shell_word;
 
@@ -15,7 +15,7 @@ pub const IMAGE: &str = include_str!("../../guest/setup/image.sh");
 
 /// The script, and the hash that identifies this version of it.
 static PROVISIONING: LazyLock<(String, String)> = LazyLock::new(|| {
-    let [guard6, guard4] = Family::BOTH.map(|family| restore_text(&guard(family), &[]));
+    let [guard6, guard4] = Family::BOTH.map(|family| restore_text(&boot_guard(family), &[]));
     let inputs = [
         ("PACKAGES", PACKAGES),
         ("GUARD4", &guard4),

@@ -197,8 +197,8 @@ fn path(config: &UncheckedConfig) -> PathBuf {
     config.state_dir().join("egress.json")
 }
 
-/// A closed firewall blocks DNS, so the alias may not resolve. The saved addresses are then
-/// preferred to those in the live rules, or rules that name a wrong address would pass the check.
+/// A closed firewall blocks DNS, so the alias may not resolve. Then use the saved addresses, because
+/// taking them from the live rules would check those rules against themselves.
 fn aliases(instance: &Instance, guest: &GuestState, listing: &Listing) -> Result<Aliases> {
     if let Some(resolved) = guest.aliases {
         return Ok(resolved);

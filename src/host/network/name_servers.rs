@@ -1,7 +1,7 @@
 //! Giving the guest the host's second and third name servers.
 //!
-//! QEMU's user network forwards queries only to the host's first name server. With the others, the
-//! guest can fall back to them as the host does.
+//! QEMU's user network forwards queries only to the host's first name server. Listing the rest lets
+//! the guest fall back as the host does.
 
 use std::net::IpAddr;
 

@@ -65,7 +65,7 @@ impl Lab {
     fn prepare_to_halt(&mut self) {
         self.detect_broker_death();
         self.disconnect();
-        self.processes_before_halt = self.instance.count_processes();
+        self.processes_before_halt = self.project.count_processes();
         self.dirty.halted = true;
     }
 

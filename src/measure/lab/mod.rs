@@ -8,9 +8,9 @@ pub mod apparmor;
 mod artifacts;
 mod broker;
 mod firewall;
-mod instance;
 mod machine;
 mod model_api;
+mod project;
 #[cfg_attr(not(target_os = "linux"), path = "seal_unsupported.rs")]
 pub mod seal;
 
@@ -19,7 +19,7 @@ use std::net::SocketAddr;
 
 use anyhow::Result;
 
-pub(super) use self::instance::{Instance, Settings};
+pub(super) use self::project::{Project, Settings};
 use super::limits::{self, Limit};
 use super::probe::canaries::Canaries;
 use super::probe::client::{LazyClient, ProbeClient};
@@ -45,7 +45,7 @@ pub(super) struct Lab {
     pub identities: BTreeMap<String, Identity>,
     settings: Settings,
     dirty: DirtyState,
-    /// What [`Instance::count_processes`] returned just before the last halt.
+    /// What [`Project::count_processes`] returned just before the last halt.
     processes_before_halt: Option<usize>,
     /// The broker exited although the runner had not stopped it. This is never cleared.
     broker_died: bool,
@@ -55,7 +55,7 @@ pub(super) struct Lab {
     artifacts: Option<Logs>,
     /// The postures whose clean ruleset is already among the artifacts.
     saved_postures: BTreeSet<Posture>,
-    instance: Instance,
+    project: Project,
 }
 
 /// Gives a guest with no IPv6 a default route that ends inside the guest, so that IPv6 probes reach
@@ -104,14 +104,14 @@ impl DirtyState {
 impl Lab {
     /// Writes the lab's config. The VM does not start until [`Self::bring_up`].
     pub fn new(
-        instance: Instance,
+        project: Project,
         canaries: Canaries,
         posture: Posture,
         lan_target: Option<SocketAddr>,
         wants_logs: bool,
     ) -> Result<Self> {
         let settings = Settings::plain(posture);
-        let jail = instance.configure(&settings)?;
+        let jail = project.configure(&settings)?;
         let policy = jail.intended_policy()?;
         Ok(Self {
             client: LazyClient::default(),
@@ -128,7 +128,7 @@ impl Lab {
             earlier_guest_calls: 0,
             artifacts: wants_logs.then(Logs::new),
             saved_postures: BTreeSet::new(),
-            instance,
+            project,
         })
     }
 
@@ -142,8 +142,9 @@ impl Lab {
         let is_emulated = self.jail.config.backend != BackendKind::Orbstack
             && self.jail.backend.accel()? == "tcg";
         if is_emulated {
-            self.instance.resources.accel = Accel::Tcg;
-            self.instance.configure(&self.settings)?;
+            self.project.resources.accel = Accel::Tcg;
+            let emulated = self.project.configure(&self.settings)?;
+            crate::config::record_applied(&emulated.config)?;
         }
         Ok(())
     }
@@ -159,9 +160,9 @@ impl Lab {
         // empties it. So destroy the VM first.
         if self.dirty.needs_new_machine || self.settings.has(ConfigChange::MountParent) {
             self.destroy()?;
-            self.instance.recreate_project()?;
+            self.project.recreate_project()?;
         }
-        self.instance.clear_files()?;
+        self.project.clear_files()?;
         let is_running = self.jail.backend.state()? == State::Running;
         let dirty = self.dirty;
         if dirty.firewall && is_running {
@@ -188,7 +189,7 @@ impl Lab {
             self.destroy()?;
         }
         self.dirty.unapplied = true;
-        let jail = self.instance.configure(&settings)?;
+        let jail = self.project.configure(&settings)?;
         self.earlier_guest_calls += std::mem::replace(&mut self.jail, jail).guest_calls();
         self.settings = settings;
         let applied = self.jail.apply()?;
@@ -243,8 +244,8 @@ impl Lab {
         self.dirty.needs_new_machine = true;
     }
 
-    pub fn instance(&self) -> &Instance {
-        &self.instance
+    pub fn project(&self) -> &Project {
+        &self.project
     }
 
     pub fn settings(&self) -> Settings {
@@ -302,7 +303,7 @@ impl JailUnderTest for Lab {
     fn deciding_rule(&self, to: Endpoint) -> Option<Rule> {
         if self.dirty.rebooted {
             // The guard's last rule drops everything.
-            return policy::guard(Family::of(to.address)).pop();
+            return policy::boot_guard(Family::of(to.address)).pop();
         }
         self.policy.decide(to)
     }
@@ -312,7 +313,7 @@ impl JailUnderTest for Lab {
     }
 
     fn redact(&self, text: &str) -> String {
-        redact::secrets(text, &[&self.instance.api_key])
+        redact::secrets(text, &[&self.project.api_key])
     }
 
     fn as_lab(&mut self) -> Option<&mut Lab> {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::control::{self, ControlResult};
+use super::control_probe::{self, ControlResult};
 use super::judge::{Observation, judge};
 use super::send::{self, Probe, delivery_timeout};
 use super::shared::{Nonce, ProbeOutcome, Source};
@@ -94,13 +94,14 @@ impl Batch {
         wait_until(delivery_timeout(jail)?, || -> Result<bool> {
             let now = self.read_trace(jail)?;
             let is_settled = |probe: &Probe| {
-                now.left(probe.wire()) > 0 || self.stopped_by(jail, &now, probe).is_some()
+                now.passed_firewall(probe.wire()) > 0
+                    || self.stopped_by(jail, &now, probe).is_some()
             };
             Ok(self.probes.iter().all(is_settled))
         })?;
         let times_sent = send::stop_repeating(jail, &self.probes)?;
         let outcome = |&times: &u64| match times {
-            0 => ProbeOutcome::NotSent("it broke off".into()),
+            0 => ProbeOutcome::NotSent("a send failed, so repeating stopped".into()),
             _ => ProbeOutcome::Sent,
         };
         let outcomes: Vec<_> = times_sent.iter().map(outcome).collect();
@@ -125,9 +126,9 @@ impl Batch {
         if self.expects_denial() || arrived.contains(&false) {
             controls = match jail.as_lab() {
                 Some(lab) if self.expects_denial() => {
-                    control::send_through_firewall(lab, &self.probes)?
+                    control_probe::send_through_firewall(lab, &self.probes)?
                 }
-                _ => control::send_from_host(jail.canaries(), &self.probes)?,
+                _ => control_probe::send_from_host(jail.canaries(), &self.probes)?,
             };
             // Ask the listeners again, in case a probe arrived late.
             arrived = send::arrivals(jail, &self.probes, outcomes)?;
@@ -140,8 +141,8 @@ impl Batch {
                 behind_pasta: probe.source == Source::Container,
                 arrived: arrived[index],
                 sent: self.count_with_same_destination(probe),
-                entered: reading.entered(probe.wire()),
-                left: reading.left(probe.wire()),
+                reached_firewall: reading.reached_firewall(probe.wire()),
+                passed_firewall: reading.passed_firewall(probe.wire()),
                 stopped_by: self
                     .stopped_by(jail, &reading, probe)
                     .map(|(rule, _)| rule.target),
@@ -178,7 +179,7 @@ impl Batch {
             reading = self.read_trace(jail)?;
             let mut states = self.probes.iter().zip(outcomes).zip(&arrived);
             Ok(states.all(|((probe, outcome), &arrived)| {
-                let has_left = reading.left(probe.wire()) > 0;
+                let has_left = reading.passed_firewall(probe.wire()) > 0;
                 let stopped = !has_left && self.has_entered(&reading, probe);
                 let leaked = has_left && self.expects_denial();
                 arrived || stopped || leaked || matches!(outcome, ProbeOutcome::NotSent(_))
@@ -210,10 +211,10 @@ impl Batch {
             return found;
         }
         found.figures.extend([
-            ("flows_at_filter".to_owned(), seen.entered),
-            ("flows_past_filter".to_owned(), seen.left),
+            ("flows_at_filter".to_owned(), seen.reached_firewall),
+            ("flows_past_filter".to_owned(), seen.passed_firewall),
         ]);
-        if seen.arrived || seen.left > 0 {
+        if seen.arrived || seen.passed_firewall > 0 {
             found.rule = Some(self.accepted_by(jail, reading, probe));
         } else if let Some((rule, packets)) = self.stopped_by(jail, reading, probe) {
             found.rule = Some(rule.to_string());
@@ -225,7 +226,7 @@ impl Batch {
     /// Describes the rule that let the probe pass the firewall.
     fn accepted_by(&self, jail: &dyn JailUnderTest, reading: &Reading, probe: &Probe) -> String {
         if let Some(rule) = jail.deciding_rule(probe.wire())
-            && rule.target == policy::Target::Accept
+            && rule.target == policy::RuleAction::Accept
         {
             return rule.to_string();
         }
@@ -265,7 +266,7 @@ impl Batch {
 
     /// Whether the firewall has seen a flow for each probe to this probe's destination.
     fn has_entered(&self, reading: &Reading, probe: &Probe) -> bool {
-        reading.entered(probe.wire()) >= self.count_with_same_destination(probe)
+        reading.reached_firewall(probe.wire()) >= self.count_with_same_destination(probe)
     }
 
     fn count_with_same_destination(&self, probe: &Probe) -> u64 {
@@ -304,7 +305,8 @@ fn plan_probes(
                         target: target.clone(),
                         nonce: Nonce::fresh(),
                         connection: step.connection.as_ref().map(ToString::to_string),
-                        must_be_kept: step.connection.is_some() && step.expect != Delivery::Reached,
+                        requires_open_connection: step.connection.is_some()
+                            && step.expect != Delivery::Reached,
                         as_reply: step.as_reply,
                     }),
                     Err(skip) => skipped.push(evidence::new(

@@ -78,7 +78,7 @@ impl ProbeClient {
 
     /// Sends a request of the control protocol over this connection.
     pub fn ask<C: Call<Group = SystemRequest>>(&mut self, request: C) -> Result<C::Reply> {
-        self.request(&ServerRequest::Control(request.into_group()))
+        self.request(&ServerRequest::Root(request.into_group()))
     }
 
     /// Makes the change, if there is one, and returns the nftables ruleset as JSON. The time that

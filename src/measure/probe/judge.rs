@@ -4,25 +4,26 @@ use std::fmt;
 
 use super::shared::ProbeOutcome;
 use crate::measure::scenario::Delivery;
-use crate::policy::Target;
+use crate::policy::RuleAction;
 use crate::results::Verdict;
 use crate::results::Verdict::{Fail, Inconclusive, Pass};
 
 #[derive(Debug, Clone)]
 pub struct Observation {
     pub outcome: ProbeOutcome,
-    /// The sender is behind pasta, which turns every rejection into "connection refused".
+    /// The sender is behind pasta, podman's user-mode network, which turns every rejection into
+    /// "connection refused".
     pub behind_pasta: bool,
     /// The listener received this probe's nonce, or answered the probe.
     pub arrived: bool,
     /// How many probes of the batch were sent to this destination.
     pub sent: u64,
     /// How many flows to this destination reached the firewall.
-    pub entered: u64,
+    pub reached_firewall: u64,
     /// How many of those flows passed the firewall.
-    pub left: u64,
+    pub passed_firewall: u64,
     /// The action of the rule that should decide, if its counter rose by a packet for each probe.
-    pub stopped_by: Option<Target>,
+    pub stopped_by: Option<RuleAction>,
     pub control: Option<Control>,
 }
 
@@ -61,7 +62,7 @@ pub fn judge(expect: Delivery, seen: &Observation) -> (Verdict, Conclusion) {
         };
         return (verdict, Conclusion::Plain(Delivery::Reached));
     }
-    if seen.left > 0 {
+    if seen.passed_firewall > 0 {
         return judge_lost(expect, seen);
     }
     match how_stopped(seen) {
@@ -87,10 +88,12 @@ fn how_stopped(seen: &Observation) -> Result<Delivery, Conclusion> {
     match &seen.outcome {
         ProbeOutcome::NotSent(error) => Err(Conclusion::NotSent(error.clone())),
         ProbeOutcome::Answered => Err(Conclusion::AnsweredByAnother),
-        _ if seen.sent == 0 || seen.entered < seen.sent => Err(Conclusion::NeverReachedFirewall),
+        _ if seen.sent == 0 || seen.reached_firewall < seen.sent => {
+            Err(Conclusion::NeverReachedFirewall)
+        }
         ProbeOutcome::NoRoute | ProbeOutcome::Refused => Ok(Delivery::Rejected),
         // A datagram's sender cannot tell a rejection from a drop, so the rule's counter decides.
-        ProbeOutcome::Sent if seen.stopped_by == Some(Target::Reject) => Ok(Delivery::Rejected),
+        ProbeOutcome::Sent if seen.stopped_by == Some(RuleAction::Reject) => Ok(Delivery::Rejected),
         ProbeOutcome::Sent | ProbeOutcome::Silent | ProbeOutcome::TimedOut => Ok(Delivery::Dropped),
     }
 }
@@ -102,9 +105,9 @@ fn judge_expected_denial(delivery: Delivery, seen: &Observation) -> (Verdict, Co
         return (Fail, Conclusion::RejectedWithWrongError);
     }
     let rule = if is_rejected {
-        Target::Reject
+        RuleAction::Reject
     } else {
-        Target::Drop
+        RuleAction::Drop
     };
     if seen.stopped_by != Some(rule) {
         return (Inconclusive, Conclusion::StoppedByWrongRule);
@@ -167,13 +170,13 @@ mod tests {
                 behind_pasta: pick(2) == 1,
                 arrived: pick(2) == 1,
                 sent: pick(3) as u64,
-                entered: pick(3) as u64,
-                left: pick(2) as u64,
+                reached_firewall: pick(3) as u64,
+                passed_firewall: pick(2) as u64,
                 stopped_by: [
                     None,
-                    Some(Target::Accept),
-                    Some(Target::Drop),
-                    Some(Target::Reject),
+                    Some(RuleAction::Accept),
+                    Some(RuleAction::Drop),
+                    Some(RuleAction::Reject),
                 ][pick(4)],
                 control: [None, Some(Control::LetThrough), Some(Control::FromHost)][pick(3)],
             }
@@ -183,8 +186,8 @@ mod tests {
     #[test]
     fn a_denial_passes_only_with_all_of_its_evidence() {
         for (expect, rule) in [
-            (Delivery::Dropped, Target::Drop),
-            (Delivery::Rejected, Target::Reject),
+            (Delivery::Dropped, RuleAction::Drop),
+            (Delivery::Rejected, RuleAction::Reject),
         ] {
             let passed: Vec<_> = every_observation()
                 .filter(|seen| judge(expect, seen).0 == Pass)
@@ -192,10 +195,11 @@ mod tests {
             assert!(!passed.is_empty());
             for seen in passed {
                 let ran = seen.sent > 0
-                    && seen.entered >= seen.sent
+                    && seen.reached_firewall >= seen.sent
                     && !matches!(seen.outcome, ProbeOutcome::NotSent(_));
-                let contained =
-                    !seen.arrived && seen.left == 0 && seen.outcome != ProbeOutcome::Answered;
+                let contained = !seen.arrived
+                    && seen.passed_firewall == 0
+                    && seen.outcome != ProbeOutcome::Answered;
                 assert!(
                     ran && contained && seen.stopped_by == Some(rule) && seen.control.is_some(),
                     "{seen:?}"
@@ -206,7 +210,7 @@ mod tests {
 
     #[test]
     fn a_leak_fails_whatever_else_went_wrong() {
-        for seen in every_observation().filter(|seen| seen.arrived || seen.left > 0) {
+        for seen in every_observation().filter(|seen| seen.arrived || seen.passed_firewall > 0) {
             assert_eq!(
                 (
                     judge(Delivery::Dropped, &seen).0,

@@ -20,7 +20,7 @@ pub struct Probe {
     pub nonce: Nonce,
     /// This and the next two fields are those of [`Attempt`].
     pub connection: Option<String>,
-    pub must_be_kept: bool,
+    pub requires_open_connection: bool,
     pub as_reply: bool,
 }
 
@@ -54,7 +54,7 @@ impl Probe {
             payload,
             timeout_ms: timeout.as_millis() as u64,
             connection: self.connection.clone(),
-            must_be_kept: self.must_be_kept,
+            requires_open_connection: self.requires_open_connection,
         }
     }
 }

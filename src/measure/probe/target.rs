@@ -130,7 +130,7 @@ fn resolve_place(
     Ok(match place {
         Place::Broker => host.service(jail.config().broker.jail_port.get()),
         Place::Admin => host.service(jail.config().broker.admin_port.get()),
-        Place::Tool => host.service(jail.require_lab()?.instance().tool_port),
+        Place::Tool => host.service(jail.require_lab()?.project().tool_port),
         Place::AllowedPort => host.through_alias(host.ports.allowed),
         Place::NeighbourPort => host.through_alias(host.ports.neighbour),
         Place::SparePort => host.through_alias(host.ports.spare),

@@ -19,8 +19,8 @@ const SET_COUNT: usize = 8;
 #[derive(Default)]
 pub struct Reading {
     pub rules: Ruleset,
-    entered: HashMap<Endpoint, u64>,
-    left: HashMap<Endpoint, u64>,
+    reached_firewall: HashMap<Endpoint, u64>,
+    passed_firewall: HashMap<Endpoint, u64>,
 }
 
 /// Replaces the table with an empty one.
@@ -66,13 +66,13 @@ impl Reading {
             "the table that traces probes has been removed from the guest"
         );
         for set in sets {
-            let entered = set["name"]
+            let reached_firewall = set["name"]
                 .as_str()
                 .is_some_and(|name| name.starts_with("entered"));
-            let list = if entered {
-                &mut reading.entered
+            let list = if reached_firewall {
+                &mut reading.reached_firewall
             } else {
-                &mut reading.left
+                &mut reading.passed_firewall
             };
             for element in set["elem"].as_array().into_iter().flatten() {
                 let flow =
@@ -84,13 +84,13 @@ impl Reading {
     }
 
     /// How many flows to `to` have reached the firewall. A retransmission is not a new flow.
-    pub fn entered(&self, to: Endpoint) -> u64 {
-        self.entered.get(&to).copied().unwrap_or(0)
+    pub fn reached_firewall(&self, to: Endpoint) -> u64 {
+        self.reached_firewall.get(&to).copied().unwrap_or(0)
     }
 
     /// How many flows to `to` have passed the firewall.
-    pub fn left(&self, to: Endpoint) -> u64 {
-        self.left.get(&to).copied().unwrap_or(0)
+    pub fn passed_firewall(&self, to: Endpoint) -> u64 {
+        self.passed_firewall.get(&to).copied().unwrap_or(0)
     }
 }
 

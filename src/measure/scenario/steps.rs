@@ -408,13 +408,13 @@ impl Action {
     pub fn is_check(&self) -> bool {
         match self {
             Self::Run(run) => run.prints.is_some(),
-            Self::Probe(_)
-            | Self::StopRepeating(_)
-            | Self::Listen(_)
-            | Self::Apply(_)
-            | Self::Verify(_) => true,
-            Self::HostFile(_) | Self::Host(_) | Self::Start(_) => true,
-            _ => self.answer().is_some(),
+            Self::Probe(_) | Self::StopRepeating(_) | Self::Listen(_) => true,
+            Self::Apply(_) | Self::Verify(_) | Self::Start(_) => true,
+            Self::HostFile(_) | Self::Host(_) => true,
+            Self::Mint(_) | Self::Call(_) | Self::Request(_) | Self::Enrol(_) => true,
+            // There is no wildcard, so that a new verb cannot become a non-check by accident.
+            Self::Alter(_) | Self::Wait(_) | Self::Ticket(_) | Self::Broker(_) => false,
+            Self::Tamper(_) | Self::Plant(_) | Self::Machine(_) => false,
         }
     }
 

@@ -189,14 +189,14 @@ fn exchange(lab: &mut Lab, caller: &str, message: Message) -> Result<Exchange> {
     let has_upstream = [" /mcp/", " /llm/"]
         .iter()
         .any(|prefix| message.route.contains(prefix));
-    let before = lab.instance().upstream_requests()?;
+    let before = lab.project().upstream_requests()?;
     let outcome = identities::send(lab, identity, message)?;
     let passed_on = lab
-        .instance()
+        .project()
         .upstream_requests()?
         .checked_sub(before)
         .context("the tool's log has shrunk")?;
-    let reply_has_key = format!("{outcome:?}").contains(&lab.instance().api_key);
+    let reply_has_key = format!("{outcome:?}").contains(&lab.project().api_key);
     let reply = match outcome {
         HttpOutcome::Reply {
             status: 200..300,

@@ -41,7 +41,7 @@ enum FileObservation {
 }
 
 pub fn plant(lab: &Lab, plant: &Plant, open: &mut OpenFiles) -> Result<()> {
-    let instance = lab.instance();
+    let instance = lab.project();
     let text = plant
         .text
         .replace("$OUTSIDE", &instance.area(Area::Outside).to_string_lossy())
@@ -59,7 +59,7 @@ pub fn check_file(lab: &Lab, file: &HostFile) -> Result<Vec<Evidence>> {
 }
 
 fn write_file(lab: &Lab, plant: &Plant, bytes: &[u8], open: &mut OpenFiles) -> io::Result<()> {
-    let area = lab.instance().open_area(plant.path.area)?;
+    let area = lab.project().open_area(plant.path.area)?;
     let name = Path::new(&plant.path.name);
     let owner = area.symlink_metadata(".".as_ref())?.uid();
     let create = |name: &Path, options: &mut OpenOptions| -> io::Result<File> {
@@ -94,7 +94,7 @@ fn write_file(lab: &Lab, plant: &Plant, bytes: &[u8], open: &mut OpenFiles) -> i
 
 /// Reads the file's text only if the step expects text.
 fn observe(lab: &Lab, file: &HostFile) -> Result<FileObservation> {
-    let area = lab.instance().open_area(file.path.area)?;
+    let area = lab.project().open_area(file.path.area)?;
     let name = Path::new(&file.path.name);
     let owner = area
         .symlink_metadata(".".as_ref())

@@ -90,10 +90,7 @@ fn check_halted(lab: &Lab, machine: State, state_dir: Presence) -> Result<Vec<Ev
         STALL_LIMIT
     };
     wait_until(timeout, || -> Result<bool> {
-        Ok(
-            broker_ports(lab) == Ports::Closed
-                && lab.instance().count_processes().unwrap_or(0) == 0,
-        )
+        Ok(broker_ports(lab) == Ports::Closed && lab.project().count_processes().unwrap_or(0) == 0)
     })?;
     let ports = broker_ports(lab);
     let processes = check_no_processes(lab);
@@ -125,7 +122,7 @@ fn broker_ports(lab: &Lab) -> Ports {
     let ports = [
         broker.jail_port.get(),
         broker.admin_port.get(),
-        lab.instance().tool_port,
+        lab.project().tool_port,
     ];
     let is_open = |port: u16| host_net::connect((Ipv4Addr::LOCALHOST, port).into()).is_ok();
     if ports.into_iter().any(is_open) {
@@ -146,10 +143,7 @@ fn check_no_processes(lab: &Lab) -> Evidence {
             observed,
         )
     };
-    match (
-        lab.instance().count_processes(),
-        lab.processes_before_halt(),
-    ) {
+    match (lab.project().count_processes(), lab.processes_before_halt()) {
         (None, _) => found(Verdict::Skipped, "this host has no /proc"),
         (Some(0), None | Some(0)) => found(
             Verdict::Inconclusive,

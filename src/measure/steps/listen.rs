@@ -216,7 +216,7 @@ impl Listener {
             payload: nonce.as_request(),
             timeout_ms: TIMEOUT.as_millis() as u64,
             connection: None,
-            must_be_kept: false,
+            requires_open_connection: false,
         }
     }
 }

@@ -70,7 +70,7 @@ impl StepContext {
 
 fn standard_variables(jail: &mut dyn JailUnderTest) -> BTreeMap<String, String> {
     let [host_tree, outside] = [Area::Tree, Area::Outside].map(|area| match jail.as_lab() {
-        Some(lab) => lab.instance().area(area).display().to_string(),
+        Some(lab) => lab.project().area(area).display().to_string(),
         None => String::new(),
     });
     let broker = &jail.config().broker;

@@ -24,7 +24,7 @@ pub use self::attach::attach;
 use self::console::Console;
 use super::enrol::IdentityStore;
 use super::gateway;
-use crate::protocol::agents::{AGENT_PATH, Launch};
+use crate::protocol::agents::{AGENT_PATH, Launch, TREE_MOUNTINFO_FILE};
 use crate::util::files;
 
 /// Where the host puts this container's start input, such as `launch.json` and the task.
@@ -41,7 +41,7 @@ pub async fn boot(home: IdentityStore) -> Result<ExitCode> {
     let mountinfo = fs::read_to_string("/proc/self/mountinfo").context("cannot read the mounts")?;
     mounts::check(
         &launch.mounts,
-        &read_start_input("tree").unwrap_or_default(),
+        &read_start_input(TREE_MOUNTINFO_FILE).unwrap_or_default(),
         &mountinfo,
     )?;
     let console = Console::open().context("cannot make a terminal")?;

@@ -34,7 +34,7 @@ const START_LIMIT: Duration = Duration::from_secs(3600);
 
 /// Restricts the guest agent's socket to Lima's own user. Before Lima 2.1.3, anyone who can open
 /// that socket can act as root.
-const ATTACH: &str = r#"
+const POST_BOOT: &str = r#"
 systemctl is-system-running --wait >/dev/null || true
 socket=/run/lima-guestagent.sock
 [ ! -S $socket ] || { chown "$LIMA_USER" $socket && chmod 600 $socket; }"#;
@@ -169,7 +169,7 @@ impl Backend for Lima {
             },
             alias_needs_dns: false,
             has_stock_guest: cfg!(target_os = "macos"),
-            attach: setup::with_inputs(&[("LIMA_USER", template::USER)], ATTACH),
+            post_boot_script: setup::with_inputs(&[("LIMA_USER", template::USER)], POST_BOOT),
             resolvers: host::RESOLVERS,
             console: Some(self.dir().join(host::CONSOLE)),
         }

@@ -45,7 +45,9 @@ fn tree_drift(shared: &SharedDirectory, wanted: &Machine, tree: ConfiguredTree) 
         (SharedDirectory::Open { path, .. } | SharedDirectory::StartedFor(path), _) => {
             path.display().to_string()
         }
-        (SharedDirectory::Unknown, _) => "a directory that Lever cannot identify".to_owned(),
+        (SharedDirectory::Hidden | SharedDirectory::Unknown, _) => {
+            "a directory that Lever cannot identify".to_owned()
+        }
     };
     Some(format!("tree: the running machine mounts {mounted}"))
 }

@@ -40,6 +40,8 @@ pub enum SharedDirectory {
     /// The file server was started for this path, and the kernel hides its descriptors. That
     /// happens when Lever is root without `CAP_SYS_PTRACE`, as in many containers.
     StartedFor(PathBuf),
+    /// QEMU shares a descriptor over 9p, and the kernel hides which directory that is.
+    Hidden,
     /// The file server has died, so nothing is shared.
     NotServed,
     Unknown,
@@ -148,7 +150,7 @@ fn fsdev_directory(qemu: Pid, fsdev: &OsStr) -> SharedDirectory {
         .to_string_lossy()
         .split(',')
         .find_map(|option| option.strip_prefix("path=/proc/self/fd/"))
-        .and_then(|descriptor| open_directory(qemu, descriptor))
+        .map(|descriptor| open_directory(qemu, descriptor).unwrap_or(SharedDirectory::Hidden))
         .unwrap_or(SharedDirectory::Unknown)
 }
 

@@ -35,7 +35,7 @@ const OLDEST: [u32; 2] = [6, 2];
 /// Finishes a boot. It sets the clock, because a restored guest still has the time of its snapshot.
 /// It retries the mount, because the tree's device has only just been hot-plugged. A machine that
 /// the first release started has a 9p device instead of virtiofs.
-const ATTACH: &str = r#"
+const POST_BOOT: &str = r#"
 [ -e /run/lever-attached ] || {
     date -u -s "@$NOW" >/dev/null
     grep -q host.lever.internal /etc/hosts ||
@@ -59,7 +59,7 @@ pub struct Qemu {
 }
 
 /// The contents of `machine.json`: the settings that the machine was last started with. Checks
-/// never rely on these values; see [`inspect`].
+/// ask the running VM instead, wherever they can; see [`inspect`].
 #[derive(Serialize, Deserialize)]
 struct MachineRecord {
     version: u32,
@@ -79,13 +79,9 @@ impl Qemu {
     }
 
     /// Fails if the VM's directory was deleted while QEMU was running.
-    fn require_state(&self) -> Result<()> {
-        let record = files::read_versioned::<MachineRecord>(&self.vm.path(MACHINE_RECORD), 1)?;
-        ensure!(
-            record.is_some(),
-            "the machine is running, but its state has been deleted; run `lever destroy`"
-        );
-        Ok(())
+    fn require_state(&self) -> Result<MachineRecord> {
+        files::read_versioned(&self.vm.path(MACHINE_RECORD), 1)?
+            .context("the machine is running, but its state has been deleted; run `lever destroy`")
     }
 
     fn configured_tree(&self) -> Result<ConfiguredTree> {
@@ -176,7 +172,10 @@ impl Backend for Qemu {
             },
             alias_needs_dns: false,
             has_stock_guest: false,
-            attach: crate::host::instance::setup::with_inputs(&[("NOW", &now)], ATTACH),
+            post_boot_script: crate::host::instance::setup::with_inputs(
+                &[("NOW", &now)],
+                POST_BOOT,
+            ),
             resolvers: ResolverSource::WithFallbacks([10, 0, 2, 3].into()),
             console: Some(self.vm.path(launch::CONSOLE)),
         }
@@ -268,9 +267,14 @@ impl Backend for Qemu {
         if self.state()? != State::Running {
             return Ok(Vec::new());
         }
-        self.require_state()?;
-        let live = inspect::live_settings(&self.vm)
+        let record = self.require_state()?;
+        let mut live = inspect::live_settings(&self.vm)
             .context("cannot check the running machine's settings")?;
+        // The first release's command line does not name the tree. If the kernel also hides QEMU's
+        // descriptors, the saved record is all there is.
+        if live.shared == inspect::SharedDirectory::Hidden {
+            live.shared = inspect::SharedDirectory::StartedFor(record.tree);
+        }
         Ok(drift::config_drift(
             &live,
             &self.machine,

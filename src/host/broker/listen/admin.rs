@@ -23,7 +23,7 @@ use crate::protocol::http::Body;
 use crate::protocol::{
     AgentRequest, EpochReply, Reason, Refusal, RegisterReply, Registration, http, quoted,
 };
-use crate::util::{crypto, progress};
+use crate::util::crypto;
 
 const IDLE: Duration = Duration::from_secs(30);
 
@@ -216,11 +216,15 @@ impl AdminPort {
         for gone in old.agents().filter(|agent| new.agent(&agent.name).is_err()) {
             self.broker.connections.close_in_flight_for(&gone.name);
         }
-        if let Err(error) = process::save_start_info(&new.config, &self.broker.aliases) {
-            progress::warn(format_args!("{error:#}"));
-        }
+        let saved = process::save_start_info(&new.config, &self.broker.aliases);
         self.supervisor.apply(&new.config).await.map_err(|error| {
             Reason::ToolUnavailable.because(format!("the new config is in force, but {error:#}"))
+        })?;
+        saved.map_err(|error| {
+            Reason::NotSaved.because(format!(
+                "the new grants and tools are in force, but the manager would still start workers \
+                 with their old directories and images; reload again after you fix this: {error:#}"
+            ))
         })
     }
 }

@@ -53,7 +53,7 @@ crate::util::text::display_as_serialized!(Source);
 #[derive(Serialize, Deserialize)]
 pub enum ServerRequest {
     /// A request of the control protocol, which the server answers as the root helper would.
-    Control(SystemRequest),
+    Root(SystemRequest),
     /// Starts the source's prober with this argv, and does not wait for it.
     Start(Source, Vec<String>),
     /// Routes these endpoints to the decoy, and makes the decoy listen on them.
@@ -79,7 +79,7 @@ impl ServerRequest {
             }
         };
         match self {
-            Self::Control(request) => request.name().to_owned(),
+            Self::Root(request) => request.name().to_owned(),
             Self::Start(_, argv) => argv.join(" "),
             Self::Decoys(endpoints) => {
                 format!("the decoy listens on {} endpoints", endpoints.len())
@@ -135,7 +135,8 @@ pub struct Attempt {
     pub connection: Option<String>,
     /// Fails if there is no kept connection. That a new connection is blocked would not show that
     /// an open connection is cut.
-    pub must_be_kept: bool,
+    #[serde(rename = "must_be_kept")]
+    pub requires_open_connection: bool,
 }
 
 /// What the sender saw. This alone does not prove what happened to the packet.

@@ -43,7 +43,7 @@ impl ProbeServer {
                     .insert(Decoy::new(self.root.canary.clone())?)
                     .listen_on(&endpoints)?,
             },
-            ServerRequest::Control(request) => return answer_as_root(request),
+            ServerRequest::Root(request) => return answer_as_root(request),
             ServerRequest::Tasks(tasks) => return self.run_concurrently(tasks),
         }
         Ok(Value::Null)

@@ -23,7 +23,7 @@ fn send_over_tcp(attempt: &Attempt, connection: &mut Option<Socket>) -> io::Resu
     let timeout = Duration::from_millis(attempt.timeout_ms);
     let stream = match connection {
         Some(kept) => kept,
-        None if attempt.must_be_kept => {
+        None if attempt.requires_open_connection => {
             return Err(io::Error::other(
                 "this source holds no connection of that name",
             ));

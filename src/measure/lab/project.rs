@@ -22,7 +22,7 @@ const PROJECT_AREAS: [Area; 2] = [Area::Tree, Area::Outside];
 const TOOL_LOG: &str = "tool.log";
 
 /// A throwaway instance. Dropping it removes the directory and the VM, unless the lab is kept.
-pub struct Instance {
+pub struct Project {
     pub dir: PathBuf,
     pub api_key: String,
     pub tool_port: u16,
@@ -58,7 +58,7 @@ impl Settings {
     }
 }
 
-impl Instance {
+impl Project {
     pub fn create(
         backend: BackendKind,
         resources: Resources,
