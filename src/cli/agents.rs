@@ -14,7 +14,7 @@ use crate::config;
 use crate::config::Agent;
 use crate::host::agents::git_warning;
 use crate::host::broker::Admin;
-use crate::host::instance::{Instance, Jail};
+use crate::host::instance::{Instance, InstanceLock, Jail};
 use crate::protocol::agents::{Phase, SendRequest, WorkerOrder};
 use crate::protocol::control::Started;
 use crate::report::history;
@@ -188,13 +188,11 @@ pub fn worker(command: WorkerCommand) -> Result<Exit> {
         }
     };
     let phase = match order {
-        WorkerOrder::Start(task) => {
-            let jail = prepare_start(&config, &name)?;
-            jail.start_worker(&jail.lock_running()?, &name, task)?
-        }
+        WorkerOrder::Start(task) => start_worker(&config, &name, |jail, lock| {
+            jail.start_worker(lock, &name, task)
+        })?,
         WorkerOrder::Resume => {
-            let jail = prepare_start(&config, &name)?;
-            jail.resume_worker(&jail.lock_running()?, &name)?
+            start_worker(&config, &name, |jail, lock| jail.resume_worker(lock, &name))?
         }
         WorkerOrder::Suspend => open_for_control(&config)?.suspend_worker(&name)?,
         WorkerOrder::Stop => open_for_control(&config)?.stop_worker(&name)?,
@@ -203,20 +201,28 @@ pub fn worker(command: WorkerCommand) -> Result<Exit> {
     Ok(Exit::Ok)
 }
 
-/// Checks the worker's name and directory, and loads the images.
-fn prepare_start(config: &ConfigArg, worker: &str) -> Result<Jail> {
+/// Checks the worker's name and directory, loads the images, and then calls `start`.
+fn start_worker(
+    config: &ConfigArg,
+    worker: &str,
+    start: impl FnOnce(&Jail, &InstanceLock) -> Result<Phase>,
+) -> Result<Phase> {
     let jail = open(config)?;
     jail.agent(worker)?;
     config::require_mounts(&jail.config, worker)?;
     jail.load_images(false)?;
+    let phase = start(&jail, &jail.lock_running()?)?;
+
     // The broker stops any worker that differs from the applied config, so the two must agree.
     let applied = config::applied_in(&jail.config.root)?;
     if applied.is_some_and(|applied| config::effective(&applied) != config::effective(&jail.config))
     {
         progress::say("Reloading the broker, because the config has changed");
-        Admin::new(&jail.config).reload()?;
+        if let Err(error) = Admin::new(&jail.config).reload() {
+            progress::warn(format_args!("{error:#}\nRun `lever apply`"));
+        }
     }
-    Ok(jail)
+    Ok(phase)
 }
 
 pub fn msg(

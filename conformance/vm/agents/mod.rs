@@ -9,6 +9,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
+use nix::sys::signal::Signal::SIGTERM;
+use nix::sys::signal::kill;
 use serde_json::json;
 
 use crate::seal;
@@ -171,6 +173,9 @@ fn worker_commands_work_and_a_subscription_shows_as_a_limit() {
         "one 1 kept\n"
     );
 
+    a_signal_to_exec_ends_the_command_in_the_container(workdir);
+    the_manager_starts_workers_from_the_applied_config(workdir);
+
     edit(workdir, "\naccel: tcg", "\n#accel: tcg");
     assert_has(
         &workdir.expect_exit("worker start reader-b", 1),
@@ -226,4 +231,44 @@ fn worker_commands_work_and_a_subscription_shows_as_a_limit() {
         "test ! -e ~/note && test -z \"$LEVER_RESUMED\"",
         0,
     );
+}
+
+fn a_signal_to_exec_ends_the_command_in_the_container(workdir: &Workdir) {
+    let is_running = || {
+        workdir
+            .as_guest_root("cat /proc/[0-9]*/cmdline 2>/dev/null || true")
+            .contains("sleep\x00777\0")
+    };
+    let mut exec = workdir.start("exec --agent manager -- sh -c touch${IFS}started;sleep${IFS}777");
+    eventually("the command runs", || {
+        workdir.path("workspace/started").exists() && is_running()
+    });
+    kill(exec.pid(), SIGTERM).unwrap();
+    assert_eq!(
+        (exec.child.wait().unwrap().code(), is_running()),
+        (Some(143), false)
+    );
+    assert_eq!(in_container(workdir, "manager", "echo alive", 0), "alive\n");
+}
+
+fn the_manager_starts_workers_from_the_applied_config(workdir: &Workdir) {
+    let writes_in = |dir: &str, name: &str| {
+        in_container(workdir, "reader-b", &format!("touch {name}"), 0);
+        workdir
+            .path("workspace/readers")
+            .join(dir)
+            .join(name)
+            .exists()
+    };
+    edit(workdir, "readers/b", "readers/c");
+    in_container(workdir, "manager", "lever-manager agent start reader-b", 0);
+    assert!(writes_in("b", "before"));
+
+    assert_has(
+        &workdir.expect_exit("worker start reader-b", 0),
+        &["Reloading the broker"],
+    );
+    in_container(workdir, "manager", "lever-manager agent resume reader-b", 0);
+    assert!(writes_in("c", "after"));
+    workdir.expect_exit("worker stop reader-b", 0);
 }
