@@ -13,15 +13,13 @@ pub enum LabCommand {
     /// Enter a sealed network namespace and exit, to find out whether this host allows that
     TrySeal,
     /// Run as the cleanup process, which removes a throwaway jail after its run has ended
-    Sweep { dir: PathBuf, lifeline: PathBuf },
+    Sweep { dir: PathBuf, pipe: PathBuf },
 }
 
 pub fn run(command: LabCommand) -> Result<Exit> {
     match command {
         LabCommand::TrySeal => measure::lab::seal::enter()?,
-        LabCommand::Sweep { dir, lifeline } => {
-            crate::host::instance::cleanup::run(&dir, &lifeline)?
-        }
+        LabCommand::Sweep { dir, pipe } => crate::host::instance::cleanup::run(&dir, &pipe)?,
     }
     Ok(Exit::Ok)
 }
