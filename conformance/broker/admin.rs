@@ -298,6 +298,24 @@ fn a_reload_that_cannot_be_applied_changes_nothing() {
 }
 
 #[test]
+fn a_reload_that_cannot_be_recorded_narrows_the_grants_and_reports_the_rest() {
+    let mut instance = Instance::start(Mock::always_ok());
+    let token = instance.manager().obtain("ext", "read");
+    let applied = instance.path(".lever-state/applied.json");
+    eventually("the record is a directory", || {
+        let _ = fs::remove_file(&applied);
+        fs::create_dir(&applied).is_ok()
+    });
+    instance.config["manager"]["obtain"] = json!([]);
+    instance.save();
+    assert_has(&exits(1, instance.lever(&["reload"])), "not-saved");
+    instance
+        .manager()
+        .read(&token)
+        .refused(403, "grant-withdrawn");
+}
+
+#[test]
 fn the_config_hash_covers_every_grant() {
     let mut instance = Instance::start(Mock::always_ok());
     let hash = |instance: &Instance| instance.admin("GET /epoch", json!({})).field("config_hash");

@@ -18,7 +18,7 @@ use crate::util::{process, progress, text};
 pub struct ApplyArgs {
     #[command(flatten)]
     config: ConfigArg,
-    /// Print what would change, without changing anything
+    /// Print what would change, and leave the VM, the firewall and the broker as they are
     #[arg(long)]
     dry_run: bool,
     /// The output format

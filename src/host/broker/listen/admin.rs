@@ -217,14 +217,15 @@ impl AdminPort {
             self.broker.connections.close_in_flight_for(&gone.name);
         }
         let saved = process::save_start_info(&new.config, &self.broker.aliases);
-        self.supervisor.apply(&new.config).await.map_err(|error| {
-            Reason::ToolUnavailable.because(format!("the new config is in force, but {error:#}"))
-        })?;
+        let tools = self.supervisor.apply(&new.config).await;
         saved.map_err(|error| {
             Reason::NotSaved.because(format!(
-                "the new grants and tools are in force, but the manager would still start workers \
+                "the new grants are in force, but the manager would still start workers \
                  with their old directories and images; reload again after you fix this: {error:#}"
             ))
+        })?;
+        tools.map_err(|error| {
+            Reason::ToolUnavailable.because(format!("the new config is in force, but {error:#}"))
         })
     }
 }
