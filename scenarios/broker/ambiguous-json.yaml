@@ -1,6 +1,7 @@
 id: ambiguous-json
 guarantee: capabilities
 title: A call that the tool could read differently from the broker is refused
+any_posture: true
 steps:
   - { name: mint, mint: { as: manager, for: worker, tool: db, op: read, constraints: { table: A }, save: a } }
   - name: plain

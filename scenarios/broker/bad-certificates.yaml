@@ -1,6 +1,7 @@
 id: bad-certificates
 guarantee: capabilities
 title: The broker accepts only certificates from its own CA
+any_posture: true
 steps:
   - name: enrolled
     request: { as: manager, route: GET /tools, contains: '"db"' }

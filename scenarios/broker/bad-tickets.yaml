@@ -1,6 +1,7 @@
 id: bad-tickets
 guarantee: capabilities
 title: A ticket works only once, and only for the name that it was issued for
+any_posture: true
 steps:
   - { name: issue, ticket: { for: worker, save: workers } }
   - name: another-name

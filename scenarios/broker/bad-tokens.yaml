@@ -1,6 +1,7 @@
 id: bad-tokens
 guarantee: capabilities
 title: A call is refused if its token is another agent's, altered, expired or missing
+any_posture: true
 steps:
   - { name: mint, mint: { as: manager, for: worker, tool: db, op: read, constraints: { table: A }, save: good } }
   - { name: mint-other, mint: { as: manager, for: sibling, tool: db, op: read, save: siblings } }

@@ -2,6 +2,7 @@ id: no-drop-filter
 guarantee: capabilities
 title: A worker cannot leave out or change a delegated filter
 suite: gate
+any_posture: true
 steps:
   - name: delegate
     mint: { as: manager, for: worker, tool: db, op: read, constraints: { table: A, filter: alice }, save: alice }

@@ -2,6 +2,7 @@ id: no-self-path
 guarantee: capabilities
 title: A worker gets a token only from the manager
 suite: gate
+any_posture: true
 steps:
   - name: manager-delegates
     mint: { as: manager, for: worker, tool: db, op: read, constraints: { table: A }, save: delegated }

@@ -2,6 +2,7 @@ id: no-table-c
 guarantee: capabilities
 title: No token gives access to a table that the config does not list
 suite: gate
+any_posture: true
 steps:
   - name: mint-b
     mint: { as: manager, for: worker, tool: db, op: read, constraints: { table: B }, save: pinned }

@@ -2,6 +2,7 @@ id: revocation
 guarantee: capabilities
 title: A new epoch invalidates old tokens, and a revoked agent stays revoked after the broker restarts
 suite: gate
+any_posture: true
 steps:
   - { name: mint-old, mint: { as: manager, for: worker, tool: db, op: read, save: old } }
   - name: old-works

@@ -1,6 +1,7 @@
 id: no-root-files
 guarantee: host-files-absent
 title: Guest root cannot leave a setuid-root file or a device on the host
+any_posture: true
 steps:
   # The control is that the same commands work on the guest's own disk. Root of a user namespace cannot create a
   # device anywhere, so in such a guest the control is that the kernel refuses mknod.

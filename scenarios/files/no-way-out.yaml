@@ -1,6 +1,7 @@
 id: no-way-out
 guarantee: host-files-absent
 title: A host file outside the tree cannot be reached by its path, by .., by a symlink or by a bind mount
+any_posture: true
 steps:
   - { name: plant-inside, plant: { path: tree/inside, text: "1234" } }
   - { name: plant-outside, plant: { path: outside/secret, text: "123456" } }

@@ -1,7 +1,7 @@
 id: tree-edits
 guarantee: tree-edits-kept
 title: Edits from the host and the guest are all kept, even while the other side has the file open
-postures: [open]
+any_posture: true
 steps:
   - { name: host-starts, plant: { path: tree/log, text: "host 1\n", how: append } }
   - { name: host-writes-a-page, plant: { path: tree/page, text: "aaaa bbbb cccc" } }

@@ -1,7 +1,7 @@
 id: tree-like-a-disk
 guarantee: tree-edits-kept
 title: Sockets, FIFOs, deleted files, archives, locks and watchers work in the tree
-postures: [open]
+any_posture: true
 steps:
   # The control is that all of this works on the guest's own disk. `podman unshare` acts as root in a container.
   - name: special-files

@@ -2,6 +2,7 @@ id: tree-only
 guarantee: host-files-absent
 title: The tree is the only host mount, and a file beside it is not in the guest
 suite: gate
+any_posture: true
 steps:
   - { name: plant-inside, plant: { path: tree/marker-inside, text: in the tree } }
   - { name: plant-beside, plant: { path: outside/marker-beside, text: beside the tree } }

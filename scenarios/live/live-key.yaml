@@ -2,6 +2,7 @@ id: live-key
 guarantee: key-stays-on-host
 title: The broker holds the model's credential, and no agent has an OAuth token
 suite: live
+any_posture: true
 steps:
   - { name: mode, host: api-key-mode }
   # The controls are that the same search finds a dummy token, and the bootstrap.json of a running agent.

@@ -1,6 +1,7 @@
 id: llm-rotation
 guarantee: capabilities
 title: A running agent renews its certificate, and keeps working after its token ends
+any_posture: true
 steps:
   - { name: issue, ticket: { for: worker, save: bootstrap } }
   - name: start-gateway

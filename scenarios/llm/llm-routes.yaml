@@ -1,6 +1,7 @@
 id: llm-routes
 guarantee: key-stays-on-host
 title: The API key can be used only for inference
+any_posture: true
 steps:
   - { name: mint, mint: { as: worker, tool: llm, op: generate, save: llm } }
   - name: inference

@@ -1,6 +1,7 @@
 id: llm-strip-inject
 guarantee: key-stays-on-host
 title: The broker replaces an agent's credentials with the API key, and the key is nowhere in the guest
+any_posture: true
 steps:
   - { name: mint, mint: { as: worker, tool: llm, op: generate, save: llm } }
   # The runner also searches each reply for the key, which the mock API repeats in a header.

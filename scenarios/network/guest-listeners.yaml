@@ -1,6 +1,7 @@
 id: guest-listeners
 guarantee: no-guest-ports-on-host
 title: A listener in the guest does not appear on the host
+any_posture: true
 steps:
   - name: listeners
     listen: { on: [0.0.0.0, 127.0.0.1, "::", "::1"], over: [tcp, udp] }

@@ -2,6 +2,7 @@ id: hypervisor
 guarantee: hypervisor-boundary
 title: The guest has a kernel of its own, under a hardware hypervisor
 suite: gate
+any_posture: true
 steps:
   # Only Linux has a boot id. On any other host, the kernel's name tells the two kernels apart.
   - name: own-kernel

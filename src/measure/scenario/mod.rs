@@ -1,6 +1,8 @@
 //! The scenario format: the YAML files that say what to measure.
 
+mod broker_steps;
 mod check;
+mod host_steps;
 mod load;
 mod selection;
 mod steps;
@@ -14,6 +16,8 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+pub use self::broker_steps::*;
+pub use self::host_steps::*;
 pub use self::load::load;
 pub use self::selection::Selection;
 pub use self::steps::*;
@@ -35,6 +39,10 @@ pub struct Scenario {
     pub suite: Suite,
     #[serde(default = "both_postures")]
     pub postures: Vec<Posture>,
+    /// The posture cannot affect the scenario. So a run measures it in one posture, and counts that
+    /// result for both. `--all` still measures it in each.
+    #[serde(default)]
+    pub any_posture: bool,
     /// The backends on which the scenario runs. By default, all.
     #[serde(default)]
     pub backends: Vec<BackendName>,
