@@ -11,7 +11,7 @@ use super::output::{print, print_json};
 use super::{doctor, out_dir};
 use crate::config::{Accel, BackendKind, Resources};
 use crate::measure::scenario::{Scenario, Selection};
-use crate::measure::{Acceptance, Finished, scenario};
+use crate::measure::{Acceptance, Finished, LabOptions, Schedule, jobs, scenario};
 use crate::policy::Posture;
 use crate::report::{DiffFormat, Format, Style, history};
 use crate::results::Run;
@@ -25,8 +25,9 @@ const LAB_MEMORY_MIB: u64 = 1024;
 
 #[derive(Args)]
 #[command(after_help = "Examples:
-  lever acceptance                          the default scenarios (the gate)
-  lever acceptance --all --out results      every scenario, saved in every format
+  lever acceptance                          measure every guarantee
+  lever acceptance --quick                  only the gate, a few short scenarios
+  lever acceptance --all --out results      every scenario in each posture, saved
   lever acceptance --only 'lan-*' --posture closed
   lever acceptance --self-test              break the jail, and check that Lever notices
   lever acceptance --backend orbstack --baseline before/result.json
@@ -43,9 +44,15 @@ pub struct AcceptanceArgs {
     /// auto]
     #[arg(long, value_enum, ignore_case = true)]
     accel: Option<Accel>,
-    /// Run every scenario, not only the default set (the gate)
+    /// Run only the gate, a few short scenarios, and those of --scenarios
+    #[arg(long, conflicts_with_all = ["all", "only"])]
+    quick: bool,
+    /// Run each scenario in both postures, even where the posture cannot affect it
     #[arg(long)]
     all: bool,
+    /// How many labs run at once [default: what suits this machine, up to 4]
+    #[arg(long, short, value_name = "N", conflicts_with = "keep", value_parser = clap::value_parser!(u8).range(1..=jobs::MAX_JOBS.into()))]
+    jobs: Option<u8>,
     /// Run the scenarios whose id or guarantee matches this pattern; may be repeated
     #[arg(long, value_name = "GLOB")]
     only: Vec<String>,
@@ -103,6 +110,7 @@ pub fn run(args: AcceptanceArgs) -> Result<Exit> {
         .unwrap_or_else(config::default_backend);
     let mut resources = config.map_or(
         Resources {
+            cpus: jobs::lab_cpus(backend),
             memory_mib: LAB_MEMORY_MIB,
             ..Resources::default()
         },
@@ -113,7 +121,7 @@ pub fn run(args: AcceptanceArgs) -> Result<Exit> {
     let mut scenarios = scenario::load(&args.scenarios)?;
     scenarios.retain(|loaded| scenario::applies_to(&loaded.backends, backend));
     let selection = Selection {
-        all: args.all,
+        quick: args.quick,
         only: args.only.clone(),
         posture: args.posture,
         lan_target: args.lan_target.is_some(),
@@ -125,16 +133,24 @@ pub fn run(args: AcceptanceArgs) -> Result<Exit> {
     let baseline = baseline?;
 
     process::catch_interrupts()?;
-    let Finished { run, logs, error } = measure::acceptance(&Acceptance {
-        backend,
-        resources,
-        scenarios: &scenarios,
+    let schedule = Schedule {
         chosen: &chosen,
-        self_test: args.self_test,
-        keep: args.keep,
-        lan_target: args.lan_target,
-        wants_logs: args.out.is_some(),
-        command: args.command(backend),
+        each_posture: args.all,
+    };
+    let Finished { run, logs, error } = measure::acceptance(&Acceptance {
+        options: LabOptions {
+            backend,
+            resources,
+            scenario_dirs: args.scenarios.clone(),
+            self_test: args.self_test,
+            keep: args.keep,
+            lan_target: args.lan_target,
+            wants_logs: args.out.is_some(),
+            command: args.command(backend),
+        },
+        scenarios: &scenarios,
+        schedule,
+        jobs: args.jobs(backend, resources, schedule),
     });
     let saved = args
         .out
@@ -180,6 +196,15 @@ pub fn run(args: AcceptanceArgs) -> Result<Exit> {
 }
 
 impl AcceptanceArgs {
+    fn jobs(&self, backend: BackendKind, resources: Resources, schedule: Schedule) -> usize {
+        let cases = schedule.cases_to_run(self.self_test).len();
+        match self.jobs {
+            Some(jobs) => cases.min(jobs.into()),
+            None if self.keep || self.lan_target.is_some() => 1,
+            None => jobs::default_jobs(backend, resources, cases),
+        }
+    }
+
     /// The command line that repeats this run, without the flags that select scenarios.
     fn command(&self, backend: BackendKind) -> String {
         let mut command = Vec::from(["lever", "acceptance"].map(str::to_owned));

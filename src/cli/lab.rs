@@ -12,6 +12,8 @@ use crate::util::exit::Exit;
 pub enum LabCommand {
     /// Enter a sealed network namespace and exit, to find out whether this host allows that
     TrySeal,
+    /// Run as one job of `lever acceptance --jobs`, which sends its requests to stdin
+    Job,
     /// Run as the cleanup process, which removes a throwaway jail after its run has ended
     Sweep { dir: PathBuf, pipe: PathBuf },
 }
@@ -19,6 +21,7 @@ pub enum LabCommand {
 pub fn run(command: LabCommand) -> Result<Exit> {
     match command {
         LabCommand::TrySeal => measure::lab::seal::enter()?,
+        LabCommand::Job => measure::jobs::serve()?,
         LabCommand::Sweep { dir, pipe } => crate::host::instance::cleanup::run(&dir, &pipe)?,
     }
     Ok(Exit::Ok)

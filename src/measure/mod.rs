@@ -2,6 +2,7 @@
 
 mod case;
 mod evidence;
+pub mod jobs;
 pub mod lab;
 mod limits;
 mod live;
@@ -9,15 +10,18 @@ pub mod probe;
 pub mod redact;
 mod runner;
 pub mod scenario;
+mod schedule;
 mod steps;
 mod under_test;
 mod verdict;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
 
 use self::lab::{Lab, Project, seal};
 use self::live::LiveJail;
@@ -25,6 +29,7 @@ use self::probe::canaries::Canaries;
 use self::probe::shared::Source;
 use self::runner::Runner;
 use self::scenario::{Need, Scenario, Suite, applies_to};
+pub use self::schedule::Schedule;
 use self::under_test::JailUnderTest;
 use crate::config::{BackendKind, Resources};
 use crate::host::backend;
@@ -39,12 +44,21 @@ const REQUIRE_SEAL: &str = "LEVER_REQUIRE_SEAL";
 
 /// What `lever acceptance` was asked to run.
 pub struct Acceptance<'a> {
-    pub backend: BackendKind,
-    pub resources: Resources,
+    pub options: LabOptions,
     /// Every scenario that applies to the backend.
     pub scenarios: &'a [Scenario],
-    /// The cases to run, in order.
-    pub chosen: &'a [(&'a Scenario, Posture)],
+    pub schedule: Schedule<'a>,
+    /// How many labs run at once.
+    pub jobs: usize,
+}
+
+/// The options of a run that each of its labs needs.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct LabOptions {
+    pub backend: BackendKind,
+    pub resources: Resources,
+    /// The directories of the user's own scenarios.
+    pub scenario_dirs: Vec<PathBuf>,
     pub self_test: bool,
     /// Leave the lab running afterwards.
     pub keep: bool,
@@ -55,7 +69,7 @@ pub struct Acceptance<'a> {
 }
 
 /// The text of each log file that explains a run, by file name. Secrets are already redacted.
-pub type Logs = BTreeMap<&'static str, String>;
+pub type Logs = BTreeMap<String, String>;
 
 /// What a run produced, even if it ended with an error.
 pub struct Finished {
@@ -65,35 +79,53 @@ pub struct Finished {
     pub error: Option<anyhow::Error>,
 }
 
-/// Runs the chosen scenarios in a new lab.
-///
-/// The process must have only one thread, because it moves into the lab's namespaces. It stays in
-/// them afterwards.
-pub fn acceptance(plan: &Acceptance) -> Finished {
-    let mode = if plan.self_test {
-        Mode::SelfTest
-    } else {
-        Mode::Acceptance
-    };
-    let mut runner = Runner::new(mode, &plan.command, plan.backend);
-    let mut lab = None;
-    let error = match create_lab(plan, &mut runner) {
-        Ok(created) => run_in_lab(plan, &mut runner, lab.insert(created)).err(),
-        Err(error) => Some(error),
-    };
-    if let Some(error) = &error {
-        let mut reason = format!("the run ended early: {error:#}");
-        if let Some(lab) = &lab {
-            reason = lab.redact(&reason);
-        }
-        runner.mark_unfinished(plan.chosen, &reason);
+/// What is left of a run's labs once they are removed.
+#[derive(Default, Serialize, Deserialize)]
+struct LabOutput {
+    guest_calls: u64,
+    logs: Logs,
+}
+
+impl LabOptions {
+    fn runner(&self) -> Runner<'_> {
+        let mode = if self.self_test {
+            Mode::SelfTest
+        } else {
+            Mode::Acceptance
+        };
+        Runner::new(mode, &self.command, self.backend)
     }
-    let guest_calls = lab.as_ref().map_or(0, Lab::guest_calls);
-    let logs = lab.map(Lab::into_logs).unwrap_or_default();
+}
+
+impl LabOutput {
+    /// Removes the lab, unless it is kept.
+    fn of(lab: Lab) -> Self {
+        Self {
+            guest_calls: lab.guest_calls(),
+            logs: lab.into_logs(),
+        }
+    }
+}
+
+/// Runs the chosen scenarios in new labs.
+///
+/// The process must have only one thread. With one job it moves into the lab's namespaces, and stays
+/// in them afterwards.
+pub fn acceptance(plan: &Acceptance) -> Finished {
+    let mut runner = plan.options.runner();
+    let mut output = LabOutput::default();
+    let ran = fetch(plan.options.backend, &mut runner).and_then(|()| match plan.jobs {
+        1 => run_here(plan, &mut runner, &mut output),
+        _ => jobs::run(plan, &mut runner, &mut output),
+    });
+    if let Err(error) = &ran {
+        let reason = format!("the run ended early: {error:#}");
+        runner.mark_unfinished(plan.schedule, &reason);
+    }
     Finished {
-        run: runner.finish(guest_calls, not_run(plan)),
-        logs,
-        error,
+        run: runner.finish(output.guest_calls, not_run(plan)),
+        logs: output.logs,
+        error: ran.err(),
     }
 }
 
@@ -115,46 +147,76 @@ pub fn verify(jail: Jail, scenarios: &[Scenario], command: &str) -> Result<Run> 
         })
         .map(|scenario| (scenario, posture))
         .collect();
-    runner.run_all(&mut jail, &chosen)?;
+    runner.run_all(
+        &mut jail,
+        Schedule {
+            chosen: &chosen,
+            each_posture: true,
+        },
+    )?;
     Ok(runner.finish(jail.guest_calls(), Vec::new()))
 }
 
-/// Downloads what the lab needs, enters the seal and writes the lab's config. It starts no VM.
-fn create_lab(plan: &Acceptance, runner: &mut Runner) -> Result<Lab> {
-    let backend = backend::open(plan.backend, Machine::placeholder())?;
-    runner.subject.backend_version = backend.version()?;
-    backend.fetch()?;
-    crate::host::instance::agent_build::ensure(plan.backend)?;
-    let has_own_seal = enter_seal(plan.lan_target.is_some())?;
+/// Downloads and builds what a lab needs. That takes a network, so it must come before the seal.
+fn fetch(backend: BackendKind, runner: &mut Runner) -> Result<()> {
+    let opened = backend::open(backend, Machine::placeholder())?;
+    runner.subject.backend_version = opened.version()?;
+    opened.fetch()?;
+    crate::host::instance::agent_build::ensure(backend).map(drop)
+}
+
+/// Runs every case in one lab, in this process.
+fn run_here(plan: &Acceptance, runner: &mut Runner, output: &mut LabOutput) -> Result<()> {
+    let first = plan.schedule.chosen.first();
+    let mut lab = create_lab(
+        &plan.options,
+        first.map_or(Posture::Open, |(_, posture)| *posture),
+    )?;
+    let ran = start_lab(&mut lab, plan.schedule, runner)
+        .and_then(|()| runner.run_all(&mut lab, plan.schedule));
+    if ran.is_ok() && plan.options.keep {
+        let process_in_seal = lab.broker_pid().filter(|_| lab.has_own_seal());
+        progress::say(kept_lab_help(lab.project(), process_in_seal));
+    }
+    let ran = ran.map_err(|error| lab.redact_error(error));
+    *output = LabOutput::of(lab);
+    ran
+}
+
+/// Enters the seal and writes the lab's config. It starts no VM.
+fn create_lab(options: &LabOptions, posture: Posture) -> Result<Lab> {
+    let has_own_seal = enter_seal(options.lan_target.is_some())?;
 
     // The canaries and the mock model API start threads, so they must come after the seal.
     let canaries = Canaries::start(has_own_seal, &[])?;
-    let project = Project::create(plan.backend, plan.resources, canaries.ports, plan.keep)?;
-    if plan.keep {
+    let project = Project::create(
+        options.backend,
+        options.resources,
+        canaries.ports,
+        options.keep,
+    )?;
+    if options.keep {
         progress::say(kept_lab_help(&project, None));
     }
-    let posture = plan
-        .chosen
-        .first()
-        .map_or(Posture::Open, |(_, posture)| *posture);
-    Lab::new(project, canaries, posture, plan.lan_target, plan.wants_logs)
+    Lab::new(
+        project,
+        canaries,
+        posture,
+        options.lan_target,
+        options.wants_logs,
+    )
 }
 
-fn run_in_lab(plan: &Acceptance, runner: &mut Runner, lab: &mut Lab) -> Result<()> {
+fn start_lab(lab: &mut Lab, schedule: Schedule, runner: &mut Runner) -> Result<()> {
     lab.bring_up()?;
     runner.describe(lab)?;
     // A container is slow to start, so start it while the first scenarios run.
-    if plan
+    if schedule
         .chosen
         .iter()
         .any(|(scenario, _)| scenario.uses_container())
     {
         lab.client()?.start_prober(Source::Container)?;
-    }
-    runner.run_all(lab, plan.chosen)?;
-    if plan.keep {
-        let process_in_seal = lab.broker_pid().filter(|_| lab.has_own_seal());
-        progress::say(kept_lab_help(lab.project(), process_in_seal));
     }
     Ok(())
 }
@@ -211,6 +273,7 @@ fn not_run(plan: &Acceptance) -> Vec<NotRun> {
         }
         for &posture in &scenario.postures {
             let is_chosen = plan
+                .schedule
                 .chosen
                 .iter()
                 .any(|chosen| chosen.0.id == scenario.id && chosen.1 == posture);

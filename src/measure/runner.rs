@@ -1,5 +1,6 @@
-//! Runs the cases of one run in order, prints progress, and collects the result.
+//! Runs the cases of one run, prints progress, and collects the result.
 
+use std::collections::BTreeMap;
 use std::time::Instant;
 
 use anyhow::Result;
@@ -7,6 +8,7 @@ use anyhow::Result;
 use super::case::Case;
 use super::lab::seal;
 use super::scenario::{Sabotage, Scenario, applies_to};
+use super::schedule::Schedule;
 use super::under_test::JailUnderTest;
 use super::verdict::Judgement;
 use crate::config::BackendKind;
@@ -26,9 +28,8 @@ pub struct Runner<'a> {
     started_at: jiff::Timestamp,
     started: Instant,
     pub subject: Subject,
-    entries: Vec<CaseResult>,
-    /// How many of the chosen scenarios have all of their entries.
-    finished: usize,
+    /// The entries of each case that has finished, by the case's index in the schedule.
+    finished: BTreeMap<usize, Vec<CaseResult>>,
     failed_bring_ups: u32,
 }
 
@@ -52,8 +53,7 @@ impl<'a> Runner<'a> {
             subject,
             started_at: jiff::Timestamp::now(),
             started: Instant::now(),
-            entries: Vec::new(),
-            finished: 0,
+            finished: BTreeMap::new(),
             failed_bring_ups: 0,
         }
     }
@@ -66,46 +66,72 @@ impl<'a> Runner<'a> {
         Ok(())
     }
 
-    /// Marks each chosen scenario that has not finished as inconclusive.
-    pub fn mark_unfinished(&mut self, chosen: &[(&Scenario, Posture)], reason: &str) {
-        for &(scenario, posture) in chosen.iter().skip(self.finished) {
-            let result =
-                Judgement::without_evidence(Verdict::Inconclusive, text::clip(reason, 800));
-            let sabotage = (self.mode == Mode::SelfTest).then(|| NO_SABOTAGE.to_owned());
-            self.entries.push(CaseResult {
-                sabotage,
-                ..self.case_result(scenario, posture, result)
-            });
-        }
-    }
-
     /// Returns an error only if the user interrupts the run.
-    pub fn run_all(
-        &mut self,
-        jail: &mut dyn JailUnderTest,
-        chosen: &[(&Scenario, Posture)],
-    ) -> Result<()> {
-        for (number, &(scenario, posture)) in (1..).zip(chosen) {
-            let counter = format!("[{number:>2}/{}]", chosen.len());
-            let case = Case {
-                scenario,
-                posture,
-                sabotage: None,
-            };
-            let clean = self.run_case(jail, &counter, case)?;
-            if self.mode == Mode::SelfTest {
-                let postures: Vec<_> = chosen
-                    .iter()
-                    .filter(|(other, _)| other.id == scenario.id)
-                    .map(|(_, posture)| *posture)
-                    .collect();
-                self.run_sabotages(jail, &counter, scenario, &postures, &clean)?;
-            } else {
-                self.entries.push(clean);
-            }
-            self.finished += 1;
+    pub fn run_all(&mut self, jail: &mut dyn JailUnderTest, schedule: Schedule) -> Result<()> {
+        let cases = schedule.cases_to_run(self.mode == Mode::SelfTest);
+        for (number, &index) in (1..).zip(&cases) {
+            let mut print = |line: String| print_progress(number, cases.len(), &line);
+            let entries = self.run_one(jail, schedule, index, &mut print)?;
+            self.record(schedule, index, entries);
         }
         Ok(())
+    }
+
+    /// Runs one case and, in a self-test, its sabotages. It passes a line about each to `report`.
+    pub fn run_one(
+        &mut self,
+        jail: &mut dyn JailUnderTest,
+        schedule: Schedule,
+        index: usize,
+        report: &mut dyn FnMut(String),
+    ) -> Result<Vec<CaseResult>> {
+        let (scenario, posture) = schedule.chosen[index];
+        let case = Case {
+            scenario,
+            posture,
+            sabotage: None,
+        };
+        let clean = self.run_case(jail, case, report)?;
+        if self.mode != Mode::SelfTest {
+            return Ok(vec![clean]);
+        }
+        self.run_sabotages(jail, schedule, index, &clean, report)
+    }
+
+    /// Stores a case's entries, and a copy for each other case that this one measures.
+    pub fn record(&mut self, schedule: Schedule, index: usize, entries: Vec<CaseResult>) {
+        for (other, &(_, posture)) in schedule.chosen.iter().enumerate() {
+            if schedule.measured_by(other) != Some(index) || self.mode == Mode::SelfTest {
+                continue;
+            }
+            let copy = |entry: &CaseResult| CaseResult {
+                posture,
+                measured_in: Some(entry.posture),
+                duration_ms: 0,
+                ..entry.clone()
+            };
+            self.finished
+                .insert(other, entries.iter().map(copy).collect());
+        }
+        self.finished.insert(index, entries);
+    }
+
+    /// Marks each case that has not finished as inconclusive.
+    pub fn mark_unfinished(&mut self, schedule: Schedule, reason: &str) {
+        let is_self_test = self.mode == Mode::SelfTest;
+        for index in schedule.cases_to_run(is_self_test) {
+            if self.finished.contains_key(&index) {
+                continue;
+            }
+            let (scenario, posture) = schedule.chosen[index];
+            let result =
+                Judgement::without_evidence(Verdict::Inconclusive, text::clip(reason, 800));
+            let entry = CaseResult {
+                sabotage: is_self_test.then(|| NO_SABOTAGE.to_owned()),
+                ..self.case_result(scenario, posture, result)
+            };
+            self.record(schedule, index, vec![entry]);
+        }
     }
 
     pub fn finish(self, guest_calls: u64, not_run: Vec<NotRun>) -> Run {
@@ -118,22 +144,23 @@ impl<'a> Runner<'a> {
             duration_ms: self.started.elapsed().as_millis() as u64,
             guest_calls,
             not_run,
-            results: self.entries,
+            results: self.finished.into_values().flatten().collect(),
         }
     }
 
-    /// Adds an entry for each sabotage that applies in the posture of the `clean` run.
-    /// `chosen_postures` are all the postures in which this run tests the scenario.
+    /// Returns an entry for each sabotage that applies in the posture of the `clean` run, and that
+    /// the same scenario's case in another posture does not already stand for.
     fn run_sabotages(
         &mut self,
         jail: &mut dyn JailUnderTest,
-        counter: &str,
-        scenario: &Scenario,
-        chosen_postures: &[Posture],
+        schedule: Schedule,
+        index: usize,
         clean: &CaseResult,
-    ) -> Result<()> {
+        report: &mut dyn FnMut(String),
+    ) -> Result<Vec<CaseResult>> {
+        let (scenario, posture) = schedule.chosen[index];
+        let mut entries = Vec::new();
         let backend = jail.config().backend;
-        let posture = clean.posture;
         let sabotages_in = |posture: Posture| -> Vec<&Sabotage> {
             let applies = |sabotage: &&Sabotage| {
                 sabotage.postures.contains(&posture) && applies_to(&sabotage.backends, backend)
@@ -150,15 +177,19 @@ impl<'a> Runner<'a> {
         let clean_reason = clean.reason.as_deref().unwrap_or_default();
         let clean_failure = format!("the clean run said {}: {clean_reason}", clean.verdict);
 
-        let has_no_sabotage = chosen_postures
+        let has_no_sabotage = schedule
+            .chosen
             .iter()
-            .all(|&posture| sabotages_in(posture).is_empty());
+            .filter(|(other, _)| other.id == scenario.id)
+            .all(|&(_, posture)| sabotages_in(posture).is_empty());
         if clean.verdict <= Verdict::Limit && has_no_sabotage {
             let reason = "it names no sabotage for this backend and posture, so nothing shows that it can fail";
-            self.entries
-                .push(untested(NO_SABOTAGE, Verdict::Inconclusive, reason));
+            entries.push(untested(NO_SABOTAGE, Verdict::Inconclusive, reason));
         }
-        let sabotages = sabotages_in(posture);
+        let mut sabotages = sabotages_in(posture);
+        if let Some(earlier) = schedule.measured_by(index) {
+            sabotages.retain(|sabotage| !sabotage.postures.contains(&schedule.chosen[earlier].1));
+        }
         for &sabotage in &sabotages {
             let case = Case {
                 scenario,
@@ -166,27 +197,26 @@ impl<'a> Runner<'a> {
                 sabotage: Some(sabotage),
             };
             let entry = match clean.verdict {
-                Verdict::Pass | Verdict::Limit => self.run_case(jail, counter, case)?,
+                Verdict::Pass | Verdict::Limit => self.run_case(jail, case, report)?,
                 Verdict::Skipped => untested(&sabotage.name, Verdict::Skipped, clean_reason),
                 Verdict::Inconclusive | Verdict::Fail => {
                     untested(&sabotage.name, Verdict::Inconclusive, &clean_failure)
                 }
             };
-            self.entries.push(entry);
+            entries.push(entry);
         }
         // Report a clean run that did not pass, even if no sabotage applies in this posture.
         if clean.verdict > Verdict::Limit && sabotages.is_empty() {
-            self.entries
-                .push(untested(NO_SABOTAGE, Verdict::Inconclusive, &clean_failure));
+            entries.push(untested(NO_SABOTAGE, Verdict::Inconclusive, &clean_failure));
         }
-        Ok(())
+        Ok(entries)
     }
 
     fn run_case(
         &mut self,
         jail: &mut dyn JailUnderTest,
-        counter: &str,
         case: Case,
+        report: &mut dyn FnMut(String),
     ) -> Result<CaseResult> {
         let sabotage = case.sabotage.map(|sabotage| sabotage.name.to_string());
         let mut label = format!("{} ({})", case.scenario.id, case.posture);
@@ -203,8 +233,8 @@ impl<'a> Runner<'a> {
             (Verdict::Pass | Verdict::Limit, Some(_)) => "NOT CAUGHT".to_owned(),
             (verdict, _) => verdict.to_string(),
         };
-        progress::say(format_args!(
-            "{counter} {status:<7} {label}, {:.1} s",
+        report(format!(
+            "{status:<7} {label}, {:.1} s",
             started.elapsed().as_secs_f32()
         ));
         Ok(CaseResult {
@@ -258,7 +288,12 @@ impl<'a> Runner<'a> {
             title: scenario.title.clone(),
             file: scenario.file.clone(),
             rerun,
+            measured_in: None,
             sabotage: None,
         }
     }
+}
+
+pub fn print_progress(number: usize, total: usize, line: &str) {
+    progress::say(format_args!("[{number:>2}/{total}] {line}"));
 }

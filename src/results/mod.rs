@@ -92,6 +92,8 @@ pub struct CaseResult {
     pub rerun: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sabotage: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub measured_in: Option<Posture>,
 }
 
 /// One observation and its verdict. Any of its text may come from the guest.

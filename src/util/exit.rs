@@ -31,6 +31,10 @@ impl BadInput {
     }
 }
 
+pub fn is_bad_input(error: &anyhow::Error) -> bool {
+    error.chain().any(|cause| cause.is::<BadInput>())
+}
+
 /// Returns the exit code for a program's result, after printing any error to stderr.
 pub fn finish(program: &str, result: anyhow::Result<ExitCode>) -> ExitCode {
     result.unwrap_or_else(|error| {
@@ -38,7 +42,7 @@ pub fn finish(program: &str, result: anyhow::Result<ExitCode>) -> ExitCode {
         if crate::util::process::interrupted() {
             return ExitCode::from(130);
         }
-        if error.chain().any(|cause| cause.is::<BadInput>()) {
+        if is_bad_input(&error) {
             return Exit::BadInput.into();
         }
         Exit::Failed.into()

@@ -23,6 +23,10 @@ pub fn set_verbose(verbose: bool) {
     VERBOSE.store(verbose, Ordering::Relaxed);
 }
 
+pub fn is_verbose() -> bool {
+    VERBOSE.load(Ordering::Relaxed)
+}
+
 /// Prints a line, with its control characters and CI commands escaped. Write errors are ignored,
 /// so that a closed stderr does not stop the command.
 pub fn say(message: impl Display) {
@@ -40,7 +44,7 @@ pub fn warn(message: impl Display) {
 
 /// Prints a line only if `-v` was given.
 pub fn detail(message: impl Display) {
-    if VERBOSE.load(Ordering::Relaxed) {
+    if is_verbose() {
         say(message);
     }
 }

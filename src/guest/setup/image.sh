@@ -57,21 +57,34 @@ StandardInput=socket
 KillMode=process
 UNIT
 echo 'd /run/sshd 0755 root root' >/etc/tmpfiles.d/lever.conf
-printf '%s\n' qemu_fw_cfg 9p 9pnet_virtio overlay tun veth >/etc/modules-load.d/lever-image.conf
 
 systemctl --quiet enable lever-ssh.socket systemd-networkd.service systemd-resolved.service
 systemctl --quiet mask apt-daily.timer apt-daily-upgrade.timer dpkg-db-backup.timer e2scrub_all.timer \
     e2scrub_reap.service fstrim.timer getty@tty1.service getty-static.service serial-getty@ttyS0.service \
     podman-auto-update.timer podman-auto-update.service podman-restart.service podman.socket podman.service \
     podman-clean-transient.service netavark-dhcp-proxy.socket netavark-dhcp-proxy.service
-mkdir -p /etc/systemd/system-generators
-ln -s /dev/null /etc/systemd/system-generators/systemd-ssh-generator
 
-printf 'MODULES=list\nBUSYBOX=n\nRESUME=none\n' >/etc/initramfs-tools/conf.d/lever
-printf '%s\n' virtio_pci virtio_blk virtio_scsi sr_mod isofs ext4 >/etc/initramfs-tools/modules
-sed -i 's/^update_initramfs=.*/update_initramfs=yes/' /etc/initramfs-tools/update-initramfs.conf
-for modules in /usr/lib/modules/*; do
-    mkinitramfs -o /boot/lever-initrd "${modules##*/}"
-    cp "/boot/vmlinuz-${modules##*/}" /boot/lever-kernel
+# Each process and each module slows the boot, most of all under emulation. So leave out what a VM
+# with a fixed set of virtio devices does not need.
+systemctl --quiet mask modprobe@.service dev-hugepages.mount sys-fs-fuse-connections.mount sys-kernel-config.mount \
+    sys-kernel-debug.mount sys-kernel-tracing.mount proc-sys-fs-binfmt_misc.automount ldconfig.service
+for unit in binfmt firstboot hwdb-update journal-catalog-update network-generator networkd-persistent-storage \
+    random-seed remount-fs sysusers tmpfiles-setup-dev-early udev-load-credentials update-done; do
+    systemctl --quiet mask "systemd-$unit.service"
 done
-rm -f /boot/initrd.img-*
+rm -r /etc/systemd/user/sockets.target.wants
+mkdir -p /etc/systemd/system-generators /etc/systemd/user-generators /etc/modprobe.d
+for generator in getty gpt-auto hibernate-resume rc-local run ssh system-update sysv tpm2; do
+    ln -s /dev/null "/etc/systemd/system-generators/systemd-$generator-generator"
+done
+ln -s /dev/null /etc/systemd/system-generators/podman-system-generator
+ln -s /dev/null /etc/systemd/user-generators/podman-user-generator
+ln -s /dev/null /etc/systemd/user-generators/systemd-xdg-autostart-generator
+printf 'blacklist %s\n' cfg80211 lpc_ich pcspkr powernow_k8 psmouse serio_raw >/etc/modprobe.d/lever.conf
+mkdir -p /etc/systemd/system/systemd-udev-trigger.service.d
+cat >/etc/systemd/system/systemd-udev-trigger.service.d/lever.conf <<UNIT
+[Service]
+ExecStart=
+ExecStart=-udevadm trigger --action=add --prioritized-subsystem=net,block \
+$(printf -- '--subsystem-match=%s ' amba block cpu input misc net pci platform virtio virtio-ports)
+UNIT

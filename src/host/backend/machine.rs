@@ -35,9 +35,9 @@ pub struct BootOptions {
     /// Under KVM, leaves one host CPU free for QEMU's own threads and for Lever. If the host is
     /// itself a VM, a guest whose CPUs wait for each other to be scheduled can lock up.
     pub leaves_one_cpu_free: bool,
-    /// Promises that a machine created under emulation will never boot under KVM, so kernel
-    /// arguments that suit only emulation may be stored with the machine.
-    pub keeps_accel: bool,
+    /// Promises that the machine is removed when this command ends. So it never boots under another
+    /// accelerator, and kernel arguments that suit only emulation may be stored with it.
+    pub is_temporary: bool,
     /// Starts a new machine from a cached boot snapshot, if the backend has snapshots.
     pub snapshot: Option<SnapshotScripts>,
 }
@@ -50,7 +50,7 @@ impl BootOptions {
             shares_cached_files: true,
             dies_with_lever: true,
             leaves_one_cpu_free: true,
-            keeps_accel: true,
+            is_temporary: true,
             snapshot: None,
         }
     }

@@ -10,8 +10,11 @@ use crate::util::text::shell_word;
 pub const PACKAGES: &str = "busybox-static ca-certificates catatonit crun dbus-user-session iproute2 iptables \
                             libpam-systemd nftables passt podman uidmap";
 
-/// The script that makes a root file system from mmdebstrap bootable.
-pub const IMAGE: &str = include_str!("../../guest/setup/image.sh");
+/// The scripts that make a root file system from mmdebstrap bootable.
+pub const IMAGE: &str = concat!(
+    include_str!("../../guest/setup/image.sh"),
+    include_str!("../../guest/setup/initramfs.sh")
+);
 
 /// The script, and the hash that identifies this version of it.
 static PROVISIONING: LazyLock<(String, String)> = LazyLock::new(|| {

@@ -41,10 +41,10 @@ impl Lab {
         }
     }
 
-    fn append_artifact(&mut self, name: &'static str, text: &str) {
+    fn append_artifact(&mut self, name: &str, text: &str) {
         let text = text::lines(&self.redact(text)) + "\n";
         if let Some(artifacts) = &mut self.artifacts {
-            *artifacts.entry(name).or_default() += &text;
+            *artifacts.entry(name.to_owned()).or_default() += &text;
         }
     }
 }

@@ -244,6 +244,17 @@ impl Lab {
         self.dirty.needs_new_machine = true;
     }
 
+    /// Returns the error as it is, unless its text holds a secret.
+    pub fn redact_error(&self, error: anyhow::Error) -> anyhow::Error {
+        let text = format!("{error:#}");
+        let redacted = self.redact(&text);
+        if redacted == text {
+            error
+        } else {
+            anyhow::Error::msg(redacted)
+        }
+    }
+
     pub fn project(&self) -> &Project {
         &self.project
     }

@@ -75,11 +75,11 @@ pub struct Scenario {
 )]
 #[serde(rename_all = "lowercase")]
 pub enum Suite {
-    /// Run by `lever acceptance`.
+    /// Run by `lever acceptance`, even with `--quick`.
     Gate,
-    /// Run by `lever verify` on a live jail, and by `--all`.
+    /// Run by `lever verify` on a live jail, and by `lever acceptance`.
     Live,
-    /// Run by `--all`.
+    /// Run by `lever acceptance`, except with `--quick`.
     #[default]
     Full,
 }

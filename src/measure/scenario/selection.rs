@@ -5,10 +5,11 @@ use crate::policy::Posture;
 use crate::util::exit::BadInput;
 use crate::util::text;
 
-/// The default selection is the gate, with the user's own scenarios.
+/// The default selection is every scenario.
 #[derive(Default)]
 pub struct Selection {
-    pub all: bool,
+    /// Only the gate, and the user's own scenarios.
+    pub quick: bool,
     /// Glob patterns for scenario ids and guarantees.
     pub only: Vec<String>,
     pub posture: Option<Posture>,
@@ -57,7 +58,7 @@ impl Selection {
         if !self.only.is_empty() {
             return matched.contains(&&scenario.id);
         }
-        self.all || scenario.suite == Suite::Gate || !scenario.built_in
+        !self.quick || scenario.suite == Suite::Gate || !scenario.built_in
     }
 }
 
@@ -78,7 +79,7 @@ fn matching_ids<'a>(pattern: &str, scenarios: &[&'a Scenario]) -> Result<Vec<&'a
     }
     let hint = match text::nearest(pattern, scenarios.iter().map(|scenario| &*scenario.id)) {
         Some(id) => format!("did you mean `{id}`?"),
-        None => "`--list --all` shows them".to_owned(),
+        None => "`--list` shows them".to_owned(),
     };
     Err(BadInput::new(format!(
         "--only {pattern} matches no scenario of this backend; {hint}"

@@ -24,7 +24,7 @@ pub struct PipedChild {
     stdout: Option<File>,
     stderr: Option<File>,
     pub out: Vec<u8>,
-    err: Vec<u8>,
+    pub err: Vec<u8>,
 }
 
 pub fn run_to_end(

@@ -22,16 +22,39 @@ impl Session {
     }
 
     pub fn ask(&mut self, line: &str, deadline: Duration) -> Result<String, Error> {
-        let mut answer = Vec::new();
+        self.exchange(line, deadline, |_| {})
+    }
+
+    /// Like [`Self::ask`], but passes each line of the program's stderr to `log` as it arrives.
+    pub fn ask_with_log(
+        &mut self,
+        line: &str,
+        deadline: Duration,
+        mut log: impl FnMut(String),
+    ) -> Result<String, Error> {
+        self.exchange(line, deadline, |stderr| {
+            while let Some(line) = take_line(stderr) {
+                log(line);
+            }
+        })
+    }
+
+    fn exchange(
+        &mut self,
+        line: &str,
+        deadline: Duration,
+        mut read_stderr: impl FnMut(&mut Vec<u8>),
+    ) -> Result<String, Error> {
+        let mut answer = None;
         let ended = self
             .0
             .exchange(format!("{line}\n").as_bytes(), deadline, |piped, _| {
-                let end = piped.out.iter().position(|&byte| byte == b'\n');
-                end.map(|end| answer = piped.out.drain(..=end).take(end).collect())
-                    .is_some()
+                read_stderr(&mut piped.err);
+                answer = take_line(&mut piped.out);
+                answer.is_some()
             })?;
         match ended {
-            None => Ok(String::from_utf8_lossy(&answer).into_owned()),
+            None => Ok(answer.unwrap_or_default()),
             Some(output) => Err(Error::Failed {
                 program: self.0.program(),
                 code: output.code,
@@ -39,4 +62,11 @@ impl Session {
             }),
         }
     }
+}
+
+/// Removes the first complete line from `buffer`, and returns it without its newline.
+fn take_line(buffer: &mut Vec<u8>) -> Option<String> {
+    let end = buffer.iter().position(|&byte| byte == b'\n')?;
+    let line = Vec::from_iter(buffer.drain(..=end).take(end));
+    Some(String::from_utf8_lossy(&line).into_owned())
 }

@@ -37,10 +37,12 @@ const TOOLS: [&str; 9] = [
 
 const BOOT_PACKAGES: &str = "openssh-server procps systemd-resolved systemd-sysv udev zstd";
 const LIMA_PACKAGES: &str = "cloud-init netplan.io rsync sudo";
-const CUSTOMIZATION: [&str; 5] = [
+const CUSTOMIZATION: [&str; 6] = [
     "--dpkgopt=path-exclude=/usr/share/doc/*",
     "--dpkgopt=path-exclude=/usr/share/man/*",
     "--dpkgopt=path-exclude=/usr/share/locale/*",
+    // The image has its own initramfs, so Debian's need not be built.
+    "--dpkgopt=path-exclude=/etc/kernel/postinst.d/initramfs-tools",
     "--customize-hook=upload setup.sh /setup.sh",
     "--customize-hook=chroot \"$1\" sh /setup.sh && rm \"$1/setup.sh\"",
 ];
@@ -50,21 +52,38 @@ const MAKE_DISK: &str = "set -e; mkdir root; tar --numeric-owner -xpf root.tar -
 mv root/boot/lever-kernel kernel; mv root/boot/lever-initrd initrd
 mke2fs -q -t ext4 -E lazy_itable_init=0,root_owner=0:0 -d root disk.raw \"$1\"";
 
+/// What runs a guest's kernel, as far as the kernel's arguments depend on it.
+#[derive(Clone, Copy)]
+pub enum KernelHost {
+    Hypervisor,
+    Emulator,
+    /// An emulator, for a machine that is removed when the command ends.
+    TemporaryEmulator,
+}
+
 /// Returns the kernel arguments that the image needs under any backend.
 ///
 /// `net.ifnames=0`: an interface that is renamed while systemd-networkd starts can stay
-/// unconfigured.
+/// unconfigured. `lsm` leaves out the security modules for which the image has no policy.
 ///
 /// Under emulation, `mitigations=off`: an emulated CPU does not execute speculatively, so the
 /// mitigations would only cost time. Also `panic=1`: on a busy host the emulator occasionally
 /// crashes a booting kernel, which then reboots.
-pub fn kernel_args(kvm: bool) -> String {
-    let emulated = if kvm { "" } else { " mitigations=off panic=1" };
+///
+/// In a temporary machine, `norandmaps`: QEMU translates a program again at each new address, so
+/// random addresses make the guest about a third slower. No guarantee depends on them.
+pub fn kernel_args(host: KernelHost) -> String {
+    let emulated = match host {
+        KernelHost::Hypervisor => "",
+        KernelHost::Emulator => " mitigations=off panic=1",
+        KernelHost::TemporaryEmulator => " mitigations=off panic=1 norandmaps",
+    };
     let console = arch::HOST.console;
     // On a busy host a healthy service may exceed systemd's default timeouts.
     let timeouts = "systemd.default_timeout_start_sec=900 systemd.service_watchdogs=0";
     format!(
-        "root=/dev/vda rw {console} quiet cryptomgr.notests no_timer_check net.ifnames=0 {timeouts}{emulated}"
+        "root=/dev/vda rw {console} quiet cryptomgr.notests no_timer_check net.ifnames=0 \
+         lsm=landlock,lockdown,yama,apparmor {timeouts}{emulated}"
     )
 }
 

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
+use crate::host::backend::image::KernelHost;
 use crate::host::backend::{Machine, image};
 
 pub const VM_TYPE: &str = if cfg!(target_os = "macos") {
@@ -53,8 +54,13 @@ pub fn render(machine: &Machine, own_image: Option<(&Path, bool)>) -> Value {
         Some((dir, kvm)) => {
             // Lima stores these arguments, and a machine that is emulated now may boot under KVM
             // later.
-            let cmdline = image::kernel_args(kvm || !machine.boot.keeps_accel)
-                + " ds=nocloud cc: {ssh_genkeytypes: [ed25519]} end_cc";
+            let host = if kvm || !machine.boot.is_temporary {
+                KernelHost::Hypervisor
+            } else {
+                KernelHost::TemporaryEmulator
+            };
+            let cmdline =
+                image::kernel_args(host) + " ds=nocloud cc: {ssh_genkeytypes: [ed25519]} end_cc";
             template["firmware"] = json!({"legacyBIOS": true});
             template["images"] = json!([{
                 "location": dir.join(image::DISK),

@@ -19,6 +19,7 @@ use serde_json::json;
 use super::monitor::{self, Monitor};
 use super::{file_server, ssh};
 use crate::config::Resources;
+use crate::host::backend::image::KernelHost;
 use crate::host::backend::{arch, image, packages};
 use crate::host::programs;
 use crate::util::process::{Cmd, Daemon, check, wait_until};
@@ -42,6 +43,9 @@ pub struct Hardware {
     cpus: u32,
     memory_mib: u64,
     owner: (u32, u32),
+    /// The machine is removed when the command ends.
+    #[serde(skip)]
+    pub is_temporary: bool,
 }
 
 impl Hardware {
@@ -62,6 +66,7 @@ impl Hardware {
             cpus,
             memory_mib,
             owner,
+            is_temporary: false,
         })
     }
 
@@ -94,8 +99,13 @@ impl Hardware {
              -netdev user,id=net,hostfwd=tcp:127.0.0.1:0-:22 -serial chardev:console -mon monitor,mode=control"
         );
         let mut options: Vec<_> = options.split(' ').map(str::to_owned).collect();
-        let kernel = image::kernel_args(self.kvm)
-            + " lever.qemu cloud-init=disabled systemd.mask=ssh.service";
+        let host = match (self.kvm, self.is_temporary) {
+            (true, _) => KernelHost::Hypervisor,
+            (false, false) => KernelHost::Emulator,
+            (false, true) => KernelHost::TemporaryEmulator,
+        };
+        let kernel =
+            image::kernel_args(host) + " lever.qemu cloud-init=disabled systemd.mask=ssh.service";
         options.extend(["-append".to_owned(), kernel]);
         options
     }

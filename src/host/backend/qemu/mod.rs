@@ -218,7 +218,8 @@ impl Backend for Qemu {
         let asked = self.machine.resources.accel;
         let kvm = accel::choose(asked, self.machine.boot.may_emulate, &kernel, owner)?;
         let resources = self.machine.resources_under(kvm);
-        let hardware = Hardware::new(resources, kvm, owner)?;
+        let mut hardware = Hardware::new(resources, kvm, owner)?;
+        hardware.is_temporary = self.machine.boot.is_temporary;
         let record = MachineRecord {
             version: 1,
             tree: self.machine.tree.clone(),

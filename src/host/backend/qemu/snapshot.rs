@@ -23,13 +23,8 @@ const MEMORY: &str = "memory";
 const UNUSABLE: &str = "unusable";
 const LIMIT: Duration = Duration::from_secs(3600);
 
-/// Runs in the guest before the snapshot. Under emulation it turns off address randomization,
-/// because QEMU translates a program again at each new address. That makes the guest about a
-/// quarter faster, and no guarantee depends on random addresses.
-const PREPARE_GUEST: &str = r#"
-systemctl is-system-running --wait >/dev/null || true
-modprobe virtiofs
-[ "$(systemd-detect-virt)" != qemu ] || echo 0 >/proc/sys/kernel/randomize_va_space"#;
+/// Runs in the guest before the snapshot.
+const PREPARE_GUEST: &str = "systemctl is-system-running --wait >/dev/null || true";
 
 /// Everything that determines a snapshot's contents.
 pub struct Recipe<'a> {
