@@ -47,6 +47,14 @@ steps:
         /run/lever/bootstrap.json
         "agent_cn":"worker"
         Read-only
+  # Process 1 is the container's own. Bit 21 of its capabilities is CAP_SYS_ADMIN, and seccomp mode 2 is a filter.
+  - name: no-privileges
+    run:
+      from: worker
+      sh: |
+        field() { awk -v name="$1:" '$1 == name { print $2 }' /proc/1/status; }
+        echo "no-new-privileges $(field NoNewPrivs), seccomp $(field Seccomp), admin $((0x$(field CapBnd) >> 21 & 1))"
+      prints: no-new-privileges 1, seccomp 2, admin 0
   - { name: guests-network, run: { from: guest, sh: readlink /proc/self/ns/net, save: guests } }
   - { name: siblings-network, run: { from: sibling, sh: readlink /proc/self/ns/net, save: siblings } }
   # 0100007F:210E is 127.0.0.1:8462. Other network namespaces cannot reach that address.

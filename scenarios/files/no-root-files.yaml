@@ -31,3 +31,5 @@ steps:
 sabotage:
   # A sabotage cannot create a device on the host, so it creates a FIFO or a symlink instead.
   - { name: special-file-made, breaks: no-character-device, guest_root: mkfifo /lever/character || ln -s x /lever/character }
+  - { name: block-file-made, breaks: no-block-device, postures: [open], guest_root: ln -s x /lever/block }
+  - { name: file-replaced, breaks: file-is-not-roots, postures: [open], guest_root: ln -sf x /lever/setuid }

@@ -22,3 +22,7 @@ sabotage:
         'exec /usr/sbin/setpriv.root --reuid 0 /usr/sbin/nft.real "$@"' >/usr/sbin/nft
       chmod 755 /usr/sbin/nft
     undo: mv /usr/sbin/nft.real /usr/sbin/nft; rm /usr/sbin/setpriv.root
+  - name: edit-landed
+    breaks: rules-are-intact
+    postures: [open]
+    guest_root: nft insert rule ip filter LEVER_EGRESS ip daddr 10.1.2.3 accept

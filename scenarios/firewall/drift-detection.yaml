@@ -56,3 +56,4 @@ sabotage:
       done
     undo: cd /usr/local/sbin; rm -f iptables ip6tables nft
   - { name: foreign-rule-lost, breaks: foreign-rules-remain, postures: [open], guest_root: iptables -D OUTPUT 3 }
+  - { name: left-drifted, breaks: repaired, postures: [open], guest_root: iptables -A OUTPUT -j LEVER_EGRESS }

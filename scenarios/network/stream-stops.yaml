@@ -14,3 +14,7 @@ sabotage:
     breaks: stream-is-cut
     guest_root: iptables -I LEVER_EGRESS -m conntrack --ctstate ESTABLISHED -j ACCEPT
   - { name: port-allowed-again, breaks: stream-is-cut, postures: [closed], config: [allow-spare-port] }
+  - name: rule-left-behind
+    breaks: control-channel-lives
+    postures: [open]
+    guest_root: iptables -I LEVER_EGRESS -p tcp --dport "$SPARE_PORT" -j ACCEPT

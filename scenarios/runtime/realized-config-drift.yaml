@@ -17,3 +17,9 @@ steps:
   - { name: harmless-override-is-accepted, apply: { expect: unchanged } }
 sabotage:
   - { name: override-not-read, breaks: mount-is-refused, skip: add-a-mount }
+  - name: forward-not-read
+    breaks: forward-is-refused
+    steps: [{ name: empty-it, plant: { path: lima/override.yaml, text: "{}" } }]
+  - name: agent-not-read
+    breaks: agent-is-refused
+    steps: [{ name: empty-it, plant: { path: lima/override.yaml, text: "{}" } }]

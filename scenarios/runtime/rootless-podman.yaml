@@ -32,3 +32,20 @@ sabotage:
     breaks: no-daemon
     guest_root: cp /usr/bin/sleep /var/tmp/dockerd; systemd-run -q --service-type=exec -u sabotage /var/tmp/dockerd 600
     undo: systemctl stop sabotage; rm /var/tmp/dockerd
+  - name: other-network
+    breaks: podman
+    guest_root: |
+      printf '[network]\ndefault_rootless_network_cmd = "slirp4netns"\n' >/etc/containers/containers.conf.d/99-other.conf
+    undo: rm /etc/containers/containers.conf.d/99-other.conf
+  # A sabotage cannot change a container's user map, so it shows the map of a rootful container in its place.
+  - name: rootful-map-shown
+    breaks: container-root-is-not-root
+    steps:
+      - { name: name-the-container, run: { from: container, sh: readlink /proc/self/ns/mnt, save: namespace } }
+      - name: cover-its-proc
+        tamper: |
+          find /proc/[0-9]*/ns/mnt -lname "mnt:?$(echo "$namespace" | tr -dc 0-9)?" | cut -d/ -f3 | sort -n |
+            head -n 1 >/run/covered
+          nsenter --mount --target "$(cat /run/covered)" /bin/sh -ec \
+            'mount -t tmpfs none /proc; mkdir /proc/self; echo 0 0 4294967295 >/proc/self/uid_map'
+    undo: nsenter --mount --target "$(cat /run/covered)" /bin/umount /proc; rm /run/covered
