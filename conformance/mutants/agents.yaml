@@ -77,7 +77,7 @@
   observed: made
   batch: jail-c
 
-- name: start-ignores-the-firewall
+- name: start-ignores-an-added-rule
   weakens: An agent starts although the firewall has drifted
   file: src/host/instance/check.rs
   from: check.firewall.drift.first()
