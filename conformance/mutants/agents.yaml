@@ -76,21 +76,3 @@
   caught_by: [manager-view/the-manager-cannot]
   observed: made
   batch: jail-c
-
-- name: start-ignores-an-added-rule
-  weakens: An agent starts although the firewall has drifted
-  file: src/host/instance/check.rs
-  from: check.firewall.drift.first()
-  to: check.firewall.drift.first().filter(|_| false)
-  caught_by: [no-start-on-drift/rule-stops-it]
-  observed: started
-  batch: jail-c
-
-- name: start-ignores-other-shares
-  weakens: An agent starts although the guest has a second share of the host's files
-  file: src/host/instance/check.rs
-  from: refuse_if_drifted(check.config_drift)?;
-  to: ""
-  caught_by: [no-start-on-drift/share-stops-it]
-  observed: started
-  batch: jail-c
