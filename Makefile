@@ -70,6 +70,9 @@ test-all: build ## Every scenario on qemu
 test-self: build ## The gate's self-test. ARGS=--all for every sabotage
 	$(LEVER) acceptance --self-test $(ARGS)
 
+test-mutants: setup image ## Weaken the source, and require that a scenario fails. Takes ONLY=TEXT, ALONE=1 and ALL=1
+	MUTANTS_ALONE=$(ALONE) MUTANTS_ALL=$(ALL) $(NEXTEST) --test mutants --run-ignored all --test-threads 1 $(ONLY)
+
 test-apikey-e2e: build ## The scenarios of the LLM proxy
 	$(LEVER) acceptance --only 'llm-*'
 

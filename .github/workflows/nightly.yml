@@ -72,6 +72,7 @@ jobs:
       fail-fast: false
       matrix:
         target:
+          - test-mutants
           - test-agents
           - test-recovery
           - test-daily

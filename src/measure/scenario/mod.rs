@@ -2,6 +2,8 @@
 
 mod broker_steps;
 mod check;
+#[cfg(test)]
+mod coverage_tests;
 mod host_steps;
 mod load;
 mod selection;
