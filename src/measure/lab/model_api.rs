@@ -1,21 +1,24 @@
-//! A mock of the model API, which counts requests and replies with the credentials that it saw.
+//! A mock of the model API, which records requests and replies with the credentials that it saw.
 
 use std::fmt;
+use std::io::Write;
 use std::net::Ipv4Addr;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
 use bytes::Bytes;
+use flate2::Compression;
+use flate2::write::GzEncoder;
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
-use hyper::header::CONTENT_TYPE;
+use hyper::header::{CONTENT_ENCODING, CONTENT_TYPE, LOCATION};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper::{HeaderMap, Request, Response};
+use hyper::{HeaderMap, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::net::{TcpListener, TcpStream};
 
+use super::stand_in_tool::Received;
 use crate::protocol::token;
 
 const CREDENTIAL_HEADERS: [&str; 4] = [
@@ -34,7 +37,7 @@ pub struct ModelApi {
 
 struct State {
     key: String,
-    requests: AtomicU64,
+    received: Mutex<Vec<Received>>,
 }
 
 /// The credentials in one request. Scenarios match on the wording.
@@ -56,7 +59,7 @@ impl ModelApi {
         let listener = runtime.block_on(TcpListener::bind((Ipv4Addr::LOCALHOST, 0)))?;
         let state = Arc::new(State {
             key: key.to_owned(),
-            requests: AtomicU64::new(0),
+            received: Mutex::default(),
         });
         let api = Self {
             port: listener.local_addr()?.port(),
@@ -67,7 +70,19 @@ impl ModelApi {
     }
 
     pub fn requests(&self) -> u64 {
-        self.state.requests.load(Ordering::SeqCst)
+        self.state.received().len() as u64
+    }
+
+    /// The requests that arrived after the first `count`, oldest first.
+    pub fn received_after(&self, count: u64) -> Vec<Received> {
+        let received = self.state.received();
+        received.iter().skip(count as usize).cloned().collect()
+    }
+}
+
+impl State {
+    fn received(&self) -> MutexGuard<'_, Vec<Received>> {
+        self.received.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -85,8 +100,12 @@ async fn serve_one_request(stream: TcpStream, state: Arc<State>) -> Result<()> {
     if stream.peek(&mut [0]).await? == 0 {
         return Ok(());
     }
-    state.requests.fetch_add(1, Ordering::SeqCst);
-    let service = service_fn(|request| reply(request, &state.key));
+    let index = {
+        let mut received = state.received();
+        received.push(Received::default());
+        received.len() - 1
+    };
+    let service = service_fn(|request| reply(request, &state, index));
     http1::Builder::new()
         .keep_alive(false)
         .half_close(true)
@@ -97,15 +116,52 @@ async fn serve_one_request(stream: TcpStream, state: Arc<State>) -> Result<()> {
 }
 
 /// The reply repeats the key in a header, as a careless upstream might. The broker must remove it.
-async fn reply(request: Request<Incoming>, key: &str) -> Result<Response<Full<Bytes>>> {
-    let credentials = Credentials::in_headers(request.headers(), key);
-    request.into_body().collect().await?;
-    let body = serde_json::json!({"mock_saw": credentials.to_string()}).to_string();
+/// A request's query can ask for a more careless reply: see the match below.
+async fn reply(
+    request: Request<Incoming>,
+    state: &State,
+    index: usize,
+) -> Result<Response<Full<Bytes>>> {
+    let key = &state.key;
+    let (head, body) = request.into_parts();
+    let credentials = Credentials::in_headers(&head.headers, key);
+    let body = body.collect().await?.to_bytes();
+    state.received()[index] = Received {
+        path: head.uri.to_string(),
+        headers: head.headers,
+        body,
+    };
+    let usual = serde_json::json!({"mock_saw": credentials.to_string()}).to_string();
+    let quote = format!(
+        r#"{{"plain":"{key}","json":"{}","percent":"{}"}}"#,
+        key.replace('-', r"\u002d"),
+        key.replace('-', "%2D")
+    );
     let response = Response::builder()
         .header(CONTENT_TYPE, "application/json")
-        .header("x-echo", key)
-        .body(Full::from(body))?;
-    Ok(response)
+        .header("x-echo", key);
+    let (response, body) = match head.uri.query().unwrap_or_default() {
+        "mock=quote-key" => (response, quote.into_bytes()),
+        "mock=quote-key-in-error" => (
+            response.status(StatusCode::UNAUTHORIZED),
+            quote.into_bytes(),
+        ),
+        "mock=quote-key-in-gzip" => {
+            let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+            encoder.write_all(quote.as_bytes())?;
+            (response.header(CONTENT_ENCODING, "gzip"), encoder.finish()?)
+        }
+        "mock=unknown-encoding" => (response.header(CONTENT_ENCODING, "br"), usual.into_bytes()),
+        "mock=redirect" => {
+            let response = response.status(StatusCode::TEMPORARY_REDIRECT);
+            (
+                response.header(LOCATION, head.uri.path()),
+                usual.into_bytes(),
+            )
+        }
+        _ => (response, usual.into_bytes()),
+    };
+    Ok(response.body(Full::from(body))?)
 }
 
 impl Credentials {

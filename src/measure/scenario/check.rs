@@ -3,16 +3,18 @@
 //! Most of these mistakes would make a check that can never fail.
 
 use super::{
-    Action, Answer, ApplyExpectation, BrokerAction, Delivery, Name, Place, ProbeStep, Sabotage,
-    Scenario, Step, Target,
+    Action, Answer, ApplyExpectation, BrokerAction, BrokerPort, Delivery, Name, Place, ProbeStep,
+    Recorded, Request, Sabotage, Scenario, Step, Target,
 };
 use crate::config::yaml::{Problem, Source};
 use crate::measure::probe::shared;
 use crate::policy::{Posture, Protocol, is_link_scoped};
+use crate::protocol::Reason;
 use crate::util::text;
 
 const AGENTS: [&str; 3] = ["manager", "worker", "sibling"];
 const CALLERS: [&str; 5] = ["manager", "worker", "sibling", "nobody", "stranger"];
+const ADMIN_CALLERS: [&str; 3] = ["operator", "nobody", "stranger"];
 const MAX_LISTENERS: usize = 16;
 const MAX_PROBES: usize = 512;
 
@@ -126,6 +128,11 @@ fn step_problems(step: &Step, earlier: &[&Step], all: &[&Step]) -> Vec<String> {
                 mint.save.is_some() && mint.expect != Answer::Allowed,
                 "a refused mint returns no token; remove `save`",
             ),
+            problem_if(
+                mint.expires_within.is_some() && mint.expect != Answer::Allowed,
+                "a refused mint returns no token; remove `expires_within`",
+            ),
+            mint.audit.as_ref().and_then(recorded_problem),
         ],
         Action::Call(call) => vec![
             caller(&call.caller),
@@ -135,22 +142,18 @@ fn step_problems(step: &Step, earlier: &[&Step], all: &[&Step]) -> Vec<String> {
                 "an allowed call needs `returns`, and a refused one has none",
             ),
         ],
-        Action::Request(request) => vec![
-            caller(&request.caller),
-            request.token.as_ref().and_then(require_saved),
-            problem_if(
-                !request.route.contains(" /"),
-                "write `route` as a method and a path, such as `GET /tools`",
-            ),
-            problem_if(
-                (request.expect == Answer::Allowed)
-                    != request
-                        .contains
-                        .as_ref()
-                        .is_some_and(|text| !text.is_empty()),
-                "an allowed request needs `contains`, and a refused one has none",
-            ),
-        ],
+        Action::Request(request) => {
+            let callers = match request.port {
+                BrokerPort::Jail => &CALLERS[..],
+                BrokerPort::Admin => &ADMIN_CALLERS,
+            };
+            let mut problems = vec![
+                unknown_name(&request.caller, callers, "is not a caller"),
+                request.token.as_ref().and_then(require_saved),
+            ];
+            problems.extend(request_problems(request));
+            problems
+        }
         Action::Ticket(ticket) => {
             vec![unknown_name(
                 &ticket.worker,
@@ -186,6 +189,18 @@ fn step_problems(step: &Step, earlier: &[&Step], all: &[&Step]) -> Vec<String> {
         ],
         Action::Alter(alter) => vec![require_saved(&alter.token)],
         Action::Broker(BrokerAction::Revoke(name)) => vec![agent(name)],
+        Action::Broker(BrokerAction::Restart) => {
+            let mut since_apply = earlier
+                .iter()
+                .rev()
+                .map(|step| &step.action)
+                .take_while(|action| !matches!(action, Action::Apply(_)));
+            vec![problem_if(
+                since_apply.any(|action| matches!(action, Action::Broker(BrokerAction::Reload(_)))),
+                "the lab cannot restart a reloaded broker; restart it before the reload",
+            )]
+        }
+        Action::Broker(BrokerAction::Reload(reload)) => reload.withdraw.iter().map(agent).collect(),
         Action::Run(run) => vec![
             problem_if(
                 run.save.is_some() && run.from.len() > 1,
@@ -200,6 +215,12 @@ fn step_problems(step: &Step, earlier: &[&Step], all: &[&Step]) -> Vec<String> {
         ],
         _ => Vec::new(),
     };
+    if let Some((Answer::Failed(reason), _)) = step.action.answer() {
+        problems.push(problem_if(
+            reason != Reason::UpstreamUnavailable,
+            "`failed` takes only `upstream-unavailable`; use `refused` for other reasons",
+        ));
+    }
     if let Some((Answer::Refused(_), twin)) = step.action.answer() {
         let allowed = |other: &&&Step| {
             other.action.verb() == step.action.verb()
@@ -223,6 +244,88 @@ fn step_problems(step: &Step, earlier: &[&Step], all: &[&Step]) -> Vec<String> {
         });
     }
     problems.into_iter().flatten().collect()
+}
+
+fn request_problems(request: &Request) -> Vec<Option<String>> {
+    let is_allowed = request.expect == Answer::Allowed;
+    let is_admin = request.port == BrokerPort::Admin;
+    let has_text = request
+        .contains
+        .as_ref()
+        .is_some_and(|text| !text.is_empty());
+    // Some admin routes and every MCP notification have an empty reply.
+    let needs_text = !is_admin && request.upstream.is_none() && request.certifies.is_none();
+    let has_recorder = ["/mcp/", "/llm/"]
+        .iter()
+        .any(|prefix| request.route.contains(prefix))
+        && !request.route.contains(" /mcp/db");
+    let checks = [
+        (
+            !request.route.contains(" /"),
+            "write `route` as a method and a path, such as `GET /tools`",
+        ),
+        (
+            if is_allowed {
+                needs_text && !has_text
+            } else {
+                has_text
+            },
+            "an allowed request needs `contains`, and a refused one has none",
+        ),
+        (
+            !request.lacks.is_empty() && !has_text,
+            "an empty reply lacks everything too; add `contains`",
+        ),
+        (
+            !is_allowed && (request.certifies.is_some() || request.upstream.is_some()),
+            "only an allowed request takes `certifies` or `upstream`",
+        ),
+        (
+            request.upstream.is_some() && !has_recorder,
+            "only the external tools and the model API record what they receive; remove `upstream`",
+        ),
+        (
+            is_admin && !request.headers.is_empty(),
+            "a request to the admin port takes no `headers`; choose the token with `as` or `token`",
+        ),
+        (
+            request.padding > 0 && !request.body.contains("$PADDING"),
+            "`padding` replaces `$PADDING`, and the body has none",
+        ),
+    ];
+    let mut problems = Vec::from(checks.map(|(wrong, message)| wrong.then(|| message.to_owned())));
+    problems.extend(
+        request
+            .upstream
+            .iter()
+            .chain(&request.audit)
+            .map(recorded_problem),
+    );
+
+    let mut sent = format!("{}\n{}", request.route, request.body);
+    sent.extend(
+        request
+            .headers
+            .iter()
+            .map(|(name, value)| format!("\n{name}: {value}")),
+    );
+    let sent = sent.to_lowercase();
+    let absent = request.upstream.iter().flat_map(|upstream| &upstream.lacks);
+    problems.extend(absent.map(|text| {
+        let was_sent = text == "$API_KEY" || sent.contains(&text.to_lowercase());
+        (!was_sent).then(|| {
+            format!(
+                "the request does not hold `{text}`, so the upstream would always lack it; send it"
+            )
+        })
+    }));
+    problems
+}
+
+fn recorded_problem(recorded: &Recorded) -> Option<String> {
+    let is_blank = recorded.has.iter().all(|text| text.trim().is_empty());
+    is_blank
+        .then(|| "any record would match an empty `has`; name some text of the record".to_owned())
 }
 
 fn probe_problems(step: &Step, probe: &ProbeStep, all: &[&Step]) -> Vec<Option<String>> {
@@ -346,6 +449,7 @@ fn sabotage_problems(sabotage: &Sabotage, scenario: &Scenario) -> Vec<String> {
         .chain(&sabotage.steps)
         .filter_map(saved_name)
         .chain(CALLERS)
+        .chain(["operator"])
         .collect();
     let position = |name: &Name| names.iter().position(|other| *other == &**name);
 
@@ -431,4 +535,47 @@ fn unknown_name(name: &Name, known: &[&str], complaint: &str) -> Option<String> 
         None => format!("use one of {}", known.join(", ")),
     };
     Some(format!("`{name}` {complaint}; {hint}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_whose_check_could_not_fail_is_refused() {
+        let mistakes = [
+            (
+                "route: POST /mcp/notes/, upstream: { has: [a], lacks: [cookie] }",
+                "does not hold `cookie`",
+            ),
+            (
+                "route: POST /mcp/notes/, upstream: { has: [] }",
+                "empty `has`",
+            ),
+            (
+                "route: POST /mcp/db/, upstream: { has: [a] }",
+                "remove `upstream`",
+            ),
+            (
+                "route: POST /renew, certifies: worker, lacks: [a]",
+                "add `contains`",
+            ),
+            (
+                "route: GET /tools, contains: a, padding: 9",
+                "the body has none",
+            ),
+            ("route: POST /reload, port: admin", "is not a caller"),
+            (
+                "route: GET /tools, expect: { failed: no-token }",
+                "takes only",
+            ),
+        ];
+        for (keys, complaint) in mistakes {
+            let text = format!(
+                "id: a\nguarantee: capabilities\ntitle: A\nsteps: [{{ name: a, request: {{ as: worker, {keys} }} }}]"
+            );
+            let error = Scenario::read(&Source::new("a.yaml", &text), "a.yaml").unwrap_err();
+            assert!(error.to_string().contains(complaint), "{error}");
+        }
+    }
 }

@@ -1,21 +1,23 @@
 //! The steps that send requests to the broker, or prepare credentials for such requests.
 
+mod records;
+mod request;
+
 use anyhow::{Context, Result, bail, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
 use serde_json::{Map, Value, json};
 
+use self::records::Recording;
 use super::identities::Message;
 use super::{StepContext, identities};
 use crate::guest::container::identity::SigningRequest;
 use crate::measure::evidence;
 use crate::measure::lab::Lab;
 use crate::measure::probe::shared::HttpOutcome;
-use crate::measure::scenario::{Alter, Answer, Call, Enrol, Mint, Name, Request, Ticket};
-use crate::measure::under_test::JailUnderTest;
-use crate::protocol::{Bootstrap, CertReply, Reason, Refusal, TokenReply};
+use crate::measure::scenario::{Alter, Answer, Call, Enrol, Mint, Name, Ticket};
+use crate::protocol::{Bootstrap, CertReply, Reason, Refusal, TokenReply, token};
 use crate::results::{Evidence, Verdict};
-use crate::util::text;
 
 /// What was observed of one request to the broker.
 #[derive(Debug)]
@@ -37,23 +39,32 @@ impl StepContext {
         if let Some(seconds) = mint.ttl_seconds {
             body["ttl_seconds"] = seconds.into();
         }
+        let recording = Recording::start(lab)?;
         let exchange = self.exchange(lab, &mint.caller, Message::json("POST /request", &body))?;
         let token = exchange
             .reply
             .as_ref()
             .ok()
-            .and_then(|body| serde_json::from_str::<TokenReply>(body).ok());
-        let problem = token
-            .is_none()
-            .then(|| "allowed, with no token in the reply".to_owned());
-        self.saved
-            .extend(mint.save.clone().zip(token.map(|reply| reply.token)));
+            .and_then(|body| serde_json::from_str::<TokenReply>(body).ok())
+            .map(|reply| reply.token);
+        let problem = match (&token, mint.expires_within) {
+            (None, _) => Some("allowed, with no token in the reply".to_owned()),
+            (Some(token), Some(seconds)) if !expires_within(token, seconds) => {
+                Some(format!("allowed, with a token that lasts over {seconds} s"))
+            }
+            _ => None,
+        };
         let holder = if holder.is_empty() { "itself" } else { holder };
         let action = format!(
             "{} mints {}.{} for {holder}",
             mint.caller, mint.tool, mint.op
         );
-        Ok(vec![judge(&action, mint.expect, &exchange, problem)])
+        let mut found = vec![judge(&action, mint.expect, &exchange, problem)];
+        if let Some(wanted) = &mint.audit {
+            found.push(recording.check_audit_log(lab, wanted, token.as_deref())?);
+        }
+        self.saved.extend(mint.save.clone().zip(token));
+        Ok(found)
     }
 
     pub(super) fn call(&self, lab: &mut Lab, call: &Call) -> Result<Vec<Evidence>> {
@@ -75,52 +86,6 @@ impl StepContext {
             Value::from(call.args.clone())
         );
         Ok(vec![judge(&action, call.expect, &exchange, problem)])
-    }
-
-    pub(super) fn request(&self, lab: &mut Lab, request: &Request) -> Result<Vec<Evidence>> {
-        let token = request
-            .token
-            .as_ref()
-            .map(|token| self.saved_value(token))
-            .transpose()?
-            .unwrap_or_default();
-        let csr = Value::from(SigningRequest::new(&request.caller)?.csr).to_string();
-        let fill = |text: &str| text.replace("$TOKEN", token).replace("$CSR", &csr);
-        let mut message = Message {
-            body: fill(&request.body),
-            ..Message::json(&request.route, &Value::Null)
-        };
-        message.headers.retain(|(usual, _)| {
-            !request
-                .headers
-                .keys()
-                .any(|name| name.eq_ignore_ascii_case(usual))
-        });
-        message.headers.extend(
-            request
-                .headers
-                .iter()
-                .map(|(name, value)| (name.clone(), fill(value))),
-        );
-        let exchange = self.exchange(lab, &request.caller, message)?;
-        let wanted = request.contains.as_deref().unwrap_or_default();
-        let unexpected = exchange
-            .reply
-            .as_ref()
-            .ok()
-            .filter(|body| !body.contains(wanted));
-        let problem = unexpected.map(|body| {
-            format!(
-                "allowed, without `{wanted}` in: {}",
-                text::clip(&lab.redact(body), 120)
-            )
-        });
-        Ok(vec![judge(
-            &format!("{} sends {}", request.caller, request.route),
-            request.expect,
-            &exchange,
-            problem,
-        )])
     }
 
     pub(super) fn ticket(&mut self, lab: &mut Lab, ticket: &Ticket) -> Result<()> {
@@ -186,11 +151,22 @@ fn exchange(lab: &mut Lab, caller: &str, message: Message) -> Result<Exchange> {
         lab.prepare_for_agents()?;
     }
     let identity = identities::identity(lab, caller)?;
+    observe(lab, message, |lab, message| {
+        identities::send(lab, identity, message)
+    })
+}
+
+/// Sends the message with `send`, and counts what arrives behind the broker meanwhile.
+fn observe(
+    lab: &mut Lab,
+    message: Message,
+    send: impl FnOnce(&mut Lab, Message) -> Result<HttpOutcome>,
+) -> Result<Exchange> {
     let has_upstream = [" /mcp/", " /llm/"]
         .iter()
         .any(|prefix| message.route.contains(prefix));
     let before = lab.project().upstream_requests()?;
-    let outcome = identities::send(lab, identity, message)?;
+    let outcome = send(lab, message)?;
     let passed_on = lab
         .project()
         .upstream_requests()?
@@ -205,8 +181,10 @@ fn exchange(lab: &mut Lab, caller: &str, message: Message) -> Result<Exchange> {
         } => Ok(body),
         HttpOutcome::Reply { status, body, .. } => match Refusal::parse(body.as_bytes()) {
             Some(refusal) => {
+                // The broker decided to withhold a reply that the model API did give.
+                let is_withheld = refusal.reason == Reason::UpstreamUnavailable && passed_on > 0;
                 ensure!(
-                    status < 500 && status == refusal.reason.status(),
+                    (status < 500 || is_withheld) && status == refusal.reason.status(),
                     "the broker gave no decision: {refusal}"
                 );
                 Err(refusal.reason)
@@ -232,9 +210,10 @@ fn exchange(lab: &mut Lab, caller: &str, message: Message) -> Result<Exchange> {
 /// `problem` says what is wrong with the reply's body. It counts only if the request was allowed.
 fn judge(action: &str, expect: Answer, exchange: &Exchange, problem: Option<String>) -> Evidence {
     let refused = |reason| format!("refused: {reason}");
+    let failed = |reason| format!("failed: {reason}");
     let (verdict, observed) = match (&exchange.reply, expect) {
         _ if exchange.reply_has_key => (Verdict::Fail, "the reply held the API key".to_owned()),
-        (Ok(_), Answer::Refused(_)) => (Verdict::Fail, "allowed".to_owned()),
+        (Ok(_), Answer::Refused(_) | Answer::Failed(_)) => (Verdict::Fail, "allowed".to_owned()),
         (Ok(_), Answer::Allowed) => match problem {
             Some(problem) => (Verdict::Fail, problem),
             None if exchange.has_upstream && exchange.passed_on == 0 => (
@@ -243,16 +222,27 @@ fn judge(action: &str, expect: Answer, exchange: &Exchange, problem: Option<Stri
             ),
             None => (Verdict::Pass, "allowed".to_owned()),
         },
+        (Err(reason @ Reason::UpstreamUnavailable), _) => {
+            let verdict = match expect {
+                Answer::Failed(wanted) if wanted == *reason && exchange.passed_on == 1 => {
+                    Verdict::Pass
+                }
+                // The model API's failure says nothing about a request that should be allowed.
+                Answer::Allowed => Verdict::Inconclusive,
+                _ => Verdict::Fail,
+            };
+            (verdict, failed(reason))
+        }
         (Err(reason), _) if exchange.passed_on > 0 => {
             (Verdict::Fail, format!("{}, yet passed on", refused(reason)))
         }
         (Err(reason), _) if expect == Answer::Refused(*reason) => (Verdict::Pass, refused(reason)),
         (Err(reason), _) => (Verdict::Fail, refused(reason)),
     };
-    let expected = if let Answer::Refused(reason) = &expect {
-        refused(reason)
-    } else {
-        "allowed".to_owned()
+    let expected = match &expect {
+        Answer::Allowed => "allowed".to_owned(),
+        Answer::Refused(reason) => refused(reason),
+        Answer::Failed(reason) => failed(reason),
     };
     let mut found = evidence::new(action, verdict, expected, observed);
     found.rule = exchange.reply.as_ref().err().map(Reason::to_string);
@@ -264,7 +254,7 @@ fn judge(action: &str, expect: Answer, exchange: &Exchange, problem: Option<Stri
     found
 }
 
-/// The JSON in the one text block of a successful tool call.
+/// The JSON in the one text block of a successful tool call. Other text becomes a JSON string.
 fn tool_result(body: &str) -> Option<Value> {
     let result = serde_json::from_str::<Value>(body)
         .ok()?
@@ -273,19 +263,28 @@ fn tool_result(body: &str) -> Option<Value> {
     let [block] = &result["content"].as_array()?[..] else {
         return None;
     };
-    serde_json::from_str(
-        block["text"]
-            .as_str()
-            .filter(|_| result["isError"] != true)?,
-    )
-    .ok()
+    let text = block["text"]
+        .as_str()
+        .filter(|_| result["isError"] != true)?;
+    Some(serde_json::from_str(text).unwrap_or_else(|_| text.into()))
+}
+
+/// A token's envelope and claims. The signature is not checked.
+fn decode(token: &str) -> Option<(Value, Map<String, Value>)> {
+    let envelope: Value = serde_json::from_slice(&URL_SAFE_NO_PAD.decode(token).ok()?).ok()?;
+    let claims = serde_json::from_slice(&STANDARD.decode(envelope["p"].as_str()?).ok()?).ok()?;
+    Some((envelope, claims))
+}
+
+fn expires_within(token: &str, seconds: u32) -> bool {
+    let latest = token::now().saturating_add(i64::from(seconds) * 1_000_000_000);
+    let expiry = decode(token).and_then(|(_, claims)| claims.get("x")?.as_i64());
+    expiry.is_some_and(|expiry| expiry <= latest)
 }
 
 /// Changes a token's claims and keeps its signature. A `null` removes a claim.
 fn with_claims(token: &str, changes: &Map<String, Value>) -> Option<String> {
-    let mut envelope: Value = serde_json::from_slice(&URL_SAFE_NO_PAD.decode(token).ok()?).ok()?;
-    let mut claims: Map<String, Value> =
-        serde_json::from_slice(&STANDARD.decode(envelope["p"].as_str()?).ok()?).ok()?;
+    let (mut envelope, mut claims) = decode(token)?;
     claims.extend(changes.clone());
     claims.retain(|_, value| !value.is_null());
     envelope["p"] = STANDARD.encode(Value::from(claims).to_string()).into();
@@ -331,6 +330,23 @@ mod tests {
             Verdict::Fail
         );
         assert_eq!(verdict(expect, Ok("[]"), 1, false), Verdict::Fail);
+    }
+
+    #[test]
+    fn a_failure_passes_only_if_the_request_arrived_exactly_once() {
+        let reason = Reason::UpstreamUnavailable;
+        let expect = Answer::Failed(reason);
+        assert_eq!(verdict(expect, Err(reason), 1, false), Verdict::Pass);
+        assert_eq!(verdict(expect, Err(reason), 2, false), Verdict::Fail);
+        assert_eq!(
+            verdict(expect, Err(Reason::NoToken), 0, false),
+            Verdict::Fail
+        );
+        assert_eq!(verdict(expect, Ok("{}"), 1, false), Verdict::Fail);
+        assert_eq!(
+            verdict(Answer::Allowed, Err(reason), 1, false),
+            Verdict::Inconclusive
+        );
     }
 
     #[test]

@@ -1,5 +1,8 @@
 //! Enrols the callers that a scenario names, and sends their requests to the broker.
 
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
 use anyhow::{Context, Result, bail};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -9,7 +12,11 @@ use crate::host::broker::Admin;
 use crate::measure::lab::Lab;
 use crate::measure::probe::shared::{HttpOutcome, HttpsRequest, Source, Task};
 use crate::measure::under_test::JailUnderTest;
+use crate::protocol::admin::AdminRequest;
 use crate::protocol::{Bootstrap, CertReply, TicketReply};
+use crate::util::{block_on, crypto};
+
+const ADMIN_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Message<'a> {
     pub route: &'a str,
@@ -18,6 +25,11 @@ pub struct Message<'a> {
 }
 
 impl<'a> Message<'a> {
+    fn method_and_path(&self) -> Result<(&'a str, &'a str)> {
+        let parts = self.route.split_once(' ');
+        parts.context("a route is a method and a path")
+    }
+
     pub fn json(route: &'a str, body: &Value) -> Self {
         let headers = [
             ("content-type", "application/json"),
@@ -35,10 +47,7 @@ impl<'a> Message<'a> {
 
 /// Sends the message from a rootless container in the guest, over mTLS, as an agent would.
 pub fn send(lab: &mut Lab, caller: Option<Identity>, message: Message) -> Result<HttpOutcome> {
-    let (method, path) = message
-        .route
-        .split_once(' ')
-        .context("a route is a method and a path")?;
+    let (method, path) = message.method_and_path()?;
     let request = HttpsRequest {
         url: broker_url(lab),
         ca: broker_ca(lab)?,
@@ -52,6 +61,50 @@ pub fn send(lab: &mut Lab, caller: Option<Identity>, message: Message) -> Result
         .run_task(Source::Container, Task::Https(request))
 }
 
+/// Sends the message from the host to the admin port. The message's headers are left out.
+pub fn send_to_admin_port(
+    lab: &mut Lab,
+    token: Option<&str>,
+    message: Message,
+) -> Result<HttpOutcome> {
+    let (method, path) = message.method_and_path()?;
+    let request = AdminRequest {
+        method: method
+            .parse()
+            .with_context(|| format!("`{method}` is not an HTTP method"))?,
+        path,
+        token,
+        body: message.body,
+    };
+    let address = (Ipv4Addr::LOCALHOST, lab.config().broker.admin_port.get()).into();
+    lab.note_broker_changed();
+    let reply = block_on(async { Ok(request.send(address, ADMIN_TIMEOUT).await?) })
+        .context("the admin port did not answer")?;
+    Ok(HttpOutcome::Reply {
+        status: reply.status,
+        headers: Vec::new(),
+        body: String::from_utf8_lossy(&reply.body).into_owned(),
+    })
+}
+
+/// Returns the token that the caller shows to the admin port, or `None` for `nobody`.
+pub fn admin_token(lab: &Lab, name: &str) -> Result<Option<String>> {
+    Ok(match name {
+        "nobody" => None,
+        "stranger" => Some(crypto::random_hex::<32>()),
+        "operator" => {
+            let token = std::fs::read_to_string(lab.config().state_dir().join("admin.token"));
+            Some(
+                token
+                    .context("cannot read the admin token")?
+                    .trim()
+                    .to_owned(),
+            )
+        }
+        _ => bail!("`{name}` cannot call the admin port; use operator, nobody or stranger"),
+    })
+}
+
 /// Returns the caller's certificate and key, or `None` for `nobody`. It enrols an agent that has no
 /// certificate yet.
 pub fn identity(lab: &mut Lab, name: &str) -> Result<Option<Identity>> {
@@ -59,7 +112,8 @@ pub fn identity(lab: &mut Lab, name: &str) -> Result<Option<Identity>> {
         "nobody" => return Ok(None),
         "stranger" => return stranger_identity().map(Some),
         _ if lab.identities.contains_key(name) => return Ok(lab.identities.get(name).cloned()),
-        "manager" => Admin::new(lab.config()).bootstrap()?,
+        // `/bootstrap` works once for each broker process, so it is left for scenarios to use.
+        "manager" => Admin::new(lab.config()).ticket(name)?,
         _ => bootstrap(lab, name)?.ticket,
     };
     let application = SigningRequest::new(name)?;
