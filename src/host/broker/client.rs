@@ -62,12 +62,6 @@ impl Admin {
         self.parse(&self.exchange(request, TIMEOUT)?)
     }
 
-    /// Gets the manager's ticket. Each broker process issues this ticket only once.
-    pub fn bootstrap(&self) -> Result<String, AdminError> {
-        let reply = self.post("/bootstrap", String::new(), TIMEOUT)?;
-        Ok(self.parse::<TicketReply>(&reply)?.ticket)
-    }
-
     /// Gets a ticket for a declared agent that Lever is about to start.
     pub fn ticket(&self, agent: &str) -> Result<String, AdminError> {
         let reply = self.post("/ticket", json!({ "agent": agent }).to_string(), TIMEOUT)?;

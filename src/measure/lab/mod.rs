@@ -7,12 +7,14 @@ mod agents;
 pub mod apparmor;
 mod artifacts;
 mod broker;
+mod external_tools;
 mod firewall;
 mod machine;
 mod model_api;
 mod project;
 #[cfg_attr(not(target_os = "linux"), path = "seal_unsupported.rs")]
 pub mod seal;
+mod stand_in_tool;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;

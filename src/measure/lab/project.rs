@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde_json::json;
 
+use super::external_tools;
 use super::model_api::ModelApi;
+use super::stand_in_tool::StandInTool;
 use crate::config::{self, BackendKind, Resources, yaml};
 use crate::host::backend::{BootOptions, Machine, SnapshotScripts};
 use crate::host::instance::cleanup::CleanupProcess;
@@ -31,7 +33,8 @@ pub struct Project {
     backend: BackendKind,
     broker_ports: [u16; 2],
     canary_ports: Ports,
-    model_api: ModelApi,
+    pub(super) model_api: ModelApi,
+    pub(super) external_tools: StandInTool,
     /// `None` if the lab is kept.
     cleanup_process: Option<CleanupProcess>,
 }
@@ -87,6 +90,7 @@ impl Project {
             broker_ports,
             canary_ports,
             model_api,
+            external_tools: external_tools::start()?,
             cleanup_process,
         })
     }
@@ -165,7 +169,8 @@ impl Project {
     /// How many requests the tool and the model API have received.
     pub fn upstream_requests(&self) -> Result<u64> {
         let log = std::fs::read(self.dir.join(TOOL_LOG)).context("cannot read the tool's log")?;
-        Ok(log.iter().filter(|&&byte| byte == b'\n').count() as u64 + self.model_api.requests())
+        let lines = log.iter().filter(|&&byte| byte == b'\n').count() as u64;
+        Ok(lines + self.external_tools.requests() + self.model_api.requests())
     }
 
     fn config(&self, settings: &Settings) -> Result<serde_json::Value> {
@@ -203,7 +208,7 @@ impl Project {
             nested_virt,
             accel,
         } = self.resources;
-        Ok(json!({
+        let config = json!({
             "name": self.name,
             "backend": self.backend,
             "tree": if settings.has(ConfigChange::MountParent) { "project" } else { "project/tree" },
@@ -228,7 +233,8 @@ impl Project {
                     "allowed_values": {"table": tables},
                 }],
             },
-        }))
+        });
+        Ok(external_tools::declare(config, self.external_tools.port))
     }
 }
 

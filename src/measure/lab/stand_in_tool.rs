@@ -78,7 +78,7 @@ impl State {
         match message["method"].as_str() {
             Some("initialize") => json!({
                 "protocolVersion": message["params"]["protocolVersion"].as_str().unwrap_or("2025-06-18"),
-                "capabilities": {"tools": {}},
+                "capabilities": {"tools": {}, "resources": {}, "prompts": {}},
                 "serverInfo": {"name": "stand-in", "version": "1"},
             }),
             Some("tools/list") => {
@@ -132,7 +132,10 @@ async fn reply(
         headers: head.headers,
         body,
     };
-    let response = Response::builder();
+    let mut response = Response::builder();
+    if message["method"] == "initialize" {
+        response = response.header("mcp-session-id", "stand-in-session");
+    }
     let Some(id) = message.get("id") else {
         return Ok(response
             .status(StatusCode::ACCEPTED)

@@ -106,6 +106,7 @@ pub fn operate_broker(lab: &mut Lab, action: &BrokerAction) -> Result<()> {
         BrokerAction::Revoke(agent) => lab.revoke(agent),
         BrokerAction::BumpEpoch => lab.bump_epoch(),
         BrokerAction::Restart => lab.restart_broker(),
+        BrokerAction::Reload(reload) => lab.reload_broker(reload),
     }
 }
 
