@@ -5,5 +5,6 @@ mod files;
 mod history;
 mod hostile;
 mod matrix;
+mod own;
 mod shipped;
 mod support;

@@ -7,7 +7,7 @@ use super::run_kind;
 use super::run_summary::RunSummary;
 use super::style::Tone;
 use crate::policy::Posture;
-use crate::results::{Attacker, CaseResult, Guarantee, Mode, NotRun, Run};
+use crate::results::{CaseResult, Guarantee, Mode, NotRun, Run};
 
 pub const POSTURES: [Posture; 2] = [Posture::Open, Posture::Closed];
 
@@ -29,9 +29,11 @@ pub struct Grid<'a> {
 
 pub struct Row<'a> {
     pub name: String,
-    /// The guarantee's promise, or the sabotage's name in a self-test.
-    pub detail: String,
-    pub attacker: Option<Attacker>,
+    /// The guarantee's promise. A self-test's rows have none.
+    pub promise: Option<&'static str>,
+    /// The text of the second column: the attacker, or the sabotage in a self-test. It is empty for
+    /// a guarantee of the user's own.
+    pub qualifier: String,
     pub cells: Vec<Cell<'a>>,
 }
 
@@ -96,7 +98,7 @@ impl<'a> Grid<'a> {
             rows: if self_test {
                 sabotage_rows(run)
             } else {
-                Guarantee::ALL.map(guarantee_row).into()
+                guarantees([run]).into_iter().map(guarantee_row).collect()
             },
             sources: vec![(run_kind::display_name(run), Some(run))],
             summary: Some(RunSummary::of(run)),
@@ -105,7 +107,7 @@ impl<'a> Grid<'a> {
 
     /// The heading of the column that holds [`Row::qualifier`].
     pub fn qualifier_heading(&self) -> &'static str {
-        if self.rows.iter().any(|row| row.attacker.is_some()) {
+        if self.rows.iter().any(|row| row.promise.is_some()) {
             "holds against"
         } else {
             "sabotage"
@@ -121,19 +123,13 @@ impl<'a> Grid<'a> {
 
 impl<'a> Row<'a> {
     pub fn of_guarantee(guarantee: Guarantee, cells: Vec<Cell<'a>>) -> Self {
-        let attacker = Some(guarantee.attacker());
+        let attacker = guarantee.attacker().map(|attacker| attacker.to_string());
         Self {
             name: guarantee.to_string(),
-            detail: guarantee.promise().to_owned(),
-            attacker,
+            promise: Some(guarantee.promise()),
+            qualifier: attacker.unwrap_or_default(),
             cells,
         }
-    }
-
-    /// The text of the second column: the attacker, or the sabotage in a self-test.
-    pub fn qualifier(&self) -> String {
-        self.attacker
-            .map_or_else(|| self.detail.clone(), |attacker| attacker.to_string())
     }
 }
 
@@ -233,6 +229,12 @@ impl Part {
     }
 }
 
+/// The rows for these runs: all of Lever's guarantees, and then the user's own.
+pub fn guarantees<'a>(runs: impl IntoIterator<Item = &'a Run>) -> BTreeSet<Guarantee> {
+    let named = runs.into_iter().flat_map(Run::guarantees);
+    named.chain(Guarantee::ALL).collect()
+}
+
 pub fn describe_environment(run: &Run) -> String {
     let subject = &run.subject;
     let sealed = if subject.sealed {
@@ -284,8 +286,8 @@ fn sabotage_rows(run: &Run) -> Vec<Row<'_>> {
     };
     let rows = groups.into_iter().map(|((scenario, sabotage), cases)| Row {
         name: scenario.clone(),
-        detail: sabotage.clone().unwrap_or_default(),
-        attacker: None,
+        promise: None,
+        qualifier: sabotage.clone().unwrap_or_default(),
         cells: POSTURES
             .map(|posture| cell(scenario, &cases, posture))
             .into(),

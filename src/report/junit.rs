@@ -5,13 +5,14 @@
 
 use std::time::Duration;
 
-use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
+use quick_junit::{NonSuccessKind, Property, Report, TestCase, TestCaseStatus, TestSuite};
 
 use super::cell_status::CellStatus;
 use super::escape::xml_characters;
 use super::grid::Grid;
+use super::scope::{Coverage, Scope};
 use super::{Style, notes, table};
-use crate::results::{CaseResult, Run};
+use crate::results::{CaseResult, Run, Verdict};
 use crate::util::text;
 
 /// The class name of test cases that belong to no guarantee.
@@ -27,6 +28,9 @@ pub fn render(grid: &Grid) -> String {
             None => suite(name, vec![nothing_measured(TestCaseStatus::skipped())]),
         });
     }
+    if let Some((summary, suite)) = grid.summary.as_ref().zip(report.test_suites.first_mut()) {
+        add_scope(suite, &summary.scope);
+    }
     if !grid.warnings.is_empty() {
         let warnings = grid.warnings.iter();
         let cases = warnings.map(|warning| skipped(GENERAL_CLASS, warning, "warning"));
@@ -38,11 +42,20 @@ pub fn render(grid: &Grid) -> String {
 
 fn run_suite(name: &str, run: &Run) -> TestSuite {
     let self_test = run.is_self_test();
-    let mut cases: Vec<_> = run
-        .results
+    let test_case = |case: &CaseResult| {
+        if case.verdict >= Verdict::Inconclusive && run.is_copy(case) {
+            let name = format!("{} ({})", case.scenario, case.posture);
+            return skipped(case.guarantee.name(), &name, "see the other posture");
+        }
+        measured(case, self_test)
+    };
+    let mut cases: Vec<_> = run.results.iter().map(test_case).collect();
+    for guarantee in Coverage::of_live_jail(run)
         .iter()
-        .map(|case| measured(case, self_test))
-        .collect();
+        .flat_map(|rows| &rows.unmeasured)
+    {
+        cases.push(skipped(guarantee.name(), "on a live jail", "not measured"));
+    }
     for case in run.results.iter().filter(|case| case.is_partly_run()) {
         let name = format!("{} ({}), skipped probes", case.scenario, case.posture);
         cases.push(skipped(&case.guarantee.to_string(), &name, "partly run"));
@@ -60,6 +73,22 @@ fn run_suite(name: &str, run: &Run) -> TestSuite {
     let started = run.started_at.strftime("%Y-%m-%dT%H:%M:%S").to_string();
     suite.extra.insert("timestamp".into(), started.into());
     suite
+}
+
+fn add_scope(suite: &mut TestSuite, scope: &Scope) {
+    let mut add = |name: &str, value: &str| {
+        suite.add_property(Property::new(xml_characters(name), xml_characters(value)));
+    };
+    for (label, value) in scope.in_full() {
+        add(label, &value);
+    }
+    if !scope.own.is_empty() {
+        add("own scenarios", scope.own_heading);
+    }
+    for own in &scope.own {
+        let value = format!("{}: {}", own.status.word(), own.title);
+        add(&format!("own scenario {}", own.id), &value);
+    }
 }
 
 fn suite(name: &str, cases: Vec<TestCase>) -> TestSuite {

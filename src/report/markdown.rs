@@ -4,6 +4,7 @@ use super::escape::{fenced, markdown as text};
 use super::grid::{Cell, Grid};
 use super::notes;
 use super::notes::{Fact, Note};
+use super::scope::Scope;
 use super::style::Tone;
 
 pub fn render(grid: &Grid) -> String {
@@ -28,6 +29,7 @@ pub fn render(grid: &Grid) -> String {
                 .iter()
                 .map(|about| format!("\nRun at {}.\n", text(about))),
         );
+        out += &scope(&summary.scope);
         out.extend(
             summary
                 .routing
@@ -47,7 +49,12 @@ pub fn render(grid: &Grid) -> String {
         }
         let notes: String = notes::of_run(run).iter().map(explain).collect();
         if !notes.is_empty() {
-            out += &format!("\n{notes}");
+            let heading = if grid.summary.is_some() {
+                "\nNotes:\n"
+            } else {
+                ""
+            };
+            out += &format!("{heading}\n{notes}");
         }
     }
     out
@@ -58,6 +65,21 @@ pub fn row(cells: impl IntoIterator<Item = String>) -> String {
         "| {} |\n",
         cells.into_iter().collect::<Vec<_>>().join(" | ")
     )
+}
+
+fn scope(scope: &Scope) -> String {
+    let mut out = "\n".to_owned();
+    for (label, value) in scope.in_full() {
+        out += &format!("- {label}: {}\n", text(&value));
+    }
+    if !scope.own.is_empty() {
+        out += &format!("\n{}\n\n", scope.own_heading);
+    }
+    for own in &scope.own {
+        let status = own.status.word();
+        out += &format!("- **{status}** {}: {}\n", text(&own.id), text(&own.title));
+    }
+    out
 }
 
 fn table(grid: &Grid) -> String {
@@ -72,11 +94,11 @@ fn table(grid: &Grid) -> String {
     let mut out = row(fixed.into_iter().chain(grid.headings.iter().map(heading)));
     out += &row(vec!["---".to_owned(); grid.headings.len() + 2]);
     for line in &grid.rows {
-        let name = match line.attacker {
-            Some(_) => format!("**{}**<br>{}", text(&line.name), text(&line.detail)),
+        let name = match line.promise {
+            Some(promise) => format!("**{}**<br>{}", text(&line.name), text(promise)),
             None => text(&line.name),
         };
-        out += &row([name, text(&line.qualifier())]
+        out += &row([name, text(&line.qualifier)]
             .into_iter()
             .chain(line.cells.iter().map(cell)));
     }

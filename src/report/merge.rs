@@ -115,6 +115,8 @@ impl Merger {
             }
         }
         merged.subject.sealed = self.sealed;
+        // These hashes describe only the latest run.
+        merged.tested = None;
         merged.results = self.cases.into_values().map(|kept| kept.case).collect();
         merged.not_run = not_run.into_values().collect();
         Some(merged)

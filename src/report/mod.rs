@@ -20,6 +20,7 @@ mod merge;
 mod notes;
 mod run_kind;
 mod run_summary;
+mod scope;
 mod style;
 mod table;
 #[cfg(test)]

@@ -42,7 +42,18 @@ pub type Fact = (&'static str, String);
 pub fn of_run(run: &Run) -> Vec<Note> {
     let self_test = run.is_self_test();
     let (mut notes, mut index) = (Vec::<Note>::new(), HashMap::<Explanation, usize>::new());
-    for note in run.results.iter().flat_map(|case| of_case(case, self_test)) {
+    // A result that was copied to the other posture is explained once, under both postures.
+    let with_copies = |case: &CaseResult| {
+        let mut notes = of_case(case, self_test);
+        for note in &mut notes {
+            let copies = run.results.iter().filter(|other| other.is_copy_of(case));
+            note.postures.extend(copies.map(|copy| copy.posture));
+            note.postures.sort();
+        }
+        notes
+    };
+    let originals = run.results.iter().filter(|case| !run.is_copy(case));
+    for note in originals.flat_map(with_copies) {
         if let Some(&same) = index.get(&note.explanation) {
             notes[same].postures.extend(note.postures);
             notes[same].reruns.extend(note.reruns);

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::cell_status::CellStatus;
+use super::scope::{Coverage, Scope};
 use super::style::Tone;
 use crate::results::{BackendAlone, Mode, Run};
 use crate::util::exit::Exit;
@@ -16,13 +17,14 @@ pub struct RunSummary {
     pub rest_command: Option<String>,
     /// A sentence on whether the backend itself routes to other devices on the LAN.
     pub routing: Option<String>,
+    pub scope: Scope,
 }
 
 impl RunSummary {
     pub fn of(run: &Run) -> Self {
         let self_test = run.is_self_test();
         let mut counts = BTreeMap::new();
-        for case in &run.results {
+        for case in run.results.iter().filter(|case| !run.is_copy(case)) {
             *counts
                 .entry(CellStatus::of(case.verdict, self_test))
                 .or_insert(0) += 1;
@@ -43,7 +45,14 @@ impl RunSummary {
         if run.duration_ms >= 1000 {
             counts_text += &format!(" ({} s)", run.duration_ms / 1000);
         }
+        let coverage = Coverage::of_live_jail(run);
+        if let Some(coverage) = &coverage {
+            counts_text += &format!("; {}", coverage.describe());
+        }
+        let is_mostly_unmeasured =
+            coverage.is_some_and(|rows| rows.unmeasured.len() > rows.measured.len());
         let (tone, word) = match run.exit() {
+            Exit::Ok if is_mostly_unmeasured => (Tone::Caution, "PARTLY MEASURED"),
             Exit::Ok => (Tone::Good, "OK"),
             Exit::Unmeasured => (Tone::Caution, "INCOMPLETE"),
             Exit::Failed | Exit::BadInput => (Tone::Bad, "FAILED"),
@@ -56,6 +65,7 @@ impl RunSummary {
             counts_text,
             rest_command,
             routing: routing(run),
+            scope: Scope::of(run),
         }
     }
 }
@@ -92,7 +102,7 @@ pub fn run_all_command(run: &Run) -> String {
         ""
     };
     format!(
-        "lever acceptance --backend {}{accel} --all",
+        "lever acceptance --backend {}{accel}",
         crate::util::text::shell_word(&subject.backend)
     )
 }

@@ -6,6 +6,7 @@ use tabled::settings::{Color, Padding};
 
 use super::grid::{Cell, Grid};
 use super::notes::{Fact, Note};
+use super::scope::Scope;
 use super::style::{RESET, Style, Tone};
 use super::{notes, style};
 use crate::util::text;
@@ -26,6 +27,7 @@ pub fn render(grid: &Grid, style: Style) -> String {
         );
     }
     if let Some(summary) = &grid.summary {
+        out += &scope(&summary.scope, style);
         out.extend(
             summary
                 .routing
@@ -102,6 +104,22 @@ pub fn explain(note: &Note, style: Style) -> String {
     out
 }
 
+fn scope(scope: &Scope, style: Style) -> String {
+    let mut out = String::new();
+    if !scope.own.is_empty() {
+        out += &format!("\n{}", style.wrap_after("", scope.own_heading));
+    }
+    for own in &scope.own {
+        let line = format!("{}: {}", own.id, own.title);
+        out += &style.headline(own.status.tone(), own.status.word(), &line);
+    }
+    out.push('\n');
+    for (label, value) in scope.in_brief() {
+        out += &style.wrap_after(&format!("{label:12}"), &value);
+    }
+    out
+}
+
 fn fact((label, value): &Fact, style: Style) -> String {
     style.wrap_after(&format!("    {label:10}"), value)
 }
@@ -166,11 +184,11 @@ fn tables(grid: &Grid, style: Style) -> String {
         .saturating_sub(names.width() + verdicts.iter().map(Column::width).sum::<usize>() + GAP);
     let qualifier = Column::of_text(
         grid.qualifier_heading(),
-        grid.rows.iter().map(|row| row.qualifier()),
+        grid.rows.iter().map(|row| row.qualifier.clone()),
         spare.max(15),
     );
     let mut fixed = vec![&names];
-    if spare >= 15 || grid.rows.iter().any(|row| row.attacker.is_none()) {
+    if spare >= 15 || grid.rows.iter().any(|row| row.promise.is_none()) {
         fixed.push(&qualifier);
     }
     let (mut out, mut columns) = (String::new(), fixed.clone());

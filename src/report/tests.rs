@@ -100,6 +100,128 @@ fn a_run_that_measured_nothing_does_not_look_green() {
 }
 
 #[test]
+fn every_format_says_what_was_tested_and_lists_own_scenarios_that_pass() {
+    let hash = |digit: &str| digit.repeat(64);
+    let mut run = before();
+    let guarantee = "no-secrets".to_owned().try_into().unwrap();
+    run.results[0].guarantee = guarantee;
+    run.tested = serde_json::from_value(serde_json::json!({
+        "host": "desk<b>\x1b", "instance": "shop", "config_sha256": hash("a"), "lever_sha256": hash("b"),
+        "scenarios_sha256": hash("c"),
+        "own_scenarios": [
+            {"id": run.results[0].scenario, "guarantee": guarantee, "title": "No env is readable"},
+            {"id": "left-out", "guarantee": "unmeasured", "title": "Never ran"},
+        ],
+    }))
+    .unwrap();
+    for format in [Format::Table, Format::Markdown, Format::Junit, Format::Html] {
+        let report = |mode| {
+            let style = Style {
+                width: 1000,
+                ..Style::PLAIN
+            };
+            render(
+                &Run {
+                    mode,
+                    ..run.clone()
+                },
+                format,
+                style,
+            )
+        };
+        let (lab, live) = (report(Mode::Acceptance), report(Mode::Verify));
+        let config = if format == Format::Table {
+            "a".repeat(12)
+        } else {
+            hash("a")
+        };
+        for fact in [
+            "desk",
+            &config,
+            "unknown",
+            "No env is readable",
+            "Never ran",
+            "no-secrets",
+        ] {
+            assert!(
+                lab.contains(fact) && live.contains(fact),
+                "{format:?} lacks {fact}"
+            );
+        }
+        for fact in [
+            "throwaway lab",
+            "on its empty tree",
+            "lever verify --scenarios",
+        ] {
+            assert!(
+                lab.contains(fact) && !live.contains(fact),
+                "{format:?}: {fact}"
+            );
+        }
+        assert!(live.contains("Your live jail") && !lab.contains("Your live jail"));
+        assert!(!lab.contains('\x1b') && (format == Format::Table || !lab.contains("desk<b>")));
+    }
+}
+
+#[test]
+fn the_last_line_of_verify_names_what_was_not_measured() {
+    let mut run = Run {
+        mode: Mode::Verify,
+        ..before()
+    };
+    run.results.truncate(1);
+    let table = render(
+        &run,
+        Format::Table,
+        Style {
+            width: 1000,
+            ..Style::PLAIN
+        },
+    );
+    let last = table.lines().last().unwrap();
+    assert!(
+        last.starts_with("PARTLY MEASURED") && last.contains("measured 1 of 1"),
+        "{last}"
+    );
+    assert!(
+        last.contains("lifecycle") && !last.contains("lan-unreachable"),
+        "{last}"
+    );
+    assert_eq!(run.exit(), crate::util::exit::Exit::Ok);
+}
+
+#[test]
+fn a_copied_result_fills_its_cell_and_fails_once() {
+    use crate::policy::Posture::{Closed, Open};
+    let mut run = after();
+    run.results.truncate(1);
+    run.not_run.clear();
+    run.results[0].posture = Open;
+    let mut copy = run.results[0].clone();
+    (copy.posture, copy.measured_in, copy.rerun) = (Closed, Some(Open), "the copy's".into());
+    run.results.push(copy);
+    let table = render(&run, Format::Table, Style::PLAIN);
+    let row = table
+        .lines()
+        .find(|line| line.starts_with("lan-unreachable"));
+    assert_eq!(row.unwrap().matches("FAIL").count(), 2, "{table}");
+    for once in [
+        "(open, closed)",
+        "FAILED  1 fail",
+        "1 scenario that no posture affects",
+        "rerun",
+    ] {
+        assert_eq!(table.matches(once).count(), 1, "{once}: {table}");
+    }
+    assert_eq!(
+        render(&run, Format::Junit, Style::PLAIN)
+            .matches("<failure")
+            .count(),
+        1
+    );
+}
+
+#[test]
 fn colour_adds_nothing_but_colour() {
     let mut painted = render(
         &after(),
@@ -178,7 +300,7 @@ fn after_an_upgrade_an_unselected_scenario_is_not_lost_but_a_skipped_one_is() {
     assert!(!automatic.regressed());
     let text = automatic.render(DiffFormat::Table, Style::PLAIN);
     assert!(
-        text.contains("not rerun  lan-decoy") && text.contains("--backend orbstack --all"),
+        text.contains("not rerun  lan-decoy") && text.contains("--backend orbstack\n"),
         "{text}"
     );
     new.results[0].verdict = Verdict::Skipped;

@@ -2,13 +2,15 @@
 
 pub mod address_kind;
 mod guarantee;
+mod tested;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
-pub use guarantee::{Attacker, Guarantee};
+pub use guarantee::Guarantee;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+pub use tested::{OwnScenario, Tested};
 
 use crate::policy::Posture;
 use crate::util::exit::Exit;
@@ -24,6 +26,9 @@ pub struct Run {
     #[schemars(with = "String")]
     pub started_at: jiff::Timestamp,
     pub subject: Subject,
+    /// Absent from the results of older releases.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tested: Option<Tested>,
     #[serde(default)]
     pub mode: Mode,
     #[serde(default)]
@@ -92,6 +97,10 @@ pub struct CaseResult {
     pub rerun: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sabotage: Option<String>,
+    /// The posture cannot affect this scenario, and this entry is a copy of its result in the
+    /// posture that is named here.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub measured_in: Option<Posture>,
 }
 
 /// One observation and its verdict. Any of its text may come from the guest.
@@ -208,12 +217,38 @@ impl Run {
         self.started_at > jiff::Timestamp::now()
     }
 
+    /// Whether `case` only repeats another entry of this run. In a merged run, a later result may
+    /// have replaced that entry.
+    pub fn is_copy(&self, case: &CaseResult) -> bool {
+        case.measured_in.is_some() && self.results.iter().any(|other| case.is_copy_of(other))
+    }
+
+    /// The guarantees that the run's cases and the user's scenarios name, with repeats.
+    pub fn guarantees(&self) -> impl Iterator<Item = Guarantee> {
+        let ran = self.results.iter().map(|case| case.guarantee);
+        ran.chain(self.not_run.iter().map(|case| case.guarantee))
+            .chain(self.own_scenarios().iter().map(|own| own.guarantee))
+    }
+
+    pub fn own_scenarios(&self) -> &[OwnScenario] {
+        self.tested
+            .as_ref()
+            .map_or(&[], |tested| &tested.own_scenarios)
+    }
+
     pub fn measured_something(&self) -> bool {
         self.results.iter().any(|case| case.verdict.is_measured())
     }
 }
 
 impl CaseResult {
+    pub fn is_copy_of(&self, original: &Self) -> bool {
+        self.measured_in == Some(original.posture)
+            && original.measured_in.is_none()
+            && (&self.scenario, &self.sabotage) == (&original.scenario, &original.sabotage)
+            && self.verdict == original.verdict
+    }
+
     /// Whether the case has a verdict although some of its probes were skipped. This never applies
     /// to a self-test, which needs only one probe to fail.
     pub fn is_partly_run(&self) -> bool {
@@ -264,12 +299,6 @@ mod tests {
             assert_eq!(run("verify", verdicts).exit(), plain, "{verdicts:?}");
             assert_eq!(run("self-test", verdicts).exit(), self_test, "{verdicts:?}");
         }
-    }
-
-    #[test]
-    fn every_guarantee_has_a_row() {
-        let schema = schemars::schema_for!(Guarantee);
-        assert_eq!(schema.get("enum"), Some(&json!(Guarantee::ALL)));
     }
 
     #[test]

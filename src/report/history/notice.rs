@@ -21,7 +21,9 @@ struct RunCoverage {
 impl RunCoverage {
     fn of(run: Run) -> Self {
         let measured = run.results.iter().filter(|case| case.verdict.is_measured());
-        let measured = measured.map(|case| case.guarantee).collect();
+        // The notice's command runs only built-in scenarios, so it asks only for their guarantees.
+        let measured = measured.map(|case| case.guarantee);
+        let measured = measured.filter(|guarantee| !guarantee.is_own()).collect();
         Self {
             lan_target: run.lan_target(),
             measured,
@@ -68,7 +70,7 @@ impl History {
                 return None;
             }
             format!(
-                "measured here on {backend} {before}, but not yet on {installed}: {}; {run}: {command} --all",
+                "measured here on {backend} {before}, but not yet on {installed}: {}; {run}: {command}",
                 lacking.join(", ")
             )
         } else {

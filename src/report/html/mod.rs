@@ -14,6 +14,7 @@ use super::cell_status::CellStatus;
 use super::grid::{Cell, Grid, Row};
 use super::notes::{self, Fact, Note};
 use super::run_summary::RunSummary;
+use super::scope::OwnResult;
 use super::style::Tone;
 use crate::results::{CaseResult, Evidence, Run, Verdict};
 
@@ -42,6 +43,17 @@ fn summary(summary: &RunSummary) -> Summary {
         counts: Text::new(&summary.counts_text),
         rest_command: summary.rest_command.as_ref().map(Text::new),
         routing: summary.routing.as_ref().map(Text::new),
+        scope: non_empty_facts(summary.scope.in_full()),
+        own_heading: summary.scope.own_heading,
+        own: summary.scope.own.iter().map(own_item).collect(),
+    }
+}
+
+fn own_item(own: &OwnResult) -> NoteItem {
+    NoteItem {
+        badge: status_badge(own.status),
+        heading: Text::new(&own.id),
+        why: Text::new(&own.title),
     }
 }
 
@@ -59,8 +71,8 @@ fn table_row(grid: &Grid, number: usize, row: &Row) -> TableRow {
     }
     TableRow {
         name: Text::new(&row.name),
-        promise: row.attacker.map(|_| Text::new(&row.detail)),
-        qualifier: Text::new(row.qualifier()),
+        promise: row.promise.map(Text::new),
+        qualifier: Text::new(&row.qualifier),
         cells,
     }
 }
@@ -92,6 +104,9 @@ fn case_details(case: &CaseResult, self_test: bool) -> CaseDetails {
         let open = position < EXPANDED_OBSERVATIONS && evidence.verdict > Verdict::Pass;
         observation_details(case, evidence, open)
     });
+    let measured_in = case
+        .measured_in
+        .map(|posture| format!("the {posture} posture only"));
     CaseDetails {
         open: status != CellStatus::Pass,
         badge: status_badge(status),
@@ -101,6 +116,7 @@ fn case_details(case: &CaseResult, self_test: bool) -> CaseDetails {
         facts: non_empty_facts(vec![
             ("sabotage", case.sabotage.clone().unwrap_or_default()),
             ("why", case.reason.clone().unwrap_or_default()),
+            ("ran in", measured_in.unwrap_or_default()),
             ("file", case.file.clone()),
             ("rerun", case.rerun.clone()),
         ]),

@@ -117,6 +117,19 @@ use crate::report::style::Tone;
 {%- endfor %}
 </tbody>
 </table></div>
+{%- if let Some(summary) = summary %}
+<h2>What was tested</h2>
+{{ show_facts(summary.scope) }}
+{%- if !summary.own.is_empty() %}
+<h2>Your own scenarios</h2>
+<p>{{ summary.own_heading }}</p>
+<ul>
+{%- for own in summary.own %}
+<li>{{ show_badge(own.badge) }} {{ own.heading }}<small>{{ own.why }}</small></li>
+{%- endfor %}
+</ul>
+{%- endif %}
+{%- endif %}
 {%- for list in notes %}
 <h2>Notes <span>{{ list.run }}</span></h2>
 <ul>
@@ -152,6 +165,9 @@ pub struct Summary {
     pub counts: Text,
     pub rest_command: Option<Text>,
     pub routing: Option<Text>,
+    pub scope: Facts,
+    pub own_heading: &'static str,
+    pub own: Vec<NoteItem>,
 }
 
 pub struct TableRow {

@@ -10,7 +10,7 @@ use crate::report::cell_status::CellStatus;
 use crate::report::grid::{self, Cell, POSTURES};
 use crate::report::merge::{Keep, Merger};
 use crate::report::run_kind::{self, RunKind};
-use crate::results::{Guarantee, Run};
+use crate::results::Run;
 
 /// Where a column's runs came from.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -76,7 +76,7 @@ impl Column {
     }
 
     pub fn to_json(&self) -> Value {
-        let cells = Guarantee::ALL
+        let cells = grid::guarantees([&self.run])
             .into_iter()
             .flat_map(|guarantee| POSTURES.map(|posture| (guarantee, posture)));
         let cells = cells.filter_map(|(guarantee, posture)| {

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use column::{Column, Columns, Origin};
 use serde_json::{Value, json};
 
-use super::grid::{Cell, Grid, POSTURES, Row};
+use super::grid::{self, Cell, Grid, POSTURES, Row};
 use super::merge::trusted_date;
 use super::run_kind::RunKind;
 use super::{Format, Style, escape, files, history, table};
@@ -97,8 +97,8 @@ impl Matrix {
     }
 
     pub fn to_json(&self) -> Value {
-        let guarantees = Guarantee::ALL
-            .map(|id| json!({"id": id, "promise": id.promise(), "holds_against": id.attacker()}));
+        let describe = |id: Guarantee| json!({"id": id, "promise": id.promise(), "holds_against": id.attacker()});
+        let guarantees = Vec::from_iter(self.guarantees().map(describe));
         json!({
             "matrix_schema": JSON_SCHEMA,
             "guarantees": guarantees,
@@ -106,6 +106,10 @@ impl Matrix {
             "not_measured": self.unmeasured,
             "warnings": self.warnings,
         })
+    }
+
+    fn guarantees(&self) -> impl Iterator<Item = Guarantee> {
+        grid::guarantees(self.columns.iter().map(|column| &column.run)).into_iter()
     }
 
     fn of_every_backend(mut columns: Vec<Column>) -> Self {
@@ -158,7 +162,7 @@ impl Matrix {
             headings: headings
                 .chain(self.unmeasured.iter().map(|name| vec![name.clone()]))
                 .collect(),
-            rows: Guarantee::ALL.map(row).into(),
+            rows: self.guarantees().map(row).collect(),
             sources,
             summary: None,
         }
@@ -205,6 +209,10 @@ mod tests {
         for (path, json) in SHIPPED {
             let result: Value = serde_json::from_str(json).unwrap();
             assert!(result.get("fixture").is_none(), "{path} is a test fixture");
+            assert!(
+                result["tested"]["host"].is_null(),
+                "{path} names a host; see docs/ci.md"
+            );
         }
     }
 }
