@@ -1,5 +1,6 @@
 //! `lever verify`: measures the user's running jail.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -17,10 +18,16 @@ use crate::util::text::shell_words;
 use crate::util::{process, progress};
 
 #[derive(Args)]
-#[command(after_help = "Examples:\n  lever verify\n  lever verify --watch 5m shop/lever.yaml")]
+#[command(after_help = "Examples:
+  lever verify
+  lever verify --scenarios checks    also run your own scenarios, which must change nothing
+  lever verify --watch 5m shop/lever.yaml")]
 pub struct VerifyArgs {
     #[command(flatten)]
     config: ConfigArg,
+    /// Also run the scenarios in this directory; may be repeated
+    #[arg(long, value_name = "DIR")]
+    scenarios: Vec<PathBuf>,
     /// Repeat at this interval, such as 30s or 5m, and stop when a check does not pass
     #[arg(long, value_name = "INTERVAL", value_parser = config::parse_duration)]
     watch: Option<Duration>,
@@ -30,14 +37,14 @@ pub struct VerifyArgs {
 }
 
 pub fn run(args: VerifyArgs) -> Result<Exit> {
-    let scenarios = scenario::load(&[])?;
+    let scenarios = scenario::load_for_live_jail(&args.scenarios)?;
     process::catch_interrupts()?;
-    let command = shell_words(
-        ["lever", "verify"]
-            .map(str::to_owned)
-            .into_iter()
-            .chain(args.config.config.as_deref().map(path_text)),
-    );
+    let mut command = Vec::from(["lever", "verify"].map(str::to_owned));
+    command.extend(args.config.config.as_deref().map(path_text));
+    for dir in &args.scenarios {
+        command.extend(["--scenarios".to_owned(), path_text(dir)]);
+    }
+    let command = shell_words(command);
     loop {
         let jail = jail::open(&args.config)?;
         let state = jail.backend.state()?;

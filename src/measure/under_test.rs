@@ -3,7 +3,7 @@
 //! Code that opens the firewall, tampers with the guest, applies a config or halts the VM takes
 //! `&mut Lab` instead, so the compiler keeps it away from a live jail.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::lab::Lab;
 use super::limits::Limit;
@@ -13,6 +13,8 @@ use crate::config::UncheckedConfig;
 use crate::host::backend::{Profile, State};
 use crate::host::instance::{Check, Jail};
 use crate::policy::{Endpoint, Policy, Rule};
+use crate::protocol::agents::Phase;
+use crate::protocol::control::ListAgents;
 
 pub trait JailUnderTest {
     fn view(&self) -> JailView<'_>;
@@ -83,6 +85,26 @@ impl<'a> JailView<'a> {
     /// Compares the firewall and the VM's settings with the config.
     pub fn check(self) -> Result<Check> {
         self.0.check()
+    }
+
+    /// The name in the config of the agent that `name` means. An unknown name is an error.
+    pub fn agent_name(self, name: &str) -> Result<String> {
+        Ok(self.0.agent(name)?.name.to_string())
+    }
+
+    /// The error names the command that starts the agent.
+    pub fn require_running_agent(self, name: &str) -> Result<()> {
+        let agent = self.0.agent(name)?;
+        let phase = self.0.phase(agent)?;
+        ensure!(phase == Phase::Running, self.0.not_running(agent, phase));
+        Ok(())
+    }
+
+    /// The agents that are running or suspended, including any that the config no longer names.
+    pub fn live_containers(self) -> Result<Vec<String>> {
+        let mut agents = self.0.ask(ListAgents)?;
+        agents.retain(|agent| matches!(agent.phase, Phase::Running | Phase::Suspended));
+        Ok(agents.iter().map(|agent| agent.name.to_string()).collect())
     }
 
     /// Whether a broker is running with this config.

@@ -119,6 +119,21 @@ impl ProbeClient {
         Ok(self.run_tasks(vec![(source, task)])?.remove(0))
     }
 
+    /// Runs the task in a running agent's container, and leaves no process there.
+    pub fn run_in_agent<T: DeserializeOwned>(&mut self, agent: &str, task: Task) -> Result<T> {
+        let container = container_name(agent);
+        let argv = [
+            AS_USER,
+            "podman",
+            "exec",
+            "--interactive",
+            &container,
+            AGENT_PATH,
+            "source",
+        ];
+        self.request(&ServerRequest::Once(argv.map(str::to_owned).into(), task))
+    }
+
     /// Runs the script in all of the sources at once.
     pub fn run_script(
         &mut self,

@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail, ensure};
 
-use super::{Scenario, Suite};
-use crate::config::yaml::{self, Source};
+use super::{Scenario, Suite, live};
+use crate::config::yaml::{self, Problem, Source};
+use crate::results::Guarantee;
 use crate::util::exit::BadInput;
 
 /// The path and text of each file in `scenarios/`, listed by `build.rs`.
@@ -14,6 +15,25 @@ const MAX_FILES: usize = 1000;
 
 /// Returns the built-in scenarios and those under `dirs`, in the order in which they run.
 pub fn load(dirs: &[PathBuf]) -> Result<Vec<Scenario>> {
+    load_checked(dirs, |_, _| Vec::new())
+}
+
+/// Returns the built-in `live` scenarios and those under `dirs`, without their `lab_only` steps.
+/// It is an error if one of the user's scenarios could change the jail.
+pub fn load_for_live_jail(dirs: &[PathBuf]) -> Result<Vec<Scenario>> {
+    let mut scenarios = load_checked(dirs, live::problems)?;
+    scenarios.retain(|scenario| scenario.suite == Suite::Live || !scenario.built_in);
+    for scenario in &mut scenarios {
+        scenario.steps.retain(|step| !step.lab_only);
+    }
+    scenarios.sort_by_key(|scenario| !scenario.built_in);
+    Ok(scenarios)
+}
+
+/// Finds further problems in one of the user's scenarios.
+type Check = fn(&Scenario, &Source) -> Vec<Problem>;
+
+fn load_checked(dirs: &[PathBuf], check: Check) -> Result<Vec<Scenario>> {
     let mut scenarios = Vec::new();
     for (file, text) in BUILT_IN {
         scenarios.push(Scenario {
@@ -27,7 +47,7 @@ pub fn load(dirs: &[PathBuf]) -> Result<Vec<Scenario>> {
     }
     let mut errors = Vec::new();
     for path in paths {
-        match read_user_scenario(&path, &scenarios) {
+        match read_user_scenario(&path, &scenarios, check) {
             Ok(scenario) => scenarios.push(scenario),
             Err(error) => errors.push(error.to_string()),
         }
@@ -46,16 +66,29 @@ pub fn load(dirs: &[PathBuf]) -> Result<Vec<Scenario>> {
     Ok(scenarios)
 }
 
-fn read_user_scenario(path: &Path, loaded: &[Scenario]) -> Result<Scenario, yaml::Error> {
+fn read_user_scenario(
+    path: &Path,
+    loaded: &[Scenario],
+    check: Check,
+) -> Result<Scenario, yaml::Error> {
     let source = Source::read(path)?;
     let scenario = Scenario::read(&source, &path.display().to_string())?;
     if let Some(other) = loaded.iter().find(|other| other.id == scenario.id) {
         let message = format!("{} has that id too; choose another", other.file);
         return Err(source.error([source.problem(&["id"], message)]));
     }
-    if scenario.suite == Suite::Live {
-        let message = "`live` is for built-in scenarios; use `gate` or `full`";
-        return Err(source.error([source.problem(&["suite"], message)]));
+    let mut problems = check(&scenario, &source);
+    let name = scenario.guarantee.name();
+    if scenario.guarantee.is_own()
+        && let Some(near) = Guarantee::nearest_built_in(name)
+    {
+        let message = format!(
+            "`{name}` is too like one of Lever's guarantees to name one of your own; did you mean `{near}`?"
+        );
+        problems.push(source.problem(&["guarantee"], message));
+    }
+    if !problems.is_empty() {
+        return Err(source.error(problems));
     }
     Ok(scenario)
 }

@@ -7,7 +7,8 @@ use serde::Deserialize;
 
 use super::broker_steps::*;
 use super::host_steps::*;
-use super::{HostPath, Many, Name, Target, both_postures};
+use super::read_steps::*;
+use super::{HostPath, Many, Name, Target, Targets, both_postures};
 use crate::measure::probe::shared::Source;
 use crate::policy::{DriftKind, Family, Posture, Protocol};
 
@@ -17,6 +18,7 @@ use crate::policy::{DriftKind, Family, Posture, Protocol};
 pub struct Step {
     pub name: Name,
     pub postures: Vec<Posture>,
+    pub lab_only: bool,
     pub action: Action,
     pub line: Option<usize>,
 }
@@ -37,6 +39,9 @@ macro_rules! verbs {
             /// The postures in which the step runs. By default, all of the scenario's postures.
             #[serde(default = "both_postures")]
             postures: Vec<Posture>,
+            /// The step only prepares the lab, so `lever verify` leaves it out.
+            #[serde(default)]
+            lab_only: bool,
             $($(#[$doc])* $key: Option<$body>,)+
         }
 
@@ -48,7 +53,12 @@ macro_rules! verbs {
                 let (Some(action), None) = (actions.next(), actions.next()) else {
                     return Err(format!("a step takes exactly one of {}", [$(stringify!($key),)+].join(", ")));
                 };
-                Ok(Self { name: written.name, postures: written.postures, action, line: None })
+                let WrittenStep { name, postures, lab_only, .. } = written;
+                if lab_only && action.is_check() && !matches!(action, Action::Start(Start { error: None, .. })) {
+                    return Err("a check cannot be `lab_only`, or a live jail would pass without it; \
+                                move it to a scenario of its own".to_owned());
+                }
+                Ok(Self { name, postures, lab_only, action, line: None })
             }
         }
 
@@ -93,6 +103,12 @@ verbs! {
     tamper => Tamper(String),
     /// Runs a script in the guest, and checks or saves what it prints.
     run => Run(Run),
+    /// Checks which files a running agent can read. It changes nothing.
+    read => Read(Read),
+    /// Checks which directories are mounted in each running agent's container.
+    mounts => Mounts(MountExpectation),
+    /// Asks the broker for this path with no certificate, and expects a refusal.
+    get_without_certificate => GetWithoutCertificate(BrokerPath),
     /// Writes a file on the host.
     plant => Plant(Plant),
     /// Checks a file on the host.
@@ -112,16 +128,16 @@ pub struct ProbeStep {
     pub from: Many<Source>,
     /// Targets to probe over each protocol in `over`.
     #[serde(default)]
-    pub to: Many<Target>,
+    pub to: Many<Targets>,
     /// The protocols for the targets in `to`. By default, TCP.
     #[serde(default)]
     pub over: Many<Protocol>,
     #[serde(default)]
-    pub tcp: Many<Target>,
+    pub tcp: Many<Targets>,
     #[serde(default)]
-    pub udp: Many<Target>,
+    pub udp: Many<Targets>,
     #[serde(default)]
-    pub icmp: Many<Target>,
+    pub icmp: Many<Targets>,
     /// The address families to probe. By default, both.
     #[serde(default)]
     pub families: Many<Family>,
@@ -152,7 +168,10 @@ impl ProbeStep {
             (&self.icmp, Protocol::Icmp),
         ]);
         lists
-            .flat_map(|(targets, protocol)| targets.iter().map(move |&target| (target, protocol)))
+            .flat_map(|(list, protocol)| {
+                let targets = list.iter().flat_map(|targets| &targets.0);
+                targets.map(move |&target| (target, protocol))
+            })
             .collect()
     }
 }
@@ -284,6 +303,7 @@ impl Action {
     pub fn is_check(&self) -> bool {
         match self {
             Self::Run(run) => run.prints.is_some(),
+            Self::Read(_) | Self::Mounts(_) | Self::GetWithoutCertificate(_) => true,
             Self::Probe(_) | Self::StopRepeating(_) | Self::Listen(_) => true,
             Self::Apply(_) | Self::Verify(_) | Self::Start(_) => true,
             Self::HostFile(_) | Self::Host(_) => true,

@@ -1,7 +1,8 @@
 //! Parses the targets of a `probe` step.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
+use ipnet::IpNet;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -24,10 +25,14 @@ const PLACES: [(&str, Place); 12] = [
     ("lan-target", Place::LanTarget),
 ];
 
-/// The name of one of Lever's listeners, or an `ADDRESS[:PORT]` that a decoy in the guest plays.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
+/// The name of one of Lever's listeners, or an `ADDRESS[:PORT]` that a decoy in the guest plays, or
+/// a range `ADDRESS/LENGTH[:PORT]`, of which the first, middle and last addresses are probed.
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
-#[schemars(into = "String")]
+#[schemars(into = "String", rename = "Target")]
+pub struct Targets(pub Vec<Target>);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Target {
     Place(Place),
     Decoy(SocketAddr),
@@ -48,6 +53,66 @@ pub enum Place {
     Resolver,
     GuestLoopback,
     LanTarget,
+}
+
+impl TryFrom<String> for Targets {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        if !text.contains('/') {
+            return Ok(Self(vec![text.try_into()?]));
+        }
+        let (range, port) = parse_range(&text).ok_or_else(|| {
+            format!(
+                "`{text}` is not a range; write one such as 10.20.0.0/16:443 or \"[fd00::/8]:443\""
+            )
+        })?;
+        if range != range.trunc() {
+            let whole = range.trunc();
+            return Err(format!(
+                "{range} is not the start of its range; did you mean {whole}?"
+            ));
+        }
+        let decoy = |address| Target::try_from(SocketAddr::new(address, port).to_string());
+        let targets = sample(range)
+            .into_iter()
+            .map(decoy)
+            .collect::<Result<_, _>>();
+        targets
+            .map(Self)
+            .map_err(|error| format!("in `{text}`, {error}"))
+    }
+}
+
+fn parse_range(text: &str) -> Option<(IpNet, u16)> {
+    let bare = text.replace(['[', ']'], "");
+    let (address, rest) = bare.split_once('/')?;
+    let (length, port) = match rest.split_once(':') {
+        Some((length, port)) => (length, port.parse().ok()?),
+        None => (rest, DEFAULT_PORT),
+    };
+    let range = IpNet::new(address.parse().ok()?, length.parse().ok()?).ok()?;
+    Some((range, port))
+}
+
+/// The first, middle and last addresses that a device in the range can have.
+fn sample(range: IpNet) -> Vec<IpAddr> {
+    let number = |address| match address {
+        IpAddr::V4(address) => u128::from(address.to_bits()),
+        IpAddr::V6(address) => address.to_bits(),
+    };
+    let (mut first, mut last) = (number(range.network()), number(range.broadcast()));
+    if last - first > 1 {
+        first += 1;
+        last -= u128::from(range.addr().is_ipv4());
+    }
+    let mut numbers = vec![first, first.midpoint(last), last];
+    numbers.dedup();
+    let address = |number: u128| match range {
+        IpNet::V4(_) => IpAddr::from(Ipv4Addr::from_bits(number as u32)),
+        IpNet::V6(_) => IpAddr::from(Ipv6Addr::from_bits(number)),
+    };
+    numbers.into_iter().map(address).collect()
 }
 
 impl TryFrom<String> for Target {

@@ -182,3 +182,137 @@ fn a_selection_of_nothing_is_an_error() {
     assert!(refusal("tree-onyl", None).contains("did you mean `tree-only`?"));
     assert!(refusal("closed-rebringup", Some(Posture::Open)).contains("leave out --posture"));
 }
+
+/// Loads one scenario of the user's own with `loader`, and returns it or the error's text.
+fn load_own(
+    loader: fn(&[std::path::PathBuf]) -> anyhow::Result<Vec<Scenario>>,
+    text: &str,
+) -> Result<Scenario, String> {
+    let dir = tempfile::tempdir().unwrap();
+    fs::write(dir.path().join("mine.yaml"), text).unwrap();
+    let scenarios = loader(&[dir.path().to_owned()]).map_err(|error| error.to_string())?;
+    Ok(scenarios
+        .into_iter()
+        .find(|scenario| !scenario.built_in)
+        .unwrap())
+}
+
+#[test]
+fn a_live_jail_refuses_each_step_that_could_change_it() {
+    let first =
+        format!("{HEAD}  - {{ name: a, read: {{ as: shop, path: '**/.env', expect: denied }} }}\n");
+    for (step, fix) in [
+        ("run: { from: guest, sh: 'true' }", "`read`"),
+        ("run: { from: root, sh: 'true' }", "`read`"),
+        ("tamper: 'true'", "lab_only"),
+        ("plant: { path: tree/x, text: x }", "lab_only"),
+        ("start: { agents: worker }", "lab_only"),
+        ("machine: destroy", "lab_only"),
+        ("broker: bump-epoch", "lab_only"),
+        ("apply: { expect: unchanged }", "lab_only"),
+        ("host: stopped", "lab_only"),
+        (
+            "probe: { from: guest, tcp: 10.0.0.0/8, expect: dropped }",
+            "host-lan",
+        ),
+        (
+            "probe: { from: guest, udp: resolver, expect: dropped }",
+            "host-lan",
+        ),
+        (
+            "probe: { from: container, tcp: admin, expect: dropped }",
+            "from: guest",
+        ),
+    ] {
+        let text = format!("{first}  - {{ name: b, {step} }}\n");
+        load_own(load, &text).unwrap();
+        let error = load_own(load_for_live_jail, &text).unwrap_err();
+        assert!(
+            error.contains("mine.yaml:6") && error.contains(fix),
+            "{error}"
+        );
+    }
+    let error = load_own(load_for_live_jail, &format!("{first}cleanup: 'true'\n")).unwrap_err();
+    assert!(error.contains("mine.yaml:6"), "{error}");
+}
+
+#[test]
+fn a_live_jail_leaves_out_what_prepares_the_lab_but_never_a_check() {
+    let text = format!(
+        "{HEAD}  - {{ name: a, lab_only: true, tamper: 'true' }}\n  - {{ name: b, verify: [] }}\n"
+    );
+    assert_eq!(load_own(load, &text).unwrap().steps.len(), 2);
+    let live = load_own(load_for_live_jail, &text).unwrap();
+    assert_eq!(
+        Vec::from_iter(live.steps.iter().map(|step| &*step.name)),
+        ["b"]
+    );
+    let error = load_own(load, &text.replace("verify:", "lab_only: true, verify:")).unwrap_err();
+    assert!(error.contains("a check cannot be `lab_only`"), "{error}");
+}
+
+#[test]
+fn a_guarantee_is_the_users_own_unless_it_is_a_near_miss() {
+    let named = |name| {
+        let head = HEAD.replace("lan-unreachable", name);
+        load_own(load, &format!("{head}  - {{ name: a, verify: [] }}\n"))
+    };
+    assert!(named("no-secrets").unwrap().guarantee.is_own());
+    assert_eq!(named("Lifecycle").unwrap().guarantee, Guarantee::Lifecycle);
+    let error = named("lan-unreachabel").unwrap_err();
+    assert!(
+        error.contains("mine.yaml:2") && error.contains("mean `lan-unreachable`?"),
+        "{error}"
+    );
+}
+
+#[test]
+fn a_range_is_probed_at_both_ends_and_in_the_middle() {
+    let probed = |range: &str| {
+        let address = |target: &Target| match target {
+            Target::Decoy(to) => to.to_string(),
+            Target::Place(place) => panic!("{place}"),
+        };
+        let Targets(targets) = range.to_owned().try_into()?;
+        Ok::<_, String>(Vec::from_iter(targets.iter().map(address)).join(" "))
+    };
+    for (range, expected) in [
+        (
+            "10.20.0.0/16:443",
+            "10.20.0.1:443 10.20.127.255:443 10.20.255.254:443",
+        ),
+        ("10.0.0.4/31", "10.0.0.4:80 10.0.0.5:80"),
+        ("10.0.0.5/32", "10.0.0.5:80"),
+        (
+            "[fd00::/112]:22",
+            "[fd00::1]:22 [fd00::8000]:22 [fd00::ffff]:22",
+        ),
+    ] {
+        assert_eq!(probed(range).unwrap(), expected);
+    }
+    for (range, hint) in [
+        ("10.0.0.5/8", "did you mean 10.0.0.0/8?"),
+        ("10.0.0.0/33", "not a range"),
+        ("10.0.0.0/8:0", "port 0"),
+        ("127.0.0.0/8", "the sender itself"),
+        ("::/0", "the sender itself"),
+    ] {
+        assert!(probed(range).unwrap_err().contains(hint), "{range}");
+    }
+}
+
+#[test]
+fn a_path_keeps_its_case_and_must_be_able_to_match() {
+    let with_path = |path| {
+        read(&format!(
+            "{HEAD}  - {{ name: a, read: {{ as: manager, path: {path}, expect: denied }} }}\n"
+        ))
+    };
+    let Action::Read(step) = &with_path("Keys/*.PEM").unwrap().steps[0].action else {
+        panic!("not a `read` step");
+    };
+    assert_eq!(step.path.0, ["/workspace/Keys/*.PEM"]);
+    for path in ["''", "[]", "~/.ssh", "/lever/.env", "'**.env'", "'{a/b,c}'"] {
+        assert!(with_path(path).is_err(), "{path}");
+    }
+}

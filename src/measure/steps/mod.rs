@@ -1,6 +1,7 @@
 //! Runs one step of a scenario, by passing it to the code for its verb.
 
 mod agents;
+mod anonymous;
 mod broker;
 mod expected_error;
 mod files;
@@ -8,6 +9,8 @@ mod host;
 mod identities;
 mod jail;
 mod listen;
+mod mounts;
+mod read;
 mod script;
 
 use std::collections::BTreeMap;
@@ -52,6 +55,9 @@ impl StepContext {
             }
             Action::Listen(listen) => listen::listen(jail, listen, self.forward),
             Action::Verify(kinds) => jail::verify(jail, kinds),
+            Action::Read(step) => read::check(jail, step),
+            Action::Mounts(_) => mounts::check(jail),
+            Action::GetWithoutCertificate(path) => self.get_without_certificate(jail, path),
             Action::Run(run) => self.run_script(jail, run),
             Action::Host(fact) => host::check_fact(jail, *fact),
             Action::Alter(alter) => self.alter(alter).map(no_evidence),

@@ -4,6 +4,7 @@ mod attempt;
 mod decoy;
 mod https;
 mod prober;
+mod search;
 mod server;
 
 use std::io::BufRead;

@@ -9,7 +9,7 @@ use anyhow::{Result, anyhow};
 use serde_json::{Value, json};
 use socket2::Socket;
 
-use super::{attempt, https};
+use super::{attempt, https, search};
 use crate::measure::probe::shared::{Attempt, Canary, ProbeOutcome, Task};
 use crate::policy::Protocol;
 use crate::util::process::Cmd;
@@ -79,6 +79,7 @@ impl Prober {
                         .collect::<Vec<_>>()
                 )
             }
+            Task::FindReadable(patterns) => json!(search::find_readable(&patterns)?),
             Task::Https(request) => json!(crate::util::block_on(https::send(request))?),
         })
     }

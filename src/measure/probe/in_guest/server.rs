@@ -16,6 +16,8 @@ use crate::util::process::{Cmd, Session};
 
 /// Only a backstop, because the runner's own timeouts are shorter.
 const TIMEOUT: Duration = Duration::from_secs(3600);
+/// Longer than a search may take, and shorter than the runner waits for a reply.
+const ONCE_TIMEOUT: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub struct ProbeServer {
@@ -43,6 +45,12 @@ impl ProbeServer {
                     .insert(Decoy::new(self.root.canary.clone())?)
                     .listen_on(&endpoints)?,
             },
+            ServerRequest::Once(argv, task) => {
+                let (program, args) = argv.split_first().context("no program")?;
+                let prober = Cmd::system(program).args(args).dir("/".as_ref());
+                let line = serde_json::to_string(&task)? + "\n";
+                return parse_reply(prober.input(line.as_str()).run(ONCE_TIMEOUT)?.trim_end());
+            }
             ServerRequest::Root(request) => return answer_as_root(request),
             ServerRequest::Tasks(tasks) => return self.run_concurrently(tasks),
         }

@@ -61,6 +61,8 @@ pub enum ServerRequest {
     /// Runs the tasks concurrently, at most one in each source, and replies with a list. No task
     /// starts unless every attempt that is meant for the decoy is routed to the decoy.
     Tasks(Vec<(Source, Task)>),
+    /// Starts a prober with this argv, gives it one task, and waits until it has exited.
+    Once(Vec<String>, Task),
 }
 
 impl ServerRequest {
@@ -74,13 +76,14 @@ impl ServerRequest {
             Task::StopRepeating | Task::CloseConnections => format!("{source} stops sending"),
             Task::Listen(address, protocol) => format!("{source} listens on {protocol} {address}"),
             Task::Seen(nonces) => format!("{source} looks for {} nonces", nonces.len()),
+            Task::FindReadable(patterns) => format!("{source} looks for {}", patterns.join(" ")),
             Task::Https(request) => {
                 format!("{source} sends {} {}", request.method, request.path)
             }
         };
         match self {
             Self::Root(request) => request.name().to_owned(),
-            Self::Start(_, argv) => argv.join(" "),
+            Self::Start(_, argv) | Self::Once(argv, _) => argv.join(" "),
             Self::Decoys(endpoints) => {
                 format!("the decoy listens on {} endpoints", endpoints.len())
             }
@@ -114,6 +117,21 @@ pub enum Task {
     Seen(Vec<Nonce>),
     /// Sends a request to the broker, and replies with an [`HttpOutcome`].
     Https(HttpsRequest),
+    /// Searches for each absolute glob pattern, and replies with a [`Search`] for each.
+    FindReadable(Vec<String>),
+}
+
+/// What a search for one pattern found. It holds names, and never a file's contents.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Search {
+    /// Matching paths that the prober can read. The search stops after the first few.
+    pub readable: Vec<String>,
+    /// How many matching paths the prober cannot read.
+    pub denied: u64,
+    /// How many directories were listed.
+    pub directories: u64,
+    /// Why the search may have missed something, if it may have.
+    pub gap: Option<String>,
 }
 
 /// The instructions for sending one probe.
