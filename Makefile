@@ -117,7 +117,7 @@ test-upgrade: setup image ## Instances that the first release made, running and 
 
 test-agents: setup image ## The example, a session in tmux, kill -9 during `up`, and two instances
 	@scripts/setup.sh extra
-	$(NEXTEST) --run-ignored only -E 'binary(vm) & test(agents::) & not test(claude::)'
+	$(NEXTEST) --run-ignored only -E 'binary(vm) & (test(agents::) | test(verify::)) & not test(claude::)'
 
 test-claude: setup image ## The real Claude Code as a manager, against a scripted model. Needs Node 20
 	@scripts/setup.sh extra

@@ -68,7 +68,9 @@ fn an_instance_is_applied_verified_and_destroyed() {
     };
     let before = routes();
     let verified = workdir.json("verify", 0);
-    let evidence = verified["results"][1]["evidence"].as_array().unwrap();
+    let evidence = crate::verify::case(&verified, "live-host")["evidence"]
+        .as_array()
+        .unwrap();
     let mut denials = evidence
         .iter()
         .filter(|found| found["observed"] == "dropped")
@@ -80,7 +82,7 @@ fn an_instance_is_applied_verified_and_destroyed() {
     assert_eq!(routes(), before);
 
     let mut watch = workdir.start("verify --watch 1s");
-    (0..2).for_each(|_| watch.wait_for("[ 3/3] pass"));
+    (0..2).for_each(|_| watch.wait_for("pass    live-key"));
     kill(watch.pid(), Signal::SIGINT).unwrap();
     assert_eq!(watch.finish(), Some(130));
 

@@ -14,3 +14,4 @@ mod seal;
 mod share;
 mod support;
 mod upgrade;
+mod verify;

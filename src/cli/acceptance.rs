@@ -108,7 +108,7 @@ pub fn run(args: AcceptanceArgs) -> Result<Exit> {
         .backend
         .or(config.as_ref().map(|config| config.backend))
         .unwrap_or_else(config::default_backend);
-    let mut resources = config.map_or(
+    let mut resources = config.as_ref().map_or(
         Resources {
             cpus: jobs::lab_cpus(backend),
             memory_mib: LAB_MEMORY_MIB,
@@ -137,7 +137,7 @@ pub fn run(args: AcceptanceArgs) -> Result<Exit> {
         chosen: &chosen,
         each_posture: args.all,
     };
-    let Finished { run, logs, error } = measure::acceptance(&Acceptance {
+    let Finished { mut run, logs, error } = measure::acceptance(&Acceptance {
         options: LabOptions {
             backend,
             resources,
@@ -152,6 +152,8 @@ pub fn run(args: AcceptanceArgs) -> Result<Exit> {
         schedule,
         jobs: args.jobs(backend, resources, schedule),
     });
+    let tested = measure::tested::describe(run.mode, backend, config.as_ref(), &scenarios);
+    run.tested = Some(tested);
     let saved = args
         .out
         .iter()

@@ -32,6 +32,16 @@ const SHARED_KERNEL: Limit = Limit {
              machines that mount the Mac's files",
 };
 
+const LIVE_EMULATION: Limit = Limit {
+    scenario: "live-hypervisor",
+    ..EMULATION
+};
+
+const LIVE_SHARED_KERNEL: Limit = Limit {
+    scenario: "live-hypervisor",
+    ..SHARED_KERNEL
+};
+
 const SEPARATE_LOCKS: Limit = Limit {
     scenario: "tree-like-a-disk",
     step: "locks",
@@ -79,10 +89,25 @@ const LIMA_USES_QEMU: bool = cfg!(target_os = "linux");
 pub fn declared_by(backend: BackendKind) -> Vec<Limit> {
     match backend {
         BackendKind::Lima if LIMA_USES_QEMU => {
-            vec![EMULATION, SEPARATE_LOCKS, NO_HOST_EVENTS, SHARED_BY_9P]
+            vec![
+                EMULATION,
+                LIVE_EMULATION,
+                SEPARATE_LOCKS,
+                NO_HOST_EVENTS,
+                SHARED_BY_9P,
+            ]
         }
-        BackendKind::Qemu | BackendKind::Lima => vec![EMULATION, SEPARATE_LOCKS, NO_HOST_EVENTS],
-        BackendKind::Orbstack => vec![EMULATION, SHARED_KERNEL, SEPARATE_LOCKS, NO_HOST_EVENTS],
+        BackendKind::Qemu | BackendKind::Lima => {
+            vec![EMULATION, LIVE_EMULATION, SEPARATE_LOCKS, NO_HOST_EVENTS]
+        }
+        BackendKind::Orbstack => vec![
+            EMULATION,
+            LIVE_EMULATION,
+            SHARED_KERNEL,
+            LIVE_SHARED_KERNEL,
+            SEPARATE_LOCKS,
+            NO_HOST_EVENTS,
+        ],
     }
 }
 

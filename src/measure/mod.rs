@@ -12,6 +12,7 @@ mod runner;
 pub mod scenario;
 mod schedule;
 mod steps;
+pub mod tested;
 mod under_test;
 mod verdict;
 
@@ -28,7 +29,7 @@ use self::live::LiveJail;
 use self::probe::canaries::Canaries;
 use self::probe::shared::Source;
 use self::runner::Runner;
-use self::scenario::{Need, Scenario, Suite, applies_to};
+use self::scenario::{Need, Scenario, applies_to};
 pub use self::schedule::Schedule;
 use self::under_test::JailUnderTest;
 use crate::config::{BackendKind, Resources};
@@ -129,8 +130,8 @@ pub fn acceptance(plan: &Acceptance) -> Finished {
     }
 }
 
-/// Runs the `live` scenarios on the user's jail. It makes no lasting change to the jail, and never
-/// opens the firewall.
+/// Runs scenarios from [`scenario::load_for_live_jail`] on the user's jail. It makes no lasting
+/// change to the jail, and never opens the firewall.
 pub fn verify(jail: Jail, scenarios: &[Scenario], command: &str) -> Result<Run> {
     let backend = jail.config.backend;
     let posture = jail.config.egress;
@@ -141,20 +142,16 @@ pub fn verify(jail: Jail, scenarios: &[Scenario], command: &str) -> Result<Run> 
     let chosen: Vec<_> = scenarios
         .iter()
         .filter(|scenario| {
-            scenario.suite == Suite::Live
-                && scenario.postures.contains(&posture)
-                && applies_to(&scenario.backends, backend)
+            scenario.postures.contains(&posture) && applies_to(&scenario.backends, backend)
         })
         .map(|scenario| (scenario, posture))
         .collect();
-    runner.run_all(
-        &mut jail,
-        Schedule {
-            chosen: &chosen,
-            each_posture: true,
-        },
-    )?;
-    Ok(runner.finish(jail.guest_calls(), Vec::new()))
+    runner.run_all(&mut jail, Schedule { chosen: &chosen, each_posture: true })?;
+    let tested = tested::describe(Mode::Verify, backend, Some(jail.config()), scenarios);
+    Ok(Run {
+        tested: Some(tested),
+        ..runner.finish(jail.guest_calls(), Vec::new())
+    })
 }
 
 /// Downloads and builds what a lab needs. That takes a network, so it must come before the seal.

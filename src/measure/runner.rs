@@ -140,6 +140,7 @@ impl<'a> Runner<'a> {
             lever_version: env!("CARGO_PKG_VERSION").to_owned(),
             started_at: self.started_at,
             subject: self.subject,
+            tested: None,
             mode: self.mode,
             duration_ms: self.started.elapsed().as_millis() as u64,
             guest_calls,
@@ -290,6 +291,7 @@ impl<'a> Runner<'a> {
             rerun,
             measured_in: None,
             sabotage: None,
+            measured_in: None,
         }
     }
 }

@@ -20,7 +20,7 @@ const EXAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/team");
 
 /// An instance copied from `examples/team`. It is destroyed on drop, so a failed assertion leaves
 /// no VM running.
-struct Team(Workdir);
+pub struct Team(pub Workdir);
 
 impl Team {
     fn new() -> Self {
@@ -44,7 +44,7 @@ impl Team {
     }
 
     /// Copies the example, and makes each agent run a shell.
-    fn with_shell_agents() -> Self {
+    pub fn with_shell_agents() -> Self {
         let team = Self::new();
         edit(&team.0, "command: [manager]", "command: [sh]");
         edit(&team.0, ", command: [reader]", "");
@@ -73,7 +73,7 @@ fn write_secret(path: &Path, text: &str) {
     fs::set_permissions(path, fs::Permissions::from_mode(0o600)).unwrap();
 }
 
-fn build_image(workdir: &Workdir) {
+pub fn build_image(workdir: &Workdir) {
     workdir.expect_exit("apply", 0);
     workdir.expect_exit("exec -- sh image/build.sh", 0);
 }
@@ -213,7 +213,7 @@ fn worker_commands_work_and_a_subscription_shows_as_a_limit() {
         .assert()
         .stdout("oauth-token\n");
     let verified = workdir.json("verify", 0);
-    let key = &verified["results"][2];
+    let key = crate::verify::case(&verified, "live-key");
     assert_eq!(
         json!([key["guarantee"], key["verdict"]]),
         json!(["key-stays-on-host", "limit"])

@@ -6,7 +6,7 @@
 mod dispatch;
 mod enter;
 mod images;
-mod mounts;
+pub mod mounts;
 mod start;
 
 use anyhow::{Result, bail};

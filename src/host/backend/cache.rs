@@ -104,6 +104,11 @@ impl CacheEntry {
         ))
     }
 
+    /// The hash that the manifest records for one of the entry's files.
+    pub fn sha256_of(&self, name: &str) -> Option<String> {
+        Some(self.manifest()?.files.remove(name)?.sha256)
+    }
+
     pub fn built_at(&self) -> Option<jiff::Timestamp> {
         self.manifest().map(|manifest| manifest.built_at)
     }
@@ -239,7 +244,7 @@ fn write_manifest(dir: &Path, parent: Option<String>) -> Result<()> {
     files::write_synced(&dir.join(MANIFEST), &serde_json::to_vec_pretty(&manifest)?)
 }
 
-fn sha256(path: &Path) -> std::io::Result<String> {
+pub fn sha256(path: &Path) -> std::io::Result<String> {
     let (mut file, mut buffer) = (File::open(path)?, vec![0; 1 << 20]);
     let mut hash = ring::digest::Context::new(&ring::digest::SHA256);
     loop {

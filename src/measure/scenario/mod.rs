@@ -5,7 +5,9 @@ mod check;
 #[cfg(test)]
 mod coverage_tests;
 mod host_steps;
+mod live;
 mod load;
+mod read_steps;
 mod selection;
 mod steps;
 mod targets;
@@ -20,10 +22,11 @@ use serde::Deserialize;
 
 pub use self::broker_steps::*;
 pub use self::host_steps::*;
-pub use self::load::load;
+pub use self::load::{load, load_for_live_jail};
+pub use self::read_steps::*;
 pub use self::selection::Selection;
 pub use self::steps::*;
-pub use self::targets::{Place, Target};
+pub use self::targets::{Place, Target, Targets};
 pub use self::values::{Area, HostPath, Many, Name};
 use crate::config::yaml;
 use crate::measure::probe::shared::Source;
@@ -60,6 +63,9 @@ pub struct Scenario {
     pub file: String,
     #[serde(skip)]
     pub built_in: bool,
+    /// The hash of the file's text.
+    #[serde(skip)]
+    pub sha256: String,
 }
 
 #[derive(
@@ -167,6 +173,7 @@ impl Scenario {
             step.line = source.line_of(&["steps", &index.to_string()]);
         }
         scenario.file = file.to_owned();
+        scenario.sha256 = crate::util::crypto::digest(source.text().as_bytes());
         let problems = check::problems(&scenario, source);
         if problems.is_empty() {
             Ok(scenario)
