@@ -26,6 +26,8 @@ pub struct Project {
     pub dir: PathBuf,
     pub api_key: String,
     pub tool_port: u16,
+    /// Top-level keys that replace those of the lab's usual config.
+    pub overrides: serde_json::Map<String, serde_json::Value>,
     pub(super) resources: Resources,
     name: String,
     backend: BackendKind,
@@ -81,6 +83,7 @@ impl Project {
             dir,
             api_key,
             tool_port,
+            overrides: serde_json::Map::new(),
             resources,
             name,
             backend,
@@ -94,7 +97,11 @@ impl Project {
     /// Writes `lever.yaml`, and opens the jail from it with the same checks as any user's config.
     pub(super) fn configure(&self, settings: &Settings) -> Result<Jail> {
         let path = self.dir.join(config::FILE_NAME);
-        files::write_synced(&path, yaml::to_string(&self.config(settings)?)?.as_bytes())?;
+        let mut keys = self.config(settings)?;
+        for (key, value) in &self.overrides {
+            keys[key] = value.clone();
+        }
+        files::write_synced(&path, yaml::to_string(&keys)?.as_bytes())?;
         let config = config::load(Some(&path)).map_err(|error| anyhow::anyhow!("{error:#}"))?;
         if self.backend == BackendKind::Lima {
             files::private_dir(&self.area(Area::Lima))?;
@@ -112,6 +119,15 @@ impl Project {
             ..BootOptions::temporary()
         };
         Jail::open(&config, boot)
+    }
+
+    pub fn model_url(&self) -> String {
+        format!("http://127.0.0.1:{}", self.model_api.port)
+    }
+
+    /// How many requests the mock model API has received.
+    pub fn model_requests(&self) -> u64 {
+        self.model_api.requests()
     }
 
     /// Opens an area without following symlinks. Under the `mount-parent` sabotage the guest has
