@@ -155,8 +155,8 @@ fn a_lab_that_shares_the_hosts_network_leaves_the_real_instance_alone() {
 }
 
 #[test]
-#[ignore = "starts a guest and nine agents"]
-fn twenty_workers_and_twenty_tools_are_measured_in_full_or_marked_as_sampled() {
+#[ignore = "starts a guest and 21 agents"]
+fn twenty_workers_and_twenty_tools_are_measured_in_full() {
     let names = Vec::from_iter((0..20).map(|at| format!("w{at}")));
     let worker = |at| json!({"name": names[at], "dir": format!("work/{at}"), "obtain": [{"tool": format!("t{at}"), "op": "write"}]});
     let delegation = |at| json!({"tool": format!("t{at}"), "op": "read", "to": names});
@@ -187,10 +187,6 @@ fn twenty_workers_and_twenty_tools_are_measured_in_full_or_marked_as_sampled() {
         assert_eq!(agent["grants"].as_array().unwrap().len(), granted);
         assert_eq!(agent["refused"], 21 * 61 - granted);
     }
-    let started = agents.iter().filter(|agent| agent["files"].is_string());
-    assert_eq!(started.count(), 9);
-    assert_has(
-        &run["access"]["notes"].to_string(),
-        &["only 8 of the 20 workers were started"],
-    );
+    assert_eq!(agents[20]["files"], "only work/19");
+    assert!(agents.iter().all(|agent| agent["files"].is_string()));
 }

@@ -239,6 +239,20 @@ mod tests {
     }
 
     #[test]
+    fn a_self_test_shows_a_caught_sabotage_under_its_posture() {
+        let mut run = run("x");
+        let case = json!({"scenario": "s", "guarantee": "capabilities", "posture": "closed",
+                          "verdict": "fail", "duration_ms": 0, "evidence": [], "sabotage": "added"});
+        run.results.push(serde_json::from_value(case).unwrap());
+        let report = render(&run, Format::Markdown, Style::PLAIN);
+        assert!(report.contains("| open | closed |"), "{report}");
+        assert!(
+            report.contains("| s | added | *n/a* | caught |"),
+            "{report}"
+        );
+    }
+
+    #[test]
     fn hostile_text_stays_text() {
         let run = run("<script>\x1b[2J\nOK");
         for format in [Format::Table, Format::Markdown, Format::Html] {

@@ -20,8 +20,8 @@ use crate::results::{Evidence, Verdict};
 use crate::util::crypto;
 use crate::util::text::{clip, shell_word};
 
-/// How many workers are started. A start takes about five seconds under emulation.
-const MAX_WORKERS_EMULATED: usize = 8;
+/// How many workers are started. A start takes about four seconds under emulation.
+const MAX_WORKERS_EMULATED: usize = 20;
 const MAX_WORKERS: usize = 32;
 const EVERY_CHANGE: &str = "created a file, changed a file, moved it";
 const NO_CHANGE: &str = "no change";
@@ -106,8 +106,8 @@ pub fn check_workers(context: &mut Context, found: &mut Vec<Evidence>) -> Result
         "tcg" => MAX_WORKERS_EMULATED,
         _ => MAX_WORKERS,
     };
-    let count = workers.len().min(limit);
-    let sample = BTreeSet::from_iter((0..count).map(|at| at * workers.len() / count));
+    let sample = spread(workers.len(), limit);
+    let count = sample.len();
     let left_out = format!(
         "only {count} of the {} workers were started, to save time",
         workers.len()
@@ -137,6 +137,12 @@ pub fn check_workers(context: &mut Context, found: &mut Vec<Evidence>) -> Result
         found.push(view);
     }
     Ok(())
+}
+
+/// Up to `limit` indices, spread evenly over a list of this length.
+fn spread(length: usize, limit: usize) -> BTreeSet<usize> {
+    let count = length.min(limit);
+    (0..count).map(|at| at * length / count).collect()
 }
 
 /// The `action` of the evidence about one read-only directory.
@@ -309,4 +315,24 @@ fn in_workspace(path: &Path) -> String {
 /// The directory's path under `root`, quoted for a shell.
 fn word(root: &str, dir: &Path) -> String {
     shell_word(&format!("{root}/{}", dir.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_short_list_is_taken_whole_and_a_long_one_is_sampled() {
+        assert_eq!(spread(3, 4), BTreeSet::from([0, 1, 2]));
+        assert_eq!(spread(10, 4), BTreeSet::from([0, 2, 5, 7]));
+    }
+
+    #[test]
+    fn a_view_fails_with_a_marker_too_many_or_too_few() {
+        let set = |names: &[&str]| names.iter().map(|name| (*name).to_owned()).collect();
+        let verdict = |seen| judge_view("w", "its own", &set(&["own"]), &set(seen)).verdict;
+        assert_eq!(verdict(&["own"]), Verdict::Pass);
+        assert_eq!(verdict(&["own", "other"]), Verdict::Fail);
+        assert_eq!(verdict(&[]), Verdict::Fail);
+    }
 }

@@ -34,6 +34,8 @@ pub fn ensure_read_only_dir(config: &mut UncheckedConfig, notes: &mut Vec<String
 
 /// Adds a result for each sabotage. The verdict `fail` means that the sabotage was caught.
 pub fn run(context: &mut Context, results: &mut Vec<CaseResult>) -> Result<()> {
+    let warning = "This is a self-test, so the table shows the lab after it was weakened.";
+    context.access.notes.push(warning.to_owned());
     let mut sabotages = Vec::new();
     for (what, sabotage) in [
         ("grant", add_grant(context)?),
