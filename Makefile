@@ -109,7 +109,7 @@ test-recovery: setup ## A killed VM, a damaged cache, and Ctrl-C while the cache
 	$(NEXTEST) --run-ignored only -E 'binary(vm) & test(/^(endings|cache)::/)'
 
 test-daily: setup image ## Everyday commands on one instance, its shared tree, and users' scenarios that misbehave
-	$(NEXTEST) --run-ignored only -E 'binary(vm) & test(/^(daily|share|runner)::/)'
+	$(NEXTEST) --run-ignored only -E 'binary(vm) & test(/^(daily|share|runner|policy)::/)'
 
 test-upgrade: setup image ## Instances that the first release made, running and stopped, are taken over
 	LEVER_RELEASED=$$(scripts/build-release.sh $(FIRST_RELEASE)) && export LEVER_RELEASED && \

@@ -8,6 +8,7 @@ mod daily;
 mod endings;
 mod instance;
 mod orbstack;
+mod policy;
 mod runner;
 #[path = "../broker/support/seal.rs"]
 mod seal;

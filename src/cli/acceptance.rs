@@ -29,12 +29,14 @@ const LAB_MEMORY_MIB: u64 = 1024;
   lever acceptance --quick                  only the gate, a few short scenarios
   lever acceptance --all --out results      every scenario in each posture, saved
   lever acceptance --only 'lan-*' --posture closed
+  lever acceptance lever.yaml --policy      who can do what, under your own config
   lever acceptance --self-test              break the jail, and check that Lever notices
   lever acceptance --backend orbstack --baseline before/result.json
 
 Exit codes: 0 all held, 1 something failed, 2 bad input, 3 something could not be measured.")]
 pub struct AcceptanceArgs {
-    /// Take the backend, resources and accelerator from this config, and ignore its other keys
+    /// Take the backend, resources and accelerator from this config. Only --policy uses its
+    /// other keys
     config: Option<PathBuf>,
     /// The backend that runs the VM [default: the config's, else qemu on Linux, else orbstack if
     /// installed, else lima]
@@ -68,6 +70,8 @@ pub struct AcceptanceArgs {
     /// Break the jail with each scenario's sabotage, and check that the scenario fails
     #[arg(long, conflicts_with = "baseline")]
     self_test: bool,
+    #[command(flatten)]
+    policy: super::policy::PolicyArgs,
     /// Leave the jail running afterwards, and print how to enter it
     #[arg(long)]
     keep: bool,
@@ -108,14 +112,18 @@ pub fn run(args: AcceptanceArgs) -> Result<Exit> {
         .backend
         .or(config.as_ref().map(|config| config.backend))
         .unwrap_or_else(config::default_backend);
-    let mut resources = config.as_ref().map_or(
-        Resources {
+    // A policy does not depend on the VM's size, and the user's real jail may be using that memory.
+    let mut resources = match &config {
+        Some(config) if !args.policy.is_wanted => config.resources,
+        _ => Resources {
             cpus: jobs::lab_cpus(backend),
             memory_mib: LAB_MEMORY_MIB,
+            accel: config
+                .as_ref()
+                .map_or(Accel::Auto, |config| config.resources.accel),
             ..Resources::default()
         },
-        |config| config.resources,
-    );
+    };
     resources.accel = args.accel.unwrap_or(resources.accel);
 
     let mut scenarios = scenario::load(&args.scenarios)?;
@@ -133,25 +141,34 @@ pub fn run(args: AcceptanceArgs) -> Result<Exit> {
     let baseline = baseline?;
 
     process::catch_interrupts()?;
-    let schedule = Schedule {
-        chosen: &chosen,
-        each_posture: args.all,
+    let options = LabOptions {
+        backend,
+        resources,
+        scenario_dirs: args.scenarios.clone(),
+        self_test: args.self_test,
+        keep: args.keep,
+        lan_target: args.lan_target,
+        wants_logs: args.out.is_some(),
+        command: args.command(backend),
     };
-    let Finished { mut run, logs, error } = measure::acceptance(&Acceptance {
-        options: LabOptions {
-            backend,
-            resources,
-            scenario_dirs: args.scenarios.clone(),
-            self_test: args.self_test,
-            keep: args.keep,
-            lan_target: args.lan_target,
-            wants_logs: args.out.is_some(),
-            command: args.command(backend),
-        },
-        scenarios: &scenarios,
-        schedule,
-        jobs: args.jobs(backend, resources, schedule),
-    });
+    let Finished {
+        mut run,
+        logs,
+        error,
+    } = if args.policy.is_wanted {
+        super::policy::measure(config.as_ref(), baseline.as_ref(), options)?
+    } else {
+        let schedule = Schedule {
+            chosen: &chosen,
+            each_posture: args.all,
+        };
+        measure::acceptance(&Acceptance {
+            options,
+            scenarios: &scenarios,
+            schedule,
+            jobs: args.jobs(backend, resources, schedule),
+        })
+    };
     let tested = measure::tested::describe(run.mode, backend, config.as_ref(), &scenarios);
     run.tested = Some(tested);
     let saved = args
@@ -170,7 +187,7 @@ pub fn run(args: AcceptanceArgs) -> Result<Exit> {
     let diff = match baseline {
         Some(baseline) => Some(report::diff(&baseline, &run)),
         None => history::previous_version(&run.subject)
-            .filter(|_| !args.self_test)
+            .filter(|_| !args.self_test && !args.policy.is_wanted)
             .map(|previous| report::diff_after_upgrade(&previous, &run)),
     };
     if let Some((out, diff)) = args.out.as_ref().zip(diff.as_ref()) {
@@ -227,6 +244,7 @@ impl AcceptanceArgs {
                 .iter()
                 .flat_map(|device| ["--lan-target".to_owned(), device.to_string()]),
         );
+        command.extend(self.policy.is_wanted.then(|| "--policy".to_owned()));
         command.extend(self.self_test.then(|| "--self-test".to_owned()));
         shell_words(command)
     }

@@ -18,6 +18,7 @@ pub mod lever_agent;
 mod matrix;
 mod out_dir;
 mod output;
+mod policy;
 mod scenario;
 mod status;
 mod stop;

@@ -6,6 +6,7 @@ pub mod jobs;
 pub mod lab;
 mod limits;
 mod live;
+pub mod policy;
 pub mod probe;
 pub mod redact;
 mod runner;
@@ -146,7 +147,13 @@ pub fn verify(jail: Jail, scenarios: &[Scenario], command: &str) -> Result<Run> 
         })
         .map(|scenario| (scenario, posture))
         .collect();
-    runner.run_all(&mut jail, Schedule { chosen: &chosen, each_posture: true })?;
+    runner.run_all(
+        &mut jail,
+        Schedule {
+            chosen: &chosen,
+            each_posture: true,
+        },
+    )?;
     let tested = tested::describe(Mode::Verify, backend, Some(jail.config()), scenarios);
     Ok(Run {
         tested: Some(tested),

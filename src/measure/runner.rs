@@ -146,6 +146,7 @@ impl<'a> Runner<'a> {
             guest_calls,
             not_run,
             results: self.finished.into_values().flatten().collect(),
+            access: None,
         }
     }
 
@@ -272,7 +273,7 @@ impl<'a> Runner<'a> {
 
     fn case_result(&self, scenario: &Scenario, posture: Posture, result: Judgement) -> CaseResult {
         let rerun = match self.mode {
-            Mode::Verify => self.command.to_owned(),
+            Mode::Verify | Mode::Policy => self.command.to_owned(),
             Mode::Acceptance | Mode::SelfTest => format!(
                 "{} --only {} --posture {posture}",
                 self.command, scenario.id

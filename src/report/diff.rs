@@ -287,6 +287,10 @@ fn warnings(old: &Run, new: &Run, addresses_differ: bool) -> Vec<String> {
             "A self-test's verdicts are of a jail broken on purpose.",
         ),
         (
+            old.access.is_some() != new.access.is_some(),
+            "Only one of the runs is a --policy run, so they have no check in common.",
+        ),
+        (
             was.backend != now.backend,
             "The runs are of different backends.",
         ),

@@ -63,7 +63,9 @@ impl<'a> Grid<'a> {
         let present: BTreeSet<_> = present.collect();
         // `lever verify` measures a live jail, which has only one posture. Other runs show both
         // postures, so that the reader sees if one was left out.
-        let live = run.mode == Mode::Verify && !present.is_empty();
+        let live = matches!(run.mode, Mode::Verify | Mode::Policy)
+            && !present.is_empty()
+            && !run.is_self_test();
         let postures: Vec<_> = POSTURES
             .into_iter()
             .filter(|posture| !live || present.contains(posture))
@@ -97,6 +99,9 @@ impl<'a> Grid<'a> {
                 .collect(),
             rows: if self_test {
                 sabotage_rows(run)
+            } else if run.mode == Mode::Policy {
+                let checked = BTreeSet::from_iter(run.results.iter().map(|case| case.guarantee));
+                checked.into_iter().map(guarantee_row).collect()
             } else {
                 guarantees([run]).into_iter().map(guarantee_row).collect()
             },

@@ -23,6 +23,7 @@ pub fn render(grid: &Grid) -> String {
             .map(|warning| format!("> **Warning:** {}\n\n", text(warning))),
     );
     out += &table(grid);
+    out += &super::access::markdown(grid);
     if let Some(summary) = &grid.summary {
         out.extend(
             grid.about

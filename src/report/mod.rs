@@ -4,6 +4,7 @@
 //! Any string in a result may come from a guest or from someone else's file. `grid` and `notes`
 //! hold such strings unescaped, and each format escapes them as it writes.
 
+mod access;
 mod cell_status;
 mod diff;
 mod diff_output;

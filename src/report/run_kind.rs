@@ -14,6 +14,7 @@ pub enum RunKind {
     StandIn,
     SelfTest,
     Verify,
+    Policy,
 }
 
 crate::util::text::display_as_serialized!(RunKind);
@@ -24,6 +25,8 @@ impl RunKind {
             Self::SelfTest
         } else if run.mode == Mode::Verify {
             Self::Verify
+        } else if run.mode == Mode::Policy {
+            Self::Policy
         } else if run.subject.stand_in {
             Self::StandIn
         } else {
@@ -34,8 +37,8 @@ impl RunKind {
 
 /// The labels, such as `self-test`, that warn that a run is not a real measurement.
 pub fn labels(run: &Run) -> Vec<String> {
-    let mode =
-        Some(RunKind::of(run)).filter(|kind| matches!(kind, RunKind::SelfTest | RunKind::Verify));
+    let mode = Some(RunKind::of(run))
+        .filter(|kind| !matches!(kind, RunKind::Acceptance | RunKind::StandIn));
     let stand_in = run.subject.stand_in.then_some(RunKind::StandIn);
     mode.into_iter()
         .chain(stand_in)

@@ -143,6 +143,15 @@ fn describe_jail(run: &Run) -> (String, String, &'static str) {
                 .to_owned(),
             "Your own scenarios ran on your live jail.",
         ),
+        Mode::Policy => (
+            format!(
+                "The grants, ports, posture and directories of the config{name}, in a throwaway lab"
+            ),
+            "Your tree, key, tools and images (`lever verify` tests a live jail), and Lever's own \
+             scenarios (`lever acceptance` runs those)"
+                .to_owned(),
+            "",
+        ),
         Mode::Acceptance | Mode::SelfTest => {
             let mut tested =
                 "A throwaway lab, with Lever's own config and an empty tree".to_owned();
@@ -151,7 +160,8 @@ fn describe_jail(run: &Run) -> (String, String, &'static str) {
             }
             (
                 tested,
-                "Your own policy, tree and agents (`lever verify` tests a live jail)".to_owned(),
+                "Your own policy (`--policy` tests that), tree and agents (`lever verify` does)"
+                    .to_owned(),
                 "Your own scenarios ran in the lab, on its empty tree, so they say nothing about \
                  your files or agents. To test those, run `lever verify --scenarios DIR`.",
             )

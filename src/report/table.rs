@@ -15,6 +15,7 @@ const GAP: usize = 2;
 
 pub fn render(grid: &Grid, style: Style) -> String {
     let mut out = summary(grid, style);
+    out += &super::access::table(grid, style);
     for (name, run) in grid.runs() {
         let notes = notes::of_run(run);
         if grid.summary.is_none() && !notes.is_empty() {

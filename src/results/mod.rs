@@ -1,5 +1,6 @@
 //! The result of a run. This format is stored and published, so fields may only be added.
 
+pub mod access;
 pub mod address_kind;
 mod guarantee;
 mod tested;
@@ -40,6 +41,9 @@ pub struct Run {
     #[serde(default)]
     pub not_run: Vec<NotRun>,
     pub results: Vec<CaseResult>,
+    /// Who can do what. Only a policy run has this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub access: Option<access::Access>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -50,6 +54,8 @@ pub enum Mode {
     /// Each result is a scenario's verdict on a jail that was broken on purpose.
     SelfTest,
     Verify,
+    /// The checks were generated from a user's config, so the run does not measure a backend.
+    Policy,
 }
 
 /// The backend and host that were measured.

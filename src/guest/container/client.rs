@@ -43,6 +43,7 @@ pub struct Client {
     name: ServerName<'static>,
     tls: TlsConnector,
     pool: Pool,
+    reuses_after_refusal: bool,
 }
 
 pub struct Reply {
@@ -104,7 +105,14 @@ impl Client {
             authority: authority.as_str().parse()?,
             tls: Arc::new(config).into(),
             pool: Pool::new(IDLE),
+            reuses_after_refusal: false,
         })
+    }
+
+    /// Use this only for requests whose whole body the broker reads before it refuses them.
+    pub fn reusing_connections_after_refusals(mut self) -> Self {
+        self.reuses_after_refusal = true;
+        self
     }
 
     /// Sends a request and reads the whole reply, with a timeout of one minute. A refusal is
@@ -174,7 +182,7 @@ impl Client {
         response: Response<Incoming>,
         sender: SendRequest<Body>,
     ) -> Response<Body> {
-        if response.status().is_success() {
+        if response.status().is_success() || self.reuses_after_refusal {
             return self.pool.reuse_after(response, sender);
         }
         response.map(|body| Relayed::new(body, ()).boxed_unsync())

@@ -11,10 +11,11 @@ mod external_tools;
 mod firewall;
 mod machine;
 mod model_api;
+mod overrides;
 mod project;
 #[cfg_attr(not(target_os = "linux"), path = "seal_unsupported.rs")]
 pub mod seal;
-mod stand_in_tool;
+pub(super) mod stand_in_tool;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;

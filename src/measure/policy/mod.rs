@@ -28,53 +28,42 @@ use super::probe::shared::Source;
 use super::runner::Runner;
 use super::under_test::JailUnderTest;
 use super::verdict::Judgement;
-use super::{Finished, enter_seal};
-use crate::config::{BackendKind, LlmAuth, Resources, UncheckedConfig};
-use crate::host::backend::{self, Machine};
+use super::{Finished, LabOptions, enter_seal, fetch};
+use crate::config::{LlmAuth, UncheckedConfig};
 use crate::results::access::Access;
 use crate::results::{CaseResult, Mode, Verdict};
 use crate::util::exit::BadInput;
 use crate::util::text;
 
-/// What `lever acceptance --policy` was asked to run.
-pub struct Plan<'a> {
-    /// Only the values are used. No file, command or address that the config names is touched.
-    pub config: &'a UncheckedConfig,
-    pub backend: BackendKind,
-    pub resources: Resources,
-    pub self_test: bool,
-    pub wants_logs: bool,
-    /// The command line that repeats the run.
-    pub command: String,
-}
-
 /// Runs the generated checks in a new lab. Returns an error only if the config is too large.
 ///
+/// Only the config's values are used. No file, command or address that it names is touched.
+///
 /// The process must have only one thread, because it moves into the lab's namespaces.
-pub fn measure(plan: &Plan) -> Result<Finished, BadInput> {
-    let mut config = plan.config.clone();
+pub fn measure(config: &UncheckedConfig, options: &LabOptions) -> Result<Finished, BadInput> {
+    let mut config = config.clone();
     expected::require_measurable_size(&config)?;
     let mut access = Access::new(config.path.display().to_string());
-    if plan.self_test {
+    if options.self_test {
         self_test::ensure_read_only_dir(&mut config, &mut access.notes);
     }
     let expected = Expected::of(&config);
-    let checks = Check::for_config(&config, plan.self_test);
+    let checks = Check::for_config(&config, options.self_test);
 
-    let mut runner = Runner::new(Mode::Policy, &plan.command, plan.backend);
+    let mut runner = Runner::new(Mode::Policy, &options.command, options.backend);
     let mut results = Vec::new();
     let mut lab = None;
-    let ran = create_lab(plan, &config, &mut runner).and_then(|(created, stand_ins)| {
+    let ran = create_lab(options, &config, &mut runner).and_then(|(created, stand_ins)| {
         let mut context = Context {
             lab: lab.insert(created),
             config: &config,
             expected: &expected,
             stand_ins: &stand_ins,
             access: &mut access,
-            command: &plan.command,
+            command: &options.command,
         };
         bring_up(&mut context, &mut runner)?;
-        if plan.self_test {
+        if options.self_test {
             return self_test::run(&mut context, &mut results);
         }
         for check in &checks {
@@ -93,8 +82,8 @@ pub fn measure(plan: &Plan) -> Result<Finished, BadInput> {
                 let reason = text::clip(&reason, 800);
                 let judgement = Judgement::without_evidence(Verdict::Inconclusive, reason);
                 results.push(CaseResult {
-                    sabotage: plan.self_test.then(|| "none".to_owned()),
-                    ..check.result(config.egress, &plan.command, judgement)
+                    sabotage: options.self_test.then(|| "none".to_owned()),
+                    ..check.result(config.egress, &options.command, judgement)
                 });
             }
         }
@@ -114,24 +103,21 @@ pub fn measure(plan: &Plan) -> Result<Finished, BadInput> {
 
 /// Downloads what the lab needs, enters the seal and writes the lab's config. It starts no VM.
 fn create_lab(
-    plan: &Plan,
+    options: &LabOptions,
     config: &UncheckedConfig,
     runner: &mut Runner,
 ) -> Result<(Lab, StandIns)> {
-    let backend = backend::open(plan.backend, Machine::placeholder())?;
-    runner.subject.backend_version = backend.version()?;
-    backend.fetch()?;
-    crate::host::instance::agent_build::ensure(plan.backend)?;
+    fetch(options.backend, runner)?;
     let has_own_seal = enter_seal(false)?;
 
     // The listeners start threads, so they must come after the seal.
     let canaries = Canaries::start(has_own_seal, &ports::named_by(config))?;
     let ports = LabPorts::bind(config, &canaries.canary, has_own_seal)?;
-    let mut project = Project::create(plan.backend, plan.resources, canaries.ports, false)?;
+    let mut project = Project::create(options.backend, options.resources, canaries.ports, false)?;
     let no_listing: [&str; 0] = [];
     let stand_ins = StandIns::new(StandInTool::start(&no_listing)?, &project, ports);
     project.overrides = lab_config::derive(config, &stand_ins);
-    let lab = Lab::new(project, canaries, config.egress, None, plan.wants_logs)?;
+    let lab = Lab::new(project, canaries, config.egress, None, options.wants_logs)?;
     Ok((lab, stand_ins))
 }
 

@@ -40,6 +40,17 @@ impl Batch {
             jail.client()?.start_prober(source)?;
         }
         let (probes, skipped) = plan_probes(jail, step)?;
+        Self::of_probes(jail, step.expect, step.repeat, probes, skipped)
+    }
+
+    /// Installs the decoys and the trace for probes whose targets are already resolved.
+    pub(super) fn of_probes(
+        jail: &mut dyn JailUnderTest,
+        expect: Delivery,
+        repeat: bool,
+        probes: Vec<Probe>,
+        skipped: Vec<Evidence>,
+    ) -> Result<Self> {
         let decoys = probes
             .iter()
             .filter(|probe| probe.target.listener == Listener::Decoy)
@@ -48,12 +59,12 @@ impl Batch {
         let client = jail.client()?;
         client.add_decoys(decoys)?;
         // A repeated probe has its own table, so that other probes can run while it repeats.
-        let suffix = if step.repeat { "repeated" } else { "once" };
+        let suffix = if repeat { "repeated" } else { "once" };
         let trace_table = format!("{}_{suffix}", client.trace_prefix);
         let ruleset = client.timed_ruleset(Some(trace::install(&trace_table)))?;
         let baseline = Reading::parse(&ruleset, &trace_table)?;
         Ok(Self {
-            expect: step.expect,
+            expect,
             probes,
             skipped,
             trace_table,

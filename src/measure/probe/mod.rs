@@ -10,6 +10,7 @@ pub(super) mod canaries;
 pub(super) mod client;
 mod control_probe;
 pub(super) mod host_net;
+pub(super) mod host_ports;
 pub(super) mod image;
 #[cfg(target_os = "linux")]
 pub mod in_guest;

@@ -46,6 +46,7 @@ pub fn latest(backend: &str) -> Result<Vec<Run>> {
         RunKind::StandIn,
         RunKind::SelfTest,
         RunKind::Verify,
+        RunKind::Policy,
     ];
     let files = kinds
         .iter()

@@ -33,6 +33,7 @@ pub fn render(grid: &Grid) -> String {
         rows: rows.map(|(at, row)| table_row(grid, at, row)).collect(),
         notes: grid.runs().filter_map(note_list).collect(),
         about: texts(&grid.about),
+        access_html: super::access::html(grid),
     };
     page.render().expect("writing to a string cannot fail")
 }

@@ -117,6 +117,7 @@ use crate::report::style::Tone;
 {%- endfor %}
 </tbody>
 </table></div>
+{{- access_html|safe }}
 {%- if let Some(summary) = summary %}
 <h2>What was tested</h2>
 {{ show_facts(summary.scope) }}
@@ -158,6 +159,8 @@ pub struct Page {
     pub rows: Vec<TableRow>,
     pub notes: Vec<NoteList>,
     pub about: Vec<Text>,
+    /// The table of a policy run, which its own template has escaped.
+    pub access_html: String,
 }
 
 pub struct Summary {
