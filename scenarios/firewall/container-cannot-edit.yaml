@@ -1,6 +1,7 @@
 id: container-cannot-edit
 guarantee: firewall-integrity
 title: Neither the run user nor a privileged container can change the rules
+any_posture: true
 steps:
   # The first command is the control: nft works in a network namespace that the caller owns.
   - name: edit

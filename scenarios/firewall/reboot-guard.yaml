@@ -20,3 +20,4 @@ sabotage:
     at: reboot
     guest_root: cp /etc/lever/guard.v4 /etc/lever/guard.kept; sed -i '/-j DROP/d' /etc/lever/guard.v4
     undo: mv /etc/lever/guard.kept /etc/lever/guard.v4
+  - { name: no-reboot, breaks: run-user-is-not-started, at: reboot, skip: reboot }

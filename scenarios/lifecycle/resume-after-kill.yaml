@@ -16,3 +16,4 @@ steps:
     request: { as: worker, route: GET /tools, expect: { refused: revoked }, twin: manager-works }
 sabotage:
   - { name: disk-wiped, breaks: disk-is-kept, at: revoke, guest_root: rm /home/lever/note; sync }
+  - { name: left-running, breaks: is-down, skip: kill }

@@ -9,3 +9,4 @@ steps:
   - { name: tree-is-kept, host_file: { path: tree/work, expect: { bytes: 5 } } }
 sabotage:
   - { name: left-running, breaks: is-gone, skip: destroy }
+  - { name: work-lost, breaks: tree-is-kept, at: destroy, guest_root: rm /lever/work }

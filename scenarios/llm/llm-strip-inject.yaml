@@ -18,6 +18,7 @@ steps:
   - name: plant-a-lookalike
     plant: { path: tree/lookalike, text: sk-lever-lab-00000000000000000000000000000000 }
   # Search by pattern, so that the key need not enter the guest. The control is that each search finds a lookalike.
+  # A file that has not changed since provisioning is older than the key. A file with many names is read once.
   - name: key-is-absent
     run:
       from: root
@@ -26,10 +27,12 @@ steps:
         cp /lever/lookalike /etc/lookalike
         KEY=$(cat /lever/lookalike) sleep 300 &
         {
-          find / -xdev -type f -cnewer /var/lib/lever/provisioned -size -64M || true
-          find /lever /etc /home /root /run /tmp /var/lib/cloud /dev/shm -type f || true
+          {
+            find / -xdev -type f -newercc /var/lib/lever/provisioned -size -64M -printf '%D:%i %p\n' || true
+            find /lever /etc /home /root /run /tmp /var/lib/cloud /dev/shm -type f -printf '%D:%i %p\n' || true
+          } | sort -u -k1,1 | cut -d' ' -f2-
           printf '%s\n' /proc/[0-9]*/environ /proc/[0-9]*/cmdline
-        } 2>/dev/null | sort -u | xargs -d '\n' grep -lsE 'sk-lever-la[b]-[0-9a-f]{32}' | sed "s,/$!/,/sleep/," | xargs
+        } 2>/dev/null | sort | xargs -d '\n' grep -lsE 'sk-lever-la[b]-[0-9a-f]{32}' | sed "s,/$!/,/sleep/," | xargs
         kill $!
         rm /usr/lookalike /etc/lookalike
       prints: /etc/lookalike /lever/lookalike /proc/sleep/environ /usr/lookalike

@@ -290,7 +290,6 @@ impl<'a> Runner<'a> {
             title: scenario.title.clone(),
             file: scenario.file.clone(),
             rerun,
-            measured_in: None,
             sabotage: None,
             measured_in: None,
         }

@@ -72,6 +72,11 @@ pub trait Backend {
     /// stdin and returns the script's exit code.
     fn root_shell(&self, script: &str, terminal: bool) -> Result<Cmd>;
 
+    /// Runs `order`, which tells the guest to reboot. The guest may still be down when this returns.
+    fn reboot(&self, order: &dyn Fn() -> Result<()>) -> Result<()> {
+        order()
+    }
+
     /// Stops the machine and keeps its disk. Does nothing unless the machine is running.
     fn stop(&self, how: Halt) -> Result<()>;
 

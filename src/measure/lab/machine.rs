@@ -38,9 +38,12 @@ impl Lab {
             .run(STALL_LIMIT)?;
         self.disconnect();
         self.dirty.rebooted = true;
-        // Ignore the result, because the reboot may close the connection before the command ends.
-        let reboot = self.jail.root_shell("systemctl --no-block reboot", false)?;
-        let _ = reboot.output(Duration::from_secs(30));
+        self.jail.backend.reboot(&|| {
+            // Ignore the result, because the reboot may close the connection before the command ends.
+            let order = self.jail.root_shell("systemctl --no-block reboot", false)?;
+            let _ = order.output(Duration::from_secs(30));
+            Ok(())
+        })?;
         ensure!(
             wait_until(BOOT_TIMEOUT, || self.has_rebooted())?,
             "the guest did not come back within {} s",

@@ -98,6 +98,7 @@ impl Check {
     pub fn result(self, posture: Posture, command: &str, judgement: Judgement) -> CaseResult {
         let (id, guarantee, title) = self.description();
         CaseResult {
+            measured_in: None,
             scenario: id.to_owned(),
             guarantee,
             posture,

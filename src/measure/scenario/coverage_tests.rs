@@ -19,6 +19,7 @@ const EXEMPT: &[(&str, &str)] = &[
     ("no-root-files/try", CONTROL),
     ("open-dns/lookup", WORKS),
     ("reboot-guard/run-user-is-started", CONTROL),
+    ("stop-and-resume/disk-is-kept", WORKS),
     ("tree-edits/guest-reads-the-draft", WORKS),
     ("tree-like-a-disk/locks", LIMIT),
     ("tree-like-a-disk/watchers", LIMIT),

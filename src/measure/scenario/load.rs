@@ -56,11 +56,12 @@ fn load_checked(dirs: &[PathBuf], check: Check) -> Result<Vec<Scenario>> {
         bail!(BadInput::new(errors.join("\n")));
     }
     // In each suite, scenarios that need no container run first, while the container is starting.
+    // Among those that boot the VM they run last, because a boot ends the container.
     scenarios.sort_by_key(|scenario| {
         (
             scenario.is_slow(),
             scenario.suite,
-            scenario.uses_container(),
+            scenario.uses_container() != scenario.is_slow(),
         )
     });
     Ok(scenarios)

@@ -52,6 +52,11 @@ const MAKE_DISK: &str = "set -e; mkdir root; tar --numeric-owner -xpf root.tar -
 mv root/boot/lever-kernel kernel; mv root/boot/lever-initrd initrd
 mke2fs -q -t ext4 -E lazy_itable_init=0,root_owner=0:0 -d root disk.raw \"$1\"";
 
+/// Turns off kernel features that are slow to emulate, and on which no guarantee depends. Random
+/// addresses cost the most, because QEMU translates a program again at each new address.
+const SLOW_UNDER_EMULATION: &str = "norandmaps randomize_kstack_offset=off init_on_alloc=0 \
+                                    transparent_hugepage=never audit=0 psi=0 nowatchdog";
+
 /// What runs a guest's kernel, as far as the kernel's arguments depend on it.
 #[derive(Clone, Copy)]
 pub enum KernelHost {
@@ -70,13 +75,12 @@ pub enum KernelHost {
 /// mitigations would only cost time. Also `panic=1`: on a busy host the emulator occasionally
 /// crashes a booting kernel, which then reboots.
 ///
-/// In a temporary machine, `norandmaps`: QEMU translates a program again at each new address, so
-/// random addresses make the guest about a third slower. No guarantee depends on them.
+/// A temporary machine under emulation also goes without [`SLOW_UNDER_EMULATION`].
 pub fn kernel_args(host: KernelHost) -> String {
     let emulated = match host {
-        KernelHost::Hypervisor => "",
-        KernelHost::Emulator => " mitigations=off panic=1",
-        KernelHost::TemporaryEmulator => " mitigations=off panic=1 norandmaps",
+        KernelHost::Hypervisor => String::new(),
+        KernelHost::Emulator => " mitigations=off panic=1".to_owned(),
+        KernelHost::TemporaryEmulator => format!(" mitigations=off panic=1 {SLOW_UNDER_EMULATION}"),
     };
     let console = arch::HOST.console;
     // On a busy host a healthy service may exceed systemd's default timeouts.

@@ -32,6 +32,7 @@ pub const SHARE_DEVICE: &str = "share";
 pub const SHARE_CHARDEV: &str = "tree";
 const MONITOR: &str = "qmp.sock";
 const BOOT_LIMIT: Duration = Duration::from_secs(3600);
+const BOOT_MESSAGE_LIMIT: Duration = Duration::from_secs(90);
 const BOOT_FAILURE_ADVICE: &str = "Run `lever stop` and try again. If the boot fails again, the disk may be damaged: \
                       run `lever image build --force` and `lever destroy`";
 pub const SANDBOX: &str = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny";
@@ -104,8 +105,8 @@ impl Hardware {
             (false, false) => KernelHost::Emulator,
             (false, true) => KernelHost::TemporaryEmulator,
         };
-        let kernel =
-            image::kernel_args(host) + " lever.qemu cloud-init=disabled systemd.mask=ssh.service";
+        let kernel = image::kernel_args(host)
+            + " lever.qemu cloud-init=disabled systemd.mask=ssh.service systemd.show_status=yes";
         options.extend(["-append".to_owned(), kernel]);
         options
     }
@@ -188,6 +189,7 @@ impl Vm {
             "-chardev",
             format!("socket,id=monitor,fd={monitor},server=on,wait=off"),
         ));
+        let is_cold = memory.is_none();
         if let Some(mut memory) = memory {
             // Recent versions of QEMU accept only a stream for `-incoming`, not a regular file.
             let (mut ours, theirs) = UnixStream::pair()?;
@@ -198,6 +200,9 @@ impl Vm {
             .into_iter()
             .fold(qemu, |qemu, (option, value)| qemu.arg(option).arg(value));
         self.process.start(qemu, self.dies_with_lever)?;
+        if is_cold {
+            self.wait_for_boot_message(0)?;
+        }
         self.finish_starting()
     }
 
@@ -217,6 +222,15 @@ impl Vm {
                 log_tails.join("\n").trim()
             )
         })
+    }
+
+    /// Runs `order`, which reboots the guest, and waits until the next boot has probably finished.
+    pub fn reboot(&self, order: &dyn Fn() -> Result<()>) -> Result<()> {
+        let earlier_boots = finished_boots(&self.console());
+        order()?;
+        // The shared connection dies with the guest, and a command would wait for its timeout.
+        ssh::close_connection(&self.dir)?;
+        self.wait_for_boot_message(earlier_boots)
     }
 
     pub fn monitor(&self) -> Result<Monitor> {
@@ -246,6 +260,19 @@ impl Vm {
 
     fn console(&self) -> String {
         String::from_utf8_lossy(&fs::read(self.path(CONSOLE)).unwrap_or_default()).into_owned()
+    }
+
+    /// Waits until the console shows one more finished boot than `earlier_boots`. It gives up
+    /// quietly, because only an SSH login can tell whether the guest works.
+    ///
+    /// A login must not be tried sooner. QEMU retries a connection to a guest with no network at
+    /// intervals of up to 12 s, so the login would succeed that much later.
+    fn wait_for_boot_message(&self, earlier_boots: usize) -> Result<()> {
+        wait_until(BOOT_MESSAGE_LIMIT, || {
+            let has_booted = finished_boots(&self.console()) > earlier_boots;
+            Ok::<_, process::Error>(has_booted || !self.process.is_running())
+        })?;
+        Ok(())
     }
 
     fn wait_for_guest(&self) -> Result<()> {
@@ -332,6 +359,12 @@ pub fn unprivileged_command((uid, gid): (u32, u32), kvm: bool) -> Result<Cmd> {
         "-sandbox",
         SANDBOX,
     ]))
+}
+
+fn finished_boots(console: &str) -> usize {
+    let is_end_of_boot =
+        |line: &&str| line.contains("Reached target") && line.contains("multi-user.target");
+    console.lines().filter(is_end_of_boot).count()
 }
 
 fn memory_file(text: &str) -> Result<OwnedFd> {

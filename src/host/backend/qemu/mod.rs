@@ -292,6 +292,10 @@ impl Backend for Qemu {
         ssh::shell(self.vm.dir(), script, terminal)
     }
 
+    fn reboot(&self, order: &dyn Fn() -> Result<()>) -> Result<()> {
+        self.vm.reboot(order)
+    }
+
     fn stop(&self, how: Halt) -> Result<()> {
         if how == Halt::Shutdown && self.vm.process.is_running() {
             match self.shut_down() {
