@@ -1,4 +1,16 @@
-//! The `host` step, which checks facts that only the host can see.
+//! The `host` step, which checks facts that only the host can see. The other steps that inspect
+//! the host are beside it.
+
+mod exec;
+mod expose;
+mod findings;
+mod listeners;
+mod ports;
+mod process;
+mod procfs;
+mod qemu;
+mod roles;
+mod state;
 
 use std::fmt;
 use std::net::Ipv4Addr;
@@ -6,6 +18,11 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 
+pub use self::exec::exec;
+pub use self::expose::Exposed;
+pub use self::ports::dial;
+pub use self::process::check_processes;
+pub use self::state::check_state;
 use crate::config::LlmAuth;
 use crate::host::backend::State;
 use crate::measure::evidence::{self, compare};
@@ -46,6 +63,8 @@ pub fn check_fact(jail: &mut dyn JailUnderTest, fact: HostFact) -> Result<Vec<Ev
         HostFact::Hypervisor => Ok(vec![check_hypervisor(jail)?]),
         HostFact::ApiKeyMode => Ok(vec![check_api_key_mode(jail)?]),
         HostFact::NoPortForwarding => Ok(vec![check_port_forwarding(jail)?]),
+        HostFact::QemuSandboxed => Ok(vec![qemu::check_sandbox(jail)?]),
+        HostFact::NoNestedVirt => Ok(vec![qemu::check_nested_virt(jail)?]),
         HostFact::Stopped => check_halted(jail.require_lab()?, State::Stopped, Presence::There),
         HostFact::Destroyed => check_halted(jail.require_lab()?, State::Absent, Presence::Gone),
     }
