@@ -166,7 +166,9 @@ mod tests {
             fs::write(file, "").unwrap();
             chmod(file, 0o640);
         }
-        [root, &state, &vm].map(|dir| chmod(dir, 0o700));
+        for dir in [root, &state, &vm] {
+            chmod(dir, 0o700);
+        }
         let open = || [&state, &key, &disk].map(|path| is_open(path, &state).unwrap());
         assert_eq!(open(), [false, true, false]);
 
