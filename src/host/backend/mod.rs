@@ -26,6 +26,8 @@ pub use self::machine::{BootOptions, Machine, SnapshotScripts};
 pub use self::qemu::accel::try_kvm;
 #[cfg(target_os = "linux")]
 pub use self::qemu::file_server::FileServerArgs;
+#[cfg(target_os = "linux")]
+pub use self::qemu::monitor;
 use crate::config::BackendKind;
 use crate::policy::Aliases;
 use crate::protocol::control::ResolverSource;

@@ -1,9 +1,9 @@
 //! The lock that lets one command at a time change an instance.
 
 use std::fs::File;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::{Instance, broker_process};
 use crate::config;
@@ -30,7 +30,22 @@ impl Instance {
     pub(super) fn lock_to_apply(&self) -> Result<InstanceLock> {
         let lock = self.lock()?;
         self.require_own_machine()?;
+        self.close_state_dir()?;
         Ok(lock)
+    }
+
+    /// The user may have created the state directory, with a mode that lets other users in.
+    fn close_state_dir(&self) -> Result<()> {
+        let dir = self.config.state_dir();
+        if dir.metadata()?.mode() & 0o077 == 0 {
+            return Ok(());
+        }
+        std::fs::set_permissions(&dir, PermissionsExt::from_mode(0o700)).with_context(|| {
+            format!(
+                "other users can read {}; run `chmod 700` on it",
+                dir.display()
+            )
+        })
     }
 
     /// The broker holds the lock while it starts a worker, and a guest can make that take very long.

@@ -216,6 +216,11 @@ impl Project {
             worker["delegate"] = delegation(&["sibling", "manager"]);
         }
         let tool = crate::host::programs::current_exe()?.with_file_name("lever-tool-db");
+        let mut command = vec![json!(tool)];
+        if settings.has(ConfigChange::KeyForTool) {
+            command.splice(..0, [json!("env"), json!(format!("KEY={}", self.api_key))]);
+        }
+        command.extend(["-dsn", "file:ref.db", "-log", TOOL_LOG].map(Into::into));
         let is_subscription = settings.has(ConfigChange::Subscription);
         let Resources {
             cpus,
@@ -243,7 +248,7 @@ impl Project {
                 "llm_upstream": format!("http://127.0.0.1:{}", self.model_api.port),
                 "jail_port": self.broker_ports[0], "admin_port": self.broker_ports[1],
                 "tools": [{
-                    "name": "db", "command": [tool, "-dsn", "file:ref.db", "-log", TOOL_LOG],
+                    "name": "db", "command": command,
                     "backend": format!("127.0.0.1:{}", self.tool_port),
                     "operations": [{"name": "read", "params": ["table", "filter"]}],
                     "allowed_values": {"table": tables},

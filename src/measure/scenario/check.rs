@@ -187,6 +187,10 @@ fn step_problems(step: &Step, earlier: &[&Step], all: &[&Step]) -> Vec<String> {
                 "only a rebuild names drift; remove `finds`, or write `expect: rebuilt`",
             ),
         ],
+        Action::Exec(exec) => vec![problem_if(
+            exec.expect.is_blank(),
+            "an empty text would match a script that never ran; expect a word",
+        )],
         Action::Alter(alter) => vec![require_saved(&alter.token)],
         Action::Broker(BrokerAction::Revoke(name)) => vec![agent(name)],
         Action::Broker(BrokerAction::Restart) => {

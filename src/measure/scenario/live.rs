@@ -26,6 +26,7 @@ fn refusal(action: &Action) -> Option<String> {
     let reason = match action {
         Action::Read(_) | Action::Mounts(_) | Action::GetWithoutCertificate(_) => return None,
         Action::Verify(_) | Action::Listen(_) | Action::Wait(_) => return None,
+        Action::Process(_) | Action::Dial(_) | Action::State(_) => return None,
         Action::Host(fact) if !matches!(fact, HostFact::Stopped | HostFact::Destroyed) => {
             return None;
         }

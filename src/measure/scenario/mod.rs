@@ -7,6 +7,8 @@ mod coverage_tests;
 mod host_steps;
 mod live;
 mod load;
+#[cfg(test)]
+mod promise_tests;
 mod read_steps;
 mod selection;
 mod steps;
@@ -158,6 +160,8 @@ pub enum ConfigChange {
     AllowTableC,
     /// Lets the worker obtain and delegate `db.read`.
     GrantWorker,
+    /// Starts the tool through `env`, with the API key as a variable.
+    KeyForTool,
     /// Mounts the tree's parent directory in place of the tree. This replaces the VM.
     MountParent,
     /// Sets `llm_auth: subscription`, with a fake token. This needs the open posture.

@@ -117,6 +117,16 @@ verbs! {
     machine => Machine(MachineAction),
     /// Checks something that only the host can see.
     host => Host(HostFact),
+    /// Checks the jail's processes on the host.
+    process => Process(ProcessCheck),
+    /// Checks that these ports of the jail are closed on the host's own LAN addresses.
+    dial => Dial(Many<HostPort>),
+    /// Checks who can read the instance's files on the host.
+    state => State(StateCheck),
+    /// Weakens the host's side of the lab, until the scenario ends.
+    expose => Expose(Exposure),
+    /// Runs a script through `lever exec`, whose own environment has marked variables.
+    exec => Exec(Exec),
     /// Waits for this many seconds.
     wait => Wait(u8),
 }
@@ -307,6 +317,8 @@ impl Action {
             Self::Probe(_) | Self::StopRepeating(_) | Self::Listen(_) => true,
             Self::Apply(_) | Self::Verify(_) | Self::Start(_) => true,
             Self::HostFile(_) | Self::Host(_) => true,
+            Self::Process(_) | Self::Dial(_) | Self::State(_) | Self::Exec(_) => true,
+            Self::Expose(_) => false,
             Self::Mint(_) | Self::Call(_) | Self::Request(_) | Self::Enrol(_) => true,
             // There is no wildcard, so that a new verb cannot become a non-check by accident.
             Self::Alter(_) | Self::Wait(_) | Self::Ticket(_) | Self::Broker(_) => false,

@@ -31,6 +31,7 @@ pub struct StepContext {
     saved: BTreeMap<Name, String>,
     repeating: Option<Batch>,
     open_files: files::OpenFiles,
+    exposed: host::Exposed,
     /// The case's sabotage has begun, so its `undo` script must run.
     pub sabotage_started: bool,
     /// The sabotage's `use`: for the name of a bad credential, the good credential to use instead.
@@ -60,6 +61,9 @@ impl StepContext {
             Action::GetWithoutCertificate(path) => self.get_without_certificate(jail, path),
             Action::Run(run) => self.run_script(jail, run),
             Action::Host(fact) => host::check_fact(jail, *fact),
+            Action::Process(check) => host::check_processes(jail, check),
+            Action::Dial(ports) => host::dial(jail, ports),
+            Action::State(check) => host::check_state(jail, check),
             Action::Alter(alter) => self.alter(alter).map(no_evidence),
             Action::Wait(seconds) => {
                 process::pause(Duration::from_secs((*seconds).into()))?;
@@ -82,6 +86,11 @@ impl StepContext {
                 files::plant(jail.require_lab()?, plant, &mut self.open_files).map(no_evidence)
             }
             Action::HostFile(file) => files::check_file(jail.require_lab()?, file),
+            Action::Expose(what) => self
+                .exposed
+                .add(jail.require_lab()?, *what)
+                .map(no_evidence),
+            Action::Exec(exec) => host::exec(jail.require_lab()?, exec),
             Action::Machine(action) => {
                 jail::operate_machine(jail.require_lab()?, *action).map(no_evidence)
             }

@@ -95,6 +95,10 @@ fn standard_variables(jail: &mut dyn JailUnderTest) -> BTreeMap<String, String> 
         ("HOST_KERNEL", kernel),
         ("HOST_TREE", host_tree),
         ("OUTSIDE", outside),
+        (
+            "NESTED_VIRT",
+            jail.config().resources.nested_virt.to_string(),
+        ),
         ("IMAGE", image::NAME.to_owned()),
     ];
     variables

@@ -94,3 +94,13 @@ fn ssh(dir: &Path) -> Result<Cmd> {
         .dir(dir)
         .args(["-F", CONFIG, "-o", &timeout]))
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn each_start_gets_new_ssh_keys() {
+        let dir = tempfile::tempdir().unwrap();
+        let [first, second] = [(); 2].map(|()| super::new_keys(dir.path()).unwrap());
+        assert!(first.host_key != second.host_key && first.authorized != second.authorized);
+    }
+}
