@@ -35,7 +35,7 @@ cd "$work/empty"
 for way in path git crate; do
     # This scenario needs all three programs.
     set -- acceptance --only delegated-read
-    [ $way != crate ] || set -- acceptance
+    [ $way != crate ] || set -- acceptance --quick
     echo "== installed from the $way, as $(id -un)"
     "$work/$way/bin/lever" "$@"
     [ "$(id -u)" = 0 ] || continue

@@ -108,7 +108,7 @@ fn shared_run(backend: &str, suite: &str) -> Result<Value, Failed> {
                 "--backend",
                 backend,
             ])
-            .args((suite == "full").then_some("--all"));
+            .arg(if suite == "gate" { "--quick" } else { "--all" });
         lever
             .env("XDG_DATA_HOME", &dir)
             .envs(cfg!(target_os = "linux").then_some(("LEVER_REQUIRE_SEAL", "1")));

@@ -45,6 +45,12 @@ fn bad_input_exits_with_2_before_any_download() {
         "id: a\nguarantee: lifecycle\ntitel: A\nsteps: []\n",
     )
     .unwrap();
+    fs::create_dir(dir.join("scripted")).unwrap();
+    fs::write(
+        dir.join("scripted/a.yaml"),
+        "{id: a, guarantee: lifecycle, title: A, steps: [{name: a, run: {from: guest, sh: id, prints: a}}]}",
+    )
+    .unwrap();
     fs::write(dir.join("file"), "{").unwrap();
     let cases = [
         ("acceptance --only nothing-*", "matches no scenario"),
@@ -64,6 +70,19 @@ fn bad_input_exits_with_2_before_any_download() {
             "write an address and a port",
         ),
         ("acceptance absent.yaml", "there is no such file"),
+        ("acceptance --quick --all", "cannot be used with '--all'"),
+        ("acceptance --quick --only a", "cannot be used with '--only"),
+        ("acceptance --jobs 0", "not in 1..=16"),
+        ("acceptance -j 17", "not in 1..=16"),
+        ("acceptance --jobs 2 --keep", "cannot be used with '--keep'"),
+        ("acceptance --policy", "--policy needs the config"),
+        (
+            "acceptance --policy --quick",
+            "cannot be used with '--quick'",
+        ),
+        ("acceptance --policy -j 2", "cannot be used with '--jobs"),
+        ("verify --scenarios mine", "mine/a.yaml:3"),
+        ("verify --scenarios scripted", "`lever verify` runs none"),
         ("verify", "run `lever init`"),
         ("verify --watch soon", "--watch"),
     ];
@@ -72,6 +91,19 @@ fn bad_input_exits_with_2_before_any_download() {
         assert!(output.contains(message), "{line}: {output}");
     }
     assert!(!dir.join("cache").exists());
+}
+
+#[test]
+fn the_default_is_every_scenario_and_quick_is_the_gate() {
+    let dir = tempfile::tempdir().unwrap();
+    let list = |line| json(dir.path(), line).as_array().unwrap().clone();
+    let default = list("acceptance --list");
+    assert_eq!(default, list("acceptance --list --all"));
+    let (gate, rest): (Vec<_>, Vec<_>) = default
+        .into_iter()
+        .partition(|scenario| scenario["suite"] == "gate");
+    assert!(!gate.is_empty() && !rest.is_empty());
+    assert_eq!(gate, list("acceptance --list --quick"));
 }
 
 #[test]

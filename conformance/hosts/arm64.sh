@@ -34,7 +34,7 @@ prepare() {
 
 rehearse() {
     become_arm64
-    expect_exit 0 lever acceptance --out "$work/out"
+    expect_exit 0 lever acceptance --quick --out "$work/out"
     expect_measured "$work/out/result.json"
     expect_json "$work/out/result.json" '.subject | .arch == "aarch64" and (.guest_kernel | endswith("arm64"))'
 }

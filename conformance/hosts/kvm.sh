@@ -27,7 +27,7 @@ groupadd --force --system kvm
 useradd --uid 1000 --groups kvm user
 chown root:kvm /dev/kvm && chmod 660 /dev/kvm
 setpriv --reuid user --regid user --init-groups env -i -C /home/user HOME=/home/user PATH=/usr/local/bin:/usr/bin \
-    lever acceptance --accel kvm --out out
+    lever acceptance --quick --accel kvm --out out
 echo "exit code $?"
 sync
 echo b >/proc/sysrq-trigger

@@ -55,7 +55,7 @@ rehearse() {
 
     # In a cafe, the host has a public IPv4 address and three IPv6 addresses.
     set_addresses wifi=10.20.30.40/16 wifi=203.0.113.40/25 wifi=2001:db8:40::{1,2}/64 vpn=fd40::1/64
-    expect_exit 0 "${measure[@]}" --out cafe
+    expect_exit 0 "${measure[@]}" --quick --out cafe
     expect_measured "$work/home/cafe/result.json"
     expect_json "$work/home/cafe/result.json" '.subject.sealed | not'
     [[ $SCOPE != gate ]] || return 0
@@ -69,5 +69,5 @@ rehearse() {
     expect_exit 0 as_user lever matrix diff cafe home
     expect_text "No regression" "The host's addresses differ"
 
-    expect_exit 0 as_user lever acceptance --backend lima --self-test --posture open
+    expect_exit 0 as_user lever acceptance --backend lima --quick --self-test --posture open
 }

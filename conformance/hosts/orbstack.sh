@@ -34,7 +34,7 @@ rehearse() {
     as_user sh -ec "$(grep -o 'orb config set .* false' "$work/printed")"
     expect_exit 0 as_user lever doctor shop
 
-    expect_exit 0 "${measure[@]}" --out before
+    expect_exit 0 "${measure[@]}" --quick --out before
     expect_measured "$work/home/before/result.json"
     expect_json "$work/home/before/result.json" '.subject.stand_in and
         any(.results[]; .scenario == "hypervisor" and .verdict == "limit" and (.reason | test("share one kernel")))'

@@ -56,7 +56,7 @@ rehearse() {
     become_restricted
     connect_to_lan
     set_addresses wifi=192.168.1.23/24
-    expect_exit 0 as_user make acceptance ARGS='--out out'
+    expect_exit 0 as_user make acceptance ARGS='--quick --out out'
     expect_text "not sealed" "are skipped outside a sealed lab" "lan-unreachable run user pass"
     expect_measured "$work/home/out/result.json"
     check_apparmor_offer

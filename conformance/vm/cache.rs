@@ -7,7 +7,7 @@ use std::process::Command;
 
 use nix::sys::signal::{SIGINT, kill};
 
-use crate::support::{Workdir, assert_has, eventually};
+use crate::support::{Workdir, assert_has, descendants, eventually};
 
 const SMALL_RUN: &str = "acceptance --posture open --only live-config";
 
@@ -57,26 +57,6 @@ fn corrupt(path: &Path) {
     let modified = file.metadata().unwrap().modified().unwrap();
     file.write_all_at(&[0x55; 4096], 0).unwrap();
     file.set_modified(modified).unwrap();
-}
-
-/// Returns the pid and name of every descendant of `parent`.
-fn descendants(parent: &str) -> Vec<(String, String)> {
-    let threads = fs::read_dir(format!("/proc/{parent}/task"))
-        .into_iter()
-        .flatten()
-        .flatten();
-    let children = String::from_iter(
-        threads.flat_map(|thread| fs::read_to_string(thread.path().join("children"))),
-    );
-    let with_own = |child: &str| {
-        let name = fs::read_to_string(format!("/proc/{child}/comm")).unwrap_or_default();
-        [
-            vec![(child.to_owned(), name.trim().to_owned())],
-            descendants(child),
-        ]
-        .concat()
-    };
-    children.split_whitespace().flat_map(with_own).collect()
 }
 
 #[test]

@@ -1,22 +1,40 @@
-//! Tests acceptance runs that are interrupted, or that lose their broker or VM.
+//! Tests how acceptance runs end: with one job or several, after a signal, and without their broker
+//! or VM.
 
+use std::collections::BTreeSet;
 use std::fs;
+use std::path::PathBuf;
 
 use nix::sys::signal::Signal::{SIGINT, SIGKILL};
 use nix::sys::signal::kill;
+use nix::unistd::Pid;
 use serde_json::Value;
 
-use crate::support::{Workdir, assert_has, eventually, processes_in, verdicts};
+use crate::support::{
+    Workdir, assert_has, descendants, eventually, is_alive, processes_in, verdicts,
+};
 
 fn result(workdir: &Workdir) -> Value {
     serde_json::from_slice(&fs::read(workdir.path("stdout")).unwrap()).unwrap()
 }
 
+/// Returns the network namespaces in which a descendant of `parent` runs together with QEMU.
+fn namespaces_with_a_vm(parent: Pid) -> BTreeSet<PathBuf> {
+    let is_qemu = |name: &String| name.starts_with("qemu-system");
+    descendants(&parent.to_string())
+        .iter()
+        .filter_map(|(pid, _)| fs::read_link(format!("/proc/{pid}/ns/net")).ok())
+        .filter(|namespace| *namespace != fs::read_link("/proc/self/ns/net").unwrap())
+        .filter(|namespace| processes_in(namespace).iter().any(is_qemu))
+        .collect()
+}
+
 #[test]
 fn a_broker_killed_in_mid_run_makes_its_scenarios_inconclusive() {
     let workdir = Workdir::new();
-    let mut run = workdir
-        .start("acceptance --format json --only delegated-read --only no-table-c --only tree-only");
+    let mut run = workdir.start(
+        "acceptance --all --jobs 1 --format json --only delegated-read --only no-table-c --only tree-only",
+    );
     run.wait_for("[ 1/");
     kill(workdir.lock_holder("broker-process.lock"), SIGKILL).unwrap();
     assert_eq!(run.finish(), Some(3));
@@ -31,7 +49,9 @@ fn a_broker_killed_in_mid_run_makes_its_scenarios_inconclusive() {
 fn two_runs_at_once_leave_nothing_after_a_ctrl_c_and_a_crash() {
     let workdirs = [Workdir::new(), Workdir::new()];
     let runs = workdirs.each_ref().map(|workdir| {
-        workdir.start("acceptance --only hypervisor --only drift-detection --only live-config")
+        workdir.start(
+            "acceptance --all --jobs 1 --only hypervisor --only drift-detection --only live-config",
+        )
     });
     for ((workdir, mut run), (signal, code)) in workdirs
         .iter()
@@ -66,7 +86,7 @@ fn two_runs_at_once_leave_nothing_after_a_ctrl_c_and_a_crash() {
 fn a_vm_killed_from_outside_is_inconclusive_and_the_run_goes_on() {
     let workdir = Workdir::new();
     let mut run = workdir.start(
-        "acceptance --format json --posture open --only tree-only --only drift-detection --only live-config",
+        "acceptance --jobs 1 --format json --posture open --only tree-only --only drift-detection --only live-config",
     );
     run.wait_for("[ 1/");
     kill(workdir.lock_holder("vm/qemu.lock"), SIGKILL).unwrap();
@@ -75,4 +95,60 @@ fn a_vm_killed_from_outside_is_inconclusive_and_the_run_goes_on() {
         verdicts(&result(&workdir)),
         ["pass", "inconclusive", "pass"]
     );
+}
+
+#[test]
+#[ignore = "starts four guests"]
+fn two_jobs_leave_nothing_after_a_ctrl_c_and_a_crash() {
+    for (signal, code) in [(SIGINT, Some(130)), (SIGKILL, None)] {
+        let workdir = Workdir::new();
+        let mut run = workdir.start("acceptance --quick --jobs 2");
+        run.wait_for("Measuring in 2 labs");
+        run.wait_for("[ 1/");
+        let mut namespaces = BTreeSet::new();
+        eventually("each job has a VM in a seal of its own", || {
+            namespaces = namespaces_with_a_vm(run.pid());
+            namespaces.len() == 2
+        });
+        assert_eq!(workdir.labs().len(), 2);
+        let started = descendants(&run.pid().to_string());
+
+        kill(run.pid(), signal).unwrap();
+        assert_eq!(run.finish(), code);
+        eventually("every process of the run has ended", || {
+            let lives = |(pid, _): &(String, String)| is_alive(Pid::from_raw(pid.parse().unwrap()));
+            !started.iter().any(lives) && namespaces.iter().all(|one| processes_in(one).is_empty())
+        });
+        eventually("both labs are gone", || workdir.labs().is_empty());
+    }
+}
+
+#[test]
+#[ignore = "starts three guests"]
+fn two_jobs_give_the_verdicts_of_one() {
+    let workdir = Workdir::new();
+    fs::create_dir(workdir.path("own")).unwrap();
+    let fails = "id: own-fails\nguarantee: lifecycle\ntitle: A test\n\
+                 steps: [{ name: a, run: { from: guest, sh: echo a, prints: b } }]";
+    fs::write(workdir.path("own/fails.yaml"), fails).unwrap();
+    let only = "--only tree-only --only no-table-c --only metadata-reject --only own-fails";
+
+    let [one, two] = [1, 2].map(|jobs| {
+        let line = format!("acceptance --format json --jobs {jobs} --scenarios own {only}");
+        let mut run = workdir.start(&line);
+        if jobs == 2 {
+            run.wait_for("Measuring in 2 labs");
+        }
+        assert_eq!(run.finish(), Some(1));
+        result(&workdir)
+    });
+    let in_each_posture = ["pass", "pass", "pass", "fail"];
+    assert_eq!(verdicts(&one), in_each_posture.repeat(2));
+    let cases = |run: &Value| {
+        let keys = ["scenario", "posture", "verdict", "measured_in"];
+        let entries = run["results"].as_array().unwrap().iter();
+        Vec::from_iter(entries.map(|entry| keys.map(|key| entry[key].clone())))
+    };
+    assert_eq!(cases(&one), cases(&two));
+    assert!(cases(&two).contains(&["tree-only", "closed", "pass", "open"].map(Value::from)));
 }

@@ -83,7 +83,7 @@ fn the_gate_passes_and_an_upgrade_is_noticed_rerun_and_compared() {
     mac.install_as(json!({"version": "2.2.4", "unroutable": ["192.168.77.1"]}));
     mac.stop_forwarding();
     assert_eq!(
-        workdir.json("acceptance --backend orbstack --out before", 0)["subject"]["stand_in"],
+        workdir.json("acceptance --quick --backend orbstack --out before", 0)["subject"]["stand_in"],
         true
     );
     assert!(!workdir.expect_exit("backends", 0).contains("last measured"));

@@ -19,7 +19,8 @@ fn with_scenarios(scenarios: &[(&str, &str)]) -> Workdir {
     workdir
 }
 
-const RUN: &str = "acceptance --scenarios own --only own-*";
+/// One job, because these tests are about scenarios that follow each other in one lab.
+const RUN: &str = "acceptance --jobs 1 --scenarios own --only own-*";
 
 #[test]
 #[ignore = "starts a guest"]

@@ -203,6 +203,26 @@ pub fn processes_in(namespace: &Path) -> Vec<String> {
         .collect()
 }
 
+/// Returns the pid and name of every descendant of `parent`.
+pub fn descendants(parent: &str) -> Vec<(String, String)> {
+    let threads = fs::read_dir(format!("/proc/{parent}/task"))
+        .into_iter()
+        .flatten()
+        .flatten();
+    let children = String::from_iter(
+        threads.flat_map(|thread| fs::read_to_string(thread.path().join("children"))),
+    );
+    let with_own = |child: &str| {
+        let name = fs::read_to_string(format!("/proc/{child}/comm")).unwrap_or_default();
+        [
+            vec![(child.to_owned(), name.trim().to_owned())],
+            descendants(child),
+        ]
+        .concat()
+    };
+    children.split_whitespace().flat_map(with_own).collect()
+}
+
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let started = Instant::now();
     while !holds() {
