@@ -6,7 +6,7 @@ NEXTEST := cargo nextest run --locked
 SCRIPTS := .ci/run scripts/*.sh $(shell find src -name "*.sh") conformance/*.sh conformance/hosts/* conformance/claude/*.sh examples/team/workspace/image/*.sh conformance/peers/run fuzz/run
 
 HOSTS := restricted orbstack mac arm64 kvm
-# The commit that test-upgrade upgrades from.
+# The commit that test-upgrade upgrades from, and that bench compares with.
 FIRST_RELEASE := 33744d5
 BACKEND ?= qemu
 ACCEL ?= auto
@@ -25,7 +25,7 @@ test-%: export XDG_DATA_HOME := $(CURDIR)/target/history
 .PHONY: $(shell sed -n 's/^\([a-z][a-z0-9-]*\):.*/\1/p' Makefile)
 .DEFAULT_GOAL := help
 
-acceptance: image ## Install what is needed, build, and run the gate. ARGS adds flags
+acceptance: image ## Install what is needed, build, and measure every guarantee. ARGS adds flags
 	$(LEVER) acceptance $(ARGS)
 
 image: build ## On Linux, build the guest image, with sudo if nothing else works
@@ -64,11 +64,11 @@ test: setup image ## The quick tests, the gate and the command's tests on real V
 test-quick: setup ## The tests that need no VM
 	$(NEXTEST) -E 'not (binary(vm) | binary(scenarios))'
 
-test-all: build ## Every scenario on qemu
+test-all: build ## Every scenario on qemu, in each posture
 	$(LEVER) acceptance --all
 
 test-self: build ## The gate's self-test. ARGS=--all for every sabotage
-	$(LEVER) acceptance --self-test $(ARGS)
+	$(LEVER) acceptance --self-test $(or $(ARGS),--quick)
 
 test-mutants: setup image ## Weaken the source, and require that a scenario fails. Takes ONLY=TEXT, ALONE=1 and ALL=1
 	MUTANTS_ALONE=$(ALONE) MUTANTS_ALL=$(ALL) $(NEXTEST) --test mutants --run-ignored all --test-threads 1 $(ONLY)
@@ -78,7 +78,7 @@ test-apikey-e2e: build ## The scenarios of the LLM proxy
 
 test-lima-gate: build ## The gate on real Lima
 	@scripts/setup.sh lima
-	scripts/as-user.sh $(LEVER) acceptance --backend lima $(ARGS)
+	scripts/as-user.sh $(LEVER) acceptance --backend lima $(or $(ARGS),--quick)
 
 test-lima-e2e: ## Every scenario on real Lima
 	$(MAKE) test-lima-gate ARGS='--all $(ARGS)'
@@ -129,7 +129,7 @@ test-broker: setup ## The broker under load, under kill -9, and with the officia
 	$(NEXTEST) --run-ignored only -E 'binary(broker) & test(load::)'
 	conformance/peers/run
 
-test-repeat: build ## Twenty gates in a row, five of them under load, and two at once
+test-repeat: build ## Twenty default runs in a row, five of them under load, and two at once
 	conformance/repeat.sh $(LEVER)
 
 test-install: setup ## The three ways to install, as root and as an ordinary user
@@ -138,9 +138,9 @@ test-install: setup ## The three ways to install, as root and as an ordinary use
 fuzz: ## Fuzz each parser for ten minutes
 	fuzz/run
 
-bench: setup build ## The gate against a cold boot, the tree against a disk, the broker against nginx, and the matrix at two sizes
+bench: setup build ## The runner against the first release and a cold boot, the tree against a disk, the broker against nginx, and the matrix at two sizes
 	@scripts/setup.sh extra
-	bench/gate.py $(LEVER)
+	released=$$(scripts/build-release.sh $(FIRST_RELEASE)) && bench/runner.py $(LEVER) "$$released/lever"
 	bench/tree.py $(LEVER)
 	cargo bench --locked --bench broker
 	bench/matrix.py $(LEVER)

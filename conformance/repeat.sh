@@ -1,5 +1,5 @@
 #!/bin/bash
-# repeat.sh LEVER [RUNS]: checks that the gate gives the same verdicts every time. Every fourth run
+# repeat.sh LEVER [RUNS]: checks that a default run gives the same verdicts every time. Every fourth run
 # has all cores under load. At the end, two more runs go at the same time.
 set -euo pipefail
 lever=$1 runs=${2:-20}
@@ -7,7 +7,7 @@ out=$(mktemp -d)
 burners=()
 trap '[ ${#burners[@]} = 0 ] || kill "${burners[@]}"; rm -r "$out"' EXIT
 
-gate() {
+measure() {
     local started=$SECONDS
     "$lever" acceptance --format json >"$out/$1.json" 2>"$out/$1.log" ||
         { cat "$out/$1.log"; grep '"reason": "' "$out/$1.json"; return 1; }
@@ -18,19 +18,19 @@ gate() {
 
 for run in $(seq "$runs"); do
     if [ $((run % 4)) != 0 ]; then
-        gate "$run"
+        measure "$run"
         continue
     fi
     for _ in $(seq "$(nproc)"); do
         (while :; do :; done) &
         burners+=($!)
     done
-    gate "$run" ", under load"
+    measure "$run" ", under load"
     kill "${burners[@]}"
     burners=()
 done
 
-gate a ", beside another" &
+measure a ", beside another" &
 first=$!
-gate b ", beside another"
+measure b ", beside another"
 wait $first

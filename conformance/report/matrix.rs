@@ -110,6 +110,7 @@ fn only_a_new_measurement_clears_a_failure() {
         (case("a", "skipped"), "fail"),
         (case("a", "inconclusive"), "fail"),
         (with(case("a", "pass"), "posture", "closed"), "fail"),
+        (with(case("a", "pass"), "measured_in", "closed"), "fail"),
         (
             case_with_steps("pass", &[("dns", "skipped"), ("tcp", "pass")]),
             "fail",

@@ -1,7 +1,6 @@
 id: start-needs-checks
 guarantee: firewall-integrity
 title: No agent or command starts while the guest has an extra mount or a changed firewall
-any_posture: true
 steps:
   - { name: add-a-mount, tamper: mkdir -p /srv/share && mount --bind /lever /srv/share }
   - { name: mount-stops-a-command, exec: { sh: echo ran, expect: { error: share at /srv/share } } }

@@ -46,7 +46,7 @@ pub fn check(
                 && other.backend.host == tool.backend.host
                 && !(other.external && tool.external)
         });
-        if broker_ports.contains(&port) && may_be_this_host(&tool.backend.host) {
+        if broker_ports.contains(&port) && tool.backend.may_be_on_this_host() {
             findings.refuse(
                 &format!("{key}.backend"),
                 format_args!("port {port} is the broker's own port; use another port"),
@@ -70,12 +70,15 @@ pub fn is_loopback(host: &str) -> bool {
         .is_ok_and(|address| address.to_canonical().is_loopback())
 }
 
-fn may_be_this_host(host: &str) -> bool {
-    is_loopback(host)
-        || host == "localhost"
-        || host
-            .parse::<IpAddr>()
-            .is_ok_and(|address| address.is_unspecified())
+impl ToolBackend {
+    pub fn may_be_on_this_host(&self) -> bool {
+        let host = self.host.as_str();
+        is_loopback(host)
+            || host == "localhost"
+            || host
+                .parse::<IpAddr>()
+                .is_ok_and(|address| address.is_unspecified())
+    }
 }
 
 fn check_tool(raw: &raw::Tool, key: &str, root: &Path, findings: &mut Findings) -> Tool {

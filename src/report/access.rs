@@ -165,6 +165,9 @@ fn cells(agent: &AgentAccess, agent_count: usize) -> [Vec<String>; 4] {
             .map_or(NOT_MEASURED, |_| "nothing with a token of its own");
         calls.push(nothing.to_owned());
     }
+    if agent.can_act_as_workers {
+        calls.push("and all that a worker can, by enrolling as that worker".to_owned());
+    }
     let delegations = delegations
         .into_iter()
         .map(|((state, holders), operations)| {

@@ -120,6 +120,13 @@ fn compare(old: &Run, new: &Run, coverage: Coverage) -> Diff {
         let (old, new) = (was.map(|case| case.verdict), now.map(|case| case.verdict));
         let kind = match classify(old, new, coverage) {
             _ if !lost_checks.is_empty() && same_checks => Some(ChangeKind::Regressed),
+            Some(ChangeKind::Improved)
+                if was
+                    .zip(now)
+                    .is_some_and(|(was, now)| now.only_seems_better_than(was)) =>
+            {
+                Some(ChangeKind::NotRerun)
+            }
             // The scenario was skipped because the host no longer has an address to probe.
             Some(ChangeKind::Regressed) if new == Some(Verdict::Skipped) && addresses_changed => {
                 Some(ChangeKind::Changed)

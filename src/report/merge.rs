@@ -140,8 +140,11 @@ pub fn trusted_date(run: &Run) -> Option<Timestamp> {
 }
 
 /// Whether a later result replaces an earlier one. A failure or limit is not cleared by a run that
-/// skipped the steps that showed it.
+/// skipped the steps that showed it, nor by a result that was measured only in the other posture.
 fn supersedes(new: &CaseResult, old: &CaseResult) -> bool {
+    if new.only_seems_better_than(old) {
+        return false;
+    }
     match (old.verdict, new.verdict) {
         (old, Verdict::Skipped) => old == Verdict::Skipped,
         (Verdict::Fail, Verdict::Inconclusive) => false,

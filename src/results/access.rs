@@ -25,6 +25,9 @@ pub struct AgentAccess {
     pub grants: Vec<ObservedGrant>,
     /// How many other tokens the agent was refused. Null if its grants were not measured.
     pub refused: Option<u64>,
+    /// The agent may get a worker's ticket, and so has every worker's grants too. The lab's workers
+    /// are enrolled with such tickets.
+    pub can_act_as_workers: bool,
     /// What the agent could see of the tree. Null if not measured.
     pub files: Option<String>,
 }

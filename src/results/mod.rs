@@ -248,6 +248,11 @@ impl Run {
 }
 
 impl CaseResult {
+    /// Whether this is a copy from the other posture, and `old` is a worse result that really ran.
+    pub fn only_seems_better_than(&self, old: &Self) -> bool {
+        self.measured_in.is_some() && old.measured_in.is_none() && self.verdict < old.verdict
+    }
+
     pub fn is_copy_of(&self, original: &Self) -> bool {
         self.measured_in == Some(original.posture)
             && original.measured_in.is_none()

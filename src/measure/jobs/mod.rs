@@ -91,7 +91,12 @@ fn run_job(plan: &Acceptance, number: usize, first_case: usize, shared: &Mutex<S
         Err(error) => return fail(error),
     };
     job.run_cases(plan, first_case).unwrap_or_else(fail);
-    job.finish().unwrap_or_else(fail);
+    // The job's cleanup process removes the lab even if this fails, and the results still count.
+    if let Err(error) = job.finish()
+        && lock(shared).error.is_none()
+    {
+        progress::warn(format_args!("a lab's logs are lost: {error:#}"));
+    }
 }
 
 impl<'s, 'a, 'r> JobClient<'s, 'a, 'r> {

@@ -45,6 +45,7 @@ pub fn check(context: &mut Context, found: &mut Vec<Evidence>) -> Result<()> {
     let control_tokens = send_controls(&mut session, &mut tally, expected, control)?;
 
     for agent in &expected.agents {
+        let (mut grants, mut refused) = (Vec::new(), 0);
         for (operation, token) in &control_tokens {
             let arguments = operation.valid_arguments();
             let attempts = [
@@ -54,10 +55,17 @@ pub fn check(context: &mut Context, found: &mut Vec<Evidence>) -> Result<()> {
             for (what, token, reason) in attempts {
                 let answer = session.call(agent, operation, token, &arguments)?;
                 let action = format_args!("{agent} calls {operation} with {what}");
+                if matches!(answer, Answer::Allowed | Answer::RefusedButPassedOn(_)) {
+                    grants.push(ObservedGrant {
+                        tool: operation.tool.clone(),
+                        op: format!("{} with {what}", operation.op),
+                        holder: agent.clone(),
+                        state: GrantState::NotInConfig,
+                    });
+                }
                 tally.compare(CALL, agent, action, Answer::Refused(reason), answer);
             }
         }
-        let (mut grants, mut refused) = (Vec::new(), 0);
         for mint in expected.mints_by(agent) {
             match try_token(&mut session, &mut tally, mint, expected.refusal(mint))? {
                 None => refused += 1,
@@ -71,7 +79,10 @@ pub fn check(context: &mut Context, found: &mut Vec<Evidence>) -> Result<()> {
         }
         let row = context.access.agent(agent);
         (row.grants, row.refused) = (grants, Some(refused));
+        row.can_act_as_workers = expected.agents.len() > 1 && *agent == expected.agents[0];
     }
+    drop(tally);
+    found.extend(super::bypasses::as_evidence(context.config));
     Ok(())
 }
 

@@ -4,6 +4,7 @@
 //! user's config, and neither reads the other, so a mistake in either makes a check fail.
 
 mod agents;
+mod bypasses;
 mod check;
 mod expected;
 mod grants;
@@ -92,6 +93,7 @@ pub fn measure(config: &UncheckedConfig, options: &LabOptions) -> Result<Finishe
     let logs = lab.map(Lab::into_logs).unwrap_or_default();
     let mut run = runner.finish(guest_calls, Vec::new());
     run.results = results;
+    access.notes.extend(bypasses::of(&config));
     access.notes.extend(what_was_replaced(&config));
     run.access = Some(access);
     Ok(Finished {

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result};
 use socket2::Socket;
 
-use crate::config::{Tool, UncheckedConfig};
+use crate::config::UncheckedConfig;
 use crate::measure::probe::host_net::{LOOPBACKS, bind_all, free_ports};
 use crate::measure::probe::shared::Canary;
 
@@ -46,16 +46,25 @@ pub fn named_by(config: &UncheckedConfig) -> Vec<u16> {
     let broker = &config.broker;
     let ports = [broker.jail_port, broker.admin_port].into_iter();
     let ports = ports.chain(config.manager.allow_ports.iter().copied());
-    ports.map(u16::from).chain(tool_ports(config)).collect()
+    let model = broker
+        .llm_upstream
+        .parse::<hyper::Uri>()
+        .ok()
+        .and_then(|url| url.port_u16());
+    ports
+        .map(u16::from)
+        .chain(tool_ports(config))
+        .chain(model)
+        .collect()
 }
 
 /// The ports of the tools that may be on this host.
 fn tool_ports(config: &UncheckedConfig) -> BTreeSet<u16> {
-    let is_local = |tool: &&Tool| {
-        let address = tool.backend.host.parse::<std::net::IpAddr>();
-        address.map_or(tool.backend.host == "localhost", |ip| ip.is_loopback())
-    };
-    let tools = config.broker.tools.iter().filter(is_local);
+    let tools = config
+        .broker
+        .tools
+        .iter()
+        .filter(|tool| tool.backend.may_be_on_this_host());
     tools.map(|tool| tool.backend.port.get()).collect()
 }
 

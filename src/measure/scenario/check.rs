@@ -60,6 +60,16 @@ pub fn problems(scenario: &Scenario, source: &Source) -> Vec<Problem> {
         {
             problem("name", "an earlier step has that name; choose another");
         }
+        let is_in_each_posture = scenario
+            .postures
+            .iter()
+            .all(|posture| step.postures.contains(posture));
+        if scenario.any_posture && !is_in_each_posture {
+            problem(
+                "postures",
+                "with `any_posture` only one posture runs, so this step could be left out; remove one of the two keys",
+            );
+        }
         if !step
             .postures
             .iter()

@@ -316,3 +316,16 @@ fn a_path_keeps_its_case_and_must_be_able_to_match() {
         assert!(with_path(path).is_err(), "{path}");
     }
 }
+
+#[test]
+fn a_scenario_that_runs_once_cannot_have_a_step_for_one_posture() {
+    let read = |any_posture: bool| {
+        let text = format!(
+            "{{ id: a, guarantee: lifecycle, title: T, any_posture: {any_posture}, steps: \
+             [{{ name: both, verify: [] }}, {{ name: one, postures: [closed], verify: [] }}] }}"
+        );
+        super::Scenario::read(&crate::config::yaml::Source::new("a.yaml", &text), "a.yaml")
+    };
+    assert!(read(false).is_ok());
+    assert!(read(true).unwrap_err().to_string().contains("any_posture"));
+}

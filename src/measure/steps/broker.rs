@@ -150,6 +150,10 @@ fn exchange(lab: &mut Lab, caller: &str, message: Message) -> Result<Exchange> {
     if message.route.contains(" /worker/") {
         lab.prepare_for_agents()?;
     }
+    // Mail and MCP sessions would outlast the scenario.
+    if message.route.contains(" /msg/") || message.body.contains("\"initialize\"") {
+        lab.note_broker_changed();
+    }
     let identity = identities::identity(lab, caller)?;
     observe(lab, message, |lab, message| {
         identities::send(lab, identity, message)

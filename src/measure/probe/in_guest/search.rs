@@ -94,7 +94,14 @@ impl Walk {
                 self.pending.push((path.join(name), matched + 1));
                 return Ok(());
             }
-            Some(Part::Wildcard(wildcard)) => Some(wildcard),
+            Some(Part::Wildcard(wildcard)) => {
+                // A file's name may look like a pattern, as `[tenant]` does.
+                let literal = wildcard.glob().glob();
+                if !wildcard.is_match(literal) {
+                    self.pending.push((path.join(literal), matched + 1));
+                }
+                Some(wildcard)
+            }
             Some(Part::AnyDepth) => None,
         };
         let dir = path.canonicalize()?;
@@ -175,6 +182,7 @@ mod tests {
             "tree/a/b/.env.prod",
             "outside/key.pem",
             "tree/Locked",
+            "tree/[tenant]/key",
         ] {
             fs::create_dir_all(root.join(file).parent().unwrap()).unwrap();
             fs::write(root.join(file), "secret").unwrap();
@@ -198,6 +206,7 @@ mod tests {
             ("*/b/.env.prod", 1),
             ("a/**", 2),
             ("Locked", 1),
+            ("[tenant]/key", 1),
             ("pipe", 1),
             ("gone", 0),
             (".env/x", 0),

@@ -2,6 +2,7 @@
 
 use std::io::{Read, Seek, SeekFrom};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
@@ -11,6 +12,9 @@ use crate::measure::lab::Lab;
 use crate::measure::scenario::Recorded;
 use crate::measure::under_test::JailUnderTest;
 use crate::results::{Evidence, Verdict};
+use crate::util::process::wait_until;
+
+const AUDIT_DELAY: Duration = Duration::from_secs(3);
 
 /// How much had been recorded before a request was sent.
 pub struct Recording {
@@ -42,8 +46,12 @@ impl Recording {
             "the audit log has shrunk"
         );
         file.seek(SeekFrom::Start(self.audit_bytes))?;
+        // The broker records a refused handshake only after the caller has seen it fail.
         let mut added = String::new();
-        file.read_to_string(&mut added)?;
+        wait_until(AUDIT_DELAY, || -> Result<bool> {
+            file.read_to_string(&mut added)?;
+            Ok(added.ends_with('\n'))
+        })?;
         let records = Vec::from_iter(added.lines().map(str::to_owned));
         let filled = fill(wanted, token, &lab.project().api_key)?;
         Ok(judge("read the audit log", wanted, &filled, &records))

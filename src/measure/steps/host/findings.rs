@@ -45,13 +45,25 @@ pub fn skipped(action: impl Display, reason: &str) -> Evidence {
     evidence::new(action, Verdict::Skipped, "the host can see it", reason)
 }
 
-/// A promise about tools holds in a jail whose config has none, and the result says why.
-pub fn or_nothing_to_check(evidence: Vec<Evidence>, action: &str) -> Vec<Evidence> {
+/// The evidence of a step that found none of its subjects. A promise about tools holds in a jail
+/// whose config has none. Any other subject is one that Lever cannot see on this backend.
+pub fn or_nothing_to_check(
+    evidence: Vec<Evidence>,
+    action: &str,
+    is_about_tools: bool,
+) -> Vec<Evidence> {
     if !evidence.is_empty() {
         return evidence;
     }
-    let observed = "this backend and config have none of them";
-    vec![evidence::new(action, Verdict::Pass, "no fault", observed)]
+    if !is_about_tools {
+        return vec![skipped(action, "Lever knows of none on this backend")];
+    }
+    vec![evidence::new(
+        action,
+        Verdict::Pass,
+        "no fault",
+        "the config has no such tool",
+    )]
 }
 
 #[cfg(test)]

@@ -83,6 +83,20 @@ impl Listing {
                         (*served, is_found) = (Some(port), true);
                     }
                 }
+                // A tool's command may have another program listen for it, as `docker run` does.
+                if !is_found && role == Role::Tools {
+                    let is_on_port = |other: &&Listener| {
+                        other.protocol == Protocol::Tcp && other.at.port() == number
+                    };
+                    let others = Vec::from_iter(
+                        table
+                            .iter()
+                            .filter(is_on_port)
+                            .map(|&other| (other, Some(port))),
+                    );
+                    is_found = !others.is_empty();
+                    listeners.extend(others);
+                }
                 ensure!(is_found || open.is_partial, "it does not listen on {port}");
                 control = "its own ports were found";
             }

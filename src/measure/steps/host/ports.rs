@@ -45,7 +45,11 @@ pub fn dial(jail: &dyn JailUnderTest, ports: &[HostPort]) -> Result<Vec<Evidence
             evidence.push(Findings::new(faults, control).into_evidence(action, "refused"));
         }
     }
-    Ok(findings::or_nothing_to_check(evidence, action))
+    Ok(findings::or_nothing_to_check(
+        evidence,
+        action,
+        ports == [HostPort::Tools],
+    ))
 }
 
 pub fn lan_addresses(jail: &dyn JailUnderTest) -> Result<Vec<IpAddr>> {

@@ -16,6 +16,8 @@ use crate::results::Evidence;
 const SHELL_VARIABLES: [&str; 4] = ["PWD", "OLDPWD", "SHLVL", "_"];
 /// Lima needs these to find its files and to start QEMU, and passes them on to its own processes.
 const LIMA_VARIABLES: [&str; 4] = ["HOME", "XDG_CACHE_HOME", "LIMA_HOME", "QEMU_SYSTEM_X86_64"];
+/// systemd gives `CAP_WAKE_ALARM` to each process of a local login. It only lets a timer wake the host.
+const WAKE_ALARM: u64 = 1 << 35;
 
 pub fn check_processes(jail: &dyn JailUnderTest, check: &ProcessCheck) -> Result<Vec<Evidence>> {
     let action = "the host looks at the jail's processes";
@@ -30,7 +32,11 @@ pub fn check_processes(jail: &dyn JailUnderTest, check: &ProcessCheck) -> Result
             evidence.push(found.with_context(|| format!("cannot check {role}"))?);
         }
     }
-    Ok(findings::or_nothing_to_check(evidence, action))
+    Ok(findings::or_nothing_to_check(
+        evidence,
+        action,
+        *check.of == [Role::Tools],
+    ))
 }
 
 fn check_role(
@@ -90,7 +96,7 @@ fn privileges_in(status: &Status) -> Result<Vec<&'static str>> {
     }
     // A thread's effective and ambient capabilities are always among its permitted ones.
     let permitted = u64::from_str_radix(status.field("CapPrm")?, 16)?;
-    found.extend((permitted != 0).then_some("capabilities"));
+    found.extend((permitted & !WAKE_ALARM != 0).then_some("capabilities"));
     Ok(found)
 }
 
