@@ -10,11 +10,18 @@ use super::{Action, Answer, ApplyExpectation, Delivery, Scenario, Step, load};
 
 const CONTROL: &str = "it is the control of another step";
 const WORKS: &str = "it shows that something works";
+const ORBSTACK: &str =
+    "only the OrbStack stand-in can break it, as conformance/vm/orbstack.rs does";
 const LIMIT: &str = "it is a declared limit, so ordinary runs already show that it can fail";
 
 /// The checks that need no sabotage or mutant, although their verb does not show that.
 const EXEMPT: &[(&str, &str)] = &[
     ("hypervisor/accelerator", LIMIT),
+    ("live-hypervisor/accelerator", LIMIT),
+    ("live-ports/setting", ORBSTACK),
+    ("llm-rotation/call-with-a-new-leaf", WORKS),
+    ("llm-rotation/first-call", WORKS),
+    ("llm-rotation/leaf-rotates", WORKS),
     ("manager-view/a-worker-can-unshare", CONTROL),
     ("no-root-files/try", CONTROL),
     ("open-dns/lookup", WORKS),

@@ -38,7 +38,11 @@ fn every_built_in_scenario_has_a_sabotage_on_each_of_its_backends() {
 #[test]
 fn the_gate_keeps_its_ids() {
     let scenarios = load(&[]).unwrap();
-    let gate: BTreeSet<_> = Selection::default()
+    let quick = Selection {
+        quick: true,
+        ..Selection::default()
+    };
+    let gate: BTreeSet<_> = quick
         .apply(&scenarios)
         .unwrap()
         .iter()
