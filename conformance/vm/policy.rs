@@ -79,7 +79,7 @@ fn the_example_passes_and_its_table_shows_who_can_do_what() {
     assert_has(
         &report,
         &[
-            "delegates db.read to reader-a, reader-b refused 4 other tokens sees the whole tree",
+            "by enrolling as that worker delegates db.read to reader-a, reader-b refused 4 other tokens sees the whole tree",
             "reader-a calls nothing with a token of its own refused 6 other tokens sees only readers/a",
             "OK 7 pass",
         ],
