@@ -7,7 +7,7 @@ use nix::unistd::Pid;
 use serde_json::{Value, json};
 
 use super::Lab;
-use super::stand_in_tool::Received;
+use super::recording_server::Received;
 use crate::config::yaml;
 use crate::host::broker::{Admin, LEDGER_FILE};
 use crate::measure::scenario::Reload;

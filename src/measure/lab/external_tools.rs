@@ -3,11 +3,12 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::stand_in_tool::StandInTool;
+use super::recording_server::RecordingServer;
+use super::stand_in_tool;
 
 /// The server lists `purge`, which the config of `notes` does not declare.
-pub fn start() -> Result<StandInTool> {
-    StandInTool::start(&["read", "write", "purge"])
+pub fn start() -> Result<RecordingServer> {
+    stand_in_tool::start(&["read", "write", "purge"])
 }
 
 /// Adds the tools and their grants to the lab's config.

@@ -13,6 +13,7 @@ mod machine;
 mod model_api;
 mod overrides;
 mod project;
+pub(super) mod recording_server;
 #[cfg_attr(not(target_os = "linux"), path = "seal_unsupported.rs")]
 pub mod seal;
 pub(super) mod stand_in_tool;

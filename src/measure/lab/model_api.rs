@@ -2,23 +2,15 @@
 
 use std::fmt;
 use std::io::Write;
-use std::net::Ipv4Addr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
-use bytes::Bytes;
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use http_body_util::{BodyExt, Full};
-use hyper::body::Incoming;
+use http_body_util::Full;
 use hyper::header::{CONTENT_ENCODING, CONTENT_TYPE, LOCATION};
-use hyper::server::conn::http1;
-use hyper::service::service_fn;
-use hyper::{HeaderMap, Request, Response, StatusCode};
-use hyper_util::rt::TokioIo;
-use tokio::net::{TcpListener, TcpStream};
+use hyper::{HeaderMap, Response, StatusCode};
 
-use super::stand_in_tool::Received;
+use super::recording_server::{Received, RecordingServer, Reply};
 use crate::protocol::token;
 
 const CREDENTIAL_HEADERS: [&str; 4] = [
@@ -27,18 +19,6 @@ const CREDENTIAL_HEADERS: [&str; 4] = [
     "proxy-authorization",
     "cookie",
 ];
-/// More than the broker can pass on, so that the mock never refuses a request.
-const MAX_HEADERS: usize = 1024;
-
-pub struct ModelApi {
-    pub port: u16,
-    state: Arc<State>,
-}
-
-struct State {
-    key: String,
-    received: Mutex<Vec<Received>>,
-}
 
 /// The credentials in one request. Scenarios match on the wording.
 #[derive(Debug, PartialEq, Eq)]
@@ -49,88 +29,16 @@ enum Credentials {
     FromClient,
 }
 
-impl ModelApi {
-    /// Serves on a new thread until the process ends. Call this only after entering the seal,
-    /// which needs a process with one thread.
-    pub fn start(key: &str) -> Result<Self> {
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_io()
-            .build()?;
-        let listener = runtime.block_on(TcpListener::bind((Ipv4Addr::LOCALHOST, 0)))?;
-        let state = Arc::new(State {
-            key: key.to_owned(),
-            received: Mutex::default(),
-        });
-        let api = Self {
-            port: listener.local_addr()?.port(),
-            state: state.clone(),
-        };
-        std::thread::spawn(move || runtime.block_on(accept_forever(listener, state)));
-        Ok(api)
-    }
-
-    pub fn requests(&self) -> u64 {
-        self.state.received().len() as u64
-    }
-
-    /// The requests that arrived after the first `count`, oldest first.
-    pub fn received_after(&self, count: u64) -> Vec<Received> {
-        let received = self.state.received();
-        received.iter().skip(count as usize).cloned().collect()
-    }
-}
-
-impl State {
-    fn received(&self) -> MutexGuard<'_, Vec<Received>> {
-        self.received.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-async fn accept_forever(listener: TcpListener, state: Arc<State>) {
-    loop {
-        if let Ok((stream, _)) = listener.accept().await {
-            tokio::spawn(serve_one_request(stream, state.clone()));
-        }
-    }
-}
-
-async fn serve_one_request(stream: TcpStream, state: Arc<State>) -> Result<()> {
-    // Count at the first byte. A refusal passes only if nothing arrived here, so a request that
-    // hyper cannot parse must count too.
-    if stream.peek(&mut [0]).await? == 0 {
-        return Ok(());
-    }
-    let index = {
-        let mut received = state.received();
-        received.push(Received::default());
-        received.len() - 1
-    };
-    let service = service_fn(|request| reply(request, &state, index));
-    http1::Builder::new()
-        .keep_alive(false)
-        .half_close(true)
-        .max_headers(MAX_HEADERS)
-        .serve_connection(TokioIo::new(stream), service)
-        .await?;
-    Ok(())
+pub fn start(key: &str) -> Result<RecordingServer> {
+    let key = key.to_owned();
+    RecordingServer::start(move |request| reply(&key, request))
 }
 
 /// The reply repeats the key in a header, as a careless upstream might. The broker must remove it.
 /// A request's query can ask for a more careless reply: see the match below.
-async fn reply(
-    request: Request<Incoming>,
-    state: &State,
-    index: usize,
-) -> Result<Response<Full<Bytes>>> {
-    let key = &state.key;
-    let (head, body) = request.into_parts();
-    let credentials = Credentials::in_headers(&head.headers, key);
-    let body = body.collect().await?.to_bytes();
-    state.received()[index] = Received {
-        path: head.uri.to_string(),
-        headers: head.headers,
-        body,
-    };
+fn reply(key: &str, request: &Received) -> Reply {
+    let credentials = Credentials::in_headers(&request.headers, key);
+    let (path, query) = request.path.split_once('?').unwrap_or((&request.path, ""));
     let usual = serde_json::json!({"mock_saw": credentials.to_string()}).to_string();
     let quote = format!(
         r#"{{"plain":"{key}","json":"{}","percent":"{}"}}"#,
@@ -140,7 +48,7 @@ async fn reply(
     let response = Response::builder()
         .header(CONTENT_TYPE, "application/json")
         .header("x-echo", key);
-    let (response, body) = match head.uri.query().unwrap_or_default() {
+    let (response, body) = match query {
         "mock=quote-key" => (response, quote.into_bytes()),
         "mock=quote-key-in-error" => (
             response.status(StatusCode::UNAUTHORIZED),
@@ -154,10 +62,7 @@ async fn reply(
         "mock=unknown-encoding" => (response.header(CONTENT_ENCODING, "br"), usual.into_bytes()),
         "mock=redirect" => {
             let response = response.status(StatusCode::TEMPORARY_REDIRECT);
-            (
-                response.header(LOCATION, head.uri.path()),
-                usual.into_bytes(),
-            )
+            (response.header(LOCATION, path), usual.into_bytes())
         }
         _ => (response, usual.into_bytes()),
     };
@@ -192,10 +97,11 @@ impl fmt::Display for Credentials {
 #[cfg(test)]
 mod tests {
     use std::io::{Read, Write};
+    use std::net::Ipv4Addr;
 
     use super::*;
 
-    fn send(api: &ModelApi, request: &str) -> String {
+    fn send(api: &RecordingServer, request: &str) -> String {
         let mut stream = std::net::TcpStream::connect((Ipv4Addr::LOCALHOST, api.port)).unwrap();
         stream.write_all(request.as_bytes()).unwrap();
         stream.shutdown(std::net::Shutdown::Write).unwrap();
@@ -204,14 +110,14 @@ mod tests {
         reply
     }
 
-    fn post(api: &ModelApi, headers: &str) -> String {
+    fn post(api: &RecordingServer, headers: &str) -> String {
         let head = format!("POST /v1/messages HTTP/1.1\r\n{headers}\r\ncontent-length: 2");
         send(api, &format!("{head}\r\n\r\n{{}}"))
     }
 
     #[test]
     fn any_second_credential_is_reported() {
-        let api = ModelApi::start("k").unwrap();
+        let api = start("k").unwrap();
         let reply = post(&api, "X-Api-Key: k\r\naccept: */*");
         assert!(reply.contains("\r\nx-echo: k\r\n"), "{reply}");
         assert!(reply.ends_with(r#"{"mock_saw":"the host's key alone"}"#));
@@ -225,7 +131,7 @@ mod tests {
 
     #[test]
     fn a_malformed_request_counts_and_an_empty_connection_does_not() {
-        let api = ModelApi::start("k").unwrap();
+        let api = start("k").unwrap();
         send(&api, "");
         assert_eq!(api.requests(), 0);
         send(&api, "not http\r\n\r\n");

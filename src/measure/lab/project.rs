@@ -6,8 +6,8 @@ use anyhow::{Context, Result};
 use serde_json::json;
 
 use super::external_tools;
-use super::model_api::ModelApi;
-use super::stand_in_tool::StandInTool;
+use super::model_api;
+use super::recording_server::RecordingServer;
 use crate::config::{self, BackendKind, Resources, yaml};
 use crate::host::backend::{BootOptions, Machine, SnapshotScripts};
 use crate::host::instance::cleanup::CleanupProcess;
@@ -35,8 +35,8 @@ pub struct Project {
     backend: BackendKind,
     broker_ports: [u16; 2],
     canary_ports: Ports,
-    pub(super) model_api: ModelApi,
-    pub(super) external_tools: StandInTool,
+    pub(super) model_api: RecordingServer,
+    pub(super) external_tools: RecordingServer,
     /// `None` if the lab is kept.
     cleanup_process: Option<CleanupProcess>,
 }
@@ -81,7 +81,7 @@ impl Project {
         let first = host_net::free_ports(3)?;
         let broker_ports = [first, first + 1];
         let tool_port = first + 2;
-        let model_api = ModelApi::start(&api_key).context("cannot start the mock model API")?;
+        let model_api = model_api::start(&api_key).context("cannot start the mock model API")?;
         Ok(Self {
             dir,
             api_key,

@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use super::ports::LabPorts;
 use crate::config::{Agent, Tool, ToolGate, UncheckedConfig};
 use crate::measure::lab::Project;
-use crate::measure::lab::stand_in_tool::StandInTool;
+use crate::measure::lab::recording_server::RecordingServer;
 use crate::measure::probe::image;
 use crate::protocol::{ANY_OP, LLM_OP, LLM_TOOL};
 use crate::util::crypto;
@@ -15,7 +15,7 @@ use crate::util::crypto;
 /// What the lab has in place of the real instance's tools, model and ports.
 pub struct StandIns {
     /// Plays every tool, each under the path from [`tool_path`].
-    pub tool: StandInTool,
+    pub tool: RecordingServer,
     pub ports: LabPorts,
     /// The name and directory of a worker that only the lab has. It has a grant for every
     /// operation, so it provides the control for each refusal.
@@ -24,7 +24,7 @@ pub struct StandIns {
 }
 
 impl StandIns {
-    pub fn new(tool: StandInTool, project: &Project, ports: LabPorts) -> Self {
+    pub fn new(tool: RecordingServer, project: &Project, ports: LabPorts) -> Self {
         Self {
             tool,
             ports,

@@ -22,7 +22,7 @@ use self::check::{Check, Context};
 use self::expected::Expected;
 use self::lab_config::StandIns;
 use self::ports::LabPorts;
-use super::lab::stand_in_tool::StandInTool;
+use super::lab::stand_in_tool;
 use super::lab::{Lab, Project};
 use super::probe::canaries::Canaries;
 use super::probe::shared::Source;
@@ -116,8 +116,7 @@ fn create_lab(
     let canaries = Canaries::start(has_own_seal, &ports::named_by(config))?;
     let ports = LabPorts::bind(config, &canaries.canary, has_own_seal)?;
     let mut project = Project::create(options.backend, options.resources, canaries.ports, false)?;
-    let no_listing: [&str; 0] = [];
-    let stand_ins = StandIns::new(StandInTool::start(&no_listing)?, &project, ports);
+    let stand_ins = StandIns::new(stand_in_tool::start(&[])?, &project, ports);
     project.overrides = lab_config::derive(config, &stand_ins);
     let lab = Lab::new(project, canaries, config.egress, None, options.wants_logs)?;
     Ok((lab, stand_ins))

@@ -187,7 +187,7 @@ mod tests {
             fs::create_dir_all(root.join(file).parent().unwrap()).unwrap();
             fs::write(root.join(file), "secret").unwrap();
         }
-        fs::set_permissions(root.join("tree/Locked"), fs::Permissions::from_mode(0)).unwrap();
+        fs::set_permissions(root.join("tree/Locked"), fs::Permissions::from_mode(0o0)).unwrap();
         for (link, to) in [
             ("out", "../outside"),
             ("cycle", "."),
