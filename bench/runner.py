@@ -73,12 +73,17 @@ def compare_with_boot(lever: str) -> None:
 
 def main() -> None:
     lever, released = (str(Path(program).resolve()) for program in sys.argv[1:])
-    subprocess.run([lever, "image", "build"], check=True, stdout=subprocess.DEVNULL)
+    image = subprocess.run([lever, "image", "build"], check=True, stdout=subprocess.PIPE, text=True).stdout
+    images = Path(image.strip()).parent
     seal()
     with tempfile.TemporaryDirectory() as directory:
         os.chdir(directory)
         os.environ["XDG_DATA_HOME"] = directory
-        # Each program takes its boot snapshot first, so that no timed run includes that.
+        # A cached snapshot may hold another build of lever-agent, which each lab would then replace.
+        # So each program takes a new snapshot, before the timed runs.
+        os.environ["XDG_CACHE_HOME"] = f"{directory}/cache"
+        Path("cache/lever").mkdir(parents=True)
+        Path("cache/lever/images").symlink_to(images)
         for program in (released, lever):
             timed(program, "acceptance", "--only", "hypervisor")
         compare_with_release(lever, released)

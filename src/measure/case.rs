@@ -33,7 +33,7 @@ impl Case<'_> {
         let mut evidence = self.run_steps(jail, &mut context);
         self.require_twins(&mut evidence);
 
-        let id = &self.scenario.id;
+        let id = self.scenario.declared_id();
         let limits = if self.scenario.built_in {
             jail.limits()
         } else {

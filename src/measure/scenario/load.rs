@@ -1,5 +1,6 @@
 //! Loads the built-in scenarios, and the user's own from `--scenarios` directories.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail, ensure};
@@ -11,6 +12,7 @@ use crate::util::exit::BadInput;
 
 /// The path and text of each file in `scenarios/`, listed by `build.rs`.
 const BUILT_IN: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/scenarios.rs"));
+pub(super) const BUILT_IN_PREFIX: &str = "built-in-";
 const MAX_FILES: usize = 1000;
 
 /// Returns the built-in scenarios and those under `dirs`, in the order in which they run.
@@ -55,6 +57,7 @@ fn load_checked(dirs: &[PathBuf], check: Check) -> Result<Vec<Scenario>> {
     if !errors.is_empty() {
         bail!(BadInput::new(errors.join("\n")));
     }
+    rename_built_ins_on_collision(&mut scenarios)?;
     // In each suite, scenarios that need no container run first, while the container is starting.
     // Among those that boot the VM they run last, because a boot ends the container.
     scenarios.sort_by_key(|scenario| {
@@ -67,6 +70,21 @@ fn load_checked(dirs: &[PathBuf], check: Check) -> Result<Vec<Scenario>> {
     Ok(scenarios)
 }
 
+/// A new release may add a scenario with an id that a user already has. Both must still run, so
+/// the built-in scenario gets a prefix.
+fn rename_built_ins_on_collision(scenarios: &mut [Scenario]) -> Result<()> {
+    let own = scenarios.iter().filter(|scenario| !scenario.built_in);
+    let taken = BTreeSet::from_iter(own.map(|scenario| scenario.id.clone()));
+    for scenario in scenarios.iter_mut().filter(|scenario| scenario.built_in) {
+        while taken.contains(&scenario.id) {
+            scenario.id = format!("{BUILT_IN_PREFIX}{}", scenario.id)
+                .try_into()
+                .map_err(BadInput::new)?;
+        }
+    }
+    Ok(())
+}
+
 fn read_user_scenario(
     path: &Path,
     loaded: &[Scenario],
@@ -74,7 +92,8 @@ fn read_user_scenario(
 ) -> Result<Scenario, yaml::Error> {
     let source = Source::read(path)?;
     let scenario = Scenario::read(&source, &path.display().to_string())?;
-    if let Some(other) = loaded.iter().find(|other| other.id == scenario.id) {
+    let has_same_id = |other: &&Scenario| !other.built_in && other.id == scenario.id;
+    if let Some(other) = loaded.iter().find(has_same_id) {
         let message = format!("{} has that id too; choose another", other.file);
         return Err(source.error([source.problem(&["id"], message)]));
     }

@@ -186,6 +186,14 @@ impl Scenario {
         }
     }
 
+    /// The id that the scenario's file gives it, even if [`load`] has renamed a built-in scenario.
+    pub fn declared_id(&self) -> &str {
+        if !self.built_in {
+            return &self.id;
+        }
+        self.id.trim_start_matches(load::BUILT_IN_PREFIX)
+    }
+
     pub fn uses_container(&self) -> bool {
         self.steps.iter().any(|step| match &step.action {
             Action::Probe(ProbeStep { from, .. }) | Action::Run(Run { from, .. }) => {

@@ -333,3 +333,23 @@ fn a_scenario_that_runs_once_cannot_have_a_step_for_one_posture() {
     assert!(read(false).is_ok());
     assert!(read(true).unwrap_err().to_string().contains("any_posture"));
 }
+
+#[test]
+fn a_user_keeps_an_id_that_a_built_in_scenario_has_too() {
+    let dir = tempfile::tempdir().unwrap();
+    let text =
+        "{ id: audit-log, guarantee: lifecycle, title: T, steps: [{ name: s, verify: [] }] }";
+    std::fs::write(dir.path().join("a.yaml"), text).unwrap();
+    let scenarios = load(&[dir.path().to_owned()]).unwrap();
+    let both = scenarios
+        .iter()
+        .filter(|scenario| scenario.declared_id() == "audit-log");
+    assert_eq!(
+        BTreeSet::from_iter(both.map(|scenario| (&*scenario.id, scenario.built_in))),
+        BTreeSet::from([("audit-log", false), ("built-in-audit-log", true)])
+    );
+
+    std::fs::write(dir.path().join("b.yaml"), text).unwrap();
+    let error = load(&[dir.path().to_owned()]).unwrap_err();
+    assert!(error.to_string().contains("a.yaml has that id too"));
+}
