@@ -29,6 +29,7 @@ pub use self::qemu::file_server::FileServerArgs;
 #[cfg(target_os = "linux")]
 pub use self::qemu::monitor;
 use crate::config::BackendKind;
+use crate::host::network::host_firewall::HostLayer;
 use crate::policy::Aliases;
 use crate::protocol::control::ResolverSource;
 use crate::util::process::Cmd;
@@ -62,6 +63,11 @@ pub trait Backend {
     /// Whether the running machine uses Lever's file server and that server has died.
     fn has_lost_file_server(&self) -> Result<bool> {
         Ok(false)
+    }
+
+    /// The firewall that the running machine has on the host.
+    fn host_firewall(&self) -> Result<HostLayer> {
+        Ok(HostLayer::Unsupported)
     }
 
     /// If the backend's global settings forward the guest's ports to the host, returns instructions

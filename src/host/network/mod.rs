@@ -1,6 +1,8 @@
-//! The jail's network, as the host manages it: the guest's firewall and its name servers.
+//! The jail's network, as the host manages it: the guest's firewall, and the host's firewall.
 
 pub mod addresses;
 pub mod firewall;
+pub mod host_firewall;
 pub mod macos_privacy;
+pub mod messages;
 mod name_servers;
