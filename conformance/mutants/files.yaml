@@ -21,7 +21,7 @@
   file: src/host/tree/server/requests.rs
   from: FileType::RegularFile | FileType::Fifo | FileType::Socket
   to: FileType::RegularFile | FileType::Fifo | FileType::Socket | FileType::CharacterDevice
-  also: [{ file: src/host/tree/server/mod.rs, from: "AccessFs::MakeChar | ", to: "" }]
+  also: [{ file: src/host/confinement/file_rules.rs, from: "AccessFs::MakeChar | ", to: "" }]
   caught_by: [no-root-files/no-character-device]
   observed: a device
   batch: jail-a

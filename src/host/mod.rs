@@ -3,6 +3,8 @@
 pub mod agents;
 pub mod backend;
 pub mod broker;
+#[cfg(target_os = "linux")]
+pub mod confinement;
 pub mod dirs;
 pub mod instance;
 pub mod network;

@@ -148,6 +148,12 @@ impl Cmd {
         number
     }
 
+    /// The descriptors that [`Self::inherit`] has been given.
+    #[cfg(target_os = "linux")]
+    pub fn inherited(&self) -> &[OwnedFd] {
+        &self.inherited
+    }
+
     /// Runs `work` in the child process, between `fork` and `exec`.
     ///
     /// # Safety

@@ -295,19 +295,3 @@ fn files_of_two_devices_get_different_numbers() {
     assert_eq!(number_under(found.dev()), found.ino());
     assert_ne!(number_under(found.dev() + 1), found.ino());
 }
-
-#[test]
-fn landlock_confines_the_server_to_the_tree() {
-    let [tree, outside] = [(); 2].map(|()| tempfile::tempdir().unwrap());
-    // SAFETY: with no attributes and the flag 1, this call only returns Landlock's version.
-    let version = unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0_usize, 0_usize, 1) };
-    // Landlock confines only the calling thread.
-    let can_write = std::thread::scope(|scope| {
-        let confined = scope.spawn(|| {
-            super::confine(&File::open(tree.path()).unwrap()).unwrap();
-            [&tree, &outside].map(|dir| fs::write(dir.path().join("file"), "").is_ok())
-        });
-        confined.join().unwrap()
-    });
-    assert_eq!(can_write, [true, version < 2]);
-}
