@@ -56,7 +56,7 @@ fn an_instance_copes_with_everyday_events() {
 }
 
 fn an_interrupted_boot_is_reported_as_booting(workdir: &Workdir) {
-    // QEMU keeps the `resolv.conf` that it starts with, and the name server check needs this file.
+    // The network process stays in this mount namespace, and the name server check needs that.
     let mut apply = with_two_name_servers(workdir, "apply").spawn().unwrap();
     eventually("QEMU has started", || {
         workdir.path(".lever-state/vm/ssh.config").exists()

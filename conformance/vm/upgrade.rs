@@ -71,7 +71,7 @@ fn a_running_instance_is_taken_over() {
     let before = keys(workdir);
     assert_has(
         &workdir.expect_exit("status", 0),
-        &["lever-shop on qemu, running"],
+        &["lever-shop on qemu, running", "host firewall  missing"],
     );
     assert_has(
         &workdir.expect_exit("apply", 0),
@@ -80,7 +80,10 @@ fn a_running_instance_is_taken_over() {
     assert_taken_over(workdir, &before, "9p");
     assert_has(&workdir.expect_exit("broker bump-epoch", 0), &["now 2"]);
     workdir.expect_exit("stop", 0);
-    workdir.expect_exit("apply", 0);
+    assert_has(
+        &workdir.expect_exit("apply", 0),
+        &["host firewall  verified"],
+    );
     assert_taken_over(workdir, &before, "virtiofs");
 }
 
@@ -93,7 +96,10 @@ fn a_stopped_instance_is_taken_over() {
     let Instance(workdir) = &first_release_instance();
     run_first_release(workdir, "stop");
     let before = keys(workdir);
-    workdir.expect_exit("apply", 0);
+    assert_has(
+        &workdir.expect_exit("apply", 0),
+        &["host firewall  verified"],
+    );
     assert_taken_over(workdir, &before, "virtiofs");
     assert_has(&workdir.expect_exit("broker bump-epoch", 0), &["now 2"]);
 }

@@ -8,6 +8,7 @@ use super::output::{print, print_json, print_rows};
 use super::{ConfigArg, TextOrJson};
 use crate::host::backend::State;
 use crate::host::instance::{Applied, Jail};
+use crate::host::network::host_firewall::HostFirewallState;
 use crate::policy::Drift;
 use crate::report::history;
 use crate::util::exit::Exit;
@@ -68,7 +69,7 @@ pub fn applied_rows(jail: &Jail, applied: &Applied) -> Vec<(&'static str, String
             "already running"
         }
     };
-    vec![
+    let mut rows = vec![
         (
             "machine",
             format!(
@@ -87,7 +88,15 @@ pub fn applied_rows(jail: &Jail, applied: &Applied) -> Vec<(&'static str, String
                 or_running(applied.broker_started)
             ),
         ),
-    ]
+    ];
+    rows.splice(2..2, host_firewall_row(Some(applied.host_firewall)));
+    rows
+}
+
+/// A backend that never has a firewall on the host gets no row.
+pub fn host_firewall_row(state: Option<HostFirewallState>) -> Option<(&'static str, String)> {
+    let state = state.filter(|&state| state != HostFirewallState::Unsupported)?;
+    Some(("host firewall", state.describe()))
 }
 
 fn dry_run(jail: &Jail, format: TextOrJson) -> Result<Exit> {
@@ -116,11 +125,16 @@ fn dry_run(jail: &Jail, format: TextOrJson) -> Result<Exit> {
     } else {
         "no change"
     };
-    print_rows(&[
-        ("machine", machine.to_owned()),
-        ("firewall", firewall),
-        ("broker", broker.to_owned()),
-    ])?;
+    let host_firewall = match plan.host_firewall {
+        Some(HostFirewallState::Dead) => Some("would be started again".to_owned()),
+        Some(HostFirewallState::Differs) => Some("would be given the config's rules".to_owned()),
+        Some(HostFirewallState::Verified) => Some("no change".to_owned()),
+        other => host_firewall_row(other).map(|(_, text)| text),
+    };
+    let mut rows = vec![("machine", machine.to_owned()), ("firewall", firewall)];
+    rows.extend(host_firewall.map(|text| ("host firewall", text)));
+    rows.push(("broker", broker.to_owned()));
+    print_rows(&rows)?;
     if !plan.diff.is_empty() {
         print(&text::lines(&plan.diff))?;
     }

@@ -98,6 +98,9 @@ enum Command {
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
     ServeTree(crate::host::backend::FileServerArgs),
+    #[cfg(target_os = "linux")]
+    #[command(hide = true)]
+    ServeNetwork(crate::host::network::process::NetworkArgs),
     /// Print a shell completion script
     Completions(completions::CompletionsArgs),
     /// Run the broker, or invalidate every token
@@ -140,6 +143,8 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Lab(command) => lab::run(command),
         #[cfg(target_os = "linux")]
         Command::ServeTree(args) => args.serve().map(|()| Exit::Ok),
+        #[cfg(target_os = "linux")]
+        Command::ServeNetwork(args) => args.serve().map(|()| Exit::Ok),
         Command::Matrix(args) => matrix::run(args),
         Command::Backends(args) => backends::run(args),
         Command::Apply(args) => apply::run(args),

@@ -4,12 +4,13 @@ use anyhow::Result;
 use clap::Args;
 use serde_json::json;
 
-use super::apply::drift_list;
+use super::apply::{drift_list, host_firewall_row};
 use super::jail::open_for_control;
 use super::output::{print_json, print_rows};
 use super::{ConfigArg, TextOrJson};
 use crate::host::backend::State;
 use crate::host::instance::BOOTING_MESSAGE;
+use crate::host::network::host_firewall::HostFirewallState;
 use crate::util::exit::Exit;
 
 #[derive(Args)]
@@ -26,7 +27,11 @@ pub fn run(args: StatusArgs) -> Result<Exit> {
     let jail = open_for_control(&args.config)?;
     let machine = jail.backend.state()?;
     let booting = machine == State::Running && jail.is_booting();
-    let check = (machine == State::Running && !booting)
+    let host_firewall = (machine == State::Running)
+        .then(|| jail.host_firewall_state())
+        .transpose()?;
+    let is_unreachable = booting || host_firewall == Some(HostFirewallState::Dead);
+    let check = (machine == State::Running && !is_unreachable)
         .then(|| jail.check())
         .transpose()?;
     let broker = if jail.broker().is_running() {
@@ -35,7 +40,7 @@ pub fn run(args: StatusArgs) -> Result<Exit> {
         State::Stopped
     };
     let config = &jail.config;
-    let agents = if config.manager.agent.image.is_some() && !booting {
+    let agents = if config.manager.agent.image.is_some() && !is_unreachable {
         jail.phases()?
     } else {
         Vec::new()
@@ -45,6 +50,7 @@ pub fn run(args: StatusArgs) -> Result<Exit> {
             "name": config.name, "backend": config.backend, "egress": config.egress,
             "machine": machine, "booting": booting, "broker": broker, "agents": agents,
             "drift": check.as_ref().map(|check| &check.firewall.drift),
+            "host_firewall": host_firewall,
             "widenings": check.as_ref().map(|check| &check.config_drift),
             "stale_prefixes": check.as_ref().map(|check| check.stale_prefixes),
         }))?;
@@ -76,6 +82,7 @@ pub fn run(args: StatusArgs) -> Result<Exit> {
             format!("port {}, {broker}", config.broker.jail_port),
         ),
     ];
+    rows.splice(2..2, host_firewall_row(host_firewall.filter(|_| !booting)));
     rows.extend(
         agents
             .iter()

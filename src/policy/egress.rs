@@ -122,10 +122,8 @@ impl Policy {
     /// The rule that decides a new flow from an unprivileged process to another machine.
     /// If no rule matches, the packet is allowed out.
     pub fn decide(&self, to: Endpoint) -> Option<Rule> {
-        self.rules(Family::of(to.address)).into_iter().find(|rule| {
-            let flow = rule.when == Match::Any || rule.when == Match::Port(to.protocol, to.port);
-            flow && rule.to.is_none_or(|range| range.contains(&to.address))
-        })
+        let rules = self.rules(Family::of(to.address));
+        rules.into_iter().find(|rule| rule.decides(to))
     }
 
     fn dropped(&self, family: Family) -> Vec<IpNet> {

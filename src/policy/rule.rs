@@ -7,6 +7,8 @@ use ipnet::IpNet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::Endpoint;
+
 pub const CHAIN: &str = "LEVER_EGRESS";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
@@ -83,6 +85,14 @@ pub enum RuleAction {
     Accept,
     Drop,
     Reject,
+}
+
+impl Rule {
+    /// Whether this rule matches a new flow from an unprivileged process to another machine.
+    pub fn decides(&self, to: Endpoint) -> bool {
+        let flow = self.when == Match::Any || self.when == Match::Port(to.protocol, to.port);
+        flow && self.to.is_none_or(|range| range.contains(&to.address))
+    }
 }
 
 impl fmt::Display for Rule {

@@ -56,7 +56,6 @@ pub fn answer_as_root(request: SystemRequest) -> Result<Value> {
         SystemRequest::CommitRules(request) => answer(request, firewall::commit),
         SystemRequest::DeleteRules(request) => answer(request, firewall::delete_rules),
         SystemRequest::PinAlias(request) => answer(request, names::pin_alias),
-        SystemRequest::SetNameServers(request) => answer(request, names::set_name_servers),
         SystemRequest::SetClock(request) => answer(request, set_clock),
         SystemRequest::EndCommand(request) => answer(request, end_command::end_command),
         SystemRequest::DescribeNetwork(request) => answer(request, network::describe),

@@ -4,17 +4,15 @@ use std::fs;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use super::{COMMAND_LIMIT, command, read_or_empty};
 use crate::policy::{Aliases, Endpoint, Protocol};
-use crate::protocol::control::{PinAlias, ResolverSource, SetNameServers};
+use crate::protocol::control::{PinAlias, ResolverSource};
 
 const HOSTS: &str = "/etc/hosts";
 /// Ends each line that Lever adds to `/etc/hosts`.
 const PINNED: &str = "# while the jail is closed";
-/// One address a line.
-const FALLBACKS: &str = "/run/lever-name-servers";
 const LOOKUP_LIMIT: Duration = Duration::from_secs(120);
 const DNS_PORT: u16 = 53;
 
@@ -62,13 +60,8 @@ pub fn pin_alias(PinAlias { name, addresses }: PinAlias) -> Result<()> {
 }
 
 pub fn resolvers(source: ResolverSource) -> Result<Vec<Endpoint>> {
-    let servers = match source {
-        ResolverSource::Fixed(address) => vec![address],
-        ResolverSource::WithFallbacks(first) => {
-            let fallbacks = read_or_empty(FALLBACKS);
-            let fallbacks = fallbacks.lines().filter_map(|line| line.parse().ok());
-            std::iter::once(first).chain(fallbacks).collect()
-        }
+    let address = match source {
+        ResolverSource::Fixed(address) => address,
         ResolverSource::LimaRedirects(host) => {
             // A guest that is not yet provisioned may have neither the chain nor iptables.
             let rules = command("iptables")
@@ -77,14 +70,12 @@ pub fn resolvers(source: ResolverSource) -> Result<Vec<Endpoint>> {
             return Ok(redirects_to(host, &rules.unwrap_or_default()));
         }
     };
-    let both_protocols = |address| {
-        [Protocol::Udp, Protocol::Tcp].map(|protocol| Endpoint {
-            address,
-            protocol,
-            port: DNS_PORT,
-        })
+    let over = |protocol| Endpoint {
+        address,
+        protocol,
+        port: DNS_PORT,
     };
-    Ok(servers.into_iter().flat_map(both_protocols).collect())
+    Ok([Protocol::Udp, Protocol::Tcp].map(over).into())
 }
 
 /// The destinations on `host` of the DNAT rules in an `iptables -S` listing.
@@ -104,21 +95,6 @@ fn redirects_to(host: IpAddr, rules: &str) -> Vec<Endpoint> {
         })
     };
     rules.lines().filter_map(destination).collect()
-}
-
-pub fn set_name_servers(request: SetNameServers) -> Result<()> {
-    let gateway = request.gateway.to_string();
-    let route = command("ip")
-        .args(["-json", "route", "get", &gateway])
-        .run(COMMAND_LIMIT)?;
-    let route: serde_json::Value = serde_json::from_str(&route)?;
-    let link = route[0]["dev"]
-        .as_str()
-        .context("the guest has no route to the host")?;
-    let fallbacks = Vec::from_iter(request.fallbacks.iter().map(IpAddr::to_string));
-    let set = command("resolvectl").args(["dns", link, &request.first.to_string()]);
-    set.args(&fallbacks).run(COMMAND_LIMIT)?;
-    Ok(fs::write(FALLBACKS, fallbacks.join("\n"))?)
 }
 
 #[cfg(test)]

@@ -10,6 +10,7 @@ use super::{Jail, agent_build};
 use crate::config;
 use crate::host::backend::{Halt, State, refuse_if_drifted};
 use crate::host::network::firewall;
+use crate::host::network::host_firewall::HostFirewallState;
 use crate::policy::{Drift, Policy};
 use crate::util::progress;
 
@@ -21,6 +22,7 @@ pub struct Applied {
     /// How the firewall differed from the policy. If this is not empty, the rules were replaced.
     pub drift: Vec<Drift>,
     pub committed: bool,
+    pub host_firewall: HostFirewallState,
     pub broker_started: bool,
     pub guest_calls: u64,
     pub policy: Policy,
@@ -37,6 +39,8 @@ pub struct Plan {
     /// `None` if the guest's firewall cannot be read yet.
     pub drift: Option<Vec<Drift>>,
     pub diff: String,
+    /// `None` unless the machine is running.
+    pub host_firewall: Option<HostFirewallState>,
     pub start_broker: bool,
 }
 
@@ -55,7 +59,9 @@ impl Jail {
         let can_ask_guest = agent_build::find(self.config.backend)?.is_some();
         let machine = self.backend.state()?;
         refuse_if_drifted(self.backend.config_drift()?)?;
+        let host_firewall = (machine == State::Running).then(|| self.host_firewall_state());
         let mut plan = Plan {
+            host_firewall: host_firewall.transpose()?,
             machine,
             provision: true,
             drift: None,
@@ -63,7 +69,7 @@ impl Jail {
             start_broker: true,
         };
         let is_up = machine == State::Running && !self.is_booting() && self.lost_share()?.is_none();
-        if !is_up || !can_ask_guest {
+        if !is_up || !can_ask_guest || plan.host_firewall == Some(HostFirewallState::Dead) {
             return Ok(plan);
         }
 
@@ -90,7 +96,11 @@ impl Jail {
         let calls_before = self.guest_calls();
         let provisioning = Provisioning::new(self)?;
         let _lock = self.lock_to_apply()?;
+        // Do this before anything that waits for the guest, so that guest root cannot delay a
+        // narrower policy. If the network process does not answer, the next step replaces it.
+        let _ = self.enforce_on_host();
         let started = self.start_machine()?;
+        self.enforce_on_host()?;
 
         // Provisioning starts the run user's services, so check the mounts before it as well as after.
         let mut guest = self.guest_state()?;
@@ -101,9 +111,6 @@ impl Jail {
         }
         self.stop_if_drifted(guest.missing_tree_or_extra_mounts())?;
         self.correct_clock(guest.clock_error_seconds());
-        if self.share_name_servers(&guest)? {
-            guest = self.guest_state()?;
-        }
 
         let found = firewall::inspect(self, &guest)?;
         let committed = !found.drift.is_empty();
@@ -124,6 +131,7 @@ impl Jail {
             committed,
             broker_started,
             guest_calls: self.guest_calls() - calls_before,
+            host_firewall: self.host_firewall_state()?,
             guest_kernel: guest.kernel.to_string(),
             diff: found.diff(),
             drift: found.drift,

@@ -5,6 +5,7 @@ use anyhow::{Result, bail, ensure};
 use super::Instance;
 use crate::host::backend::refuse_if_drifted;
 use crate::host::network::firewall::{self, Inspection};
+use crate::host::network::host_firewall::HostFirewallState;
 use crate::policy::Policy;
 
 pub const BOOTING_MESSAGE: &str = "booting, or its last bring-up did not finish; run `lever apply`";
@@ -39,6 +40,14 @@ impl Instance {
         }
         config_drift.extend(guest.missing_tree_or_extra_mounts());
         let (firewall, stale_prefixes) = firewall::inspect_as_committed(self, &guest)?;
+        // After an edit of the config both firewalls differ, and one report of that is enough.
+        let host_firewall = self.host_firewall_state()?;
+        if host_firewall == HostFirewallState::Differs && firewall.drift.is_empty() {
+            config_drift.push(format!(
+                "egress: the host's firewall is {}",
+                host_firewall.describe()
+            ));
+        }
         Ok(Check {
             firewall,
             stale_prefixes,

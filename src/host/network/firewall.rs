@@ -52,17 +52,6 @@ pub fn policy_for(
     aliases: Aliases,
     resolvers: Vec<Endpoint>,
 ) -> Result<Policy> {
-    let broker_port = config.broker.jail_port;
-    let others = config
-        .manager
-        .allow_ports
-        .iter()
-        .filter(|&&port| port != broker_port);
-    let ports = [&broker_port]
-        .into_iter()
-        .chain(others)
-        .map(|port| port.get())
-        .collect();
     let resolvers = if config.egress == Posture::Open {
         resolvers
     } else {
@@ -71,10 +60,19 @@ pub fn policy_for(
     Ok(Policy {
         posture: config.egress,
         aliases,
-        ports,
+        ports: allowed_ports(config),
         resolvers,
         on_link: addresses::on_link()?,
     })
+}
+
+/// The ports of the host's loopback that the jail may reach. The broker's is first.
+pub(super) fn allowed_ports(config: &UncheckedConfig) -> Vec<u16> {
+    let broker_port = config.broker.jail_port;
+    let allowed = config.manager.allow_ports.iter();
+    let others = allowed.filter(|&&port| port != broker_port);
+    let ports = [&broker_port].into_iter().chain(others);
+    ports.map(|port| port.get()).collect()
 }
 
 pub fn inspect(instance: &Instance, guest: &GuestState) -> Result<Inspection> {

@@ -7,12 +7,19 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use serde::Serialize;
 
+use super::firewall::allowed_ports;
 use super::messages::{HostRules, Request, Status};
+use crate::config::UncheckedConfig;
+use crate::host::backend::RESTART;
+use crate::host::instance::Instance;
 use crate::util::process::STALL_LIMIT;
 
 /// The name of the network process's control socket, in the machine's directory.
 pub const SOCKET: &str = "network.sock";
+pub const DEAD_MESSAGE: &str =
+    "the network process has died, so the guest has no network; run `lever apply`";
 const MAX_REPLY_BYTES: u64 = 4 << 20;
 
 /// Whether a machine's packets pass a firewall on the host.
@@ -26,9 +33,67 @@ pub enum HostLayer {
     Running(HostFirewall),
 }
 
+/// The host's firewall of a running machine, compared with its config.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum HostFirewallState {
+    Unsupported,
+    Missing,
+    Dead,
+    Differs,
+    Verified,
+}
+
 #[derive(Debug, Clone)]
 pub struct HostFirewall {
     machine_dir: PathBuf,
+}
+
+/// The rules that a config asks for.
+pub fn rules_for(config: &UncheckedConfig) -> HostRules {
+    HostRules {
+        posture: config.egress,
+        ports: allowed_ports(config),
+        exceptions: Vec::new(),
+    }
+}
+
+impl Instance {
+    /// Asks nothing of the guest. The machine must be running.
+    pub fn host_firewall_state(&self) -> Result<HostFirewallState> {
+        Ok(match self.backend.host_firewall()? {
+            HostLayer::Unsupported => HostFirewallState::Unsupported,
+            HostLayer::Missing => HostFirewallState::Missing,
+            HostLayer::Dead => HostFirewallState::Dead,
+            HostLayer::Running(firewall) if firewall.status()?.rules == rules_for(&self.config) => {
+                HostFirewallState::Verified
+            }
+            HostLayer::Running(_) => HostFirewallState::Differs,
+        })
+    }
+
+    /// Gives the config's rules to the network process, if one is running.
+    pub(in crate::host) fn enforce_on_host(&self) -> Result<()> {
+        if let HostLayer::Running(firewall) = self.backend.host_firewall()? {
+            firewall.set_rules(&rules_for(&self.config))?;
+        }
+        Ok(())
+    }
+}
+
+impl HostFirewallState {
+    /// For a row that is labelled as the host's firewall.
+    pub fn describe(self) -> String {
+        match self {
+            Self::Unsupported => "none; this backend has only the guest's firewall".to_owned(),
+            Self::Missing => format!(
+                "missing, because an earlier release started this machine, so guest root can get past the firewall; {RESTART}"
+            ),
+            Self::Dead => DEAD_MESSAGE.to_owned(),
+            Self::Differs => "not as the config says; run `lever apply`".to_owned(),
+            Self::Verified => "verified".to_owned(),
+        }
+    }
 }
 
 impl HostFirewall {

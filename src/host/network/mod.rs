@@ -5,4 +5,5 @@ pub mod firewall;
 pub mod host_firewall;
 pub mod macos_privacy;
 pub mod messages;
-mod name_servers;
+#[cfg(target_os = "linux")]
+pub mod process;

@@ -20,7 +20,6 @@ requests!(SystemRequest in System {
     CommitRules => CommitResult,
     DeleteRules => RawListing,
     PinAlias => (),
-    SetNameServers => (),
     SetClock => (),
     EndCommand => (),
     DescribeNetwork => NetworkFacts,
@@ -76,8 +75,6 @@ pub enum FirewallState {
 pub enum ResolverSource {
     /// Port 53 of this address.
     Fixed(IpAddr),
-    /// Port 53 of this address, and of each fallback in the last [`SetNameServers`].
-    WithFallbacks(IpAddr),
     /// The ports of this address to which Lima's `LIMADNS` chain redirects. They change at each start.
     LimaRedirects(IpAddr),
 }
@@ -117,14 +114,6 @@ pub struct DeleteRules(pub Vec<RuleHandle>);
 pub struct PinAlias {
     pub name: String,
     pub addresses: Vec<IpAddr>,
-}
-
-/// Sets the name servers of the link that leads to `gateway`.
-#[derive(Serialize, Deserialize)]
-pub struct SetNameServers {
-    pub gateway: IpAddr,
-    pub first: IpAddr,
-    pub fallbacks: Vec<IpAddr>,
 }
 
 /// Sets the clock, in seconds since 1970.

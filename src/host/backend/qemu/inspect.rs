@@ -73,6 +73,14 @@ pub fn uses_9p(vm: &Vm) -> Result<bool> {
     Ok(!fsdev_options(&command_line(qemu)?).is_empty())
 }
 
+/// Whether the running QEMU was started with its own user network, as the first release did.
+pub fn has_user_network(vm: &Vm) -> Result<bool> {
+    let args = command_line(vm.process.pid().context("QEMU has exited")?)?;
+    let is_user =
+        |pair: &[OsString]| pair[0] == "-netdev" && pair[1].as_bytes().starts_with(b"user,");
+    Ok(args.windows(2).any(is_user))
+}
+
 fn offers_virtualization(monitor: &mut Monitor) -> Result<bool> {
     let cpus = monitor.execute("query-cpus-fast", json!({}))?;
     let cpu = cpus[0]["qom-path"].as_str().context("QEMU lists no CPU")?;

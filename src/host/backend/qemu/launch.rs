@@ -17,10 +17,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::monitor::{self, Monitor};
-use super::{file_server, ssh};
+use super::{file_server, inspect, network, ssh};
 use crate::config::Resources;
 use crate::host::backend::image::KernelHost;
 use crate::host::backend::{arch, image, packages};
+use crate::host::network::host_firewall::HostLayer;
 use crate::host::programs;
 use crate::util::process::{Cmd, Daemon, check, wait_until};
 use crate::util::{process, text};
@@ -92,12 +93,13 @@ impl Hardware {
         } else {
             ""
         };
+        let card = network::card_options();
         let options = format!(
             "-machine {machine},memory-backend=memory -accel {accel} -cpu {cpu} -smp {cpus} -m {memory} \
              -object memory-backend-memfd,id=memory,size={memory}M,share=on \
-             -device virtio-blk-pci,drive=disk -device virtio-net-pci,netdev=net,romfile= \
+             -device virtio-blk-pci,drive=disk {card} \
              -device pcie-root-port,id=share-port,chassis=1 -device virtio-rng-pci{vmgenid} \
-             -netdev user,id=net,hostfwd=tcp:127.0.0.1:0-:22 -serial chardev:console -mon monitor,mode=control"
+             -serial chardev:console -mon monitor,mode=control"
         );
         let mut options: Vec<_> = options.split(' ').map(str::to_owned).collect();
         let host = match (self.kvm, self.is_temporary) {
@@ -112,11 +114,12 @@ impl Hardware {
     }
 }
 
-/// A machine's directory, its QEMU process and its file server.
+/// A machine's directory, and the three processes that run it.
 pub struct Vm {
     dir: PathBuf,
     pub process: Daemon,
     pub file_server: Daemon,
+    pub network: Daemon,
     dies_with_lever: bool,
 }
 
@@ -125,6 +128,7 @@ impl Vm {
         Self {
             process: Daemon::new(&dir, "qemu"),
             file_server: Daemon::new(&dir, "file-server"),
+            network: Daemon::new(&dir, "network"),
             dir,
             dies_with_lever,
         }
@@ -138,7 +142,7 @@ impl Vm {
         self.dir.join(name)
     }
 
-    /// Starts the file server and QEMU with new SSH keys, and waits for the guest. If `memory` is
+    /// Starts the machine's processes with new SSH keys, and waits for the guest. If `memory` is
     /// given, restores the guest from that snapshot.
     pub fn boot(&self, hardware: Hardware, tree: &Path, memory: Option<File>) -> Result<()> {
         let keys = ssh::new_keys(&self.dir)?;
@@ -189,6 +193,8 @@ impl Vm {
             "-chardev",
             format!("socket,id=monitor,fd={monitor},server=on,wait=off"),
         ));
+        let link = qemu.inherit(network::start(self, hardware.owner)?);
+        options.extend(network::link_options(link).map(|value| ("-netdev", value)));
         let is_cold = memory.is_none();
         if let Some(mut memory) = memory {
             // Recent versions of QEMU accept only a stream for `-incoming`, not a regular file.
@@ -265,8 +271,8 @@ impl Vm {
     /// Waits until the console shows one more finished boot than `earlier_boots`. It gives up
     /// quietly, because only an SSH login can tell whether the guest works.
     ///
-    /// A login must not be tried sooner. QEMU retries a connection to a guest with no network at
-    /// intervals of up to 12 s, so the login would succeed that much later.
+    /// A login must not be tried sooner. A connection to a guest with no network is retried at
+    /// growing intervals, so the login would succeed later.
     fn wait_for_boot_message(&self, earlier_boots: usize) -> Result<()> {
         wait_until(BOOT_MESSAGE_LIMIT, || {
             let has_booted = finished_boots(&self.console()) > earlier_boots;
@@ -281,13 +287,21 @@ impl Vm {
             Ok::<_, anyhow::Error>(monitor.status()? != "inmigrate")
         })?;
         monitor.execute("cont", json!({}))?;
-        ssh::set_port(&self.dir, monitor.forwarded_port()?)?;
+        if inspect::has_user_network(self)? {
+            ssh::set_port(&self.dir, monitor.forwarded_port()?)?;
+        }
         // A boot can take minutes, so release the monitor between polls for other commands to use.
         drop(monitor);
         let status = || self.monitor()?.status();
         let answered = wait_until(BOOT_LIMIT, || match status()?.as_str() {
             "running" if self.console().matches("Kernel panic").count() > 2 => {
                 bail!("the guest's kernel keeps crashing")
+            }
+            "running" if matches!(network::layer(self)?, HostLayer::Dead) => {
+                bail!(
+                    "the network process has exited: {}",
+                    self.network.log_tail()
+                )
             }
             "running" => ssh::try_login(&self.dir),
             status => bail!("QEMU's status is {status}"),

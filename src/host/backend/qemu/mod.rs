@@ -8,6 +8,7 @@ pub mod file_server;
 mod inspect;
 pub mod launch;
 pub mod monitor;
+mod network;
 mod snapshot;
 mod ssh;
 
@@ -22,6 +23,8 @@ use self::drift::ConfiguredTree;
 use self::launch::{Hardware, Vm};
 use super::{Backend, Halt, Machine, OLD_SHARE_WARNING, Profile, RESTART, State, image};
 use crate::host::backend::packages;
+use crate::host::network::host_firewall::{DEAD_MESSAGE, HostLayer};
+use crate::host::network::process::{GATEWAY_V4, GATEWAY_V6, NAME_SERVER};
 use crate::host::programs;
 use crate::host::tree::Tree;
 use crate::policy::Aliases;
@@ -97,6 +100,7 @@ impl Qemu {
     /// Gets a VM that is already running ready for commands.
     fn resume(&self) -> Result<()> {
         self.vm.monitor()?.resume_after_full_disk()?;
+        network::mend(&self.vm, self.machine.owner()?)?;
         // An earlier Lever process may have been killed while it waited for this boot.
         self.vm.finish_starting()?;
         if inspect::uses_9p(&self.vm)? {
@@ -167,8 +171,8 @@ impl Backend for Qemu {
         Profile {
             alias: "host.lever.internal",
             usual_aliases: Aliases {
-                v4: [10, 0, 2, 2].into(),
-                v6: Some([0xfec0, 0, 0, 0, 0, 0, 0, 2].into()),
+                v4: GATEWAY_V4,
+                v6: Some(GATEWAY_V6),
             },
             alias_needs_dns: false,
             has_stock_guest: false,
@@ -176,7 +180,7 @@ impl Backend for Qemu {
                 &[("NOW", &now)],
                 POST_BOOT,
             ),
-            resolvers: ResolverSource::WithFallbacks([10, 0, 2, 3].into()),
+            resolvers: ResolverSource::Fixed(NAME_SERVER.into()),
             console: Some(self.vm.path(launch::CONSOLE)),
         }
     }
@@ -288,7 +292,15 @@ impl Backend for Qemu {
         Ok(!self.vm.file_server.is_running() && !inspect::uses_9p(&self.vm)?)
     }
 
+    fn host_firewall(&self) -> Result<HostLayer> {
+        network::layer(&self.vm)
+    }
+
     fn root_shell(&self, script: &str, terminal: bool) -> Result<Cmd> {
+        ensure!(
+            !matches!(self.host_firewall()?, HostLayer::Dead) || !self.vm.process.is_running(),
+            "{DEAD_MESSAGE}"
+        );
         ssh::shell(self.vm.dir(), script, terminal)
     }
 
@@ -308,6 +320,7 @@ impl Backend for Qemu {
             self.vm.process.stop(Duration::from_secs(10))?;
         }
         self.vm.process.stop(Duration::ZERO)?;
+        self.vm.network.stop(Duration::ZERO)?;
         self.vm.file_server.stop(Duration::ZERO)
     }
 

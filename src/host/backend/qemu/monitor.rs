@@ -153,16 +153,16 @@ impl Monitor {
         Ok(properties.into_iter().filter_map(as_child).collect())
     }
 
-    /// Returns the loopback port that QEMU forwards to the guest's SSH server. The host's kernel
-    /// chose the port.
+    /// Runs a command of the monitor that is meant for people, and returns what it printed.
+    pub fn human_command(&mut self, line: &str) -> Result<String> {
+        let printed = self.execute("human-monitor-command", json!({"command-line": line}))?;
+        Ok(printed.as_str().unwrap_or_default().to_owned())
+    }
+
+    /// Returns the loopback port that QEMU's user network forwards to the guest's SSH server.
     pub fn forwarded_port(&mut self) -> Result<u16> {
-        let table = self.execute(
-            "human-monitor-command",
-            json!({"command-line": "info usernet"}),
-        )?;
-        let row = table
-            .as_str()
-            .and_then(|table| table.lines().find(|row| row.contains("HOST_FORWARD")));
+        let table = self.human_command("info usernet")?;
+        let row = table.lines().find(|row| row.contains("HOST_FORWARD"));
         let port = row
             .and_then(|row| row.split_whitespace().nth(3)?.parse().ok())
             .filter(|&port| port != 0);

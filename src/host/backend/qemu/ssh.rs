@@ -60,7 +60,7 @@ pub fn is_ready(dir: &Path) -> bool {
 }
 
 /// Tries an SSH login, and returns whether it succeeded. A TCP connection alone proves nothing,
-/// because QEMU accepts it even before the guest listens.
+/// because the host's end accepts it even before the guest listens.
 ///
 /// The timeout is long: on a busy host, each abandoned attempt would leave an sshd process that
 /// slows the next attempt.

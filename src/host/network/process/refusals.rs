@@ -1,0 +1,60 @@
+//! Counts refused packets by destination, in a fixed amount of memory.
+
+use std::collections::HashMap;
+
+use crate::host::network::messages::{Cause, Refusal};
+use crate::policy::Endpoint;
+
+/// At least this many of the most recent destinations are kept, and at most twice as many.
+const KEPT: usize = 1024;
+
+#[derive(Default)]
+pub struct Refusals {
+    recent: HashMap<(Endpoint, Cause), u64>,
+    older: HashMap<(Endpoint, Cause), u64>,
+}
+
+impl Refusals {
+    pub fn count(&mut self, to: Endpoint, cause: Cause) {
+        let key = (to, cause);
+        if let Some(packets) = self.recent.get_mut(&key) {
+            *packets += 1;
+            return;
+        }
+        let earlier = self.older.remove(&key).unwrap_or(0);
+        if self.recent.len() == KEPT {
+            self.older = std::mem::take(&mut self.recent);
+        }
+        self.recent.insert(key, earlier + 1);
+    }
+
+    pub fn list(&self) -> Vec<Refusal> {
+        let all = self.older.iter().chain(&self.recent);
+        all.map(|(&(to, cause), &packets)| Refusal { to, cause, packets })
+            .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::policy::Protocol;
+
+    #[test]
+    fn a_scan_uses_bounded_memory_and_keeps_the_count_of_a_busy_destination() {
+        let to = |port| Endpoint {
+            address: [192, 0, 2, 1].into(),
+            protocol: Protocol::Tcp,
+            port,
+        };
+        let mut refusals = Refusals::default();
+        for port in 1..=10_000 {
+            refusals.count(to(port), Cause::Dropped);
+            refusals.count(to(0), Cause::Dropped);
+        }
+        let list = refusals.list();
+        assert!((KEPT..=2 * KEPT).contains(&list.len()));
+        let busy = list.iter().find(|refusal| refusal.to == to(0)).unwrap();
+        assert_eq!(busy.packets, 10_000);
+    }
+}
