@@ -71,7 +71,7 @@ fn a_running_instance_is_taken_over() {
     let before = keys(workdir);
     assert_has(
         &workdir.expect_exit("status", 0),
-        &["lever-shop on qemu, running", "host firewall  missing"],
+        &["lever-shop on qemu, running", "not filtered on the host"],
     );
     assert_has(
         &workdir.expect_exit("apply", 0),
@@ -82,7 +82,7 @@ fn a_running_instance_is_taken_over() {
     workdir.expect_exit("stop", 0);
     assert_has(
         &workdir.expect_exit("apply", 0),
-        &["host firewall  verified"],
+        &["filtered on the host, verified"],
     );
     assert_taken_over(workdir, &before, "virtiofs");
 }
@@ -98,7 +98,7 @@ fn a_stopped_instance_is_taken_over() {
     let before = keys(workdir);
     assert_has(
         &workdir.expect_exit("apply", 0),
-        &["host firewall  verified"],
+        &["filtered on the host, verified"],
     );
     assert_taken_over(workdir, &before, "virtiofs");
     assert_has(&workdir.expect_exit("broker bump-epoch", 0), &["now 2"]);

@@ -96,7 +96,7 @@ pub fn applied_rows(jail: &Jail, applied: &Applied) -> Vec<(&'static str, String
 /// A backend that never has a firewall on the host gets no row.
 pub fn host_firewall_row(state: Option<HostFirewallState>) -> Option<(&'static str, String)> {
     let state = state.filter(|&state| state != HostFirewallState::Unsupported)?;
-    Some(("host firewall", state.describe()))
+    Some(("network", state.describe()))
 }
 
 fn dry_run(jail: &Jail, format: TextOrJson) -> Result<Exit> {
@@ -126,13 +126,15 @@ fn dry_run(jail: &Jail, format: TextOrJson) -> Result<Exit> {
         "no change"
     };
     let host_firewall = match plan.host_firewall {
-        Some(HostFirewallState::Dead) => Some("would be started again".to_owned()),
-        Some(HostFirewallState::Differs) => Some("would be given the config's rules".to_owned()),
+        Some(HostFirewallState::Dead) => Some("its process would be started again".to_owned()),
+        Some(HostFirewallState::Differs) => {
+            Some("the host's firewall would be given the config's rules".to_owned())
+        }
         Some(HostFirewallState::Verified) => Some("no change".to_owned()),
         other => host_firewall_row(other).map(|(_, text)| text),
     };
     let mut rows = vec![("machine", machine.to_owned()), ("firewall", firewall)];
-    rows.extend(host_firewall.map(|text| ("host firewall", text)));
+    rows.extend(host_firewall.map(|text| ("network", text)));
     rows.push(("broker", broker.to_owned()));
     print_rows(&rows)?;
     if !plan.diff.is_empty() {

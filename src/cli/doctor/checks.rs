@@ -9,6 +9,7 @@ use crate::config;
 use crate::config::{BackendKind, Config};
 use crate::host::backend::{Machine, State, image};
 use crate::host::instance::Jail;
+use crate::host::network::host_firewall::HostFirewallState;
 use crate::host::{backend, instance};
 use crate::report::history;
 use crate::util::files;
@@ -255,6 +256,12 @@ fn jail_state(jail: &Jail) -> Result<String> {
     if let Some(drift) = found.firewall.drift.first() {
         bail!("the firewall has drifted: {drift}; run `lever apply`");
     }
+    let host_firewall = jail.host_firewall_state()?;
+    ensure!(
+        host_firewall != HostFirewallState::Missing,
+        "the network is {}",
+        host_firewall.describe()
+    );
     ensure!(
         !found.stale_prefixes,
         "the host has changed networks since the firewall rules were applied; run `lever apply`"

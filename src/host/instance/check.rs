@@ -44,7 +44,7 @@ impl Instance {
         let host_firewall = self.host_firewall_state()?;
         if host_firewall == HostFirewallState::Differs && firewall.drift.is_empty() {
             config_drift.push(format!(
-                "egress: the host's firewall is {}",
+                "egress: the network is {}",
                 host_firewall.describe()
             ));
         }

@@ -82,16 +82,19 @@ impl Instance {
 }
 
 impl HostFirewallState {
-    /// For a row that is labelled as the host's firewall.
+    /// Says what the machine's network is.
     pub fn describe(self) -> String {
         match self {
-            Self::Unsupported => "none; this backend has only the guest's firewall".to_owned(),
+            Self::Unsupported => "filtered only in the guest".to_owned(),
             Self::Missing => format!(
-                "missing, because an earlier release started this machine, so guest root can get past the firewall; {RESTART}"
+                "not filtered on the host, because an earlier release started this machine, so \
+                 guest root can get past the firewall; {RESTART}"
             ),
             Self::Dead => DEAD_MESSAGE.to_owned(),
-            Self::Differs => "not as the config says; run `lever apply`".to_owned(),
-            Self::Verified => "verified".to_owned(),
+            Self::Differs => {
+                "filtered on the host, but not as the config says; run `lever apply`".to_owned()
+            }
+            Self::Verified => "filtered on the host, verified".to_owned(),
         }
     }
 }
