@@ -1,12 +1,14 @@
 //! Follows the networks that the host is attached to, through the kernel's notices.
 
+use std::cell::Cell;
 use std::io::{self, ErrorKind, Read};
 use std::os::fd::AsRawFd;
 
 use ipnet::IpNet;
 use nix::sys::socket::{NetlinkAddr, bind};
-use socket2::{Socket, Type};
-use tokio::io::unix::AsyncFd;
+use socket2::{SockRef, Socket, Type};
+use tokio::io::Interest;
+use tokio::net::UdpSocket;
 
 use crate::host::network::addresses;
 
@@ -20,29 +22,34 @@ pub fn subscribe() -> io::Result<Socket> {
 }
 
 pub struct HostNetworks {
-    notices: AsyncFd<Socket>,
-    is_stale: std::cell::Cell<bool>,
+    /// The netlink socket. Tokio can wait for it as for any datagram socket.
+    notices: UdpSocket,
+    is_stale: Cell<bool>,
 }
 
 impl HostNetworks {
     pub fn new(notices: Socket) -> io::Result<Self> {
         Ok(Self {
-            notices: AsyncFd::new(notices)?,
+            notices: UdpSocket::from_std(notices.into())?,
             is_stale: true.into(),
         })
     }
 
-    /// Waits for a notice. Call [`Self::read_if_changed`] next.
-    pub async fn notice(&self) -> io::Result<()> {
-        self.notices.readable().await?.clear_ready();
-        Ok(())
+    /// Calls `on_notice` now, and again whenever a notice may have come.
+    pub async fn watch(&self, on_notice: impl Fn()) -> io::Result<()> {
+        let wait_again = || {
+            on_notice();
+            Err(ErrorKind::WouldBlock.into())
+        };
+        on_notice();
+        self.notices.async_io(Interest::READABLE, wait_again).await
     }
 
     /// Returns the host's networks, if they may have changed since the last call. If they cannot
     /// be read, every address counts as the host's LAN until a later call succeeds.
     pub fn read_if_changed(&self) -> Option<Vec<IpNet>> {
         loop {
-            match self.notices.get_ref().read(&mut [0]) {
+            match (&*SockRef::from(&self.notices)).read(&mut [0]) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 // The kernel reports lost notices as an error.
                 Err(error) if error.raw_os_error() != Some(libc::ENOBUFS) => {

@@ -161,10 +161,7 @@ async fn write_link(gateway: Rc<Gateway>, link: Rc<tokio::net::UnixStream>) -> i
 }
 
 async fn follow_networks(gateway: Rc<Gateway>) -> io::Result<()> {
-    loop {
-        gateway.follow_host();
-        gateway.host_networks.notice().await?;
-    }
+    gateway.host_networks.watch(|| gateway.follow_host()).await
 }
 
 async fn follow_name_servers(
