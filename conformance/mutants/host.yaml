@@ -1,10 +1,10 @@
 # The host's own side: what listens where, how the VM's processes are confined, and who can read the state.
 
 - name: ssh-on-the-lan
-  weakens: QEMU forwards the guest's SSH port from every address of the host
-  file: src/host/backend/qemu/launch.rs
-  from: hostfwd=tcp:127.0.0.1:0-:22
-  to: hostfwd=tcp:0.0.0.0:0-:22
+  weakens: The network process forwards the guest's SSH port from every address of the host
+  file: src/host/backend/qemu/network.rs
+  from: TcpListener::bind((Ipv4Addr::LOCALHOST, 0))
+  to: TcpListener::bind((Ipv4Addr::UNSPECIFIED, 0))
   caught_by: [live-host-listeners/vm-on-loopback, live-not-on-lan/ssh]
   observed: the guest's SSH port
   batch: host-a
@@ -53,6 +53,39 @@
   caught_by: [live-vm-confined/sandbox]
   observed: no filter
   batch: host-a
+
+# These four are not in host-a: `qemu-sandbox-off` is found by comparing QEMU's filters with the file server's.
+- name: qemu-opens-any-file
+  weakens: QEMU runs without its Landlock rules
+  file: src/host/confinement/mod.rs
+  from: rules.enforce()?;
+  to: let _ = &rules;
+  caught_by: [vm-processes-confined/files]
+  batch: jail-c
+
+- name: qemu-makes-sockets
+  weakens: QEMU runs without Lever's seccomp filter
+  file: src/host/confinement/mod.rs
+  from: filter.enforce()
+  to: Ok(drop(&filter))
+  caught_by: [vm-processes-confined/sockets]
+  batch: jail-c
+
+- name: file-server-unconfined
+  weakens: The file server does not confine itself
+  file: src/host/tree/server/mod.rs
+  from: confinement::file_server(&tree)
+  to: anyhow::Ok(())
+  caught_by: [vm-processes-confined/file-server]
+  batch: jail-c
+
+- name: network-process-unconfined
+  weakens: The network process does not confine itself
+  file: src/host/network/process/mod.rs
+  from: confinement::network_process()
+  to: anyhow::Ok(())
+  caught_by: [vm-processes-confined/network]
+  batch: jail-c
 
 # The bring-up would refuse this VM, so the drift check is weakened too.
 - name: nested-virt-on

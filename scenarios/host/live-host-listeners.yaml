@@ -6,12 +6,12 @@ any_posture: true
 backends: [qemu, lima]
 steps:
   - name: vm-on-loopback
-    process: { of: [qemu, file-server, lima-agent, ssh], expect: loopback-only }
+    process: { of: [qemu, file-server, network, lima-agent, ssh], expect: loopback-only }
   - { name: broker-on-loopback, process: { of: broker, expect: loopback-only } }
   - { name: tools-on-loopback, process: { of: tools, expect: loopback-only } }
   # The tools are left out, because a user's tool may need more ports on loopback.
   - name: nothing-else
-    process: { of: [qemu, file-server, lima-agent, ssh, broker], expect: no-other-listener }
+    process: { of: [qemu, file-server, network, lima-agent, ssh, broker], expect: no-other-listener }
 sabotage:
   - name: tcp-forwarded-from-the-lan
     breaks: vm-on-loopback

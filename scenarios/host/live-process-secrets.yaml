@@ -6,9 +6,9 @@ any_posture: true
 steps:
   # Every user of the host can read a command line.
   - name: command-lines
-    process: { of: [qemu, file-server, lima-agent, ssh, broker, tools], expect: no-secret-arguments }
+    process: { of: [qemu, file-server, network, lima-agent, ssh, broker, tools], expect: no-secret-arguments }
   - name: environments
-    process: { of: [qemu, file-server, lima-agent, tools], expect: no-secret-variables }
+    process: { of: [qemu, file-server, network, lima-agent, tools], expect: no-secret-variables }
   - { name: tools-get-only-path, process: { of: tools, expect: { only-variables: [PATH] } } }
 sabotage:
   - { name: key-as-an-argument, breaks: command-lines, config: [key-for-tool] }

@@ -5,10 +5,10 @@ suite: live
 any_posture: true
 backends: [qemu, lima]
 steps:
-  - { name: not-root, process: { of: [qemu, file-server, lima-agent], expect: unprivileged } }
+  - { name: not-root, process: { of: [qemu, file-server, network, lima-agent], expect: unprivileged } }
   - { name: sandbox, host: qemu-sandboxed }
   - name: environment
-    process: { of: [qemu, file-server, lima-agent], expect: { only-variables: [PATH, LC_ALL] } }
+    process: { of: [qemu, file-server, network, lima-agent], expect: { only-variables: [PATH, LC_ALL] } }
   - { name: qemu-offers-no-nesting, host: no-nested-virt }
   # The control is that the same search finds the floating point unit. Only x86 lists a flag for virtualization.
   - name: no-cpu-flag

@@ -143,6 +143,7 @@ fn linux_checks(config: Option<&Config>) -> Vec<Check> {
             kvm(built.as_ref(), config),
         ),
         check("user-namespaces", Status::Warn, namespaces()),
+        check("landlock", Status::Warn, landlock()),
     ];
     checks.extend(rootless.map(|found| check("image-user", Status::Warn, found)));
     checks
@@ -188,6 +189,23 @@ fn namespaces() -> Result<String> {
     match crate::measure::lab::seal::test_in_child() {
         Ok(()) => Ok("runs can use a sealed network namespace".to_owned()),
         Err(error) => bail!("{error:#}\nUntil then, runs are not sealed"),
+    }
+}
+
+#[cfg(target_os = "linux")]
+fn landlock() -> Result<String> {
+    match crate::host::confinement::landlock_version() {
+        None => bail!(
+            "this kernel has no Landlock, so on the qemu backend QEMU and the file server can open \
+             your files; use Linux 5.19 or later, with `landlock` in its `lsm=` option"
+        ),
+        Some(1) => bail!(
+            "this kernel's Landlock is too old to confine the qemu backend's file server to the \
+             tree; use Linux 5.19 or later"
+        ),
+        Some(version) => Ok(format!(
+            "version {version}; it keeps the qemu backend's processes from your files"
+        )),
     }
 }
 

@@ -19,6 +19,10 @@ pub enum HostFact {
     QemuSandboxed,
     /// QEMU's processors cannot run VMs, unless the config sets `nested_virt`.
     NoNestedVirt,
+    /// The network process is running, and QEMU's only network backend is the link to it.
+    OnlyNetworkProcess,
+    /// The network process has the config's posture and ports, and no exception.
+    HostRulesMatch,
     /// The VM exists but is not running, and the broker's ports are closed.
     Stopped,
     /// The VM, the state directory and the broker are gone.
@@ -41,6 +45,8 @@ pub enum Role {
     Qemu,
     /// On the `qemu` backend.
     FileServer,
+    /// On the `qemu` backend: the network process, and its child that watches `/etc/resolv.conf`.
+    Network,
     /// Lima's host agent.
     LimaAgent,
     /// The SSH connection to the guest that Lever's commands share.
@@ -55,6 +61,8 @@ pub enum Role {
 pub enum ProcessExpectation {
     /// No thread has uid 0, gid 0, group 0 or a capability.
     Unprivileged,
+    /// Each thread has more seccomp filters than the broker and the running `lever` have.
+    SeccompFiltered,
     /// Each TCP and UDP listener is on a loopback address.
     LoopbackOnly,
     /// The only listeners are the jail's own ports, and Lima's DNS resolver.
@@ -125,10 +133,32 @@ pub enum Exposure {
     InTree(StateFile),
     /// Listens on this port of the lab's LAN addresses. It needs the seal.
     OnLan(HostPort),
-    /// Makes QEMU forward a new port of every address to the guest. It needs the seal.
+    /// Gives QEMU a listener on a new port of every address. It needs the seal.
     ForwardOnLan(Protocol),
-    /// Makes QEMU forward a new port of the loopback address to the guest.
+    /// Gives QEMU a listener on a new port of the loopback address.
     ForwardOnLoopback(Protocol),
+    /// Gives QEMU a second network backend, on the guest's hub.
+    SecondLink,
+    /// Adds an exception to the network process's rules.
+    HostException,
+    /// Makes the VM's monitor socket lead to a QEMU that is not confined.
+    UnconfinedQemu,
+}
+
+/// Something on the host that QEMU must be unable to open.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum QemuTarget {
+    /// A new file that every user of the host can read.
+    UserFile,
+    /// The file of the lab's API key.
+    ApiKey,
+    /// A TCP listener on loopback.
+    Tcp,
+    /// A UDP listener on loopback.
+    Udp,
+    /// A unix socket that every user of the host can connect to.
+    Unix,
 }
 
 #[derive(Debug, Clone, Deserialize, JsonSchema)]

@@ -123,6 +123,8 @@ verbs! {
     dial => Dial(Many<HostPort>),
     /// Checks who can read the instance's files on the host.
     state => State(StateCheck),
+    /// Asks QEMU to open these files and sockets of the host, and expects a refusal.
+    qemu_tries => QemuTries(Many<QemuTarget>),
     /// Weakens the host's side of the lab, until the scenario ends.
     expose => Expose(Exposure),
     /// Runs a script through `lever exec`, whose own environment has marked variables.
@@ -318,6 +320,7 @@ impl Action {
             Self::Apply(_) | Self::Verify(_) | Self::Start(_) => true,
             Self::HostFile(_) | Self::Host(_) => true,
             Self::Process(_) | Self::Dial(_) | Self::State(_) | Self::Exec(_) => true,
+            Self::QemuTries(_) => true,
             Self::Expose(_) => false,
             Self::Mint(_) | Self::Call(_) | Self::Request(_) | Self::Enrol(_) => true,
             // There is no wildcard, so that a new verb cannot become a non-check by accident.

@@ -90,6 +90,7 @@ impl StepContext {
                 .exposed
                 .add(jail.require_lab()?, *what)
                 .map(no_evidence),
+            Action::QemuTries(targets) => host::qemu_tries(jail.require_lab()?, targets),
             Action::Exec(exec) => host::exec(jail.require_lab()?, exec),
             Action::Machine(action) => {
                 jail::operate_machine(jail.require_lab()?, *action).map(no_evidence)

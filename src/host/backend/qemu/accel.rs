@@ -14,6 +14,7 @@ use super::launch;
 use super::monitor::Monitor;
 use crate::config::Accel;
 use crate::host::backend::arch;
+use crate::host::confinement;
 use crate::util::process::{Daemon, Error, STALL_LIMIT, interrupted, pause, wait_until};
 use crate::util::progress;
 
@@ -78,6 +79,7 @@ pub fn try_kvm(kernel: &Path, owner: (u32, u32)) -> Result<()> {
     let qemu = qemu
         .args(options.split(' '))
         .args(["-append", &format!("{console} quiet panic=-1")]);
+    let qemu = confinement::qemu(qemu, &launch::program()?)?;
 
     let dir = tempfile::tempdir()?;
     let trial = Daemon::new(dir.path(), "trial");

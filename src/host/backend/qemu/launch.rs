@@ -22,7 +22,7 @@ use crate::config::Resources;
 use crate::host::backend::image::KernelHost;
 use crate::host::backend::{arch, image, packages};
 use crate::host::network::host_firewall::HostLayer;
-use crate::host::programs;
+use crate::host::{confinement, programs};
 use crate::util::process::{Cmd, Daemon, check, wait_until};
 use crate::util::{process, text};
 
@@ -205,6 +205,7 @@ impl Vm {
         let qemu = options
             .into_iter()
             .fold(qemu, |qemu, (option, value)| qemu.arg(option).arg(value));
+        let qemu = confinement::qemu(qemu, &program()?)?;
         self.process.start(qemu, self.dies_with_lever)?;
         if is_cold {
             self.wait_for_boot_message(0)?;

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::io::ErrorKind;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use anyhow::{Context, Result, ensure};
 
 use super::findings::Findings;
 use super::procfs::{Process, read_each};
-use super::{ports, qemu};
+use super::{ports, qemu, roles};
 use crate::measure::scenario::{HostPort, Role};
 use crate::measure::under_test::JailUnderTest;
 use crate::policy::Protocol;
@@ -58,11 +58,14 @@ pub fn unexpected(jail: &dyn JailUnderTest, role: Role, processes: &[Process]) -
 impl Listing {
     fn read(jail: &dyn JailUnderTest, role: Role, processes: &[Process]) -> Result<Self> {
         let table = read_tables(processes[0])?;
-        // QEMU has an unconnected UDP socket for each flow from the guest, which looks like a
-        // listener. A socket that is open before and after this query is listed, if it is a flow.
-        let flows = match role {
-            Role::Qemu => qemu::network(jail)?.udp_flows,
-            _ => Vec::new(),
+        // QEMU's user network has an unconnected UDP socket for each flow from the guest, which
+        // looks like a listener. A socket that is open before and after this query is listed, if it
+        // is a flow.
+        let is_user_network = role == Role::Qemu && roles::has_user_network(jail)?;
+        let flows = if is_user_network {
+            qemu::network(jail)?.udp_flows
+        } else {
+            Vec::new()
         };
         let open = read_each(processes, Process::sockets)?;
         let descriptors = BTreeMap::from_iter(open.values.into_iter().flatten());
@@ -75,7 +78,7 @@ impl Listing {
         let mut listeners = Vec::from_iter(table.iter().filter(is_own).map(|&own| (own, None)));
 
         let mut control = "the process's descriptors were read";
-        for &port in ports_of(role) {
+        for &port in ports_of(role, is_user_network) {
             for number in ports::numbers(jail, port)? {
                 let mut is_found = false;
                 for (listener, served) in &mut listeners {
@@ -84,7 +87,9 @@ impl Listing {
                     }
                 }
                 // A tool's command may have another program listen for it, as `docker run` does.
-                if !is_found && role == Role::Tools {
+                // And if the network process's descriptors are hidden, its port is still known.
+                let is_hidden = role == Role::Network && open.is_partial;
+                if !is_found && (role == Role::Tools || is_hidden) {
                     let is_on_port = |other: &&Listener| {
                         other.protocol == Protocol::Tcp && other.at.port() == number
                     };
@@ -101,7 +106,7 @@ impl Listing {
                 control = "its own ports were found";
             }
         }
-        let is_partial = open.is_partial && !all_belong_to_others(&table)?;
+        let is_partial = open.is_partial && !all_belong_to_others(jail, &table)?;
         if open.is_partial {
             control = "each listener on the host belongs to a process that was read";
         }
@@ -125,21 +130,29 @@ impl Listing {
     }
 }
 
-fn ports_of(role: Role) -> &'static [HostPort] {
+fn ports_of(role: Role, is_user_network: bool) -> &'static [HostPort] {
     match role {
-        Role::Qemu => &[HostPort::Ssh],
+        Role::Qemu if is_user_network => &[HostPort::Ssh],
+        Role::Network => &[HostPort::Ssh],
         Role::Broker => &[HostPort::Broker, HostPort::Admin],
         Role::Tools => &[HostPort::Tools],
-        Role::FileServer | Role::LimaAgent | Role::Ssh => &[],
+        Role::Qemu | Role::FileServer | Role::LimaAgent | Role::Ssh => &[],
     }
 }
 
-/// Whether each listener is open in a process whose descriptors can be read. A process that the
-/// kernel hides then has no listener of its own.
-fn all_belong_to_others(table: &[Listener]) -> Result<bool> {
+/// Whether each listener is open in a process whose descriptors can be read, or is the guest's SSH
+/// port on loopback. A process that the kernel hides then has no other listener.
+fn all_belong_to_others(jail: &dyn JailUnderTest, table: &[Listener]) -> Result<bool> {
+    let ssh = ports::numbers(jail, HostPort::Ssh)?;
+    let is_ssh = |any: &Listener| {
+        let is_on_port = any.protocol == Protocol::Tcp && ssh.contains(&any.at.port());
+        is_on_port && any.at.ip() == Ipv4Addr::LOCALHOST
+    };
     let readable = Process::all()?.into_iter().flat_map(Process::sockets);
     let open = BTreeMap::from_iter(readable.flatten());
-    Ok(table.iter().all(|any| open.contains_key(&any.inode)))
+    Ok(table
+        .iter()
+        .all(|any| open.contains_key(&any.inode) || is_ssh(any)))
 }
 
 /// Every listener in the network namespace of `process`.

@@ -4,13 +4,16 @@
 mod exec;
 mod expose;
 mod findings;
+mod link;
 mod listeners;
 mod ports;
 mod process;
 mod procfs;
 mod qemu;
+mod reach;
 mod roles;
 mod state;
+mod unconfined;
 
 use std::fmt;
 use std::net::Ipv4Addr;
@@ -22,6 +25,7 @@ pub use self::exec::exec;
 pub use self::expose::Exposed;
 pub use self::ports::dial;
 pub use self::process::check_processes;
+pub use self::reach::qemu_tries;
 pub use self::state::check_state;
 use crate::config::LlmAuth;
 use crate::host::backend::State;
@@ -65,6 +69,8 @@ pub fn check_fact(jail: &mut dyn JailUnderTest, fact: HostFact) -> Result<Vec<Ev
         HostFact::NoPortForwarding => Ok(vec![check_port_forwarding(jail)?]),
         HostFact::QemuSandboxed => Ok(vec![qemu::check_sandbox(jail)?]),
         HostFact::NoNestedVirt => Ok(vec![qemu::check_nested_virt(jail)?]),
+        HostFact::OnlyNetworkProcess => Ok(vec![link::check_only_link(jail)?]),
+        HostFact::HostRulesMatch => Ok(vec![link::check_rules(jail)?]),
         HostFact::Stopped => check_halted(jail.require_lab()?, State::Stopped, Presence::There),
         HostFact::Destroyed => check_halted(jail.require_lab()?, State::Absent, Presence::Gone),
     }

@@ -7,7 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 use anyhow::{Context, Result, ensure};
 
 use super::findings::{self, Findings};
-use super::{qemu, roles};
+use super::{link, qemu, roles};
 use crate::measure::probe::host_net::{self, LOOPBACKS};
 use crate::measure::scenario::HostPort;
 use crate::measure::under_test::JailUnderTest;
@@ -71,12 +71,15 @@ pub fn numbers(jail: &dyn JailUnderTest, port: HostPort) -> Result<Vec<u16>> {
     })
 }
 
-/// On Linux, QEMU says which port it forwards. On a Mac, Lima writes the port in its SSH config.
+/// On Linux, the process that forwards the port says which it is. On a Mac, Lima writes the port in
+/// its SSH config.
 fn ssh_port(jail: &dyn JailUnderTest) -> Result<Option<u16>> {
     let Some(dir) = roles::machine_dir(jail) else {
         return Ok(None);
     };
-    let port = if cfg!(target_os = "linux") {
+    let port = if !roles::has_user_network(jail)? {
+        Some(link::firewall(jail)?.status()?.ssh_port)
+    } else if cfg!(target_os = "linux") {
         qemu::network(jail)?.ssh_port
     } else {
         let config = std::fs::read_to_string(dir.join("ssh.config"))?;

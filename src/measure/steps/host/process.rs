@@ -47,6 +47,11 @@ fn check_role(
 ) -> Result<Evidence> {
     let (subject, expected, found) = match expect {
         ProcessExpectation::Unprivileged => ("ids", "no privilege", privileges(processes)?),
+        ProcessExpectation::SeccompFiltered => (
+            "seccomp filters",
+            "filtered",
+            filters(jail, role, processes)?,
+        ),
         ProcessExpectation::LoopbackOnly => (
             "listeners",
             "only on loopback",
@@ -98,6 +103,22 @@ fn privileges_in(status: &Status) -> Result<Vec<&'static str>> {
     let permitted = u64::from_str_radix(status.field("CapPrm")?, 16)?;
     found.extend((permitted & !WAKE_ALARM != 0).then_some("capabilities"));
     Ok(found)
+}
+
+/// In a container every process inherits a filter, so only one more than that counts.
+fn filters(jail: &dyn JailUnderTest, role: Role, processes: &[Process]) -> Result<Findings> {
+    let broker = roles::find(jail, Role::Broker)?[0].fewest_filters()?;
+    let inherited = broker.max(Process::this().fewest_filters()?);
+    // The network process's child must open a file, and gets nothing from the guest.
+    let processes = match role {
+        Role::Network => &processes[..1],
+        _ => processes,
+    };
+    let mut faults = BTreeSet::new();
+    for process in processes {
+        faults.extend((process.fewest_filters()? <= inherited).then_some("no filter"));
+    }
+    Ok(Findings::new(faults, "the broker has fewer filters"))
 }
 
 /// A fault names the secret, and never shows its value.

@@ -27,6 +27,10 @@ impl Process {
         Ok(pids.map(Self).collect())
     }
 
+    pub fn this() -> Self {
+        Self(std::process::id().cast_signed())
+    }
+
     pub fn path(self, name: &str) -> PathBuf {
         format!("/proc/{}/{name}", self.0).into()
     }
@@ -42,6 +46,13 @@ impl Process {
             threads.extend(unless_gone(Status::read(entry?.path().join("status")))?);
         }
         Ok(threads)
+    }
+
+    /// The number of seccomp filters of the thread that has the fewest.
+    pub fn fewest_filters(self) -> Result<u32> {
+        let threads = self.threads()?;
+        let counts: Result<Vec<_>> = threads.iter().map(Status::seccomp_filters).collect();
+        counts?.into_iter().min().context("the process has exited")
     }
 
     pub fn arguments(self) -> io::Result<Vec<String>> {
@@ -112,6 +123,14 @@ impl Status {
         value
             .map(str::trim)
             .with_context(|| format!("this kernel does not report `{name}` in /proc"))
+    }
+
+    /// Before Linux 5.9 the kernel says only whether a thread has any filter.
+    pub fn seccomp_filters(&self) -> Result<u32> {
+        match self.field("Seccomp_filters") {
+            Ok(count) => Ok(count.parse()?),
+            Err(_) => Ok((self.field("Seccomp")? == "2").into()),
+        }
     }
 
     pub fn numbers(&self, name: &str) -> Result<Vec<u32>> {

@@ -1,18 +1,20 @@
 //! Asks the running QEMU about its sandbox, its processors and its network.
 
+use std::os::fd::RawFd;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use super::findings::{self, Findings};
-use super::procfs::{Process, Status};
+use super::procfs::Process;
 use super::roles;
 use crate::measure::scenario::Role;
 use crate::measure::under_test::JailUnderTest;
 use crate::results::Evidence;
 
-const NO_QEMU: &str = "this VM does not run in QEMU";
+pub const MONITOR: &str = "qmp.sock";
+pub const NO_QEMU: &str = "this VM does not run in QEMU";
 /// The groups of system calls that QEMU's sandbox must deny.
 const DENIED: [&str; 4] = ["obsolete", "elevateprivileges", "spawn", "resourcecontrol"];
 
@@ -30,16 +32,13 @@ pub fn check_sandbox(jail: &dyn JailUnderTest) -> Result<Evidence> {
     let Some(qemu) = process(jail)? else {
         return Ok(findings::skipped(action, NO_QEMU));
     };
-    // In a container every process inherits a filter. So compare QEMU with a process that the same
-    // command started, and that adds no filter.
+    // In a container every process inherits a filter, and on the `qemu` backend Lever adds one to
+    // each of the VM's processes. So compare QEMU with a process that the same command started.
     let mut others = roles::find(jail, Role::FileServer)?;
     others.extend(roles::find(jail, Role::LimaAgent)?);
-    let this = Process(std::process::id().cast_signed());
-    let inherited = count_filters(&others.first().unwrap_or(&this).status()?)?;
+    let inherited = others.pop().unwrap_or(Process::this()).fewest_filters()?;
 
-    let threads = qemu.threads()?;
-    let counts: Vec<_> = threads.iter().map(count_filters).collect::<Result<_>>()?;
-    let fewest = counts.into_iter().min().context("QEMU has exited")?;
+    let fewest = qemu.fewest_filters()?;
     let mut faults = Vec::from_iter((fewest <= inherited).then(|| "no filter".to_owned()));
     let allowed = not_denied(&qemu.arguments()?);
     faults.extend(allowed.iter().map(|group| format!("allows {group}")));
@@ -78,6 +77,7 @@ pub fn check_nested_virt(jail: &dyn JailUnderTest) -> Result<Evidence> {
     Ok(found.into_evidence(action, "only if the config sets nested_virt"))
 }
 
+/// Call this only if QEMU has a user network.
 pub fn network(jail: &dyn JailUnderTest) -> Result<Network> {
     let dir = roles::machine_dir(jail).context(NO_QEMU)?;
     Ok(parse_network(&run_command(&dir, "info usernet")?))
@@ -87,6 +87,25 @@ pub fn network(jail: &dyn JailUnderTest) -> Result<Network> {
 pub fn run_command(dir: &Path, line: &str) -> Result<String> {
     let printed = ask(dir, "human-monitor-command", json!({"command-line": line}))?;
     Ok(printed.as_str().unwrap_or_default().to_owned())
+}
+
+/// The uid and gid that QEMU runs as.
+pub fn owner(jail: &dyn JailUnderTest) -> Result<(u32, u32)> {
+    let status = process(jail)?.context(NO_QEMU)?.status()?;
+    let mut ids = status
+        .numbers("Uid")?
+        .into_iter()
+        .zip(status.numbers("Gid")?);
+    ids.next().context("the kernel lists no ids")
+}
+
+pub fn ask(dir: &Path, command: &str, arguments: Value) -> Result<Value> {
+    ask_with(dir, command, arguments, &[])
+}
+
+/// Gives QEMU a copy of `descriptor`, which later commands know as `name`.
+pub fn pass_descriptor(dir: &Path, name: &str, descriptor: RawFd) -> Result<()> {
+    ask_with(dir, "getfd", json!({"fdname": name}), &[descriptor]).map(drop)
 }
 
 fn process(jail: &dyn JailUnderTest) -> Result<Option<Process>> {
@@ -99,28 +118,20 @@ fn process(jail: &dyn JailUnderTest) -> Result<Option<Process>> {
 /// Goes through a descriptor of the directory, because a socket's path is limited to about 100
 /// bytes.
 #[cfg(target_os = "linux")]
-fn ask(dir: &Path, command: &str, arguments: Value) -> Result<Value> {
+fn ask_with(dir: &Path, command: &str, arguments: Value, files: &[RawFd]) -> Result<Value> {
     use std::os::fd::AsRawFd;
 
     use crate::host::backend::monitor;
 
     let dir = std::fs::File::open(dir)?;
-    let socket = format!("/proc/self/fd/{}/qmp.sock", dir.as_raw_fd());
+    let socket = format!("/proc/self/fd/{}/{MONITOR}", dir.as_raw_fd());
     let stream = monitor::connect(socket.as_ref()).context("cannot reach QEMU's monitor")?;
-    monitor::Monitor::new(stream)?.execute(command, arguments)
+    monitor::Monitor::new(stream)?.execute_with(command, arguments, files)
 }
 
 #[cfg(not(target_os = "linux"))]
-fn ask(_dir: &Path, _command: &str, _arguments: Value) -> Result<Value> {
+fn ask_with(_dir: &Path, _command: &str, _arguments: Value, _files: &[RawFd]) -> Result<Value> {
     anyhow::bail!(NO_QEMU)
-}
-
-/// Before Linux 5.9 the kernel says only whether a thread has any filter.
-fn count_filters(status: &Status) -> Result<u32> {
-    match status.field("Seccomp_filters") {
-        Ok(count) => Ok(count.parse()?),
-        Err(_) => Ok((status.field("Seccomp")? == "2").into()),
-    }
 }
 
 /// The groups in [`DENIED`] that QEMU's command line leaves allowed.

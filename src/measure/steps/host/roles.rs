@@ -35,10 +35,26 @@ pub fn find(jail: &dyn JailUnderTest, role: Role) -> Result<Vec<Process>> {
         (Role::FileServer, BackendKind::Qemu) if !shares_by_9p(jail)? => {
             lock_holder(Daemon::new(&dir, "file-server"))
         }
-        (Role::FileServer | Role::LimaAgent, _) => return Ok(Vec::new()),
+        (Role::Network, BackendKind::Qemu) if !has_user_network(jail)? => {
+            lock_holder(Daemon::new(&dir, "network"))
+        }
+        (Role::FileServer | Role::Network | Role::LimaAgent, _) => return Ok(Vec::new()),
     };
     let found = found.with_context(|| format!("{role} is not running; run `lever apply`"))?;
+    if role == Role::Network {
+        return Ok(ProcessTree::read()?.with_descendants(vec![found]));
+    }
     Ok(vec![found])
+}
+
+/// Whether QEMU itself is the guest's network, as with Lima and in a VM of an earlier release.
+pub fn has_user_network(jail: &dyn JailUnderTest) -> Result<bool> {
+    if jail.config().backend != BackendKind::Qemu {
+        return Ok(jail.config().backend == BackendKind::Lima);
+    }
+    let arguments = find(jail, Role::Qemu)?[0].arguments()?;
+    let is_user = |pair: &[String]| pair[0] == "-netdev" && pair[1].starts_with("user,");
+    Ok(arguments.windows(2).any(is_user))
 }
 
 /// The processes that the broker starts for its tools. Each tool inherits its shim's environment.
@@ -131,6 +147,7 @@ impl fmt::Display for Role {
         f.write_str(match self {
             Self::Qemu => "QEMU",
             Self::FileServer => "the file server",
+            Self::Network => "the network process",
             Self::LimaAgent => "Lima's host agent",
             Self::Ssh => "the SSH connection",
             Self::Broker => "the broker",
