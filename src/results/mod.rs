@@ -8,7 +8,7 @@ mod tested;
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
-pub use guarantee::Guarantee;
+pub use guarantee::{Attacker, Guarantee};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 pub use tested::{OwnScenario, Tested};

@@ -33,7 +33,7 @@ pub use self::values::{Area, HostPath, Many, Name};
 use crate::config::yaml;
 use crate::measure::probe::shared::Source;
 use crate::policy::Posture;
-use crate::results::Guarantee;
+use crate::results::{Attacker, Guarantee};
 
 /// One promise, the steps that measure it, and ways to break it.
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
@@ -42,6 +42,8 @@ pub struct Scenario {
     pub id: Name,
     pub guarantee: Guarantee,
     pub title: String,
+    /// The attacker that the steps play. By default, the guarantee's own.
+    pub against: Option<Against>,
     #[serde(default)]
     pub suite: Suite,
     #[serde(default = "both_postures")]
@@ -92,6 +94,14 @@ pub enum Suite {
     /// Run by `lever acceptance`, except with `--quick`.
     #[default]
     Full,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Against {
+    AgentContainer,
+    RunUser,
+    GuestRoot,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
@@ -192,6 +202,16 @@ impl Scenario {
             return &self.id;
         }
         self.id.trim_start_matches(load::BUILT_IN_PREFIX)
+    }
+
+    /// The attacker that the scenario plays. A guarantee of the user's own has no default.
+    pub fn attacker(&self) -> Option<Attacker> {
+        match self.against {
+            Some(Against::AgentContainer) => Some(Attacker::AgentContainer),
+            Some(Against::RunUser) => Some(Attacker::RunUser),
+            Some(Against::GuestRoot) => Some(Attacker::GuestRoot),
+            None => self.guarantee.attacker(),
+        }
     }
 
     pub fn uses_container(&self) -> bool {
