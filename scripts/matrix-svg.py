@@ -13,8 +13,9 @@ MARGIN = 20
 HEADER_HEIGHT = 62
 ROW_HEIGHT = 44
 BADGE_HEIGHT = 22
-ATTACKER_X = 400
-COLUMNS_X = 530
+BADGE_STEP = BADGE_HEIGHT + 4
+ATTACKER_HEIGHT = 14
+COLUMNS_X = 400
 COLUMN_GAP = 18
 # SVG cannot size a box to its text, so widths assume a generous average character.
 CHARACTER_WIDTH = 7.4
@@ -66,11 +67,17 @@ class Column:
     name: str
     detail: str
     cells: dict[str, list[Badge]]
+    # The line under each cell's badges. It may be empty.
+    attackers: dict[str, str]
 
     @property
     def width(self) -> int:
         badges = (badge.width for cell in self.cells.values() for badge in cell)
-        return max(text_width(self.name) + 10, text_width(self.detail), *badges) + COLUMN_GAP
+        lines = (text_width(line) for line in [self.detail, *self.attackers.values()])
+        return max(text_width(self.name) + 10, *lines, *badges) + COLUMN_GAP
+
+    def height(self, guarantee: str) -> int:
+        return len(self.cells[guarantee]) * BADGE_STEP + (ATTACKER_HEIGHT if self.attackers.get(guarantee) else 0)
 
 
 def text_width(text: str) -> int:
@@ -90,6 +97,17 @@ def cell_badges(column: Json, guarantee: str) -> list[Badge]:
     return [Badge(f"{posture}: {badge.label}", badge.css_class) for posture, badge in by_posture.items()]
 
 
+def attacker_line(column: Json, guarantee: str) -> str:
+    """Returns the same line as the Markdown matrix has under the verdict."""
+    holding = column["holds_against"].get(guarantee)
+    if holding is None:
+        return ""
+    if holding["attacker"]:
+        return f"holds against {holding['attacker']}"
+    passed = any(cell["guarantee"] == guarantee and cell["verdict"] == "pass" for cell in column["cells"])
+    return "attacker not measured" if passed and not holding["measured"] else ""
+
+
 def read_columns(matrix: Json) -> list[Column]:
     guarantees = [guarantee["id"] for guarantee in matrix["guarantees"]]
     columns = []
@@ -97,9 +115,10 @@ def read_columns(matrix: Json) -> list[Column]:
         subject = column["subject"]
         name = f"{subject['backend']} {subject['backend_version']}"
         detail = f"{subject['accel']}, {subject['host_os']} {subject['arch']}"
-        columns.append(Column(name, detail, {row: cell_badges(column, row) for row in guarantees}))
+        cells = {row: cell_badges(column, row) for row in guarantees}
+        columns.append(Column(name, detail, cells, {row: attacker_line(column, row) for row in guarantees}))
     for backend in matrix["not_measured"]:
-        columns.append(Column(backend, "", {row: [Badge(*VERDICTS["not-measured"])] for row in guarantees}))
+        columns.append(Column(backend, "", {row: [Badge(*VERDICTS["not-measured"])] for row in guarantees}, {}))
     return columns
 
 
@@ -122,23 +141,24 @@ def draw(matrix: Json) -> str:
         x += column.width
     width = x - COLUMN_GAP + MARGIN
 
-    parts = [draw_text(MARGIN, 30, "name", "guarantee"), draw_text(ATTACKER_X, 30, "name", "holds against")]
+    parts = [draw_text(MARGIN, 30, "name", "guarantee")]
     for x, column in placed:
         heading = draw_text(x, 30, "name", column.name) + draw_text(x, 48, "soft", column.detail)
         parts.append(f'<g data-column="{escape(column.name)}">{heading}</g>')
     y = HEADER_HEIGHT
     for guarantee in matrix["guarantees"]:
         row = guarantee["id"]
-        stacks = [len(column.cells[row]) * (BADGE_HEIGHT + 4) for _, column in placed]
+        stacks = [column.height(row) for _, column in placed]
         parts.append(f'<line x1="{MARGIN}" y1="{y}" x2="{width - MARGIN}" y2="{y}"/>')
         content = [
             draw_text(MARGIN, y + 19, "name", row),
             draw_text(MARGIN, y + 35, "soft", guarantee["promise"]),
-            draw_text(ATTACKER_X, y + 26, "soft", guarantee["holds_against"]),
         ]
         for x, column in placed:
             for position, badge in enumerate(column.cells[row]):
-                content.append(draw_badge(x, y + 11 + position * (BADGE_HEIGHT + 4), badge))
+                content.append(draw_badge(x, y + 11 + position * BADGE_STEP, badge))
+            if line := column.attackers.get(row):
+                content.append(draw_text(x, y + 9 + column.height(row), "soft", line))
         parts.append(f'<g data-row="{escape(row)}">{"".join(content)}</g>')
         y += max(ROW_HEIGHT, max(stacks) + 18)
     height = y + 8

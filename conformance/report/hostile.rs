@@ -121,7 +121,7 @@ fn markdown_gains_no_cell_link_or_element() {
                 );
                 assert_eq!(
                     live.matches('|').count(),
-                    if line.starts_with('|') { 4 } else { 0 },
+                    if line.starts_with('|') { 3 } else { 0 },
                     "{line}"
                 );
             }

@@ -1,5 +1,6 @@
 //! Tests of `lever matrix` and `lever matrix diff`, mostly on made-up results.
 
+mod attackers;
 mod diff;
 mod files;
 mod history;

@@ -99,7 +99,7 @@ fn the_picture_has_the_shipped_matrix() {
         panic!("no table in {markdown}");
     };
 
-    let headings = header.trim_matches('|').split('|').skip(2);
+    let headings = header.trim_matches('|').split('|').skip(1);
     let names: Vec<_> = headings
         .map(|heading| markdown_texts(heading).remove(0))
         .collect();

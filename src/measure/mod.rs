@@ -286,6 +286,7 @@ fn not_run(plan: &Acceptance) -> Vec<NotRun> {
                     scenario: scenario.id.to_string(),
                     guarantee: scenario.guarantee,
                     posture,
+                    against: scenario.attacker(),
                 });
             }
         }

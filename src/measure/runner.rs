@@ -283,6 +283,8 @@ impl<'a> Runner<'a> {
             scenario: scenario.id.to_string(),
             guarantee: scenario.guarantee,
             posture,
+            against: scenario.attacker(),
+            own: !scenario.built_in,
             verdict: result.verdict,
             reason: result.reason,
             duration_ms: 0,
@@ -298,4 +300,68 @@ impl<'a> Runner<'a> {
 
 pub fn print_progress(number: usize, total: usize, line: &str) {
     progress::say(format_args!("[{number:>2}/{total}] {line}"));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::measure::scenario::{self, Selection};
+    use crate::results::{Attacker, Guarantee};
+
+    /// The result of a run in which every scenario of the backend passes.
+    fn all_passing(scenarios: &[Scenario], backend: BackendKind) -> Run {
+        let mut chosen = Selection::default().apply(scenarios).unwrap();
+        chosen.retain(|(scenario, _)| applies_to(&scenario.backends, backend));
+        let schedule = Schedule {
+            chosen: &chosen,
+            each_posture: false,
+        };
+        let mut runner = Runner::new(Mode::Acceptance, "lever acceptance", backend);
+        for index in schedule.cases_to_run(false) {
+            let (scenario, posture) = chosen[index];
+            let passed = Judgement::without_evidence(Verdict::Pass, "");
+            let entry = runner.case_result(scenario, posture, passed);
+            runner.record(schedule, index, vec![entry]);
+        }
+        runner.finish(0, Vec::new())
+    }
+
+    /// This fails if a guarantee's strongest scenarios leave out a posture.
+    #[test]
+    fn a_full_run_can_show_the_strongest_attacker_of_each_guarantee() {
+        let scenarios = scenario::load(&[]).unwrap();
+        for backend in [BackendKind::Qemu, BackendKind::Lima, BackendKind::Orbstack] {
+            let run = all_passing(&scenarios, backend);
+            for guarantee in Guarantee::ALL {
+                let cases = run
+                    .results
+                    .iter()
+                    .filter(|case| case.guarantee == guarantee);
+                let strongest = cases.filter_map(|case| case.against).max();
+                assert!(
+                    strongest >= guarantee.attacker(),
+                    "{guarantee} on {backend}"
+                );
+                let held = run.holding(guarantee).unwrap().attacker;
+                assert_eq!(held, strongest, "{guarantee} on {backend}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_users_scenario_sets_the_attacker_only_of_the_users_guarantee() {
+        let dir = tempfile::tempdir().unwrap();
+        for (id, guarantee) in [("a", "lan-unreachable"), ("b", "mine")] {
+            let text = format!(
+                "{{ id: {id}, guarantee: {guarantee}, against: guest-root, title: T, \
+                 steps: [{{ name: s, verify: [] }}] }}"
+            );
+            std::fs::write(dir.path().join(format!("{id}.yaml")), text).unwrap();
+        }
+        let scenarios = scenario::load(&[dir.path().to_owned()]).unwrap();
+        let run = all_passing(&scenarios, BackendKind::Lima);
+        let held = |name: &str| run.holding(name.to_owned().try_into().unwrap())?.attacker;
+        assert_eq!(held("lan-unreachable"), Some(Attacker::RunUser));
+        assert_eq!(held("mine"), Some(Attacker::GuestRoot));
+    }
 }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
+use super::attacker_changes::{self, AttackerChange};
 use super::lost_checks::{MissingChecks, missing_checks};
 use super::merge::{CaseKey, case_key};
 use super::{run_kind, run_summary};
@@ -21,6 +22,7 @@ pub struct Diff {
     /// How many cases have the same verdict in both runs.
     pub(super) unchanged: usize,
     pub(super) changes: Vec<Change>,
+    pub(super) holds_against: Vec<AttackerChange>,
     pub(super) backend_alone: Vec<BackendChange>,
     pub(super) warnings: Vec<String>,
     /// The command that runs every scenario on the new run's backend.
@@ -94,7 +96,7 @@ impl Diff {
 
 /// Whether the new run is expected to repeat the whole old run, or only the selected scenarios.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Coverage {
+pub(super) enum Coverage {
     Whole,
     Selected,
 }
@@ -158,15 +160,23 @@ fn compare(old: &Run, new: &Run, coverage: Coverage) -> Diff {
         });
     }
     changes.sort_by_key(|change| (change.kind, std::cmp::Reverse(change.new)));
+    let holds_against = if replaced_by_stand_in {
+        Vec::new()
+    } else {
+        attacker_changes::between(old, new, coverage)
+    };
+    let mut kinds = changes
+        .iter()
+        .map(|change| change.kind)
+        .chain(holds_against.iter().map(|change| change.kind));
     Diff {
         diff_schema: 1,
         old: run_kind::display_name(old),
         new: run_kind::display_name(new),
-        regressed: changes
-            .iter()
-            .any(|change| change.kind == ChangeKind::Regressed),
+        regressed: kinds.any(|kind| kind == ChangeKind::Regressed),
         unchanged,
         changes,
+        holds_against,
         backend_alone: backend_changes(old, new),
         warnings: warnings(old, new, addresses_differ),
         run_all_command: run_summary::run_all_command(new),

@@ -39,6 +39,15 @@ impl Diff {
                 .iter()
                 .map(|warning| style.headline(Tone::Caution, "warning", warning)),
         );
+        if !self.holds_against.is_empty() {
+            out.push('\n');
+        }
+        for change in &self.holds_against {
+            let (tone, word) = change.kind.label();
+            let (guarantee, old, new) = (change.guarantee, change.old.label(), change.new.label());
+            let line = format!("{guarantee} holds against: {old} -> {new}");
+            out += &style.headline(tone, word, &line);
+        }
         let mut spaced = true;
         for change in self.listed() {
             let (tone, word) = change.kind.label();
@@ -95,6 +104,17 @@ impl Diff {
                 .iter()
                 .map(|warning| format!("\n> **Warning:** {}\n", markdown(warning))),
         );
+        if !self.holds_against.is_empty() {
+            out += "\n| change | guarantee | held against | holds against |\n| --- | --- | --- | --- |\n";
+        }
+        for change in &self.holds_against {
+            out += &row([
+                change.kind.label().1.to_owned(),
+                markdown(change.guarantee.name()),
+                change.old.label(),
+                change.new.label(),
+            ]);
+        }
         if self.listed().next().is_some() {
             out +=
                 "\n| change | scenario | old | new | detail |\n| --- | --- | --- | --- | --- |\n";
@@ -161,7 +181,20 @@ impl Diff {
             self.listed().count(),
             self.unchanged
         );
+        let attackers = |kind| {
+            self.holds_against
+                .iter()
+                .filter(move |change| change.kind == kind)
+        };
         for (count, what) in [
+            (
+                attackers(ChangeKind::Regressed).count(),
+                "with a weaker attacker",
+            ),
+            (
+                attackers(ChangeKind::Improved).count(),
+                "with a stronger attacker",
+            ),
             (not_rerun, "not rerun"),
             (self.backend_alone.len(), "changed in the backend alone"),
         ] {
@@ -170,6 +203,7 @@ impl Diff {
         let lost: BTreeSet<_> = self
             .of_kind(ChangeKind::Regressed)
             .map(|change| change.guarantee)
+            .chain(attackers(ChangeKind::Regressed).map(|change| change.guarantee))
             .collect();
         let lost: Vec<_> = lost.iter().map(ToString::to_string).collect();
         if self.regressed() {

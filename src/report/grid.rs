@@ -7,9 +7,11 @@ use super::run_kind;
 use super::run_summary::RunSummary;
 use super::style::Tone;
 use crate::policy::Posture;
-use crate::results::{CaseResult, Guarantee, Mode, NotRun, Run};
+use crate::results::{CaseResult, Guarantee, Holding, Mode, NotRun, Run};
 
 pub const POSTURES: [Posture; 2] = [Posture::Open, Posture::Closed];
+
+pub const HOLDS_AGAINST: &str = "holds against";
 
 pub struct Grid<'a> {
     pub title: String,
@@ -18,6 +20,8 @@ pub struct Grid<'a> {
     pub warnings: Vec<String>,
     /// The heading of the first column: `guarantee`, or `scenario` in a self-test.
     pub row_heading: &'static str,
+    /// The heading of the column that holds [`Row::qualifier`]. The matrix has no such column.
+    pub qualifier_heading: Option<&'static str>,
     /// The lines of each column's heading.
     pub headings: Vec<Vec<String>>,
     pub rows: Vec<Row<'a>>,
@@ -31,8 +35,8 @@ pub struct Row<'a> {
     pub name: String,
     /// The guarantee's promise. A self-test's rows have none.
     pub promise: Option<&'static str>,
-    /// The text of the second column: the attacker, or the sabotage in a self-test. It is empty for
-    /// a guarantee of the user's own.
+    /// The text of the second column: what the guarantee held against in this run, or the sabotage
+    /// in a self-test.
     pub qualifier: String,
     pub cells: Vec<Cell<'a>>,
 }
@@ -43,6 +47,8 @@ pub struct Cell<'a> {
     pub cases: Vec<&'a CaseResult>,
     pub not_run: Vec<&'a NotRun>,
     pub self_test: bool,
+    /// What the guarantee held against in this column. Only the matrix's cells have this.
+    pub holding: Option<Holding>,
 }
 
 /// One line of a cell. `posture` is `None` if the line covers the whole cell.
@@ -75,7 +81,13 @@ impl<'a> Grid<'a> {
             let cells = postures
                 .iter()
                 .map(|&posture| Cell::of_guarantee(Some(run), guarantee, &[posture]));
-            Row::of_guarantee(guarantee, cells.collect())
+            Row {
+                qualifier: run
+                    .holding(guarantee)
+                    .map(Holding::label)
+                    .unwrap_or_default(),
+                ..Row::of_guarantee(guarantee, cells.collect())
+            }
         };
         let stand_in =
             "The backend was a stand-in made for tests. This run measures no real backend.";
@@ -93,6 +105,7 @@ impl<'a> Grid<'a> {
                 .into_iter()
                 .collect(),
             row_heading: if self_test { "scenario" } else { "guarantee" },
+            qualifier_heading: Some(if self_test { "sabotage" } else { HOLDS_AGAINST }),
             headings: postures
                 .iter()
                 .map(|posture| vec![posture.to_string()])
@@ -110,15 +123,6 @@ impl<'a> Grid<'a> {
         }
     }
 
-    /// The heading of the column that holds [`Row::qualifier`].
-    pub fn qualifier_heading(&self) -> &'static str {
-        if self.rows.iter().any(|row| row.promise.is_some()) {
-            "holds against"
-        } else {
-            "sabotage"
-        }
-    }
-
     pub fn runs(&self) -> impl Iterator<Item = (&str, &'a Run)> {
         self.sources
             .iter()
@@ -128,11 +132,10 @@ impl<'a> Grid<'a> {
 
 impl<'a> Row<'a> {
     pub fn of_guarantee(guarantee: Guarantee, cells: Vec<Cell<'a>>) -> Self {
-        let attacker = guarantee.attacker().map(|attacker| attacker.to_string());
         Self {
             name: guarantee.to_string(),
             promise: Some(guarantee.promise()),
-            qualifier: attacker.unwrap_or_default(),
+            qualifier: String::new(),
             cells,
         }
     }
@@ -155,6 +158,7 @@ impl<'a> Cell<'a> {
             cases: cases.collect(),
             not_run: not_run.collect(),
             self_test,
+            holding: None,
         };
         let mut parts: Vec<_> = postures.iter().map(|&posture| cell.part(posture)).collect();
         parts.retain(|part| {
@@ -180,6 +184,19 @@ impl<'a> Cell<'a> {
             Some(_) => parts,
         };
         cell
+    }
+
+    /// The line under the verdict. Without an attacker, only a pass needs one.
+    pub fn attacker_line(&self) -> Option<String> {
+        let holding = self.holding?;
+        let passed = self
+            .parts
+            .iter()
+            .any(|part| part.status == CellStatus::Pass);
+        match holding.attacker {
+            Some(attacker) => Some(format!("{HOLDS_AGAINST} {attacker}")),
+            None => (passed && !holding.measured).then(|| "attacker not measured".to_owned()),
+        }
     }
 
     pub fn tone(&self) -> Tone {
@@ -278,6 +295,7 @@ fn sabotage_rows(run: &Run) -> Vec<Row<'_>> {
             cases,
             not_run: not_run.collect(),
             self_test: true,
+            holding: None,
         };
         let mut part = Part {
             posture: None,

@@ -9,7 +9,7 @@ use quick_junit::{NonSuccessKind, Property, Report, TestCase, TestCaseStatus, Te
 
 use super::cell_status::CellStatus;
 use super::escape::xml_characters;
-use super::grid::Grid;
+use super::grid::{Grid, HOLDS_AGAINST};
 use super::scope::{Coverage, Scope};
 use super::{Style, notes, table};
 use crate::results::{CaseResult, Run, Verdict};
@@ -72,6 +72,10 @@ fn run_suite(name: &str, run: &Run) -> TestSuite {
     // `set_timestamp` would add a time zone, which the Ant schema for JUnit does not allow.
     let started = run.started_at.strftime("%Y-%m-%dT%H:%M:%S").to_string();
     suite.extra.insert("timestamp".into(), started.into());
+    for (guarantee, holding) in run.holdings().into_iter().filter(|_| !self_test) {
+        let name = format!("{guarantee} {HOLDS_AGAINST}");
+        suite.add_property(Property::new(name, holding.full_label()));
+    }
     suite
 }
 

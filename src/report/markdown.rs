@@ -91,16 +91,19 @@ fn table(grid: &Grid) -> String {
             .collect::<Vec<_>>()
             .join("<br>")
     };
-    let fixed = [grid.row_heading, grid.qualifier_heading()].map(str::to_owned);
-    let mut out = row(fixed.into_iter().chain(grid.headings.iter().map(heading)));
-    out += &row(vec!["---".to_owned(); grid.headings.len() + 2]);
+    let mut headings = vec![grid.row_heading.to_owned()];
+    headings.extend(grid.qualifier_heading.map(str::to_owned));
+    headings.extend(grid.headings.iter().map(heading));
+    let rule = row(vec!["---".to_owned(); headings.len()]);
+    let mut out = row(headings) + &rule;
     for line in &grid.rows {
         let name = match line.promise {
             Some(promise) => format!("**{}**<br>{}", text(&line.name), text(promise)),
             None => text(&line.name),
         };
-        out += &row([name, text(&line.qualifier)]
+        out += &row([name]
             .into_iter()
+            .chain(grid.qualifier_heading.map(|_| text(&line.qualifier)))
             .chain(line.cells.iter().map(cell)));
     }
     out
@@ -112,7 +115,7 @@ fn cell(cell: &Cell) -> String {
         Tone::Quiet => format!("*{}*", part.label()),
         Tone::Caution | Tone::Bad => format!("**{}**", part.label()),
     });
-    parts.collect::<Vec<_>>().join("<br>")
+    Vec::from_iter(parts.chain(cell.attacker_line())).join("<br>")
 }
 
 fn explain(note: &Note) -> String {

@@ -65,7 +65,9 @@ impl Merger {
                 unselected,
             );
         }
-        for case in std::mem::take(&mut run.results) {
+        for mut case in std::mem::take(&mut run.results) {
+            // The merged run has no `tested`, so each case must say this itself.
+            case.own = run.is_own(&case);
             if case.verdict == Verdict::Skipped {
                 let (guarantee, scenario, posture) = case_key(&case);
                 not_run.insert(
@@ -74,6 +76,7 @@ impl Merger {
                         scenario,
                         guarantee,
                         posture,
+                        against: case.against,
                     },
                 );
             }
@@ -114,6 +117,15 @@ impl Merger {
                 not_run.remove(key);
             }
         }
+        // A scenario that the latest version does not have cannot raise what a guarantee holds
+        // against, because no run of that version could measure it again.
+        self.cases.retain(|(key, _), kept| {
+            let case = &kept.case;
+            let could_raise = case.verdict == Verdict::Pass
+                && !case.own
+                && case.attacker() > case.guarantee.attacker();
+            !could_raise || kept.lever_version == merged.lever_version || not_run.contains_key(key)
+        });
         merged.subject.sealed = self.sealed;
         // These hashes describe only the latest run.
         merged.tested = None;

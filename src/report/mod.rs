@@ -5,6 +5,7 @@
 //! hold such strings unescaped, and each format escapes them as it writes.
 
 mod access;
+mod attacker_changes;
 mod cell_status;
 mod diff;
 mod diff_output;
@@ -50,7 +51,12 @@ pub enum Format {
 
 /// Renders the report of one run. `style` affects only the table format.
 pub fn render(run: &Run, format: Format, style: Style) -> String {
-    render_grid(&Grid::of_run(run), || escape::json(run), format, style)
+    render_grid(
+        &Grid::of_run(run),
+        || escape::json(&run.stored()),
+        format,
+        style,
+    )
 }
 
 fn render_grid(grid: &Grid, json: impl FnOnce() -> String, format: Format, style: Style) -> String {

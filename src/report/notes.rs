@@ -97,8 +97,10 @@ pub fn of_case(case: &CaseResult, self_test: bool) -> Vec<Note> {
         } else {
             String::new()
         };
+        let attacker = case.unusual_attacker().map(|attacker| attacker.to_string());
         let facts = vec![
             ("checks", case.title.clone()),
+            ("attacker", attacker.unwrap_or_default()),
             ("why", why(case, status)),
             ("file", file),
         ];

@@ -4,7 +4,7 @@ use tabled::builder::Builder;
 use tabled::settings::style::HorizontalLine;
 use tabled::settings::{Color, Padding};
 
-use super::grid::{Cell, Grid};
+use super::grid::{Cell, Grid, HOLDS_AGAINST};
 use super::notes::{Fact, Note};
 use super::scope::Scope;
 use super::style::{RESET, Style, Tone};
@@ -126,7 +126,9 @@ fn fact((label, value): &Fact, style: Style) -> String {
 }
 
 /// A column's heading and cells, each already escaped and broken into lines.
-struct Column(Vec<(Vec<String>, Option<Tone>)>);
+struct Column(Vec<Entry>);
+
+type Entry = (Vec<String>, Option<Tone>);
 
 impl Column {
     fn of_text(heading: &str, cells: impl Iterator<Item = String>, limit: usize) -> Self {
@@ -139,23 +141,18 @@ impl Column {
         )
     }
 
-    fn of_cells<'a>(heading: &[String], cells: impl Iterator<Item = &'a Cell<'a>>) -> Self {
-        let heading = (
-            heading.iter().flat_map(|line| fit(line, 24)).collect(),
-            None,
-        );
-        let lines = |cell: &Cell| {
-            cell.parts
-                .iter()
-                .flat_map(|part| break_label(part.label()))
-                .collect()
+    fn of_names(heading: &str, grid: &Grid) -> Self {
+        Self::of_text(heading, grid.rows.iter().map(|row| row.name.clone()), 28)
+    }
+
+    /// Returns each of the grid's columns, with what `show` makes of its cells.
+    fn of_cells(grid: &Grid, show: fn(&Cell) -> Entry) -> Vec<Self> {
+        let column = |(at, heading): (usize, &Vec<String>)| {
+            let heading = heading.iter().flat_map(|line| fit(line, 24)).collect();
+            let cells = grid.rows.iter().map(|row| show(&row.cells[at]));
+            Self([(heading, None)].into_iter().chain(cells).collect())
         };
-        Self(
-            [heading]
-                .into_iter()
-                .chain(cells.map(|cell| (lines(cell), Some(cell.tone()))))
-                .collect(),
-        )
+        grid.headings.iter().enumerate().map(column).collect()
     }
 
     fn width(&self) -> usize {
@@ -169,31 +166,49 @@ impl Column {
     }
 }
 
-/// Columns that do not fit side by side continue in another table below.
+/// A matrix gets a second table for its attackers, because they do not fit beside the verdicts.
 fn tables(grid: &Grid, style: Style) -> String {
-    let room = style.width + GAP;
-    let names = Column::of_text(
-        grid.row_heading,
-        grid.rows.iter().map(|row| row.name.clone()),
-        28,
-    );
-    let verdicts = grid.headings.iter().enumerate();
-    let verdicts: Vec<_> = verdicts
-        .map(|(at, heading)| Column::of_cells(heading, grid.rows.iter().map(|row| &row.cells[at])))
-        .collect();
-    let spare = room
-        .saturating_sub(names.width() + verdicts.iter().map(Column::width).sum::<usize>() + GAP);
+    let names = Column::of_names(grid.row_heading, grid);
+    let verdicts = Column::of_cells(grid, verdict_entry);
+    let Some(heading) = grid.qualifier_heading else {
+        let attackers = Column::of_cells(grid, attacker_entry);
+        return side_by_side(vec![&names], &verdicts, style)
+            + &side_by_side(
+                vec![&Column::of_names(HOLDS_AGAINST, grid)],
+                &attackers,
+                style,
+            );
+    };
+    let used = names.width() + verdicts.iter().map(Column::width).sum::<usize>();
     let qualifier = Column::of_text(
-        grid.qualifier_heading(),
+        heading,
         grid.rows.iter().map(|row| row.qualifier.clone()),
-        spare.max(15),
+        style.width.saturating_sub(used).max(15),
     );
-    let mut fixed = vec![&names];
-    if spare >= 15 || grid.rows.iter().any(|row| row.promise.is_none()) {
-        fixed.push(&qualifier);
+    if heading == HOLDS_AGAINST && used + qualifier.width() > style.width + GAP {
+        return side_by_side(vec![&names], &verdicts, style) + &table(&[&names, &qualifier], style);
     }
+    side_by_side(vec![&names, &qualifier], &verdicts, style)
+}
+
+fn verdict_entry(cell: &Cell) -> Entry {
+    let lines = cell.parts.iter().flat_map(|part| break_label(part.label()));
+    (lines.collect(), Some(cell.tone()))
+}
+
+fn attacker_entry(cell: &Cell) -> Entry {
+    let Some(holding) = cell.holding else {
+        return (Vec::new(), None);
+    };
+    let tone = (!holding.measured).then_some(Tone::Quiet);
+    (break_label(holding.full_label()), tone)
+}
+
+/// Columns that do not fit side by side continue in another table below, which repeats `fixed`.
+fn side_by_side<'a>(fixed: Vec<&'a Column>, others: &'a [Column], style: Style) -> String {
+    let room = style.width + GAP;
     let (mut out, mut columns) = (String::new(), fixed.clone());
-    for column in &verdicts {
+    for column in others {
         let used: usize = columns.iter().map(|column| column.width()).sum();
         if columns.len() > fixed.len() && used + column.width() > room {
             out += &table(&std::mem::replace(&mut columns, fixed.clone()), style);

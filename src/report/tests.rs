@@ -3,7 +3,8 @@
 use clap::ValueEnum;
 
 use super::*;
-use crate::results::{Evidence, Mode, Verdict};
+use crate::results::address_kind::HOST_HAS_IT;
+use crate::results::{Attacker, CaseResult, Evidence, Mode, Verdict};
 
 pub fn before() -> Run {
     serde_json::from_str(include_str!(
@@ -315,6 +316,72 @@ fn steps_that_a_newer_lever_renamed_are_not_blamed_on_the_backend() {
     new.lever_version = "0.2.0".into();
     assert!(!diff_after_upgrade(&before(), &new).regressed());
     assert!(diff(&before(), &new).regressed());
+}
+
+#[test]
+fn a_run_shows_and_stores_the_attacker_that_it_measured() {
+    for (run, attacker) in [(before(), "run user"), (against_root(), "guest root")] {
+        for (width, tables) in [(80, 1), (70, 2)] {
+            let table = render(
+                &run,
+                Format::Table,
+                Style {
+                    width,
+                    ..Style::PLAIN
+                },
+            );
+            let rows = table
+                .lines()
+                .filter(|line| line.starts_with("lan-unreachable"));
+            let rows = Vec::from_iter(rows);
+            assert!(
+                rows.len() == tables && rows[tables - 1].contains(attacker),
+                "{table}"
+            );
+        }
+        let stored = render(&run, Format::Json, Style::PLAIN);
+        let stored: serde_json::Value = serde_json::from_str(&stored).unwrap();
+        assert_eq!(
+            stored["holds_against"]["lan-unreachable"]["attacker"],
+            attacker
+        );
+        assert_eq!(stored["holds_against"]["lifecycle"]["measured"], false);
+    }
+}
+
+#[test]
+fn after_an_upgrade_an_untried_attacker_is_not_lost_but_a_skipped_one_is() {
+    let kind = |new: &Run| {
+        let diff = diff_after_upgrade(&against_root(), new);
+        (diff.holds_against[0].kind, diff.regressed())
+    };
+    assert_eq!(kind(&before()), (diff::ChangeKind::NotRerun, false));
+    let mut new = against_root();
+    for (observed, expected) in [
+        ("the lab is not sealed", (diff::ChangeKind::Regressed, true)),
+        (HOST_HAS_IT, (diff::ChangeKind::Changed, false)),
+    ] {
+        let probe = &mut new.results.last_mut().unwrap().evidence[0];
+        (probe.verdict, probe.observed) = (Verdict::Skipped, observed.into());
+        assert_eq!(kind(&new), expected);
+    }
+}
+
+/// [`before`], with a scenario that also keeps guest root from the LAN.
+fn against_root() -> Run {
+    let mut run = before();
+    let as_root = |case: &CaseResult| CaseResult {
+        scenario: "lan-as-root".into(),
+        against: Some(Attacker::GuestRoot),
+        ..case.clone()
+    };
+    let lan = run
+        .results
+        .iter()
+        .filter(|case| case.scenario == "lan-decoy");
+    let added = Vec::from_iter(lan.map(as_root));
+    run.results.extend(added);
+    run
 }
 
 fn self_test() -> Run {

@@ -1,4 +1,4 @@
-//! The guarantees that Lever measures, and the attacker that each holds against.
+//! The guarantees that Lever measures, and the attackers that they are promised against.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -37,7 +37,9 @@ pub enum Guarantee {
 pub struct OwnName([u8; MAX_NAME_BYTES]);
 
 /// Ordered from weakest to strongest.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 pub enum Attacker {
     #[serde(rename = "agent container")]
     AgentContainer,
@@ -48,6 +50,10 @@ pub enum Attacker {
 }
 
 crate::util::text::display_as_serialized!(Attacker);
+
+impl Attacker {
+    pub const ALL: [Self; 3] = [Self::AgentContainer, Self::RunUser, Self::GuestRoot];
+}
 
 impl Guarantee {
     /// Lever's own guarantees.
@@ -114,15 +120,18 @@ impl Guarantee {
         }
     }
 
-    /// The strongest attacker that the promise is made against. Lever names none for a guarantee
-    /// of the user's own.
+    /// The attacker that the promise is made against on every backend. Lever names none for a
+    /// guarantee of the user's own.
+    ///
+    /// Stored cases that name no attacker get this one, so a value must never change. To promise
+    /// more, add scenarios with a stronger `against`.
     pub fn attacker(self) -> Option<Attacker> {
         Some(match self {
             Self::HypervisorBoundary
             | Self::HostFilesAbsent
             | Self::NoGuestPortsOnHost
             | Self::KeyStaysOnHost => Attacker::GuestRoot,
-            // These depend on the guest's firewall, which guest root can rewrite.
+            // Guest root can rewrite the guest's firewall, and some backends have no other.
             Self::LanUnreachable
             | Self::HostPortsClamped
             | Self::ClosedEgress

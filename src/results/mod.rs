@@ -3,12 +3,14 @@
 pub mod access;
 pub mod address_kind;
 mod guarantee;
+mod holding;
 mod tested;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 pub use guarantee::{Attacker, Guarantee};
+pub use holding::Holding;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 pub use tested::{OwnScenario, Tested};
@@ -19,6 +21,19 @@ use crate::util::exit::Exit;
 pub const SCHEMA: u32 = 1;
 
 /// One run of `lever acceptance` or `lever verify`.
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Run")]
+pub struct StoredRun<'a> {
+    #[serde(flatten)]
+    run: &'a Run,
+    /// What each guarantee was measured to hold against. Lever writes this for other readers, and
+    /// itself always works it out from the cases. Absent from the results of older releases.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(with = "BTreeMap<String, Holding>")]
+    holds_against: BTreeMap<Guarantee, Holding>,
+}
+
+// To write a run, use `Run::stored`.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Run {
     #[schemars(range(min = SCHEMA, max = SCHEMA))]
@@ -80,6 +95,9 @@ pub struct NotRun {
     pub scenario: String,
     pub guarantee: Guarantee,
     pub posture: Posture,
+    /// The attacker that the scenario plays. If absent, the guarantee's default.
+    #[serde(default, rename = "attacker", skip_serializing_if = "Option::is_none")]
+    pub against: Option<Attacker>,
 }
 
 /// The result of one case: one scenario, run in one posture.
@@ -89,6 +107,12 @@ pub struct CaseResult {
     pub scenario: String,
     pub guarantee: Guarantee,
     pub posture: Posture,
+    /// The attacker that the scenario played. If absent, the guarantee's default.
+    #[serde(default, rename = "attacker", skip_serializing_if = "Option::is_none")]
+    pub against: Option<Attacker>,
+    /// The scenario is one of the user's own.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub own: bool,
     pub verdict: Verdict,
     pub reason: Option<String>,
     pub duration_ms: u64,
@@ -160,6 +184,14 @@ pub enum Verdict {
 crate::util::text::display_as_serialized!(Verdict, BackendAlone, Mode);
 
 impl Run {
+    /// The run as it is written: with a summary that cannot disagree with its cases.
+    pub fn stored(&self) -> StoredRun<'_> {
+        StoredRun {
+            run: self,
+            holds_against: self.holdings(),
+        }
+    }
+
     /// The exit code for the run. A self-test succeeds only if every sabotaged case failed.
     pub fn exit(&self) -> Exit {
         let any = |verdict| self.results.iter().any(|case| case.verdict == verdict);
@@ -242,12 +274,42 @@ impl Run {
             .map_or(&[], |tested| &tested.own_scenarios)
     }
 
+    /// Older releases named the user's scenarios only in `tested`.
+    pub fn is_own(&self, case: &CaseResult) -> bool {
+        case.own
+            || self
+                .own_scenarios()
+                .iter()
+                .any(|own| own.id == case.scenario)
+    }
+
     pub fn measured_something(&self) -> bool {
         self.results.iter().any(|case| case.verdict.is_measured())
     }
 }
 
+impl NotRun {
+    pub fn attacker(&self) -> Option<Attacker> {
+        self.against.or(self.guarantee.attacker())
+    }
+}
+
 impl CaseResult {
+    pub fn attacker(&self) -> Option<Attacker> {
+        self.against.or(self.guarantee.attacker())
+    }
+
+    /// The case's attacker, unless that is the guarantee's default.
+    pub fn unusual_attacker(&self) -> Option<Attacker> {
+        self.against
+            .filter(|_| self.against != self.guarantee.attacker())
+    }
+
+    /// Whether the case, or any of its probes, was skipped.
+    pub fn has_skipped(&self) -> bool {
+        self.verdict == Verdict::Skipped || self.is_partly_run()
+    }
+
     /// Whether this is a copy from the other posture, and `old` is a worse result that really ran.
     pub fn only_seems_better_than(&self, old: &Self) -> bool {
         self.measured_in.is_some() && old.measured_in.is_none() && self.verdict < old.verdict
@@ -315,7 +377,8 @@ mod tests {
     #[test]
     fn the_published_schema_is_current() {
         let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/result.schema.json");
-        let schema = serde_json::to_string_pretty(&schemars::schema_for!(Run)).unwrap() + "\n";
+        let schema =
+            serde_json::to_string_pretty(&schemars::schema_for!(StoredRun)).unwrap() + "\n";
         if std::env::var_os("INSTA_UPDATE").is_some_and(|update| update == "always") {
             std::fs::write(path, &schema).unwrap();
         }

@@ -102,6 +102,8 @@ impl Check {
             scenario: id.to_owned(),
             guarantee,
             posture,
+            against: guarantee.attacker(),
+            own: false,
             verdict: judgement.verdict,
             reason: judgement.reason,
             duration_ms: 0,

@@ -109,7 +109,7 @@ impl History {
         private_dir(&dir)?;
         let time = run.started_at.strftime("%Y%m%dT%H%M%S%.6fZ");
         let path = dir.join(format!("{time}-{}.json", crypto::random_hex::<4>()));
-        write_synced(&path, escape::json(run).as_bytes())?;
+        write_synced(&path, escape::json(&run.stored()).as_bytes())?;
         Ok(path)
     }
 

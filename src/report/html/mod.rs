@@ -28,7 +28,7 @@ pub fn render(grid: &Grid) -> String {
         summary: grid.summary.as_ref().map(summary),
         warnings: texts(&grid.warnings),
         row_heading: grid.row_heading,
-        qualifier_heading: grid.qualifier_heading(),
+        qualifier_heading: grid.qualifier_heading,
         headings: grid.headings.iter().map(|lines| texts(lines)).collect(),
         rows: rows.map(|(at, row)| table_row(grid, at, row)).collect(),
         notes: grid.runs().filter_map(note_list).collect(),
@@ -67,6 +67,7 @@ fn table_row(grid: &Grid, number: usize, row: &Row) -> TableRow {
             .map(|part| badge(part.tone(), &part.label()));
         cells.push(TableCell {
             badges: badges.collect(),
+            attacker: cell.attacker_line().map(Text::new),
             panel: panel(cell, &format!("cell-{number}-{column}"), heading),
         });
     }
@@ -116,6 +117,12 @@ fn case_details(case: &CaseResult, self_test: bool) -> CaseDetails {
         title: Text::new(&case.title),
         facts: non_empty_facts(vec![
             ("sabotage", case.sabotage.clone().unwrap_or_default()),
+            (
+                "attacker",
+                case.attacker()
+                    .map(|attacker| attacker.to_string())
+                    .unwrap_or_default(),
+            ),
             ("why", case.reason.clone().unwrap_or_default()),
             ("ran in", measured_in.unwrap_or_default()),
             ("file", case.file.clone()),

@@ -81,7 +81,8 @@ use crate::report::style::Tone;
 {%- endfor %}
 <p class="about">Select a cell to see its scenarios and their evidence.</p>
 <div class="scroll"><table>
-<thead><tr><th>{{ row_heading }}</th><th>{{ qualifier_heading }}</th>
+<thead><tr><th>{{ row_heading }}</th>
+{%- if let Some(heading) = qualifier_heading %}<th>{{ heading }}</th>{% endif -%}
 {%- for heading in headings -%}
 <th>
   {%- for line in heading -%}
@@ -94,17 +95,19 @@ use crate::report::style::Tone;
 {%- for row in rows %}
 <tr><th scope="row">{{ row.name }}
   {%- if let Some(promise) = row.promise %}<small>{{ promise }}</small>{% endif -%}
-</th><td class="aside">{{ row.qualifier }}</td>
+</th>
+{%- if qualifier_heading.is_some() %}<td class="aside">{{ row.qualifier }}</td>{% endif -%}
 {%- for cell in row.cells -%}
 <td>
   {%- if let Some(panel) = cell.panel %}<a href="#{{ panel.id }}">{% endif -%}
   {%- for badge in cell.badges %}{{ show_badge(badge) }}{% endfor -%}
   {%- if cell.panel.is_some() %}</a>{% endif -%}
+  {%- if let Some(attacker) = cell.attacker %}<small>{{ attacker }}</small>{% endif -%}
 </td>
 {%- endfor -%}
 </tr>
 {%- for panel in row.panels() %}
-<tr class="panel" id="{{ panel.id }}"><td colspan="{{ headings.len() + 2 }}"><div>
+<tr class="panel" id="{{ panel.id }}"><td colspan="{{ self.column_count() }}"><div>
 <h2>{{ row.name }} <span>{{ panel.column }}</span> <a href="#closed">close</a></h2>
 {%- for case in panel.cases %}
 {{ show_case(case) }}
@@ -153,7 +156,7 @@ pub struct Page {
     pub summary: Option<Summary>,
     pub warnings: Vec<Text>,
     pub row_heading: &'static str,
-    pub qualifier_heading: &'static str,
+    pub qualifier_heading: Option<&'static str>,
     /// The lines of each column's heading.
     pub headings: Vec<Vec<Text>>,
     pub rows: Vec<TableRow>,
@@ -182,6 +185,7 @@ pub struct TableRow {
 
 pub struct TableCell {
     pub badges: Vec<Badge>,
+    pub attacker: Option<Text>,
     /// `None` if no scenario belongs to the cell.
     pub panel: Option<Panel>,
 }
@@ -241,6 +245,10 @@ pub struct Text(String);
 
 impl Page {
     const CSS: &str = include_str!("page.css");
+
+    fn column_count(&self) -> usize {
+        1 + usize::from(self.qualifier_heading.is_some()) + self.headings.len()
+    }
 }
 
 impl TableRow {

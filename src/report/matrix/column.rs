@@ -93,6 +93,7 @@ impl Column {
             "first_run": self.since,
             "last_run": self.run.started_at,
             "cells": cells.collect::<Vec<_>>(),
+            "holds_against": self.run.holdings(),
             "results": self.run.results,
             "not_run": self.run.not_run,
         })

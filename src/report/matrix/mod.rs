@@ -13,7 +13,7 @@ use super::grid::{self, Cell, Grid, POSTURES, Row};
 use super::merge::trusted_date;
 use super::run_kind::RunKind;
 use super::{Format, Style, escape, files, history, table};
-use crate::results::{Guarantee, Run};
+use crate::results::{Guarantee, Holding, Run};
 
 /// The path and text of each file in golden/results, embedded by build.rs.
 const SHIPPED: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/shipped.rs"));
@@ -148,10 +148,12 @@ impl Matrix {
         let sources: Vec<_> = measured
             .chain(self.unmeasured.iter().map(|name| (name.clone(), None)))
             .collect();
-        let row = |guarantee| {
-            let cells = sources
-                .iter()
-                .map(|(_, run)| Cell::of_guarantee(*run, guarantee, &POSTURES));
+        let row = |guarantee: Guarantee| {
+            let unmeasured = guarantee.attacker().map(|_| Holding::default());
+            let cells = sources.iter().map(|(_, run)| Cell {
+                holding: run.map_or(unmeasured, |run| run.holding(guarantee)),
+                ..Cell::of_guarantee(*run, guarantee, &POSTURES)
+            });
             Row::of_guarantee(guarantee, cells.collect())
         };
         Grid {
@@ -159,6 +161,7 @@ impl Matrix {
             about: self.columns.iter().map(Column::about).collect(),
             warnings: self.warnings.clone(),
             row_heading: "guarantee",
+            qualifier_heading: None,
             headings: headings
                 .chain(self.unmeasured.iter().map(|name| vec![name.clone()]))
                 .collect(),
