@@ -111,6 +111,7 @@ fn dry_run(jail: &Jail, format: TextOrJson) -> Result<Exit> {
         (State::Running, false) => "no change",
     };
     let firewall = match plan.drift.as_deref() {
+        None if plan.host_firewall == Some(HostFirewallState::Dead) => "not checked".to_owned(),
         None => {
             format!(
                 "the {} rules would be committed; `lever egress show` prints them",

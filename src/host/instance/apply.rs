@@ -69,7 +69,13 @@ impl Jail {
             start_broker: true,
         };
         let is_up = machine == State::Running && !self.is_booting() && self.lost_share()?.is_none();
-        if !is_up || !can_ask_guest || plan.host_firewall == Some(HostFirewallState::Dead) {
+        if is_up && plan.host_firewall == Some(HostFirewallState::Dead) {
+            let policy = self.intended_policy()?;
+            plan.provision = false;
+            plan.start_broker = !self.broker().is_current(&self.broker_names(&policy));
+            return Ok(plan);
+        }
+        if !is_up || !can_ask_guest {
             return Ok(plan);
         }
 
