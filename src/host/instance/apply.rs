@@ -104,8 +104,11 @@ impl Jail {
         let _lock = self.lock_to_apply()?;
         // Do this before anything that waits for the guest, so that guest root cannot delay a
         // narrower policy. If the network process does not answer, the next step replaces it.
-        let _ = self.enforce_on_host();
-        let started = self.start_machine()?;
+        let enforced = self.enforce_on_host();
+        let started = self.start_machine().map_err(|error| match enforced {
+            Ok(()) => error,
+            Err(_) => error.context("the host's firewall may have its old rules; run `lever stop`"),
+        })?;
         self.enforce_on_host()?;
 
         // Provisioning starts the run user's services, so check the mounts before it as well as after.

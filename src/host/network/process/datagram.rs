@@ -89,7 +89,12 @@ async fn relay_replies(gateway: Rc<Gateway>, key: FlowKey, flow: Rc<Association>
         let deadline = flow.last_used.get() + IDLE_LIMIT;
         match timeout_at(deadline, flow.receive(&gateway, for_guest)).await {
             Ok(Ok(packet)) => gateway.output.send(packet),
-            Ok(Err(error)) => return report(&gateway, &quote, &error),
+            Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                return report(&gateway, &quote, &error);
+            }
+            // The host has learnt the path's MTU, and fragments later datagrams to fit.
+            Ok(Err(error)) if error.raw_os_error() == Some(libc::EMSGSIZE) => {}
+            Ok(Err(error)) => report(&gateway, &quote, &error),
             Err(_) => {}
         }
     }

@@ -10,6 +10,7 @@ use tokio::task::AbortHandle;
 use super::filter::{Decision, Filter, Route};
 use super::host_networks::HostNetworks;
 use super::link::Output;
+use super::name_servers::MAX_SERVERS;
 use super::refusals::Refusals;
 use super::wire::build::{self, Quote, Unreachable};
 use super::wire::parse::{self, Frame, Packet};
@@ -19,7 +20,9 @@ use crate::host::network::messages::{Cause, Counters, HostRules, Status};
 use crate::policy::{Endpoint, Protocol};
 
 /// The most flows that the guest may have open, counting connections that are being dialled.
-const MAX_FLOWS: usize = 4096;
+const MAX_FLOWS: u64 = 4096;
+/// Descriptors that flows may not use, so that Lever's own connections are always accepted.
+const SPARE_DESCRIPTORS: u64 = 128;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct FlowKey {
@@ -51,6 +54,7 @@ pub struct Gateway {
     /// Holds one datagram from the host at a time, so that no flow needs a buffer of its own.
     pub scratch: RefCell<Vec<u8>>,
     ssh_port: u16,
+    max_flows: usize,
     filter: RefCell<Filter>,
     flows: RefCell<HashMap<FlowKey, Flow>>,
     counters: Cell<Counters>,
@@ -58,7 +62,14 @@ pub struct Gateway {
 }
 
 impl Gateway {
-    pub fn new(host_networks: HostNetworks, name_servers: Vec<SocketAddr>, ssh_port: u16) -> Self {
+    pub fn new(
+        host_networks: HostNetworks,
+        name_servers: Vec<SocketAddr>,
+        ssh_port: u16,
+        descriptors: u64,
+    ) -> Self {
+        // A DNS query has a socket for each server.
+        let affordable = descriptors.saturating_sub(SPARE_DESCRIPTORS) / MAX_SERVERS as u64;
         Self {
             output: Output::default(),
             name_servers: name_servers.into(),
@@ -66,6 +77,7 @@ impl Gateway {
             buffers: stream::BufferPool::default(),
             scratch: vec![0; 1 << 16].into(),
             ssh_port,
+            max_flows: affordable.min(MAX_FLOWS) as usize,
             filter: Filter::new(HostRules::closed(), Vec::new()).into(),
             flows: RefCell::default(),
             counters: Cell::default(),
@@ -162,7 +174,7 @@ impl Gateway {
             Decision::Dial(_) if packet.protocol == Protocol::Tcp && !packet.is_syn() => {
                 self.output.send(build::reset(packet));
             }
-            Decision::Dial(_) if self.flows.borrow().len() >= MAX_FLOWS => {
+            Decision::Dial(_) if self.flows.borrow().len() >= self.max_flows => {
                 self.refuse(key.remote, Cause::OverLimit);
                 self.report_prohibited(packet);
             }

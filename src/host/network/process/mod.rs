@@ -100,7 +100,7 @@ impl NetworkArgs {
             .enable_io()
             .enable_time()
             .build()?;
-        match LocalSet::new().block_on(&runtime, run(resources)) {
+        match LocalSet::new().block_on(&runtime, run(resources, most)) {
             // QEMU has exited.
             Err(error)
                 if matches!(
@@ -116,7 +116,7 @@ impl NetworkArgs {
 }
 
 /// Returns when any of its tasks does, so the process never runs with a part missing.
-async fn run(resources: Resources) -> io::Result<()> {
+async fn run(resources: Resources, descriptors: u64) -> io::Result<()> {
     let Resources {
         link,
         control,
@@ -136,6 +136,7 @@ async fn run(resources: Resources) -> io::Result<()> {
         networks,
         name_servers,
         ssh.local_addr()?.port(),
+        descriptors,
     ));
     let link = Rc::new(tokio::net::UnixStream::from_std(link)?);
     let mut tasks = JoinSet::new();

@@ -17,7 +17,7 @@ use super::filter::DNS_PORT;
 
 const POLL_MS: u16 = 500;
 /// The C library uses no more than this many.
-const MAX_SERVERS: usize = 3;
+pub const MAX_SERVERS: usize = 3;
 
 /// Starts the child, which sends a line of JSON at each change, and exits when the returned socket
 /// closes. It closes `inherited`, so that those descriptors close when this process dies.

@@ -3,6 +3,7 @@
 
 use std::io::{self, ErrorKind};
 use std::net::Shutdown;
+use std::os::fd::AsRawFd;
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -10,14 +11,15 @@ use smoltcp::socket::tcp::{RecvError, Socket, State};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::link::Output;
 use super::stream::Stream;
 use super::wire::tcp::Connection;
+use crate::util::process::check;
 
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(120);
-/// After the host's peer resets a connection, the guest has this long to read what came before.
+/// After one end resets a connection, the other has this long to read what came before.
 const RESET_GRACE: Duration = Duration::from_secs(10);
 /// The guest's own keep-alives end at the gateway, so the host sends its own.
 const HOST_KEEP_ALIVE: Duration = Duration::from_secs(120);
@@ -154,8 +156,10 @@ impl Relay {
             self.guest_has_ended = true;
             let _ = SockRef::from(&self.host).shutdown(Shutdown::Write);
         }
+        // Once both ends have closed, smoltcp ignores window updates. So it must have sent its data.
+        let may_close = socket.state() != State::CloseWait || socket.send_queue() == 0;
         match self.failed {
-            None if self.host_has_ended => socket.close(),
+            None if self.host_has_ended && may_close => socket.close(),
             None => {}
             Some(failed) => {
                 let is_delivered = self.host_has_ended && socket.send_queue() == 0;
@@ -170,18 +174,38 @@ impl Relay {
         self.failed.get_or_insert_with(Instant::now);
     }
 
-    /// Writes the rest of the guest's data. If the guest ended with a FIN, closes in the same way.
+    /// Delivers the rest of the guest's data, and then closes as the guest did.
     async fn finish(mut self, mut connection: Connection) -> io::Result<()> {
         let socket = connection.socket();
-        while socket.can_recv() {
-            let data = socket.recv(|data| (data.len(), &*data));
-            self.host.write_all(data.map_err(io::Error::other)?).await?;
+        let mut rest = vec![0; socket.recv_queue()];
+        let _ = socket.recv_slice(&mut rest);
+        let is_orderly = has_read_to_fin(socket);
+        drop(connection);
+        if !is_orderly {
+            return timeout(RESET_GRACE, self.deliver(&rest)).await?;
         }
-        if has_read_to_fin(socket) {
-            SockRef::from(&self.host).set_linger(None)?;
+        self.deliver(&rest).await?;
+        SockRef::from(&self.host).set_linger(None)
+    }
+
+    /// Waits until the peer has acknowledged everything. The kernel would go on sending from a
+    /// closed socket, where no new policy could stop it and no limit would count it.
+    async fn deliver(&mut self, data: &[u8]) -> io::Result<()> {
+        self.host.write_all(data).await?;
+        let mut delay = Duration::from_millis(1);
+        while unacknowledged_bytes(&self.host)? > 0 && self.host.peer_addr().is_ok() {
+            sleep(delay).await;
+            delay = (2 * delay).min(Duration::from_millis(250));
         }
         Ok(())
     }
+}
+
+fn unacknowledged_bytes(socket: &TcpStream) -> io::Result<libc::c_int> {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: this request writes one `int`, and the descriptor is open.
+    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) })?;
+    Ok(bytes)
 }
 
 fn has_read_to_fin(socket: &mut Socket) -> bool {

@@ -22,7 +22,7 @@ use super::wire::{GATEWAY_V4, GUEST_V4};
 use crate::policy::{Endpoint, Protocol};
 
 /// How many connections may have each size of buffer, in each direction. Any further connection
-/// gets the smallest size. With the limit on flows, that bounds all buffers to 62 MiB.
+/// gets the smallest size. With the limit on flows, that bounds all buffers to 56 MiB.
 const BUFFER_SIZES: [(usize, usize); 2] = [(32, 256 << 10), (256, 32 << 10)];
 const SMALLEST_BUFFER: usize = 4 << 10;
 const MAX_INWARD: usize = 32;

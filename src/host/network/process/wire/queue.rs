@@ -11,10 +11,14 @@ pub const LENGTH_BYTES: usize = 4;
 const CAPACITY: usize = 1 << 20;
 const LARGEST_ENTRY: usize = LENGTH_BYTES + ETHERNET_HEADER_LEN + MTU;
 
-/// Half of the queue is kept for Lever's own connection to the guest, so no flood can block it.
+/// How much of the queue a frame may use. So downloads cannot crowd out ARP and DNS, and no flood
+/// can block Lever's own connection to the guest.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Priority {
+    /// The guest's TCP connections.
     Normal,
+    /// Frames that are not sent again if they are lost.
+    Datagram,
     Control,
 }
 
@@ -39,6 +43,7 @@ impl FrameQueue {
     pub fn has_room(&self, priority: Priority) -> bool {
         let limit = match priority {
             Priority::Normal => CAPACITY / 2,
+            Priority::Datagram => CAPACITY / 4 * 3,
             Priority::Control => CAPACITY,
         };
         self.pending().len() + LARGEST_ENTRY <= limit
@@ -73,7 +78,7 @@ impl FrameQueue {
 
     /// Adds a frame for the guest, or drops it if the queue is full, as a busy link would.
     pub fn push(&mut self, ethertype: EthernetProtocol, payload: &[u8]) {
-        if self.has_room(Priority::Normal) && payload.len() <= MTU {
+        if self.has_room(Priority::Datagram) && payload.len() <= MTU {
             self.push_with(ethertype, payload.len(), |to| to.copy_from_slice(payload));
         }
     }

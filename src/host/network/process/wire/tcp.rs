@@ -18,12 +18,16 @@ use super::queue::{FrameQueue, Priority, ethertype_of};
 /// There is no timeout, because a guest may be paused for any length of time.
 const KEEP_ALIVE: Duration = Duration::from_secs(120);
 
+/// A larger window needs scaling. smoltcp rounds a scaled window down, so that its edge can move
+/// back, and a connection can then lose bytes or hang.
+const MAX_WINDOW: usize = u16::MAX as usize;
+
 #[derive(Debug, Clone, Copy)]
 pub struct Settings {
     pub guest: SocketAddr,
     /// The address that the guest sees at the other end. It must be unicast.
     pub remote: SocketAddr,
-    /// The size of each direction's buffer.
+    /// The size of each direction's buffer. That for the guest's data is at most [`MAX_WINDOW`].
     pub buffer_bytes: usize,
     pub priority: Priority,
     /// Chooses the first sequence number.
@@ -82,8 +86,9 @@ impl Connection {
         interface.update_ip_addrs(|addresses| {
             addresses.extend([IpCidr::new(settings.remote.ip().into(), 0)]);
         });
-        let buffer = || SocketBuffer::new(vec![0; settings.buffer_bytes]);
-        let mut socket = Socket::new(buffer(), buffer());
+        let buffer = |bytes| SocketBuffer::new(vec![0; bytes]);
+        let received = buffer(settings.buffer_bytes.min(MAX_WINDOW));
+        let mut socket = Socket::new(received, buffer(settings.buffer_bytes));
         // The programs at the two real ends have already chosen how to batch their writes.
         socket.set_nagle_enabled(false);
         socket.set_ack_delay(None);
