@@ -83,6 +83,25 @@ pub const SUBSCRIPTION_MODE: [Limit; 2] = [
     },
 ];
 
+const NO_HOST_FIREWALL: Limit = Limit {
+    scenario: "live-host-firewall",
+    step: "only-link",
+    observed: USER_NETWORK,
+    reason: "an earlier release started this machine, so it has no firewall on the host, and guest root can \
+             get past the guest's; run `lever stop`, then `lever apply`",
+};
+
+pub const USER_NETWORK: &str = "QEMU's user network";
+
+/// The limits of a live jail that the first release started. They never apply in a lab.
+pub const FIRST_RELEASE: [Limit; 2] = [
+    NO_HOST_FIREWALL,
+    Limit {
+        step: "rules",
+        ..NO_HOST_FIREWALL
+    },
+];
+
 /// On Linux, Lima runs QEMU with its user network and a 9p share.
 const LIMA_USES_QEMU: bool = cfg!(target_os = "linux");
 
@@ -157,7 +176,7 @@ mod tests {
         let scenarios = crate::measure::scenario::load(&[]).unwrap();
         let backends = [BackendKind::Qemu, BackendKind::Lima, BackendKind::Orbstack];
         let declared = backends.into_iter().flat_map(declared_by);
-        for limit in declared.chain(SUBSCRIPTION_MODE) {
+        for limit in declared.chain(SUBSCRIPTION_MODE).chain(FIRST_RELEASE) {
             let exists = scenarios
                 .iter()
                 .filter(|scenario| *scenario.id == *limit.scenario)

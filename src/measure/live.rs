@@ -10,6 +10,7 @@ use super::redact;
 use super::under_test::{JailUnderTest, JailView};
 use crate::config::LlmAuth;
 use crate::host::instance::Jail;
+use crate::host::network::host_firewall::HostLayer;
 use crate::policy::{Endpoint, Policy, Rule};
 use crate::util::progress;
 
@@ -79,6 +80,9 @@ impl JailUnderTest for LiveJail {
         let mut limits = limits::declared_by(self.jail.config.backend);
         if self.jail.config.broker.llm_auth == LlmAuth::Subscription {
             limits.extend(limits::SUBSCRIPTION_MODE);
+        }
+        if matches!(self.jail.backend.host_firewall(), Ok(HostLayer::Missing)) {
+            limits.extend(limits::FIRST_RELEASE);
         }
         limits
     }

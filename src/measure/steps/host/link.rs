@@ -6,8 +6,9 @@ use anyhow::{Context, Result, ensure};
 use super::findings::{self, Findings};
 use super::{qemu, roles};
 use crate::config::BackendKind;
-use crate::host::network::host_firewall::{self, HostFirewall, HostFirewallState};
+use crate::host::network::host_firewall::{self, HostFirewall};
 use crate::host::network::messages::{HostRules, Status};
+use crate::measure::limits;
 use crate::measure::scenario::Role;
 use crate::measure::under_test::JailUnderTest;
 use crate::results::Evidence;
@@ -56,11 +57,10 @@ fn check(
         let reason = "this backend has no firewall on the host";
         return Ok(findings::skipped(action, reason));
     }
-    let lacking = |state: HostFirewallState| Findings::new([state.describe()], "");
     let found = if roles::has_user_network(jail)? {
-        lacking(HostFirewallState::Missing)
+        Findings::new([limits::USER_NETWORK], "")
     } else if roles::find(jail, Role::Network).is_err() {
-        lacking(HostFirewallState::Dead)
+        Findings::new([host_firewall::DEAD_MESSAGE], "")
     } else {
         inspect(firewall(jail)?.status()?)?
     };
