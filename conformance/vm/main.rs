@@ -7,6 +7,7 @@ mod cache;
 mod daily;
 mod endings;
 mod instance;
+mod network;
 mod orbstack;
 mod policy;
 mod runner;
