@@ -1,5 +1,17 @@
 //! Lever's parsers, compiled from its own source files without the rest of the package.
 
+#[path = "../../src/host"]
+pub mod host {
+    pub mod network {
+        pub mod messages;
+
+        pub mod process {
+            pub mod filter;
+            pub mod wire;
+        }
+    }
+}
+
 #[path = "../../src/policy/mod.rs"]
 pub mod policy;
 
