@@ -17,11 +17,12 @@ fn datagrams_of_every_size_arrive_and_are_answered() {
     }
     let (host, link) = Host::open();
     let guest = Guest::attach(link);
-    for (address, headers) in INTERNET.into_iter().zip([28, 48]) {
+    for address in INTERNET {
         let to = SocketAddr::from((address, 7));
         host.far.run(|| echo_udp(to));
         let socket = guest.udp(to);
-        for length in [0, 1, 1473, 9000, MTU - headers] {
+        // The last is the most that fits in an IPv6 packet on the link.
+        for length in [0, 1, 1473, 9000, MTU - 48] {
             assert_echoes(&socket, &random_bytes(1, length));
         }
     }

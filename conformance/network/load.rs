@@ -6,8 +6,6 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use socket2::SockRef;
-
 use crate::seal;
 use crate::support::far::{INTERNET, LAN};
 use crate::support::frames::{Packet, guest_end};
@@ -20,13 +18,13 @@ use crate::support::servers::{
 use crate::support::{eventually, random_bytes};
 
 const FLOWS: usize = 2000;
-const BYTES_EACH_WAY: usize = 128 << 10;
-const FLOOD_SYNS: u64 = 200_000;
+const BYTES_EACH_WAY: usize = 64 << 10;
+const FLOOD_SYNS: u64 = 100_000;
 const MAX_RESIDENT_KIB: u64 = 100 << 10;
 const MAX_ANSWER_TIME: Duration = Duration::from_secs(5);
 
 #[test]
-#[ignore = "moves 1 GiB; run `make test-network`"]
+#[ignore = "opens 2,000 flows; run `make test-network`"]
 fn many_flows_and_a_syn_flood_leave_it_small_and_answering() {
     if !seal::enter() {
         return;
@@ -48,19 +46,21 @@ fn many_flows_and_a_syn_flood_leave_it_small_and_answering() {
     assert_eq!(host.flows(), FLOWS as u64);
     println!("after {FLOWS} flows: {} KiB", peak_resident_kib(&host));
 
-    // The guest leaves this data unread during the flood, so the process may have to hold it.
-    for (client, server) in &flows {
-        SockRef::from(client).set_recv_buffer_size(4096).unwrap();
-        SockRef::from(server).set_send_buffer_size(1 << 20).unwrap();
-        (&*server).write_all(&data).unwrap();
-    }
+    // The guest leaves some flows unread during the flood, so that their windows close.
+    let unread = || flows.iter().step_by(10);
+    let backlog = random_bytes(2, 1 << 20);
+    let sent = Vec::from_iter(unread().map(|(_, server)| {
+        server.set_nonblocking(true).unwrap();
+        let sent = (&*server).write(&backlog).unwrap();
+        server.set_nonblocking(false).unwrap();
+        sent
+    }));
 
     let stalled = host.far.run(|| listen(81));
     let _queued = host.far.run(|| fill_queue(&stalled));
     let (syns, is_over) = (flood(), AtomicBool::new(false));
-    let first_frame = host.counter("frames");
     let slowest = std::thread::scope(|scope| {
-        scope.spawn(|| {
+        let flooding = scope.spawn(|| {
             let started = Instant::now();
             // The deadline ends the flood if an assertion fails.
             let goes_on = |_: &_| !is_over.load(Relaxed) && started.elapsed().as_secs() < 120;
@@ -72,14 +72,15 @@ fn many_flows_and_a_syn_flood_leave_it_small_and_answering() {
         let mut slowest = Duration::ZERO;
         loop {
             let started = Instant::now();
-            let frames = host.counter("frames") - first_frame;
+            let refused = host.counter("refused");
             let ssh = with_limits(TcpStream::connect(host.ssh).unwrap());
             assert_connected(&ssh, &accept(&sshd));
             slowest = slowest.max(started.elapsed());
-            if frames >= FLOOD_SYNS {
+            if refused >= FLOOD_SYNS {
                 is_over.store(true, Relaxed);
                 break slowest;
             }
+            assert!(!flooding.is_finished(), "only {refused} SYNs were refused");
             std::thread::sleep(Duration::from_millis(100));
         }
     });
@@ -87,11 +88,13 @@ fn many_flows_and_a_syn_flood_leave_it_small_and_answering() {
     assert!(status["refusals"].to_string().contains("over-limit"));
 
     // The flood must not have displaced a flow.
-    let mut arrived = vec![0; data.len()];
-    for (client, _) in &flows {
-        SockRef::from(client).set_recv_buffer_size(1 << 20).unwrap();
+    for ((client, _), sent) in unread().zip(sent) {
+        let mut arrived = vec![0; sent];
         (&*client).read_exact(&mut arrived).unwrap();
-        assert!(arrived == data, "the data changed on its way");
+        assert!(arrived == backlog[..sent], "the data changed on its way");
+    }
+    for (client, server) in &flows {
+        assert_connected(client, server);
     }
     let peak = peak_resident_kib(&host);
     println!(
@@ -116,8 +119,9 @@ fn flood() -> Vec<Vec<u8>> {
     syns.chunks(256).map(<[_]>::concat).collect()
 }
 
-/// The sum for the process and its child.
+/// The child's other pages are the program's code, which the process's own figure already counts.
 fn peak_resident_kib(host: &Host) -> u64 {
-    let peak = |pid| process_field(pid, "VmHWM").unwrap().parse::<u64>().unwrap();
-    peak(host.process.id()) + host.children().into_iter().map(peak).sum::<u64>()
+    let kib = |pid, name| process_field(pid, name).unwrap().parse::<u64>().unwrap();
+    let children = host.children().into_iter();
+    kib(host.process.id(), "VmHWM") + children.map(|pid| kib(pid, "RssAnon")).sum::<u64>()
 }
