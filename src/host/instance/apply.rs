@@ -69,7 +69,13 @@ impl Jail {
             start_broker: true,
         };
         let is_up = machine == State::Running && !self.is_booting() && self.lost_share()?.is_none();
-        if !is_up || !can_ask_guest || plan.host_firewall == Some(HostFirewallState::Dead) {
+        if is_up && plan.host_firewall == Some(HostFirewallState::Dead) {
+            let policy = self.intended_policy()?;
+            plan.provision = false;
+            plan.start_broker = !self.broker().is_current(&self.broker_names(&policy));
+            return Ok(plan);
+        }
+        if !is_up || !can_ask_guest {
             return Ok(plan);
         }
 
@@ -98,8 +104,11 @@ impl Jail {
         let _lock = self.lock_to_apply()?;
         // Do this before anything that waits for the guest, so that guest root cannot delay a
         // narrower policy. If the network process does not answer, the next step replaces it.
-        let _ = self.enforce_on_host();
-        let started = self.start_machine()?;
+        let enforced = self.enforce_on_host();
+        let started = self.start_machine().map_err(|error| match enforced {
+            Ok(()) => error,
+            Err(_) => error.context("the host's firewall may have its old rules; run `lever stop`"),
+        })?;
         self.enforce_on_host()?;
 
         // Provisioning starts the run user's services, so check the mounts before it as well as after.
