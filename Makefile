@@ -3,7 +3,7 @@ PROFILE ?= dev
 BIN := target/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 LEVER := $(BIN)/lever
 NEXTEST := cargo nextest run --locked
-SCRIPTS := .ci/run scripts/*.sh $(shell find src -name "*.sh") conformance/*.sh conformance/hosts/* conformance/claude/*.sh examples/team/workspace/image/*.sh conformance/peers/run fuzz/run
+SCRIPTS := .ci/run scripts/*.sh $(shell find src -name "*.sh") conformance/*.sh conformance/hosts/* conformance/claude/*.sh conformance/vm/network/*.sh examples/team/workspace/image/*.sh conformance/peers/run fuzz/run
 
 HOSTS := restricted orbstack mac arm64 kvm
 # The commit that test-upgrade upgrades from, and that bench compares with.
@@ -129,6 +129,10 @@ test-broker: setup ## The broker under load, under kill -9, and with the officia
 	$(NEXTEST) --run-ignored only -E 'binary(broker) & test(load::)'
 	conformance/peers/run
 
+test-network: setup image ## The network process under load, and real clients through it
+	@scripts/setup.sh extra
+	$(NEXTEST) --run-ignored only -E '(binary(network) & test(load::)) | (binary(vm) & test(/^network::/))'
+
 test-repeat: build ## Twenty default runs in a row, five of them under load, and two at once
 	conformance/repeat.sh $(LEVER)
 
@@ -138,9 +142,10 @@ test-install: setup ## The three ways to install, as root and as an ordinary use
 fuzz: ## Fuzz each parser for ten minutes
 	fuzz/run
 
-bench: setup build ## The runner against the first release and a cold boot, the tree against a disk, the broker against nginx, and the matrix at two sizes
+bench: setup build ## The runner against the first release and a cold boot, the network against QEMU's, the tree against a disk, the broker against nginx, and the matrix at two sizes
 	@scripts/setup.sh extra
-	released=$$(scripts/build-release.sh $(FIRST_RELEASE)) && bench/runner.py $(LEVER) "$$released/lever"
+	released=$$(scripts/build-release.sh $(FIRST_RELEASE)) && bench/runner.py $(LEVER) "$$released/lever" && \
+		bench/network.py $(LEVER) "$$released/lever"
 	bench/tree.py $(LEVER)
 	cargo bench --locked --bench broker
 	bench/matrix.py $(LEVER)

@@ -86,6 +86,8 @@ for part; do
         have tmux || debian tmux
         have nginx || debian nginx-light
         have npm || debian nodejs npm
+        have curl || debian curl
+        python3 -m pip --version >/dev/null 2>&1 || debian python3-pip
         ;;
     hosts) debian debian-archive-keyring jq python3 sudo ;;
     arm64) debian qemu-system-arm qemu-user-static arch-test gcc-aarch64-linux-gnu libc6-dev-arm64-cross ;;

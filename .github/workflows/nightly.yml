@@ -76,6 +76,7 @@ jobs:
           - test-agents
           - test-recovery
           - test-daily
+          - test-network
           - test-upgrade
           - test-orbstack
           - test-host HOST=kvm

@@ -18,8 +18,8 @@ use crate::support::servers::{
 use crate::support::{eventually, random_bytes};
 
 const FLOWS: usize = 2000;
-const BYTES_EACH_WAY: usize = 64 << 10;
-const FLOOD_SYNS: u64 = 100_000;
+const BYTES_EACH_WAY: usize = 128 << 10;
+const FLOOD_SYNS: u64 = 200_000;
 const MAX_RESIDENT_KIB: u64 = 100 << 10;
 const MAX_ANSWER_TIME: Duration = Duration::from_secs(5);
 

@@ -175,7 +175,7 @@ impl Relay {
     }
 
     /// Delivers the rest of the guest's data, and then closes as the guest did.
-    async fn finish(mut self, mut connection: Connection) -> io::Result<()> {
+    async fn finish(mut self, mut connection: Box<Connection>) -> io::Result<()> {
         let socket = connection.socket();
         let mut rest = vec![0; socket.recv_queue()];
         let _ = socket.recv_slice(&mut rest);

@@ -22,8 +22,8 @@ use super::wire::{GATEWAY_V4, GUEST_V4};
 use crate::policy::{Endpoint, Protocol};
 
 /// How many connections may have each size of buffer, in each direction. Any further connection
-/// gets the smallest size. With the limit on flows, that bounds all buffers to 56 MiB.
-const BUFFER_SIZES: [(usize, usize); 2] = [(32, 256 << 10), (256, 32 << 10)];
+/// gets the smallest size. With the limit on flows, that bounds all buffers to 49 MiB.
+const BUFFER_SIZES: [(usize, usize); 2] = [(32, 256 << 10), (128, 32 << 10)];
 const SMALLEST_BUFFER: usize = 4 << 10;
 const MAX_INWARD: usize = 32;
 const INWARD_BUFFER: usize = 128 << 10;
@@ -38,7 +38,7 @@ const FALLBACK_DELAY: Duration = Duration::from_secs(3);
 /// What a flow's task shares with the task that reads the link.
 pub struct Stream {
     /// `None` while the host dials, and again once the guest's side has closed.
-    pub connection: RefCell<Option<Connection>>,
+    pub connection: RefCell<Option<Box<Connection>>>,
     pub received: Notify,
     pub priority: Priority,
 }
@@ -60,6 +60,10 @@ impl Stream {
 
     pub fn receive(&self, gateway: &Gateway, packet: &Packet) {
         self.receive_bytes(gateway, packet.bytes);
+    }
+
+    fn open(&self, connection: Connection) {
+        self.connection.replace(Some(connection.into()));
     }
 
     fn receive_bytes(&self, gateway: &Gateway, packet: &[u8]) {
@@ -120,8 +124,7 @@ pub fn dial(gateway: &Rc<Gateway>, key: FlowKey, addresses: Vec<SocketAddr>, syn
         };
         let (buffer_bytes, _permit) = own.buffers.take();
         let settings = stream.settings(&key, buffer_bytes);
-        let connection = Connection::listen(settings, &mut own.output.queue(), now());
-        stream.connection.replace(Some(connection));
+        stream.open(Connection::listen(settings, &mut own.output.queue(), now()));
         stream.receive_bytes(&own, &syn);
         relay(&own.output, &stream, host).await;
     });
@@ -150,8 +153,11 @@ pub async fn carry_inward(gateway: Rc<Gateway>, listener: TcpListener) -> io::Re
         let key = key.expect("there are more ports than flows");
         let (own, stream) = (gateway.clone(), Stream::new(Priority::Control));
         let settings = stream.settings(&key, INWARD_BUFFER);
-        let connection = Connection::connect(settings, &mut gateway.output.queue(), now());
-        stream.connection.replace(Some(connection));
+        stream.open(Connection::connect(
+            settings,
+            &mut gateway.output.queue(),
+            now(),
+        ));
         gateway.add_flow(key, Receiver::Stream(stream.clone()), async move {
             relay(&own.output, &stream, host).await;
             drop(permit);

@@ -4,8 +4,8 @@ use std::net::{IpAddr, SocketAddr};
 
 use smoltcp::phy::ChecksumCapabilities;
 use smoltcp::wire::{
-    Icmpv4Packet, Icmpv6Packet, IpProtocol, IpRepr, TcpControl, TcpPacket, TcpRepr, TcpSeqNumber,
-    UDP_HEADER_LEN, UdpPacket, UdpRepr,
+    IPV4_HEADER_LEN, IPV6_HEADER_LEN, Icmpv4Packet, Icmpv6Packet, IpProtocol, IpRepr, TcpControl,
+    TcpPacket, TcpRepr, TcpSeqNumber, UDP_HEADER_LEN, UdpPacket, UdpRepr,
 };
 
 use super::parse::Packet;
@@ -15,7 +15,6 @@ use super::{GATEWAY_V4, GATEWAY_V6, MTU};
 const HOP_LIMIT: u8 = 255;
 /// Enough of a packet for its sender to recognise it in an ICMP error.
 const QUOTED_BYTES: usize = 96;
-const LONGEST_IP_HEADER: usize = 40;
 
 /// Why a destination cannot be reached.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -59,7 +58,7 @@ impl Quote {
 /// Returns `None` if the data is too long for the link.
 pub fn udp(from: SocketAddr, to: SocketAddr, data: &[u8]) -> Option<Vec<u8>> {
     let length = UDP_HEADER_LEN + data.len();
-    if LONGEST_IP_HEADER + length > MTU {
+    if !fits(to.ip(), length) {
         return None;
     }
     let header = UdpRepr {
@@ -81,7 +80,7 @@ pub fn udp(from: SocketAddr, to: SocketAddr, data: &[u8]) -> Option<Vec<u8>> {
 /// The host's kernel chose the identifier in `reply`. This puts the guest's own back, which is the
 /// port of `to`.
 pub fn echo_reply(from: IpAddr, to: SocketAddr, reply: &[u8]) -> Option<Vec<u8>> {
-    if LONGEST_IP_HEADER + reply.len() > MTU {
+    if !fits(to.ip(), reply.len()) {
         return None;
     }
     let message = [reply.get(..4)?, &to.port().to_be_bytes(), reply.get(6..)?].concat();
@@ -142,6 +141,15 @@ pub fn icmp(from: IpAddr, to: IpAddr, message: &[u8]) -> Vec<u8> {
             _ => Icmpv4Packet::new_unchecked(bytes).fill_checksum(),
         }
     })
+}
+
+fn fits(to: IpAddr, payload_length: usize) -> bool {
+    let header = if to.is_ipv4() {
+        IPV4_HEADER_LEN
+    } else {
+        IPV6_HEADER_LEN
+    };
+    header + payload_length <= MTU
 }
 
 fn ip(
