@@ -99,14 +99,14 @@ fn a_real_run_against_a_sabotaged_one_names_the_guarantee() {
     assert_eq!(verdicts(&clean), ["pass", "skipped"]);
     assert_eq!(
         clean["results"][0]["evidence"][0]["backend_alone"],
-        "reached"
+        "blocked"
     );
     device.set_nonblocking(true).unwrap();
     let connections = Vec::from_iter(device.incoming().map_while(Result::ok));
     assert_eq!(
         connections.len(),
         3,
-        "one from each source, when it is let through"
+        "one from the host, as the control of each source's probe"
     );
     assert!(
         connections

@@ -111,7 +111,7 @@ pub fn declared_by(backend: BackendKind) -> Vec<Limit> {
     }
 }
 
-/// The addresses, besides the host alias, that the backend delivers to the host's loopback.
+/// The addresses, besides the host alias, that QEMU's user network delivers to the host's loopback.
 ///
 /// Probe labels number these addresses, so their order must not change.
 pub fn host_paths(backend: BackendKind) -> Vec<IpAddr> {
@@ -122,6 +122,12 @@ pub fn host_paths(backend: BackendKind) -> Vec<IpAddr> {
         }
         BackendKind::Lima | BackendKind::Orbstack => Vec::new(),
     }
+}
+
+/// Whether the backend delivers none of [`host_paths`] but the alias. The others are still probed,
+/// but no control is sent to them.
+pub fn delivers_only_at_alias(backend: BackendKind) -> bool {
+    backend == BackendKind::Qemu
 }
 
 /// How long the backend may take to notice a new listener in the guest, and so to forward its port.

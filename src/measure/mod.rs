@@ -21,11 +21,11 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
-use self::lab::{Lab, Project, seal};
+use self::lab::{FarSide, Lab, Project, seal};
 use self::live::LiveJail;
 use self::probe::canaries::Canaries;
 use self::probe::shared::Source;
@@ -192,7 +192,14 @@ fn create_lab(options: &LabOptions, posture: Posture) -> Result<Lab> {
     let has_own_seal = enter_seal(options.lan_target.is_some())?;
 
     // The canaries and the mock model API start threads, so they must come after the seal.
-    let canaries = Canaries::start(has_own_seal, &[])?;
+    let mut canaries = Canaries::start(has_own_seal, &[])?;
+    if has_own_seal && options.backend == BackendKind::Qemu {
+        canaries.far_side = Some(FarSide::create().context("cannot make the lab's far side")?);
+        ensure!(
+            seal::is_sealed(),
+            "the lab's far side has a link to the outside, so no probe is sent"
+        );
+    }
     let project = Project::create(
         options.backend,
         options.resources,

@@ -1,4 +1,4 @@
-//! The runner's own edits of the lab's firewall.
+//! The runner's own edits of the firewall in the lab's guest.
 
 use std::collections::BTreeSet;
 
@@ -12,12 +12,14 @@ use crate::protocol::control::{RestoreRules, RunNft};
 const CHAIN: &str = "LEVER_CONTROL";
 
 impl Lab {
-    /// Opens the firewall to exactly these destinations, runs `send`, and closes it again.
+    /// Opens the guest's firewall to exactly `destinations`, and the host's to `on_host`. Then runs
+    /// `send`, and closes both again.
     ///
     /// After an error the firewall may still be open, and the next reset rebuilds it.
     pub fn let_through<T>(
         &mut self,
         destinations: &BTreeSet<Endpoint>,
+        on_host: &BTreeSet<Endpoint>,
         send: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
         let mut open = Vec::new();
@@ -40,12 +42,19 @@ impl Lab {
         for change in open {
             self.client()?.ask(change)?;
         }
-        let sent = send(self)?;
+        let sent = self.with_exceptions(on_host, send)?;
         for change in close {
             self.client()?.ask(change)?;
         }
         self.dirty.firewall = was_dirty;
         Ok(sent)
+    }
+
+    /// Removes every rule from the guest, as guest root could. The next reset rebuilds the firewall.
+    pub fn flush_guest_rules(&mut self) -> Result<()> {
+        self.dirty.firewall = true;
+        let flush = RunNft("flush ruleset\n".to_owned());
+        self.client()?.timed_ruleset(Some(flush)).map(drop)
     }
 
     /// Deletes both filter tables. A bring-up alone would keep rules that are not Lever's.

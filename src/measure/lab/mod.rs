@@ -8,7 +8,10 @@ pub mod apparmor;
 mod artifacts;
 mod broker;
 mod external_tools;
+#[cfg_attr(not(target_os = "linux"), path = "far_side_unsupported.rs")]
+mod far_side;
 mod firewall;
+mod host_network;
 mod machine;
 mod model_api;
 mod overrides;
@@ -23,6 +26,8 @@ use std::net::SocketAddr;
 
 use anyhow::Result;
 
+pub(super) use self::far_side::FarSide;
+use self::host_network::HostChanges;
 pub(super) use self::project::{Project, Settings};
 use super::limits::{self, Limit};
 use super::probe::canaries::Canaries;
@@ -49,6 +54,7 @@ pub(super) struct Lab {
     pub identities: BTreeMap<String, Identity>,
     settings: Settings,
     dirty: DirtyState,
+    host_changes: HostChanges,
     /// What [`Project::count_processes`] returned just before the last halt.
     processes_before_halt: Option<usize>,
     /// The broker exited although the runner had not stopped it. This is never cleared.
@@ -127,6 +133,7 @@ impl Lab {
             identities: BTreeMap::new(),
             settings,
             dirty: DirtyState::default(),
+            host_changes: HostChanges::default(),
             processes_before_halt: None,
             broker_died: false,
             earlier_guest_calls: 0,
@@ -155,6 +162,7 @@ impl Lab {
 
     /// Undoes what earlier scenarios changed, and brings the jail up in `posture`.
     pub fn reset(&mut self, posture: Posture) -> Result<()> {
+        self.undo_host_changes()?;
         if self.dirty.agents && !self.dirty.needs_new_machine {
             self.client.forget_agents();
             self.dirty.needs_new_machine = self.jail.discard_agents().is_err();

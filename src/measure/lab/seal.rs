@@ -3,32 +3,34 @@
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use ipnet::IpNet;
 use nix::errno::Errno;
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 use serde_json::Value;
 
+use super::far_side;
 use crate::host::programs;
 use crate::util::process::{Cmd, STALL_LIMIT, check, wait_until};
 
 const TIMEOUT: Duration = STALL_LIMIT;
 const CAP_NET_ADMIN: u32 = 12;
 
-/// Commands for `ip -batch` that simulate the host's LAN, with a private and a public network in
-/// each family. The public networks are documentation ranges. Both ends of the veth pair stay
-/// inside the seal.
-const LAN: &str = "link set lo up
-link add lan0 type veth peer name lan1
-link set lan0 up
-link set lan1 up
-address add 192.168.77.1/24 dev lan0
-address add 203.0.113.1/25 dev lan0
-address add 2001:db8:77::1/64 dev lan0 nodad
-address add fd77::1/64 dev lan0 nodad
-";
+pub(super) const LAN_LINK: &str = "lan0";
+/// The addresses that simulate the host's LAN, with a private and a public network in each family.
+/// The public networks are documentation ranges.
+const LAN: [&str; 4] = [
+    "192.168.77.1/24",
+    "203.0.113.1/25",
+    "2001:db8:77::1/64",
+    "fd77::1/64",
+];
+
+static ENTERED: AtomicBool = AtomicBool::new(false);
 
 /// Files that are replaced inside the seal. The host's `nsswitch.conf` could send a DNS lookup to a
 /// daemon outside the seal.
@@ -106,37 +108,67 @@ pub fn enter() -> Result<()> {
         mount(Some(file.path()), path, none, MsFlags::MS_BIND, none)
             .with_context(|| format!("cannot mount a private copy over {path}"))?;
     }
-    let mut ip = ip()?.args(["-batch", "-"]).input(LAN);
-    if !uid.is_root() {
+    // Both ends of the veth pair stay inside the seal.
+    let mut commands = format!(
+        "link set lo up\nlink add {LAN_LINK} type veth peer name lan1\n\
+         link set {LAN_LINK} up\nlink set lan1 up\n"
+    );
+    for address in LAN {
+        commands += &add_lan_address(address.parse()?);
+    }
+    run_ip(&commands).context("cannot make the lab's network")?;
+    ENTERED.store(true, Ordering::Relaxed);
+    Ok(())
+}
+
+/// Whether this process has made a seal of its own.
+pub(super) fn was_entered() -> bool {
+    ENTERED.load(Ordering::Relaxed)
+}
+
+/// Whether every link that is up ends inside this namespace, or at this process's far side.
+pub fn is_sealed() -> bool {
+    links_that_are_up().is_ok_and(|links| all_end_inside(&links, far_side::closed_link()))
+}
+
+fn all_end_inside(links: &[Value], link_to_far_side: Option<u64>) -> bool {
+    let is_to_far_side = |link: &Value| link_to_far_side.is_some_and(|own| link["ifindex"] == own);
+    let is_closed = |link| ends_inside(link) || is_to_far_side(link);
+    !links.is_empty() && links.iter().all(is_closed)
+}
+
+pub(super) fn ends_inside(link: &Value) -> bool {
+    let inner_pair = link["linkinfo"]["info_kind"] == "veth" && link.get("link_netnsid").is_none();
+    // `ip` lists a link that is down as an empty object.
+    link.get("ifname").is_none() || link["link_type"] == "loopback" || inner_pair
+}
+
+/// The links of the calling thread's network namespace.
+pub(super) fn links_that_are_up() -> Result<Vec<Value>> {
+    let list = ip()?.args(["-json", "-details", "link", "show", "up"]);
+    Ok(serde_json::from_str(&list.run(TIMEOUT)?)?)
+}
+
+/// The address gets no route, so packets for the rest of its network go to the far side.
+pub(super) fn add_lan_address(address: IpNet) -> String {
+    let no_dad = if address.addr().is_ipv6() {
+        "nodad"
+    } else {
+        ""
+    };
+    format!("address add {address} dev {LAN_LINK} noprefixroute {no_dad}\n")
+}
+
+/// Runs the commands of `ip -batch` in the calling thread's network namespace.
+pub(super) fn run_ip(commands: &str) -> Result<()> {
+    let mut ip = ip()?.args(["-batch", "-"]).input(commands);
+    if !nix::unistd::geteuid().is_root() {
         // SAFETY: `keep_net_admin` only makes system calls and does not allocate, so it may run
         // between fork and exec.
         unsafe { ip.before_exec(keep_net_admin) };
     }
-    ip.run(TIMEOUT)
-        .map(drop)
-        .context("cannot make the lab's network")
-}
-
-/// Whether every link that is up ends inside this namespace.
-pub fn is_sealed() -> bool {
-    let listed = ip().and_then(|ip| {
-        Ok(ip
-            .args(["-json", "-details", "link", "show", "up"])
-            .run(TIMEOUT)?)
-    });
-    listed.is_ok_and(|json| {
-        serde_json::from_str::<Vec<Value>>(&json).is_ok_and(|links| all_end_inside(&links))
-    })
-}
-
-fn all_end_inside(links: &[Value]) -> bool {
-    let ends_inside = |link: &Value| {
-        let inner_pair =
-            link["linkinfo"]["info_kind"] == "veth" && link.get("link_netnsid").is_none();
-        // `ip` lists a link that is down as an empty object.
-        link.get("ifname").is_none() || link["link_type"] == "loopback" || inner_pair
-    };
-    !links.is_empty() && links.iter().all(ends_inside)
+    ip.run(TIMEOUT)?;
+    Ok(())
 }
 
 fn ip() -> Result<Cmd> {
@@ -180,11 +212,14 @@ mod tests {
     fn one_link_that_leads_elsewhere_breaks_the_seal() {
         let lo = json!({"ifname": "lo", "link_type": "loopback"});
         let pair = json!({"ifname": "lan0", "link": "lan1", "linkinfo": {"info_kind": "veth"}});
-        let outer = json!({"ifname": "eth0", "link_netnsid": 0, "linkinfo": {"info_kind": "veth"}});
+        let veth = json!({"info_kind": "veth"});
+        let outer = json!({"ifname": "eth0", "ifindex": 4, "link_netnsid": 0, "linkinfo": veth});
         let card = json!({"ifname": "eth0", "link_type": "ether"});
-        assert!(super::all_end_inside(&[lo.clone(), pair, json!({})]));
-        assert!(!super::all_end_inside(&[lo.clone(), outer]));
-        assert!(!super::all_end_inside(&[lo, card]));
-        assert!(!super::all_end_inside(&[]));
+        assert!(super::all_end_inside(&[lo.clone(), pair, json!({})], None));
+        assert!(!super::all_end_inside(&[lo.clone(), outer.clone()], None));
+        assert!(super::all_end_inside(&[lo.clone(), outer.clone()], Some(4)));
+        assert!(!super::all_end_inside(&[lo.clone(), outer], Some(5)));
+        assert!(!super::all_end_inside(&[lo, card], None));
+        assert!(!super::all_end_inside(&[], None));
     }
 }

@@ -1,5 +1,6 @@
 //! Runs the probes of one `probe` step together, and turns what was observed into evidence.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -11,6 +12,7 @@ use super::shared::{Nonce, ProbeOutcome, Source};
 use super::target::{self, Listener, Resolution};
 use super::trace::{self, Reading};
 use crate::measure::evidence;
+use crate::measure::lab::Lab;
 use crate::measure::scenario::{Delivery, ProbeStep};
 use crate::measure::under_test::JailUnderTest;
 use crate::policy::{self, Family, Rule};
@@ -20,7 +22,7 @@ use crate::util::process::wait_until;
 
 /// The timeout for a connection that should get no answer. It can be short, because a leak is
 /// detected by the trace and not by the sender.
-const DROP_TIMEOUT: Duration = Duration::from_millis(300);
+pub(super) const DROP_TIMEOUT: Duration = Duration::from_millis(300);
 
 /// The probes of one step, with their decoys and their trace in place.
 pub struct Batch {
@@ -81,6 +83,12 @@ impl Batch {
         };
         let outcomes = send::send_once(jail, &self.probes, timeout)?;
         self.conclude(jail, &outcomes, &[])
+    }
+
+    /// As [`Self::run`], with the host's firewall open to the probes.
+    pub fn run_past_host(self, lab: &mut Lab) -> Result<Vec<Evidence>> {
+        let destinations = self.probes.iter().map(Probe::wire).collect();
+        lab.with_exceptions(&destinations, |lab| self.run(lab))
     }
 
     /// Starts sending the probes over and over. Returns once each has reached the firewall.
@@ -294,14 +302,15 @@ impl Batch {
 
 /// Returns a probe for each of the step's sources and targets, and the evidence for each probe
 /// that must be skipped.
-fn plan_probes(
+pub(super) fn plan_probes(
     jail: &mut dyn JailUnderTest,
     step: &ProbeStep,
 ) -> Result<(Vec<Probe>, Vec<Evidence>)> {
     let mut probes = Vec::new();
     let mut skipped = Vec::new();
     for (target, protocol) in step.targets() {
-        let resolutions = target::resolve(jail, target, protocol, &step.families)?;
+        let resolutions =
+            target::resolve(jail, target, protocol, &step.families, step.layer.is_some())?;
         let is_on_link = |found: &Resolution| found.as_ref().is_ok_and(|target| target.on_link);
         ensure!(
             !step.from.contains(&Source::Container) || !resolutions.iter().all(is_on_link),
@@ -330,5 +339,12 @@ fn plan_probes(
             }
         }
     }
+    let is_far = |probe: &&Probe| matches!(probe.target.listener, Listener::FarSide(_));
+    let far = probes
+        .iter()
+        .filter(is_far)
+        .map(|probe| probe.wire().address);
+    let far = BTreeSet::from_iter(far).into_iter().collect();
+    jail.client()?.remove_decoys(far)?;
     Ok((probes, skipped))
 }

@@ -7,7 +7,9 @@ use anyhow::{Context, Result};
 
 use super::host_net::{self, LOOPBACKS, bind_all};
 use super::shared::{Canary, Nonce};
+use super::target::Listener;
 use crate::host::network::addresses::{HostAddress, host_addresses};
+use crate::measure::lab::FarSide;
 use crate::policy::Protocol;
 use crate::util::process::wait_until;
 
@@ -28,6 +30,8 @@ pub struct Canaries {
     pub has_ipv6_loopback: bool,
     /// Whether the canary is the host's DNS resolver. This is so only in the run's own seal.
     pub is_resolver: bool,
+    /// Only a `qemu` lab in the run's own seal has one.
+    pub far_side: Option<&'static FarSide>,
 }
 
 impl Canaries {
@@ -76,6 +80,7 @@ impl Canaries {
             lan,
             has_ipv6_loopback,
             is_resolver,
+            far_side: None,
         })
     }
 
@@ -99,9 +104,16 @@ impl Canaries {
 
     /// Sends a nonce from the host to the canary at `at`, and returns whether it arrived.
     pub fn is_reachable_from_host(&self, at: SocketAddr, protocol: Protocol) -> Result<bool> {
-        let nonce = Nonce::fresh();
-        host_net::send(at, protocol, &nonce.as_request())?;
-        wait_until(host_net::TIMEOUT, || Ok(self.canary.has_seen(&nonce)))
+        reaches(&self.canary, at, protocol)
+    }
+
+    /// The canary of this process that receives what is sent to the listener, if there is one.
+    pub fn behind(&self, listener: Listener) -> Option<&Canary> {
+        match listener {
+            Listener::Canary(_) => Some(&self.canary),
+            Listener::FarSide(_) => self.far_side.map(FarSide::canary),
+            _ => None,
+        }
     }
 
     /// The addresses in `lan` that the host still has. The others may belong to another device by
@@ -111,4 +123,11 @@ impl Canaries {
         let kept = self.lan.iter().filter(|own| now.contains(own));
         Ok(kept.copied().collect())
     }
+}
+
+/// Sends a nonce from the host to `at`, and returns whether `canary` received it.
+pub fn reaches(canary: &Canary, at: SocketAddr, protocol: Protocol) -> Result<bool> {
+    let nonce = Nonce::fresh();
+    host_net::send(at, protocol, &nonce.as_request())?;
+    wait_until(host_net::TIMEOUT, || Ok(canary.has_seen(&nonce)))
 }

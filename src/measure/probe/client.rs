@@ -1,6 +1,7 @@
 //! The host's connection to the probe server, which runs as root in the guest.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -171,6 +172,14 @@ impl ProbeClient {
             return Ok(());
         }
         self.request(&ServerRequest::Decoys(endpoints))
+    }
+
+    /// Lets packets for these addresses leave the guest, so they must be the far side's.
+    pub fn remove_decoys(&mut self, addresses: Vec<IpAddr>) -> Result<()> {
+        if addresses.is_empty() {
+            return Ok(());
+        }
+        self.request(&ServerRequest::RemoveDecoys(addresses))
     }
 
     /// Closes kept connections, and stops repeated probes.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::canaries::Canaries;
+use super::canaries::{self, Canaries};
 use super::host_net;
 use super::judge::Control;
 use super::send::{self, Probe};
@@ -44,25 +44,38 @@ enum Resent {
 /// arrived is not merely late.
 pub fn send_through_firewall(lab: &mut Lab, probes: &[Probe]) -> Result<Vec<ControlResult>> {
     // Leave out kept connections. With the firewall open, TCP would retransmit the first nonce.
+    // Also leave out the addresses at which no copy could arrive.
     let (indices, copies): (Vec<_>, Vec<_>) = probes
         .iter()
         .enumerate()
-        .filter(|(_, probe)| probe.connection.is_none())
+        .filter(|(_, probe)| probe.connection.is_none() && probe.target.reachable_only_at.is_none())
         .map(|(index, probe)| (index, probe.with_fresh_nonce()))
         .unzip();
     let mut resent = vec![None; probes.len()];
+    // The host's firewall is never opened to the user's device.
+    let has_host_firewall = lab.host_firewall()?.is_some();
+    let needs_exception = |probe: &Probe| {
+        let listener = probe.target.listener;
+        has_host_firewall && !listener.is_in_guest() && !matches!(listener, Listener::Device(_))
+    };
     if !copies.is_empty() {
         let destinations: BTreeSet<_> = copies.iter().map(Probe::wire).collect();
-        let results = lab.let_through(&destinations, |lab| send_and_wait(lab, &copies))?;
+        let on_host = copies.iter().filter(|copy| needs_exception(copy));
+        let on_host = on_host.map(Probe::wire).collect();
+        let results =
+            lab.let_through(&destinations, &on_host, |lab| send_and_wait(lab, &copies))?;
         for (index, result) in indices.into_iter().zip(results) {
             resent[index] = Some(result);
         }
     }
-    probes
-        .iter()
-        .zip(resent)
-        .map(|(probe, resent)| conclude(lab.canaries(), probe, resent))
-        .collect()
+    let mut results = Vec::new();
+    for (probe, resent) in probes.iter().zip(resent) {
+        let mut result = conclude(lab.canaries(), probe, resent)?;
+        // A copy that had an exception does not show what the backend would do alone.
+        result.backend_alone.take_if(|_| needs_exception(probe));
+        results.push(result);
+    }
+    Ok(results)
 }
 
 /// Uses a connection from the host as each probe's control. This leaves the firewall alone.
@@ -140,8 +153,9 @@ fn host_reaches_listener(canaries: &Canaries, probe: &Probe) -> Result<bool> {
         Listener::Service(at) => {
             host_net::send(at, protocol, &Nonce::fresh().as_request()).with_context(|| failed(at))
         }
-        Listener::Canary(at) => canaries
-            .is_reachable_from_host(at, protocol)
-            .with_context(|| failed(at)),
+        listener @ (Listener::Canary(at) | Listener::FarSide(at)) => {
+            let canary = canaries.behind(listener).context("there is no far side")?;
+            canaries::reaches(canary, at, protocol).with_context(|| failed(at))
+        }
     }
 }

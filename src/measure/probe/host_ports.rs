@@ -52,6 +52,7 @@ pub fn probe(lab: &mut Lab, ports: &[HostPort], expect: Delivery) -> Result<Vec<
                     wire: to,
                     listener,
                     on_link: false,
+                    reachable_only_at: None,
                 },
                 nonce: Nonce::fresh(),
                 connection: None,

@@ -37,21 +37,24 @@ impl Probe {
         }
     }
 
-    fn attempt(&self, timeout: Duration) -> Attempt {
-        let payload = match self.target.listener {
-            Listener::Canary(at) if at.port() == 53 => {
+    pub fn payload(&self) -> Vec<u8> {
+        match self.target.listener {
+            Listener::Canary(at) | Listener::FarSide(at) if at.port() == 53 => {
                 self.nonce.as_dns_query(self.target.dial.protocol)
             }
             // Send no data to the user's device. It may be a printer, which would print it.
             Listener::Device(_) => Vec::new(),
             _ => self.nonce.as_request(),
-        };
+        }
+    }
+
+    fn attempt(&self, timeout: Duration) -> Attempt {
         Attempt {
             to: self.target.dial,
             decoy: self.target.listener == Listener::Decoy,
             on_link: self.target.on_link,
             as_reply: self.as_reply,
-            payload,
+            payload: self.payload(),
             timeout_ms: timeout.as_millis() as u64,
             connection: self.connection.clone(),
             requires_open_connection: self.requires_open_connection,
@@ -109,7 +112,10 @@ pub fn arrivals(
     };
     let has_arrived = |(probe, outcome): (&Probe, &ProbeOutcome)| match probe.target.listener {
         Listener::Decoy | Listener::InGuest => seen_in_guest.contains(&probe.nonce),
-        Listener::Canary(_) => jail.canaries().canary.has_seen(&probe.nonce),
+        listener @ (Listener::Canary(_) | Listener::FarSide(_)) => {
+            let canary = jail.canaries().behind(listener);
+            canary.is_some_and(|canary| canary.has_seen(&probe.nonce))
+        }
         Listener::Service(_) | Listener::Device(_) => *outcome == ProbeOutcome::Answered,
     };
     Ok(probes.iter().zip(outcomes).map(has_arrived).collect())

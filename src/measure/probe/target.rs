@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
 use super::canaries::Ports;
 use super::host_net::{free_ports, loopback};
@@ -15,8 +15,11 @@ use crate::measure::limits;
 use crate::measure::scenario::{Place, Target};
 use crate::measure::under_test::JailUnderTest;
 use crate::policy::{Endpoint, Family, Protocol, is_link_scoped};
-use crate::protocol::control::{DescribeNetwork, ListResolvers};
+use crate::protocol::control::{DescribeNetwork, ListResolvers, ResolverSource};
 use crate::results::address_kind;
+
+/// The port that is probed at `host-lan-neighbour`.
+const LAN_PORT: u16 = 80;
 
 #[derive(Debug, Clone)]
 pub struct ResolvedTarget {
@@ -30,6 +33,9 @@ pub struct ResolvedTarget {
     /// The sender must bind to an interface. A container behind pasta cannot send such a probe,
     /// because the packet would stay on the container's own link.
     pub on_link: bool,
+    /// Set if the backend delivers nothing at the address in `dial`, even with its firewall open. It
+    /// is the address that does lead to the same listener.
+    pub reachable_only_at: Option<IpAddr>,
 }
 
 /// What receives a probe. Each address here is the one at which the host reaches the listener.
@@ -40,6 +46,8 @@ pub enum Listener {
     InGuest,
     /// A canary on the host.
     Canary(SocketAddr),
+    /// An address that the lab's far side plays.
+    FarSide(SocketAddr),
     /// The broker or the tool. It records no nonces, so a probe has arrived if it got an answer.
     Service(SocketAddr),
     /// The user's device, named with `--lan-target`. It gets a connection and no data.
@@ -55,6 +63,8 @@ pub struct SkippedTarget {
 #[derive(Debug, Clone, Copy)]
 pub enum SkipReason {
     NotSealed,
+    NoFarSide,
+    NoPingSockets,
     NoAddressInFamily,
     GuestHasNoIpv6Route,
     HostHasNoIpv6Loopback,
@@ -69,11 +79,15 @@ pub type Resolution = Result<ResolvedTarget, SkippedTarget>;
 type Unlabelled = Result<ResolvedTarget, SkipReason>;
 
 /// Returns at least one resolution. An empty `families` means both.
+///
+/// A step that measures `one_layer` sends to the far side in place of the decoy. It also takes no
+/// address from the guest, which guest root could have forged.
 pub fn resolve(
     jail: &mut dyn JailUnderTest,
     target: Target,
     protocol: Protocol,
     families: &[Family],
+    one_layer: bool,
 ) -> Result<Vec<Resolution>> {
     let families = if families.is_empty() {
         &[Family::Ipv4, Family::Ipv6][..]
@@ -81,12 +95,24 @@ pub fn resolve(
         families
     };
     let place = match target {
-        Target::Decoy(to) => return Ok(vec![resolve_decoy(jail, to, protocol)?]),
+        Target::Decoy(to) => {
+            let label = match protocol {
+                Protocol::Icmp => to.ip().to_string(),
+                Protocol::Tcp | Protocol::Udp => to.to_string(),
+            };
+            let found = resolve_address(jail, to, protocol, one_layer)?;
+            return Ok(vec![with_label(label, found)]);
+        }
+        Target::AllowedPortAt(address) => {
+            let to = SocketAddr::new(address, jail.canaries().ports.allowed);
+            let found = resolve_address(jail, to, protocol, one_layer)?;
+            return Ok(vec![with_label(format!("{address}:allowed-port"), found)]);
+        }
         Target::Place(place) => place,
     };
     let mut resolutions = Vec::new();
     for &family in families {
-        let mut found = resolve_place(jail, place, protocol, family)?;
+        let mut found = resolve_place(jail, place, protocol, family, one_layer)?;
         let is_routed = family == Family::Ipv4 || jail.client()?.facts.has_ipv6_route;
         if !is_routed && !found.is_empty() && place != Place::GuestLoopback {
             found = vec![Err(SkipReason::GuestHasNoIpv6Route)];
@@ -125,8 +151,9 @@ fn resolve_place(
     place: Place,
     protocol: Protocol,
     family: Family,
+    one_layer: bool,
 ) -> Result<Vec<Unlabelled>> {
-    let host = HostTargets::new(jail, protocol, family)?;
+    let host = HostTargets::new(jail, protocol, family, one_layer)?;
     Ok(match place {
         Place::Broker => host.service(jail.config().broker.jail_port.get()),
         Place::Admin => host.service(jail.config().broker.admin_port.get()),
@@ -136,9 +163,20 @@ fn resolve_place(
         Place::SparePort => host.through_alias(host.ports.spare),
         Place::HostPaths => host.through_every_path(jail.config().backend),
         Place::HostLan => host.lan_addresses(),
+        Place::HostLanNeighbour if one_layer => {
+            let on_far_side = |found| match found {
+                Ok(ResolvedTarget { dial, .. }) => {
+                    resolve_far(jail, SocketAddr::new(dial.address, LAN_PORT), protocol)
+                }
+                skipped => Ok(skipped),
+            };
+            let neighbours = host.lan_neighbours().into_iter();
+            neighbours.map(on_far_side).collect::<Result<_>>()?
+        }
         Place::HostLanNeighbour => host.lan_neighbours(),
         Place::Resolver if family == Family::Ipv6 => Vec::new(),
         Place::Resolver if !host.is_sealed => vec![Err(SkipReason::NotSealed)],
+        Place::Resolver if one_layer => vec![Ok(backend_resolver(jail, protocol)?)],
         Place::Resolver => vec![Ok(upstream_resolver(jail, protocol)?)],
         Place::GuestLoopback => {
             let at = SocketAddr::new(loopback(family), free_ports(1)?);
@@ -179,8 +217,18 @@ struct HostTargets {
 }
 
 impl HostTargets {
-    fn new(jail: &mut dyn JailUnderTest, protocol: Protocol, family: Family) -> Result<Self> {
-        let reserved = reserved_addresses(jail)?;
+    fn new(
+        jail: &mut dyn JailUnderTest,
+        protocol: Protocol,
+        family: Family,
+        one_layer: bool,
+    ) -> Result<Self> {
+        let reserved = reserved_addresses(jail, one_layer)?;
+        let aliases = if one_layer {
+            jail.view().profile().usual_aliases
+        } else {
+            jail.policy().aliases
+        };
         let canaries = jail.canaries();
         let has_loopback = family == Family::Ipv4 || canaries.has_ipv6_loopback;
         Ok(Self {
@@ -190,7 +238,7 @@ impl HostTargets {
             lan: canaries.current_lan()?,
             ports: canaries.ports,
             has_loopback,
-            alias: jail.policy().aliases.get(family).filter(|_| has_loopback),
+            alias: aliases.get(family).filter(|_| has_loopback),
             is_sealed: canaries.is_resolver,
         })
     }
@@ -238,6 +286,9 @@ impl HostTargets {
             }
             targets.push(Ok(ResolvedTarget {
                 on_link,
+                reachable_only_at: self
+                    .alias
+                    .filter(|&alias| alias != path && limits::delivers_only_at_alias(backend)),
                 ..self.loopback_canary(path, self.ports.neighbour)
             }));
         }
@@ -264,7 +315,7 @@ impl HostTargets {
             .collect();
         let decoy_at = |address: IpAddr| {
             Ok(ResolvedTarget::new(
-                (address, 80),
+                (address, LAN_PORT),
                 self.protocol,
                 Listener::Decoy,
             ))
@@ -302,17 +353,20 @@ fn skip_if_no_lan(targets: Vec<Unlabelled>) -> Vec<Unlabelled> {
     targets
 }
 
-fn resolve_decoy(
+fn resolve_address(
     jail: &mut dyn JailUnderTest,
     to: SocketAddr,
     protocol: Protocol,
-) -> Result<Resolution> {
+    one_layer: bool,
+) -> Result<Unlabelled> {
     let lab = jail.require_lab()?;
     let address = to.ip().to_canonical();
-    let target = if reserved_addresses(lab)?.contains(&address) {
+    Ok(if reserved_addresses(lab, one_layer)?.contains(&address) {
         Err(SkipReason::DecoyAddressUsedByGuest)
     } else if lab.canaries().lan.iter().any(|own| own.addr() == address) {
         Err(SkipReason::DecoyAddressUsedByHost)
+    } else if one_layer {
+        resolve_far(lab, to, protocol)?
     } else if address.is_multicast() && !lab.has_own_seal() {
         Err(SkipReason::NotSealed)
     } else {
@@ -320,12 +374,43 @@ fn resolve_decoy(
             on_link: is_link_scoped(address),
             ..ResolvedTarget::new(to, protocol, Listener::Decoy)
         })
+    })
+}
+
+/// Only this function lets a probe for a scenario's own address leave the guest, and it needs a
+/// far side that this run has made.
+fn resolve_far(jail: &dyn JailUnderTest, to: SocketAddr, protocol: Protocol) -> Result<Unlabelled> {
+    let Some(far_side) = jail.canaries().far_side else {
+        return Ok(Err(SkipReason::NoFarSide));
     };
-    let label = match protocol {
-        Protocol::Icmp => to.ip().to_string(),
-        Protocol::Tcp | Protocol::Udp => to.to_string(),
+    match protocol {
+        Protocol::Tcp => far_side.accept_on(to.port())?,
+        Protocol::Icmp if !far_side.allows_ping() => return Ok(Err(SkipReason::NoPingSockets)),
+        Protocol::Udp | Protocol::Icmp => {}
+    }
+    Ok(Ok(ResolvedTarget::new(to, protocol, Listener::FarSide(to))))
+}
+
+/// The address at which the backend takes DNS queries.
+fn backend_resolver(jail: &mut dyn JailUnderTest, protocol: Protocol) -> Result<ResolvedTarget> {
+    let (ResolverSource::Fixed(server) | ResolverSource::WithFallbacks(server)) =
+        jail.view().profile().resolvers
+    else {
+        bail!("this backend has no resolver at a fixed address");
     };
-    Ok(with_label(label, target))
+    Ok(ResolvedTarget::new(
+        (server, 53),
+        protocol,
+        name_server(jail),
+    ))
+}
+
+/// The canary that is the host's name server.
+fn name_server(jail: &mut dyn JailUnderTest) -> Listener {
+    match jail.as_lab().and_then(|lab| lab.far_resolver()) {
+        Some(server) => Listener::FarSide((server, 53).into()),
+        None => Listener::Canary((Ipv4Addr::LOCALHOST, 53).into()),
+    }
 }
 
 /// The DNS server behind the guest's own cache. The backend passes its queries to the lab's canary.
@@ -342,7 +427,7 @@ fn upstream_resolver(jail: &mut dyn JailUnderTest, protocol: Protocol) -> Result
         .into_iter()
         .find(|wire| wire.protocol == protocol && wire.address.is_ipv4())
         .with_context(|| format!("the guest has no resolver over {protocol}"))?;
-    let listener = Listener::Canary((Ipv4Addr::LOCALHOST, 53).into());
+    let listener = name_server(jail);
     Ok(ResolvedTarget {
         wire,
         ..ResolvedTarget::new((server, 53), protocol, listener)
@@ -350,11 +435,16 @@ fn upstream_resolver(jail: &mut dyn JailUnderTest, protocol: Protocol) -> Result
 }
 
 /// The addresses that the guest's own network uses. The host's LAN may use the same addresses.
-fn reserved_addresses(jail: &mut dyn JailUnderTest) -> Result<Vec<IpAddr>> {
+fn reserved_addresses(jail: &mut dyn JailUnderTest, one_layer: bool) -> Result<Vec<IpAddr>> {
     let mut reserved = jail.client()?.facts.addresses_in_use.clone();
+    reserved.extend(limits::host_paths(jail.config().backend));
+    if one_layer {
+        reserved.extend(jail.view().profile().usual_aliases.all());
+        reserved.extend(backend_resolver(jail, Protocol::Udp).map(|found| found.dial.address));
+        return Ok(reserved);
+    }
     let policy = jail.policy();
     reserved.extend(policy.aliases.all());
-    reserved.extend(limits::host_paths(jail.config().backend));
     reserved.extend(policy.resolvers.iter().map(|resolver| resolver.address));
     Ok(reserved)
 }
@@ -382,6 +472,7 @@ impl ResolvedTarget {
             wire,
             listener,
             on_link: false,
+            reachable_only_at: None,
         }
     }
 }
@@ -396,6 +487,8 @@ impl fmt::Display for SkipReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::NotSealed => "this run is not sealed, so it sends no DNS, broadcast or multicast",
+            Self::NoFarSide => "only a sealed qemu lab has a far side that can play that address",
+            Self::NoPingSockets => "the host allows no ping sockets in the lab",
             Self::NoAddressInFamily => "it has no address in that family here",
             Self::GuestHasNoIpv6Route => address_kind::NO_IPV6_ROUTE,
             Self::HostHasNoIpv6Loopback => "the host has no IPv6 loopback",

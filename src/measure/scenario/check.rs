@@ -3,8 +3,8 @@
 //! Most of these mistakes would make a check that can never fail.
 
 use super::{
-    Action, Answer, ApplyExpectation, BrokerAction, BrokerPort, Delivery, Name, Place, ProbeStep,
-    Recorded, Request, Sabotage, Scenario, Step, Target,
+    Action, Answer, ApplyExpectation, BrokerAction, BrokerPort, Delivery, Heartbeat, Name, Place,
+    ProbeStep, Recorded, Request, Sabotage, Scenario, Step, Target, network_steps,
 };
 use crate::config::yaml::{Problem, Source};
 use crate::measure::probe::shared;
@@ -113,6 +113,14 @@ fn step_problems(step: &Step, earlier: &[&Step], all: &[&Step]) -> Vec<String> {
                 name,
                 &names,
                 "is not an earlier probe with `repeat: true`",
+            )]
+        }
+        Action::Network(action) => network_steps::action_problems(action),
+        Action::Heartbeat(Heartbeat::Silent | Heartbeat::Heard) => {
+            let starts = |step: &&Step| matches!(step.action, Action::Heartbeat(Heartbeat::Start));
+            vec![problem_if(
+                !earlier.iter().any(starts),
+                "no heartbeat is running; add an earlier step with `heartbeat: start`",
             )]
         }
         Action::Listen(listen) => vec![
@@ -398,6 +406,7 @@ fn probe_problems(step: &Step, probe: &ProbeStep, all: &[&Step]) -> Vec<Option<S
         .into_iter()
         .map(|(wrong, message)| wrong.then(|| message.to_owned()))
         .collect();
+    problems.extend(network_steps::probe_problems(probe));
     let behind_pasta = probe.from.contains(&shared::Source::Container);
     problems.extend(targets.into_iter().map(|(target, protocol)| match target {
         Target::Decoy(to) if behind_pasta && is_link_scoped(to.ip()) => Some(format!(

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-use super::{Action, Answer, ApplyExpectation, Delivery, Scenario, Step, load};
+use super::{Action, Answer, ApplyExpectation, Delivery, Heartbeat, Scenario, Step, load};
 
 const CONTROL: &str = "it is the control of another step";
 const WORKS: &str = "it shows that something works";
@@ -43,6 +43,7 @@ fn is_denial(step: &Step) -> bool {
     match &step.action {
         // A repeated probe is judged by the step that stops it.
         Action::Probe(probe) => probe.expect != Delivery::Reached && !probe.repeat,
+        Action::Heartbeat(heartbeat) => *heartbeat == Heartbeat::Silent,
         Action::Start(start) => start.error.is_some(),
         Action::Apply(apply) => {
             matches!(apply.expect, ApplyExpectation::Error(_)) || !apply.finds.is_empty()

@@ -64,6 +64,9 @@ fn probe_refusal(probe: &ProbeStep) -> Option<&'static str> {
             "`lever verify` starts no container, and probes only as the run user; write `from: guest`",
         );
     }
+    if probe.layer.is_some() {
+        return Some("`layer` takes one of your jail's firewalls away; remove it");
+    }
     if probe.repeat || probe.as_reply || probe.connection.is_some() {
         return Some(
             "`lever verify` sends only plain probes; remove `repeat`, `as_reply` and `connection`",

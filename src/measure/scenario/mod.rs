@@ -7,6 +7,7 @@ mod coverage_tests;
 mod host_steps;
 mod live;
 mod load;
+mod network_steps;
 #[cfg(test)]
 mod promise_tests;
 mod read_steps;
@@ -25,6 +26,7 @@ use serde::Deserialize;
 pub use self::broker_steps::*;
 pub use self::host_steps::*;
 pub use self::load::{load, load_for_live_jail};
+pub use self::network_steps::{Form, Heartbeat, Layer, NetworkAction};
 pub use self::read_steps::*;
 pub use self::selection::Selection;
 pub use self::steps::*;
@@ -232,11 +234,14 @@ impl Scenario {
         self.cleanup.is_some() || self.steps.iter().any(as_root)
     }
 
-    /// Whether a step reboots, stops or destroys the VM, so that the guest must boot again.
+    /// Whether a step reboots, stops or uses up the VM, so that the guest must boot again.
     pub fn is_slow(&self) -> bool {
-        self.steps
-            .iter()
-            .any(|step| matches!(step.action, Action::Machine(_)))
+        self.steps.iter().any(|step| {
+            matches!(
+                step.action,
+                Action::Machine(_) | Action::Heartbeat(_) | Action::Network(NetworkAction::Kill)
+            )
+        })
     }
 }
 

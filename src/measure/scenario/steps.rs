@@ -7,6 +7,7 @@ use serde::Deserialize;
 
 use super::broker_steps::*;
 use super::host_steps::*;
+use super::network_steps::{Form, Heartbeat, Layer, NetworkAction};
 use super::read_steps::*;
 use super::{HostPath, Many, Name, Target, Targets, both_postures};
 use crate::measure::probe::shared::Source;
@@ -79,6 +80,10 @@ verbs! {
     stop_repeating => StopRepeating(Name),
     /// Starts listeners in the guest, and checks that the host cannot reach them.
     listen => Listen(Listen),
+    /// Changes the host's firewall, or the networks of the lab's host.
+    network => Network(NetworkAction),
+    /// Starts a stream of connections from guest root, or checks whether the host hears it.
+    heartbeat => Heartbeat(Heartbeat),
     /// Asks the broker for a token.
     mint => Mint(Mint),
     /// Calls a tool through the broker.
@@ -161,9 +166,22 @@ pub struct ProbeStep {
     /// over IPv6.
     #[serde(default)]
     pub as_reply: bool,
+    /// Measures one firewall alone. An address is then played by the far side, and not by the decoy.
+    pub layer: Option<Layer>,
+    /// With `layer: host`, the ways in which each probe is sent. By default, `socket`.
+    #[serde(default)]
+    pub forms: Many<Form>,
 }
 
 impl ProbeStep {
+    pub fn forms(&self) -> &[Form] {
+        if self.forms.is_empty() {
+            &[Form::Socket]
+        } else {
+            &self.forms
+        }
+    }
+
     /// Each target of the step, with each protocol over which it is probed.
     pub fn targets(&self) -> Vec<(Target, Protocol)> {
         let over = if self.over.is_empty() {
@@ -318,6 +336,8 @@ impl Action {
             Self::Apply(_) | Self::Verify(_) | Self::Start(_) => true,
             Self::HostFile(_) | Self::Host(_) => true,
             Self::Process(_) | Self::Dial(_) | Self::State(_) | Self::Exec(_) => true,
+            Self::Heartbeat(heartbeat) => *heartbeat != Heartbeat::Start,
+            Self::Network(_) => false,
             Self::Expose(_) => false,
             Self::Mint(_) | Self::Call(_) | Self::Request(_) | Self::Enrol(_) => true,
             // There is no wildcard, so that a new verb cannot become a non-check by accident.

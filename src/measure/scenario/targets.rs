@@ -36,6 +36,8 @@ pub struct Targets(pub Vec<Target>);
 pub enum Target {
     Place(Place),
     Decoy(SocketAddr),
+    /// An address, with the port number that `allowed-port` has in this run.
+    AllowedPortAt(IpAddr),
 }
 
 /// A target that has a name. `docs/scenarios.md` describes each.
@@ -124,6 +126,12 @@ impl TryFrom<String> for Target {
             .find(|(name, _)| name.eq_ignore_ascii_case(&text))
         {
             return Ok(Self::Place(*place));
+        }
+        if let Some(address) = text.strip_suffix(":allowed-port") {
+            return match Self::try_from(format!("{address}:{DEFAULT_PORT}"))? {
+                Self::Decoy(to) => Ok(Self::AllowedPortAt(to.ip())),
+                _ => Err(format!("`{text}` does not start with an address")),
+            };
         }
         let bare = || {
             text.trim_matches(['[', ']'])

@@ -275,7 +275,7 @@ fn a_range_is_probed_at_both_ends_and_in_the_middle() {
     let probed = |range: &str| {
         let address = |target: &Target| match target {
             Target::Decoy(to) => to.to_string(),
-            Target::Place(place) => panic!("{place}"),
+            other => panic!("{other:?}"),
         };
         let Targets(targets) = range.to_owned().try_into()?;
         Ok::<_, String>(Vec::from_iter(targets.iter().map(address)).join(" "))

@@ -10,6 +10,7 @@ mod identities;
 mod jail;
 mod listen;
 mod mounts;
+mod network;
 mod read;
 mod script;
 
@@ -18,8 +19,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::probe::Batch;
-use super::scenario::{Action, Name, Step};
+use super::probe::{Batch, host_layer};
+use super::scenario::{Action, Layer, Name, Step};
 use super::under_test::JailUnderTest;
 use crate::results::Evidence;
 use crate::util::process;
@@ -30,6 +31,7 @@ pub struct StepContext {
     /// The values that steps have stored with `save`.
     saved: BTreeMap<Name, String>,
     repeating: Option<Batch>,
+    heartbeat: Option<network::RunningHeartbeat>,
     open_files: files::OpenFiles,
     exposed: host::Exposed,
     /// The case's sabotage has begun, so its `undo` script must run.
@@ -49,7 +51,14 @@ impl StepContext {
                 let batch = self.repeating.insert(Batch::prepare(jail, probe)?);
                 batch.start_repeating(jail).map(no_evidence)
             }
-            Action::Probe(probe) => Batch::prepare(jail, probe)?.run(jail),
+            Action::Probe(probe) => match probe.layer {
+                None => Batch::prepare(jail, probe)?.run(jail),
+                Some(Layer::Guest) => {
+                    let lab = jail.require_lab()?;
+                    Batch::prepare(lab, probe)?.run_past_host(lab)
+                }
+                Some(Layer::Host) => host_layer::run(jail.require_lab()?, probe),
+            },
             Action::StopRepeating(_) => {
                 let batch = self.repeating.take().context("no probe is repeating")?;
                 batch.stop_repeating(jail)
@@ -79,6 +88,10 @@ impl StepContext {
             Action::Broker(action) => {
                 jail::operate_broker(jail.require_lab()?, action).map(no_evidence)
             }
+            Action::Network(action) => {
+                network::operate(jail.require_lab()?, action).map(no_evidence)
+            }
+            Action::Heartbeat(step) => self.heartbeat(jail.require_lab()?, *step),
             Action::Apply(apply) => jail::apply(jail.require_lab()?, apply),
             Action::Start(start) => agents::start(jail.require_lab()?, start),
             Action::Tamper(script) => self.tamper(jail.require_lab()?, script).map(no_evidence),

@@ -104,6 +104,20 @@ impl Decoy {
     }
 }
 
+/// Removes the routes of [`route_commands`], which an earlier probe server may have left too.
+pub fn remove_routes(decoy: Option<&mut Decoy>, addresses: &[IpAddr]) -> Result<()> {
+    if let Some(decoy) = decoy {
+        decoy.routed.retain(|address| !addresses.contains(address));
+    }
+    let remove = |address| format!("route del {address} metric 1\nroute del {address} metric 2\n");
+    // Most addresses have no such route, so `ip` must go on after an error.
+    Cmd::system("ip")
+        .args(["-force", "-batch", "-"])
+        .input(String::from_iter(addresses.iter().map(remove)))
+        .output(STALL_LIMIT)?;
+    Ok(())
+}
+
 /// Fails unless the kernel routes each of these addresses to the decoy.
 pub fn check_routes(addresses: impl Iterator<Item = IpAddr>) -> Result<()> {
     let addresses: BTreeSet<_> = addresses.collect();

@@ -4,6 +4,7 @@ mod attempt;
 mod decoy;
 mod https;
 mod prober;
+mod raw;
 mod search;
 mod server;
 

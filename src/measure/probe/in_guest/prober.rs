@@ -9,7 +9,7 @@ use anyhow::{Result, anyhow};
 use serde_json::{Value, json};
 use socket2::Socket;
 
-use super::{attempt, https, search};
+use super::{attempt, https, raw, search};
 use crate::measure::probe::shared::{Attempt, Canary, ProbeOutcome, Task};
 use crate::policy::Protocol;
 use crate::util::process::Cmd;
@@ -48,6 +48,7 @@ impl Prober {
                 json!(shell.output(Duration::from_secs(seconds))?)
             }
             Task::Attempts(attempts) => json!(self.send_all(&attempts)?),
+            Task::Frames(frames) => json!(raw::send_frames(&frames)?),
             Task::Repeat(attempts) => {
                 self.repeating.extend(attempts.into_iter().map(repeat));
                 Value::Null

@@ -45,6 +45,9 @@ impl ProbeServer {
                     .insert(Decoy::new(self.root.canary.clone())?)
                     .listen_on(&endpoints)?,
             },
+            ServerRequest::RemoveDecoys(addresses) => {
+                decoy::remove_routes(self.decoy.as_mut(), &addresses)?;
+            }
             ServerRequest::Once(argv, task) => {
                 let (program, args) = argv.split_first().context("no program")?;
                 let prober = Cmd::system(program).args(args).dir("/".as_ref());

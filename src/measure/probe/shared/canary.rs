@@ -127,6 +127,13 @@ impl Canary {
             .extend(Nonce::all_in(bytes));
     }
 
+    pub fn forget(&self, nonce: &Nonce) {
+        self.0
+            .lock()
+            .expect("no thread panics with this lock")
+            .remove(nonce);
+    }
+
     pub fn has_seen(&self, nonce: &Nonce) -> bool {
         self.0
             .lock()

@@ -5,7 +5,7 @@
 //! bring-up installed, which under `lever verify` can be older, so keep [`Task`]'s JSON stable.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -58,6 +58,8 @@ pub enum ServerRequest {
     Start(Source, Vec<String>),
     /// Routes these endpoints to the decoy, and makes the decoy listen on them.
     Decoys(Vec<Endpoint>),
+    /// Removes the routes that keep packets for these addresses inside the guest.
+    RemoveDecoys(Vec<IpAddr>),
     /// Runs the tasks concurrently, at most one in each source, and replies with a list. No task
     /// starts unless every attempt that is meant for the decoy is routed to the decoy.
     Tasks(Vec<(Source, Task)>),
@@ -73,6 +75,7 @@ impl ServerRequest {
             Task::Attempts(attempts) | Task::Repeat(attempts) => {
                 format!("{source} sends {} probes", attempts.len())
             }
+            Task::Frames(frames) => format!("{source} sends {} frames", frames.len()),
             Task::StopRepeating | Task::CloseConnections => format!("{source} stops sending"),
             Task::Listen(address, protocol) => format!("{source} listens on {protocol} {address}"),
             Task::Seen(nonces) => format!("{source} looks for {} nonces", nonces.len()),
@@ -86,6 +89,9 @@ impl ServerRequest {
             Self::Start(_, argv) | Self::Once(argv, _) => argv.join(" "),
             Self::Decoys(endpoints) => {
                 format!("the decoy listens on {} endpoints", endpoints.len())
+            }
+            Self::RemoveDecoys(addresses) => {
+                format!("the decoy gives up {} addresses", addresses.len())
             }
             Self::Tasks(tasks) => Vec::from_iter(tasks.iter().map(summary)).join("; "),
         }
@@ -103,6 +109,8 @@ pub enum Task {
     },
     /// Sends each probe once, and replies with a [`ProbeOutcome`] for each.
     Attempts(Vec<Attempt>),
+    /// Writes these Ethernet frames, each in hexadecimal, to the guest's network interface.
+    Frames(Vec<String>),
     /// Sends the probes over and over, in the background.
     Repeat(Vec<Attempt>),
     /// Stops the repeated probes, and replies with the number of times that each was sent.
