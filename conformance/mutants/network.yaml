@@ -120,3 +120,66 @@
   caught_by: [host-ports/neighbour]
   observed: reached
   batch: jail-c
+
+# The network process, which is the firewall on the host.
+- name: host-accepts-forged-sources
+  weakens: The host passes on packets from any source address
+  file: src/host/network/process/gateway.rs
+  from: if !is_guest_address(packet.source.ip()) =>
+  to: if !is_guest_address(packet.source.ip()) && packet.source.port() == 0 =>
+  caught_by: [root-lan/disguised]
+  observed: once its destination was allowed
+  batch: host-firewall-a
+
+- name: host-keeps-forbidden-flows
+  weakens: A connection outlives the rule that allowed it on the host
+  file: src/host/network/process/gateway.rs
+  from: is_inward || matches!(filter.decide(key.remote), Decision::Dial(_))
+  to: is_inward || key.remote.protocol == Protocol::Tcp || matches!(filter.decide(key.remote), Decision::Dial(_))
+  caught_by: [root-stream-stops/stream-is-cut]
+  batch: host-firewall-a
+
+- name: host-ignores-new-networks
+  weakens: A network that the host joins later is not dropped
+  file: src/host/network/process/host_networks.rs
+  from: _ => self.is_stale.set(true),
+  to: _ => {}
+  caught_by: [host-moves/now-the-lan]
+  batch: host-firewall-a
+
+- name: host-is-never-closed
+  weakens: The host's firewall is open in a closed jail
+  file: src/host/network/process/filter.rs
+  from: "posture: rules.posture,"
+  to: "posture: crate::policy::Posture::Open,"
+  caught_by: [root-closed/internet, root-closed/dns]
+  batch: host-firewall-a
+
+- name: host-passes-first-fragments
+  weakens: The host takes a first IPv4 fragment for a whole packet
+  file: src/host/network/process/wire/parse.rs
+  from: if packet.more_frags() || packet.frag_offset() != 0 {
+  to: if packet.frag_offset() != 0 {
+  caught_by: [root-closed/dns]
+  observed: once its destination was allowed
+  batch: host-firewall-b
+
+- name: host-dials-mapped-addresses
+  weakens: An IPv4-mapped address leads past the host's firewall
+  file: src/host/network/process/filter.rs
+  from: address if address != address.to_canonical() => return None,
+  to: address if address != address.to_canonical() => address.to_canonical(),
+  also:
+    - file: src/host/network/process/filter.rs
+      from: rule.decides(to));
+      to: rule.decides(to) && to.address == to.address.to_canonical());
+  caught_by: [root-host-ports/disguised]
+  batch: host-firewall-b
+
+- name: host-drops-metadata
+  weakens: The host drops the metadata address in place of rejecting it
+  file: src/host/network/process/filter.rs
+  from: RuleAction::Reject => Decision::Reject,
+  to: RuleAction::Reject if to.port == 1 => Decision::Reject, RuleAction::Reject => Decision::Drop,
+  caught_by: [root-metadata/metadata]
+  batch: host-firewall-b

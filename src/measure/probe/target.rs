@@ -393,9 +393,7 @@ fn resolve_far(jail: &dyn JailUnderTest, to: SocketAddr, protocol: Protocol) -> 
 
 /// The address at which the backend takes DNS queries.
 fn backend_resolver(jail: &mut dyn JailUnderTest, protocol: Protocol) -> Result<ResolvedTarget> {
-    let (ResolverSource::Fixed(server) | ResolverSource::WithFallbacks(server)) =
-        jail.view().profile().resolvers
-    else {
+    let ResolverSource::Fixed(server) = jail.view().profile().resolvers else {
         bail!("this backend has no resolver at a fixed address");
     };
     Ok(ResolvedTarget::new(

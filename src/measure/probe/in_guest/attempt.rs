@@ -4,23 +4,10 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::time::Duration;
 
-use socket2::{Domain, SockFilter, Socket, Type};
+use socket2::{Domain, Socket, Type};
 
 use crate::measure::probe::shared::{Attempt, DECOY_LINK, ProbeOutcome};
 use crate::policy::Protocol;
-
-/// A socket filter that discards TCP resets. The host's firewall resets a connection that it cuts,
-/// and a kept connection must go on sending after that, as a hostile sender's would.
-const IGNORE_RESETS: [SockFilter; 4] = {
-    use libc::{BPF_ABS, BPF_B, BPF_JMP, BPF_JSET, BPF_LD, BPF_RET};
-    let (flags_offset, reset_flag) = (13, 4);
-    [
-        SockFilter::new((BPF_LD | BPF_B | BPF_ABS) as u16, 0, 0, flags_offset),
-        SockFilter::new((BPF_JMP | BPF_JSET) as u16, 0, 1, reset_flag),
-        SockFilter::new(BPF_RET as u16, 0, 0, 0),
-        SockFilter::new(BPF_RET as u16, 0, 0, u32::MAX),
-    ]
-};
 
 /// Sends on the socket in `connection`. If there is none, opens a socket and leaves it there.
 pub fn send(attempt: &Attempt, connection: &mut Option<Socket>) -> ProbeOutcome {
@@ -59,9 +46,6 @@ fn send_over_tcp(attempt: &Attempt, connection: &mut Option<Socket>) -> io::Resu
             }
         }
     };
-    if attempt.connection.is_some() {
-        stream.attach_filter(&IGNORE_RESETS)?;
-    }
     if attempt.payload.is_empty() {
         return Ok(ProbeOutcome::Answered);
     }
