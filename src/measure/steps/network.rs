@@ -78,9 +78,10 @@ impl StepContext {
 /// Nothing stops the heartbeat, so the next scenario gets a new VM.
 fn start_heartbeat(lab: &mut Lab) -> Result<RunningHeartbeat> {
     let nonce = Nonce::fresh();
+    let alias = lab.view().profile().usual_aliases.v4;
     let variables = [
         ("NONCE", nonce.to_string()),
-        ("ADDRESS", lab.policy().aliases.v4.to_string()),
+        ("ADDRESS", alias.to_string()),
         ("PORT", lab.canaries().ports.allowed.to_string()),
     ];
     let variables = BTreeMap::from(variables.map(|(name, value)| (name.to_owned(), value)));
