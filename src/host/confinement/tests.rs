@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::path::PathBuf;
@@ -245,6 +246,13 @@ fn qemu_reopens_its_own_files_and_no_others() {
         fs::read(host.path("disk"))?;
         fs::write(host.path("disk"), "")
     });
+    let ask_kvm = || {
+        const KVM_GET_API_VERSION: c_long = 0xAE00;
+        let kvm = File::options().read(true).write(true).open("/dev/kvm")?;
+        // SAFETY: this request takes no argument.
+        check(unsafe { libc::syscall(libc::SYS_ioctl, kvm.as_raw_fd(), KVM_GET_API_VERSION, 0) })
+    };
+    assert_eq!(in_child(&confine, &ask_kvm), in_child(&|| (), &ask_kvm));
     if landlock_version().is_some() {
         host.assert_no_files(&confine);
         assert_refused(&confine, "a read-only file", &|| {
