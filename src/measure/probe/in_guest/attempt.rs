@@ -134,7 +134,7 @@ fn destination(attempt: &Attempt) -> SocketAddr {
 
 /// The interface of the default route in the family of `to`. The two families use different
 /// interfaces if the guest has only the placeholder IPv6 route.
-fn default_interface(to: IpAddr) -> io::Result<String> {
+pub fn default_interface(to: IpAddr) -> io::Result<String> {
     let routes = std::fs::read_to_string(if to.is_ipv4() {
         "/proc/net/route"
     } else {
