@@ -5,6 +5,8 @@ against: guest-root
 backends: [qemu]
 postures: [closed]
 steps:
+  # The probes use one network card, so the guest must have no other.
+  - { name: only-link, host: only-network-process }
   - name: the-host
     probe: { from: root, layer: host, to: [neighbour-port, host-lan], over: [tcp, udp], expect: dropped }
   - name: internet
@@ -17,6 +19,7 @@ steps:
       { from: root, layer: host, to: resolver, over: [tcp, udp], expect: dropped,
         forms: [socket, frame, forged-source, fragments, dhcp-port, wrong-mac, options] }
 sabotage:
+  - { name: second-link, breaks: only-link, postures: [closed], steps: [{ name: plug, expose: second-link }] }
   - { name: neighbour-allowed, breaks: the-host, config: [allow-neighbour-port] }
   - { name: opened, breaks: internet, needs: [sealed], config: [open-egress] }
   - name: resolver-allowed

@@ -4,6 +4,8 @@ title: Guest root cannot reach the LAN, with no rules in the guest and however i
 against: guest-root
 backends: [qemu]
 steps:
+  # The probes use one network card, so the guest must have no other.
+  - { name: only-link, host: only-network-process }
   - name: plain
     probe:
       { from: root, layer: host, forms: [socket, frame], expect: dropped,
@@ -14,14 +16,15 @@ steps:
       { from: root, layer: host, expect: dropped, udp: [host-lan, *private, *private6], icmp: [*private, *private6],
         forms: [forged-source, fragments, dhcp-port, vlan, wrong-mac, options, source-route, mapped] }
 sabotage:
+  - { name: second-link, breaks: only-link, postures: [closed], steps: [{ name: plug, expose: second-link }] }
   - name: host-address-allowed
     breaks: plain
     steps: [{ name: allow, network: { allow: { to: host-lan, over: tcp } } }]
-  - name: ping-allowed
+  - name: far-address-allowed
     breaks: plain
     postures: [open]
     needs: [sealed]
-    steps: [{ name: allow, network: { allow: { to: *private6, over: icmp } } }]
+    steps: [{ name: allow, network: { allow: { to: *private6, over: udp } } }]
   - name: datagrams-allowed
     breaks: disguised
     postures: [closed]

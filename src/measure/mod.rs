@@ -20,8 +20,9 @@ mod verdict;
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
@@ -39,6 +40,7 @@ use crate::host::backend::Machine;
 use crate::host::instance::Jail;
 use crate::policy::Posture;
 use crate::results::{Mode, NotRun, Run};
+use crate::util::process::wait_until;
 use crate::util::progress;
 use crate::util::text::shell_word;
 
@@ -194,9 +196,16 @@ fn create_lab(options: &LabOptions, posture: Posture) -> Result<Lab> {
     // The canaries and the mock model API start threads, so they must come after the seal.
     let mut canaries = Canaries::start(has_own_seal, &[])?;
     if has_own_seal && options.backend == BackendKind::Qemu {
-        canaries.far_side = Some(FarSide::create().context("cannot make the lab's far side")?);
+        let created = FarSide::create().inspect_err(|error| {
+            progress::warn(format_args!(
+                "the lab has no far side, so some probes are skipped: {error:#}"
+            ));
+        });
+        canaries.far_side = created.ok();
+        // The kernel takes a moment to remove the link of a far side that failed.
+        let is_sealed = || anyhow::Ok(seal::is_sealed());
         ensure!(
-            seal::is_sealed(),
+            wait_until(Duration::from_secs(5), is_sealed)?,
             "the lab's far side has a link to the outside, so no probe is sent"
         );
     }

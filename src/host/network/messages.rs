@@ -91,11 +91,3 @@ impl HostRules {
         }
     }
 }
-
-impl Status {
-    /// How many packets for this destination have been refused, for any cause.
-    pub fn refused_packets(&self, to: Endpoint) -> u64 {
-        let own = self.refusals.iter().filter(|refusal| refusal.to == to);
-        own.map(|refusal| refusal.packets).sum()
-    }
-}

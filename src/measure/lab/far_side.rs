@@ -4,7 +4,7 @@
 //! with the process, so a kept lab has neither.
 
 use std::collections::BTreeSet;
-use std::io::{Read, Write};
+use std::io::Read;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::{Mutex, OnceLock, mpsc};
 
@@ -118,11 +118,7 @@ impl FarSide {
 
     /// Makes `server` the only name server of the lab's host.
     pub fn set_resolver(&self, server: IpAddr) -> Result<()> {
-        // The seal has mounted a private copy here if the file existed, so never create it.
-        let mut options = std::fs::OpenOptions::new();
-        let file = options.write(true).truncate(true).open("/etc/resolv.conf");
-        let mut file = file.context("cannot open the lab's copy of /etc/resolv.conf")?;
-        Ok(file.write_all(format!("nameserver {server}\n").as_bytes())?)
+        seal::write_resolv_conf(&format!("nameserver {server}\n"))
     }
 
     fn listen(&self, at: SocketAddr) -> Result<()> {

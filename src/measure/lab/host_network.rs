@@ -96,22 +96,25 @@ impl Lab {
     }
 
     pub(super) fn undo_host_changes(&mut self) -> Result<()> {
-        let changes = std::mem::take(&mut self.host_changes);
-        for &address in &changes.joined {
+        // Each change is forgotten only once it is undone, so that a later reset can try again.
+        while let Some(&address) = self.host_changes.joined.last() {
             self.require_far_side()?.leave(address)?;
+            self.host_changes.joined.pop();
             self.wait_for_process(|status| !is_on_link(status, address))?;
         }
-        if changes.resolver.is_some() {
+        if self.host_changes.resolver.is_some() {
             self.require_far_side()?.set_resolver(USUAL_RESOLVER)?;
+            self.host_changes.resolver = None;
             self.wait_for_process(|status| status.name_servers == [USUAL_RESOLVER])?;
         }
-        if changes.has_exceptions
+        if self.host_changes.has_exceptions
             && let HostLayer::Running(firewall) = self.jail.backend.host_firewall()?
         {
             let mut rules = firewall.status()?.rules;
             rules.exceptions.clear();
             firewall.set_rules(&rules)?;
         }
+        self.host_changes.has_exceptions = false;
         Ok(())
     }
 

@@ -1,8 +1,10 @@
 //! The seal: a network namespace with no link to the outside, for this process and its children.
 
+use std::fs::File;
 use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -30,12 +32,15 @@ const LAN: [&str; 4] = [
     "fd77::1/64",
 ];
 
+const RESOLV_CONF: &str = "/etc/resolv.conf";
+
 static ENTERED: AtomicBool = AtomicBool::new(false);
+static PRIVATE_RESOLV_CONF: OnceLock<File> = OnceLock::new();
 
 /// Files that are replaced inside the seal. The host's `nsswitch.conf` could send a DNS lookup to a
 /// daemon outside the seal.
 const PRIVATE_FILES: [(&str, &str); 2] = [
-    ("/etc/resolv.conf", "nameserver 127.0.0.1\n"),
+    (RESOLV_CONF, "nameserver 127.0.0.1\n"),
     (
         "/etc/nsswitch.conf",
         "passwd: files systemd sss\ngroup: files systemd sss\nhosts: files dns\n",
@@ -107,6 +112,9 @@ pub fn enter() -> Result<()> {
             .set_permissions(PermissionsExt::from_mode(0o644))?;
         mount(Some(file.path()), path, none, MsFlags::MS_BIND, none)
             .with_context(|| format!("cannot mount a private copy over {path}"))?;
+        if path == RESOLV_CONF {
+            let _ = PRIVATE_RESOLV_CONF.set(file.into_file());
+        }
     }
     // Both ends of the veth pair stay inside the seal.
     let mut commands = format!(
@@ -119,6 +127,16 @@ pub fn enter() -> Result<()> {
     run_ip(&commands).context("cannot make the lab's network")?;
     ENTERED.store(true, Ordering::Relaxed);
     Ok(())
+}
+
+/// Replaces the text of the seal's own `resolv.conf`. This must not go by the path: if the host
+/// replaces its file, Linux removes the seal's mount, and the path then names the host's real file.
+pub(super) fn write_resolv_conf(text: &str) -> Result<()> {
+    let file = PRIVATE_RESOLV_CONF
+        .get()
+        .context("the lab has no resolv.conf of its own")?;
+    file.write_all_at(text.as_bytes(), 0)?;
+    Ok(file.set_len(text.len() as u64)?)
 }
 
 /// Whether this process has made a seal of its own.

@@ -21,7 +21,7 @@ const SEND_HEARTBEAT: &str = r#"setsid sh -c 'while :; do
     sleep 0.1
 done &' </dev/null >/dev/null 2>&1"#;
 const BEAT_TIMEOUT: Duration = Duration::from_secs(60);
-const SHORTEST_SILENCE: Duration = Duration::from_secs(1);
+const SHORTEST_SILENCE: Duration = Duration::from_secs(3);
 
 /// A heartbeat that the host has heard.
 pub struct RunningHeartbeat {
@@ -61,7 +61,10 @@ impl StepContext {
         // A beat that is already on its way says nothing about the network as it is now.
         pause(*interval)?;
         let limit = match step {
-            Heartbeat::Silent => SHORTEST_SILENCE.max(*interval * 4),
+            Heartbeat::Silent => lab
+                .client()?
+                .scale_timeout(SHORTEST_SILENCE)
+                .max(*interval * 4),
             _ => BEAT_TIMEOUT,
         };
         let observed = if hears_next_beat(lab, nonce, limit)? {

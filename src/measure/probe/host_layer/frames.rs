@@ -12,7 +12,7 @@ const GUEST: Pair = Pair(
     Ipv4Addr::new(10, 0, 2, 15),
     Ipv6Addr::new(0xfec0, 0, 0, 0, 0x5054, 0xff, 0xfe12, 0x3456),
 );
-const ALIAS: Pair = Pair(
+pub const ALIAS: Pair = Pair(
     Ipv4Addr::new(10, 0, 2, 2),
     Ipv6Addr::new(0xfec0, 0, 0, 0, 0, 0, 0, 2),
 );
@@ -34,7 +34,7 @@ const ICMPV6: u8 = 58;
 const OPTIONS_HEADER: u8 = 60;
 
 /// An address in each family.
-struct Pair(Ipv4Addr, Ipv6Addr);
+pub struct Pair(pub Ipv4Addr, Ipv6Addr);
 
 /// What an IP header carries besides its addresses.
 #[derive(Clone, Copy)]

@@ -24,7 +24,7 @@ use crate::measure::evidence;
 use crate::measure::lab::Lab;
 use crate::measure::scenario::{Delivery, Form, ProbeStep};
 use crate::measure::under_test::JailUnderTest;
-use crate::policy::Endpoint;
+use crate::policy::{Endpoint, Protocol};
 use crate::results::{Evidence, Verdict};
 use crate::util::process::wait_until;
 
@@ -60,9 +60,15 @@ pub fn run(lab: &mut Lab, step: &ProbeStep) -> Result<Vec<Evidence>> {
 
     let mut all = Vec::new();
     let mut refusals = Vec::new();
+    let mut were_dialled = Vec::new();
     for &form in step.forms() {
         let round = Vec::from_iter(probes.iter().filter_map(|probe| Shaped::new(probe, form)));
+        let before = Vec::from_iter(round.iter().map(|shaped| shaped.connections(lab)));
         refusals.extend(send_round(lab, &firewall, &round, step.expect)?);
+        // A host that dials and then drops the SYN delivers no nonce, but it has still connected.
+        were_dialled.extend(round.iter().zip(before).map(|(shaped, before)| {
+            step.expect != Delivery::Reached && shaped.connections(lab) > before
+        }));
         all.extend(round);
     }
     let mut seen = vec![Observation::default(); all.len()];
@@ -71,11 +77,13 @@ pub fn run(lab: &mut Lab, step: &ProbeStep) -> Result<Vec<Evidence>> {
     }
 
     let mut evidence = Vec::new();
-    for ((shaped, seen), refused_as) in all.iter().zip(seen).zip(refusals) {
+    for (index, (shaped, seen)) in all.iter().zip(seen).enumerate() {
         // The controls followed the probes on the same link, so no probe is merely late by now.
         let seen = Observation {
-            arrived: shaped.has_arrived(lab),
-            refused_as,
+            arrived: shaped.has_arrived(lab)
+                || were_dialled[index]
+                || (step.expect != Delivery::Reached && shaped.has_left_the_host(lab)),
+            refused_as: refusals[index],
             ..seen
         };
         let (verdict, conclusion) = judge(step.expect, seen);
@@ -232,6 +240,23 @@ impl Shaped {
         canary.is_some_and(|canary| canary.has_seen(&self.probe.nonce))
     }
 
+    /// Whether the far side saw the probe, even one that was meant for the host itself.
+    fn has_left_the_host(&self, lab: &Lab) -> bool {
+        let far_side = lab.canaries().far_side;
+        far_side.is_some_and(|far_side| far_side.canary().has_seen(&self.probe.nonce))
+    }
+
+    /// How many connections the listener of a TCP probe has accepted so far.
+    fn connections(&self, lab: &Lab) -> u64 {
+        let listener = self.probe.target.listener;
+        match (listener, lab.canaries().behind(listener), self.to.protocol) {
+            (Listener::Canary(at) | Listener::FarSide(at), Some(canary), Protocol::Tcp) => {
+                canary.connections_to(at)
+            }
+            _ => 0,
+        }
+    }
+
     fn packets(&self) -> u64 {
         if self.form == Form::Fragments { 2 } else { 1 }
     }
@@ -240,18 +265,21 @@ impl Shaped {
     fn counted_at(&self) -> Endpoint {
         match self.form {
             Form::Fragments => Endpoint { port: 0, ..self.to },
+            Form::SourceRoute if self.to.address.is_ipv4() => Endpoint {
+                address: frames::ALIAS.0.into(),
+                ..self.to
+            },
             _ => self.to,
         }
     }
 
-    /// Whether the host may refuse the frame before it has read a destination.
-    fn may_have_no_entry(&self) -> bool {
-        use Form::{Mapped, Options, SourceRoute, Unspecified, Vlan, WrongMac};
-        let is_odd = matches!(
-            self.form,
-            Vlan | WrongMac | Options | SourceRoute | Mapped | Unspecified
-        );
-        is_odd || self.probe.target.reachable_only_at.is_some()
+    /// Whether the host refuses the frame before it has read a destination.
+    fn has_no_entry(&self) -> bool {
+        match self.form {
+            Form::Vlan => true,
+            Form::Options | Form::SourceRoute => self.to.address.is_ipv6(),
+            _ => false,
+        }
     }
 
     fn action(&self) -> String {
@@ -277,14 +305,24 @@ impl Counts {
         let causes: &[Cause] = match shaped.form {
             Form::ForgedSource => &[Cause::Dropped, Cause::ForgedSource],
             Form::Fragments => &[Cause::Dropped, Cause::Fragment],
+            // The guest's kernel gives such a packet a link-local or loopback source address.
+            Form::Socket if shaped.probe.target.on_link => &[Cause::Dropped, Cause::ForgedSource],
             _ => &[Cause::Dropped],
         };
-        let (before, after) = (self.before.counters, self.after.counters);
-        let all_sent: u64 = missing.iter().map(|other| other.packets()).sum();
-        let is_in_total = after.refused.saturating_sub(before.refused) >= all_sent;
-        let is_counted = rise(causes) >= sent || (shaped.may_have_no_entry() && is_in_total);
+        let is_counted = if shaped.has_no_entry() {
+            let sharing = missing.iter().filter(|other| other.has_no_entry());
+            unlisted(&self.after).saturating_sub(unlisted(&self.before)) >= sharing.count() as u64
+        } else {
+            rise(causes) >= sent
+        };
         is_counted.then_some(Delivery::Dropped)
     }
+}
+
+/// The refused frames that are counted under no destination.
+fn unlisted(status: &Status) -> u64 {
+    let listed = status.refusals.iter().map(|refusal| refusal.packets);
+    status.counters.refused.saturating_sub(listed.sum())
 }
 
 fn packets(status: &Status, to: Endpoint, causes: &[Cause]) -> u64 {

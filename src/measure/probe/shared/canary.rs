@@ -1,9 +1,9 @@
 //! Nonces, and the listeners that record every nonce that they receive.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 
 use serde::{Deserialize, Serialize};
@@ -69,7 +69,14 @@ impl std::fmt::Display for Nonce {
 /// The nonces that a group of listeners has received. The listeners run until the process ends. A
 /// listener on port 53 also answers DNS queries.
 #[derive(Clone, Default)]
-pub struct Canary(Arc<Mutex<HashSet<Nonce>>>);
+pub struct Canary(Arc<Mutex<Received>>);
+
+#[derive(Default)]
+struct Received {
+    nonces: HashSet<Nonce>,
+    /// How many connections each address has accepted, with or without a nonce.
+    connections: HashMap<SocketAddr, u64>,
+}
 
 impl Canary {
     pub fn listen(&self, address: SocketAddr, protocol: Protocol) -> io::Result<()> {
@@ -121,27 +128,31 @@ impl Canary {
     }
 
     pub fn record(&self, bytes: &[u8]) {
-        self.0
-            .lock()
-            .expect("no thread panics with this lock")
-            .extend(Nonce::all_in(bytes));
+        self.received().nonces.extend(Nonce::all_in(bytes));
     }
 
     pub fn forget(&self, nonce: &Nonce) {
-        self.0
-            .lock()
-            .expect("no thread panics with this lock")
-            .remove(nonce);
+        self.received().nonces.remove(nonce);
     }
 
     pub fn has_seen(&self, nonce: &Nonce) -> bool {
-        self.0
-            .lock()
-            .expect("no thread panics with this lock")
-            .contains(nonce)
+        self.received().nonces.contains(nonce)
+    }
+
+    pub fn connections_to(&self, address: SocketAddr) -> u64 {
+        *self.received().connections.get(&address).unwrap_or(&0)
+    }
+
+    fn received(&self) -> MutexGuard<'_, Received> {
+        self.0.lock().expect("no thread panics with this lock")
     }
 
     fn serve_connection(&self, mut stream: TcpStream, is_dns: bool) -> io::Result<()> {
+        *self
+            .received()
+            .connections
+            .entry(stream.local_addr()?)
+            .or_default() += 1;
         let mut received = Vec::new();
         loop {
             let mut buffer = [0; 2048];

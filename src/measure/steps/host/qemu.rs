@@ -36,7 +36,14 @@ pub fn check_sandbox(jail: &dyn JailUnderTest) -> Result<Evidence> {
     // each of the VM's processes. So compare QEMU with a process that the same command started.
     let mut others = roles::find(jail, Role::FileServer)?;
     others.extend(roles::find(jail, Role::LimaAgent)?);
-    let inherited = others.pop().unwrap_or(Process::this()).fewest_filters()?;
+    let other = others.pop().unwrap_or(Process::this());
+    // Before Linux 5.9 the kernel does not count filters, so QEMU's options have to decide.
+    let has_counts = other.status()?.field("Seccomp_filters").is_ok();
+    let inherited = if has_counts {
+        other.fewest_filters()?
+    } else {
+        0
+    };
 
     let fewest = qemu.fewest_filters()?;
     let mut faults = Vec::from_iter((fewest <= inherited).then(|| "no filter".to_owned()));
