@@ -28,6 +28,8 @@ pub struct RunningHeartbeat {
     nonce: Nonce,
     /// The time between two beats.
     interval: Duration,
+    /// How long the host must hear nothing.
+    silence: Duration,
 }
 
 pub fn operate(lab: &mut Lab, action: &NetworkAction) -> Result<()> {
@@ -57,14 +59,15 @@ impl StepContext {
             return Ok(Vec::new());
         }
         let running = self.heartbeat.as_ref();
-        let RunningHeartbeat { nonce, interval } = running.context("no heartbeat was started")?;
+        let RunningHeartbeat {
+            nonce,
+            interval,
+            silence,
+        } = running.context("no heartbeat was started")?;
         // A beat that is already on its way says nothing about the network as it is now.
         pause(*interval)?;
         let limit = match step {
-            Heartbeat::Silent => lab
-                .client()?
-                .scale_timeout(SHORTEST_SILENCE)
-                .max(*interval * 4),
+            Heartbeat::Silent => *silence,
             _ => BEAT_TIMEOUT,
         };
         let observed = if hears_next_beat(lab, nonce, limit)? {
@@ -100,7 +103,15 @@ fn start_heartbeat(lab: &mut Lab) -> Result<RunningHeartbeat> {
         );
         interval = started.elapsed();
     }
-    Ok(RunningHeartbeat { nonce, interval })
+    let silence = lab
+        .client()?
+        .scale_timeout(SHORTEST_SILENCE)
+        .max(interval * 4);
+    Ok(RunningHeartbeat {
+        nonce,
+        interval,
+        silence,
+    })
 }
 
 fn hears_next_beat(lab: &Lab, nonce: &Nonce, limit: Duration) -> Result<bool> {
