@@ -6,7 +6,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::process::Command;
 use std::time::Duration;
 
-use nix::sys::signal::Signal::{SIGCONT, SIGINT, SIGSTOP, SIGTERM};
+use nix::sys::signal::Signal::{SIGCONT, SIGINT, SIGKILL, SIGSTOP, SIGTERM};
 use nix::sys::signal::kill;
 
 use crate::seal;
@@ -28,6 +28,9 @@ fn an_instance_copes_with_everyday_events() {
             an_interrupted_boot_is_reported_as_booting(workdir)
         }),
         ("name servers", &|| a_dead_name_server_is_skipped(workdir)),
+        ("stuck network", &|| {
+            a_stuck_network_process_is_replaced(workdir)
+        }),
         ("clock", &|| apply_sets_the_clock(workdir)),
         ("sleep", &|| {
             the_broker_sets_the_clock_after_a_sleep(workdir)
@@ -111,6 +114,32 @@ fn a_dead_name_server_is_skipped(workdir: &Workdir) {
         .success();
     let look_up = "for _ in 1 2 3; do getent ahostsv4 shop.example && exit; done; exit 1";
     assert_has(&workdir.in_guest(look_up), &["192.0.2.77"]);
+}
+
+/// While the process is stopped, the guest fills the link, so QEMU is left holding a frame.
+fn a_stuck_network_process_is_replaced(workdir: &Workdir) {
+    let boot = || workdir.in_guest("cat /proc/sys/kernel/random/boot_id");
+    let before = boot();
+    workdir.as_guest_root(
+        "setsid timeout 6 bash -c 'while :; do dd if=/dev/zero bs=60000 count=200 >/dev/udp/10.0.2.3/53; done' \
+         </dev/null >/dev/null 2>&1 &",
+    );
+    let process = lock_holder(&workdir.path(".lever-state/vm/network.lock"));
+    kill(process, SIGSTOP).unwrap();
+    std::thread::sleep(Duration::from_secs(6));
+    kill(process, SIGKILL).unwrap();
+    eventually("the process has died", || !is_alive(process));
+
+    assert_eq!(workdir.json("status", 0)["host_firewall"], "dead");
+    assert_has(
+        &workdir.expect_exit("exec -- true", 1),
+        &["no network", "run `lever apply`"],
+    );
+    assert_has(
+        &workdir.expect_exit("apply", 0),
+        &["already running", "filtered on the host, verified"],
+    );
+    assert_eq!(boot(), before);
 }
 
 fn clock_is_right(workdir: &Workdir) -> bool {

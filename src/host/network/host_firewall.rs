@@ -5,6 +5,7 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use serde::Serialize;
@@ -14,12 +15,12 @@ use super::messages::{HostRules, Request, Status};
 use crate::config::UncheckedConfig;
 use crate::host::backend::RESTART;
 use crate::host::instance::Instance;
-use crate::util::process::STALL_LIMIT;
 
 /// The name of the network process's control socket, in the machine's directory.
 pub const SOCKET: &str = "network.sock";
 pub const DEAD_MESSAGE: &str =
     "the network process has died, so the guest has no network; run `lever apply`";
+const ANSWER_LIMIT: Duration = Duration::from_secs(60);
 const MAX_REPLY_BYTES: u64 = 4 << 20;
 
 /// Whether a machine's packets pass a firewall on the host.
@@ -125,8 +126,8 @@ impl HostFirewall {
         let dir = File::open(&self.machine_dir)?;
         let mut stream =
             UnixStream::connect(format!("/proc/self/fd/{}/{SOCKET}", dir.as_raw_fd()))?;
-        stream.set_read_timeout(Some(STALL_LIMIT))?;
-        stream.set_write_timeout(Some(STALL_LIMIT))?;
+        stream.set_read_timeout(Some(ANSWER_LIMIT))?;
+        stream.set_write_timeout(Some(ANSWER_LIMIT))?;
         stream.write_all(format!("{}\n", serde_json::to_string(request)?).as_bytes())?;
         let mut reply = String::new();
         BufReader::new(stream.take(MAX_REPLY_BYTES)).read_line(&mut reply)?;

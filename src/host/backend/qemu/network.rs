@@ -108,7 +108,11 @@ pub fn mend(vm: &Vm, owner: (u32, u32)) -> Result<()> {
             json!({"type": "socket", "id": LINK, "fd": LINK}),
         )?;
         let port = json!({"type": "hubport", "id": LINK_PORT, "hubid": 0, "netdev": LINK});
-        monitor.execute("netdev_add", port)
+        monitor.execute("netdev_add", port)?;
+        // If the guest sent a frame that the hub could not take, the card waits for that frame and
+        // sends no other. The hub retries it only after it has carried a new frame from the card.
+        let once = json!({"initial": 0, "max": 0, "rounds": 1, "step": 1});
+        monitor.execute("announce-self", once)
     };
     plug().context("cannot connect the machine to its new network process")?;
     Ok(())
