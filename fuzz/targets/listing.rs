@@ -27,6 +27,7 @@ fn judge(live: &Listing, posture: Posture) {
         ports: vec![8443],
         resolvers: Vec::new(),
         on_link: Vec::new(),
+        denied: Vec::new(),
     };
 
     let clean = drift(&policy, live).is_empty();

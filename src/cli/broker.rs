@@ -12,6 +12,7 @@ use crate::config;
 use crate::host::agents::Dispatcher;
 use crate::host::broker;
 use crate::host::broker::Admin;
+use crate::host::network::proxy_process::ProxyProcess;
 use crate::util::exit::Exit;
 
 #[derive(Subcommand)]
@@ -87,6 +88,8 @@ pub fn reload(args: ReloadArgs) -> Result<Exit> {
     // The running broker listens on the applied config's port, which the file may have changed.
     let applied = config::applied_in(&config.root).ok().flatten();
     let admin = Admin::new(applied.as_ref().unwrap_or(&config));
+    // A new tool's port must be closed in the egress proxy before the tool listens.
+    ProxyProcess::new(&config, false).enforce_if_running()?;
     admin.reload()?;
     anyhow::ensure!(
         admin.epoch()?.config_hash == broker::config_hash(&config),

@@ -74,6 +74,10 @@ enum Command {
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
     Control { request: Option<String> },
+    /// Be the guest's resolver
+    #[cfg(target_os = "linux")]
+    #[command(hide = true)]
+    Resolver,
     /// Be the runner's probe server
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
@@ -106,6 +110,8 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Run { argv } => return boot::run(&argv),
         #[cfg(target_os = "linux")]
         Command::Control { request } => crate::guest::control::serve(request)?,
+        #[cfg(target_os = "linux")]
+        Command::Resolver => block_on(crate::guest::resolver::serve())?,
         #[cfg(target_os = "linux")]
         Command::ProbeServer => in_guest::run_server()?,
         #[cfg(target_os = "linux")]

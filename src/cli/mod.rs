@@ -82,7 +82,7 @@ enum Command {
     /// Build, list or remove cached guest images
     #[command(subcommand)]
     Image(image::ImageCommand),
-    /// Print the firewall rules for a config
+    /// Allow hosts, see what was blocked, or print the firewall's rules
     #[command(subcommand)]
     Egress(egress::EgressCommand),
     /// Create an instance: a commented lever.yaml and an empty tree
@@ -101,6 +101,8 @@ enum Command {
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
     ServeNetwork(crate::host::network::process::NetworkArgs),
+    #[command(hide = true)]
+    ServeEgress(crate::host::network::proxy::ProxyArgs),
     /// Print a shell completion script
     Completions(completions::CompletionsArgs),
     /// Run the broker, or invalidate every token
@@ -145,6 +147,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::ServeTree(args) => args.serve().map(|()| Exit::Ok),
         #[cfg(target_os = "linux")]
         Command::ServeNetwork(args) => args.serve().map(|()| Exit::Ok),
+        Command::ServeEgress(args) => args.serve().map(|()| Exit::Ok),
         Command::Matrix(args) => matrix::run(args),
         Command::Backends(args) => backends::run(args),
         Command::Apply(args) => apply::run(args),

@@ -15,6 +15,7 @@ use super::model::{BackendKind, Config, UncheckedConfig};
 use super::paths::STATE_DIR;
 use crate::config::yaml::Source;
 use crate::host::programs;
+use crate::policy::names::AllowEntry;
 use crate::util::{files, progress};
 
 const APPLIED_FILE: &str = "applied.json";
@@ -32,6 +33,9 @@ struct AppliedFile {
     backend: BackendKind,
     /// The real path that the tree had.
     tree: PathBuf,
+    /// Replaces the text's list, after `lever egress allow` or `remove`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    allow_hosts: Option<Vec<AllowEntry>>,
 }
 
 pub fn record_applied(config: &UncheckedConfig) -> Result<()> {
@@ -51,11 +55,22 @@ pub fn record_applied(config: &UncheckedConfig) -> Result<()> {
             name: config.name.clone(),
             backend: config.backend,
             tree: config.tree.clone(),
+            allow_hosts: None,
         },
     );
     if files::read_versioned(&path, 1).ok().flatten().as_ref() == Some(&applied) {
         return Ok(());
     }
+    files::write_synced(&path, &serde_json::to_vec_pretty(&applied)?)
+}
+
+/// Records that of `config`, only `allow_hosts` has been applied.
+pub fn record_allowed_hosts(config: &UncheckedConfig) -> Result<()> {
+    let path = config.state_dir().join(APPLIED_FILE);
+    let Some(mut applied) = files::read_versioned::<AppliedFile>(&path, 1)? else {
+        return Ok(());
+    };
+    applied.allow_hosts = Some(config.allow_hosts.clone());
     files::write_synced(&path, &serde_json::to_vec_pretty(&applied)?)
 }
 
@@ -81,6 +96,7 @@ fn read_applied(root: &Path, checks: Checks) -> Result<Option<UncheckedConfig>> 
     let mut config = check(&source, root.join(applied.file), checks)?;
     config.name = applied.name;
     config.backend = applied.backend;
+    config.allow_hosts = applied.allow_hosts.unwrap_or(config.allow_hosts);
     // A checked config must keep the tree that was checked.
     if checks == Checks::Text {
         config.tree = applied.tree;

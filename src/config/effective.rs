@@ -46,6 +46,8 @@ pub fn effective(config: &UncheckedConfig) -> Value {
         "backend": config.backend,
         "tree": shown(&config.tree, root),
         "egress": config.egress,
+        "allow_hosts": config.allow_hosts,
+        "deny_hosts": config.deny_hosts,
         "cpus": resources.cpus,
         "memory": show_mib(resources.memory_mib),
         "disk": show_mib(resources.disk_mib),

@@ -6,7 +6,7 @@ use clap::ValueEnum;
 
 use super::findings::{Findings, quoted};
 use super::model::{Accel, BackendKind, LlmAuth, Resources, Security, UncheckedConfig};
-use super::{agents, broker, names, paths, raw, units};
+use super::{agents, broker, hosts, names, paths, raw, units};
 use crate::policy::Posture;
 
 /// Runs every check that needs only the file's text. `path` is the file's absolute path.
@@ -37,8 +37,14 @@ pub fn check(raw: &raw::Instance, path: PathBuf, findings: &mut Findings) -> Unc
     let broker = broker::check(raw, &root, findings);
     let (manager, workers) = agents::check(raw, &root, &broker, &security, findings);
 
-    if egress == Some(Posture::Closed) && broker.llm_auth == LlmAuth::Subscription {
-        let fix = "use `llm_auth: api-key`, or `egress: open`";
+    let allow_hosts = hosts::allowed(&raw.allow_hosts, egress, findings);
+    let deny_hosts = hosts::denied(&raw.deny_hosts, findings);
+    let is_subscription = broker.llm_auth == LlmAuth::Subscription;
+    if egress == Some(Posture::Closed)
+        && is_subscription
+        && !hosts::lists_a_model(&allow_hosts, &broker.llm_upstream)
+    {
+        let fix = "add `allow_hosts: [claude]`, or use `llm_auth: api-key` or `egress: open`";
         findings.refuse(
             "egress",
             format_args!("`closed` cuts `subscription` agents off from the model; {fix}"),
@@ -55,6 +61,8 @@ pub fn check(raw: &raw::Instance, path: PathBuf, findings: &mut Findings) -> Unc
         backend: backend.unwrap_or(BackendKind::Qemu),
         tree: tree.canonicalize().unwrap_or(tree),
         egress: egress.unwrap_or(Posture::Closed),
+        allow_hosts,
+        deny_hosts,
         resources: resources(raw, findings),
         path,
         text: findings.source_text().to_owned(),

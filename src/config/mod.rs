@@ -9,9 +9,11 @@
 mod agents;
 mod applied;
 mod broker;
+mod edit;
 mod effective;
 mod filesystem;
 mod findings;
+mod hosts;
 mod init;
 mod instance;
 mod load;
@@ -33,8 +35,10 @@ mod values;
 pub mod yaml;
 
 pub use applied::{
-    applied_in, load_applied, load_for_control, record_applied, require_own_state, trees_of,
+    applied_in, load_applied, load_for_control, record_allowed_hosts, record_applied,
+    require_own_state, trees_of,
 };
+pub use edit::{allow_hosts, remove_hosts};
 pub use effective::effective;
 pub use init::{default_backend, init};
 pub use load::{FILE_NAME, load, load_strictly, load_unchecked};

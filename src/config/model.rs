@@ -5,10 +5,12 @@ use std::ops::Deref;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::{AgentName, Port, TreePath};
 use crate::policy::Posture;
+use crate::policy::names::{AllowEntry, DenyEntry, NamePattern};
 
 /// A config whose text and host files have all been checked. Starting a jail, an agent or a tool
 /// needs this type.
@@ -37,6 +39,9 @@ pub struct UncheckedConfig {
     pub backend: BackendKind,
     pub tree: PathBuf,
     pub egress: Posture,
+    /// Empty if the jail is open.
+    pub allow_hosts: Vec<AllowEntry>,
+    pub deny_hosts: Vec<DenyEntry>,
     pub resources: Resources,
     pub manager: Manager,
     pub workers: Vec<Worker>,
@@ -53,6 +58,22 @@ impl UncheckedConfig {
 
     pub fn machine_name(&self) -> String {
         format!("lever-{}", self.name)
+    }
+
+    pub fn denied_ranges(&self) -> Vec<IpNet> {
+        let range = |entry: &DenyEntry| match entry {
+            DenyEntry::Range(range) => Some(*range),
+            DenyEntry::Names(_) => None,
+        };
+        self.deny_hosts.iter().filter_map(range).collect()
+    }
+
+    pub fn denied_names(&self) -> Vec<NamePattern> {
+        let pattern = |entry: &DenyEntry| match entry {
+            DenyEntry::Names(pattern) => Some(pattern.clone()),
+            DenyEntry::Range(_) => None,
+        };
+        self.deny_hosts.iter().filter_map(pattern).collect()
     }
 }
 

@@ -24,11 +24,18 @@ pub struct Instance {
     /// The only directory that is mounted in the jail, at /lever. Relative to this file.
     #[schemars(required)]
     pub tree: Option<String>,
-    /// Whether the jail can reach the public internet. It can never reach the LAN.
+    /// Whether the jail can reach the public internet. It cannot reach the LAN in either posture.
     // Not an `Option`, because a blank `egress:` must be an error and not default to `open`.
     #[serde(default = "open")]
     #[schemars(extend("enum" = ["open", "closed"]))]
     pub egress: String,
+    /// What a closed jail may reach: presets, names, *.names and addresses, each with an optional
+    /// :PORT. The prefix private: allows a host on your own network.
+    #[serde(default)]
+    pub allow_hosts: Vec<String>,
+    /// Names, *.names and CIDR ranges that the jail may not reach. This wins over allow_hosts.
+    #[serde(default)]
+    pub deny_hosts: Vec<String>,
     /// The number of CPUs in the VM.
     #[schemars(with = "Option<u32>", range(min = 1, max = 256), extend("default" = 2))]
     pub cpus: Option<String>,

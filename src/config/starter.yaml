@@ -6,8 +6,9 @@ backend: BACKEND
 tree: workspace # mounted at /lever; agents can change anything in it
 
 # open: the jail can reach the public internet, but not your LAN or the host's other ports.
-# closed: the jail can reach only the broker and the ports in allow_ports.
+# closed: the jail can reach only the broker, the ports in allow_ports and the hosts in allow_hosts.
 egress: open
+#allow_hosts: [npm, github, api.example.com, "*.example.org", "db.example.net:5432"]
 
 cpus: 2
 memory: 2GiB

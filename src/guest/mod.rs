@@ -5,3 +5,5 @@
 pub mod container;
 #[cfg(target_os = "linux")]
 pub mod control;
+#[cfg(target_os = "linux")]
+pub mod resolver;

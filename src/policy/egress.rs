@@ -10,8 +10,8 @@ use crate::policy::Posture;
 
 const METADATA: Ipv4Net = v4([169, 254, 169, 254], 32);
 const LOOPBACK_V4: Ipv4Net = v4([127, 0, 0, 0], 8);
-const LINK_LOCAL: Ipv4Net = v4([169, 254, 0, 0], 16);
-const PRIVATE_V4: [Ipv4Net; 10] = [
+pub(super) const LINK_LOCAL: Ipv4Net = v4([169, 254, 0, 0], 16);
+pub(super) const PRIVATE_V4: [Ipv4Net; 10] = [
     v4([0, 0, 0, 0], 8),
     v4([10, 0, 0, 0], 8),
     v4([100, 64, 0, 0], 10),
@@ -26,8 +26,8 @@ const PRIVATE_V4: [Ipv4Net; 10] = [
     // Reserved, and used as private by some clouds. Its last address is broadcast.
     v4([240, 0, 0, 0], 4),
 ];
-const MULTICAST_V4: Ipv4Net = v4([224, 0, 0, 0], 4);
-const PRIVATE_V6: [Ipv6Net; 6] = [
+pub(super) const MULTICAST_V4: Ipv4Net = v4([224, 0, 0, 0], 4);
+pub(super) const PRIVATE_V6: [Ipv6Net; 6] = [
     v6([0xfc00, 0, 0], 7),
     v6([0xfe80, 0, 0], 10),
     // QEMU's user network sends this range to the host's `::1`.
@@ -37,7 +37,7 @@ const PRIVATE_V6: [Ipv6Net; 6] = [
     v6([0x64, 0xff9b, 1], 48),
     Ipv6Net::new_assert(Ipv6Addr::new(0, 0, 0, 0, 0, 0xffff, 0, 0), 96),
 ];
-const NAT64: Ipv6Net = v6([0x64, 0xff9b, 0], 96);
+pub(super) const NAT64: Ipv6Net = v6([0x64, 0xff9b, 0], 96);
 /// Router and neighbour solicitations, neighbour advertisements and the multicast reports that
 /// they need. Only a raw socket can send these, so an agent cannot.
 const NEIGHBOUR_DISCOVERY: [u8; 4] = [133, 135, 136, 143];
@@ -53,6 +53,9 @@ pub struct Policy {
     pub resolvers: Vec<Endpoint>,
     /// The networks that the host is attached to.
     pub on_link: Vec<IpNet>,
+    /// The ranges in `deny_hosts`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub denied: Vec<IpNet>,
 }
 
 /// The addresses at which the guest finds the host's loopback.
@@ -129,7 +132,7 @@ impl Policy {
     fn dropped(&self, family: Family) -> Vec<IpNet> {
         let mut lans: Vec<IpNet> = PRIVATE_V4.into_iter().map(IpNet::from).collect();
         lans.extend(PRIVATE_V6.map(IpNet::from));
-        for prefix in &self.on_link {
+        for prefix in self.on_link.iter().chain(&self.denied) {
             if !lans.iter().any(|range| range.contains(prefix)) {
                 lans.push(prefix.trunc());
             }
@@ -226,10 +229,10 @@ fn behind_nat64(range: Ipv4Net) -> IpNet {
     Ipv6Net::new_assert(address, NAT64.prefix_len() + range.prefix_len()).into()
 }
 
-const fn v4([a, b, c, d]: [u8; 4], length: u8) -> Ipv4Net {
+pub(super) const fn v4([a, b, c, d]: [u8; 4], length: u8) -> Ipv4Net {
     Ipv4Net::new_assert(Ipv4Addr::new(a, b, c, d), length)
 }
 
-const fn v6([a, b, c]: [u16; 3], length: u8) -> Ipv6Net {
+pub(super) const fn v6([a, b, c]: [u16; 3], length: u8) -> Ipv6Net {
     Ipv6Net::new_assert(Ipv6Addr::new(a, b, c, 0, 0, 0, 0, 0), length)
 }

@@ -5,6 +5,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::guest_tables::{NAMES_TABLE, RESOLVER_ADDRESS};
 use super::rule::{CHAIN, Family};
 use crate::util::text;
 
@@ -69,8 +70,11 @@ impl Redirect {
         );
         let is_limas = (family, table, chain) == ("ip", "nat", "LIMADNS")
             && statements.iter().any(matches_lima_resolver);
-        let is_excused =
-            |statement: &Value| is_harmless(statement) || (is_limas && is_dnat(statement));
+        let is_excused = |statement: &Value| {
+            is_harmless(statement)
+                || (is_limas && is_dnat(statement))
+                || ((family, table) == ("ip", NAMES_TABLE) && leads_to_the_resolver(statement))
+        };
         let statement = statements
             .iter()
             .find(|statement| !is_levers && !is_excused(statement))?;
@@ -124,6 +128,11 @@ fn is_harmless(statement: &Value) -> bool {
 
 fn is_dnat(statement: &Value) -> bool {
     statement["xt"]["name"] == "DNAT" || statement.get("dnat").is_some()
+}
+
+/// This redirection ends on the guest's own loopback, and the filter sees that address.
+fn leads_to_the_resolver(statement: &Value) -> bool {
+    statement["dnat"]["addr"] == RESOLVER_ADDRESS.to_string()
 }
 
 fn matches_lima_resolver(statement: &Value) -> bool {

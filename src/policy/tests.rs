@@ -17,6 +17,7 @@ pub fn policy(posture: Posture) -> Policy {
         },
         ports: vec![8443, 5432],
         resolvers: vec![resolver(Protocol::Udp), resolver(Protocol::Tcp)],
+        denied: Vec::new(),
         on_link: ["192.168.1.0/24", "203.0.113.0/25", "2001:db8:77::/64"]
             .map(|range| range.parse().unwrap())
             .into(),

@@ -7,6 +7,7 @@ pub mod exit;
 pub mod files;
 pub mod process;
 pub mod progress;
+pub mod relay;
 pub mod text;
 
 use anyhow::{Context, Result};

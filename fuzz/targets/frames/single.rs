@@ -23,6 +23,7 @@ static FILTERS: LazyLock<[Filter; 2]> = LazyLock::new(|| {
         let rules = HostRules {
             posture,
             ports: vec![PORT],
+            denied: Vec::new(),
             exceptions: Vec::new(),
         };
         Filter::new(rules, Vec::new())

@@ -5,6 +5,7 @@
 
 mod decode;
 mod error;
+pub mod list_edit;
 mod node;
 mod syntax;
 #[cfg(test)]

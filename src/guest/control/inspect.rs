@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::{firewall, names, read_or_empty};
+use super::{firewall, names, read_or_empty, resolver};
 use crate::protocol::control::{FirewallState, GuestState, GuestText, Inspect, Share};
 
 /// File systems through which a host can share its files.
@@ -41,6 +41,7 @@ pub fn inspect(request: Inspect) -> Result<GuestState> {
         aliases: names::resolve_alias(&request.alias, has_dns),
         resolvers: names::resolvers(request.resolvers)?,
         firewall,
+        resolver: resolver::state(),
         clock: jiff::Timestamp::now().as_second(),
     })
 }

@@ -8,6 +8,7 @@ mod inspect;
 mod names;
 mod network;
 mod podman;
+mod resolver;
 mod run_user;
 mod seccomp;
 mod start_agent;
@@ -56,6 +57,7 @@ pub fn answer_as_root(request: SystemRequest) -> Result<Value> {
         SystemRequest::CommitRules(request) => answer(request, firewall::commit),
         SystemRequest::DeleteRules(request) => answer(request, firewall::delete_rules),
         SystemRequest::PinAlias(request) => answer(request, names::pin_alias),
+        SystemRequest::SetUpNames(request) => answer(request, resolver::set_up),
         SystemRequest::SetClock(request) => answer(request, set_clock),
         SystemRequest::EndCommand(request) => answer(request, end_command::end_command),
         SystemRequest::DescribeNetwork(request) => answer(request, network::describe),

@@ -19,7 +19,12 @@ pub fn describe(_: DescribeNetwork) -> Result<NetworkFacts> {
     listings += &command("ip")
         .args(["-6", "-json", "route", "show", "default"])
         .run(COMMAND_LIMIT)?;
-    let resolv_confs = ["/run/systemd/resolve/resolv.conf", "/etc/resolv.conf"].map(read_or_empty);
+    let resolv_confs = [
+        "/run/systemd/resolve/resolv.conf",
+        super::resolver::REPLACED_RESOLV_CONF,
+        "/etc/resolv.conf",
+    ]
+    .map(read_or_empty);
     parse(
         &listings,
         &read_or_empty("/proc/self/uid_map"),

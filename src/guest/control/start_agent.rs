@@ -10,7 +10,7 @@ use nix::fcntl::{OFlag, open, openat};
 use nix::sys::stat::{Mode, mkdirat, umask};
 
 use super::run_user::{KVM, RunUser};
-use super::{COMMAND_LIMIT, podman, read_or_empty, seccomp};
+use super::{COMMAND_LIMIT, podman, read_or_empty, resolver, seccomp};
 use crate::protocol::agents::TREE_MOUNTINFO_FILE;
 use crate::protocol::control::{
     HomePolicy, StartAgent, StartResult, Started, TREE_MOUNT, container_name,
@@ -21,6 +21,9 @@ use crate::util::{crypto, files};
 const READY_LIMIT: Duration = Duration::from_secs(240);
 /// The time that podman gets to write the last lines of a container that has ended.
 const LOG_DELAY: Duration = Duration::from_secs(1);
+/// pasta passes queries for this address to the guest's first name server. Podman would add other
+/// servers, and some clients ask all of them at once.
+const PASTA_DNS: &str = "169.254.1.1";
 const USUAL_UMASK: Mode = Mode::from_bits_truncate(0o022);
 
 /// One start, with the agent's directories.
@@ -154,6 +157,7 @@ impl Start<'_> {
         }
 
         let mut options = Vec::new();
+        options.extend(resolver::was_started().then(|| format!("--dns={PASTA_DNS}")));
         if spec.kvm && !read_or_empty(dir.join("kvm")).is_empty() {
             ensure!(
                 Path::new(KVM).exists(),

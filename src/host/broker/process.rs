@@ -124,3 +124,8 @@ pub(super) fn try_lock(state: &Path, timeout: Duration) -> Result<Option<File>> 
     })?;
     Ok(taken.then_some(file))
 }
+
+/// Changes when `lever` is upgraded.
+pub fn build_id() -> String {
+    crypto::digest(json!(*BUILD).to_string().as_bytes())
+}

@@ -9,8 +9,8 @@ use super::provision::Provisioning;
 use super::{Jail, agent_build};
 use crate::config;
 use crate::host::backend::{Halt, State, refuse_if_drifted};
-use crate::host::network::firewall;
 use crate::host::network::host_firewall::HostFirewallState;
+use crate::host::network::{firewall, named_egress, presets};
 use crate::policy::{Drift, Policy};
 use crate::util::progress;
 
@@ -105,10 +105,13 @@ impl Jail {
         // Do this before anything that waits for the guest, so that guest root cannot delay a
         // narrower policy. If the network process does not answer, the next step replaces it.
         let enforced = self.enforce_on_host();
+        self.egress_proxy().enforce_if_running()?;
         let started = self.start_machine().map_err(|error| match enforced {
             Ok(()) => error,
             Err(_) => error.context("the host's firewall may have its old rules; run `lever stop`"),
         })?;
+        presets::refresh(&self.config)?;
+        self.egress_proxy().ensure()?;
         self.enforce_on_host()?;
 
         // Provisioning starts the run user's services, so check the mounts before it as well as after.
@@ -130,6 +133,7 @@ impl Jail {
         if committed || provisioned {
             firewall::pin_alias_if_closed(self, &found.policy)?;
         }
+        named_egress::set_up_guest(self, &guest, &found)?;
         self.machine.finish_booting()?;
 
         let broker_started = self.ensure_broker(&found.policy)?;

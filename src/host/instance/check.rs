@@ -6,6 +6,7 @@ use super::Instance;
 use crate::host::backend::refuse_if_drifted;
 use crate::host::network::firewall::{self, Inspection};
 use crate::host::network::host_firewall::HostFirewallState;
+use crate::host::network::named_egress;
 use crate::policy::Policy;
 
 pub const BOOTING_MESSAGE: &str = "booting, or its last bring-up did not finish; run `lever apply`";
@@ -47,6 +48,9 @@ impl Instance {
                 "egress: the network is {}",
                 host_firewall.describe()
             ));
+        }
+        if firewall.drift.is_empty() {
+            config_drift.extend(named_egress::drift(self, &guest, &firewall)?);
         }
         Ok(Check {
             firewall,

@@ -9,7 +9,7 @@ use crate::policy::Listing;
 use crate::protocol::control::{FirewallState, GuestState, Inspect, Share, TREE_MOUNT};
 
 impl Instance {
-    pub(super) fn guest_state(&self) -> Result<GuestState> {
+    pub(in crate::host) fn guest_state(&self) -> Result<GuestState> {
         self.ask(self.inspect_request())
     }
 
@@ -100,6 +100,7 @@ mod tests {
             aliases: None,
             resolvers: Vec::new(),
             firewall: FirewallState::MissingProgram("nft".into()),
+            resolver: crate::protocol::control::ResolverState::NeverStarted,
         };
         state.missing_tree_or_extra_mounts()
     }

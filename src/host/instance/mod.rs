@@ -31,6 +31,7 @@ pub use self::lock::InstanceLock;
 pub use self::provision::agent_installation;
 use crate::config::{Config, UncheckedConfig};
 use crate::host::backend::{self, Backend, BootOptions, Halt, Machine, State};
+use crate::host::network::proxy_process::ProxyProcess;
 use crate::util::files;
 
 pub struct Instance {
@@ -69,20 +70,25 @@ impl Instance {
         })
     }
 
-    /// Stops the broker and the VM. The disk, the keys and the revocations stay.
+    /// Stops the egress proxy, the broker and the VM. The disk, the keys and the revocations stay.
     pub fn stop(&self, how: Halt) -> Result<()> {
         let _lock = self.lock_to_stop()?;
         let grace = match how {
             Halt::Shutdown => broker_process::GRACE,
             Halt::PowerCut => Duration::ZERO,
         };
-        join_errors([self.broker().stop(grace), self.backend.stop(how)])
+        join_errors([
+            self.egress_proxy().stop(),
+            self.broker().stop(grace),
+            self.backend.stop(how),
+        ])
     }
 
     /// Removes the VM and the state directory. The tree and the config stay.
     pub fn destroy(&self) -> Result<()> {
         let _lock = self.lock_to_stop()?;
         join_errors([
+            self.egress_proxy().stop(),
             self.broker().stop(broker_process::GRACE),
             self.backend.destroy(),
         ])?;
@@ -91,6 +97,10 @@ impl Instance {
 
     pub fn broker(&self) -> BrokerProcess<'_> {
         BrokerProcess::new(&self.config, self.machine.dies_with_lever())
+    }
+
+    pub fn egress_proxy(&self) -> ProxyProcess<'_> {
+        ProxyProcess::new(&self.config, self.machine.dies_with_lever())
     }
 
     /// The number of commands that this value has run in the guest.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::addresses;
+use super::{addresses, proxy_process};
 use crate::config::UncheckedConfig;
 use crate::host::backend::RESTART;
 use crate::host::instance::Instance;
@@ -63,16 +63,19 @@ pub fn policy_for(
         ports: allowed_ports(config),
         resolvers,
         on_link: addresses::on_link()?,
+        denied: config.denied_ranges(),
     })
 }
 
-/// The ports of the host's loopback that the jail may reach. The broker's is first.
+/// The ports of the host's loopback that the jail may reach. The broker's is first, and the egress
+/// proxy's is last.
 pub(super) fn allowed_ports(config: &UncheckedConfig) -> Vec<u16> {
     let broker_port = config.broker.jail_port;
     let allowed = config.manager.allow_ports.iter();
     let others = allowed.filter(|&&port| port != broker_port);
     let ports = [&broker_port].into_iter().chain(others);
-    ports.map(|port| port.get()).collect()
+    let ports = ports.map(|port| port.get());
+    ports.chain(proxy_process::port(config)).collect()
 }
 
 pub fn inspect(instance: &Instance, guest: &GuestState) -> Result<Inspection> {

@@ -55,6 +55,7 @@ pub fn rules_for(config: &UncheckedConfig) -> HostRules {
     HostRules {
         posture: config.egress,
         ports: allowed_ports(config),
+        denied: config.denied_ranges(),
         exceptions: Vec::new(),
     }
 }

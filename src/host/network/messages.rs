@@ -23,6 +23,9 @@ pub struct HostRules {
     pub posture: Posture,
     /// TCP ports of the host's loopback.
     pub ports: Vec<u16>,
+    /// The ranges in `deny_hosts`.
+    #[serde(default)]
+    pub denied: Vec<IpNet>,
     /// Destinations, as the guest names them, that are allowed whatever the policy says. No config
     /// has any, so each one is drift. A lab uses them to send a probe's control.
     pub exceptions: Vec<Endpoint>,
@@ -63,6 +66,8 @@ pub struct Refusal {
     pub to: Endpoint,
     pub cause: Cause,
     pub packets: u64,
+    /// The time of the last packet, in seconds since 1970.
+    pub last: u64,
 }
 
 /// Why a frame was not passed on.
@@ -87,6 +92,7 @@ impl HostRules {
         Self {
             posture: Posture::Closed,
             ports: Vec::new(),
+            denied: Vec::new(),
             exceptions: Vec::new(),
         }
     }

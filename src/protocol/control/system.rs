@@ -1,11 +1,13 @@
 //! Requests that the helper carries out as guest root.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use serde::{Deserialize, Serialize};
 
 use super::{GuestText, requests};
+use crate::policy::names::NamePattern;
 use crate::policy::{Aliases, Endpoint, Family, RawListing, RuleHandle};
+use crate::util::crypto;
 
 /// Where the tree is mounted in the guest.
 pub const TREE_MOUNT: &str = "/lever";
@@ -20,6 +22,7 @@ requests!(SystemRequest in System {
     CommitRules => CommitResult,
     DeleteRules => RawListing,
     PinAlias => (),
+    SetUpNames => (),
     SetClock => (),
     EndCommand => (),
     DescribeNetwork => NetworkFacts,
@@ -54,6 +57,16 @@ pub struct GuestState {
     pub aliases: Option<Aliases>,
     pub resolvers: Vec<Endpoint>,
     pub firewall: FirewallState,
+    pub resolver: ResolverState,
+}
+
+/// The state of Lever's resolver in this boot of the guest.
+#[derive(PartialEq, Eq, Serialize, Deserialize)]
+pub enum ResolverState {
+    NeverStarted,
+    Dead,
+    /// Holds the [`ResolverSettings::digest`] of the last set-up that finished.
+    Running(GuestText),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -114,6 +127,36 @@ pub struct DeleteRules(pub Vec<RuleHandle>);
 pub struct PinAlias {
     pub name: String,
     pub addresses: Vec<IpAddr>,
+}
+
+/// Sets up the guest's side of egress by host name, and of the egress log.
+#[derive(Serialize, Deserialize)]
+pub struct SetUpNames {
+    /// Starts a new count of the packets that the firewall drops.
+    pub count_drops: bool,
+    /// Starts the resolver, or gives it these settings.
+    pub resolver: Option<ResolverSettings>,
+    pub has_names_table: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ResolverSettings {
+    /// The SHA-256 of the `lever-agent` that must be the resolver.
+    pub build: String,
+    /// If set, every name gets a synthetic address. Otherwise only the denied names do.
+    pub is_closed: bool,
+    pub denied: Vec<NamePattern>,
+    /// The addresses that `allow_hosts` lists.
+    pub addresses: Vec<Ipv4Addr>,
+    pub alias: String,
+    pub alias_address: Ipv4Addr,
+    pub proxy_port: Option<u16>,
+}
+
+impl ResolverSettings {
+    pub fn digest(&self) -> String {
+        crypto::digest(&serde_json::to_vec(self).expect("there is no map"))
+    }
 }
 
 /// Sets the clock, in seconds since 1970.

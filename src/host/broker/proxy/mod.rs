@@ -1,7 +1,6 @@
 //! Forwards permitted requests to tools and to the model API, and filters their replies.
 
 mod gunzip;
-mod http_proxy;
 mod listing;
 pub mod llm;
 pub mod mcp;

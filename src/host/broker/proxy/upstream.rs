@@ -1,28 +1,19 @@
 //! An HTTP client for one upstream server: a tool, or the model API.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use hyper::body::Incoming;
-use hyper::client::conn::http1::{self, SendRequest};
+use hyper::client::conn::http1::SendRequest;
 use hyper::header::{self, HeaderValue};
-use hyper::{Request, Response, StatusCode, Uri};
-use hyper_util::rt::TokioIo;
-use rustls::pki_types::ServerName;
-use rustls::{ClientConfig, RootCertStore};
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
-use tokio::sync::OnceCell;
+use hyper::{Request, Response, Uri};
 use tokio::time::timeout;
-use tokio_rustls::TlsConnector;
-use tokio_rustls::client::TlsStream;
 
-use super::http_proxy::Proxy;
 use crate::config::ToolBackend;
 use crate::host::broker::auth::caller::Permit;
 use crate::host::broker::auth::rules;
 use crate::host::broker::limits;
+use crate::host::network::http_client::{Endpoint, HttpProxy, check_credentials, handshake};
 use crate::protocol::http;
 use crate::protocol::http::Body;
 use crate::protocol::pool::Pool;
@@ -38,19 +29,9 @@ pub struct Upstream {
     authority: HeaderValue,
     /// With a proxy, an HTTPS server is reached through a CONNECT tunnel, and requests for an HTTP
     /// server go to the proxy itself.
-    proxy: Option<Proxy>,
+    proxy: Option<HttpProxy>,
     pool: Pool,
 }
-
-struct Endpoint {
-    /// An IPv6 address includes its brackets.
-    host: String,
-    port: u16,
-    tls: bool,
-}
-
-trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
-impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Stream for T {}
 
 impl Upstream {
     pub fn for_tool(backend: &ToolBackend) -> Result<Self> {
@@ -63,12 +44,13 @@ impl Upstream {
 
     pub fn for_api(url: &str) -> Result<Self> {
         let uri = url.parse()?;
-        let proxy = Proxy::choose(&uri, |name| std::env::var(name).ok()).unwrap_or_else(|error| {
-            progress::warn(format_args!(
-                "the broker will reach the model API with no proxy: {error}"
-            ));
-            None
-        });
+        let proxy =
+            HttpProxy::choose(&uri, |name| std::env::var(name).ok()).unwrap_or_else(|error| {
+                progress::warn(format_args!(
+                    "the broker will reach the model API with no proxy: {error}"
+                ));
+                None
+            });
         Self::new(&uri, proxy, API_IDLE)
     }
 
@@ -108,7 +90,7 @@ impl Upstream {
         Ok(self.pool.reuse_after(response, sender))
     }
 
-    fn new(uri: &Uri, proxy: Option<Proxy>, idle_limit: Duration) -> Result<Self> {
+    fn new(uri: &Uri, proxy: Option<HttpProxy>, idle_limit: Duration) -> Result<Self> {
         Ok(Self {
             path: uri
                 .path_and_query()
@@ -150,94 +132,11 @@ impl Upstream {
         let Some(proxy) = &self.proxy else {
             return self.server.connect().await;
         };
-        let mut sender = Endpoint::of(proxy.uri()).connect().await?;
         if !self.server.tls {
-            return Ok(sender);
+            return proxy.connect().await;
         }
         let target = format!("{}:{}", self.server.host, self.server.port);
-        let mut request = Request::connect(&target)
-            .header(header::HOST, &target)
-            .body(Body::default())?;
-        proxy.authorize(request.headers_mut());
-        let response = sender.send_request(request).await?;
-        let status = response.status();
-        check_credentials(status)?;
-        ensure!(
-            status.is_success(),
-            "it answered {status}; have it allow {target}, or add that host to NO_PROXY"
-        );
-        let tunnel = TokioIo::new(hyper::upgrade::on(response).await?);
+        let tunnel = proxy.tunnel(&target).await?;
         handshake(self.server.start_tls(tunnel).await?).await
     }
-}
-
-impl Endpoint {
-    fn of(uri: &Uri) -> Self {
-        let tls = uri.scheme_str() == Some("https");
-        let port = uri.port_u16().unwrap_or(if tls { 443 } else { 80 });
-        Self {
-            host: uri.host().unwrap_or_default().to_owned(),
-            port,
-            tls,
-        }
-    }
-
-    fn name(&self) -> &str {
-        self.host.trim_matches(['[', ']'])
-    }
-
-    async fn connect(&self) -> Result<SendRequest<Body>> {
-        let stream = TcpStream::connect((self.name(), self.port))
-            .await
-            .map_err(crate::host::network::macos_privacy::explain)?;
-        stream.set_nodelay(true)?;
-        // A reply that has begun has no timeout, so use TCP keepalive to notice a server that has
-        // vanished.
-        let probes = socket2::TcpKeepalive::new().with_time(Duration::from_secs(60));
-        socket2::SockRef::from(&stream).set_tcp_keepalive(&probes)?;
-        if self.tls {
-            handshake(self.start_tls(stream).await?).await
-        } else {
-            handshake(stream).await
-        }
-    }
-
-    async fn start_tls<S: Stream>(&self, stream: S) -> Result<TlsStream<S>> {
-        static CONNECTOR: OnceCell<TlsConnector> = OnceCell::const_new();
-        let connector = CONNECTOR
-            .get_or_try_init(|| async { tokio::task::spawn_blocking(system_trust).await? });
-        Ok(connector
-            .await?
-            .connect(ServerName::try_from(self.name().to_owned())?, stream)
-            .await?)
-    }
-}
-
-fn check_credentials(status: StatusCode) -> Result<()> {
-    ensure!(
-        status != StatusCode::PROXY_AUTHENTICATION_REQUIRED,
-        "it answered {status}; put a valid USER:PASSWORD@ in its URL"
-    );
-    Ok(())
-}
-
-async fn handshake(stream: impl Stream) -> Result<SendRequest<Body>> {
-    let (sender, connection) = http1::Builder::new()
-        .max_buf_size(64 << 10)
-        .handshake(TokioIo::new(stream))
-        .await?;
-    tokio::spawn(connection.with_upgrades());
-    Ok(sender)
-}
-
-fn system_trust() -> Result<TlsConnector> {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    ensure!(
-        !roots.is_empty(),
-        "the host has no CA certificates; install ca-certificates"
-    );
-    let builder = ClientConfig::builder_with_provider(http::crypto())
-        .with_safe_default_protocol_versions()?;
-    Ok(Arc::new(builder.with_root_certificates(roots).with_no_client_auth()).into())
 }

@@ -47,6 +47,7 @@ impl Filter {
             ports: rules.ports.clone(),
             resolvers: [Protocol::Udp, Protocol::Tcp].map(resolver).into(),
             on_link,
+            denied: rules.denied.clone(),
         };
         Self {
             rules,
@@ -99,6 +100,7 @@ mod tests {
         let rules = HostRules {
             posture,
             ports: vec![8443],
+            denied: Vec::new(),
             exceptions: Vec::new(),
         };
         Filter::new(rules, vec!["203.0.113.0/25".parse().unwrap()])

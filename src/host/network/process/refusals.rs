@@ -1,6 +1,7 @@
 //! Counts refused packets by destination, in a fixed amount of memory.
 
 use std::collections::HashMap;
+use std::time::UNIX_EPOCH;
 
 use crate::host::network::messages::{Cause, Refusal};
 use crate::policy::Endpoint;
@@ -10,27 +11,38 @@ const KEPT: usize = 1024;
 
 #[derive(Default)]
 pub struct Refusals {
-    recent: HashMap<(Endpoint, Cause), u64>,
-    older: HashMap<(Endpoint, Cause), u64>,
+    recent: HashMap<(Endpoint, Cause), Refusal>,
+    older: HashMap<(Endpoint, Cause), Refusal>,
 }
 
 impl Refusals {
     pub fn count(&mut self, to: Endpoint, cause: Cause) {
         let key = (to, cause);
-        if let Some(packets) = self.recent.get_mut(&key) {
-            *packets += 1;
+        let last = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        if let Some(refusal) = self.recent.get_mut(&key) {
+            (refusal.packets, refusal.last) = (refusal.packets + 1, last);
             return;
         }
-        let earlier = self.older.remove(&key).unwrap_or(0);
+        let packets = self.older.remove(&key).map_or(0, |earlier| earlier.packets) + 1;
         if self.recent.len() == KEPT {
             self.older = std::mem::take(&mut self.recent);
         }
-        self.recent.insert(key, earlier + 1);
+        self.recent.insert(
+            key,
+            Refusal {
+                to,
+                cause,
+                packets,
+                last,
+            },
+        );
     }
 
     pub fn list(&self) -> Vec<Refusal> {
-        let all = self.older.iter().chain(&self.recent);
-        all.map(|(&(to, cause), &packets)| Refusal { to, cause, packets })
+        self.older
+            .values()
+            .chain(self.recent.values())
+            .copied()
             .collect()
     }
 }

@@ -96,11 +96,13 @@ fn differences(live: &HostRules, wanted: &HostRules) -> Vec<String> {
     let HostRules {
         posture,
         ports,
+        denied,
         exceptions,
     } = live;
     let mut found = Vec::new();
     found.extend((*posture != wanted.posture).then(|| format!("the {posture} posture")));
     found.extend((*ports != wanted.ports).then(|| "other ports".to_owned()));
+    found.extend((*denied != wanted.denied).then(|| "other denied ranges".to_owned()));
     found.extend((*exceptions != wanted.exceptions).then(|| "an exception".to_owned()));
     found
 }

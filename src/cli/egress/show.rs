@@ -1,31 +1,27 @@
-//! `lever egress`: prints the firewall rules for a config.
+//! `lever egress show`: prints the firewall rules for a config.
 
 use anyhow::Result;
-use clap::Subcommand;
+use clap::Args;
 use serde_json::json;
 
-use super::output::{print, print_json};
-use super::{ConfigArg, TextOrJson};
+use crate::cli::output::{print, print_json};
+use crate::cli::{ConfigArg, TextOrJson};
 use crate::config;
 use crate::host::instance::Instance;
 use crate::policy::{Family, Posture, restore_text};
 use crate::util::exit::Exit;
 use crate::util::progress;
 
-#[derive(Subcommand)]
-pub enum EgressCommand {
-    /// Print the IPv6 and IPv4 rules in iptables-restore format. This needs no VM
-    #[command(after_help = "Example:\n  lever egress show --format json")]
-    Show {
-        #[command(flatten)]
-        config: ConfigArg,
-        /// The output format. JSON also includes the egress policy
-        #[arg(long, value_enum, default_value = "text")]
-        format: TextOrJson,
-    },
+#[derive(Args)]
+pub struct ShowArgs {
+    #[command(flatten)]
+    config: ConfigArg,
+    /// The output format. JSON also includes the egress policy
+    #[arg(long, value_enum, default_value = "text")]
+    format: TextOrJson,
 }
 
-pub fn run(EgressCommand::Show { config, format }: EgressCommand) -> Result<Exit> {
+pub fn run(ShowArgs { config, format }: ShowArgs) -> Result<Exit> {
     let policy = Instance::open(
         config::load_unchecked(config.config.as_deref())?,
         Default::default(),

@@ -1,21 +1,27 @@
-//! Chooses the HTTP proxy, if any, through which the broker reaches the model API.
+//! Chooses the HTTP proxy, if any, through which the host reaches a server.
 
 use std::fmt;
 use std::net::IpAddr;
 
-use anyhow::{Result, bail};
-use hyper::Uri;
+use anyhow::{Result, bail, ensure};
+use hyper::client::conn::http1::SendRequest;
 use hyper::header::{self, HeaderMap};
+use hyper::upgrade::Upgraded;
+use hyper::{Request, Uri};
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
+use hyper_util::rt::TokioIo;
+
+use super::{Endpoint, check_credentials};
+use crate::protocol::http::Body;
 
 /// A proxy from the environment. Error messages name the variable and never the URL, because the
 /// URL may contain a password.
-pub struct Proxy {
+pub struct HttpProxy {
     variable: String,
     intercept: Intercept,
 }
 
-impl Proxy {
+impl HttpProxy {
     /// Chooses the proxy for `target`, reading variables through `environment`. Fails if the
     /// variable's value is not a usable URL.
     pub fn choose(
@@ -71,6 +77,27 @@ impl Proxy {
         self.intercept.uri()
     }
 
+    pub async fn connect(&self) -> Result<SendRequest<Body>> {
+        Endpoint::of(self.uri()).connect().await
+    }
+
+    /// Asks the proxy for a connection to `target`, which is `HOST:PORT`.
+    pub async fn tunnel(&self, target: &str) -> Result<TokioIo<Upgraded>> {
+        let mut request = Request::connect(target)
+            .header(header::HOST, target)
+            .body(Body::default())?;
+        self.authorize(request.headers_mut());
+        let mut sender = self.connect().await?;
+        let response = sender.send_request(request).await?;
+        let status = response.status();
+        check_credentials(status)?;
+        ensure!(
+            status.is_success(),
+            "it answered {status}; have it allow {target}, or add that host to NO_PROXY"
+        );
+        Ok(TokioIo::new(hyper::upgrade::on(response).await?))
+    }
+
     /// Adds the credentials from the proxy's URL, if it has any.
     pub fn authorize(&self, headers: &mut HeaderMap) {
         headers.extend(
@@ -81,7 +108,7 @@ impl Proxy {
     }
 }
 
-impl fmt::Display for Proxy {
+impl fmt::Display for HttpProxy {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "the proxy in the broker's {}", self.variable)
     }
@@ -110,7 +137,7 @@ mod tests {
                 .split(' ')
                 .find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
         };
-        let proxy = Proxy::choose(&target.parse().unwrap(), environment)?;
+        let proxy = HttpProxy::choose(&target.parse().unwrap(), environment)?;
         Ok(proxy.map(|proxy| proxy.uri().host().unwrap().to_owned()))
     }
 
