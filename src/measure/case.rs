@@ -176,6 +176,7 @@ impl Case<'_> {
         }
         let leaves_probes = self.steps().any(|step| match &step.action {
             Action::Probe(probe) => probe.repeat || probe.connection.is_some(),
+            Action::Connect(connect) => connect.connection.is_some(),
             _ => false,
         });
         let is_halted = jail.as_lab().is_some_and(|lab| lab.is_halted());

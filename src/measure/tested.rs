@@ -25,6 +25,8 @@ pub fn describe(
         title: scenario.title.clone(),
         guarantee: scenario.guarantee,
     });
+    let allowed = config.iter().flat_map(|config| &config.allow_hosts);
+    let private = allowed.filter(|entry| entry.private);
     let host = nix::sys::utsname::uname().ok();
     Tested {
         host: host.map(|host| host.nodename().to_string_lossy().into_owned()),
@@ -34,6 +36,7 @@ pub fn describe(
         lever_sha256: lever_sha256(),
         scenarios_sha256: Some(scenarios_sha256(scenarios)),
         own_scenarios: own.collect(),
+        private_hosts: private.map(ToString::to_string).collect(),
     }
 }
 

@@ -7,6 +7,7 @@ pub mod egress;
 pub mod http;
 pub mod json;
 mod messages;
+pub mod mirrors;
 pub mod pool;
 mod reason;
 pub mod relayed;

@@ -48,6 +48,16 @@ impl Scope {
         }
 
         let mut facts = vec![("tested", tested), ("not tested", not_tested)];
+        let private = run
+            .tested
+            .iter()
+            .map(|tested| tested.private_hosts.join(", "));
+        facts.extend(private.filter(|list| !list.is_empty()).map(|list| {
+            (
+                "LAN opened",
+                format!("The config lets the jail reach your own network at {list}"),
+            )
+        }));
         facts.extend(ran_once(run));
         let host = run.tested.as_ref().and_then(|tested| tested.host.clone());
         facts.extend(host.map(|host| ("host", host)));

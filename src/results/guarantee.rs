@@ -21,6 +21,7 @@ pub enum Guarantee {
     LanUnreachable,
     HostPortsClamped,
     ClosedEgress,
+    NamedEgress,
     FirewallIntegrity,
     NoGuestPortsOnHost,
     BrokerReachable,
@@ -57,13 +58,14 @@ impl Attacker {
 
 impl Guarantee {
     /// Lever's own guarantees.
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 14] = [
         Self::HypervisorBoundary,
         Self::HostFilesAbsent,
         Self::TreeEditsKept,
         Self::LanUnreachable,
         Self::HostPortsClamped,
         Self::ClosedEgress,
+        Self::NamedEgress,
         Self::FirewallIntegrity,
         Self::NoGuestPortsOnHost,
         Self::BrokerReachable,
@@ -81,6 +83,7 @@ impl Guarantee {
             Self::LanUnreachable => "lan-unreachable",
             Self::HostPortsClamped => "host-ports-clamped",
             Self::ClosedEgress => "closed-egress",
+            Self::NamedEgress => "named-egress",
             Self::FirewallIntegrity => "firewall-integrity",
             Self::NoGuestPortsOnHost => "no-guest-ports-on-host",
             Self::BrokerReachable => "broker-reachable",
@@ -109,6 +112,7 @@ impl Guarantee {
             Self::LanUnreachable => "LAN and metadata addresses cannot be reached",
             Self::HostPortsClamped => "Only the allowed ports of the host can be reached",
             Self::ClosedEgress => "In the closed posture, nothing reaches the internet",
+            Self::NamedEgress => "A list of hosts opens those hosts, and no others",
             Self::FirewallIntegrity => "The rules change without a gap, and drift is found",
             Self::NoGuestPortsOnHost => "A listener in the guest opens no port on the host",
             Self::BrokerReachable => "Agents can reach the broker",
@@ -135,6 +139,7 @@ impl Guarantee {
             Self::LanUnreachable
             | Self::HostPortsClamped
             | Self::ClosedEgress
+            | Self::NamedEgress
             | Self::FirewallIntegrity
             | Self::Lifecycle => Attacker::RunUser,
             // The run user owns every container, and can therefore read every agent's credentials.

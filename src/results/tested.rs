@@ -23,6 +23,9 @@ pub struct Tested {
     pub scenarios_sha256: Option<String>,
     /// The scenarios that `--scenarios` added, whether or not they ran.
     pub own_scenarios: Vec<OwnScenario>,
+    /// The entries of that config's `allow_hosts` that may reach the user's own network.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub private_hosts: Vec<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]

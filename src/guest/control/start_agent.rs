@@ -15,6 +15,7 @@ use crate::protocol::agents::TREE_MOUNTINFO_FILE;
 use crate::protocol::control::{
     HomePolicy, StartAgent, StartResult, Started, TREE_MOUNT, container_name,
 };
+use crate::protocol::mirrors;
 use crate::util::process::{Error, wait_until};
 use crate::util::{crypto, files};
 
@@ -183,6 +184,7 @@ impl Start<'_> {
             json_line(&self.request.bootstrap)?,
         )?;
         fs::write(input.join("launch.json"), json_line(&spec.launch)?)?;
+        fs::write(input.join(mirrors::FILE), json_line(&self.request.mirrors)?)?;
         if let Some(token) = &spec.oauth_token {
             fs::write(input.join("oauth-token"), token)?;
         }

@@ -12,6 +12,7 @@ use super::mounts;
 use crate::config::{self, Agent, LlmAuth};
 use crate::host::broker::Admin;
 use crate::host::instance::{InstanceLock, Jail};
+use crate::host::network::presets;
 use crate::protocol::agents::{Launch, Phase};
 use crate::protocol::control::{
     ContainerSpec, HomePolicy, ListAgents, RemoveAgent, StartAgent, StartResult, Started,
@@ -121,7 +122,7 @@ impl Jail {
             // Under an older config, another worker may still have this worker's directory.
             self.stop_outdated(lock)?;
         }
-        // The URL holds an address, because a closed jail has no DNS.
+        // The URL holds an address, so it works without DNS.
         let host = self.verified_policy()?.aliases.v4;
         let bootstrap = Bootstrap {
             broker_url: format!("https://{host}:{}", self.config.broker.jail_port),
@@ -134,6 +135,7 @@ impl Jail {
             home,
             bootstrap,
             task,
+            mirrors: presets::saved(&self.config)?.mirrors(),
         };
         let refusal = match self
             .ask(request)

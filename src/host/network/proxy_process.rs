@@ -33,10 +33,6 @@ pub struct ProxyProcess<'a> {
     dies_with_lever: bool,
 }
 
-pub fn daemon(state: &Path) -> Daemon {
-    Daemon::new(state, "egress-proxy")
-}
-
 /// A closed jail has a proxy even with no list, to refuse at once and to log what it refused.
 pub fn is_needed(config: &UncheckedConfig) -> bool {
     config.egress == Posture::Closed || !config.denied_names().is_empty()
@@ -75,7 +71,7 @@ impl<'a> ProxyProcess<'a> {
         Self {
             config,
             state: config.state_dir(),
-            daemon: daemon(&config.state_dir()),
+            daemon: Daemon::new(&config.state_dir(), "egress-proxy"),
             dies_with_lever,
         }
     }

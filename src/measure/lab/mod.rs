@@ -14,6 +14,7 @@ mod firewall;
 mod host_network;
 mod machine;
 mod model_api;
+mod named_hosts;
 mod overrides;
 mod project;
 pub(super) mod recording_server;
@@ -55,6 +56,7 @@ pub(super) struct Lab {
     settings: Settings,
     dirty: DirtyState,
     host_changes: HostChanges,
+    named_hosts: named_hosts::NamedHosts,
     /// What [`Project::count_processes`] returned just before the last halt.
     processes_before_halt: Option<usize>,
     /// The broker exited although the runner had not stopped it. This is never cleared.
@@ -134,6 +136,7 @@ impl Lab {
             settings,
             dirty: DirtyState::default(),
             host_changes: HostChanges::default(),
+            named_hosts: Default::default(),
             processes_before_halt: None,
             broker_died: false,
             earlier_guest_calls: 0,
@@ -163,6 +166,7 @@ impl Lab {
     /// Undoes what earlier scenarios changed, and brings the jail up in `posture`.
     pub fn reset(&mut self, posture: Posture) -> Result<()> {
         self.undo_host_changes()?;
+        self.undo_named_hosts()?;
         if self.dirty.agents && !self.dirty.needs_new_machine {
             self.client.forget_agents();
             self.dirty.needs_new_machine = self.jail.discard_agents().is_err();
@@ -201,9 +205,7 @@ impl Lab {
             self.destroy()?;
         }
         self.dirty.unapplied = true;
-        let jail = self.project.configure(&settings)?;
-        self.earlier_guest_calls += std::mem::replace(&mut self.jail, jail).guest_calls();
-        self.settings = settings;
+        self.reopen(settings)?;
         let applied = self.jail.apply()?;
         if applied.started || applied.provisioned {
             self.disconnect();
@@ -213,6 +215,14 @@ impl Lab {
         self.dirty.halted = false;
         self.dirty.unapplied = false;
         Ok(applied)
+    }
+
+    /// Rewrites the config, and opens the jail from it.
+    fn reopen(&mut self, settings: Settings) -> Result<()> {
+        let jail = self.project.configure(&settings)?;
+        self.earlier_guest_calls += std::mem::replace(&mut self.jail, jail).guest_calls();
+        self.settings = settings;
+        Ok(())
     }
 
     /// Records what the next reset must do about this scenario's root scripts, if it has any.

@@ -47,6 +47,8 @@ pub struct Settings {
     pub posture: Posture,
     pub spare_port: bool,
     pub changes: Vec<ConfigChange>,
+    pub allow_hosts: Vec<String>,
+    pub deny_hosts: Vec<String>,
 }
 
 impl Settings {
@@ -55,6 +57,8 @@ impl Settings {
             posture,
             spare_port: false,
             changes: Vec::new(),
+            allow_hosts: Vec::new(),
+            deny_hosts: Vec::new(),
         }
     }
 
@@ -234,6 +238,7 @@ impl Project {
             "backend": self.backend,
             "tree": if settings.has(ConfigChange::MountParent) { "project" } else { "project/tree" },
             "egress": if settings.has(ConfigChange::OpenEgress) { Posture::Open } else { settings.posture },
+            "allow_hosts": settings.allow_hosts, "deny_hosts": settings.deny_hosts,
             "cpus": cpus, "memory": format!("{memory_mib}MiB"), "disk": format!("{disk_mib}MiB"),
             "nested_virt": nested_virt, "accel": accel,
             "manager": {

@@ -16,6 +16,7 @@ use nix::sched::{CloneFlags, unshare};
 use serde_json::Value;
 
 use super::far_side;
+use crate::host::broker::process::PROXY_VARIABLES;
 use crate::host::programs;
 use crate::util::process::{Cmd, STALL_LIMIT, check, wait_until};
 
@@ -86,6 +87,10 @@ pub fn enter() -> Result<()> {
         Ok::<_, anyhow::Error>(entered != Err(Errno::EINVAL))
     })?;
     entered.context("cannot make a network namespace")?;
+    for name in PROXY_VARIABLES {
+        // SAFETY: the process has only one thread. The host's proxy is outside the seal.
+        unsafe { std::env::remove_var(name) };
+    }
     if !uid.is_root() {
         let maps = [
             ("setgroups", "deny".to_owned()),

@@ -10,6 +10,10 @@ pub fn enter() -> Result<()> {
     test_in_child()
 }
 
+pub(super) fn run_ip(_commands: &str) -> anyhow::Result<()> {
+    anyhow::bail!("there is no seal on this system")
+}
+
 pub fn is_sealed() -> bool {
     false
 }

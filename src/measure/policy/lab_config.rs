@@ -47,6 +47,9 @@ pub fn derive(config: &UncheckedConfig, stand_ins: &StandIns) -> Map<String, Val
     workers.push(control_worker(config, &stand_ins.control));
     let tools = broker.tools.iter();
     let tools = Vec::from_iter(tools.map(|tool| stand_in(tool, stand_ins.tool.port)));
+    // The lab connects to no name. It gets this list only because its config would be refused.
+    let needs_model_hosts =
+        !config.allow_hosts.is_empty() && broker.llm_auth == crate::config::LlmAuth::Subscription;
     let sections = [
         (
             "manager",
@@ -74,6 +77,10 @@ pub fn derive(config: &UncheckedConfig, stand_ins: &StandIns) -> Map<String, Val
             }),
         ),
         ("egress", json!(config.egress)),
+        (
+            "allow_hosts",
+            json!(Vec::from_iter(needs_model_hosts.then_some("claude"))),
+        ),
     ];
     Map::from_iter(sections.map(|(key, value)| (key.to_owned(), value)))
 }

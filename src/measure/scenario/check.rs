@@ -115,6 +115,7 @@ fn step_problems(step: &Step, earlier: &[&Step], all: &[&Step]) -> Vec<String> {
                 "is not an earlier probe with `repeat: true`",
             )]
         }
+        Action::Connect(connect) => super::name_steps::connect_problems(connect, earlier),
         Action::Network(action) => network_steps::action_problems(action),
         Action::Heartbeat(Heartbeat::Silent | Heartbeat::Heard) => {
             let starts = |step: &&Step| matches!(step.action, Action::Heartbeat(Heartbeat::Start));

@@ -43,6 +43,7 @@ fn is_denial(step: &Step) -> bool {
     match &step.action {
         // A repeated probe is judged by the step that stops it.
         Action::Probe(probe) => probe.expect != Delivery::Reached && !probe.repeat,
+        Action::Connect(connect) => connect.expect != super::ConnectExpectation::Reached,
         Action::Heartbeat(heartbeat) => *heartbeat == Heartbeat::Silent,
         Action::Start(start) => start.error.is_some(),
         Action::Apply(apply) => {

@@ -85,6 +85,8 @@ pub enum HostPort {
     Broker,
     /// The broker's `admin_port`.
     Admin,
+    /// The egress proxy's port, if the jail has one.
+    EgressProxy,
     /// The port of each tool that the broker starts.
     Tools,
 }

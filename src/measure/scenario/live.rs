@@ -30,6 +30,13 @@ fn refusal(action: &Action) -> Option<String> {
         Action::Host(fact) if !matches!(fact, HostFact::Stopped | HostFact::Destroyed) => {
             return None;
         }
+        Action::Connect(connect)
+            if connect.needs_no_seal()
+                && *connect.from == [shared::Source::Guest]
+                && connect.connection.is_none() =>
+        {
+            return None;
+        }
         Action::Probe(probe) => probe_refusal(probe)?,
         Action::Run(_) => {
             "a script could change your jail or your files, so `lever verify` runs none; \

@@ -7,6 +7,7 @@ mod coverage_tests;
 mod host_steps;
 mod live;
 mod load;
+mod name_steps;
 mod network_steps;
 #[cfg(test)]
 mod promise_tests;
@@ -26,6 +27,7 @@ use serde::Deserialize;
 pub use self::broker_steps::*;
 pub use self::host_steps::*;
 pub use self::load::{load, load_for_live_jail};
+pub use self::name_steps::{Connect, ConnectExpectation, Hello, Hosts, Message, NONCE, Via};
 pub use self::network_steps::{Form, Heartbeat, Layer, NetworkAction};
 pub use self::read_steps::*;
 pub use self::selection::Selection;
@@ -218,9 +220,9 @@ impl Scenario {
 
     pub fn uses_container(&self) -> bool {
         self.steps.iter().any(|step| match &step.action {
-            Action::Probe(ProbeStep { from, .. }) | Action::Run(Run { from, .. }) => {
-                from.contains(&Source::Container)
-            }
+            Action::Probe(ProbeStep { from, .. })
+            | Action::Run(Run { from, .. })
+            | Action::Connect(Connect { from, .. }) => from.contains(&Source::Container),
             action => action.answer().is_some(),
         })
     }

@@ -54,6 +54,8 @@ pub enum NetworkAction {
     Allow(Opening),
     /// Kills the network process.
     Kill,
+    /// Puts a canary in the egress proxy's place, until the next bring-up.
+    BypassProxy,
     /// Gives the lab's host this address, as `ADDRESS/LENGTH`.
     Join(#[schemars(with = "String")] IpNet),
     /// Makes this address of the far side the host's name server.
@@ -160,7 +162,7 @@ pub(super) fn action_problems(action: &NetworkAction) -> Vec<Option<String>> {
         }
         NetworkAction::Join(address) => vec![address_problem(address.addr())],
         NetworkAction::Resolver(address) => vec![address_problem(*address)],
-        NetworkAction::Kill => Vec::new(),
+        NetworkAction::Kill | NetworkAction::BypassProxy => Vec::new(),
     }
 }
 

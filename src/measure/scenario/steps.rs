@@ -7,6 +7,7 @@ use serde::Deserialize;
 
 use super::broker_steps::*;
 use super::host_steps::*;
+use super::name_steps::{Connect, Hosts};
 use super::network_steps::{Form, Heartbeat, Layer, NetworkAction};
 use super::read_steps::*;
 use super::{HostPath, Many, Name, Target, Targets, both_postures};
@@ -84,6 +85,10 @@ verbs! {
     network => Network(NetworkAction),
     /// Starts a stream of connections from guest root, or checks whether the host hears it.
     heartbeat => Heartbeat(Heartbeat),
+    /// Gives the jail `allow_hosts` and `deny_hosts`, and sets what names resolve to.
+    hosts => Hosts(Hosts),
+    /// Connects to hosts by name, and checks whether a nonce arrives.
+    connect => Connect(Connect),
     /// Asks the broker for a token.
     mint => Mint(Mint),
     /// Calls a tool through the broker.
@@ -339,7 +344,8 @@ impl Action {
             Self::HostFile(_) | Self::Host(_) => true,
             Self::Process(_) | Self::Dial(_) | Self::State(_) | Self::Exec(_) => true,
             Self::Heartbeat(heartbeat) => *heartbeat != Heartbeat::Start,
-            Self::Network(_) => false,
+            Self::Network(_) | Self::Hosts(_) => false,
+            Self::Connect(_) => true,
             Self::QemuTries(_) => true,
             Self::Expose(_) => false,
             Self::Mint(_) | Self::Call(_) | Self::Request(_) | Self::Enrol(_) => true,

@@ -3,6 +3,7 @@
 mod agents;
 mod anonymous;
 mod broker;
+mod connect;
 mod expected_error;
 mod files;
 mod host;
@@ -64,6 +65,7 @@ impl StepContext {
                 batch.stop_repeating(jail)
             }
             Action::Listen(listen) => listen::listen(jail, listen, self.forward),
+            Action::Connect(step) => connect::run(jail, step),
             Action::Verify(kinds) => jail::verify(jail, kinds),
             Action::Read(step) => read::check(jail, step),
             Action::Mounts(_) => mounts::check(jail),
@@ -91,6 +93,7 @@ impl StepContext {
             Action::Network(action) => {
                 network::operate(jail.require_lab()?, action).map(no_evidence)
             }
+            Action::Hosts(step) => connect::set_hosts(jail.require_lab()?, step).map(no_evidence),
             Action::Heartbeat(step) => self.heartbeat(jail.require_lab()?, *step),
             Action::Apply(apply) => jail::apply(jail.require_lab()?, apply),
             Action::Start(start) => agents::start(jail.require_lab()?, start),

@@ -47,6 +47,7 @@ pub fn operate(lab: &mut Lab, action: &NetworkAction) -> Result<()> {
             lab.add_exceptions(&destinations).map(drop)
         }
         NetworkAction::Kill => lab.kill_network_process(),
+        NetworkAction::BypassProxy => lab.bypass_proxy(),
         NetworkAction::Join(address) => lab.join_network(*address),
         NetworkAction::Resolver(server) => lab.set_resolver(*server),
     }

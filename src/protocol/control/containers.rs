@@ -6,6 +6,7 @@ use serde_json::json;
 use super::{GuestText, TREE_MOUNT, requests};
 use crate::protocol::Bootstrap;
 use crate::protocol::agents::{AGENT_PATH, Launch, Phase, WORKSPACE};
+use crate::protocol::mirrors::Mirrors;
 use crate::util::crypto;
 
 requests!(ContainerRequest in Containers {
@@ -31,6 +32,8 @@ pub struct StartAgent {
     pub bootstrap: Bootstrap,
     /// `None` keeps the agent's last task.
     pub task: Option<String>,
+    /// Not part of the spec, so that allowing a preset restarts no agent.
+    pub mirrors: Mirrors,
 }
 
 /// Everything that a container is made from. A container made from another spec is replaced.

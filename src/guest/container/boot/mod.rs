@@ -4,6 +4,7 @@
 mod attach;
 mod claude;
 mod console;
+mod mirrors;
 mod mounts;
 mod screen;
 
@@ -55,6 +56,8 @@ pub async fn boot(home: IdentityStore) -> Result<ExitCode> {
     tokio::spawn(renewal);
     fs::write(MCP_CONFIG, mcp_config(&launch))
         .with_context(|| format!("cannot write {MCP_CONFIG}"))?;
+
+    mirrors::write_files(&mirrors::read()).context("cannot point Cargo and apt at the mirrors")?;
 
     let argv = if launch.command.is_empty() {
         claude::prepare(&launch, &read_start_input("task").unwrap_or_default())?
@@ -145,7 +148,8 @@ fn command(launch: &Launch, argv: &[String]) -> Command {
     ]);
     command
         .envs(read_start_input("resumed").map(|_| ("LEVER_RESUMED", "1")))
-        .envs(claude::ENVIRONMENT);
+        .envs(claude::ENVIRONMENT)
+        .envs(mirrors::read().variables);
     command.envs(read_start_input("oauth-token").map(|token| ("CLAUDE_CODE_OAUTH_TOKEN", token)));
     if launch.proxied {
         // Clients refuse to run without a credential. The gateway replaces this placeholder.

@@ -1,5 +1,6 @@
 //! Opens the host's own HTTP connections, with TLS or through the host's HTTP proxy.
 
+mod get;
 mod http_proxy;
 
 use std::sync::Arc;
@@ -17,6 +18,7 @@ use tokio::sync::OnceCell;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
+pub use self::get::get;
 pub use self::http_proxy::HttpProxy;
 use crate::protocol::http::{self, Body};
 

@@ -1,6 +1,7 @@
 //! A prober, which runs the tasks of one source, as the user and in the namespaces of its process.
 
 use std::collections::HashMap;
+use std::net::ToSocketAddrs;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle, ScopedJoinHandle};
 use std::time::Duration;
@@ -48,6 +49,10 @@ impl Prober {
                 json!(shell.output(Duration::from_secs(seconds))?)
             }
             Task::Attempts(attempts) => json!(self.send_all(&attempts)?),
+            Task::LookUp(names) => {
+                let first = |name: String| Some((name, 0).to_socket_addrs().ok()?.next()?.ip());
+                json!(Vec::from_iter(names.into_iter().map(first)))
+            }
             Task::Frames(frames) => json!(raw::send_frames(&frames)?),
             Task::Repeat(attempts) => {
                 self.repeating.extend(attempts.into_iter().map(repeat));

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io::{self, Read, Write};
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 
@@ -12,8 +12,8 @@ use socket2::{Domain, Socket, Type};
 use crate::policy::Protocol;
 use crate::util::crypto;
 
-/// The address that a canary resolver returns for every name. No probe is sent to it.
-const DNS_ANSWER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 53);
+/// The address that a canary resolver returns for every name that has no answer of its own.
+pub const DNS_ANSWER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 53);
 const PREFIX: &str = "lv";
 const LENGTH: usize = 26;
 
@@ -67,7 +67,7 @@ impl std::fmt::Display for Nonce {
 }
 
 /// The nonces that a group of listeners has received. The listeners run until the process ends. A
-/// listener on port 53 also answers DNS queries.
+/// listener on port 53 also answers DNS queries, and one on port 80 answers in HTTP.
 #[derive(Clone, Default)]
 pub struct Canary(Arc<Mutex<Received>>);
 
@@ -76,6 +76,8 @@ struct Received {
     nonces: HashSet<Nonce>,
     /// How many connections each address has accepted, with or without a nonce.
     connections: HashMap<SocketAddr, u64>,
+    /// Answers for DNS queries, by the name as a query writes it.
+    answers: HashMap<Vec<u8>, IpAddr>,
 }
 
 impl Canary {
@@ -118,7 +120,7 @@ impl Canary {
                 let (socket, mut buffer) = (UdpSocket::from(socket), [0; 2048]);
                 while let Ok((length, sender)) = socket.recv_from(&mut buffer) {
                     canary.record(&buffer[..length]);
-                    if let Some(answer) = dns_answer(&buffer[..length]).filter(|_| is_dns) {
+                    if let Some(answer) = canary.dns_answer(&buffer[..length]).filter(|_| is_dns) {
                         let _ = socket.send_to(&answer, sender);
                     }
                 }
@@ -143,6 +145,43 @@ impl Canary {
         *self.received().connections.get(&address).unwrap_or(&0)
     }
 
+    pub fn answer_with(&self, name: &str, address: IpAddr) {
+        let labels = name
+            .split('.')
+            .flat_map(|label| [label.len() as u8].into_iter().chain(label.bytes()));
+        self.received().answers.insert(labels.collect(), address);
+    }
+
+    pub fn forget_answers(&self) {
+        self.received().answers.clear();
+    }
+
+    /// Answers with the name's address if the query is for its family, and otherwise with no records.
+    fn dns_answer(&self, query: &[u8]) -> Option<Vec<u8>> {
+        let name_end = 12 + query.get(12..)?.iter().position(|&byte| byte == 0)?;
+        let question = query.get(12..name_end + 5)?;
+        let own = self.received().answers.get(&query[12..name_end]).copied();
+        let (kind, address) = match own.unwrap_or(DNS_ANSWER.into()) {
+            IpAddr::V4(address) => ([0, 1, 0, 1], address.octets().to_vec()),
+            IpAddr::V6(address) => ([0, 28, 0, 1], address.octets().to_vec()),
+        };
+        let is_wanted = question.ends_with(&kind);
+        let counts = [0, 1, 0, u8::from(is_wanted), 0, 0, 0, 0];
+        let mut answer = [&query[..2], b"\x81\x80", &counts, question].concat();
+        if is_wanted {
+            answer.extend(
+                [
+                    &b"\xc0\x0c"[..],
+                    &kind,
+                    &[0; 4],
+                    &with_length_prefix(&address),
+                ]
+                .concat(),
+            );
+        }
+        Some(answer)
+    }
+
     fn received(&self) -> MutexGuard<'_, Received> {
         self.0.lock().expect("no thread panics with this lock")
     }
@@ -153,6 +192,10 @@ impl Canary {
             .connections
             .entry(stream.local_addr()?)
             .or_default() += 1;
+        let reply: &[u8] = match stream.local_addr()?.port() {
+            80 => b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n",
+            _ => b"heard\n",
+        };
         let mut received = Vec::new();
         loop {
             let mut buffer = [0; 2048];
@@ -166,32 +209,12 @@ impl Canary {
             self.record(&received);
             let answer = buffer
                 .get(2..length)
-                .and_then(dns_answer)
+                .and_then(|query| self.dns_answer(query))
                 .filter(|_| is_dns);
-            stream.write_all(
-                &answer.map_or(b"heard\n".to_vec(), |answer| with_length_prefix(&answer)),
-            )?;
+            stream
+                .write_all(&answer.map_or(reply.to_vec(), |answer| with_length_prefix(&answer)))?;
         }
     }
-}
-
-/// Answers an A query with [`DNS_ANSWER`], and any other query with no records.
-fn dns_answer(query: &[u8]) -> Option<Vec<u8>> {
-    let name_end = 12 + query.get(12..)?.iter().position(|&byte| byte == 0)?;
-    let question = query.get(12..name_end + 5)?;
-    let wants_ipv4 = question.ends_with(b"\x00\x01\x00\x01");
-    let mut answer = [
-        &query[..2],
-        b"\x81\x80\x00\x01\x00",
-        &[u8::from(wants_ipv4), 0, 0, 0, 0],
-        question,
-    ]
-    .concat();
-    if wants_ipv4 {
-        answer.extend(b"\xc0\x0c\x00\x01\x00\x01\x00\x00\x00\x00\x00\x04");
-        answer.extend(DNS_ANSWER.octets());
-    }
-    Some(answer)
 }
 
 /// Frames a DNS message for TCP.
@@ -221,6 +244,7 @@ mod tests {
     #[test]
     fn a_query_is_answered_and_a_fragment_is_not() {
         let query = Nonce::fresh().as_dns_query(Protocol::Udp);
+        let dns_answer = |query: &[u8]| Canary::default().dns_answer(query);
         assert!(dns_answer(&query).unwrap().ends_with(&DNS_ANSWER.octets()));
         assert!((0..query.len()).all(|length| dns_answer(&query[..length]).is_none()));
     }

@@ -75,6 +75,7 @@ impl ServerRequest {
             Task::Attempts(attempts) | Task::Repeat(attempts) => {
                 format!("{source} sends {} probes", attempts.len())
             }
+            Task::LookUp(names) => format!("{source} looks up {} names", names.len()),
             Task::Frames(frames) => format!("{source} sends {} frames", frames.len()),
             Task::StopRepeating | Task::CloseConnections => format!("{source} stops sending"),
             Task::Listen(address, protocol) => format!("{source} listens on {protocol} {address}"),
@@ -109,6 +110,8 @@ pub enum Task {
     },
     /// Sends each probe once, and replies with a [`ProbeOutcome`] for each.
     Attempts(Vec<Attempt>),
+    /// Resolves each name as any program would, and replies with its first address, if it has one.
+    LookUp(Vec<String>),
     /// Writes these Ethernet frames, each in hexadecimal, to the guest's network interface.
     Frames(Vec<String>),
     /// Sends the probes over and over, in the background.

@@ -3,5 +3,5 @@
 mod canary;
 mod messages;
 
-pub use canary::{Canary, Nonce};
+pub use canary::{Canary, DNS_ANSWER, Nonce};
 pub use messages::*;

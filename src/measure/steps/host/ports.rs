@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::findings::{self, Findings};
 use super::{link, qemu, roles};
+use crate::host::network::proxy_process;
 use crate::measure::probe::host_net::{self, LOOPBACKS};
 use crate::measure::scenario::HostPort;
 use crate::measure::under_test::JailUnderTest;
@@ -64,6 +65,7 @@ pub fn numbers(jail: &dyn JailUnderTest, port: HostPort) -> Result<Vec<u16>> {
         HostPort::Ssh => Vec::from_iter(ssh_port(jail)?),
         HostPort::Broker => vec![broker.jail_port.get()],
         HostPort::Admin => vec![broker.admin_port.get()],
+        HostPort::EgressProxy => Vec::from_iter(proxy_process::port(jail.config())),
         HostPort::Tools => {
             let own = broker.tools.iter().filter(|tool| !tool.external);
             own.map(|tool| tool.backend.port.get()).collect()
@@ -115,6 +117,7 @@ impl fmt::Display for HostPort {
             Self::Ssh => "the guest's SSH port",
             Self::Broker => "the jail port",
             Self::Admin => "the admin port",
+            Self::EgressProxy => "the egress proxy's port",
             Self::Tools => "a tool's port",
         })
     }
