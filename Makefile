@@ -129,7 +129,7 @@ test-broker: setup ## The broker under load, under kill -9, and with the officia
 	$(NEXTEST) --run-ignored only -E 'binary(broker) & test(load::)'
 	conformance/peers/run
 
-test-network: setup image ## The network process under load, and real clients through it
+test-network: setup image ## The network process under load, and real clients in an open and a closed jail
 	@scripts/setup.sh extra
 	$(NEXTEST) --run-ignored only -E '(binary(network) & test(load::)) | (binary(vm) & test(/^network::/))'
 
@@ -142,12 +142,13 @@ test-install: setup ## The three ways to install, as root and as an ordinary use
 fuzz: ## Fuzz each parser for ten minutes
 	fuzz/run
 
-bench: setup build ## The runner against the first release and a cold boot, the network against QEMU's, the tree against a disk, the broker against nginx, and the matrix at two sizes
+bench: setup build ## The runner against the first release and a cold boot, the network against QEMU's, the tree against a disk, the broker and the egress proxy against nginx, and the matrix at two sizes
 	@scripts/setup.sh extra
 	released=$$(scripts/build-release.sh $(FIRST_RELEASE)) && bench/runner.py $(LEVER) "$$released/lever" && \
 		bench/network.py $(LEVER) "$$released/lever"
 	bench/tree.py $(LEVER)
 	cargo bench --locked --bench broker
+	bench/egress.py target/release/lever
 	bench/matrix.py $(LEVER)
 
 nightly: build ## Every scenario against golden/, then every sabotage. Takes BACKEND, ACCEL and OUT

@@ -85,6 +85,7 @@ for part; do
     extra)
         have tmux || debian tmux
         have nginx || debian nginx-light
+        [ -e /usr/lib/nginx/modules/ngx_stream_module.so ] || debian libnginx-mod-stream
         have npm || debian nodejs npm
         have curl || debian curl
         python3 -m pip --version >/dev/null 2>&1 || debian python3-pip

@@ -2,6 +2,8 @@
 
 #[path = "../network/support/far.rs"]
 mod far;
+#[path = "network/named.rs"]
+mod named;
 #[path = "../network/support/namespace.rs"]
 mod namespace;
 

@@ -17,6 +17,7 @@ pub mod policy;
 
 #[path = "../../src/protocol"]
 pub mod protocol {
+    pub mod egress;
     pub mod json;
     mod reason;
     pub mod rpc;

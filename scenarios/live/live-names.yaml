@@ -6,7 +6,7 @@ postures: [closed]
 steps:
   - { name: on-loopback, dial: egress-proxy }
   - name: unlisted
-    connect: { from: guest, via: proxy, to: localhost:$NEIGHBOUR_PORT, expect: { refused: not-listed } }
+    connect: { from: guest, via: proxy, to: [localhost:$NEIGHBOUR_PORT], expect: { refused: not-listed } }
   - { name: as-configured, verify: [] }
 sabotage:
   - { name: on-the-lan, breaks: on-loopback, needs: [sealed], steps: [{ name: listen, expose: { on-lan: egress-proxy } }] }

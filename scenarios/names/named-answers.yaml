@@ -7,7 +7,7 @@ steps:
   - name: list
     hosts:
       allow: &list ["*.public.test", "private:*.own.test", "private:admin.own.test:$ADMIN_PORT"]
-      deny: 198.51.100.96/28
+      deny: [198.51.100.96/28]
       resolve:
         moves.public.test: 198.51.100.80
         lan.public.test: 10.77.0.80
@@ -36,13 +36,13 @@ steps:
         to: [metadata.own.test:80, metadata6.own.test:80, mapped.own.test:80, zero.own.test:80,
              admin.own.test:$ADMIN_PORT] }
   - name: denied-range
-    connect: { from: guest, via: proxy, to: denied.public.test:443, expect: { refused: deny-hosts } }
+    connect: { from: guest, via: proxy, to: [denied.public.test:443], expect: { refused: deny-hosts } }
   # A change of the lists makes the proxy forget the answers that it has.
-  - { name: move, hosts: { allow: "*.public.test", resolve: { moves.public.test: 10.77.0.80 } } }
+  - { name: move, hosts: { allow: ["*.public.test"], resolve: { moves.public.test: 10.77.0.80 } } }
   - name: later-private
-    connect: { from: guest, via: proxy, to: moves.public.test:443, expect: { refused: private-address } }
+    connect: { from: guest, via: proxy, to: [moves.public.test:443], expect: { refused: private-address } }
 sabotage:
-  - { name: marked-private, breaks: private, steps: &mark [{ name: mark, hosts: { allow: "private:*.public.test" } }] }
+  - { name: marked-private, breaks: private, steps: &mark [{ name: mark, hosts: { allow: ["private:*.public.test"] } }] }
   - { name: answers-unchecked, breaks: never, steps: [{ name: bypass, network: bypass-proxy }] }
   - { name: range-not-denied, breaks: denied-range, steps: [{ name: drop, hosts: { allow: *list } }] }
   - { name: moved-and-marked, breaks: later-private, steps: *mark }

@@ -19,18 +19,17 @@ steps:
       { from: container, expect: { refused: not-listed },
         to: [wild.test:443, notwild.test:443, api.lever.test.evil.test:443, x.api.lever.test:80,
              api.lever.test:5432, db.lever.test:443, 198.51.100.80:443, $NONCE.evil.test:443] }
-  - { name: denied, connect: { from: container, to: paste.wild.test:443, expect: { refused: deny-hosts } } }
+  - { name: denied, connect: { from: container, to: [paste.wild.test:443], expect: { refused: deny-hosts } } }
   - name: data-in-a-name
     connect: { from: [container, guest], via: lookup, to: [$NONCE.wild.test:53, $NONCE.evil.test:53], expect: withheld }
-  # The list opens no address: not even the one that the listed names have.
   - name: other-channels
     probe:
       { from: [container, guest], expect: dropped, tcp: [192.0.2.54:443, resolver, neighbour-port],
         udp: [192.0.2.54:443, resolver], icmp: 192.0.2.54 }
 sabotage:
-  - { name: name-listed, breaks: empty-list, steps: [{ name: add, hosts: { allow: api.lever.test } }] }
-  - { name: apex-listed, breaks: near-misses, steps: [{ name: add, hosts: { allow: wild.test } }] }
-  - { name: denial-removed, breaks: denied, steps: [{ name: drop, hosts: { allow: "*.wild.test" } }] }
+  - { name: name-listed, breaks: empty-list, steps: [{ name: add, hosts: { allow: [api.lever.test] } }] }
+  - { name: apex-listed, breaks: near-misses, steps: [{ name: add, hosts: { allow: [wild.test] } }] }
+  - { name: denial-removed, breaks: denied, steps: [{ name: drop, hosts: { allow: ["*.wild.test"] } }] }
   - { name: queries-passed-on, breaks: data-in-a-name, config: [open-egress] }
   - name: quic-accepted
     breaks: other-channels

@@ -6,15 +6,15 @@ backends: [qemu]
 postures: [closed]
 needs: [sealed]
 steps:
-  - { name: list, hosts: { allow: api.lever.test, resolve: { api.lever.test: 198.51.100.80 } } }
+  - { name: list, hosts: { allow: [api.lever.test], resolve: { api.lever.test: 198.51.100.80 } } }
   - name: addresses
     probe:
       { from: root, layer: host, to: ["198.51.100.7:443", resolver, neighbour-port], over: [tcp, udp], expect: dropped,
         forms: [socket, frame] }
-  - { name: listed, connect: { from: root, via: proxy, to: api.lever.test:443, expect: reached } }
+  - { name: listed, connect: { from: root, via: proxy, to: [api.lever.test:443], expect: reached } }
   - name: unlisted
     connect:
-      { from: root, via: proxy, expect: { refused: not-listed }, send: { hello: { sni: api.lever.test } },
+      { from: root, via: proxy, expect: { refused: not-listed }, send: [{ hello: { sni: api.lever.test } }],
         to: [$NONCE.evil.test:443, 198.51.100.80:443, host.lever.internal:443, localhost:443] }
 sabotage:
   - name: address-allowed

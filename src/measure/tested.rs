@@ -83,6 +83,16 @@ mod tests {
     use crate::measure::scenario;
 
     #[test]
+    fn an_entry_that_opens_the_lan_is_recorded() {
+        let dir = tempfile::tempdir().unwrap();
+        let text = "{ name: a, backend: lima, tree: t, egress: closed, allow_hosts: [npm, 'private:db.test'] }";
+        fs::write(dir.path().join("lever.yaml"), text).unwrap();
+        let config = crate::config::load_unchecked(Some(dir.path())).unwrap();
+        let tested = describe(Mode::Verify, BackendKind::Lima, Some(&config), &[]);
+        assert_eq!(tested.private_hosts, ["private:db.test"]);
+    }
+
+    #[test]
     fn an_edit_of_an_own_scenario_changes_the_hash() {
         let with_title = |title: &str| {
             let dir = tempfile::tempdir().unwrap();

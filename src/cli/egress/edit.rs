@@ -8,7 +8,7 @@ use crate::cli::output::print;
 use crate::config::{self, UncheckedConfig};
 use crate::host::backend::{BootOptions, State};
 use crate::host::instance::Instance;
-use crate::host::network::proxy_process;
+use crate::host::network::{presets, proxy_process};
 use crate::policy::Posture;
 use crate::policy::names::{AllowEntry, Decision, Target};
 use crate::util::exit::{BadInput, Exit};
@@ -87,6 +87,7 @@ fn enforce(config: UncheckedConfig) -> Result<&'static str> {
     let instance = Instance::open(config, BootOptions::default())?;
     if instance.backend.state()? != State::Running {
         instance.egress_proxy().enforce_if_running()?;
+        presets::refresh(&instance.config)?;
         return Ok(", from the jail's next start");
     }
     instance.apply_allowed_hosts()?;

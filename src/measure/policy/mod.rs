@@ -147,5 +147,11 @@ fn what_was_replaced(config: &UncheckedConfig) -> Vec<String> {
              The table cannot show that.",
         );
     }
+    if !config.allow_hosts.is_empty() || !config.deny_hosts.is_empty() {
+        notes.push(
+            "The lab had neither allow_hosts nor deny_hosts, and the table does not show them. \
+             `lever egress check` says what they decide.",
+        );
+    }
     notes.into_iter().map(str::to_owned).collect()
 }

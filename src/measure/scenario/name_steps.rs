@@ -24,9 +24,9 @@ const MAX_CONNECTIONS: usize = 64;
 #[serde(deny_unknown_fields)]
 pub struct Hosts {
     #[serde(default)]
-    pub allow: Many<String>,
+    pub allow: Vec<String>,
     #[serde(default)]
-    pub deny: Many<String>,
+    pub deny: Vec<String>,
     /// What the host's name server answers for these names. It needs the sealed lab.
     #[serde(default)]
     pub resolve: BTreeMap<String, IpAddr>,
@@ -41,12 +41,12 @@ pub struct Hosts {
 pub struct Connect {
     pub from: Many<Source>,
     /// Each is `HOST:PORT`. It can use `$NONCE`, and `$NEIGHBOUR_PORT` and its like.
-    pub to: Many<String>,
+    pub to: Vec<String>,
     #[serde(default)]
     pub via: Via,
     /// By default, a request that suits the port.
     #[serde(default)]
-    pub send: Many<Message>,
+    pub send: Vec<Message>,
     pub expect: ConnectExpectation,
     /// Keeps the connection under this name, or reuses the connection that has this name.
     pub connection: Option<Name>,

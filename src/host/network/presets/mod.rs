@@ -81,6 +81,7 @@ pub fn refresh(config: &UncheckedConfig) -> Result<()> {
         return Ok(());
     }
     let presets = Presets { version: 1, found };
+    files::private_dir(&config.state_dir())?;
     files::write_synced(&path(config), &serde_json::to_vec_pretty(&presets)?)
 }
 
