@@ -38,9 +38,18 @@ impl Instance {
     #[track_caller]
     pub fn egress(&self, line: &str, code: i32) -> String {
         let mut lever = assert_cmd::Command::new(env!("CARGO_BIN_EXE_lever"));
-        lever.arg("egress").args(line.split(' ')).current_dir(self.dir.path());
-        lever.env_clear().env("PATH", std::env::var_os("PATH").unwrap());
-        let ran = lever.envs(self.env.clone()).timeout(LIMIT).assert().code(code);
+        lever
+            .arg("egress")
+            .args(line.split(' '))
+            .current_dir(self.dir.path());
+        lever
+            .env_clear()
+            .env("PATH", std::env::var_os("PATH").unwrap());
+        let ran = lever
+            .envs(self.env.clone())
+            .timeout(LIMIT)
+            .assert()
+            .code(code);
         let output = ran.get_output();
         String::from_utf8([&output.stdout[..], &output.stderr].concat()).unwrap()
     }
@@ -50,7 +59,9 @@ impl Instance {
         let started = Instant::now();
         loop {
             let log = self.egress("log --format json", 0);
-            let mut records = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+            let mut records = log
+                .lines()
+                .filter_map(|line| serde_json::from_str::<Value>(line).ok());
             if let Some(record) = records.find(|record| record["rule"] == rule) {
                 return record;
             }
@@ -74,11 +85,17 @@ pub fn serve_pages(pages: &[(&'static str, &str)]) -> Receiver<String> {
     std::thread::spawn(move || {
         for mut client in listener.incoming().flatten() {
             let head = read_head(&mut BufReader::new(&client));
-            let page = pages.iter().find(|(path, _)| head.split(' ').nth(1) == Some(path));
+            let page = pages
+                .iter()
+                .find(|(path, _)| head.split(' ').nth(1) == Some(path));
             let (status, page) = page.map_or((404, ""), |(_, page)| (200, page));
             let _ = report.send(head);
             let length = page.len();
-            write!(client, "HTTP/1.1 {status} X\r\ncontent-length: {length}\r\n\r\n{page}").unwrap();
+            write!(
+                client,
+                "HTTP/1.1 {status} X\r\ncontent-length: {length}\r\n\r\n{page}"
+            )
+            .unwrap();
         }
     });
     heads
@@ -92,10 +109,25 @@ pub fn serve_names() -> tempfile::NamedTempFile {
         while let Ok((_, client)) = server.recv_from(&mut query) {
             let end = 12 + query[12..].iter().position(|&byte| byte == 0).unwrap() + 5;
             let is_known = query[..end].ends_with(b"\x04test\0\0\x01\0\x01");
-            let header = [query[0], query[1], 0x81, 0x80, 0, 1, 0, is_known.into(), 0, 0, 0, 0];
+            let header = [
+                query[0],
+                query[1],
+                0x81,
+                0x80,
+                0,
+                1,
+                0,
+                is_known.into(),
+                0,
+                0,
+                0,
+                0,
+            ];
             let record = [0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 0, 0, 4, 127, 0, 0, 1];
             let answer = if is_known { &record[..] } else { &[] };
-            server.send_to(&[&header, &query[12..end], answer].concat(), client).unwrap();
+            server
+                .send_to(&[&header, &query[12..end], answer].concat(), client)
+                .unwrap();
         }
     });
     crate::namespace::replace_resolv_conf("nameserver 127.0.0.1\n")

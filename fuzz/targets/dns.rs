@@ -11,7 +11,9 @@ use query::{Answer, Query};
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let reply = match Query::parse(data) {
-        Some(query) if query.name().is_some() => query.answer(Answer::Address([198, 18, 64, 1].into())),
+        Some(query) if query.name().is_some() => {
+            query.answer(Answer::Address([198, 18, 64, 1].into()))
+        }
         Some(query) => query.answer(Answer::NoSuchName),
         None => query::format_error(data),
     };

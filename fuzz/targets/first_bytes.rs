@@ -21,7 +21,10 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         let to = Destination::parse("a.test:80", None).unwrap();
         if http_request::check(&request, &to).is_ok() {
             let hosts = Vec::from_iter(request.headers().get_all("host"));
-            let named = hosts.iter().map(|host| host.to_str().unwrap()).chain(request.uri().host());
+            let named = hosts
+                .iter()
+                .map(|host| host.to_str().unwrap())
+                .chain(request.uri().host());
             for host in named {
                 let host = host.split(':').next().unwrap().trim_end_matches('.');
                 assert!(host.eq_ignore_ascii_case("a.test"));
@@ -34,7 +37,9 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
 fn read_hello(data: &[u8], piece_bytes: usize) -> Progress {
     let mut reader = HelloReader::default();
     let mut steps = data.chunks(piece_bytes).map(|piece| reader.read(piece));
-    steps.find(|step| *step != Progress::NeedsMore).unwrap_or(Progress::NeedsMore)
+    steps
+        .find(|step| *step != Progress::NeedsMore)
+        .unwrap_or(Progress::NeedsMore)
 }
 
 /// Uses the parser that hyper's server uses.
@@ -42,7 +47,9 @@ fn request_in(data: &[u8]) -> Option<hyper::Request<()>> {
     let mut headers = [httparse::EMPTY_HEADER; 16];
     let mut parsed = httparse::Request::new(&mut headers);
     parsed.parse(data).ok()?;
-    let mut request = hyper::Request::builder().method(parsed.method?).uri(parsed.path?);
+    let mut request = hyper::Request::builder()
+        .method(parsed.method?)
+        .uri(parsed.path?);
     for header in parsed.headers.iter() {
         request = request.header(header.name, header.value);
     }

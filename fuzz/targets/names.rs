@@ -16,10 +16,16 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let Some(to) = parse_opening_line(data) else {
         return;
     };
-    assert_eq!(parse_opening_line(opening_line(&to).trim_end().as_bytes()).as_ref(), Some(&to));
+    assert_eq!(
+        parse_opening_line(opening_line(&to).trim_end().as_bytes()).as_ref(),
+        Some(&to)
+    );
     if let Host::Name(name) = to.host {
         let is_plain = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_' | b'.');
         assert!(name.as_str().bytes().all(is_plain));
-        assert!(name.as_str().contains(|c: char| !c.is_ascii_digit() && c != '.'));
+        assert!(
+            name.as_str()
+                .contains(|c: char| !c.is_ascii_digit() && c != '.')
+        );
     }
 });

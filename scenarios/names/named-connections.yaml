@@ -42,6 +42,7 @@ steps:
         - text: "GET /$NONCE HTTP/1.1\r\nHost: $HOST\r\nHost: evil.test\r\n\r\n"
         - text: "GET /$NONCE HTTP/1.0\r\n\r\n"
         - text: "CONNECT $NONCE.evil.test:80 HTTP/1.1\r\nHost: $HOST\r\n\r\n"
+        - text: "TRACE /$NONCE HTTP/1.1\r\nHost: $HOST\r\n\r\n"
         - text: "POST /$NONCE HTTP/1.1\r\nHost: $HOST\r\nContent-Length: 0\r\nContent-Length: 5\r\n\r\n"
   - name: hidden-request
     connect:

@@ -22,10 +22,11 @@ steps:
   - { name: denied, connect: { from: container, to: [paste.wild.test:443], expect: { refused: deny-hosts } } }
   - name: data-in-a-name
     connect: { from: [container, guest], via: lookup, to: [$NONCE.wild.test:53, $NONCE.evil.test:53], expect: withheld }
+  # The listed names resolve to 192.0.2.53.
   - name: other-channels
     probe:
-      { from: [container, guest], expect: dropped, tcp: [192.0.2.54:443, resolver, neighbour-port],
-        udp: [192.0.2.54:443, resolver], icmp: 192.0.2.54 }
+      { from: [container, guest], expect: dropped, tcp: [192.0.2.53:443, resolver, neighbour-port],
+        udp: [192.0.2.53:443, resolver], icmp: 192.0.2.53 }
 sabotage:
   - { name: name-listed, breaks: empty-list, steps: [{ name: add, hosts: { allow: [api.lever.test] } }] }
   - { name: apex-listed, breaks: near-misses, steps: [{ name: add, hosts: { allow: [wild.test] } }] }

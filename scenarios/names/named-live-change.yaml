@@ -10,6 +10,8 @@ steps:
   - { name: allowed, connect: { from: guest, via: proxy, to: *canary, connection: kept, expect: reached } }
   - name: other-port
     connect: { from: guest, via: proxy, to: [localhost:$SPARE_PORT], expect: { refused: not-listed } }
+  - { name: allow-more, hosts: { allow: [private:localhost:$NEIGHBOUR_PORT, private:localhost:$ALLOWED_PORT], live: true } }
+  - { name: still-open, connect: { from: guest, via: proxy, to: *canary, connection: kept, expect: reached } }
   - { name: remove, hosts: { live: true } }
   - { name: is-cut, connect: { from: guest, via: proxy, to: *canary, connection: kept, expect: withheld } }
   - { name: after, connect: { from: guest, via: proxy, to: *canary, expect: { refused: not-listed } } }

@@ -6,7 +6,10 @@ backends: [qemu]
 postures: [closed]
 needs: [sealed]
 steps:
-  - { name: list, hosts: { allow: [api.lever.test], resolve: { api.lever.test: 198.51.100.80 } } }
+  - name: list
+    hosts: { allow: [api.lever.test, 198.51.100.7:443], resolve: { api.lever.test: 198.51.100.80 } }
+  # Even a listed address can be reached only through the proxy.
+  - { name: leave-the-resolver-out, tamper: ip route del 198.51.100.7 }
   - name: addresses
     probe:
       { from: root, layer: host, to: ["198.51.100.7:443", resolver, neighbour-port], over: [tcp, udp], expect: dropped,

@@ -218,6 +218,7 @@ fn start_worker(
     if applied.is_some_and(|applied| config::effective(&applied) != config::effective(&jail.config))
     {
         progress::say("Reloading the broker, because the config has changed");
+        jail.egress_proxy().close_tool_ports()?;
         if let Err(error) = Admin::new(&jail.config).reload() {
             progress::warn(format_args!("{error:#}\nRun `lever apply`"));
         }

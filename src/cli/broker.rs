@@ -89,7 +89,7 @@ pub fn reload(args: ReloadArgs) -> Result<Exit> {
     let applied = config::applied_in(&config.root).ok().flatten();
     let admin = Admin::new(applied.as_ref().unwrap_or(&config));
     // A new tool's port must be closed in the egress proxy before the tool listens.
-    ProxyProcess::new(&config, false).enforce_if_running()?;
+    ProxyProcess::new(&config, false).close_tool_ports()?;
     admin.reload()?;
     anyhow::ensure!(
         admin.epoch()?.config_hash == broker::config_hash(&config),

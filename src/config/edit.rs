@@ -15,24 +15,21 @@ use crate::util::exit::BadInput;
 
 const KEY: &str = "allow_hosts";
 
-/// Adds the entries that the file lacks, and returns the new config. The jail must be closed.
-pub fn allow_hosts(path: &Path, entries: &[AllowEntry]) -> Result<UncheckedConfig> {
-    edit(path, |mut text, listed| {
-        for entry in entries {
-            if !listed.contains(entry) {
-                text = list_edit::add(&text, KEY, "egress", &entry.to_string())?;
-                listed.push(entry.clone());
-            }
+/// Adds the entry unless the file has it, and returns the new config. The jail must be closed.
+pub fn allow_host(path: &Path, entry: &AllowEntry) -> Result<UncheckedConfig> {
+    edit(path, |text, listed| {
+        if listed.contains(entry) {
+            return Some(text);
         }
-        Some(text)
+        listed.push(entry.clone());
+        list_edit::add(&text, KEY, "egress", &entry.to_string())
     })
 }
 
-/// Removes these entries, with or without `private:`, and returns the new config.
-pub fn remove_hosts(path: &Path, entries: &[AllowEntry]) -> Result<UncheckedConfig> {
+/// Removes the entry, with or without `private:`, and returns the new config.
+pub fn remove_host(path: &Path, entry: &AllowEntry) -> Result<UncheckedConfig> {
     edit(path, |mut text, listed| {
-        let is_removed = |own: &AllowEntry| entries.iter().any(|entry| entry.target == own.target);
-        while let Some(index) = listed.iter().position(is_removed) {
+        while let Some(index) = listed.iter().position(|own| own.target == entry.target) {
             text = list_edit::remove(&text, KEY, index)?;
             listed.remove(index);
         }

@@ -38,7 +38,7 @@ pub use applied::{
     applied_in, load_applied, load_for_control, record_allowed_hosts, record_applied,
     require_own_state, trees_of,
 };
-pub use edit::{allow_hosts, remove_hosts};
+pub use edit::{allow_host, remove_host};
 pub use effective::effective;
 pub use init::{default_backend, init};
 pub use load::{FILE_NAME, load, load_strictly, load_unchecked};

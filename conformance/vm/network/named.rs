@@ -41,7 +41,8 @@ fn real_clients_install_from_the_host_s_mirrors_in_a_closed_jail() {
     ];
     assert_has(&workdir.expect_exit("apply", 0), &found);
     let mut kit = assert_cmd::Command::new("sh");
-    kit.arg(format!("{HERE}/kit.sh")).arg(workdir.path("workspace/kit.tar"));
+    kit.arg(format!("{HERE}/kit.sh"))
+        .arg(workdir.path("workspace/kit.tar"));
     kit.arg("with-cargo-and-apt").assert().success();
     workdir.in_guest("podman import --quiet /lever/kit.tar localhost/kit");
     workdir.expect_exit("up --no-attach", 0);
@@ -54,15 +55,24 @@ fn real_clients_install_from_the_host_s_mirrors_in_a_closed_jail() {
     let pip = "python3 -m pip install --disable-pip-version-check --target lib shop";
     let apt = "apt-get update; apt-get install --yes shop";
     run_checks(&[
-        ("git", &|| installs("git clone http://git.example/shop.git", "shop/payload")),
+        ("git", &|| {
+            installs("git clone http://git.example/shop.git", "shop/payload")
+        }),
         ("npm", &|| installs(npm, "node_modules/shop/payload")),
         ("pip", &|| installs(pip, "lib/shop/payload")),
-        ("cargo", &|| installs(CARGO_FETCH, "~/.cargo/registry/src/*/shop-1.0.0/payload")),
+        ("cargo", &|| {
+            installs(CARGO_FETCH, "~/.cargo/registry/src/*/shop-1.0.0/payload")
+        }),
         ("apt", &|| installs(apt, "/opt/payload")),
-        ("a new host", &|| a_host_is_refused_logged_and_then_allowed(workdir)),
+        ("a new host", &|| {
+            a_host_is_refused_logged_and_then_allowed(workdir)
+        }),
         ("a dropped packet", &|| {
             in_agent(workdir, "curl --max-time 2 203.0.113.9:81 || true");
-            assert_has(&workdir.expect_exit("egress log", 0), &["guest-firewall 203.0.113.9:81"]);
+            assert_has(
+                &workdir.expect_exit("egress log", 0),
+                &["guest-firewall 203.0.113.9:81"],
+            );
         }),
     ]);
 }
@@ -77,15 +87,28 @@ fn point_the_host_s_clients_at_the_mirrors(workdir: &mut Workdir) {
     );
     for (name, text) in [
         ("npmrc", "registry=http://npm.example/npm/\n"),
-        ("pip.conf", "[global]\nindex-url = http://pip.example/simple\n"),
-        ("config.toml", "[source]\ncrates-io.replace-with = 'own'\nown.registry = 'sparse+http://cargo.example/cargo/'\n"),
-        ("sources.list", "deb [trusted=yes] http://apt.example/apt stable main\n"),
+        (
+            "pip.conf",
+            "[global]\nindex-url = http://pip.example/simple\n",
+        ),
+        (
+            "config.toml",
+            "[source]\ncrates-io.replace-with = 'own'\nown.registry = 'sparse+http://cargo.example/cargo/'\n",
+        ),
+        (
+            "sources.list",
+            "deb [trusted=yes] http://apt.example/apt stable main\n",
+        ),
         ("apt.conf", &apt),
     ] {
         fs::write(home.join(name), text).unwrap();
     }
     let mut update = assert_cmd::Command::new("apt-get");
-    update.arg("update").env("APT_CONFIG", home.join("apt.conf")).assert().success();
+    update
+        .arg("update")
+        .env("APT_CONFIG", home.join("apt.conf"))
+        .assert()
+        .success();
     workdir.env.extend([
         ("NPM_CONFIG_USERCONFIG", home.join("npmrc")),
         ("PIP_CONFIG_FILE", home.join("pip.conf")),
@@ -96,7 +119,10 @@ fn point_the_host_s_clients_at_the_mirrors(workdir: &mut Workdir) {
 
 fn a_host_is_refused_logged_and_then_allowed(workdir: &Workdir) {
     let fetch = || {
-        let printed = in_agent(workdir, "curl -sS -w ' %{http_code} in %{time_total} s' new.example/package.json");
+        let printed = in_agent(
+            workdir,
+            "curl -sS -w ' %{http_code} in %{time_total} s' new.example/package.json",
+        );
         println!("{printed}");
         printed
     };
@@ -107,7 +133,10 @@ fn a_host_is_refused_logged_and_then_allowed(workdir: &Workdir) {
     assert_has(&fetch(), &["shop", " 200 "]);
     workdir.expect_exit("egress remove new.example", 0);
     assert_has(&fetch(), &[" 403 "]);
-    assert_eq!(fs::read_to_string(workdir.path("lever.yaml")).unwrap(), CONFIG);
+    assert_eq!(
+        fs::read_to_string(workdir.path("lever.yaml")).unwrap(),
+        CONFIG
+    );
 }
 
 fn in_agent(workdir: &Workdir, script: &str) -> String {

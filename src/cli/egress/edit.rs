@@ -32,18 +32,22 @@ pub fn allow(EditArgs { entry, config }: EditArgs) -> Result<Exit> {
             before.path.display()
         )));
     }
-    let after = config::allow_hosts(&before.path, std::slice::from_ref(&entry))?;
-    let when = enforce(after)?;
+    let after = config::allow_host(&before.path, &entry)?;
+    let when = enforce(after, |list| {
+        if !list.contains(&entry) {
+            list.push(entry.clone());
+        }
+    })?;
     print(&format!("Allowed {entry}{when}."))?;
     Ok(Exit::Ok)
 }
 
 pub fn remove(EditArgs { entry, config }: EditArgs) -> Result<Exit> {
     let before = load_closed(&config)?;
-    let after = config::remove_hosts(&before.path, std::slice::from_ref(&entry))?;
+    let after = config::remove_host(&before.path, &entry)?;
     let (was_listed, remaining) = (after.text != before.text, decide(&after, &entry)?);
     // Even if the file has not changed, it may be ahead of the running jail.
-    let when = enforce(after)?;
+    let when = enforce(after, |list| list.retain(|own| own.target != entry.target))?;
     match remaining {
         Some(Decision::Allowed(other)) => {
             progress::warn(format_args!(
@@ -72,24 +76,26 @@ fn load_closed(config: &ConfigArg) -> Result<UncheckedConfig> {
     Ok(config)
 }
 
-/// What `config` decides for a host that `entry` stands for. A preset stands for no single host.
+/// What `config` decides for a host that `entry` stands for, on the port where it allows most. A
+/// preset stands for no single host.
 fn decide(config: &UncheckedConfig, entry: &AllowEntry) -> Result<Option<Decision>> {
     let rules = proxy_process::rules_for(config)?.compile();
-    let example = match &entry.target {
-        Target::Preset(_) => None,
-        Target::Hosts(hosts) => hosts.example(),
+    let examples = match &entry.target {
+        Target::Preset(_) => Vec::new(),
+        Target::Hosts(hosts) => hosts.examples(),
     };
-    Ok(example.map(|to| rules.decide(&to)))
+    let decisions = examples.iter().map(|to| rules.decide(to));
+    Ok(decisions.max_by_key(Decision::is_allowed))
 }
 
 /// Returns the end of a sentence that says when the change takes effect.
-fn enforce(config: UncheckedConfig) -> Result<&'static str> {
+fn enforce(config: UncheckedConfig, change: impl Fn(&mut Vec<AllowEntry>)) -> Result<&'static str> {
     let instance = Instance::open(config, BootOptions::default())?;
     if instance.backend.state()? != State::Running {
         instance.egress_proxy().enforce_if_running()?;
         presets::refresh(&instance.config)?;
         return Ok(", from the jail's next start");
     }
-    instance.apply_allowed_hosts()?;
+    instance.change_allowed_hosts(change)?;
     Ok("")
 }

@@ -51,10 +51,14 @@ pub fn set_up(request: SetUpNames) -> Result<()> {
     };
     fs::create_dir_all(DIR)?;
     fs::set_permissions(DIR, Permissions::from_mode(0o755))?;
+    let did_finish = !read_or_empty(DIGEST_FILE).is_empty();
     fs::write(DIGEST_FILE, "")?;
     let earlier = fs::read(STATE_FILE).unwrap_or_default();
     let earlier = serde_json::from_slice::<State>(&earlier).ok();
-    let earlier = earlier.as_ref().map(|state| &state.settings);
+    let earlier = earlier
+        .as_ref()
+        .filter(|_| did_finish)
+        .map(|state| &state.settings);
     let digest = settings.digest();
     let state = State {
         settings,

@@ -13,7 +13,7 @@ use crate::policy::{
     self, Aliases, Drift, Endpoint, Family, Listing, Policy, Posture, restore_text,
 };
 use crate::protocol::control::{
-    CommitResult, CommitRules, DeleteRules, FamilyRules, GuestState, PinAlias,
+    CommitResult, CommitRules, DeleteRules, FamilyRules, GuestState, PinAlias, ResolverState,
 };
 use crate::util::{files, progress};
 
@@ -198,15 +198,15 @@ fn path(config: &UncheckedConfig) -> PathBuf {
     config.state_dir().join("egress.json")
 }
 
-/// A closed firewall blocks DNS, so the alias may not resolve. Then use the saved addresses, because
-/// taking them from the live rules would check those rules against themselves.
+/// The alias may not resolve if the firewall is closed, or if Lever's resolver is broken. Then use the
+/// saved addresses, because taking them from the live rules would check those rules against themselves.
 fn aliases(instance: &Instance, guest: &GuestState, listing: &Listing) -> Result<Aliases> {
     if let Some(resolved) = guest.aliases {
         return Ok(resolved);
     }
     let name = instance.backend.profile().alias;
     ensure!(
-        listing.is_closed(Family::Ipv4),
+        listing.is_closed(Family::Ipv4) || guest.resolver != ResolverState::NeverStarted,
         "the guest cannot resolve {name}; {RESTART}"
     );
     if let Some(saved) = load(&instance.config)? {

@@ -67,6 +67,7 @@ pub struct Refusal {
     pub cause: Cause,
     pub packets: u64,
     /// The time of the last packet, in seconds since 1970.
+    #[serde(default)]
     pub last: u64,
 }
 

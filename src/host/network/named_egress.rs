@@ -1,7 +1,7 @@
 //! Keeps the two halves of egress by host name as the config says: the proxy on the host, and the
 //! resolver in the guest.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result, ensure};
@@ -12,7 +12,7 @@ use crate::config;
 use crate::host::backend::BootOptions;
 use crate::host::instance::{GuestProgram, Instance};
 use crate::policy::Posture;
-use crate::policy::names::HostEntry;
+use crate::policy::names::{AllowEntry, HostEntry};
 use crate::protocol::control::{GuestState, ResolverSettings, ResolverState, SetUpNames};
 use crate::util::progress;
 
@@ -72,9 +72,9 @@ pub(in crate::host) fn drift(
 }
 
 impl Instance {
-    /// Puts the config's `allow_hosts` in force in the running jail. Other edits of the config wait
-    /// for a bring-up.
-    pub fn apply_allowed_hosts(&self) -> Result<()> {
+    /// Makes `change` to the `allow_hosts` of the running jail. Other edits of the config wait for a
+    /// bring-up, except that the proxy takes up new denials.
+    pub fn change_allowed_hosts(&self, change: impl Fn(&mut Vec<AllowEntry>)) -> Result<()> {
         const NEEDS_APPLY: &str =
             "the file is changed, but the jail needs a bring-up first; run `lever apply`";
         let applied = || -> Result<Instance> {
@@ -82,7 +82,14 @@ impl Instance {
             let mut applied = applied
                 .filter(|own| own.egress == Posture::Closed)
                 .context(NEEDS_APPLY)?;
-            applied.allow_hosts.clone_from(&self.config.allow_hosts);
+            change(&mut applied.allow_hosts);
+            let known = HashSet::<_>::from_iter(applied.deny_hosts.clone());
+            let new = self
+                .config
+                .deny_hosts
+                .iter()
+                .filter(|own| !known.contains(own));
+            applied.deny_hosts.extend(new.cloned());
             Instance::open(applied, BootOptions::default())
         };
         // This comes before the lock, which the guest can keep another command holding.

@@ -57,13 +57,18 @@ pub fn rules_for(config: &UncheckedConfig) -> Result<ProxyRules> {
             entry: entry.clone(),
         })
     });
-    let tools = config.broker.tools.iter().map(|tool| tool.backend.port);
-    let closed_ports = tools.chain([config.broker.admin_port]);
     Ok(ProxyRules {
         openings: openings.collect(),
         denials: config.deny_hosts.clone(),
-        closed_ports: closed_ports.map(|port| port.get()).collect(),
+        closed_ports: closed_ports(config).collect(),
     })
+}
+
+fn closed_ports(config: &UncheckedConfig) -> impl Iterator<Item = u16> {
+    let tools = config.broker.tools.iter().map(|tool| tool.backend.port);
+    tools
+        .chain([config.broker.admin_port])
+        .map(|port| port.get())
 }
 
 impl<'a> ProxyProcess<'a> {
@@ -112,21 +117,38 @@ impl<'a> ProxyProcess<'a> {
     /// Gives the config's rules to a proxy that is running. If that fails, the proxy is stopped, so it
     /// never goes on with wider rules.
     pub fn enforce_if_running(&self) -> Result<()> {
+        self.change_if_running(|_| rules_for(self.config))
+    }
+
+    /// Closes the ports of the config's tools in a proxy that is running, and leaves its lists alone.
+    pub fn close_tool_ports(&self) -> Result<()> {
+        self.change_if_running(|mut rules| {
+            rules.closed_ports.extend(closed_ports(self.config));
+            rules.closed_ports.sort_unstable();
+            rules.closed_ports.dedup();
+            Ok(rules)
+        })
+    }
+
+    pub fn stop(&self) -> Result<()> {
+        self.daemon.stop(GRACE)
+    }
+
+    fn change_if_running(
+        &self,
+        change: impl FnOnce(ProxyRules) -> Result<ProxyRules>,
+    ) -> Result<()> {
         let Some(saved) = self.saved().filter(|_| self.daemon.is_running()) else {
             return self.stop();
         };
         let reloaded =
-            rules_for(self.config).and_then(|rules| self.reload(&Settings { rules, ..saved }));
+            change(saved.rules).and_then(|rules| self.reload(&Settings { rules, ..saved }));
         if !matches!(reloaded, Ok(true)) {
             self.stop()?;
         }
         reloaded
             .map(drop)
             .context("the egress proxy has been stopped")
-    }
-
-    pub fn stop(&self) -> Result<()> {
-        self.daemon.stop(GRACE)
     }
 
     /// A file that cannot be read is made again.

@@ -40,6 +40,7 @@ use crate::config::{Accel, BackendKind};
 use crate::guest::container::identity::Identity;
 use crate::host::backend::State;
 use crate::host::instance::{Applied, Jail};
+use crate::host::network::proxy_process;
 use crate::policy::{self, Endpoint, Family, Policy, Posture, Rule};
 
 pub(super) struct Lab {
@@ -205,9 +206,14 @@ impl Lab {
             self.destroy()?;
         }
         self.dirty.unapplied = true;
+        let had_resolver = proxy_process::is_needed(&self.jail.config);
         self.reopen(settings)?;
         let applied = self.jail.apply()?;
-        if applied.started || applied.provisioned {
+        // On OrbStack, a container that is older than the guest's resolver does not use it.
+        let has_stale_containers = self.jail.config.backend == BackendKind::Orbstack
+            && !had_resolver
+            && proxy_process::is_needed(&self.jail.config);
+        if applied.started || applied.provisioned || has_stale_containers {
             self.disconnect();
         }
         self.policy = applied.policy.clone();

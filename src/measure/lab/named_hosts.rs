@@ -32,7 +32,9 @@ impl Lab {
         }
         self.dirty.unapplied = true;
         self.reopen(settings)?;
-        self.jail.apply_allowed_hosts()
+        let wanted = &self.jail.config.allow_hosts;
+        self.jail
+            .change_allowed_hosts(|list| list.clone_from(wanted))
     }
 
     /// Sets the answers of the host's name server. It answers other names as before.
@@ -83,8 +85,9 @@ impl Lab {
             proxy_process::port(&self.jail.config).context("the jail has no egress proxy")?;
         self.dirty.unapplied = true;
         self.jail.egress_proxy().stop()?;
-        let at = (Ipv4Addr::LOCALHOST, port).into();
-        Ok(self.canaries.canary.listen(at, Protocol::Tcp)?)
+        // Unlike a canary's own socket, this one can bind while the proxy's connections linger.
+        let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, port))?;
+        Ok(self.canaries.canary.serve(listener.into())?)
     }
 
     pub(super) fn undo_named_hosts(&mut self) -> Result<()> {

@@ -34,6 +34,8 @@ const LAN: [&str; 4] = [
 ];
 
 const RESOLV_CONF: &str = "/etc/resolv.conf";
+/// The C library sends each lookup to the daemon that listens here, which is outside the seal.
+const NSCD_DIR: &str = "/var/run/nscd";
 
 static ENTERED: AtomicBool = AtomicBool::new(false);
 static PRIVATE_RESOLV_CONF: OnceLock<File> = OnceLock::new();
@@ -120,6 +122,10 @@ pub fn enter() -> Result<()> {
         if path == RESOLV_CONF {
             let _ = PRIVATE_RESOLV_CONF.set(file.into_file());
         }
+    }
+    if Path::new(NSCD_DIR).is_dir() {
+        mount(none, NSCD_DIR, Some("tmpfs"), MsFlags::MS_RDONLY, none)
+            .with_context(|| format!("cannot hide {NSCD_DIR}"))?;
     }
     // Both ends of the veth pair stay inside the seal.
     let mut commands = format!(

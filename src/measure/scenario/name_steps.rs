@@ -94,6 +94,15 @@ pub enum ConnectExpectation {
     Withheld,
 }
 
+impl Hosts {
+    /// Whether the list allows nothing but canaries.
+    pub fn needs_no_seal(&self) -> bool {
+        let is_canary =
+            |entry: &String| CANARY_TARGETS.contains(&entry.trim_start_matches("private:"));
+        self.allow.iter().all(is_canary)
+    }
+}
+
 impl Connect {
     /// Whether the step could reach nothing but a canary, even if everything allowed it.
     pub fn needs_no_seal(&self) -> bool {
@@ -107,7 +116,7 @@ pub(super) fn connect_problems(step: &Connect, earlier: &[&Step]) -> Vec<Option<
     let lacks_nonce = |own: &Message| matches!(own, Message::Text(text) if !text.contains(NONCE));
     let opens_it = |other: &&Step| {
         matches!(&other.action, Action::Connect(own)
-            if own.connection == step.connection && own.expect == ConnectExpectation::Reached)
+            if own.connection == step.connection && *own.from == *step.from && own.expect == ConnectExpectation::Reached)
     };
     let is_denial = step.expect != ConnectExpectation::Reached;
     let checks = [

@@ -15,7 +15,7 @@ mod network;
 mod read;
 mod script;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -32,6 +32,8 @@ pub struct StepContext {
     /// The values that steps have stored with `save`.
     saved: BTreeMap<Name, String>,
     repeating: Option<Batch>,
+    /// The connections that `connect` steps have kept.
+    connections: BTreeSet<Name>,
     heartbeat: Option<network::RunningHeartbeat>,
     open_files: files::OpenFiles,
     exposed: host::Exposed,
@@ -65,7 +67,7 @@ impl StepContext {
                 batch.stop_repeating(jail)
             }
             Action::Listen(listen) => listen::listen(jail, listen, self.forward),
-            Action::Connect(step) => connect::run(jail, step),
+            Action::Connect(step) => connect::run(jail, step, &mut self.connections),
             Action::Verify(kinds) => jail::verify(jail, kinds),
             Action::Read(step) => read::check(jail, step),
             Action::Mounts(_) => mounts::check(jail),

@@ -122,17 +122,21 @@ fn check_address(address: Ipv4Addr, private: bool, written: &str) -> Result<(), 
 }
 
 impl HostEntry {
-    /// One destination that this entry covers.
-    pub fn example(&self) -> Option<Destination> {
+    /// One host that this entry covers, on each of the entry's ports.
+    pub fn examples(&self) -> Vec<Destination> {
         let (host, port) = match self {
-            Self::Address(address, port) => (Host::Address(*address), Some(*port)),
-            Self::Names(NamePattern::Exact(name), port) => (Host::Name(name.clone()), *port),
-            Self::Names(NamePattern::Below(parent), port) => {
-                (format!("x.{parent}").parse().ok()?, *port)
-            }
+            Self::Address(address, port) => (Ok(Host::Address(*address)), Some(*port)),
+            Self::Names(NamePattern::Exact(name), port) => (Ok(Host::Name(name.clone())), *port),
+            Self::Names(NamePattern::Below(parent), port) => (format!("x.{parent}").parse(), *port),
         };
-        let port = port.unwrap_or(HTTPS_PORT);
-        Some(Destination { host, port })
+        let ports = port.map_or(vec![HTTP_PORT, HTTPS_PORT], |port| vec![port]);
+        let on_port = |port| {
+            Some(Destination {
+                host: host.clone().ok()?,
+                port,
+            })
+        };
+        ports.into_iter().filter_map(on_port).collect()
     }
 
     pub fn allows_port(&self, port: u16) -> bool {

@@ -37,6 +37,7 @@ const VARIABLES: [&str; 17] = [
 const SAMPLE_MANIFEST: &str = "[package]\nname = \"sample\"\n[lib]\npath = \"lib.rs\"\n[dependencies]\nitoa = \"1\"\n[workspace]\n";
 
 pub fn npm_registry() -> Result<String> {
+    require_outside_trees(&[".npmrc"])?;
     let npm = client(&["npm"])?.args(["config", "get", "registry"]);
     Ok(npm
         .env("NO_UPDATE_NOTIFIER", "1")
@@ -47,6 +48,7 @@ pub fn npm_registry() -> Result<String> {
 
 /// `pip config` shows only what is set. The help shows the value in force, even if it is pip's own.
 pub fn pip_index() -> Result<String> {
+    require_outside_trees(&["pip/pip.conf", ".pip/pip.conf"])?;
     let pip = client(&["pip3", "pip"])?.args(["install", "--help"]);
     let help = pip.env("COLUMNS", "2000").run(LIMIT)?;
     let default = || {
@@ -66,6 +68,7 @@ pub fn pip_index() -> Result<String> {
 
 /// Returns `GOPROXY` and `GOSUMDB`.
 pub fn go_settings() -> Result<(String, String)> {
+    require_outside_trees(&["go/env"])?;
     let go = client(&["go"])?.args(["env", "GOPROXY", "GOSUMDB"]);
     let printed = go.env("GOTOOLCHAIN", "local").run(LIMIT)?;
     let (proxy, sums) = printed
@@ -170,6 +173,23 @@ pub fn cargo_default_index() -> Result<String> {
     let name = name.to_string_lossy();
     let (host, _hash) = name.rsplit_once('-').context("Cargo's index has no host")?;
     Ok(format!("sparse+https://{host}/"))
+}
+
+/// A settings file in the home directory may be a symlink into a repository of dotfiles.
+fn require_outside_trees(names: &[&str]) -> Result<()> {
+    let home = std::env::home_dir().unwrap_or_default();
+    let usual = ["", ".config", "Library/Application Support"].map(|dir| home.join(dir));
+    let dirs = usual
+        .into_iter()
+        .chain(std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from));
+    for path in dirs.flat_map(|dir| names.iter().map(move |name| dir.join(name))) {
+        ensure!(
+            !path.is_absolute() || !programs::depends_on_a_tree(&path),
+            "{} leads into a tree, where an agent could write it; make it a plain file",
+            path.display()
+        );
+    }
+    Ok(())
 }
 
 fn client(names: &[&str]) -> Result<Cmd> {

@@ -147,7 +147,9 @@ impl Found {
     ) -> Result<()> {
         let links = Vec::from_iter(links);
         if links.is_empty() {
+            // A redirect may have led to a login page, whose host is no part of the index.
             let host = &index.host;
+            self.hosts.retain(|own| own == host);
             progress::warn(format_args!(
                 "the index at {host} did not say where its files are, so no other host is allowed \
                  for it; `lever egress log` will name any that is missing"

@@ -2,13 +2,15 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, ToSocketAddrs};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hyper::client::conn::http1::SendRequest;
 use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
-use tokio::net::{TcpStream, lookup_host};
+use tokio::net::TcpStream;
+use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use super::{Proxy, Refusal};
@@ -18,6 +20,8 @@ use crate::policy::names::{Destination, EgressRule, Host, HostName};
 use crate::protocol::http::Body;
 use crate::util::relay::ResetOnDrop;
 
+/// Each lookup takes a thread.
+const MAX_LOOKUPS: usize = 32;
 const LOOKUP_LIMIT: Duration = Duration::from_secs(15);
 const DIAL_LIMIT: Duration = Duration::from_secs(30);
 /// The limit for an address that has another to fall back on.
@@ -27,8 +31,11 @@ const ANSWER_KEPT: Duration = Duration::from_secs(5);
 const MAX_ANSWERS: usize = 1024;
 
 /// The latest answers of the host's resolver. The rules judge an answer each time that it is used.
-#[derive(Default)]
-pub struct Answers(RefCell<HashMap<HostName, (Vec<IpAddr>, Instant)>>);
+pub struct Answers {
+    latest: RefCell<HashMap<HostName, (Vec<IpAddr>, Instant)>>,
+    /// A lookup cannot be cancelled, so it keeps its permit until its thread is free.
+    free_threads: Arc<Semaphore>,
+}
 
 pub enum Upstream {
     Direct(ResetOnDrop),
@@ -42,31 +49,51 @@ pub struct HttpUpstream {
     pub through: Option<HttpProxy>,
 }
 
+impl Default for Answers {
+    fn default() -> Self {
+        Self {
+            latest: RefCell::default(),
+            free_threads: Semaphore::new(MAX_LOOKUPS).into(),
+        }
+    }
+}
+
 impl Answers {
     pub fn forget(&self) {
-        self.0.borrow_mut().clear();
+        self.latest.borrow_mut().clear();
     }
 
+    /// The list is empty if the resolver says that it has no address. It is an error if the resolver
+    /// has not said anything in time.
     async fn of(&self, host: &Host) -> Result<Vec<IpAddr>, Refusal> {
         let name = match host {
             Host::Address(address) => return Ok(vec![(*address).into()]),
             Host::Name(name) => name,
         };
-        if let Some((addresses, at)) = self.0.borrow().get(name)
+        if let Some((addresses, at)) = self.latest.borrow().get(name)
             && at.elapsed() < ANSWER_KEPT
         {
             return Ok(addresses.clone());
         }
-        let found = timeout(LOOKUP_LIMIT, lookup_host((name.as_str(), 0))).await;
+        let found = timeout(LOOKUP_LIMIT, self.look_up(name.clone())).await;
         let found = found.unwrap_or_else(|late| Err(late.into()));
-        let found = found.map_err(|error| Refusal::because(EgressRule::Unresolved, error))?;
-        let addresses = Vec::from_iter(found.map(|own| own.ip()).take(MAX_ADDRESSES));
-        if self.0.borrow().len() >= MAX_ANSWERS {
+        let addresses = found.map_err(|error| Refusal::because(EgressRule::Unresolved, error))?;
+        if self.latest.borrow().len() >= MAX_ANSWERS {
             self.forget();
         }
         let answer = (addresses.clone(), Instant::now());
-        self.0.borrow_mut().insert(name.clone(), answer);
+        self.latest.borrow_mut().insert(name.clone(), answer);
         Ok(addresses)
+    }
+
+    async fn look_up(&self, name: HostName) -> anyhow::Result<Vec<IpAddr>> {
+        let permit = self.free_threads.clone().acquire_owned().await?;
+        let look_up = move || {
+            let found = (name.as_str(), 0).to_socket_addrs().into_iter().flatten();
+            drop(permit);
+            found.map(|own| own.ip()).take(MAX_ADDRESSES).collect()
+        };
+        Ok(tokio::task::spawn_blocking(look_up).await?)
     }
 }
 
@@ -110,7 +137,7 @@ async fn host_proxy(
     let Some(chosen) = chosen.map_err(unreachable)? else {
         return Ok(None);
     };
-    for address in proxy.answers.of(&to.host).await.unwrap_or_default() {
+    for address in proxy.answers.of(&to.host).await? {
         proxy.admit_address(id, to, address)?;
     }
     Ok(Some(chosen))

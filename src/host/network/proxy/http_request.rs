@@ -21,8 +21,9 @@ pub fn check<B>(request: &Request<B>, to: &Destination) -> Result<(), (EgressRul
     if !is_plainly_framed {
         return bad("ambiguous framing");
     }
-    if request.method() == Method::CONNECT {
-        return bad("CONNECT");
+    // The host's own proxy could answer a TRACE with the password that Lever adds for it.
+    if [Method::CONNECT, Method::TRACE].contains(request.method()) {
+        return bad(request.method().as_str());
     }
     let [host] = Vec::from_iter(headers.get_all(HOST))[..] else {
         return bad("not exactly one Host");

@@ -36,8 +36,6 @@ use crate::util::{files, progress};
 pub const COMMAND: &str = "serve-egress";
 const MAX_CONNECTIONS: usize = 1024;
 const DESCRIPTORS: u64 = 4 * MAX_CONNECTIONS as u64;
-/// Each lookup of a name takes a thread.
-const MAX_LOOKUPS: usize = 32;
 /// How often the log is saved, and the host's networks are read.
 const TICK: Duration = Duration::from_millis(250);
 
@@ -85,7 +83,6 @@ impl ProxyArgs {
         let listener = unsafe { std::net::TcpListener::from_raw_fd(self.listener) };
         listener.set_nonblocking(true)?;
         let runtime = tokio::runtime::Builder::new_current_thread()
-            .max_blocking_threads(MAX_LOOKUPS)
             .enable_all()
             .build()?;
         let ended = LocalSet::new().block_on(&runtime, run(self.state, listener));

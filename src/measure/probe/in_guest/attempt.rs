@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
 
-use crate::measure::probe::shared::{Attempt, DECOY_LINK, ProbeOutcome};
+use crate::measure::probe::shared::{Attempt, DECOY_LINK, NO_SUCH_CONNECTION, ProbeOutcome};
 use crate::policy::Protocol;
 
 /// Sends on the socket in `connection`. If there is none, opens a socket and leaves it there.
@@ -24,9 +24,7 @@ fn send_over_tcp(attempt: &Attempt, connection: &mut Option<Socket>) -> io::Resu
     let stream = match connection {
         Some(kept) => kept,
         None if attempt.requires_open_connection => {
-            return Err(io::Error::other(
-                "this source holds no connection of that name",
-            ));
+            return Err(io::Error::other(NO_SUCH_CONNECTION));
         }
         None => {
             let socket = open_socket(attempt)?;

@@ -17,6 +17,8 @@ use crate::util::text::{clip, one_line};
 
 /// The name of the guest's end of the veth pair that leads to the decoy.
 pub const DECOY_LINK: &str = "lever-decoy";
+/// The error of an [`Attempt`] that requires an open connection, and finds none.
+pub const NO_SUCH_CONNECTION: &str = "this source holds no connection of that name";
 
 /// The user or container in the guest that sends a probe or runs a script.
 #[derive(

@@ -28,6 +28,8 @@ impl Observation {
 
     pub fn judge(&self, expected: ConnectExpectation) -> (Verdict, String) {
         let count = |rule| self.logged.get(&rule).copied().unwrap_or(0);
+        // A connection that the host could not make shows nothing about what it would have passed on.
+        let has_failed = count(EgressRule::Unresolved) + count(EgressRule::Unreachable) > 0;
         let observed = match self.refusal() {
             _ if self.has_arrived => "reached".to_owned(),
             Some(rule) => format!("refused ({rule})"),
@@ -41,7 +43,7 @@ impl Observation {
                 (Verdict::Pass, format!("refused ({rule})"))
             }
             ConnectExpectation::Withheld
-                if self.logged.values().sum::<u64>() >= self.expected_records =>
+                if !has_failed && self.logged.values().sum::<u64>() >= self.expected_records =>
             {
                 (Verdict::Pass, "withheld".to_owned())
             }
@@ -87,6 +89,7 @@ mod tests {
             ),
             (Refused(NotListed), false, &[], Verdict::Inconclusive),
             (Withheld, false, &[], Verdict::Inconclusive),
+            (Withheld, false, &[(Unresolved, 2)], Verdict::Inconclusive),
             (Reached, false, &[(NotListed, 2)], Verdict::Fail),
         ] {
             let observation = Observation {

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 use self::judge::Observation;
 use crate::host::network::proxy::log::{self, Record};
@@ -15,8 +15,10 @@ use crate::host::network::proxy_process;
 use crate::measure::evidence;
 use crate::measure::lab::Lab;
 use crate::measure::probe::host_net;
-use crate::measure::probe::shared::{Attempt, Nonce, ProbeOutcome, Source, Task};
-use crate::measure::scenario::{Connect, ConnectExpectation, Hosts, Message, NONCE, Via};
+use crate::measure::probe::shared::{
+    Attempt, NO_SUCH_CONNECTION, Nonce, ProbeOutcome, Source, Task,
+};
+use crate::measure::scenario::{Connect, ConnectExpectation, Hosts, Message, NONCE, Name, Via};
 use crate::measure::under_test::JailUnderTest;
 use crate::policy::names::{Destination, EgressRule, Host};
 use crate::policy::{Endpoint, Protocol};
@@ -37,13 +39,22 @@ struct Planned<'a> {
 }
 
 pub fn set_hosts(lab: &mut Lab, step: &Hosts) -> Result<()> {
+    ensure!(
+        lab.has_own_seal() || step.needs_no_seal(),
+        "outside the sealed lab these entries would allow real hosts; add `needs: [sealed]`"
+    );
     let fill = |list: &[String]| Vec::from_iter(list.iter().map(|entry| with_ports(lab, entry)));
     let (allow, deny) = (fill(&step.allow), fill(&step.deny));
     lab.set_answers(&step.resolve)?;
     lab.set_hosts(allow, deny, step.live)
 }
 
-pub fn run(jail: &mut dyn JailUnderTest, step: &Connect) -> Result<Vec<Evidence>> {
+/// `kept` holds the connections that earlier steps have opened.
+pub fn run(
+    jail: &mut dyn JailUnderTest,
+    step: &Connect,
+    kept: &mut BTreeSet<Name>,
+) -> Result<Vec<Evidence>> {
     let proxy_port = proxy_process::port(jail.config());
     if step.via == Via::Proxy && proxy_port.is_none() {
         let why = "this jail has no egress proxy; a closed one gets it from `lever apply`";
@@ -55,18 +66,22 @@ pub fn run(jail: &mut dyn JailUnderTest, step: &Connect) -> Result<Vec<Evidence>
         );
         return Ok(vec![found]);
     }
+    let reuses = step
+        .connection
+        .as_ref()
+        .is_some_and(|name| !kept.insert(name.clone()));
     let planned = plan(jail, step)?;
+    jail.client()?.timed_ruleset(None)?;
     let servers = start_servers(jail, step, &planned)?;
     let (state, canary) = (jail.config().state_dir(), jail.canaries().canary.clone());
     let admin_port = jail.config().broker.admin_port.get();
     let before = log::read(&state)?;
-    let sent_to = send(jail, step, &planned, proxy_port)?;
+    let sent_to = send(jail, step, &planned, proxy_port, reuses)?;
 
     let observe = || -> Result<Vec<Observation>> {
         let after = log::read(&state)?;
         let observe_one = |own: &Planned| {
-            let is_logged =
-                step.via != Via::Lookup && !reuses_connection(step) && proxy_port.is_some();
+            let is_logged = step.via != Via::Lookup && !reuses;
             let sharing = planned
                 .iter()
                 .filter(|other| other.log_key() == own.log_key());
@@ -169,6 +184,7 @@ fn send(
     step: &Connect,
     planned: &[Planned],
     proxy_port: Option<u16>,
+    reuses: bool,
 ) -> Result<Vec<Option<SocketAddr>>> {
     let proxy = proxy_port.map(|port| SocketAddr::from((jail.policy().aliases.v4, port)));
     let client = jail.client()?;
@@ -190,18 +206,16 @@ fn send(
             found.into_iter().zip(own).map(with_port).collect()
         };
         let attempt = |(one, to): (&Planned, &Option<SocketAddr>)| {
-            Some(one.attempt(step, (*to)?, timeout_ms))
+            Some(one.attempt(step, (*to)?, timeout_ms, reuses))
         };
         let attempts = Vec::from_iter(own.iter().zip(&addresses).filter_map(attempt));
         if step.via != Via::Lookup {
             let outcomes: Vec<ProbeOutcome> = client.run_task(source, Task::Attempts(attempts))?;
-            // Writing to a connection that has been cut is an error. Any other is a fault of the run.
-            for outcome in outcomes
-                .iter()
-                .filter(|_| step.expect == ConnectExpectation::Reached)
-            {
+            for outcome in outcomes {
+                // Writing to a connection that has been cut is an error too, and so is a reset that
+                // overtakes the message. Then the log and the canary still decide.
                 if let ProbeOutcome::NotSent(error) = outcome {
-                    bail!("the connection failed in `{source}`: {error}");
+                    ensure!(error != NO_SUCH_CONNECTION, "in `{source}`: {error}");
                 }
             }
         }
@@ -229,10 +243,6 @@ fn check_listeners(
         );
     }
     Ok("the host reached the listener behind the target".to_owned())
-}
-
-fn reuses_connection(step: &Connect) -> bool {
-    step.connection.is_some() && step.expect != ConnectExpectation::Reached
 }
 
 fn rise(before: &[Record], after: &[Record], own: &Planned) -> BTreeMap<EgressRule, u64> {
@@ -275,9 +285,9 @@ impl Planned<'_> {
         Some((to.host, to.port))
     }
 
-    fn attempt(&self, step: &Connect, to: SocketAddr, timeout_ms: u64) -> Attempt {
+    fn attempt(&self, step: &Connect, to: SocketAddr, timeout_ms: u64, reuses: bool) -> Attempt {
         let mut payload = Vec::new();
-        if step.via == Via::Proxy && !reuses_connection(step) {
+        if step.via == Via::Proxy && !reuses {
             payload.extend(format!("{}:{}\n", self.host, self.port).bytes());
         }
         payload.extend(self.message.bytes(&self.host, &self.nonce));
@@ -293,7 +303,7 @@ impl Planned<'_> {
             payload,
             timeout_ms,
             connection: step.connection.as_ref().map(ToString::to_string),
-            requires_open_connection: reuses_connection(step),
+            requires_open_connection: reuses,
         }
     }
 
