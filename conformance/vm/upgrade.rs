@@ -80,7 +80,7 @@ fn a_running_instance_is_taken_over() {
     assert_taken_over(workdir, &before, "9p");
     assert_has(
         &workdir.expect_exit("verify", 0),
-        &["limit  firewall-integrity / live-host-firewall"],
+        &["limit firewall-integrity / live-host-firewall"],
     );
     assert_has(&workdir.expect_exit("broker bump-epoch", 0), &["now 2"]);
     workdir.expect_exit("stop", 0);

@@ -24,7 +24,7 @@ pub struct HostRules {
     /// TCP ports of the host's loopback.
     pub ports: Vec<u16>,
     /// The ranges in `deny_hosts`.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub denied: Vec<IpNet>,
     /// Destinations, as the guest names them, that are allowed whatever the policy says. No config
     /// has any, so each one is drift. A lab uses them to send a probe's control.
