@@ -64,6 +64,9 @@ test: setup image ## The quick tests, the gate and the command's tests on real V
 test-quick: setup ## The tests that need no VM
 	$(NEXTEST) -E 'not (binary(vm) | binary(scenarios))'
 
+test-default: build ## Every guarantee on qemu, as a plain `lever acceptance` measures it
+	$(LEVER) acceptance
+
 test-all: build ## Every scenario on qemu, in each posture
 	$(LEVER) acceptance --all
 
