@@ -122,6 +122,19 @@ fn the_gate_passes_and_an_upgrade_is_noticed_rerun_and_compared() {
 }
 
 #[test]
+#[ignore = "boots a guest"]
+fn egress_by_host_name_holds() {
+    let mac = Mac::new();
+    mac.install("2.2.5", &[]);
+    let only = "--only named-* --only denied-when-open --only live-names --only closed-dns";
+    let run = mac
+        .workdir
+        .json(&format!("acceptance --backend orbstack {only}"), 0);
+    assert_eq!(crate::support::verdicts(&run), ["pass"; 8], "{run:#}");
+    mac.assert_nothing_left();
+}
+
+#[test]
 #[ignore = "boots two guests"]
 fn a_version_that_leaks_is_refused_by_the_field_that_leaks() {
     let mac = Mac::new();
