@@ -24,7 +24,7 @@ use ipnet::IpNet;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::task::{AbortHandle, LocalSet, spawn_blocking, spawn_local};
+use tokio::task::{AbortHandle, spawn_blocking, spawn_local};
 
 use self::log::{Log, Subject};
 use self::settings::Settings;
@@ -82,10 +82,9 @@ impl ProxyArgs {
         // SAFETY: the parent left this descriptor open for the process, and nothing else uses it.
         let listener = unsafe { std::net::TcpListener::from_raw_fd(self.listener) };
         listener.set_nonblocking(true)?;
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()?;
-        let ended = LocalSet::new().block_on(&runtime, run(self.state, listener));
+        // A `LocalSet` would make a system call each time that a task wakes.
+        let runtime = tokio::runtime::LocalRuntime::new()?;
+        let ended = runtime.block_on(run(self.state, listener));
         // A lookup cannot be cancelled, so do not wait for it.
         runtime.shutdown_background();
         ended
