@@ -255,7 +255,7 @@ fn an_old_version_is_refused_before_anything_is_made() {
 }
 
 #[test]
-fn a_machine_that_is_stuck_starting_is_destroyed() {
+fn a_machine_that_is_stuck_starting_is_destroyed_without_a_wait() {
     let mac = Mac::new();
     mac.install("2.2.5", &["stuck"]);
     mac.workdir
@@ -271,6 +271,9 @@ fn a_machine_that_is_stuck_starting_is_destroyed() {
     fs::write(machine.join("transition"), "starting").unwrap();
     mac.workdir.expect_exit("destroy", 0);
     mac.assert_nothing_left();
+    // Waiting for the machine would take hundreds of queries.
+    let queries = fs::read_to_string(mac.workdir.path("orb-stuck.log")).unwrap();
+    assert!(queries.lines().count() < 10, "{queries}");
 }
 
 #[test]

@@ -6,7 +6,7 @@ use super::ConfigArg;
 use super::jail::open_for_control;
 use super::output::print;
 use crate::config;
-use crate::host::backend::{Halt, State};
+use crate::host::backend::Halt;
 use crate::util::exit::Exit;
 use crate::util::{process, progress};
 
@@ -25,8 +25,7 @@ pub fn stop(config: ConfigArg) -> Result<Exit> {
 pub fn destroy(config: ConfigArg) -> Result<Exit> {
     let jail = open_for_control(&config)?;
     process::catch_interrupts()?;
-    let is_known =
-        jail.config.state_dir().exists() || !matches!(jail.backend.state(), Ok(State::Absent));
+    let is_known = jail.config.state_dir().exists() || jail.backend.exists().unwrap_or(true);
     progress::step("Removing the jail", || jail.destroy())?;
     if !is_known {
         let (name, state) = (jail.config.machine_name(), config::STATE_DIR);

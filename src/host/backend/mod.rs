@@ -50,6 +50,11 @@ pub trait Backend {
 
     fn state(&self) -> Result<State>;
 
+    /// Unlike `state`, this never waits for a machine that is starting or stopping.
+    fn exists(&self) -> Result<bool> {
+        Ok(self.state()? != State::Absent)
+    }
+
     /// Creates the machine if it is absent, starts it, and returns once the guest accepts commands.
     fn start(&self) -> Result<()>;
 

@@ -184,6 +184,10 @@ impl Backend for Orbstack {
         })
     }
 
+    fn exists(&self) -> Result<bool> {
+        Ok(self.settled_state()? != Some(State::Absent))
+    }
+
     fn start(&self) -> Result<()> {
         let state = self.state()?;
         if state == State::Running && !self.machine.was_left_booting() {
@@ -232,7 +236,7 @@ impl Backend for Orbstack {
     }
 
     fn config_drift(&self) -> Result<Vec<String>> {
-        if self.settled_state()? == Some(State::Absent) {
+        if !self.exists()? {
             return Ok(Vec::new());
         }
         let info = self
@@ -305,7 +309,7 @@ impl Backend for Orbstack {
     }
 
     fn destroy(&self) -> Result<()> {
-        if self.settled_state()? != Some(State::Absent) {
+        if self.exists()? {
             claim::require(self, &self.machine)?;
             self.on_machine(&["delete", "--force"])?
                 .run(Duration::from_secs(300))?;
