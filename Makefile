@@ -147,8 +147,9 @@ fuzz: ## Fuzz each parser for ten minutes
 
 bench: setup build ## The runner against the first release and a cold boot, the network against QEMU's, the tree against a disk, the broker and the egress proxy against nginx, and the matrix at two sizes
 	@scripts/setup.sh extra
+	cargo build --locked --release
 	released=$$(scripts/build-release.sh $(FIRST_RELEASE)) && bench/runner.py $(LEVER) "$$released/lever" && \
-		bench/network.py $(LEVER) "$$released/lever"
+		bench/network.py target/release/lever "$$released/lever"
 	bench/tree.py $(LEVER)
 	cargo bench --locked --bench broker
 	bench/egress.py target/release/lever
