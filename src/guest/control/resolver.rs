@@ -6,13 +6,14 @@
 use std::fs::{self, Permissions};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use nix::mount::{MsFlags, mount};
 
-use super::{COMMAND_LIMIT, command, firewall, read_or_empty};
+use super::run_user::RunUser;
+use super::{COMMAND_LIMIT, command, firewall, podman, read_or_empty};
 use crate::guest::resolver::{DIR, READY, STATE_FILE, State};
 use crate::policy::guest_tables::{self, STUB_RESOLVER, SYNTHETIC};
 use crate::protocol::control::{ResolverSettings, ResolverState, RunNft, SetUpNames};
@@ -138,21 +139,33 @@ fn first_name_server(path: &str) -> Option<Ipv4Addr> {
 fn use_stub_resolver() -> Result<()> {
     if first_name_server(RESOLV_CONF) != Some(STUB_RESOLVER) {
         fs::copy(RESOLV_CONF, REPLACED_RESOLV_CONF)?;
-        replace_until_reboot(RESOLV_CONF, &format!("nameserver {STUB_RESOLVER}\n"))?;
+        let own = write_own(RESOLV_CONF, &format!("nameserver {STUB_RESOLVER}\n"))?;
+        // pasta reads the file in podman's mount namespace. Where the guest is itself a container,
+        // the guest's later mounts do not reach that namespace.
+        if let Some(user) = RunUser::find()? {
+            podman::mount_in_namespace(&user, &own, RESOLV_CONF)?;
+        }
+        mount_over(&own, RESOLV_CONF)?;
     }
     let switch = read_or_empty(NSSWITCH_CONF);
     let by_dns = switch.replace(" resolve [!UNAVAIL=return]", "");
     if by_dns != switch {
-        replace_until_reboot(NSSWITCH_CONF, &by_dns)?;
+        mount_over(&write_own(NSSWITCH_CONF, &by_dns)?, NSSWITCH_CONF)?;
     }
     Ok(())
 }
 
-fn replace_until_reboot(path: &str, text: &str) -> Result<()> {
-    let own = PathBuf::from(DIR).join(path.trim_start_matches("/etc/"));
+/// Writes Lever's version of a file in `/etc`, and returns where it is.
+fn write_own(path: &str, text: &str) -> Result<String> {
+    let own = path.replace("/etc", DIR);
     write_readable(&own, text.as_bytes())?;
+    Ok(own)
+}
+
+/// Replaces a file until the guest restarts.
+fn mount_over(own: &str, path: &str) -> Result<()> {
     let none = None::<&str>;
-    mount(Some(&own), path, none, MsFlags::MS_BIND, none)
+    mount(Some(own), path, none, MsFlags::MS_BIND, none)
         .with_context(|| format!("cannot mount a copy over {path}"))
 }
 

@@ -60,7 +60,7 @@ impl RunUser {
         self.runtime_dir().join("lever")
     }
 
-    fn runtime_dir(&self) -> PathBuf {
+    pub fn runtime_dir(&self) -> PathBuf {
         format!("/run/user/{}", self.0.uid).into()
     }
 }
