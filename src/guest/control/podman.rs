@@ -16,8 +16,6 @@ use crate::util::{files, text};
 /// The label that holds the digest of a container's spec.
 pub const DIGEST_LABEL: &str = "lever.digest";
 const LOAD_LIMIT: Duration = Duration::from_secs(3600);
-/// Names the process that holds podman's namespaces.
-const PAUSE_PID_FILE: &str = "libpod/tmp/pause.pid";
 const LOG_LINES: usize = 20;
 
 /// Returns what podman printed, if it succeeded.
@@ -98,14 +96,6 @@ pub fn remove_container_files(user: &RunUser, dir: &Path) -> Result<()> {
             .args(["unshare", "rm", "-rf"])
             .arg(dir);
         remove.run(COMMAND_LIMIT)?;
-    }
-    Ok(())
-}
-
-/// Mounts `source` over `target` in podman's mount namespace, if podman has made that since the boot.
-pub fn mount_in_namespace(user: &RunUser, source: &str, target: &str) -> Result<()> {
-    if user.runtime_dir().join(PAUSE_PID_FILE).exists() {
-        run(user, &["unshare", "mount", "--bind", source, target])?;
     }
     Ok(())
 }

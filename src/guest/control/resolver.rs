@@ -13,10 +13,10 @@ use anyhow::{Context, Result, ensure};
 use nix::mount::{MsFlags, mount};
 
 use super::run_user::RunUser;
-use super::{COMMAND_LIMIT, command, firewall, podman, read_or_empty};
+use super::{COMMAND_LIMIT, command, firewall, read_or_empty};
 use crate::guest::resolver::{DIR, READY, STATE_FILE, State};
 use crate::policy::guest_tables::{self, STUB_RESOLVER, SYNTHETIC};
-use crate::protocol::control::{ResolverSettings, ResolverState, RunNft, SetUpNames};
+use crate::protocol::control::{AS_USER, ResolverSettings, ResolverState, RunNft, SetUpNames};
 use crate::util::process::{Daemon, wait_until};
 
 const RESOLV_CONF: &str = "/etc/resolv.conf";
@@ -140,11 +140,7 @@ fn use_stub_resolver() -> Result<()> {
     if first_name_server(RESOLV_CONF) != Some(STUB_RESOLVER) {
         fs::copy(RESOLV_CONF, REPLACED_RESOLV_CONF)?;
         let own = write_own(RESOLV_CONF, &format!("nameserver {STUB_RESOLVER}\n"))?;
-        // pasta reads the file in podman's mount namespace. Where the guest is itself a container,
-        // the guest's later mounts do not reach that namespace.
-        if let Some(user) = RunUser::find()? {
-            podman::mount_in_namespace(&user, &own, RESOLV_CONF)?;
-        }
+        mount_over_for_podman(&own, RESOLV_CONF)?;
         mount_over(&own, RESOLV_CONF)?;
     }
     let switch = read_or_empty(NSSWITCH_CONF);
@@ -167,6 +163,19 @@ fn mount_over(own: &str, path: &str) -> Result<()> {
     let none = None::<&str>;
     mount(Some(own), path, none, MsFlags::MS_BIND, none)
         .with_context(|| format!("cannot mount a copy over {path}"))
+}
+
+/// pasta reads `resolv.conf` in podman's mount namespace. Where the guest is itself a container, the
+/// guest's mounts do not reach that namespace once it exists. The run user owns the namespace, so root
+/// must not enter it.
+fn mount_over_for_podman(own: &str, path: &str) -> Result<()> {
+    if RunUser::find()?.is_some_and(|user| user.has_podman_namespace()) {
+        command(AS_USER)
+            .args(["podman", "unshare", "mount", "--bind", own, path])
+            .dir(Path::new("/"))
+            .run(COMMAND_LIMIT)?;
+    }
+    Ok(())
 }
 
 fn write_readable(path: impl AsRef<Path>, bytes: &[u8]) -> Result<()> {

@@ -60,7 +60,12 @@ impl RunUser {
         self.runtime_dir().join("lever")
     }
 
-    pub fn runtime_dir(&self) -> PathBuf {
+    /// Whether podman has started the process that holds its namespaces, since the guest started.
+    pub fn has_podman_namespace(&self) -> bool {
+        self.runtime_dir().join("libpod/tmp/pause.pid").exists()
+    }
+
+    fn runtime_dir(&self) -> PathBuf {
         format!("/run/user/{}", self.0.uid).into()
     }
 }
