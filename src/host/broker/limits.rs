@@ -16,8 +16,11 @@ pub const HEAD: usize = 32 << 10;
 /// all of those connections. hyper accepts no smaller value.
 pub const ANONYMOUS_HEAD: usize = 8 << 10;
 
-/// The number of connections that are still in the TLS handshake, or have no client certificate.
-pub const ANONYMOUS_CONNECTIONS: usize = 512;
+/// The number of connections that are still in the TLS handshake.
+pub const HANDSHAKES: usize = 512;
+/// The number of connections that finished the handshake with no client certificate. Anyone can
+/// make each of them hold about 60 KiB, and an agent needs only one, to enrol.
+pub const ANONYMOUS_CONNECTIONS: usize = 128;
 pub const AGENT_CONNECTIONS: usize = 128;
 
 pub const HANDSHAKE: Duration = Duration::from_secs(10);

@@ -10,10 +10,16 @@ use tokio::sync::{Notify, Semaphore};
 use crate::host::broker::auth::ca::Peer;
 use crate::host::broker::{limits, lock};
 
-/// The open connections, grouped by agent name. Connections without a certificate share the `None`
-/// group.
 #[derive(Default)]
-pub struct Connections(Mutex<HashMap<Option<String>, Group>>);
+pub struct Connections(Mutex<HashMap<GroupName, Group>>);
+
+/// Each group has its own limit.
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum GroupName {
+    Handshakes,
+    Anonymous,
+    Agent(String),
+}
 
 pub struct Connection {
     pub peer: Option<Peer>,
@@ -27,6 +33,7 @@ pub struct Connection {
 /// A connection's place in its group. Dropping the slot frees the place.
 pub struct Slot<'a> {
     pub connection: Arc<Connection>,
+    group: GroupName,
     connections: &'a Connections,
 }
 
@@ -46,20 +53,32 @@ struct Activity {
 }
 
 impl Connections {
-    /// Admits a connection. If the group is full, evicts the connection that has been idle longest.
-    /// Returns `None` if all of an agent's connections are busy.
+    /// Admits a connection that has yet to do its TLS handshake.
+    pub fn admit_handshake(&self) -> Option<Slot<'_>> {
+        self.add(GroupName::Handshakes, None)
+    }
+
+    /// Admits a connection after its handshake. Returns `None` if all of an agent's connections are
+    /// busy.
     pub fn admit(&self, peer: Option<Peer>) -> Option<Slot<'_>> {
+        let name = match &peer {
+            Some(peer) => GroupName::Agent(peer.name.clone()),
+            None => GroupName::Anonymous,
+        };
+        self.add(name, peer)
+    }
+
+    /// If the group is full, evicts the connection that has been idle longest.
+    fn add(&self, name: GroupName, peer: Option<Peer>) -> Option<Slot<'_>> {
         let mut groups = lock(&self.0);
-        let group = groups
-            .entry(peer.as_ref().map(|peer| peer.name.clone()))
-            .or_insert_with(|| Group {
-                connections: Vec::new(),
-                budget: Arc::new(Semaphore::new(limits::AGENT_BODY_BUDGET)),
-            });
-        let limit = if peer.is_some() {
-            limits::AGENT_CONNECTIONS
-        } else {
-            limits::ANONYMOUS_CONNECTIONS
+        let group = groups.entry(name.clone()).or_insert_with(|| Group {
+            connections: Vec::new(),
+            budget: Arc::new(Semaphore::new(limits::AGENT_BODY_BUDGET)),
+        });
+        let limit = match name {
+            GroupName::Handshakes => limits::HANDSHAKES,
+            GroupName::Anonymous => limits::ANONYMOUS_CONNECTIONS,
+            GroupName::Agent(_) => limits::AGENT_CONNECTIONS,
         };
         if group.connections.len() >= limit {
             // Anonymous connections can be evicted even while busy. Otherwise anyone could hold
@@ -91,6 +110,7 @@ impl Connections {
         group.connections.push(connection.clone());
         Some(Slot {
             connection,
+            group: name,
             connections: self,
         })
     }
@@ -131,9 +151,7 @@ impl Connection {
 
 impl Drop for Slot<'_> {
     fn drop(&mut self) {
-        if let Some(group) = lock(&self.connections.0)
-            .get_mut(&self.connection.peer.as_ref().map(|peer| peer.name.clone()))
-        {
+        if let Some(group) = lock(&self.connections.0).get_mut(&self.group) {
             group
                 .connections
                 .retain(|connection| !Arc::ptr_eq(connection, &self.connection));
@@ -146,5 +164,28 @@ impl Drop for ActiveRequest {
         let mut activity = lock(&self.0.activity);
         activity.requests -= 1;
         activity.since = Instant::now();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn is_open(slot: &Slot) -> bool {
+        let groups = lock(&slot.connections.0);
+        let mut open = groups[&slot.group].connections.iter();
+        open.any(|connection| Arc::ptr_eq(connection, &slot.connection))
+    }
+
+    #[test]
+    fn clients_without_a_certificate_evict_each_other_and_no_handshake() {
+        let connections = Connections::default();
+        let handshake = connections.admit_handshake().unwrap();
+        let flood = Vec::from_iter((0..1000).map(|_| connections.admit(None).unwrap()));
+        assert!(is_open(&handshake) && is_open(&flood[999]));
+        assert_eq!(
+            flood.iter().filter(|slot| is_open(slot)).count(),
+            limits::ANONYMOUS_CONNECTIONS
+        );
     }
 }

@@ -44,7 +44,7 @@ pub async fn listen(broker: Arc<Broker>, listener: TcpListener, tls: TlsAcceptor
 }
 
 async fn serve_connection(broker: Arc<Broker>, stream: TcpStream, tls: TlsAcceptor) {
-    let Some(anonymous) = broker.connections.admit(None) else {
+    let Some(pending) = broker.connections.admit_handshake() else {
         return;
     };
     let stream = tokio::select! {
@@ -54,34 +54,33 @@ async fn serve_connection(broker: Arc<Broker>, stream: TcpStream, tls: TlsAccept
                 audit_bad_certificate(&broker, &error);
                 tokio::select! {
                     () = linger(socket) => return,
-                    () = anonymous.connection.until_closed() => return,
+                    () = pending.connection.until_closed() => return,
                 }
             }
             Err(_) => return,
         },
-        () = anonymous.connection.until_closed() => return,
+        () = pending.connection.until_closed() => return,
     };
     let certificate = stream
         .get_ref()
         .1
         .peer_certificates()
         .and_then(|chain| chain.first());
-    let (slot, life) = match certificate.and_then(Peer::read) {
-        None => (anonymous, limits::ANONYMOUS_LIFE),
-        Some(peer) => {
-            let name = peer.name.clone();
-            let Some(slot) = broker.connections.admit(Some(peer)) else {
-                // The agent is at its limit. The connection keeps its anonymous slot while the
-                // broker sends the refusal.
-                tokio::select! {
-                    _ = timeout(limits::HANDSHAKE, refuse_over_limit(&broker, name, stream)) => return,
-                    () = anonymous.connection.until_closed() => return,
-                }
-            };
-            drop(anonymous);
-            (slot, Duration::MAX)
+    let peer = certificate.and_then(Peer::read);
+    let agent = peer.as_ref().map(|peer| peer.name.clone());
+    let life = match agent {
+        Some(_) => Duration::MAX,
+        None => limits::ANONYMOUS_LIFE,
+    };
+    let Some(slot) = broker.connections.admit(peer) else {
+        // The agent is at its limit. The connection keeps its handshake's slot while the broker
+        // sends the refusal.
+        tokio::select! {
+            _ = timeout(limits::HANDSHAKE, refuse_over_limit(&broker, agent, stream)) => return,
+            () = pending.connection.until_closed() => return,
         }
     };
+    drop(pending);
     tokio::select! {
         biased;
         () = slot.connection.until_closed() => {}
@@ -133,12 +132,14 @@ fn is_reset(error: &hyper::Error) -> bool {
     })
 }
 
-async fn refuse_over_limit(broker: &Broker, agent: String, mut stream: TlsStream<TcpStream>) {
+async fn refuse_over_limit(
+    broker: &Broker,
+    agent: Option<String>,
+    mut stream: TlsStream<TcpStream>,
+) {
     let limit = limits::AGENT_CONNECTIONS;
     let service = service_fn(|request: Request<Incoming>| {
-        let mut pending = broker
-            .audit
-            .begin(request.uri().path(), Some(agent.clone()));
+        let mut pending = broker.audit.begin(request.uri().path(), agent.clone());
         let message = format!("you have {limit} requests in flight; wait for one to end");
         let outcome = Err(Reason::TooManyRequests.because(message));
         std::future::ready(Ok::<_, Infallible>(finish(&mut pending, outcome, None)))
