@@ -31,7 +31,7 @@ acceptance: image ## Install what is needed, build, and measure every guarantee.
 image: build ## On Linux, build the guest image, with sudo if nothing else works
 ifeq ($(shell uname),Linux)
 	@LEVER=$(LEVER) scripts/setup.sh apparmor
-	@$(LEVER) image build --sudo >/dev/null
+	@$(LEVER) image build --only guest --sudo >/dev/null
 endif
 
 help: ## List the targets

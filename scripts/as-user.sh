@@ -12,7 +12,7 @@ home=$(getent passwd lever-test | cut -d: -f6)
 [ -n "$home" ] || { echo "There is no user lever-test. Run: scripts/setup.sh lima" >&2; exit 1; }
 
 # lever-test may be unable to read the checkout or root's cache, so copy the files.
-image=$("$lever" image build)
+image=$("$lever" image build --only guest)
 lima=$(dirname "$(readlink -f "$(command -v limactl)")")
 as_user() {
     setpriv --reuid lever-test --regid lever-test --init-groups env -i -C "$home" HOME="$home" \

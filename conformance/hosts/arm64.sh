@@ -29,7 +29,7 @@ prepare() {
     become_arm64
     private_etc
     outdate_keyring
-    expect_exit 0 lever image build
+    expect_exit 0 lever image build --only guest
 }
 
 rehearse() {

@@ -46,7 +46,7 @@ prepare() {
     build_debian13
     new_checkout
     become_restricted
-    expect_exit 1 as_user target/debug/lever image build
+    expect_exit 1 as_user target/debug/lever image build --only guest
     expect_text "lever image build --sudo"
     expect_exit 0 as_user make image
     [[ -z $(find "$work/home" ! -user user) ]] || fail "sudo left root's files in the user's home"

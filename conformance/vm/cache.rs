@@ -22,7 +22,7 @@ fn with_empty_cache() -> Workdir {
 
 fn with_a_copy_of_the_image() -> Workdir {
     let (image, workdir) = (
-        Workdir::new().expect_exit("image build", 0),
+        Workdir::new().expect_exit("image build --only guest", 0),
         with_empty_cache(),
     );
     let images = workdir.path("cache/lever/images");
@@ -64,7 +64,7 @@ fn corrupt(path: &Path) {
 fn ctrl_c_in_the_image_build_leaves_nothing() {
     let workdir = with_empty_cache();
     for program in ["apt-get", "dpkg"] {
-        let mut run = workdir.start("image build");
+        let mut run = workdir.start("image build --only guest");
         run.wait_for("Building the guest image");
         let mut started = Vec::new();
         eventually(program, || {

@@ -19,7 +19,7 @@ impl Mac {
         let mut workdir = Workdir::new();
         let image = String::from_utf8(
             workdir
-                .lever("image build")
+                .lever("image build --only guest")
                 .assert()
                 .success()
                 .get_output()

@@ -1,21 +1,20 @@
-//! `lever up`, `attach`, `worker` and `msg`: start and control the agents.
+//! `lever up`, `attach` and `worker`: start and control the agents.
 
 use std::io::IsTerminal;
-use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use clap::{Args, Subcommand};
 
 use super::apply::applied_rows;
-use super::jail::{open, open_for_control, warn_about_mounts};
+use super::jail::{apply, open, open_for_control, warn_about_mounts};
 use super::output::{print, print_json, print_rows};
 use super::{ConfigArg, TextOrJson};
 use crate::config;
 use crate::config::Agent;
-use crate::host::agents::git_warning;
+use crate::host::agents::{CommandStart, git_warning};
 use crate::host::broker::Admin;
 use crate::host::instance::{Instance, InstanceLock, Jail};
-use crate::protocol::agents::{Phase, SendRequest, WorkerOrder};
+use crate::protocol::agents::{Phase, WorkerOrder};
 use crate::protocol::control::Started;
 use crate::report::history;
 use crate::util::exit::{BadInput, Exit};
@@ -26,7 +25,7 @@ use crate::util::{ci_log, process, progress, text};
 pub struct UpArgs {
     #[command(flatten)]
     config: ConfigArg,
-    /// Discard the manager's home directory and conversation, and load newer images from the host
+    /// Discard the manager's home, conversation and installs, and load newer images from the host
     #[arg(long)]
     fresh: bool,
     /// Leave the manager running in the background, without attaching
@@ -83,23 +82,6 @@ pub enum WorkerCommand {
     Stop(WorkerArg),
 }
 
-#[derive(Subcommand)]
-pub enum MsgCommand {
-    /// Put a message in an agent's inbox
-    #[command(after_help = "Example:\n  lever msg send manager 'Stop after this file'")]
-    Send {
-        /// The recipient: `manager`, or a worker's name
-        to: String,
-        /// The message
-        body: String,
-        #[command(flatten)]
-        config: ConfigArg,
-        /// Interrupt what Claude Code is doing
-        #[arg(long)]
-        interrupt: bool,
-    },
-}
-
 pub fn up(args: UpArgs) -> Result<Exit> {
     let jail = open(&args.config)?;
     let manager = &jail.config.manager.agent;
@@ -115,10 +97,13 @@ pub fn up(args: UpArgs) -> Result<Exit> {
         .into_iter()
         .chain(git_warning(&jail.config))
         .for_each(progress::warn);
-    let mut rows = applied_rows(&jail, &jail.apply()?);
+    if args.fresh {
+        jail.renew_ready_image()?;
+    }
+    let mut rows = applied_rows(&jail, &apply(&jail)?);
     config::require_mounts(&jail.config, &manager.name)?;
     warn_about_mounts(&jail.config);
-    let started = match jail.load_images_and_start_manager(args.fresh)? {
+    let started = match jail.load_images_and_start_manager(args.fresh, CommandStart::AtOnce)? {
         Started::New => "started",
         Started::Resumed => "started again, with its home",
         Started::Replaced => "restarted with its home, because its config changed",
@@ -149,12 +134,7 @@ pub fn attach(
         mut config,
     }: AttachArgs,
 ) -> Result<Exit> {
-    // A single argument with `/` or `.` is the config's path, because no agent's name has those.
-    if config.config.is_none() {
-        config.config = name
-            .take_if(|name| name.contains(['/', '.']))
-            .map(PathBuf::from);
-    }
+    config.take_path_from(&mut name);
     let jail = open_for_control(&config)?;
     let agent = jail.agent(name.as_deref().unwrap_or("manager"))?;
     if terminal().is_none() {
@@ -226,32 +206,13 @@ fn start_worker(
     Ok(phase)
 }
 
-pub fn msg(
-    MsgCommand::Send {
-        to,
-        body,
-        config,
-        interrupt,
-    }: MsgCommand,
-) -> Result<Exit> {
-    let config = config::load_for_control(config.config.as_deref())?;
-    let message = SendRequest {
-        to,
-        body,
-        interrupt,
-    };
-    Admin::new(&config).send(&message)?;
-    print(&format!("Sent to {}.", message.to))?;
-    Ok(Exit::Ok)
-}
-
 /// Returns `$TERM` if both stdin and stdout are a terminal.
 pub fn terminal() -> Option<String> {
     let interactive = std::io::stdin().is_terminal() && std::io::stdout().is_terminal();
     interactive.then(|| std::env::var("TERM").unwrap_or_else(|_| "xterm".to_owned()))
 }
 
-fn attach_terminal(jail: &Instance, agent: &Agent, phase: Phase) -> Result<Exit> {
+pub fn attach_terminal(jail: &Instance, agent: &Agent, phase: Phase) -> Result<Exit> {
     if phase != Phase::Running {
         let output = log_tail(jail, agent)?;
         let output = if output.is_empty() {

@@ -40,7 +40,7 @@ pub fn run(args: ApplyArgs) -> Result<Exit> {
         return dry_run(&jail, args.format);
     }
     let calls_before = jail.guest_calls();
-    let mut applied = jail.apply()?;
+    let mut applied = super::jail::apply(&jail)?;
     if !applied.started && jail.stop_outdated_workers()?.manager {
         progress::warn(
             "the manager is still running with an older config; run `lever up` to restart it with the current config",

@@ -57,7 +57,7 @@ pub struct ReloadArgs {
 pub fn run(command: BrokerCommand) -> Result<Exit> {
     match command {
         BrokerCommand::Serve { config, alias } => {
-            let config = config::load(config.config.as_deref())?;
+            let config = config::load(config.path().as_deref())?;
             let dispatcher = Dispatcher::new(&config);
             broker::serve(config, &alias, Box::new(dispatcher))?
         }
@@ -82,7 +82,7 @@ pub fn revoke(args: RevokeArgs) -> Result<Exit> {
 }
 
 pub fn reload(args: ReloadArgs) -> Result<Exit> {
-    let config = config::load(args.config.config.as_deref())?;
+    let config = config::load(args.config.path().as_deref())?;
     config::require_own_state(&config)?;
     super::jail::warn_about_mounts(&config);
     // The running broker listens on the applied config's port, which the file may have changed.
@@ -103,7 +103,7 @@ pub fn reload(args: ReloadArgs) -> Result<Exit> {
 /// Loads the config without checking its paths. Revoking an agent and reading the audit log must
 /// work even after an agent has damaged the tree, or the config has been broken.
 pub fn load_for_control(config: &ConfigArg) -> Result<config::UncheckedConfig> {
-    config::load_for_control(config.config.as_deref())
+    config::load_for_control(config.path().as_deref())
 }
 
 fn parse_alias(text: &str) -> Result<String, &'static str> {

@@ -1,7 +1,7 @@
 //! `lever image`: builds, lists and prunes the cached guest images.
 
-use anyhow::Result;
-use clap::Subcommand;
+use anyhow::{Result, ensure};
+use clap::{Subcommand, ValueEnum};
 
 use super::TextOrJson;
 use super::output::{print, print_json};
@@ -13,10 +13,14 @@ use crate::util::{process, progress, text};
 
 #[derive(Subcommand)]
 pub enum ImageCommand {
-    /// Build the Debian guest image, unless it is cached. Lever also does this on first use
+    /// Build the guest image and the ready agent image, unless they are cached. Lever also does this
+    /// on first use
     #[command(after_help = "Example:\n  lever image build --force")]
     Build {
-        /// Rebuild the image with the latest packages
+        /// Build only this image
+        #[arg(long, value_enum)]
+        only: Option<Kind>,
+        /// Rebuild with the latest packages
         #[arg(long)]
         force: bool,
         /// Run mmdebstrap with sudo if this user cannot create user namespaces
@@ -48,21 +52,40 @@ pub enum ImageCommand {
     },
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Kind {
+    /// The VM's own system
+    Guest,
+    /// The agents' image, with Claude Code
+    Ready,
+}
+
 pub fn run(command: ImageCommand) -> Result<Exit> {
     process::catch_interrupts()?;
     match command {
-        ImageCommand::Build { force, sudo } => {
+        ImageCommand::Build { only, force, sudo } => {
             let sudo = if sudo {
                 image::Sudo::IfNeeded
             } else {
                 image::Sudo::Never
             };
-            let entry = if force {
-                image::rebuild(sudo)
+            let first = if cfg!(target_os = "linux") {
+                Kind::Guest
             } else {
-                image::ensure_with(sudo)
-            }?;
-            print(&entry.dir().display().to_string())?;
+                Kind::Ready
+            };
+            let built = only.unwrap_or(first);
+            print(&build(built, force, sudo)?.dir().display().to_string())?;
+            // A host that only measures may have no way to npm, and does not need this image.
+            if only.is_none()
+                && built == Kind::Guest
+                && let Err(error) = build(Kind::Ready, force, sudo)
+            {
+                ensure!(!process::interrupted(), error);
+                progress::warn(format_args!(
+                    "there is no new ready image for agents: {error:#}"
+                ));
+            }
         }
         ImageCommand::Agent { backend } => {
             let program = agent_build::ensure(backend.unwrap_or_else(config::default_backend))?;
@@ -80,6 +103,15 @@ pub fn run(command: ImageCommand) -> Result<Exit> {
         )?,
     }
     Ok(Exit::Ok)
+}
+
+fn build(kind: Kind, force: bool, sudo: image::Sudo) -> Result<cache::CacheEntry> {
+    match (kind, force) {
+        (Kind::Guest, false) => image::ensure_with(sudo),
+        (Kind::Guest, true) => image::rebuild(sudo),
+        (Kind::Ready, false) => image::ready::ensure(config::default_backend(), sudo),
+        (Kind::Ready, true) => image::ready::rebuild(config::default_backend(), sudo),
+    }
 }
 
 fn print_entries(entries: &[cache::Listed], if_none: &str) -> Result<()> {

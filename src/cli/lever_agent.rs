@@ -1,6 +1,8 @@
 //! The arguments of `lever-agent`, the program that Lever installs in the guest.
 
+use std::io::{stdin, stdout};
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -11,6 +13,7 @@ use clap::{Parser, Subcommand};
 use crate::guest::container::boot;
 use crate::guest::container::enrol::IdentityStore;
 use crate::guest::container::{capability, gateway, manager};
+use crate::guest::copy;
 #[cfg(target_os = "linux")]
 use crate::measure::probe::in_guest;
 use crate::util::{block_on, exit};
@@ -67,6 +70,8 @@ enum Command {
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
     Run {
+        #[arg(long)]
+        dir: Option<PathBuf>,
         #[arg(last = true, required = true)]
         argv: Vec<String>,
     },
@@ -74,6 +79,13 @@ enum Command {
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
     Control { request: Option<String> },
+    /// Answer one request about the private copy in this directory
+    #[command(hide = true)]
+    Copy { tree: PathBuf },
+    /// Connect stdin and stdout to a port in an agent's container
+    #[cfg(target_os = "linux")]
+    #[command(hide = true)]
+    Forward { agent: String, port: u16 },
     /// Be the guest's resolver
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
@@ -107,9 +119,12 @@ fn run(command: Command) -> Result<ExitCode> {
         #[cfg(target_os = "linux")]
         Command::Attach => boot::attach()?,
         #[cfg(target_os = "linux")]
-        Command::Run { argv } => return boot::run(&argv),
+        Command::Run { dir, argv } => return boot::run(dir.as_deref(), &argv),
         #[cfg(target_os = "linux")]
         Command::Control { request } => crate::guest::control::serve(request)?,
+        Command::Copy { tree } => copy::serve(&tree, &mut stdin().lock(), &mut stdout().lock())?,
+        #[cfg(target_os = "linux")]
+        Command::Forward { agent, port } => crate::guest::control::forward::connect(&agent, port)?,
         #[cfg(target_os = "linux")]
         Command::Resolver => block_on(crate::guest::resolver::serve())?,
         #[cfg(target_os = "linux")]

@@ -8,17 +8,23 @@ mod backends;
 mod broker;
 mod completions;
 mod config;
+mod copy;
 mod doctor;
 mod egress;
 mod exec;
+mod forward;
 mod image;
 mod jail;
 mod lab;
 pub mod lever_agent;
+mod logs;
+mod ls;
 mod matrix;
+mod msg;
 mod out_dir;
 mod output;
 mod policy;
+mod run;
 mod scenario;
 mod status;
 mod stop;
@@ -31,6 +37,7 @@ use anyhow::Result;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use self::output::print;
+use crate::host::jails;
 use crate::util::exit::Exit;
 use crate::util::{exit, progress};
 
@@ -47,6 +54,22 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Start Claude Code, or another command, on a private copy of this git repository
+    Run(run::RunArgs),
+    /// Show what agents have changed in the private copy
+    Diff(copy::DiffArgs),
+    /// Bring the agents' work to the branch lever/NAME. Your working tree is left alone
+    #[command(after_help = "Example:\n  lever pull && git merge lever/shop")]
+    Pull(ConfigArg),
+    /// Send your newer work to the private copy. No work of the agents is overwritten
+    #[command(after_help = "Example:\n  lever push")]
+    Push(ConfigArg),
+    /// List your jails
+    Ls(ls::LsArgs),
+    /// Print an agent's latest output
+    Logs(logs::LogsArgs),
+    /// Open a port of an agent on this host's loopback, until you press Ctrl-C
+    Forward(forward::ForwardArgs),
     /// Measure the guarantees on a throwaway jail and print the matrix
     Acceptance(acceptance::AcceptanceArgs),
     /// Check a running jail for drift and probe it, without changing it
@@ -64,9 +87,9 @@ enum Command {
     /// Start, list, suspend, resume or stop workers
     #[command(subcommand)]
     Worker(agents::WorkerCommand),
-    /// Send a message to an agent
+    /// Send a message to an agent, or list its messages
     #[command(subcommand)]
-    Msg(agents::MsgCommand),
+    Msg(msg::MsgCommand),
     /// Show the state of the VM, the firewall, the broker and the agents
     Status(status::StatusArgs),
     /// Run a command in the VM as its unprivileged user, or in an agent's container
@@ -75,8 +98,8 @@ enum Command {
     #[command(after_help = "Example:\n  lever stop")]
     Stop(ConfigArg),
     /// Delete the VM, its disk and the instance's keys. The tree and the config are kept
-    #[command(alias = "down", after_help = "Example:\n  lever destroy")]
-    Destroy(ConfigArg),
+    #[command(alias = "down")]
+    Destroy(stop::DestroyArgs),
     /// Check this host and an instance, and say how to fix each problem
     Doctor(doctor::DoctorArgs),
     /// Build, list or remove cached guest images
@@ -87,7 +110,7 @@ enum Command {
     Egress(egress::EgressCommand),
     /// Create an instance: a commented lever.yaml and an empty tree
     Init(config::InitArgs),
-    /// Check lever.yaml, or print its schema
+    /// Edit or check lever.yaml, or print its schema
     #[command(subcommand)]
     Config(config::ConfigCommand),
     /// Print the schema of scenario files
@@ -120,8 +143,25 @@ enum Command {
 
 #[derive(Args)]
 struct ConfigArg {
-    /// The instance's config file, or its directory [default: ./lever.yaml]
+    /// The instance's config file, or its directory [default: this repository's jail, or ./lever.yaml]
     config: Option<PathBuf>,
+}
+
+impl ConfigArg {
+    /// `None` means `./lever.yaml`.
+    fn path(&self) -> Option<PathBuf> {
+        self.config.clone().or_else(jails::for_current_dir)
+    }
+
+    /// For a command whose first argument is an optional agent. A single argument with `/` or `.` is
+    /// the config's path, because no agent's name has those.
+    fn take_path_from(&mut self, agent: &mut Option<String>) {
+        if self.config.is_none() {
+            self.config = agent
+                .take_if(|name| name.contains(['/', '.']))
+                .map(PathBuf::from);
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -139,6 +179,13 @@ pub fn main() -> ExitCode {
 
 fn run(command: Command) -> Result<ExitCode> {
     let exit = match command {
+        Command::Run(args) => return run::run(args),
+        Command::Diff(args) => copy::diff(args),
+        Command::Pull(config) => copy::pull(config),
+        Command::Push(config) => copy::push(config),
+        Command::Ls(args) => ls::run(args),
+        Command::Logs(args) => logs::run(args),
+        Command::Forward(args) => forward::run(args),
         Command::Acceptance(args) => acceptance::run(args),
         Command::Verify(args) => verify::run(args),
         Command::Scenario(command) => scenario::run(command),
@@ -154,11 +201,11 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Up(args) => agents::up(args),
         Command::Attach(args) => agents::attach(args),
         Command::Worker(command) => agents::worker(command),
-        Command::Msg(command) => agents::msg(command),
+        Command::Msg(command) => msg::run(command),
         Command::Status(args) => status::run(args),
         Command::Exec(args) => return exec::run(args),
         Command::Stop(config) => stop::stop(config),
-        Command::Destroy(config) => stop::destroy(config),
+        Command::Destroy(args) => stop::destroy(args),
         Command::Doctor(args) => doctor::run(args),
         Command::Image(command) => image::run(command),
         Command::Egress(command) => egress::run(command),

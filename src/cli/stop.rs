@@ -1,6 +1,7 @@
 //! `lever stop` and `lever destroy`: shut an instance down.
 
 use anyhow::Result;
+use clap::Args;
 
 use super::ConfigArg;
 use super::jail::open_for_control;
@@ -22,9 +23,22 @@ pub fn stop(config: ConfigArg) -> Result<Exit> {
     Ok(Exit::Ok)
 }
 
-pub fn destroy(config: ConfigArg) -> Result<Exit> {
+#[derive(Args)]
+#[command(after_help = "Examples:\n  lever destroy\n  lever destroy --force")]
+pub struct DestroyArgs {
+    #[command(flatten)]
+    config: ConfigArg,
+    /// Delete a private copy even if it has work that was not pulled
+    #[arg(long)]
+    force: bool,
+}
+
+pub fn destroy(DestroyArgs { config, force }: DestroyArgs) -> Result<Exit> {
     let jail = open_for_control(&config)?;
     process::catch_interrupts()?;
+    if !force {
+        super::copy::refuse_to_drop_work(&jail)?;
+    }
     let is_known = jail.config.state_dir().exists() || jail.backend.exists().unwrap_or(true);
     progress::step("Removing the jail", || jail.destroy())?;
     if !is_known {

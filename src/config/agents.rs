@@ -3,9 +3,10 @@
 use std::collections::HashSet;
 use std::path::Path;
 
+use super::agent_settings::{self, RawSettings};
 use super::findings::{Findings, quoted};
 use super::model::{
-    Agent, Broker, Delegation, Grant, LlmAuth, Manager, Security, ToolGate, Worker,
+    Agent, Broker, Delegation, Grant, LlmAuth, Manager, Resources, Security, ToolGate, Worker,
 };
 use super::{AgentName, Port, TreePath, names, paths, raw};
 use crate::config::yaml::suggest;
@@ -20,6 +21,7 @@ pub fn check(
     root: &Path,
     broker: &Broker,
     security: &Security,
+    resources: Resources,
     findings: &mut Findings,
 ) -> (Manager, Vec<Worker>) {
     for (key, count) in [
@@ -54,6 +56,7 @@ pub fn check(
         root,
         broker,
         security,
+        resources,
         agents,
         operations: operations.collect(),
     };
@@ -77,6 +80,7 @@ struct Context<'a> {
     root: &'a Path,
     broker: &'a Broker,
     security: &'a Security,
+    resources: Resources,
     agents: Vec<&'a str>,
     /// Every declared (tool, operation) pair, so that checking a valid grant takes one lookup.
     operations: HashSet<(&'a str, &'a str)>,
@@ -89,30 +93,32 @@ struct RawAgent<'a> {
     command: &'a [String],
     obtain: &'a [raw::Grant],
     delegate: &'a [raw::Delegation],
+    settings: RawSettings<'a>,
+}
+
+/// Borrows those keys from a [`raw::Manager`] or a [`raw::Worker`].
+macro_rules! raw_agent {
+    ($raw:ident) => {
+        RawAgent {
+            image: &$raw.image,
+            image_tar: &$raw.image_tar,
+            command: &$raw.command,
+            obtain: &$raw.obtain,
+            delegate: &$raw.delegate,
+            settings: RawSettings {
+                env: &$raw.env,
+                setup: &$raw.setup,
+                model: &$raw.model,
+                instructions_file: &$raw.instructions_file,
+                limits: &$raw.resources,
+            },
+        }
+    };
 }
 
 impl Context<'_> {
     fn manager(&self, raw: &raw::Manager, name: AgentName, findings: &mut Findings) -> Manager {
-        let raw::Manager {
-            image,
-            image_tar,
-            command,
-            obtain,
-            delegate,
-            ..
-        } = raw;
-        let agent = self.agent(
-            RawAgent {
-                image,
-                image_tar,
-                command,
-                obtain,
-                delegate,
-            },
-            name,
-            "manager",
-            findings,
-        );
+        let agent = self.agent(raw_agent!(raw), name, "manager", findings);
         let prompt_file = findings.optional("manager.prompt_file", &raw.prompt_file, |text| {
             paths::on_host(text, self.root)
         });
@@ -176,14 +182,6 @@ impl Context<'_> {
         manager: &Agent,
         findings: &mut Findings,
     ) -> Worker {
-        let raw::Worker {
-            image,
-            image_tar,
-            command,
-            obtain,
-            delegate,
-            ..
-        } = raw;
         let name = findings
             .required(
                 &format!("{key}.name"),
@@ -198,18 +196,10 @@ impl Context<'_> {
             &raw.dir,
             str::parse::<TreePath>,
         );
-        let mut agent = self.agent(
-            RawAgent {
-                image,
-                image_tar,
-                command,
-                obtain,
-                delegate,
-            },
-            name,
-            key,
-            findings,
-        );
+        let mut agent = self.agent(raw_agent!(raw), name, key, findings);
+        if agent.settings.model.is_none() {
+            agent.settings.model.clone_from(&manager.settings.model);
+        }
         if agent.image.is_none() && agent.command.is_empty() {
             agent.command.clone_from(&manager.command);
         }
@@ -267,6 +257,13 @@ impl Context<'_> {
             command: raw.command.to_vec(),
             obtain,
             delegate,
+            settings: agent_settings::check(
+                &raw.settings,
+                key,
+                self.root,
+                self.resources,
+                findings,
+            ),
         }
     }
 

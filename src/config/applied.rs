@@ -145,7 +145,10 @@ pub fn load_for_control(path: Option<&Path>) -> Result<UncheckedConfig> {
     progress::warn(format_args!(
         "acting on the config that was last applied, because {fault}"
     ));
-    programs::exclude_tree(&applied.tree);
+    applied
+        .live_tree()
+        .into_iter()
+        .for_each(programs::exclude_tree);
     Ok(applied)
 }
 
@@ -177,18 +180,17 @@ pub fn require_own_state(config: &UncheckedConfig) -> Result<()> {
     }
 }
 
-/// Returns every tree that the config or the saved state in `dir` names. The list is empty if `dir`
-/// is not an instance's directory.
+/// Returns the config that is written in `dir` and the one that was applied there, as far as they
+/// can be read. Both are missing if `dir` is not an instance's directory.
+pub fn configs_in(dir: &Path) -> impl Iterator<Item = UncheckedConfig> + use<> {
+    let path = dir.join(FILE_NAME);
+    let written = path.exists().then(|| try_load_unchecked(&path)).flatten();
+    written.into_iter().chain(applied_in(dir).ok().flatten())
+}
+
+/// Returns every live tree that the config or the saved state in `dir` names.
 pub fn trees_of(dir: &Path) -> Vec<PathBuf> {
-    let written = dir
-        .join(FILE_NAME)
-        .exists()
-        .then(|| try_load_unchecked(&dir.join(FILE_NAME)))
-        .flatten();
-    let trees = written
-        .into_iter()
-        .chain(applied_in(dir).ok().flatten())
-        .map(|config| config.tree);
+    let trees = configs_in(dir).filter_map(|config| config.live_tree().map(Path::to_owned));
     let machine = files::read_versioned::<Value>(&dir.join(STATE_DIR).join(MACHINE_FILE), 1)
         .ok()
         .flatten();

@@ -49,6 +49,13 @@ pub fn check(instance: &raw::Instance, root: &Path, findings: &mut Findings) -> 
             .unwrap_or(DAY),
         ticket_ttl: ticket_ttl.unwrap_or(Duration::from_secs(10 * 60)),
         worker_to_worker: raw.messaging.worker_to_worker,
+        max_running_workers: findings
+            .optional(
+                "broker.max_running_workers",
+                &raw.max_running_workers,
+                parse_cap,
+            )
+            .flatten(),
         tools: tools::check(&raw.tools, root, own_ports, findings),
     }
 }
@@ -82,6 +89,17 @@ fn llm_auth(raw: &raw::Instance, findings: &mut Findings) -> LlmAuth {
         }
     }
     mode
+}
+
+fn parse_cap(text: &str) -> Result<Option<usize>, String> {
+    match units::parse_integer(text) {
+        Some(cap @ 1..=1000) => Ok(Some(cap)),
+        None if text.trim() == "0" => Ok(None),
+        _ => Err(format!(
+            "{} is not a number of workers; use 1 to 1000, or 0 for no limit",
+            quoted(text)
+        )),
+    }
 }
 
 fn parse_ttl(text: &str) -> Result<Duration, String> {

@@ -78,7 +78,7 @@ fn written_entries(source: &Source) -> Option<Vec<AllowEntry>> {
     written.iter().map(|entry| entry.parse().ok()).collect()
 }
 
-fn replace(file: &Path, dir: &File, text: &str) -> std::io::Result<()> {
+pub(super) fn replace(file: &Path, dir: &File, text: &str) -> std::io::Result<()> {
     let old = file.metadata()?;
     let mut new = tempfile::NamedTempFile::new_in(file.parent().unwrap_or(file))?;
     new.write_all(text.as_bytes())?;

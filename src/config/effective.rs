@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use super::model::{Agent, Tool, UncheckedConfig};
+use super::model::{Agent, AgentSettings, Tool, UncheckedConfig};
 use super::paths::shown;
 use super::units::{show_duration, show_mib};
 
@@ -23,6 +23,21 @@ pub fn effective(config: &UncheckedConfig) -> Value {
         own["image"] = json!(agent.image);
         own["image_tar"] = json!(file(&agent.image_tar));
         own["command"] = json!(agent.command);
+        let AgentSettings {
+            env,
+            setup,
+            model,
+            instructions_file,
+            limits,
+        } = &agent.settings;
+        own["env"] = json!(env);
+        own["setup"] = json!(setup);
+        own["model"] = json!(model);
+        own["instructions_file"] = json!(file(instructions_file));
+        own["resources"] = json!({
+            "memory": limits.memory_mib.map(show_mib),
+            "cpu": limits.millicpus.map(|count| format!("{count}m")),
+        });
         own["llm_auth"] = json!(broker.llm_auth);
         own["obtain"] = json!(agent.obtain);
         own["delegate"] = json!(agent.delegate);
@@ -45,6 +60,8 @@ pub fn effective(config: &UncheckedConfig) -> Value {
         "name": config.name,
         "backend": config.backend,
         "tree": shown(&config.tree, root),
+        "tree_mode": config.tree_mode,
+        "hide": config.live_tree().is_none().then_some(&config.hide),
         "egress": config.egress,
         "allow_hosts": config.allow_hosts,
         "deny_hosts": config.deny_hosts,
@@ -64,6 +81,7 @@ pub fn effective(config: &UncheckedConfig) -> Value {
             "grant_ttl": show_duration(broker.grant_ttl),
             "ticket_ttl": show_duration(broker.ticket_ttl),
             "manager_identity": manager.agent.name,
+            "max_running_workers": broker.max_running_workers.unwrap_or(0),
             "messaging": { "worker_to_worker": broker.worker_to_worker },
             "tools": broker.tools.iter().map(|one| tool(one, root)).collect::<Vec<_>>(),
         },

@@ -9,12 +9,13 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::findings::Findings;
-use super::model::UncheckedConfig;
+use super::model::{TreeMode, UncheckedConfig};
 use super::paths::{STATE_DIR, shown};
 use super::{paths, raw, secrets};
 use crate::host::tree::{Boundary, real_path, route};
 
 const MAX_SECRET_BYTES: u64 = 64 << 10;
+const MAX_INSTRUCTIONS_BYTES: u64 = 512 << 10;
 /// Programs that run their first operand as code.
 const LAUNCHERS: [&str; 22] = [
     "bash", "bun", "dash", "deno", "env", "exec", "fish", "java", "lua", "nice", "node", "nohup",
@@ -26,7 +27,12 @@ const SCRIPT_EXTENSIONS: [&str; 11] = [
 
 pub fn check(raw: &raw::Instance, config: &UncheckedConfig, findings: &mut Findings) {
     let declared = raw.tree.as_deref().and_then(|text| paths::tree(text).ok());
-    let tree = declared.and_then(|declared| findings.check("tree", check_tree(&declared, config)));
+    let tree = match config.tree_mode {
+        TreeMode::Live => declared.map(|declared| check_tree(&declared, config)),
+        TreeMode::Copy if findings.is_refused("tree") || findings.is_refused("tree_mode") => None,
+        TreeMode::Copy => Some(check_repository(config)),
+    };
+    let tree = tree.and_then(|tree| findings.check("tree", tree));
 
     let mut files = vec![
         (
@@ -50,7 +56,17 @@ pub fn check(raw: &raw::Instance, config: &UncheckedConfig, findings: &mut Findi
             Kind::Plain,
         ),
     ];
+    files.push((
+        "manager.instructions_file".to_owned(),
+        &config.manager.agent.settings.instructions_file,
+        Kind::Instructions,
+    ));
     for (index, worker) in config.workers.iter().enumerate() {
+        files.push((
+            format!("workers.{index}.instructions_file"),
+            &worker.agent.settings.instructions_file,
+            Kind::Instructions,
+        ));
         if worker.agent.image_tar != config.manager.agent.image_tar {
             files.push((
                 format!("workers.{index}.image_tar"),
@@ -81,7 +97,27 @@ pub fn check(raw: &raw::Instance, config: &UncheckedConfig, findings: &mut Findi
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {
     Plain,
+    Instructions,
     Secret,
+}
+
+/// The user merges agents' work into a copied tree, so that tree may not hold the config either.
+fn check_repository(config: &UncheckedConfig) -> Result<Boundary, String> {
+    let name = shown(&config.tree, &config.root);
+    let tree = Boundary::of(&config.tree)
+        .map_err(|error| format!("`{name}` cannot be opened: {error}; correct its path"))?;
+    if tree.is_on_the_way_to(&config.path) || tree.is_on_the_way_to(&config.state_dir()) {
+        Err(format!(
+            "`{}` holds this config and the broker's keys; move the config to a directory outside it",
+            config.tree.display()
+        ))
+    } else if config.tree.join(".git").exists() {
+        Ok(tree)
+    } else {
+        Err(format!(
+            "`{name}` is not the top of a git repository, which `tree_mode: copy` needs; run `git init` in it"
+        ))
+    }
 }
 
 fn check_tree(declared: &Path, config: &UncheckedConfig) -> Result<Boundary, String> {
@@ -149,7 +185,9 @@ fn check_file(path: &Path, kind: Kind, root: &Path) -> Result<(), String> {
     }
     fs::File::open(path).map_err(unreadable)?;
     let mode = found.mode() & 0o777;
-    if kind == Kind::Plain {
+    if kind == Kind::Instructions && found.len() > MAX_INSTRUCTIONS_BYTES {
+        Err(format!("`{name}` is over 512 KiB; shorten it"))
+    } else if kind != Kind::Secret {
         Ok(())
     } else if mode & 0o077 != 0 {
         let argument = crate::util::text::shell_word(&name);

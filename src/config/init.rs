@@ -66,7 +66,7 @@ pub fn init(dir: &Path, name: Option<&str>, backend: Option<BackendKind>) -> Res
 }
 
 /// Derives a valid instance name from the directory's name.
-fn name_from_dir(dir: &Path) -> String {
+pub fn name_from_dir(dir: &Path) -> String {
     let real = dir.canonicalize().unwrap_or_default();
     let own = real
         .file_name()

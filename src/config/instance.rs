@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use clap::ValueEnum;
 
 use super::findings::{Findings, quoted};
-use super::model::{Accel, BackendKind, LlmAuth, Resources, Security, UncheckedConfig};
-use super::{agents, broker, hosts, names, paths, raw, units};
+use super::model::{Accel, BackendKind, LlmAuth, Resources, Security, TreeMode, UncheckedConfig};
+use super::{agents, broker, hide, hosts, names, paths, raw, units};
 use crate::policy::Posture;
 
 /// Runs every check that needs only the file's text. `path` is the file's absolute path.
@@ -18,11 +18,16 @@ pub fn check(raw: &raw::Instance, path: PathBuf, findings: &mut Findings) -> Unc
     let backend = findings.required("backend", "qemu", &raw.backend, |text| {
         names::choice(text, BackendKind::value_variants())
     });
-    let tree = root.join(
-        findings
-            .required("tree", "workspace", &raw.tree, paths::tree)
-            .unwrap_or_default(),
-    );
+    let tree_mode = names::choice(&raw.tree_mode, &[TreeMode::Live, TreeMode::Copy]);
+    let tree_mode = findings
+        .check("tree_mode", tree_mode)
+        .unwrap_or(TreeMode::Copy);
+    let tree = findings.required("tree", "workspace", &raw.tree, |text| match tree_mode {
+        TreeMode::Live => paths::tree(text),
+        TreeMode::Copy => paths::on_host(text, &root),
+    });
+    let tree = root.join(tree.unwrap_or_default());
+    let resources = resources(raw, findings);
     let egress = findings.check(
         "egress",
         names::choice(&raw.egress, Posture::value_variants()),
@@ -35,7 +40,7 @@ pub fn check(raw: &raw::Instance, path: PathBuf, findings: &mut Findings) -> Unc
     }
     let security = security(&raw.security, findings);
     let broker = broker::check(raw, &root, findings);
-    let (manager, workers) = agents::check(raw, &root, &broker, &security, findings);
+    let (manager, workers) = agents::check(raw, &root, &broker, &security, resources, findings);
 
     let allow_hosts = hosts::allowed(&raw.allow_hosts, egress, findings);
     let deny_hosts = hosts::denied(&raw.deny_hosts, findings);
@@ -63,7 +68,9 @@ pub fn check(raw: &raw::Instance, path: PathBuf, findings: &mut Findings) -> Unc
         egress: egress.unwrap_or(Posture::Closed),
         allow_hosts,
         deny_hosts,
-        resources: resources(raw, findings),
+        resources,
+        tree_mode,
+        hide: hide::check(&raw.hide, tree_mode, findings),
         path,
         text: findings.source_text().to_owned(),
         root,

@@ -9,6 +9,7 @@ use super::model::{Config, UncheckedConfig};
 use super::mounts::mount_faults;
 use super::yaml::{self, Source};
 use super::{filesystem, instance, raw, unknown_keys};
+use crate::host::programs;
 use crate::util::exit::BadInput;
 
 pub const FILE_NAME: &str = "lever.yaml";
@@ -47,8 +48,12 @@ pub(super) enum Checks {
 
 fn read(path: Option<&Path>, checks: Checks) -> Result<UncheckedConfig, yaml::Error> {
     let (shown, absolute) = require_file(locate(path)?)?;
-    check(&Source::read(&shown)?, absolute, checks)
-        .inspect(|config| crate::host::programs::exclude_tree(&config.tree))
+    check(&Source::read(&shown)?, absolute, checks).inspect(|config| {
+        config
+            .live_tree()
+            .into_iter()
+            .for_each(programs::exclude_tree)
+    })
 }
 
 /// Checks the text of a file that Lever came across itself. Returns `None` unless it is a config.

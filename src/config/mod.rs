@@ -6,6 +6,7 @@
 //! To add a key: declare it in `raw`, check it in its section's module, store it in `model`, print
 //! it in `effective`, describe it in `docs/config.md` and regenerate `docs/lever.schema.json`.
 
+mod agent_settings;
 mod agents;
 mod applied;
 mod broker;
@@ -13,6 +14,8 @@ mod edit;
 mod effective;
 mod filesystem;
 mod findings;
+pub mod generated;
+mod hide;
 mod hosts;
 mod init;
 mod instance;
@@ -35,12 +38,12 @@ mod values;
 pub mod yaml;
 
 pub use applied::{
-    applied_in, load_applied, load_for_control, record_allowed_hosts, record_applied,
+    applied_in, configs_in, load_applied, load_for_control, record_allowed_hosts, record_applied,
     require_own_state, trees_of,
 };
 pub use edit::{allow_host, remove_host};
 pub use effective::effective;
-pub use init::{default_backend, init};
+pub use init::{default_backend, init, name_from_dir};
 pub use load::{FILE_NAME, load, load_strictly, load_unchecked};
 pub use model::*;
 pub use mounts::{mount_faults, require_mounts};
@@ -48,6 +51,6 @@ pub use notes::{NOT_STDIO, notes};
 pub use owner::{give_to_unprivileged_owner, unprivileged_owner};
 pub use paths::{SHARE_RECORD, STATE_DIR};
 pub use schema::schema;
-pub use secrets::read_secret;
+pub use secrets::{parse as parse_secret, read_secret};
 pub use units::parse_duration;
 pub use values::{AgentName, Port, TreePath};

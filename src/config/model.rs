@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Deref;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use ipnet::IpNet;
@@ -11,6 +11,10 @@ use serde::{Deserialize, Serialize};
 use super::{AgentName, Port, TreePath};
 use crate::policy::Posture;
 use crate::policy::names::{AllowEntry, DenyEntry, NamePattern};
+use crate::protocol::control::Limits;
+
+/// The `image` that means Lever's own agent image.
+pub const READY_IMAGE: &str = "lever:ready";
 
 /// A config whose text and host files have all been checked. Starting a jail, an agent or a tool
 /// needs this type.
@@ -38,6 +42,9 @@ pub struct UncheckedConfig {
     pub name: String,
     pub backend: BackendKind,
     pub tree: PathBuf,
+    pub tree_mode: TreeMode,
+    /// Patterns, as in `.gitignore`. Empty for a live tree.
+    pub hide: Vec<String>,
     pub egress: Posture,
     /// Empty if the jail is open.
     pub allow_hosts: Vec<AllowEntry>,
@@ -58,6 +65,21 @@ impl UncheckedConfig {
 
     pub fn machine_name(&self) -> String {
         format!("lever-{}", self.name)
+    }
+
+    /// The tree, if agents can write to it.
+    pub fn live_tree(&self) -> Option<&Path> {
+        (self.tree_mode == TreeMode::Live).then_some(&self.tree)
+    }
+
+    /// The manager, and then the workers.
+    pub fn agents(&self) -> impl Iterator<Item = &Agent> + Clone {
+        let workers = self.workers.iter().map(|worker| &worker.agent);
+        std::iter::once(&self.manager.agent).chain(workers)
+    }
+
+    pub fn uses_ready_image(&self) -> bool {
+        self.agents().any(Agent::uses_ready_image)
     }
 
     pub fn denied_ranges(&self) -> Vec<IpNet> {
@@ -83,6 +105,15 @@ pub enum BackendKind {
     Qemu,
     Lima,
     Orbstack,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum TreeMode {
+    /// The tree is mounted in the guest.
+    Live,
+    /// The guest has a private copy on its own disk, and nothing is mounted.
+    Copy,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -140,6 +171,23 @@ pub struct Agent {
     pub command: Vec<String>,
     pub obtain: Vec<Grant>,
     pub delegate: Vec<Delegation>,
+    pub settings: AgentSettings,
+}
+
+impl Agent {
+    pub fn uses_ready_image(&self) -> bool {
+        self.image.as_deref() == Some(READY_IMAGE) && self.image_tar.is_none()
+    }
+}
+
+/// How an agent's container is set up.
+#[derive(Debug, Clone)]
+pub struct AgentSettings {
+    pub env: BTreeMap<String, String>,
+    pub setup: Option<String>,
+    pub model: Option<String>,
+    pub instructions_file: Option<PathBuf>,
+    pub limits: Limits,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -166,6 +214,7 @@ pub struct Broker {
     pub grant_ttl: Duration,
     pub ticket_ttl: Duration,
     pub worker_to_worker: bool,
+    pub max_running_workers: Option<usize>,
     pub tools: Vec<Tool>,
 }
 
@@ -221,4 +270,4 @@ pub struct Security {
     pub require_image_digest: bool,
 }
 
-crate::util::text::display_as_serialized!(BackendKind, Accel, LlmAuth, ToolGate);
+crate::util::text::display_as_serialized!(BackendKind, Accel, LlmAuth, ToolGate, TreeMode);

@@ -17,7 +17,7 @@ pub struct MountFault {
 /// Returns the directories that cannot be mounted. A directory may be missing, but its path may not
 /// contain a symlink, and no two directories may overlap on this filesystem.
 pub fn mount_faults(config: &UncheckedConfig) -> Vec<MountFault> {
-    let Ok(tree) = Tree::open(&config.tree) else {
+    let Some(Ok(tree)) = config.live_tree().map(Tree::open) else {
         return Vec::new();
     };
     let read_only = config.manager.read_only.iter().enumerate();

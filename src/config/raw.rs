@@ -21,9 +21,17 @@ pub struct Instance {
     /// The backend that runs the VM.
     #[schemars(required, extend("enum" = ["qemu", "lima", "orbstack"]))]
     pub backend: Option<String>,
-    /// The only directory that is mounted in the jail, at /lever. Relative to this file.
+    /// The only directory that the jail gets, at /lever. Relative to this file.
     #[schemars(required)]
     pub tree: Option<String>,
+    /// With live the tree is mounted. With copy the jail gets a private copy of a git repository.
+    // Not an `Option`, because a blank value must be an error and not default to `live`.
+    #[serde(default = "live")]
+    #[schemars(extend("enum" = ["live", "copy"]))]
+    pub tree_mode: String,
+    /// Files that stay out of the copy, written as in .gitignore. By default, .env* and common key
+    /// and credentials files. The entry `defaults` stands for those.
+    pub hide: Option<Vec<String>>,
     /// Whether the jail can reach the public internet. It cannot reach the LAN in either posture.
     // Not an `Option`, because a blank `egress:` must be an error and not default to `open`.
     #[serde(default = "open")]
@@ -69,13 +77,25 @@ pub struct Instance {
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Manager {
-    /// The manager's container image. Needed only to start agents.
+    /// The manager's container image, or lever:ready for Lever's own. Needed only to start agents.
     pub image: Option<String>,
     /// An archive that holds the image, outside the tree.
     pub image_tar: Option<String>,
     /// The program and arguments to run in the container.
     #[serde(default)]
     pub command: Vec<String>,
+    /// Variables for the agent's commands. The agent can read them, so put no secret here.
+    #[serde(default)]
+    #[schemars(with = "BTreeMap<String, serde_json::Value>")]
+    pub env: BTreeMap<String, String>,
+    /// A shell command that runs once in a new container, before the agent starts.
+    pub setup: Option<String>,
+    /// A model's id or alias.
+    pub model: Option<String>,
+    /// A file outside the tree that becomes the agent's ~/.claude/CLAUDE.md.
+    pub instructions_file: Option<String>,
+    #[serde(default)]
+    pub resources: Limits,
     /// A file outside the tree that holds the manager's first task.
     pub prompt_file: Option<String>,
     /// A private file with the token that agents get when llm_auth is subscription.
@@ -115,6 +135,18 @@ pub struct Worker {
     /// The program and arguments to run in the container.
     #[serde(default)]
     pub command: Vec<String>,
+    /// Variables for the agent's commands. The agent can read them, so put no secret here.
+    #[serde(default)]
+    #[schemars(with = "BTreeMap<String, serde_json::Value>")]
+    pub env: BTreeMap<String, String>,
+    /// A shell command that runs once in a new container, before the agent starts.
+    pub setup: Option<String>,
+    /// A model's id or alias. Defaults to the manager's.
+    pub model: Option<String>,
+    /// A file outside the tree that becomes the agent's ~/.claude/CLAUDE.md.
+    pub instructions_file: Option<String>,
+    #[serde(default)]
+    pub resources: Limits,
     /// Must be the same for all agents, so prefer broker.llm_auth.
     #[schemars(extend("enum" = ["api-key", "subscription"]))]
     pub llm_auth: Option<String>,
@@ -124,6 +156,17 @@ pub struct Worker {
     /// The operations for which the worker may mint tokens for other agents.
     #[serde(default)]
     pub delegate: Vec<Delegation>,
+}
+
+/// The limits of an agent's container. Neither may be above the VM's.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Limits {
+    /// At least 512MiB.
+    pub memory: Option<String>,
+    /// A number of CPUs, such as 1.5 or 500m.
+    #[schemars(extend("type" = ["string", "number", "null"]))]
+    pub cpu: Option<String>,
 }
 
 /// One operation of one tool. A coarse tool's only operation is "*".
@@ -170,6 +213,9 @@ pub struct Broker {
     /// The manager's identity at the broker.
     #[schemars(pattern(NAME_PATTERN), extend("default" = "manager"))]
     pub manager_identity: Option<String>,
+    /// How many workers may run at once. 0 is no limit.
+    #[schemars(with = "Option<u32>", range(max = 1000))]
+    pub max_running_workers: Option<String>,
     #[serde(default)]
     pub messaging: Messaging,
     /// The MCP servers that agents reach through the broker.
@@ -250,4 +296,8 @@ pub struct Security {
 
 fn open() -> String {
     "open".to_owned()
+}
+
+fn live() -> String {
+    "live".to_owned()
 }

@@ -122,6 +122,22 @@ pub fn parse_cpus(text: &str) -> Result<u32, String> {
     })
 }
 
+/// Reads a share of CPUs, such as `1.5` or `500m`, in thousandths of a CPU.
+pub fn parse_millicpus(text: &str) -> Result<u32, String> {
+    let millicpus = match split_number(text.trim()) {
+        (number, "") => scaled(number, 1000),
+        (number, "m") => scaled(number, 1),
+        _ => None,
+    };
+    let millicpus = millicpus.and_then(|count| u32::try_from(count).ok());
+    millicpus.filter(|&count| count >= 10).ok_or_else(|| {
+        format!(
+            "{} is not a share of CPUs; write one like 1.5 or 500m, and at least 10m",
+            quoted(text)
+        )
+    })
+}
+
 /// Refuses a leading zero, because YAML 1.1 and 1.2 disagree on whether it means octal.
 pub fn parse_integer<T: std::str::FromStr>(text: &str) -> Option<T> {
     Some(text.trim())

@@ -18,28 +18,12 @@ const UNSUPPORTED: [(&str, &[&str]); 4] = [
             "ssh",
         ],
     ),
-    (
-        "manager",
-        &[
-            "model",
-            "instructions_file",
-            "claude_settings",
-            "after_compact_note",
-            "resources",
-        ],
-    ),
+    ("manager", &["claude_settings", "after_compact_note"]),
     (
         "workers",
-        &[
-            "model",
-            "instructions_file",
-            "claude_settings",
-            "after_compact_note",
-            "resources",
-            "recyclable",
-        ],
+        &["claude_settings", "after_compact_note", "recyclable"],
     ),
-    ("broker", &["auto_reenrol", "max_running_workers"]),
+    ("broker", &["auto_reenrol"]),
 ];
 
 /// Explains the unknown key at `path`, if it is unsupported or misplaced.

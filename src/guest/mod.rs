@@ -5,5 +5,6 @@
 pub mod container;
 #[cfg(target_os = "linux")]
 pub mod control;
+pub mod copy;
 #[cfg(target_os = "linux")]
 pub mod resolver;

@@ -5,8 +5,10 @@ pub mod backend;
 pub mod broker;
 #[cfg(target_os = "linux")]
 pub mod confinement;
+pub mod copy;
 pub mod dirs;
 pub mod instance;
+pub mod jails;
 pub mod network;
 pub mod programs;
 pub mod tool_db;

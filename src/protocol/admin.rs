@@ -14,7 +14,7 @@ use tokio::net::TcpStream;
 use super::http::{self, Body};
 
 /// Any program could be listening on the port, so the size of a reply is limited.
-const MAX_REPLY: usize = 1 << 20;
+const MAX_REPLY: usize = 16 << 20;
 
 pub struct AdminRequest<'a> {
     pub method: Method,

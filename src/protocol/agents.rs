@@ -1,5 +1,7 @@
 //! The messages about running agents: how a container starts, worker orders, and mail.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 /// Where an agent's part of the tree is mounted in its container.
@@ -8,6 +10,15 @@ pub const WORKSPACE: &str = "/workspace";
 pub const AGENT_PATH: &str = "/opt/lever/bin/lever-agent";
 /// The file in a container's `/run/lever` that holds the guest's `mountinfo` lines for the tree.
 pub const TREE_MOUNTINFO_FILE: &str = "tree";
+
+/// The file in a container's `/run/lever` that holds the [`UserSettings`].
+pub const USER_SETTINGS_FILE: &str = "user.json";
+/// While this file is in a container's `/run/lever`, the agent's command waits for a terminal.
+pub const ON_ATTACH_FILE: &str = "on-attach";
+/// The files in an agent's home that hold its latest output, oldest first.
+pub const OUTPUT_FILES: [&str; 2] = [".lever-output.old", ".lever-output"];
+/// The longest that an agent's `setup` may run.
+pub const SETUP_LIMIT: std::time::Duration = std::time::Duration::from_secs(3600);
 
 /// The sender of messages from `lever msg send`. No agent can have this name, because agent names
 /// cannot contain a colon.
@@ -26,6 +37,23 @@ pub struct Launch {
     /// Whether model requests go through the broker.
     pub proxied: bool,
     pub mounts: Vec<Mount>,
+    // These are left out when empty, so that they do not change the digest of an older container.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub env: BTreeMap<String, String>,
+    /// A shell command that runs once in each new root filesystem.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub setup: Option<String>,
+    /// The text of `~/.claude/CLAUDE.md`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub instructions: Option<String>,
+}
+
+/// What an agent takes over from the user.
+#[derive(Default, Serialize, Deserialize)]
+pub struct UserSettings {
+    /// The name and email address for commits.
+    pub git_identity: Option<(String, String)>,
+    pub time_zone: Option<String>,
 }
 
 impl Launch {

@@ -3,6 +3,7 @@
 pub mod admin;
 pub mod agents;
 pub mod control;
+pub mod copy;
 pub mod egress;
 pub mod http;
 pub mod json;

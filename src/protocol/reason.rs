@@ -91,6 +91,8 @@ pub enum Reason {
     MailboxFull,
     /// The order does not fit what the worker is doing.
     WrongPhase,
+    /// As many workers are running as `max_running_workers` allows.
+    TooManyWorkers,
     /// The jail did not carry out the order.
     JailUnavailable,
     /// The body is not what the route takes.
@@ -147,7 +149,7 @@ impl Reason {
             Self::UnknownRoute => 404,
             Self::WrongHttpMethod => 405,
             Self::TooSlow => 408,
-            Self::WrongPhase => 409,
+            Self::WrongPhase | Self::TooManyWorkers => 409,
             Self::TooLarge => 413,
             Self::TooManyRequests | Self::MailboxFull => 429,
             Self::NotSaved | Self::Internal => 500,

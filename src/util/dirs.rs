@@ -9,6 +9,11 @@ pub fn data_dir() -> Result<PathBuf> {
     user_dir("XDG_DATA_HOME", ".local/share")
 }
 
+/// `$XDG_STATE_HOME/lever`, by default `~/.local/state/lever`.
+pub fn state_dir() -> Result<PathBuf> {
+    user_dir("XDG_STATE_HOME", ".local/state")
+}
+
 /// `$VARIABLE/lever` if the variable holds an absolute path, and otherwise `~/UNDER_HOME/lever`.
 pub fn user_dir(variable: &str, under_home: &str) -> Result<PathBuf> {
     let base = match std::env::var_os(variable).map(PathBuf::from) {

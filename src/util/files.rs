@@ -63,6 +63,15 @@ pub fn read_versioned<T: serde::de::DeserializeOwned>(
     serde_json::from_value(value).with_context(damaged)
 }
 
+/// Makes `to` a hard link to `from`, or a copy if they are on different filesystems.
+pub fn link_or_copy(from: &Path, to: &Path) -> Result<()> {
+    let _ = std::fs::remove_file(to);
+    let copy = |_| std::fs::copy(from, to).and_then(|_| File::open(to)?.sync_all());
+    std::fs::hard_link(from, to)
+        .or_else(copy)
+        .with_context(|| format!("cannot copy {} to {}", from.display(), to.display()))
+}
+
 /// Removes a directory and its contents. A missing directory is not an error.
 pub fn remove_dir(path: &Path) -> Result<()> {
     match std::fs::remove_dir_all(path) {

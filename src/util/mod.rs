@@ -5,6 +5,8 @@ pub mod crypto;
 pub mod dirs;
 pub mod exit;
 pub mod files;
+pub mod git;
+pub mod path_patterns;
 pub mod process;
 pub mod progress;
 pub mod relay;

@@ -1,8 +1,9 @@
 //! Prints progress and warnings to stderr, with a spinner when stderr is a terminal.
 
 use std::fmt::{self, Display};
-use std::io::Write;
+use std::io::{Seek, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::RecvTimeoutError;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -11,6 +12,7 @@ use indicatif::{ProgressBar, ProgressState, ProgressStyle};
 use crate::util::{ci_log, text};
 
 const REDRAW_INTERVAL: Duration = Duration::from_millis(125);
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 const LABEL_CHARS: usize = 64;
 
 static VERBOSE: AtomicBool = AtomicBool::new(false);
@@ -63,6 +65,30 @@ pub fn step<T>(label: &str, work: impl FnOnce() -> T) -> T {
 pub fn with_spinner<T>(label: &str, work: impl FnOnce() -> T) -> T {
     let _guard = SpinnerGuard::start(label);
     work()
+}
+
+/// Like [`step`], for work that reads `file` through a clone of its descriptor. Reports each tenth
+/// of the file as it is read.
+pub fn reading<T>(label: &str, file: &std::fs::File, work: impl FnOnce() -> T) -> T {
+    let size = file.metadata().map_or(0, |found| found.len());
+    let (done, finished) = std::sync::mpsc::channel::<()>();
+    let report = move || {
+        let (mut file, mut reported) = (file, 0);
+        while finished.recv_timeout(PROGRESS_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+            let read = file.stream_position().unwrap_or(0);
+            let tenths = read * 10 / size.max(1);
+            if tenths > std::mem::replace(&mut reported, tenths) {
+                say(format_args!("  {} of {} MiB", read >> 20, size >> 20));
+            }
+        }
+    };
+    step(label, || {
+        std::thread::scope(|scope| {
+            scope.spawn(report);
+            let _done = done;
+            work()
+        })
+    })
 }
 
 /// Erases the spinner and runs `work`, for a program that writes to the terminal itself. A spinner

@@ -73,6 +73,22 @@ pub fn tail(text: &str, count: usize) -> String {
         .join("\n")
 }
 
+/// Joins the first few of `names`, and says how many others there are.
+pub fn some_of(names: &[impl AsRef<str>]) -> String {
+    const SHOWN: usize = 5;
+    let shown = names.iter().take(SHOWN);
+    let list = Vec::from_iter(shown.map(|name| one_line(&clip(name.as_ref(), 80)))).join(", ");
+    match names.len().saturating_sub(SHOWN) {
+        0 => list,
+        more => format!("{list} and {more} more"),
+    }
+}
+
+/// Returns text such as `1 file` or `2 files`.
+pub fn count(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 /// Quotes `word` for a POSIX shell, if it needs quoting.
 pub fn shell_word(word: &str) -> String {
     let plain = !word.is_empty()

@@ -42,7 +42,7 @@ pub fn run(args: DoctorArgs) -> Result<Exit> {
         return print(&apparmor::profile()?).map(|()| Exit::Ok);
     }
     process::catch_interrupts()?;
-    let checks = checks::run_all(args.config.config.as_deref());
+    let checks = checks::run_all(args.config.path().as_deref());
     if process::interrupted() {
         return Err(process::Error::Interrupted.into());
     }
@@ -57,7 +57,7 @@ pub fn run(args: DoctorArgs) -> Result<Exit> {
     if let Some(file) = &args.bundle {
         save_bundle(
             file,
-            &bundle::collect(args.config.config.as_deref(), &checks),
+            &bundle::collect(args.config.path().as_deref(), &checks),
         )?;
     }
     Ok(if healthy { Exit::Ok } else { Exit::Failed })

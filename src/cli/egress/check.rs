@@ -46,7 +46,7 @@ struct Answer {
 }
 
 pub fn run(args: CheckArgs) -> Result<Exit> {
-    let config = config::load_unchecked(args.config.config.as_deref())?;
+    let config = config::load_unchecked(args.config.path().as_deref())?;
     let rules = proxy_process::rules_for(&config)?.compile();
     let policy = Instance::open(config, Default::default())?.intended_policy()?;
     let (shown, answer) = match &args.target {

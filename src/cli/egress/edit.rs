@@ -64,7 +64,7 @@ pub fn remove(EditArgs { entry, config }: EditArgs) -> Result<Exit> {
 }
 
 fn load_closed(config: &ConfigArg) -> Result<UncheckedConfig> {
-    let config = config::load_unchecked(config.config.as_deref())?;
+    let config = config::load_unchecked(config.path().as_deref())?;
     config::require_own_state(&config)?;
     if config.egress == Posture::Open {
         bail!(BadInput::new(format!(

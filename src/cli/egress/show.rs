@@ -23,7 +23,7 @@ pub struct ShowArgs {
 
 pub fn run(ShowArgs { config, format }: ShowArgs) -> Result<Exit> {
     let policy = Instance::open(
-        config::load_unchecked(config.config.as_deref())?,
+        config::load_unchecked(config.path().as_deref())?,
         Default::default(),
     )?
     .intended_policy()?;

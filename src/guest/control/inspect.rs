@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use super::{firewall, names, read_or_empty, resolver};
 use crate::protocol::control::{FirewallState, GuestState, GuestText, Inspect, Share};
+use crate::protocol::copy::COPIED_MARKER;
 
 /// File systems through which a host can share its files.
 const SHARED_TYPES: [&str; 8] = [
@@ -38,6 +39,7 @@ pub fn inspect(request: Inspect) -> Result<GuestState> {
         agent_sha256: line("/opt/lever/sha256"),
         shares: shares(&read_or_empty("/proc/1/mounts")),
         mac_paths: mac_paths.map(GuestText::from).collect(),
+        has_copy: Path::new(COPIED_MARKER).exists(),
         aliases: names::resolve_alias(&request.alias, has_dns),
         resolvers: names::resolvers(request.resolvers)?,
         firewall,

@@ -4,10 +4,13 @@
 
 mod end_command;
 mod firewall;
+pub mod forward;
 mod inspect;
 mod names;
 mod network;
+mod output;
 mod podman;
+mod ready_image;
 mod resolver;
 mod run_user;
 mod seccomp;
@@ -78,11 +81,14 @@ fn answer_as_run_user(request: ContainerRequest) -> Result<Value> {
             _ => anyhow::bail!("the guest has not been provisioned; run `lever apply`"),
         };
     };
-    let only_reads = matches!(
+    let changes_agents = matches!(
         request,
-        Asked::ListAgents(_) | Asked::ReadLog(_) | Asked::HasImage(_)
+        Asked::StartAgent(_)
+            | Asked::PauseAgent(_)
+            | Asked::RemoveAgent(_)
+            | Asked::DiscardAgents(_)
     );
-    let _lock = (!only_reads).then(run_user::lock_agents).transpose()?;
+    let _lock = changes_agents.then(run_user::lock_agents).transpose()?;
     if matches!(&request, Asked::StartAgent(start) if start.container.kvm) {
         user.give_kvm()?;
     }
@@ -97,6 +103,11 @@ fn answer_as_run_user(request: ContainerRequest) -> Result<Value> {
             answer(request, |DiscardAgents| podman::discard_all(&user))
         }
         Asked::ReadLog(request) => answer(request, |agent| podman::log_tail(&user, &agent.0)),
+        Asked::ReadOutput(request) => answer(request, |read| output::read(&user, &read)),
+        Asked::HasReadyImage(request) => {
+            answer(request, |id| Ok(ready_image::is_unpacked(&user, &id.0)))
+        }
+        Asked::UnpackReadyImage(request) => answer(request, |id| ready_image::unpack(&user, &id.0)),
         Asked::HasImage(request) => answer(request, |image| podman::has_image(&user, &image.0)),
         Asked::LoadImages(request) => answer(request, |LoadImages| podman::load(&user)),
     }

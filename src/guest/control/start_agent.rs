@@ -10,8 +10,10 @@ use nix::fcntl::{OFlag, open, openat};
 use nix::sys::stat::{Mode, mkdirat, umask};
 
 use super::run_user::{KVM, RunUser};
-use super::{COMMAND_LIMIT, podman, read_or_empty, resolver, seccomp};
-use crate::protocol::agents::TREE_MOUNTINFO_FILE;
+use super::{COMMAND_LIMIT, podman, read_or_empty, ready_image, resolver, seccomp};
+use crate::protocol::agents::{
+    ON_ATTACH_FILE, SETUP_LIMIT, TREE_MOUNTINFO_FILE, USER_SETTINGS_FILE,
+};
 use crate::protocol::control::{
     HomePolicy, StartAgent, StartResult, Started, TREE_MOUNT, container_name,
 };
@@ -19,6 +21,8 @@ use crate::protocol::mirrors;
 use crate::util::process::{Error, wait_until};
 use crate::util::{crypto, files};
 
+/// The input file that holds the [`Start::running_state`] of a finished start.
+const RUNNING: &str = "running";
 const READY_LIMIT: Duration = Duration::from_secs(240);
 /// The time that podman gets to write the last lines of a container that has ended.
 const LOG_DELAY: Duration = Duration::from_secs(1);
@@ -60,9 +64,13 @@ pub fn start(user: &RunUser, request: &StartAgent) -> Result<StartResult> {
         input: user.inputs_dir().join(name),
     };
     umask(USUAL_UMASK);
+    let keeps_home = matches!(request.home, HomePolicy::Keep | HomePolicy::Require);
+    if keeps_home && start.is_running_unchanged() {
+        start.refresh_input()?;
+        return Ok(StartResult::Started(Started::AlreadyRunning));
+    }
     let existing = start.existing_container();
     let alive = existing.as_ref().filter(|existing| existing.is_alive());
-    let keeps_home = matches!(request.home, HomePolicy::Keep | HomePolicy::Require);
     if request.home == HomePolicy::DiscardIfEnded && alive.is_some() {
         return Ok(StartResult::Busy);
     }
@@ -72,7 +80,10 @@ pub fn start(user: &RunUser, request: &StartAgent) -> Result<StartResult> {
     if let Some(current) =
         alive.filter(|alive| keeps_home && alive.digest == request.container.digest())
     {
-        start.refresh(current)?;
+        start.refresh_input()?;
+        if current.status == "paused" {
+            podman::run(user, &["unpause", &start.container])?;
+        }
         return Ok(StartResult::Started(Started::AlreadyRunning));
     }
 
@@ -89,9 +100,14 @@ pub fn start(user: &RunUser, request: &StartAgent) -> Result<StartResult> {
     umask(Mode::from_bits_truncate(0o077));
     let options = start.write_files(is_resumed)?;
     umask(USUAL_UMASK);
+    ready_image::mount_root(user, &request.container, &start.dir)?;
     start.run_container(&options)?;
     start.wait_until_ready()?;
     fs::write(start.dir.join("started"), "")?;
+    fs::write(
+        start.input.join(RUNNING),
+        start.running_state().unwrap_or_default(),
+    )?;
     Ok(StartResult::Started(match (is_resumed, alive) {
         (false, _) => Started::New,
         (true, None) => Started::Resumed,
@@ -115,15 +131,34 @@ impl Start<'_> {
     }
 
     /// With a new ticket, the agent can replace a certificate that expired while the host slept.
-    fn refresh(&self, container: &Existing) -> Result<()> {
+    fn refresh_input(&self) -> Result<()> {
+        if !self.request.waits_for_terminal {
+            let _ = fs::remove_file(self.input.join(ON_ATTACH_FILE));
+        }
         files::write_synced(
             &self.input.join("bootstrap.json"),
             &json_line(&self.request.bootstrap)?,
-        )?;
-        if container.status == "paused" {
-            podman::run(self.user, &["unpause", &self.container])?;
-        }
-        Ok(())
+        )
+    }
+
+    /// Answers without starting podman, which takes seconds under emulation. Only `lever run` asks
+    /// this way, for a manager, which is never paused.
+    fn is_running_unchanged(&self) -> bool {
+        self.request.waits_for_terminal
+            && self
+                .running_state()
+                .is_some_and(|state| state == read_or_empty(self.input.join(RUNNING)))
+    }
+
+    /// The spec's digest, and the id and start time of the container's first process.
+    fn running_state(&self) -> Option<String> {
+        let pid: u32 = read_or_empty(self.dir.join("pid")).trim().parse().ok()?;
+        let stat = read_or_empty(format!("/proc/{pid}/stat"));
+        let started = stat.rsplit(')').next()?.split_whitespace().nth(19)?;
+        Some(format!(
+            "{} {pid} {started}",
+            self.request.container.digest()
+        ))
     }
 
     /// A home is renamed before it is removed, so an interrupted removal cannot leave half a home in use.
@@ -185,6 +220,13 @@ impl Start<'_> {
         )?;
         fs::write(input.join("launch.json"), json_line(&spec.launch)?)?;
         fs::write(input.join(mirrors::FILE), json_line(&self.request.mirrors)?)?;
+        fs::write(
+            input.join(USER_SETTINGS_FILE),
+            json_line(&self.request.user)?,
+        )?;
+        if self.request.waits_for_terminal {
+            fs::write(input.join(ON_ATTACH_FILE), "")?;
+        }
         if let Some(token) = &spec.oauth_token {
             fs::write(input.join("oauth-token"), token)?;
         }
@@ -227,9 +269,11 @@ impl Start<'_> {
     fn wait_until_ready(&self) -> Result<()> {
         let process = Path::new("/proc").join(read_or_empty(self.dir.join("pid")).trim());
         let is_ready = || self.log().iter().any(|line| line.trim() == "ready");
-        wait_until(READY_LIMIT, || {
-            Ok::<_, Error>(is_ready() || !process.exists())
-        })?;
+        let setup = &self.request.container.launch.setup;
+        wait_until(
+            READY_LIMIT + setup.as_ref().map_or(Duration::ZERO, |_| SETUP_LIMIT),
+            || Ok::<_, Error>(is_ready() || !process.exists()),
+        )?;
         if wait_until(LOG_DELAY, || Ok::<_, Error>(is_ready()))? {
             return Ok(());
         }

@@ -1,5 +1,7 @@
 //! Entering a running agent's container, for `lever attach` and `lever exec --agent`.
 
+use std::path::Path;
+
 use anyhow::{Result, ensure};
 
 use crate::config::Agent;
@@ -24,7 +26,23 @@ impl Jail {
             "{}",
             self.not_running(agent, phase)
         );
-        let mut arguments = vec!["run", "--"];
+        self.exec_in_started(agent, "".as_ref(), argv, terminal)
+    }
+
+    /// Like [`Self::exec_in`], directly after a start, which has verified the firewall. `dir` is
+    /// relative to the agent's workspace.
+    pub fn exec_in_started(
+        &self,
+        agent: &Agent,
+        dir: &Path,
+        argv: &[String],
+        terminal: Option<&str>,
+    ) -> Result<Exec<'_>> {
+        let dir = format!("--dir={}", dir.display());
+        let mut arguments = vec!["run"];
+        // A container that an earlier release started has no such option.
+        arguments.extend((dir != "--dir=").then_some(dir.as_str()));
+        arguments.push("--");
         arguments.extend(argv.iter().map(String::as_str));
         Exec::new(self, terminal, |marker| {
             self.in_container(agent, &arguments, terminal, Some(marker))

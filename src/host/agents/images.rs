@@ -7,14 +7,17 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::config::Agent;
+use crate::host::backend::image::ready;
 use crate::host::instance::Jail;
 use crate::host::programs;
 use crate::host::programs::require;
-use crate::protocol::control::{HasImage, LoadImages, LoadedImage};
+use crate::protocol::control::{
+    self, HasImage, HasReadyImage, LoadImages, LoadedImage, UnpackReadyImage,
+};
 use crate::util::exit::BadInput;
 use crate::util::process::Cmd;
 use crate::util::{files, progress};
@@ -52,9 +55,17 @@ impl Jail {
     /// Loads each image that the guest lacks, and each archive that has changed. With `renew`, it
     /// also reloads each image that has changed in the host's podman or Docker.
     pub fn load_images(&self, renew: bool) -> Result<()> {
-        let _lock = self.lock_running()?;
+        self.require_running()?;
+        // A load can take many minutes, so it does not hold the instance's lock.
+        let lock = self.config.state_dir().join("images.lock");
+        let _lock = files::lock(&lock, "another command is loading an image")?;
+        self.unpack_ready_image()?;
         let mut wanted = BTreeMap::new();
-        for agent in self.agents() {
+        for agent in self
+            .config
+            .agents()
+            .filter(|agent| !agent.uses_ready_image())
+        {
             if let Some(name) = &agent.image {
                 let archive = wanted.entry(name.as_str()).or_insert(None);
                 *archive = archive.or(agent.image_tar.as_deref());
@@ -102,8 +113,43 @@ impl Jail {
         Ok(())
     }
 
+    /// Switches to the cache's build of the ready image. Call this before the bring-up.
+    pub fn renew_ready_image(&self) -> Result<()> {
+        if self.config.uses_ready_image() {
+            ready::pin_newest(&self.config)?;
+        }
+        Ok(())
+    }
+
+    fn unpack_ready_image(&self) -> Result<()> {
+        if !self.config.uses_ready_image() || self.backend.profile().attaches_ready_image {
+            return Ok(());
+        }
+        let image = ready::require_pinned(&self.config)?;
+        if self.ask(HasReadyImage(image.id.clone()))? {
+            return Ok(());
+        }
+        let archive = File::open(image.archive()).context("cannot read the agent image")?;
+        progress::reading("Unpacking the agent image in the jail", &archive, || {
+            self.ask_with_input(UnpackReadyImage(image.id), &archive, LOAD_LIMIT)
+        })
+    }
+
+    pub(super) fn image_of(&self, agent: &Agent) -> Result<control::Image> {
+        if agent.uses_ready_image() {
+            let id = ready::require_pinned(&self.config)?.id;
+            let is_attached = self.backend.profile().attaches_ready_image;
+            ensure!(
+                !is_attached || self.backend.attached_image()?.as_ref() == Some(&id),
+                "the machine was started without this agent image; run `lever apply`"
+            );
+            return Ok(control::Image::Ready { id, is_attached });
+        }
+        self.loaded_image_of(agent).map(control::Image::Loaded)
+    }
+
     /// The id or name that podman is given for this agent.
-    pub(super) fn image_of(&self, agent: &Agent) -> Result<String> {
+    fn loaded_image_of(&self, agent: &Agent) -> Result<String> {
         let Some(name) = &agent.image else {
             bail!(BadInput::new(format!(
                 "{} has no image; set `manager.image`",
@@ -143,7 +189,7 @@ impl Jail {
     fn load(&self, name: &str, archive: &Path) -> Result<Vec<LoadedImage>> {
         let file =
             File::open(archive).with_context(|| format!("cannot read {}", archive.display()))?;
-        progress::step(&format!("Loading {name} into the jail"), || {
+        progress::reading(&format!("Loading {name} into the jail"), &file, || {
             self.ask_with_input(LoadImages, &file, LOAD_LIMIT)
         })
         .with_context(|| {

@@ -5,21 +5,25 @@
 
 mod dispatch;
 mod enter;
+mod forward;
 mod images;
 pub mod mounts;
+mod spec;
 mod start;
 
 use anyhow::{Result, bail};
 
 pub use self::dispatch::Dispatcher;
+pub use self::forward::Forward;
 pub use self::mounts::git_warning;
+pub use self::start::CommandStart;
 use super::instance::Instance;
 use crate::config::Agent;
 use crate::host::backend::State;
 use crate::protocol::Reason;
 use crate::protocol::agents::{Phase, WorkerList, WorkerState};
 use crate::protocol::control::{
-    DiscardAgents, GuestText, ListAgents, PauseAgent, ReadLog, RemoveAgent,
+    DiscardAgents, GuestText, ListAgents, PauseAgent, ReadLog, ReadOutput, RemoveAgent,
 };
 use crate::util::exit::BadInput;
 use crate::util::text;
@@ -29,7 +33,7 @@ impl Instance {
     pub fn agent(&self, name: &str) -> Result<&Agent> {
         match name {
             "manager" => Ok(&self.config.manager.agent),
-            _ => find(name, self.agents(), "agent"),
+            _ => find(name, self.config.agents(), "agent"),
         }
     }
 
@@ -50,7 +54,7 @@ impl Instance {
                 phase: container.map_or(Phase::Stopped, |found| found.phase),
             }
         };
-        Ok(self.agents().map(state).collect())
+        Ok(self.config.agents().map(state).collect())
     }
 
     pub fn workers(&self) -> Result<WorkerList> {
@@ -72,6 +76,13 @@ impl Instance {
     pub fn log_tail(&self, agent: &Agent) -> Result<String> {
         let lines = self.ask(ReadLog(agent.name.to_string()))?;
         Ok(Vec::from_iter(lines.iter().map(GuestText::as_str)).join("\n"))
+    }
+
+    /// The last `lines` that the agent printed, whether or not it still runs.
+    pub fn output_of(&self, agent: &Agent, lines: usize) -> Result<Vec<GuestText>> {
+        self.require_running()?;
+        let agent = agent.name.to_string();
+        self.ask(ReadOutput { agent, lines })
     }
 
     /// The message for an agent that is not running, with the command that starts it.
@@ -117,13 +128,7 @@ impl Instance {
     }
 
     fn worker(&self, name: &str) -> Result<&Agent> {
-        find(name, self.agents().skip(1), "worker")
-    }
-
-    /// The manager, and then the workers.
-    fn agents(&self) -> impl Iterator<Item = &Agent> + Clone {
-        let workers = self.config.workers.iter().map(|worker| &worker.agent);
-        std::iter::once(&self.config.manager.agent).chain(workers)
+        find(name, self.config.agents().skip(1), "worker")
     }
 }
 

@@ -43,7 +43,7 @@ pub fn of_manager(read_only: &[TreePath]) -> Vec<Mount> {
 /// Warns if agents can write a `.git` directory, whose hooks and config git on the host would run.
 /// It searches the tree's top two levels and each worker's directory, and opens no file.
 pub fn git_warning(config: &UncheckedConfig) -> Option<String> {
-    let tree = Tree::open(&config.tree).ok()?;
+    let tree = Tree::open(config.live_tree()?).ok()?;
     let places = tree.subdirectories().unwrap_or_default().into_iter();
     let places = places
         .chain([PathBuf::new()])

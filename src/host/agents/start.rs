@@ -3,25 +3,33 @@
 //! The firewall is verified before each start, and the instance's lock is held from that check
 //! until the agent runs.
 
-use std::fs;
-use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::mounts;
-use crate::config::{self, Agent, LlmAuth};
+use super::spec::read_text;
+use crate::config::Agent;
 use crate::host::broker::Admin;
 use crate::host::instance::{InstanceLock, Jail};
 use crate::host::network::presets;
-use crate::protocol::agents::{Launch, Phase};
+use crate::protocol::agents::{Phase, SETUP_LIMIT};
 use crate::protocol::control::{
-    ContainerSpec, HomePolicy, ListAgents, RemoveAgent, StartAgent, StartResult, Started,
+    HomePolicy, ListAgents, RemoveAgent, StartAgent, StartResult, Started,
 };
 use crate::protocol::{Bootstrap, Reason};
 use crate::util::progress;
 
 /// The agent's command gets its task as one argument or variable, and Linux limits those to 128 KiB.
 const MAX_TASK_BYTES: usize = 120 << 10;
+const START_LIMIT: Duration = Duration::from_secs(600);
+
+/// When an agent's command starts in its container.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum CommandStart {
+    AtOnce,
+    /// Each time that a terminal attaches and the command is not running.
+    OnAttach,
+}
 
 /// What still runs with an older config.
 pub struct Outdated {
@@ -30,7 +38,11 @@ pub struct Outdated {
 
 impl Jail {
     /// The part of `lever up` after the bring-up. With `fresh`, the manager gets a new home.
-    pub fn load_images_and_start_manager(&self, fresh: bool) -> Result<Started> {
+    pub fn load_images_and_start_manager(
+        &self,
+        fresh: bool,
+        when: CommandStart,
+    ) -> Result<Started> {
         self.load_images(fresh)
             .map_err(|error| self.explain_full_disk(error))?;
         self.stop_outdated_workers()?;
@@ -39,10 +51,10 @@ impl Jail {
         } else {
             HomePolicy::Keep
         };
-        progress::step("Starting the manager", || self.start_manager(home))
+        progress::step("Starting the manager", || self.start_manager(home, when))
     }
 
-    pub fn start_manager(&self, home: HomePolicy) -> Result<Started> {
+    pub fn start_manager(&self, home: HomePolicy, when: CommandStart) -> Result<Started> {
         let manager = &self.config.manager;
         let prompt = manager.prompt_file.as_deref().map(read_text).transpose()?;
         self.start(
@@ -50,6 +62,7 @@ impl Jail {
             &manager.agent,
             home,
             Some(prompt.unwrap_or_default()),
+            when,
         )
     }
 
@@ -66,13 +79,19 @@ impl Jail {
         } else {
             HomePolicy::Keep
         };
-        self.start(lock, self.worker(name)?, home, task)?;
+        self.start(lock, self.worker(name)?, home, task, CommandStart::AtOnce)?;
         Ok(Phase::Running)
     }
 
     /// If the worker has never run, the error holds a `Refusal`.
     pub fn resume_worker(&self, lock: &InstanceLock, name: &str) -> Result<Phase> {
-        self.start(lock, self.worker(name)?, HomePolicy::Require, None)?;
+        self.start(
+            lock,
+            self.worker(name)?,
+            HomePolicy::Require,
+            None,
+            CommandStart::AtOnce,
+        )?;
         Ok(Phase::Running)
     }
 
@@ -86,7 +105,7 @@ impl Jail {
         let mut manager_is_outdated = false;
         for found in self.ask(ListAgents)? {
             let name = found.name.as_str();
-            let declared = self.agents().find(|agent| agent.name == name);
+            let declared = self.config.agents().find(|agent| agent.name == name);
             let why = match declared.map(|agent| self.container_spec(agent)) {
                 Some(Ok(current)) if current.digest() == found.digest.as_str() => continue,
                 Some(Err(error)) => format!("whose config cannot be used: {error:#}"),
@@ -104,12 +123,28 @@ impl Jail {
         })
     }
 
+    /// Fails if starting this worker would pass `max_running_workers`.
+    fn require_room_for(&self, worker: &Agent) -> Result<()> {
+        let Some(cap) = self.config.broker.max_running_workers else {
+            return Ok(());
+        };
+        let mut running = self.workers()?.agents;
+        running.retain(|state| state.phase == Phase::Running);
+        if running.len() < cap || running.iter().any(|state| state.slug == worker.name) {
+            return Ok(());
+        }
+        bail!(Reason::TooManyWorkers.because(format!(
+            "max_running_workers is {cap}, and that many are running; stop or suspend one first"
+        )))
+    }
+
     fn start(
         &self,
         lock: &InstanceLock,
         agent: &Agent,
         home: HomePolicy,
         task: Option<String>,
+        when: CommandStart,
     ) -> Result<Started> {
         let name = &agent.name;
         ensure!(
@@ -121,6 +156,7 @@ impl Jail {
         if *name != self.config.manager.agent.name {
             // Under an older config, another worker may still have this worker's directory.
             self.stop_outdated(lock)?;
+            self.require_room_for(agent)?;
         }
         // The URL holds an address, so it works without DNS.
         let host = self.verified_policy()?.aliases.v4;
@@ -136,9 +172,19 @@ impl Jail {
             bootstrap,
             task,
             mirrors: presets::saved(&self.config)?.mirrors(),
+            user: self.user_settings(agent),
+            waits_for_terminal: when == CommandStart::OnAttach,
         };
         let refusal = match self
-            .ask(request)
+            .ask_within(
+                request,
+                START_LIMIT
+                    + agent
+                        .settings
+                        .setup
+                        .as_ref()
+                        .map_or(Duration::ZERO, |_| SETUP_LIMIT),
+            )
             .with_context(|| format!("cannot start {name}"))?
         {
             StartResult::Started(started) => return Ok(started),
@@ -147,49 +193,4 @@ impl Jail {
         };
         bail!(Reason::WrongPhase.because(refusal))
     }
-
-    fn container_spec(&self, agent: &Agent) -> Result<ContainerSpec> {
-        let config = &self.config;
-        let as_worker = config
-            .workers
-            .iter()
-            .find(|worker| worker.agent.name == agent.name);
-        let (mounts, workers) = match as_worker {
-            Some(worker) => (mounts::of_worker(&worker.dir), &[][..]),
-            None => (
-                mounts::of_manager(&config.manager.read_only),
-                &config.workers[..],
-            ),
-        };
-        let credential_file = config.manager.credential_file.as_deref();
-        let oauth_token = credential_file.map(config::read_secret).transpose()?;
-        let launch = Launch {
-            version: Launch::VERSION,
-            agent: agent.name.to_string(),
-            workers: workers
-                .iter()
-                .map(|worker| worker.agent.name.to_string())
-                .collect(),
-            command: agent.command.clone(),
-            tools: config
-                .broker
-                .tools
-                .iter()
-                .map(|tool| tool.name.clone())
-                .collect(),
-            proxied: config.broker.llm_auth == LlmAuth::ApiKey,
-            mounts,
-        };
-        Ok(ContainerSpec {
-            image: self.image_of(agent)?,
-            launch,
-            oauth_token,
-            kvm: as_worker.is_none() && config.resources.nested_virt,
-            broker_port: config.broker.jail_port.get(),
-        })
-    }
-}
-
-fn read_text(path: &Path) -> Result<String> {
-    fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
 }

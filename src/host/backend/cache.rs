@@ -16,7 +16,7 @@ use crate::util::{crypto, files, progress};
 
 const MANIFEST: &str = "manifest.json";
 const VERSION: u32 = 1;
-const KINDS: [&str; 3] = ["images", "snapshots", "agents"];
+const KINDS: [&str; 4] = ["images", "snapshots", "agents", "ready-images"];
 
 pub struct CacheEntry {
     dir: PathBuf,
@@ -59,6 +59,10 @@ impl CacheEntry {
 
     pub fn agent(recipe: &str) -> Result<Self> {
         Self::new(KINDS[2], recipe)
+    }
+
+    pub fn ready_image(recipe: &str) -> Result<Self> {
+        Self::new(KINDS[3], recipe)
     }
 
     pub fn dir(&self) -> &Path {

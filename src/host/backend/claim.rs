@@ -37,12 +37,25 @@ pub fn record(kind: BackendKind, machine: &Machine) -> Result<()> {
 /// instance's config.
 pub fn require(backend: &dyn Backend, machine: &Machine) -> Result<()> {
     ensure!(
-        is_claimed(machine)? || backend.config_drift()?.is_empty(),
+        is_claimed(machine)? || machine.tree.is_some() && backend.config_drift()?.is_empty(),
         "this instance did not make the machine {}, so Lever will not touch it; \
          change `name` in the config, or remove the machine with the backend's own tool",
         machine.name
     );
     Ok(())
+}
+
+/// A machine that mounts nothing cannot be recognised by its tree, and may hold another instance's
+/// work. So only the instance that made it may start it.
+pub fn refuse_to_adopt_a_copy(
+    kind: BackendKind,
+    backend: &dyn Backend,
+    machine: &Machine,
+) -> Result<()> {
+    if kind == BackendKind::Qemu || machine.tree.is_some() || !backend.exists()? {
+        return Ok(());
+    }
+    require(backend, machine)
 }
 
 /// Returns the backend and name of the machine that this instance last claimed. If the claim names

@@ -1,12 +1,12 @@
 //! Describes the VM that Lever asks a backend for.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Accel, Resources, SHARE_RECORD, UncheckedConfig};
+use crate::config::{Accel, Resources, SHARE_RECORD, UncheckedConfig, unprivileged_owner};
 use crate::host::tree::{FileId, Tree};
 use crate::util::{files, progress};
 
@@ -17,7 +17,9 @@ const BOOTING: &str = "booting";
 #[derive(Debug, Clone)]
 pub struct Machine {
     pub name: String,
-    pub tree: PathBuf,
+    /// The directory to mount. A machine with a private copy mounts nothing.
+    pub tree: Option<PathBuf>,
+    pub uses_ready_image: bool,
     pub state_dir: PathBuf,
     pub resources: Resources,
     pub boot: BootOptions,
@@ -80,7 +82,8 @@ impl Machine {
     pub fn new(config: &UncheckedConfig, boot: BootOptions) -> Self {
         Self {
             name: config.machine_name(),
-            tree: config.tree.clone(),
+            tree: config.live_tree().map(Path::to_owned),
+            uses_ready_image: config.uses_ready_image(),
             state_dir: config.state_dir(),
             resources: config.resources,
             boot,
@@ -92,7 +95,8 @@ impl Machine {
         let (tree, state_dir) = (PathBuf::from("/nonexistent"), PathBuf::from("/nonexistent"));
         Self {
             name: "lever-none".to_owned(),
-            tree,
+            tree: Some(tree),
+            uses_ready_image: false,
             state_dir,
             resources: Resources::default(),
             boot: BootOptions::default(),
@@ -145,13 +149,13 @@ impl Machine {
     /// started has no record, and is assumed to share the directory that is there now.
     pub fn record_share(&self, is_starting: bool) -> Result<()> {
         let path = self.state_dir.join(SHARE_RECORD);
-        if !is_starting && path.exists() {
+        let Some(tree) = self.tree.as_ref().filter(|_| is_starting || !path.exists()) else {
             return Ok(());
-        }
+        };
         let record = ShareRecord {
             version: 1,
-            path: self.tree.clone(),
-            id: Tree::open(&self.tree)?.id,
+            path: tree.clone(),
+            id: Tree::open(tree)?.id,
         };
         files::write_synced(&path, &serde_json::to_vec(&record)?)
     }
@@ -160,17 +164,21 @@ impl Machine {
     /// since been moved or replaced. Reads the share record that each bring-up writes.
     pub fn tree_was_replaced(&self) -> Result<bool> {
         let record = files::read_versioned::<ShareRecord>(&self.state_dir.join(SHARE_RECORD), 1)?;
-        let Some(record) = record.filter(|record| record.path == self.tree) else {
+        let Some(record) = record.filter(|record| Some(&record.path) == self.tree.as_ref()) else {
             return Ok(false);
         };
-        Ok(!Tree::open(&self.tree).is_ok_and(|tree| tree.id.matches_saved(record.id)))
+        Ok(!Tree::open(&record.path).is_ok_and(|tree| tree.id.matches_saved(record.id)))
     }
 
     /// Returns the uid and gid of the tree's owner. QEMU and the guest's run user take these ids.
+    /// If nothing is mounted, they are those of the user.
     pub fn owner(&self) -> Result<(u32, u32)> {
-        let tree = self.tree.display();
-        let found = self
-            .tree
+        let Some(path) = &self.tree else {
+            let (uid, gid) = unprivileged_owner();
+            return Ok((uid, if gid == 0 { uid } else { gid }));
+        };
+        let tree = path.display();
+        let found = path
             .metadata()
             .with_context(|| format!("cannot read the tree {tree}"))?;
         ensure!(

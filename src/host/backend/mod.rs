@@ -20,7 +20,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
-pub use self::claim::refuse_if_another_runs;
+pub use self::claim::{refuse_if_another_runs, refuse_to_adopt_a_copy};
 pub use self::machine::{BootOptions, Machine, SnapshotScripts};
 #[cfg(target_os = "linux")]
 pub use self::qemu::accel::try_kvm;
@@ -70,6 +70,11 @@ pub trait Backend {
         Ok(false)
     }
 
+    /// The id of the ready image that the running machine has as a disk.
+    fn attached_image(&self) -> Result<Option<String>> {
+        Ok(None)
+    }
+
     /// The firewall that the running machine has on the host.
     fn host_firewall(&self) -> Result<HostLayer> {
         Ok(HostLayer::Unsupported)
@@ -108,6 +113,8 @@ pub struct Profile {
     pub alias_needs_dns: bool,
     /// Whether the guest is the backend's own Debian image, which boots with no firewall.
     pub has_stock_guest: bool,
+    /// Whether the ready image is attached as a read-only disk. Otherwise each guest unpacks it.
+    pub attaches_ready_image: bool,
     /// A root script that finishes each boot. It must be safe to run more than once.
     pub post_boot_script: String,
     pub resolvers: ResolverSource,

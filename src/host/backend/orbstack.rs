@@ -64,9 +64,14 @@ impl Orbstack {
     }
 
     fn create(&self) -> Result<()> {
-        let (tree, resources) = (self.machine.tree.to_string_lossy(), self.machine.resources);
+        let tree = self
+            .machine
+            .tree
+            .as_ref()
+            .map(|tree| tree.to_string_lossy());
+        let resources = self.machine.resources;
         ensure!(
-            !tree.contains([':', ',']),
+            !tree.iter().any(|tree| tree.contains([':', ','])),
             "OrbStack cannot mount a path with `:` or `,` in it; move the tree"
         );
         let size = |mib: u64| {
@@ -76,13 +81,14 @@ impl Orbstack {
                 format!("{mib}M")
             }
         };
-        let (mount, cpus) = (format!("{tree}:/lever"), resources.cpus.to_string());
+        let (mount, cpus) = (
+            tree.map(|tree| format!("{tree}:/lever")),
+            resources.cpus.to_string(),
+        );
         let (memory, disk) = (size(resources.memory_mib), size(resources.disk_mib));
-        let args = [
-            "create",
-            "--isolated",
-            "--mount",
-            &mount,
+        let mut args = vec!["create", "--isolated"];
+        args.extend(mount.iter().flat_map(|mount| ["--mount", mount]));
+        args.extend([
             "--cpus",
             &cpus,
             "--memory",
@@ -90,7 +96,7 @@ impl Orbstack {
             "--disk",
             &disk,
             "debian:trixie",
-        ];
+        ]);
         self.on_machine(&args)?
             .run(START_LIMIT)
             .map(drop)
@@ -151,6 +157,7 @@ impl Backend for Orbstack {
             },
             alias_needs_dns: true,
             has_stock_guest: true,
+            attaches_ready_image: false,
             post_boot_script: setup::with_inputs(&[("RUN_UID", &uid)], POST_BOOT),
             resolvers: ResolverSource::Fixed([0, 250, 250, 200].into()),
             console: None,
@@ -333,7 +340,10 @@ fn config_drift(config: &Value, machine: &Machine) -> Vec<String> {
     let tree_alone = matches!(mounts, [one] if one["source"] == json!(machine.tree) && one["destination"] == "/lever");
     let checks = [
         ("isolated", config["isolated"] == true, "true"),
-        ("mounts", tree_alone, "the tree alone, at /lever"),
+        match machine.tree {
+            Some(_) => ("mounts", tree_alone, "the tree alone, at /lever"),
+            None => ("mounts", mounts.is_empty(), "empty, for a private copy"),
+        },
         (
             "forward_ssh_agent",
             config["forward_ssh_agent"] != true,

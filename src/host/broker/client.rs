@@ -12,7 +12,7 @@ use super::auth::keys;
 use super::limits;
 use crate::config::UncheckedConfig;
 use crate::protocol::admin::{AdminReply, AdminRequest};
-use crate::protocol::agents::SendRequest;
+use crate::protocol::agents::{Events, SendRequest};
 use crate::protocol::{EpochReply, Refusal, TicketReply};
 use crate::util::block_on;
 
@@ -71,6 +71,10 @@ impl Admin {
     pub fn send(&self, message: &SendRequest) -> Result<(), AdminError> {
         self.post("/msg/send", json!(message).to_string(), TIMEOUT)?;
         Ok(())
+    }
+
+    pub fn messages_of(&self, agent: &str) -> Result<Events, AdminError> {
+        self.parse(&self.post("/msg/list", json!({ "agent": agent }).to_string(), TIMEOUT)?)
     }
 
     pub fn revoke(&self, agent: &str) -> Result<(), AdminError> {

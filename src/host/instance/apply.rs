@@ -8,7 +8,8 @@ use serde::Serialize;
 use super::provision::Provisioning;
 use super::{Jail, agent_build};
 use crate::config;
-use crate::host::backend::{Halt, State, refuse_if_drifted};
+use crate::host::backend::image::ready;
+use crate::host::backend::{Halt, State, refuse_if_drifted, refuse_to_adopt_a_copy};
 use crate::host::network::host_firewall::HostFirewallState;
 use crate::host::network::{firewall, named_egress, presets};
 use crate::policy::{Drift, Policy};
@@ -68,7 +69,8 @@ impl Jail {
             diff: String::new(),
             start_broker: true,
         };
-        let is_up = machine == State::Running && !self.is_booting() && self.lost_share()?.is_none();
+        let is_up =
+            machine == State::Running && !self.is_booting() && self.reason_to_restart()?.is_none();
         if is_up && plan.host_firewall == Some(HostFirewallState::Dead) {
             let policy = self.intended_policy()?;
             plan.provision = false;
@@ -101,6 +103,10 @@ impl Jail {
     fn bring_up(&self) -> Result<Applied> {
         let calls_before = self.guest_calls();
         let provisioning = Provisioning::new(self)?;
+        self.refuse_to_leave_a_copy()?;
+        if self.config.uses_ready_image() {
+            ready::pin_if_unpinned(&self.config)?;
+        }
         let _lock = self.lock_to_apply()?;
         // Do this before anything that waits for the guest, so that guest root cannot delay a
         // narrower policy. If the network process does not answer, the next step replaces it.
@@ -116,13 +122,16 @@ impl Jail {
 
         // Provisioning starts the run user's services, so check the mounts before it as well as after.
         let mut guest = self.guest_state()?;
-        self.stop_if_drifted(guest.extra_mounts())?;
+        self.stop_if_drifted(guest.extra_mounts(self.config.tree_mode))?;
         let provisioned = !provisioning.is_done(&guest);
         if provisioned {
             guest = progress::step("Provisioning the guest", || provisioning.run(self, &guest))?;
         }
-        self.stop_if_drifted(guest.missing_tree_or_extra_mounts())?;
+        self.stop_if_drifted(guest.missing_tree_or_extra_mounts(self.config.tree_mode))?;
         self.correct_clock(guest.clock_error_seconds());
+        // Nothing can run in the guest before its firewall is committed, so the copy is never
+        // used while it is incomplete.
+        self.make_first_copy(&guest)?;
 
         let found = firewall::inspect(self, &guest)?;
         let committed = !found.drift.is_empty();
@@ -154,20 +163,21 @@ impl Jail {
 
     /// Returns whether the VM had to be started.
     fn start_machine(&self) -> Result<bool> {
+        refuse_to_adopt_a_copy(self.config.backend, &*self.backend, &self.machine)?;
         let mut is_running = self.backend.state()? == State::Running;
         let config_drift = self.backend.config_drift()?;
         // A changed setting may apply only from the next boot. So stop a running VM only if it
         // already mounts more than the tree. Otherwise just refuse it.
         let has_extra_mounts = || {
             self.guest_state()
-                .is_ok_and(|guest| !guest.extra_mounts().is_empty())
+                .is_ok_and(|guest| !guest.extra_mounts(self.config.tree_mode).is_empty())
         };
         if is_running && !config_drift.is_empty() && has_extra_mounts() {
             self.stop_if_drifted(config_drift.clone())?;
         }
         refuse_if_drifted(config_drift)?;
 
-        if is_running && let Some(why) = self.lost_share()? {
+        if is_running && let Some(why) = self.reason_to_restart()? {
             let label = format!("Restarting the machine, because {why}");
             progress::step(&label, || self.backend.stop(Halt::Shutdown))?;
             is_running = false;
@@ -187,6 +197,16 @@ impl Jail {
         Ok(!is_running)
     }
 
+    fn reason_to_restart(&self) -> Result<Option<&'static str>> {
+        if self.config.uses_ready_image() && self.backend.profile().attaches_ready_image {
+            let wanted = ready::pinned_for(&self.machine)?.map(|image| image.id);
+            if self.backend.attached_image()? != wanted {
+                return Ok(Some("it needs another agent image"));
+            }
+        }
+        self.lost_share()
+    }
+
     /// Fails if there is any drift, and first stops the VM so that no agent goes on running in it.
     fn stop_if_drifted(&self, config_drift: Vec<String>) -> Result<()> {
         let Err(refusal) = refuse_if_drifted(config_drift) else {
@@ -196,12 +216,5 @@ impl Jail {
             Ok(()) => bail!("{refusal}\nThe machine has been stopped"),
             Err(error) => bail!("{refusal}\nThe machine is still running: {error:#}"),
         }
-    }
-
-    /// The name and addresses by which the guest reaches the broker. Its certificate must hold them.
-    fn broker_names(&self, policy: &Policy) -> Vec<String> {
-        let mut names = vec![self.backend.profile().alias.to_owned()];
-        names.extend(policy.aliases.all().map(|address| address.to_string()));
-        names
     }
 }

@@ -3,6 +3,7 @@
 use anyhow::{Result, bail, ensure};
 
 use super::Instance;
+use crate::config;
 use crate::host::backend::refuse_if_drifted;
 use crate::host::network::firewall::{self, Inspection};
 use crate::host::network::host_firewall::HostFirewallState;
@@ -39,7 +40,7 @@ impl Instance {
                 "tree: the machine has lost it, because {why}; run `lever apply`"
             ));
         }
-        config_drift.extend(guest.missing_tree_or_extra_mounts());
+        config_drift.extend(guest.missing_tree_or_extra_mounts(self.config.tree_mode));
         let (firewall, stale_prefixes) = firewall::inspect_as_committed(self, &guest)?;
         // After an edit of the config both firewalls differ, and one report of that is enough.
         let host_firewall = self.host_firewall_state()?;
@@ -59,6 +60,23 @@ impl Instance {
             guest_kernel: guest.kernel.to_string(),
             clock_error_seconds: guest.clock_error_seconds(),
         })
+    }
+
+    /// Whether the config's text is the one that was last applied, and its broker is running.
+    pub fn is_as_applied(&self) -> Result<bool> {
+        let applied = config::applied_in(&self.config.root)?;
+        let names = self.broker_names(&self.intended_policy()?);
+        Ok(
+            applied.is_some_and(|applied| applied.text == self.config.text)
+                && self.broker().is_current(&names),
+        )
+    }
+
+    /// The name and addresses by which the guest reaches the broker. Its certificate must hold them.
+    pub(super) fn broker_names(&self, policy: &Policy) -> Vec<String> {
+        let mut names = vec![self.backend.profile().alias.to_owned()];
+        names.extend(policy.aliases.all().map(|address| address.to_string()));
+        names
     }
 
     /// Whether the VM has started, and no bring-up has finished since.

@@ -70,6 +70,11 @@ impl Instance {
         self.ask_after("", request, CALL_LIMIT)
     }
 
+    /// For a request that may take longer than usual.
+    pub fn ask_within<C: Call>(&self, request: C, limit: Duration) -> Result<C::Reply> {
+        self.ask_after("", request, limit)
+    }
+
     /// Runs a root script and then the request, in one guest call. The script must not use stdin or stdout.
     pub(super) fn ask_after<C: Call>(
         &self,

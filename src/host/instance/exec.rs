@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 
 use super::Jail;
-use crate::protocol::control::{AS_USER, EndCommand, TREE_MOUNT};
+use crate::protocol::control::{AS_USER, EndCommand, ROOT_PATH, TREE_MOUNT};
 use crate::util::crypto;
 use crate::util::process::{AttachedExit, Cmd};
 
@@ -12,6 +12,12 @@ use crate::util::process::{AttachedExit, Cmd};
 /// its own "Killed" message is discarded.
 const WAIT_FOR_COMMAND: &str =
     r#"trap : INT QUIT; exec 3>&2 2>/dev/null; (exec "$@" 2>&3 3>&-); exit $?"#;
+
+#[derive(Clone, Copy)]
+pub enum GuestUser {
+    RunUser,
+    Root,
+}
 
 pub struct Exec<'a> {
     jail: &'a Jail,
@@ -22,12 +28,29 @@ pub struct Exec<'a> {
 }
 
 impl Jail {
-    /// Verifies the firewall, and prepares to run `argv` in the tree as the run user.
+    /// Verifies the firewall, and prepares to run `argv` in the tree.
     /// `terminal` is the value of `TERM`, if the command is to have a terminal.
-    pub fn exec(&self, argv: &[String], terminal: Option<&str>) -> Result<Exec<'_>> {
+    pub fn exec(
+        &self,
+        user: GuestUser,
+        argv: &[String],
+        terminal: Option<&str>,
+    ) -> Result<Exec<'_>> {
         let _lock = self.lock_running()?;
         self.verified_policy()?;
         let term = format!("TERM={}", terminal.unwrap_or("dumb"));
+        let path = format!("PATH={ROOT_PATH}");
+        let as_user = match user {
+            GuestUser::RunUser => vec![AS_USER],
+            GuestUser::Root => vec![
+                "env",
+                "-i",
+                "HOME=/root",
+                "USER=root",
+                "LANG=C.UTF-8",
+                &path,
+            ],
+        };
         Exec::new(self, terminal, |marker| {
             // With no terminal, the command needs a process group of its own for `EndCommand`.
             let mut words = if terminal.is_none() {
@@ -35,15 +58,8 @@ impl Jail {
             } else {
                 Vec::new()
             };
-            words.extend([
-                AS_USER,
-                &term,
-                marker,
-                "sh",
-                "-c",
-                WAIT_FOR_COMMAND,
-                "lever",
-            ]);
+            words.extend(as_user);
+            words.extend([&term, marker, "sh", "-c", WAIT_FOR_COMMAND, "lever"]);
             words.extend(argv.iter().map(String::as_str));
             self.root_command(TREE_MOUNT, &words, terminal.is_some())
         })

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Result, bail};
 
 use super::Instance;
+use crate::config::TreeMode;
 use crate::policy::Listing;
 use crate::protocol::control::{FirewallState, GuestState, Inspect, Share, TREE_MOUNT};
 
@@ -38,10 +39,10 @@ impl GuestState {
         jiff::Timestamp::now().as_second().abs_diff(self.clock)
     }
 
-    /// Empty only if the tree is mounted, and the host shares nothing else.
-    pub fn missing_tree_or_extra_mounts(&self) -> Vec<String> {
-        let mut faults = self.extra_mounts();
-        if tree_share(&self.shares).is_none() {
+    /// Empty only if the host shares a live tree and nothing else, or shares nothing with a copy.
+    pub fn missing_tree_or_extra_mounts(&self, mode: TreeMode) -> Vec<String> {
+        let mut faults = self.extra_mounts(mode);
+        if mode == TreeMode::Live && tree_share(&self.shares).is_none() {
             let fault =
                 "mounts: the tree is not mounted at /lever; run `lever stop`, then `lever apply`";
             faults.push(fault.to_owned());
@@ -49,9 +50,9 @@ impl GuestState {
         faults
     }
 
-    /// Describes what the host shares besides the tree.
-    pub fn extra_mounts(&self) -> Vec<String> {
-        let shares = other_shares(&self.shares).map(|share| {
+    /// Describes what the host shares besides a live tree.
+    pub fn extra_mounts(&self, mode: TreeMode) -> Vec<String> {
+        let shares = other_shares(&self.shares, mode).map(|share| {
             format!(
                 "mounts: the guest has a {} share at {}",
                 share.file_system, share.mount_point
@@ -71,8 +72,9 @@ fn tree_share(shares: &[Share]) -> Option<&Share> {
 }
 
 /// A bind mount of the tree's own share, below the tree, exposes nothing more.
-fn other_shares(shares: &[Share]) -> impl Iterator<Item = &Share> {
-    let tree = tree_share(shares).map(|share| &share.source);
+fn other_shares(shares: &[Share], mode: TreeMode) -> impl Iterator<Item = &Share> {
+    let tree = tree_share(shares).filter(|_| mode == TreeMode::Live);
+    let tree = tree.map(|share| &share.source);
     shares.iter().filter(move |share| {
         Some(&share.source) != tree
             || !Path::new(share.mount_point.as_str()).starts_with(TREE_MOUNT)
@@ -84,6 +86,16 @@ mod tests {
     use super::*;
 
     fn faults(shares: &[(&str, &str)]) -> Vec<String> {
+        faults_in(TreeMode::Live, shares)
+    }
+
+    #[test]
+    fn a_private_copy_has_no_share() {
+        assert_eq!(faults_in(TreeMode::Copy, &[]), [""; 0]);
+        assert_eq!(faults_in(TreeMode::Copy, &[("lever", "/lever")]).len(), 1);
+    }
+
+    fn faults_in(mode: TreeMode, shares: &[(&str, &str)]) -> Vec<String> {
         let share = |&(source, mount_point): &(&str, &str)| Share {
             source: source.into(),
             mount_point: mount_point.into(),
@@ -97,12 +109,13 @@ mod tests {
             agent_sha256: Default::default(),
             shares: shares.iter().map(share).collect(),
             mac_paths: Vec::new(),
+            has_copy: false,
             aliases: None,
             resolvers: Vec::new(),
             firewall: FirewallState::MissingProgram("nft".into()),
             resolver: crate::protocol::control::ResolverState::NeverStarted,
         };
-        state.missing_tree_or_extra_mounts()
+        state.missing_tree_or_extra_mounts(mode)
     }
 
     #[test]

@@ -6,6 +6,7 @@
 pub mod agent_build;
 mod apply;
 mod broker_process;
+pub mod build_machine;
 mod check;
 pub mod cleanup;
 mod clock;
@@ -13,6 +14,7 @@ mod control;
 mod exec;
 mod guest_state;
 mod lock;
+mod private_copy;
 mod provision;
 pub mod setup;
 
@@ -26,9 +28,9 @@ pub use self::apply::Applied;
 pub use self::broker_process::BrokerProcess;
 pub use self::check::{BOOTING_MESSAGE, Check};
 pub use self::control::GuestProgram;
-pub use self::exec::Exec;
+pub use self::exec::{Exec, GuestUser};
 pub use self::lock::InstanceLock;
-pub use self::provision::agent_installation;
+pub use self::provision::{agent_installation, snapshot_scripts};
 use crate::config::{Config, UncheckedConfig};
 use crate::host::backend::{self, Backend, BootOptions, Halt, Machine, State};
 use crate::host::network::proxy_process::ProxyProcess;

@@ -8,9 +8,10 @@ use anyhow::{Context, Result};
 
 use super::control::GuestProgram;
 use super::{Jail, setup};
-use crate::config::BackendKind;
+use crate::config::{BackendKind, TreeMode, UncheckedConfig};
+use crate::host::backend::{BootOptions, Machine, SnapshotScripts};
 use crate::host::network::firewall;
-use crate::protocol::control::GuestState;
+use crate::protocol::control::{AS_USER, GuestState};
 use crate::util::crypto;
 
 /// Long enough to install packages in a stock guest, under emulation.
@@ -29,9 +30,17 @@ impl Provisioning {
     pub fn new(jail: &Jail) -> Result<Self> {
         let (uid, gid) = jail.machine.owner()?;
         let program = GuestProgram::get(jail.config.backend)?;
+        let mut scripts = setup::provision() + &setup::run_user(uid, gid);
+        if jail.config.tree_mode == TreeMode::Copy {
+            scripts =
+                setup::with_inputs(&[], setup::INSTALL_GIT) + &scripts + &setup::private_copy();
+        }
+        if jail.config.uses_ready_image() && jail.backend.profile().attaches_ready_image {
+            scripts += &setup::mount_ready_image();
+        }
         Ok(Self {
             program,
-            scripts: setup::provision() + &setup::run_user(uid, gid),
+            scripts,
             install_agent: setup::install_agent(&program.helper_path()),
         })
     }
@@ -74,4 +83,16 @@ pub fn agent_installation(backend: BackendKind) -> Result<(String, &'static [u8]
     let helper = program.helper_path();
     let script = setup::install_helper(&helper) + &setup::install_agent(&helper);
     Ok((script, &program.bytes))
+}
+
+/// The work that new jails of this kind can share, through a boot snapshot.
+pub fn snapshot_scripts(config: &UncheckedConfig) -> Result<SnapshotScripts> {
+    let (uid, gid) = Machine::new(config, BootOptions::default()).owner()?;
+    let (install_agent, agent) = agent_installation(config.backend)?;
+    let start_podman = format!("cd /\n{AS_USER} podman unshare true </dev/null\n");
+    Ok(SnapshotScripts {
+        keyed: setup::run_user(uid, gid) + &start_podman,
+        unkeyed: install_agent,
+        unkeyed_stdin: agent,
+    })
 }

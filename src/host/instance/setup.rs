@@ -3,6 +3,8 @@
 use std::sync::LazyLock;
 
 use crate::policy::{Family, boot_guard, restore_text};
+use crate::protocol::control::ATTACHED_IMAGE;
+use crate::protocol::copy::GUEST_DIR;
 use crate::util::crypto;
 use crate::util::text::shell_word;
 
@@ -41,6 +43,23 @@ pub fn run_user(uid: u32, gid: u32) -> String {
     with_inputs(
         &[("RUN_UID", &uid.to_string()), ("RUN_GID", &gid.to_string())],
         include_str!("../../guest/setup/run-user.sh"),
+    )
+}
+
+/// The script must run before [`provision`], which takes the network from a stock guest.
+pub const INSTALL_GIT: &str = include_str!("../../guest/setup/install-git.sh");
+
+pub fn private_copy() -> String {
+    with_inputs(
+        &[("DIR", GUEST_DIR)],
+        include_str!("../../guest/setup/private-copy.sh"),
+    )
+}
+
+pub fn mount_ready_image() -> String {
+    with_inputs(
+        &[("AT", ATTACHED_IMAGE)],
+        include_str!("../../guest/setup/mount-ready-image.sh"),
     )
 }
 

@@ -3,6 +3,7 @@
 use anyhow::Result;
 
 use super::Lab;
+use crate::host::agents::CommandStart;
 use crate::measure::under_test::JailUnderTest;
 use crate::protocol::control::HomePolicy;
 
@@ -19,7 +20,10 @@ impl Lab {
     pub fn start_agent(&mut self, name: &str) -> Result<()> {
         self.dirty.agents = true;
         if name == "manager" {
-            return self.jail.start_manager(HomePolicy::Keep).map(drop);
+            return self
+                .jail
+                .start_manager(HomePolicy::Keep, CommandStart::AtOnce)
+                .map(drop);
         }
         let lock = self.jail.lock_running()?;
         self.jail.start_worker(&lock, name, None).map(drop)

@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::{GuestText, TREE_MOUNT, requests};
 use crate::protocol::Bootstrap;
-use crate::protocol::agents::{AGENT_PATH, Launch, Phase, WORKSPACE};
+use crate::protocol::agents::{AGENT_PATH, Launch, Phase, UserSettings, WORKSPACE};
 use crate::protocol::mirrors::Mirrors;
 use crate::util::crypto;
 
@@ -16,9 +16,30 @@ requests!(ContainerRequest in Containers {
     RemoveAgent => (),
     DiscardAgents => (),
     ReadLog => Vec<GuestText>,
+    ReadOutput => Vec<GuestText>,
+    HasReadyImage => bool,
+    UnpackReadyImage => (),
     HasImage => bool,
     LoadImages => Vec<LoadedImage>,
 });
+
+/// Where the guest mounts the ready image, if that is attached as a disk.
+pub const ATTACHED_IMAGE: &str = "/run/lever-image";
+/// The variables that the ready image would declare, if it were an OCI image.
+const READY_IMAGE_ENV: [&str; 7] = [
+    "PATH=/home/agent/.local/bin:/home/agent/.cargo/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin",
+    "LANG=C.UTF-8",
+    "SHELL=/bin/bash",
+    "USER=root",
+    "EDITOR=nano",
+    "NODE_EXTRA_CA_CERTS=/etc/ssl/certs/ca-certificates.crt",
+    "SSL_CERT_FILE=/etc/ssl/certs/ca-certificates.crt",
+];
+
+/// Where the root filesystem of an agent with the ready image is mounted, in podman's namespace.
+pub fn root_mount(agent: &str) -> String {
+    format!("/home/lever/roots-v1/{agent}")
+}
 
 pub fn container_name(agent: &str) -> String {
     format!("lever-agent-{agent}")
@@ -34,17 +55,35 @@ pub struct StartAgent {
     pub task: Option<String>,
     /// Not part of the spec, so that allowing a preset restarts no agent.
     pub mirrors: Mirrors,
+    pub user: UserSettings,
+    /// The agent's command starts when a terminal attaches, and the container outlives it.
+    pub waits_for_terminal: bool,
 }
 
 /// Everything that a container is made from. A container made from another spec is replaced.
 #[derive(Serialize, Deserialize)]
 pub struct ContainerSpec {
-    pub image: String,
+    pub image: Image,
+    pub limits: Limits,
     pub launch: Launch,
     pub oauth_token: Option<String>,
     /// Gives the container `/dev/kvm`. This takes effect only for an agent with a new home.
     pub kvm: bool,
     pub broker_port: u16,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Image {
+    /// A name or id in podman's store.
+    Loaded(String),
+    /// The ready image with this id. It is at [`ATTACHED_IMAGE`], or else it has been unpacked.
+    Ready { id: String, is_attached: bool },
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Limits {
+    pub memory_mib: Option<u64>,
+    pub millicpus: Option<u32>,
 }
 
 impl ContainerSpec {
@@ -72,7 +111,25 @@ impl ContainerSpec {
             let (dir, at) = (&mount.dir, &mount.at);
             arguments.push(format!("--volume={TREE_MOUNT}/{dir}:{at}:{access}"));
         }
-        arguments.extend([self.image.clone(), "boot".to_owned()]);
+        let Limits {
+            memory_mib,
+            millicpus,
+        } = self.limits;
+        arguments.extend(memory_mib.map(|mib| format!("--memory={mib}m")));
+        arguments.extend(millicpus.map(|share| format!("--cpus={}", f64::from(share) / 1000.0)));
+        match &self.image {
+            Image::Loaded(name) => arguments.push(name.clone()),
+            Image::Ready { id, .. } => {
+                arguments.extend(READY_IMAGE_ENV.map(|variable| format!("--env={variable}")));
+                // Browsers and test runners need more shared memory than podman's 64 MiB.
+                arguments.extend([
+                    "--shm-size=1g".to_owned(),
+                    format!("--label=lever.image={id}"),
+                ]);
+                arguments.extend(["--rootfs".to_owned(), root_mount(&self.launch.agent)]);
+            }
+        }
+        arguments.push("boot".to_owned());
         arguments
     }
 }
@@ -134,6 +191,21 @@ pub struct DiscardAgents;
 /// Answers with the last lines that the agent's command printed.
 #[derive(Serialize, Deserialize)]
 pub struct ReadLog(pub String);
+
+/// Answers with the agent's latest output, whether or not its command still runs.
+#[derive(Serialize, Deserialize)]
+pub struct ReadOutput {
+    pub agent: String,
+    pub lines: usize,
+}
+
+/// Whether the ready image with this id has been unpacked.
+#[derive(Serialize, Deserialize)]
+pub struct HasReadyImage(pub String);
+
+/// Unpacks the archive on the helper's stdin as the ready image with this id.
+#[derive(Serialize, Deserialize)]
+pub struct UnpackReadyImage(pub String);
 
 #[derive(Serialize, Deserialize)]
 pub struct HasImage(pub String);

@@ -53,6 +53,8 @@ pub struct GuestState {
     pub shares: Vec<Share>,
     /// Directories in which a Mac's files would be shared, if they exist.
     pub mac_paths: Vec<GuestText>,
+    /// Whether the first private copy of the tree has been completed.
+    pub has_copy: bool,
     /// What the alias resolves to now, if it resolves.
     pub aliases: Option<Aliases>,
     pub resolvers: Vec<Endpoint>,

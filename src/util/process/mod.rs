@@ -33,8 +33,8 @@ pub enum Error {
     Io { program: String, cause: io::Error },
     #[error("`{program}` did not finish within {} s", .deadline.as_secs())]
     TimedOut { program: String, deadline: Duration },
-    #[error("`{program}` printed more than {} MiB", piped_child::OUTPUT_LIMIT >> 20)]
-    TooMuchOutput { program: String },
+    #[error("`{program}` printed more than {} MiB", .limit >> 20)]
+    TooMuchOutput { program: String, limit: u64 },
     #[error("`{program}` failed with exit code {code}: {message}")]
     Failed {
         program: String,
@@ -57,6 +57,17 @@ impl Output {
     /// Returns the last lines of stderr, where programs usually say what went wrong.
     pub fn stderr_tail(&self) -> String {
         text::tail(&self.stderr, 6)
+    }
+
+    fn into_stdout(self, program: String) -> Result<String, Error> {
+        match self.code {
+            0 => Ok(self.stdout),
+            code => Err(Error::Failed {
+                program,
+                code,
+                message: self.stderr_tail(),
+            }),
+        }
     }
 }
 
@@ -168,31 +179,39 @@ impl Cmd {
 
     /// Runs the program to completion, and returns its output whatever its exit code.
     pub fn output(mut self, deadline: Duration) -> Result<Output, Error> {
-        let stdin = self
-            .input_file
-            .take()
-            .map_or_else(Stdio::piped, Stdio::from);
-        self.command
-            .stdin(stdin)
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .process_group(0);
-        let child = self.spawn()?;
+        let child = self.spawn_piped()?;
         piped_child::run_to_end(child, &self.input, deadline, &self.name())
     }
 
     /// Runs the program and returns its stdout. A non-zero exit code is an error.
     pub fn run(self, deadline: Duration) -> Result<String, Error> {
         let program = self.name();
-        let output = self.output(deadline)?;
-        match output.code {
-            0 => Ok(output.stdout),
-            code => Err(Error::Failed {
-                program,
-                code,
-                message: output.stderr_tail(),
-            }),
-        }
+        self.output(deadline)?.into_stdout(program)
+    }
+
+    /// Like [`Self::run`], for output that is binary or large. More than `limit` bytes is an error.
+    pub fn run_into(
+        mut self,
+        sink: &mut dyn io::Write,
+        limit: u64,
+        deadline: Duration,
+    ) -> Result<(), Error> {
+        let (child, program) = (self.spawn_piped()?, self.name());
+        let output = piped_child::run_into(child, &self.input, (sink, limit), deadline, &program)?;
+        output.into_stdout(program).map(drop)
+    }
+
+    /// Starts the program with `socket` as its stdin and stdout. Its stderr is discarded.
+    pub fn spawn_on(mut self, socket: OwnedFd) -> Result<Child, Error> {
+        let input = socket.try_clone().map_err(|cause| Error::Io {
+            program: self.name(),
+            cause,
+        })?;
+        self.command
+            .stdin(input)
+            .stdout(socket)
+            .stderr(Stdio::null());
+        self.spawn()
     }
 
     /// Runs the program in the terminal's foreground process group, where it can ask for a password
@@ -270,6 +289,16 @@ impl Cmd {
             cause: self.command.exec(),
             program: self.name(),
         }
+    }
+
+    fn spawn_piped(&mut self) -> Result<Child, Error> {
+        let stdin = self.input_file.take();
+        self.command
+            .stdin(stdin.map_or_else(Stdio::piped, Stdio::from))
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .process_group(0);
+        self.spawn()
     }
 
     fn spawn(&mut self) -> Result<Child, Error> {
@@ -365,6 +394,21 @@ mod tests {
         ));
         assert!(matches!(
             Cmd::system("yes").run(MINUTE),
+            Err(Error::TooMuchOutput { .. })
+        ));
+    }
+
+    #[test]
+    fn streamed_output_is_binary_and_has_its_own_limit() {
+        let stream = |limit| {
+            let mut bytes = Vec::new();
+            let script = sh("printf '\\377'; head -c 20000000 /dev/zero");
+            script.run_into(&mut bytes, limit, MINUTE).map(|()| bytes)
+        };
+        let bytes = stream(20_000_001).unwrap();
+        assert_eq!((bytes[0], bytes.len()), (0xff, 20_000_001));
+        assert!(matches!(
+            stream(20_000_000),
             Err(Error::TooMuchOutput { .. })
         ));
     }

@@ -43,6 +43,34 @@ pub fn run_to_end(
     Ok(ended.expect("only the child's end finishes this wait"))
 }
 
+/// Like [`run_to_end`], but passes stdout to `sink` as it arrives, up to `limit` bytes.
+pub fn run_into(
+    child: Child,
+    input: &[u8],
+    (sink, limit): (&mut dyn Write, u64),
+    deadline: Duration,
+    program: &str,
+) -> Result<Output, Error> {
+    let (mut written, mut failure) = (0, None);
+    let mut piped = PipedChild::new(child, program)?;
+    let ended = piped.exchange(input, deadline, |piped, sent| {
+        if sent {
+            piped.stdin = None;
+        }
+        written += piped.out.len() as u64;
+        let program = piped.program();
+        failure = if written > limit {
+            Some(Error::TooMuchOutput { program, limit })
+        } else {
+            let failed = sink.write_all(&piped.out).err();
+            failed.map(|cause| Error::Io { program, cause })
+        };
+        piped.out.clear();
+        failure.is_some()
+    })?;
+    ended.ok_or_else(|| failure.expect("only a failure ends the wait early"))
+}
+
 impl PipedChild {
     pub fn new(mut child: Child, program: &str) -> Result<Self, Error> {
         let stdin = child.stdin.take().map(nonblocking);
@@ -92,13 +120,14 @@ impl PipedChild {
             }
             drain(&mut self.stdout, &mut self.out);
             drain(&mut self.stderr, &mut self.err);
+            if done(self, input.is_empty()) {
+                return Ok(None);
+            }
             if self.out.len().max(self.err.len()) > OUTPUT_LIMIT {
                 return Err(Error::TooMuchOutput {
                     program: self.program(),
+                    limit: OUTPUT_LIMIT as u64,
                 });
-            }
-            if done(self, input.is_empty()) {
-                return Ok(None);
             }
             if let Some(status) = status {
                 let [stdout, stderr] =

@@ -14,6 +14,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
+use super::output_log::OutputLog;
 use super::screen;
 use crate::util::process::check;
 
@@ -70,19 +71,23 @@ impl Console {
                 thread::spawn(move || console.serve(viewer));
             }
         });
+        let (terminal, reading) = (console.open_terminal()?, console.clone());
+        thread::spawn(move || {
+            // Keep the terminal open. Otherwise reading would end if the command closed and
+            // reopened its terminal.
+            let _terminal = terminal;
+            let (mut bytes, mut log) = ([0; 8192], OutputLog::default());
+            while let Ok(count @ 1..) = (&*reading.master).read(&mut bytes) {
+                reading.output().add(&bytes[..count]);
+                log.append(&bytes[..count]);
+            }
+        });
         Ok(console)
     }
 
     /// Runs a command as the leader of a session on this terminal.
     pub fn spawn(&self, mut command: Command) -> io::Result<Child> {
-        let flags = libc::O_RDWR | libc::O_NOCTTY | libc::O_CLOEXEC;
-        // SAFETY: TIOCGPTPEER takes only flags, and returns a new descriptor that nothing else
-        // owns.
-        let terminal = unsafe {
-            let descriptor = libc::ioctl(self.master.as_raw_fd(), libc::TIOCGPTPEER, flags);
-            check(descriptor)?;
-            OwnedFd::from_raw_fd(descriptor)
-        };
+        let terminal = self.open_terminal()?;
         command
             .stdin(terminal.try_clone()?)
             .stdout(terminal.try_clone()?)
@@ -93,17 +98,22 @@ impl Console {
                 check(libc::setsid()).and_then(|()| check(libc::ioctl(0, libc::TIOCSCTTY, 0)))
             })
         };
-        let (child, console) = (command.spawn()?, self.clone());
-        thread::spawn(move || {
-            // Keep the terminal open. Otherwise reading would end if the command closed and
-            // reopened its terminal.
-            let _terminal = terminal;
-            let mut bytes = [0; 8192];
-            while let Ok(count @ 1..) = (&*console.master).read(&mut bytes) {
-                console.output().add(&bytes[..count]);
-            }
-        });
-        Ok(child)
+        command.spawn()
+    }
+
+    fn open_terminal(&self) -> io::Result<OwnedFd> {
+        let flags = libc::O_RDWR | libc::O_NOCTTY | libc::O_CLOEXEC;
+        // SAFETY: TIOCGPTPEER takes only flags, and returns a new descriptor that nothing else
+        // owns.
+        unsafe {
+            let descriptor = libc::ioctl(self.master.as_raw_fd(), libc::TIOCGPTPEER, flags);
+            check(descriptor)?;
+            Ok(OwnedFd::from_raw_fd(descriptor))
+        }
+    }
+
+    pub fn has_viewer(&self) -> bool {
+        self.output().viewer.is_some()
     }
 
     pub fn type_in(&self, keys: &[u8]) -> io::Result<()> {
@@ -121,10 +131,11 @@ impl Console {
         // The first sleep lets the reader thread collect the last output. The second lets the
         // viewer restore its terminal.
         thread::sleep(Duration::from_millis(200));
-        if self.output().disconnect_viewer(why) {
+        let mut ended = std::mem::take(&mut *self.output());
+        if ended.disconnect_viewer(why) {
             thread::sleep(Duration::from_secs(1));
         }
-        crate::util::text::tail(&screen::plain(self.output().recent.make_contiguous()), 20)
+        crate::util::text::tail(&screen::plain(ended.recent.make_contiguous()), 20)
     }
 
     fn serve(&self, mut viewer: UnixStream) -> io::Result<()> {

@@ -6,26 +6,28 @@ mod claude;
 mod console;
 mod mirrors;
 mod mounts;
-mod screen;
+mod output_log;
+pub mod screen;
+mod settings;
 
 use std::fs;
 use std::io::{Write, stdout};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode};
+use std::process::{Child, Command, ExitCode};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use serde_json::{Map, json};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{self, SignalKind, signal};
 
 pub use self::attach::attach;
 use self::console::Console;
 use super::enrol::IdentityStore;
 use super::gateway;
-use crate::protocol::agents::{AGENT_PATH, Launch, TREE_MOUNTINFO_FILE};
+use crate::protocol::agents::{AGENT_PATH, Launch, ON_ATTACH_FILE, TREE_MOUNTINFO_FILE};
 use crate::util::files;
 
 /// Where the host puts this container's start input, such as `launch.json` and the task.
@@ -34,6 +36,7 @@ const GATEWAY: &str = "127.0.0.1:8462";
 const MCP_CONFIG: &str = "/run/lever-mcp.json";
 /// How long the command has to exit after SIGTERM. This is shorter than podman's stop timeout.
 const GRACE: Duration = Duration::from_secs(5);
+const ATTACH_POLL: Duration = Duration::from_millis(200);
 
 /// Runs the agent. Prints the line `ready` on stdout to tell the host that the command has started,
 /// and prints the log tail when the command ends.
@@ -59,49 +62,103 @@ pub async fn boot(home: IdentityStore) -> Result<ExitCode> {
 
     mirrors::write_files(&mirrors::read()).context("cannot point Cargo and apt at the mirrors")?;
 
-    let argv = if launch.command.is_empty() {
-        claude::prepare(&launch, &read_start_input("task").unwrap_or_default())?
-    } else {
-        launch.command.clone()
-    };
-    let mut command = command(&launch, &argv);
-    command.env("TERM", "xterm-256color");
-    let mut child = console.spawn(command).with_context(|| {
-        format!(
-            "cannot run `{}`; install it in the image, or set `command` to an installed program",
-            argv[0]
-        )
-    })?;
-    writeln!(stdout(), "ready").context("cannot tell the host")?;
+    settings::write_files(&launch)?;
+    tokio::select! {
+        done = settings::run_setup(&launch) => done?,
+        _ = terminate.recv() => std::process::exit(0),
+    }
     if launch.command.is_empty() {
         tokio::spawn(claude::announce_messages(home, console.clone()));
     }
 
+    let mut ready_line = Some("ready\n");
+    let mut say_ready = || {
+        let line = ready_line.take().unwrap_or_default();
+        stdout()
+            .write_all(line.as_bytes())
+            .context("cannot tell the host")
+    };
+    loop {
+        while waits_for_terminal() && !console.has_viewer() {
+            say_ready()?;
+            if tokio::time::timeout(ATTACH_POLL, terminate.recv())
+                .await
+                .is_ok()
+            {
+                std::process::exit(0);
+            }
+        }
+        let child = match start_command(&launch, &console) {
+            Err(error) if waits_for_terminal() => {
+                console.close(&format!("{error:#}"));
+                continue;
+            }
+            started => started?,
+        };
+        say_ready()?;
+        let code = wait_for(child, &mut terminate).await?;
+        let ended = format!(
+            "{} ended with exit code {}",
+            launch.agent,
+            code.unwrap_or(0)
+        );
+        let log_tail = console.close(&ended);
+        if code.is_none() || !waits_for_terminal() {
+            let _ = writeln!(stdout(), "{log_tail}");
+            // Exit directly. Dropping the tokio runtime would wait for a command that ignores the signals.
+            std::process::exit(code.unwrap_or(0))
+        }
+    }
+}
+
+fn waits_for_terminal() -> bool {
+    read_start_input(ON_ATTACH_FILE).is_some()
+}
+
+fn start_command(launch: &Launch, console: &Console) -> Result<Child> {
+    let argv = if launch.command.is_empty() {
+        claude::prepare(launch, &read_start_input("task").unwrap_or_default())?
+    } else {
+        launch.command.clone()
+    };
+    let mut command = command(launch, &argv);
+    command.env("TERM", "xterm-256color");
+    console.spawn(command).with_context(|| {
+        format!(
+            "cannot run `{}`; install it in the image, or set `command` to an installed program",
+            argv[0]
+        )
+    })
+}
+
+/// Returns the command's exit code, or `None` if the container was told to stop.
+async fn wait_for(mut child: Child, terminate: &mut unix::Signal) -> Result<Option<i32>> {
     let group = Pid::from_raw(child.id().cast_signed());
     let mut ended = tokio::task::spawn_blocking(move || child.wait());
-    let code = tokio::select! {
+    tokio::select! {
         status = &mut ended => {
             let status = status??;
-            status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0))
+            Ok(Some(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0))))
         }
         _ = terminate.recv() => {
             // Also send SIGHUP, because an interactive shell ignores SIGTERM.
             let _ = (killpg(group, Signal::SIGTERM), killpg(group, Signal::SIGHUP));
             let _ = tokio::time::timeout(GRACE, ended).await;
-            0
+            Ok(None)
         }
-    };
-    let _ = writeln!(
-        stdout(),
-        "{}",
-        console.close(&format!("{} ended with exit code {code}", launch.agent))
-    );
-    // Exit directly. Dropping the tokio runtime would wait for a command that ignores the signals.
-    std::process::exit(code)
+    }
 }
 
 /// Replaces this process with `argv`, in the agent's environment.
-pub fn run(argv: &[String]) -> Result<ExitCode> {
+pub fn run(dir: Option<&Path>, argv: &[String]) -> Result<ExitCode> {
+    if let Some(dir) = dir {
+        std::env::set_current_dir(dir).with_context(|| {
+            format!(
+                "the jail has no directory {}; it may be ignored, or not pushed yet",
+                dir.display()
+            )
+        })?;
+    }
     let error = command(&launch()?, argv).exec();
     crate::util::progress::say(format_args!(
         "lever-agent: cannot run `{}`: {error}",
@@ -149,7 +206,9 @@ fn command(launch: &Launch, argv: &[String]) -> Command {
     command
         .envs(read_start_input("resumed").map(|_| ("LEVER_RESUMED", "1")))
         .envs(claude::ENVIRONMENT)
-        .envs(mirrors::read().variables);
+        .envs(mirrors::read().variables)
+        .envs(settings::read().time_zone.map(|zone| ("TZ", zone)))
+        .envs(&launch.env);
     command.envs(read_start_input("oauth-token").map(|token| ("CLAUDE_CODE_OAUTH_TOKEN", token)));
     if launch.proxied {
         // Clients refuse to run without a credential. The gateway replaces this placeholder.

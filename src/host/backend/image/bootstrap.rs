@@ -22,7 +22,6 @@ const ARCHIVE_KEYS: &str = include_str!("debian-archive.asc");
 const IGNORE_HOST_KEYRING: &str =
     r#"--setup-hook=sed -i 's/ \[signed-by=[^]]*\]//' "$1/etc/apt/sources.list""#;
 
-const LABEL: &str = "Building the guest image, once; this downloads Debian and takes a few minutes";
 const PROXIES: [&str; 3] = ["http_proxy", "https_proxy", "no_proxy"];
 const LIMIT: Duration = Duration::from_secs(4 * 3600);
 
@@ -33,7 +32,7 @@ pub enum Sudo {
 }
 
 /// Builds a Debian root file system as `root.tar` in `work`.
-pub fn root_archive(work: &Path, options: Vec<String>, sudo: Sudo) -> Result<()> {
+pub fn root_archive(label: &str, work: &Path, options: Vec<String>, sudo: Sudo) -> Result<()> {
     let needs_sudo = match require_rootless() {
         Ok(()) => false,
         Err(error) if process::interrupted() => return Err(error),
@@ -44,7 +43,7 @@ pub fn root_archive(work: &Path, options: Vec<String>, sudo: Sudo) -> Result<()>
             true
         }
         Err(why) => {
-            bail!("cannot build the guest image: {why:#}\nOr run: lever image build --sudo")
+            bail!("cannot build the image: {why:#}\nOr run: lever image build --sudo")
         }
     };
     // Use a separate temporary directory: without root, mmdebstrap writes there under other uids.
@@ -52,13 +51,11 @@ pub fn root_archive(work: &Path, options: Vec<String>, sudo: Sudo) -> Result<()>
         .prefix("lever-image-")
         .tempdir()?
         .keep();
-    let built = run(work, &temporary, options, needs_sudo);
+    let built = run(label, work, &temporary, options, needs_sudo);
     clean_up(&temporary);
     match built {
         Err(_) if process::interrupted() => Err(Error::Interrupted.into()),
-        built => {
-            built.context("cannot build the guest image; the build needs access to Debian's mirror")
-        }
+        built => built.context("cannot build the image; the build needs access to Debian's mirror"),
     }
 }
 
@@ -98,7 +95,13 @@ pub fn require_rootless() -> Result<()> {
     Ok(())
 }
 
-fn run(work: &Path, temporary: &Path, options: Vec<String>, with_sudo: bool) -> Result<()> {
+fn run(
+    label: &str,
+    work: &Path,
+    temporary: &Path,
+    options: Vec<String>,
+    with_sudo: bool,
+) -> Result<()> {
     let keys = temporary.join("keys");
     fs::create_dir(&keys)?;
     fs::write(keys.join("debian.asc"), ARCHIVE_KEYS)?;
@@ -130,10 +133,10 @@ fn run(work: &Path, temporary: &Path, options: Vec<String>, with_sudo: bool) -> 
         .arg(IGNORE_HOST_KEYRING);
     let command = command.args(["trixie", "root.tar"]).dir(work);
     if with_sudo {
-        progress::say(format_args!("{LABEL} ..."));
+        progress::say(format_args!("{label} ..."));
         return Ok(command.run_in_foreground(LIMIT)?);
     }
-    Ok(progress::step(LABEL, || command.run(LIMIT)).map(drop)?)
+    Ok(progress::step(label, || command.run(LIMIT)).map(drop)?)
 }
 
 /// Removes the temporary directory, including the keyring that an interrupted mmdebstrap leaves.

@@ -1,6 +1,7 @@
 //! Builds and caches Lever's own Debian 13 guest image.
 
 mod bootstrap;
+pub mod ready;
 
 use std::fs;
 use std::path::Path;
@@ -22,6 +23,8 @@ pub const KERNEL: &str = "kernel";
 pub const INITRD: &str = "initrd";
 pub const DISK_MIB: u64 = 2048;
 
+const LABEL: &str = "Building the guest image, once; this downloads Debian and takes a few minutes";
+
 /// The programs that an image build runs, directly or through mmdebstrap.
 const TOOLS: [&str; 9] = [
     "mmdebstrap",
@@ -35,7 +38,7 @@ const TOOLS: [&str; 9] = [
     "qemu-img",
 ];
 
-const BOOT_PACKAGES: &str = "openssh-server procps systemd-resolved systemd-sysv udev zstd";
+const BOOT_PACKAGES: &str = "git openssh-server procps systemd-resolved systemd-sysv udev zstd";
 const LIMA_PACKAGES: &str = "cloud-init netplan.io rsync sudo";
 const CUSTOMIZATION: [&str; 6] = [
     "--dpkgopt=path-exclude=/usr/share/doc/*",
@@ -121,14 +124,14 @@ pub fn rebuild(sudo: Sudo) -> Result<CacheEntry> {
     Ok(entry)
 }
 
-/// Removes every cache entry except the current image, its snapshots and `agent`, which is this
+/// Removes every cache entry except the current images, their snapshots and `agent`, which is this
 /// version's build of `lever-agent`. With `everything`, removes those too. Instances are
 /// unaffected, because each has its own link to its image.
 pub fn prune(everything: bool, agent: &CacheEntry) -> Result<Vec<Listed>> {
-    let current = entry()?;
+    let (current, ready) = (entry()?, ready::entry()?);
     let identity = current.identity().ok();
     let wanted = |listed: &Listed| {
-        [current.dir(), agent.dir()].contains(&&*listed.path)
+        [current.dir(), ready.dir(), agent.dir()].contains(&&*listed.path)
             || (identity.is_some() && listed.parent == identity)
     };
     let stale: Vec<_> = cache::list()?
@@ -184,8 +187,20 @@ fn build(into: &Path, sudo: Sudo) -> Result<()> {
     require_tools()?;
     let scratch = tempfile::tempdir_in(into)?;
     let work = scratch.path();
+    require_space(into, 3, 1)?;
+    // Check for a full disk now, because dropping `scratch` frees the space.
+    make_disk(work, sudo).map_err(|error| files::explain_full_disk(work, error))?;
+    [DISK, KERNEL, INITRD]
+        .iter()
+        .try_for_each(|name| Ok(fs::rename(work.join(name), into.join(name))?))
+}
+
+fn require_space(into: &Path, gib: u64, temporary_gib: u64) -> Result<()> {
     // mmdebstrap unpacks in the system's temporary directory, so check the space there too.
-    for (dir, needed) in [(into.to_owned(), 3), (std::env::temp_dir(), 1)] {
+    for (dir, needed) in [
+        (into.to_owned(), gib),
+        (std::env::temp_dir(), temporary_gib),
+    ] {
         let free = files::free_mib(&dir)? >> 10;
         ensure!(
             free >= needed,
@@ -194,16 +209,12 @@ fn build(into: &Path, sudo: Sudo) -> Result<()> {
             dir.display()
         );
     }
-    // Check for a full disk now, because dropping `scratch` frees the space.
-    make_disk(work, sudo).map_err(|error| files::explain_full_disk(work, error))?;
-    [DISK, KERNEL, INITRD]
-        .iter()
-        .try_for_each(|name| Ok(fs::rename(work.join(name), into.join(name))?))
+    Ok(())
 }
 
 fn make_disk(work: &Path, sudo: Sudo) -> Result<()> {
     fs::write(work.join("setup.sh"), setup_script())?;
-    bootstrap::root_archive(work, [options(), vec![packages()]].concat(), sudo)?;
+    bootstrap::root_archive(LABEL, work, [options(), vec![packages()]].concat(), sudo)?;
     let (limit, size) = (Duration::from_secs(3600), format!("{DISK_MIB}M"));
     progress::with_spinner("Making the image's disk", || {
         programs::command("fakeroot")

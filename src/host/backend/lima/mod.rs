@@ -111,7 +111,11 @@ impl Lima {
     fn create(&self, kvm: bool) -> Result<()> {
         // Lima would expand `{{` in a mount's location as a template.
         ensure!(
-            !self.machine.tree.to_string_lossy().contains("{{"),
+            !self
+                .machine
+                .tree
+                .iter()
+                .any(|tree| tree.to_string_lossy().contains("{{")),
             "Lima cannot mount a path with `{{{{` in it; move the tree"
         );
         let image = host::image()?;
@@ -169,6 +173,7 @@ impl Backend for Lima {
             },
             alias_needs_dns: false,
             has_stock_guest: cfg!(target_os = "macos"),
+            attaches_ready_image: false,
             post_boot_script: setup::with_inputs(&[("LIMA_USER", template::USER)], POST_BOOT),
             resolvers: host::RESOLVERS,
             console: Some(self.dir().join(host::CONSOLE)),
@@ -209,7 +214,8 @@ impl Backend for Lima {
     fn start(&self) -> Result<()> {
         let instance = self.instance()?;
         let is_cached = instance.as_ref().is_some_and(|instance| {
-            instance.config["mountType"] == "9p"
+            self.machine.tree.is_some()
+                && instance.config["mountType"] == "9p"
                 && instance.config["mounts"][0]["9p"]["cache"] != template::CACHE
         });
         if instance

@@ -165,6 +165,9 @@ impl Comparison<'_> {
             return;
         }
         match name {
+            "mounts" if wanted.is_empty() => {
+                self.differs(name, "empty, for a private copy", &locations(actual))
+            }
             "mounts" => self.differs(name, "the tree alone, at /lever", &locations(actual)),
             "portForwards" => self.differs(name, "one rule, which ignores every port", actual),
             _ => self.differs(name, &intended.to_string(), actual),

@@ -31,6 +31,7 @@ const USER_ID: u32 = 59_999;
 /// `None`, Lima downloads Debian's image.
 pub fn render(machine: &Machine, own_image: Option<(&Path, bool)>) -> Value {
     let resources = machine.resources;
+    let mount = |tree| json!({"location": tree, "mountPoint": "/lever", "writable": true, "9p": {"cache": CACHE}});
     let mut template = json!({
         "minimumLimaVersion": "2.0.0",
         "vmType": VM_TYPE,
@@ -40,7 +41,7 @@ pub fn render(machine: &Machine, own_image: Option<(&Path, bool)>) -> Value {
         "nestedVirtualization": resources.nested_virt,
         "user": {"name": USER, "uid": USER_ID, "home": format!("/home/{USER}"), "comment": "Lima", "shell": "/bin/sh"},
         "mountType": MOUNT_TYPE,
-        "mounts": [{"location": machine.tree, "mountPoint": "/lever", "writable": true, "9p": {"cache": CACHE}}],
+        "mounts": Vec::from_iter(machine.tree.iter().map(mount)),
         // Without `guestIPMustBeZero: false`, Lima would still forward ports on the guest's
         // loopback.
         "portForwards": [{"guestIP": "0.0.0.0", "guestIPMustBeZero": false, "proto": "any", "ignore": true}],

@@ -8,6 +8,7 @@ use crate::host::tree::FileId;
 #[derive(Clone, Copy)]
 pub enum ConfiguredTree {
     Present(FileId),
+    /// There is none, or the config asks for a private copy.
     Missing,
     /// See [`Machine::tree_was_replaced`]. A bring-up reports this itself and restarts the VM, so
     /// it is not drift, which would make the bring-up refuse.
@@ -41,7 +42,9 @@ fn tree_drift(shared: &SharedDirectory, wanted: &Machine, tree: ConfiguredTree) 
         (SharedDirectory::Open { id, .. }, ConfiguredTree::Present(own)) if *id == own => {
             return None;
         }
-        (SharedDirectory::StartedFor(path), _) if *path == wanted.tree => return None,
+        (SharedDirectory::StartedFor(path), _) if Some(path) == wanted.tree.as_ref() => {
+            return None;
+        }
         (SharedDirectory::Open { path, .. } | SharedDirectory::StartedFor(path), _) => {
             path.display().to_string()
         }
@@ -130,14 +133,14 @@ mod tests {
         let present = ConfiguredTree::Present(id_of("/"));
         let same_path = || SharedDirectory::Open {
             id: id_of("/proc"),
-            path: wanted.tree.clone(),
+            path: wanted.tree.clone().unwrap(),
         };
         for (shared, tree, is_drift) in [
             (same_path(), present, true),
             (same_path(), ConfiguredTree::Missing, true),
             (same_path(), ConfiguredTree::Replaced, false),
             (
-                SharedDirectory::StartedFor(wanted.tree.clone()),
+                SharedDirectory::StartedFor(wanted.tree.clone().unwrap()),
                 present,
                 false,
             ),

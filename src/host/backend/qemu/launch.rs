@@ -20,6 +20,7 @@ use super::monitor::{self, Monitor};
 use super::{file_server, inspect, network, ssh};
 use crate::config::Resources;
 use crate::host::backend::image::KernelHost;
+use crate::host::backend::image::ready::Pinned;
 use crate::host::backend::{arch, image, packages};
 use crate::host::network::host_firewall::HostLayer;
 use crate::host::{confinement, programs};
@@ -48,6 +49,15 @@ pub struct Hardware {
     /// The machine is removed when the command ends.
     #[serde(skip)]
     pub is_temporary: bool,
+    #[serde(skip)]
+    pub has_ready_image: bool,
+}
+
+/// What a machine gets from the host, besides its own disk.
+#[derive(Clone, Copy)]
+pub struct Attached<'a> {
+    pub tree: Option<&'a Path>,
+    pub ready_image: Option<&'a Pinned>,
 }
 
 impl Hardware {
@@ -69,6 +79,7 @@ impl Hardware {
             memory_mib,
             owner,
             is_temporary: false,
+            has_ready_image: false,
         })
     }
 
@@ -102,6 +113,9 @@ impl Hardware {
              -serial chardev:console -mon monitor,mode=control"
         );
         let mut options: Vec<_> = options.split(' ').map(str::to_owned).collect();
+        if self.has_ready_image {
+            options.extend(["-device", "virtio-blk-pci,drive=ready-image"].map(str::to_owned));
+        }
         let host = match (self.kvm, self.is_temporary) {
             (true, _) => KernelHost::Hypervisor,
             (false, false) => KernelHost::Emulator,
@@ -144,7 +158,7 @@ impl Vm {
 
     /// Starts the machine's processes with new SSH keys, and waits for the guest. If `memory` is
     /// given, restores the guest from that snapshot.
-    pub fn boot(&self, hardware: Hardware, tree: &Path, memory: Option<File>) -> Result<()> {
+    pub fn boot(&self, hardware: Hardware, attached: Attached, memory: Option<File>) -> Result<()> {
         let keys = ssh::new_keys(&self.dir)?;
         let mut qemu = unprivileged_command(hardware.owner, hardware.kvm)?.args(hardware.options());
         let mut pass_fd = |file: OwnedFd| format!("/proc/self/fd/{}", qemu.inherit(file));
@@ -185,10 +199,17 @@ impl Vm {
                 ),
             ),
         ];
+        if let Some(image) = attached.ready_image {
+            let file = json!({"driver": "file", "filename": pass_fd(read(&image.disk())?.into()), "locking": "off"});
+            let disk = json!({"node-name": "ready-image", "driver": "raw", "read-only": true, "file": file});
+            options.push(("-blockdev", disk.to_string()));
+        }
         let _ = fs::remove_file(self.path(MONITOR));
         let monitor = qemu.inherit(self.with_socket_path(MONITOR, UnixListener::bind)?);
-        let share = qemu.inherit(file_server::start(self, tree, hardware.owner)?);
-        options.push(("-chardev", format!("socket,id={SHARE_CHARDEV},fd={share}")));
+        if let Some(tree) = attached.tree {
+            let share = qemu.inherit(file_server::start(self, tree, hardware.owner)?);
+            options.push(("-chardev", format!("socket,id={SHARE_CHARDEV},fd={share}")));
+        }
         options.push((
             "-chardev",
             format!("socket,id=monitor,fd={monitor},server=on,wait=off"),

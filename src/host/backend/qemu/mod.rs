@@ -20,8 +20,9 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use self::drift::ConfiguredTree;
-use self::launch::{Hardware, Vm};
+use self::launch::{Attached, Hardware, Vm};
 use super::{Backend, Halt, Machine, OLD_SHARE_WARNING, Profile, RESTART, State, image};
+use crate::host::backend::image::ready;
 use crate::host::backend::packages;
 use crate::host::network::host_firewall::{DEAD_MESSAGE, HostLayer};
 use crate::host::network::process::{GATEWAY_V4, GATEWAY_V6, NAME_SERVER};
@@ -33,6 +34,8 @@ use crate::util::process::{Cmd, STALL_LIMIT, interrupted};
 use crate::util::{files, progress};
 
 const MACHINE_RECORD: &str = "machine.json";
+/// Exists while a new machine starts from a snapshot. Its disk holds nothing yet, and may be partial.
+const RESTORING: &str = "restoring";
 const OLDEST: [u32; 2] = [6, 2];
 
 /// Finishes a boot. It sets the clock, because a restored guest still has the time of its snapshot.
@@ -49,7 +52,7 @@ const POST_BOOT: &str = r#"
         [ ! -e "$device" ] || set -- -t 9p -o trans=virtio,version=9p2000.L,msize=512000,cache=none,nosuid,nodev
     done
     tries=0
-    mountpoint -q /lever || until said=$(mount "$@" lever /lever 2>&1); do
+    [ -z "$HAS_SHARE" ] || mountpoint -q /lever || until said=$(mount "$@" lever /lever 2>&1); do
         [ $((tries += 1)) -lt 1500 ] || { echo "$said" >&2; exit 1; }
         sleep 0.2
     done
@@ -66,7 +69,11 @@ pub struct Qemu {
 #[derive(Serialize, Deserialize)]
 struct MachineRecord {
     version: u32,
-    tree: PathBuf,
+    /// `None` for a machine with a private copy.
+    tree: Option<PathBuf>,
+    /// The id of the ready image that is attached.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    ready_image: Option<String>,
     hardware: Hardware,
     /// False for a machine that shares the tree over 9p.
     #[serde(default)]
@@ -91,7 +98,11 @@ impl Qemu {
         if self.machine.tree_was_replaced()? {
             return Ok(ConfiguredTree::Replaced);
         }
-        let tree = Tree::open(&self.machine.tree);
+        let tree = self
+            .machine
+            .tree
+            .as_ref()
+            .and_then(|tree| Tree::open(tree).ok());
         Ok(tree.map_or(ConfiguredTree::Missing, |tree| {
             ConfiguredTree::Present(tree.id)
         }))
@@ -107,7 +118,14 @@ impl Qemu {
             progress::warn(format_args!("{OLD_SHARE_WARNING}; {RESTART}"));
             return Ok(());
         }
-        self.vm.attach_tree_device()
+        self.attach_tree()
+    }
+
+    fn attach_tree(&self) -> Result<()> {
+        match self.machine.tree {
+            Some(_) => self.vm.attach_tree_device(),
+            None => Ok(()),
+        }
     }
 
     /// Asks the guest to power off. If the file server has died, only syncs the guest's disk,
@@ -135,13 +153,13 @@ impl Qemu {
     fn create_disk(&self, image: &super::cache::CacheEntry) -> Result<()> {
         for name in [image::DISK, image::KERNEL, image::INITRD] {
             let (from, to) = (image.dir().join(name), self.vm.path(name));
-            let _ = fs::remove_file(&to);
-            let linked = if self.machine.boot.shares_cached_files {
+            if self.machine.boot.shares_cached_files {
+                let _ = fs::remove_file(&to);
                 std::os::unix::fs::symlink(&from, &to)
+                    .with_context(|| format!("cannot link the image to {}", to.display()))?;
             } else {
-                fs::hard_link(&from, &to).or_else(|_| fs::copy(&from, &to).map(drop))
-            };
-            linked.with_context(|| format!("cannot copy the image to {}", to.display()))?;
+                files::link_or_copy(&from, &to)?;
+            }
         }
         let size = format!("{}M", self.machine.resources.disk_mib.max(image::DISK_MIB));
         let create = programs::command(packages::require("qemu-img")?);
@@ -176,8 +194,15 @@ impl Backend for Qemu {
             },
             alias_needs_dns: false,
             has_stock_guest: false,
+            attaches_ready_image: true,
             post_boot_script: crate::host::instance::setup::with_inputs(
-                &[("NOW", &now)],
+                &[
+                    ("NOW", &now),
+                    (
+                        "HAS_SHARE",
+                        self.machine.tree.as_ref().map_or("", |_| "yes"),
+                    ),
+                ],
                 POST_BOOT,
             ),
             resolvers: ResolverSource::Fixed(NAME_SERVER.into()),
@@ -208,6 +233,9 @@ impl Backend for Qemu {
     }
 
     fn start(&self) -> Result<()> {
+        if self.vm.path(RESTORING).exists() {
+            self.destroy()?;
+        }
         let state = self.state()?;
         if state == State::Running {
             return self.resume();
@@ -224,11 +252,21 @@ impl Backend for Qemu {
         let resources = self.machine.resources_under(kvm);
         let mut hardware = Hardware::new(resources, kvm, owner)?;
         hardware.is_temporary = self.machine.boot.is_temporary;
+        let ready_image = ready::pinned_for(&self.machine)?;
+        hardware.has_ready_image = ready_image.is_some();
+        let attached = Attached {
+            tree: self.machine.tree.as_deref(),
+            ready_image: ready_image.as_ref(),
+        };
+        if image.is_some() && self.machine.boot.snapshot.is_some() {
+            files::write_synced(&self.vm.path(RESTORING), b"")?;
+        }
         let record = MachineRecord {
             version: 1,
             tree: self.machine.tree.clone(),
+            ready_image: ready_image.as_ref().map(|image| image.id.clone()),
             hardware,
-            has_file_server: true,
+            has_file_server: self.machine.tree.is_some(),
         };
         files::write_synced(
             &self.vm.path(MACHINE_RECORD),
@@ -244,13 +282,11 @@ impl Backend for Qemu {
                     hardware,
                     scripts,
                 };
-                snapshot::start(&self.vm, &self.machine.tree, &recipe, || {
-                    self.create_disk(image)
-                })
+                snapshot::start(&self.vm, attached, &recipe, || self.create_disk(image))
             }
             _ => self
                 .machine
-                .booting(|| self.vm.boot(hardware, &self.machine.tree, None)),
+                .booting(|| self.vm.boot(hardware, attached, None)),
         });
         match (booted, image) {
             (Err(error), Some(image)) if !interrupted() && !image.is_intact() => {
@@ -260,7 +296,10 @@ impl Backend for Qemu {
                     "the cached image was damaged, so Lever removed it; run this command again to rebuild the image",
                 ))
             }
-            (booted, _) => booted.and_then(|()| self.vm.attach_tree_device()),
+            (booted, _) => booted.and_then(|()| {
+                let _ = fs::remove_file(self.vm.path(RESTORING));
+                self.attach_tree()
+            }),
         }
     }
 
@@ -277,8 +316,8 @@ impl Backend for Qemu {
             .context("cannot check the running machine's settings")?;
         // The first release's command line does not name the tree. If the kernel also hides QEMU's
         // descriptors, the saved record is all there is.
-        if live.shared == inspect::SharedDirectory::Hidden {
-            live.shared = inspect::SharedDirectory::StartedFor(record.tree);
+        if let (inspect::SharedDirectory::Hidden, Some(tree)) = (&live.shared, record.tree) {
+            live.shared = inspect::SharedDirectory::StartedFor(tree);
         }
         Ok(drift::config_drift(
             &live,
@@ -288,8 +327,12 @@ impl Backend for Qemu {
     }
 
     fn has_lost_file_server(&self) -> Result<bool> {
-        self.require_state()?;
-        Ok(!self.vm.file_server.is_running() && !inspect::uses_9p(&self.vm)?)
+        let needs_one = self.require_state()?.tree.is_some() || self.machine.tree.is_some();
+        Ok(needs_one && !self.vm.file_server.is_running() && !inspect::uses_9p(&self.vm)?)
+    }
+
+    fn attached_image(&self) -> Result<Option<String>> {
+        Ok(self.require_state()?.ready_image)
     }
 
     fn host_firewall(&self) -> Result<HostLayer> {

@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use serde_json::json;
 
-use super::launch::{DISK, Hardware, Vm};
+use super::launch::{Attached, DISK, Hardware, Vm};
 use super::ssh;
 use crate::config::Resources;
 use crate::host::backend::SnapshotScripts;
@@ -39,7 +39,7 @@ pub struct Recipe<'a> {
 /// If a new snapshot does not restore either, boots the guest normally.
 pub fn start(
     vm: &Vm,
-    tree: &Path,
+    attached: Attached,
     recipe: &Recipe,
     new_disk: impl Fn() -> Result<()>,
 ) -> Result<()> {
@@ -62,6 +62,7 @@ pub fn start(
         hardware,
         hardware.options(),
         scripts,
+        attached.ready_image.map(|image| &image.id),
     );
     let entry = CacheEntry::snapshot(&serde_json::to_string(&key)?)?;
     let unusable = entry.dir().join(UNUSABLE);
@@ -69,7 +70,7 @@ pub fn start(
     let restore = || {
         let label = "Booting the guest to take a snapshot, once";
         entry.ensure(Some(image), |into| {
-            progress::step(label, || take_snapshot(vm, tree, recipe, into))
+            progress::step(label, || take_snapshot(vm, attached, recipe, into))
         })?;
         std::io::copy(
             &mut File::open(entry.dir().join(DISK))?,
@@ -78,7 +79,7 @@ pub fn start(
         .context("cannot copy the snapshot's disk")?;
         let memory = File::open(entry.dir().join(MEMORY))?;
         progress::step("Starting the jail", || {
-            vm.boot(*hardware, tree, Some(memory))
+            vm.boot(*hardware, attached, Some(memory))
         })
     };
     let mut may_be_stale = entry.matches_manifest();
@@ -98,7 +99,7 @@ pub fn start(
         progress::warn(format_args!("the boot snapshot is made again: {error:#}"));
         entry.remove()?;
     }
-    progress::step("Booting the guest", || vm.boot(*hardware, tree, None))?;
+    progress::step("Booting the guest", || vm.boot(*hardware, attached, None))?;
     if entry.matches_manifest() {
         files::write_synced(&unusable, b"")?;
     }
@@ -130,8 +131,8 @@ fn cpu_identity(cpuinfo: &str) -> BTreeSet<String> {
 
 /// Boots a guest and saves its memory and disk in `into`. The snapshot holds nothing private: this
 /// boot's SSH keys are never used again, and the tree is not mounted.
-fn take_snapshot(vm: &Vm, tree: &Path, recipe: &Recipe, into: &Path) -> Result<()> {
-    vm.boot(recipe.hardware, tree, None)?;
+fn take_snapshot(vm: &Vm, attached: Attached, recipe: &Recipe, into: &Path) -> Result<()> {
+    vm.boot(recipe.hardware, attached, None)?;
     let SnapshotScripts {
         keyed,
         unkeyed,

@@ -55,6 +55,35 @@ pub struct AuditEntry {
     /// The number of entries that are missing before this entry. Only a gap report has this field.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lost: Option<u64>,
+    /// The model that answered. Only a `usage` entry has this field and the next.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub model: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Usage>,
+}
+
+/// The token counts that the model API reported for one call.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    pub input_tokens: Option<u64>,
+    pub output_tokens: Option<u64>,
+    pub cache_read_input_tokens: Option<u64>,
+    pub cache_creation_input_tokens: Option<u64>,
+}
+
+impl fmt::Display for Usage {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let counts = [
+            (self.input_tokens, "in"),
+            (self.output_tokens, "out"),
+            (self.cache_read_input_tokens, "read from the cache"),
+            (self.cache_creation_input_tokens, "written to the cache"),
+        ];
+        let counts = counts
+            .iter()
+            .filter_map(|(count, what)| Some(format!("{} {what}", (*count)?)));
+        f.write_str(&Vec::from_iter(counts).join(", "))
+    }
 }
 
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -88,6 +117,8 @@ impl fmt::Display for AuditEntry {
                 .iter()
                 .map(|(key, value)| format!(" {key}={value}")),
         );
+        line.extend(self.model.iter().map(|model| format!(" {model}")));
+        line.extend(self.usage.iter().map(|usage| format!(" ({usage})")));
         line.extend(self.subject.iter().map(|subject| format!(" for {subject}")));
         line.extend(
             self.token_id

@@ -75,6 +75,7 @@ impl Drop for PendingEntry<'_> {
             &mut entry.tool,
             &mut entry.op,
             &mut entry.subject,
+            &mut entry.model,
         ];
         for field in fields.into_iter().flatten().chain([&mut entry.route]) {
             sanitize(field, FIELD_CHARS);

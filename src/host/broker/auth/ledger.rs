@@ -10,7 +10,6 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::keys::read_optional;
-use super::rules;
 use crate::config::UncheckedConfig;
 use crate::host::broker::{audit, lock};
 use crate::protocol::{Reason, Refusal, quoted};
@@ -100,7 +99,7 @@ impl Ledger {
     /// survives a restart only after [`Self::save`].
     pub fn revoke(&self, config: &UncheckedConfig, agent: &str) -> Result<(), Refusal> {
         let mut data = lock(&self.data);
-        let declared = Vec::from_iter(rules::agents(config).map(|agent| agent.name.as_str()));
+        let declared = Vec::from_iter(config.agents().map(|agent| agent.name.as_str()));
         if !declared.contains(&agent)
             && !data.enrolled.contains(agent)
             && !data.revoked.contains(agent)

@@ -23,7 +23,8 @@ pub struct AccessRules {
 /// but not the key.
 pub fn config_hash(config: &UncheckedConfig) -> String {
     let broker = &config.broker;
-    let agents: Vec<_> = agents(config)
+    let agents: Vec<_> = config
+        .agents()
         .map(|agent| json!([agent.name, agent.obtain, agent.delegate]))
         .collect();
     let key_file = broker
@@ -65,7 +66,7 @@ impl AccessRules {
     }
 
     pub fn agents(&self) -> impl Iterator<Item = &Agent> {
-        agents(&self.config)
+        self.config.agents()
     }
 
     pub fn agent(&self, name: &str) -> Result<&Agent, Refusal> {
@@ -151,8 +152,4 @@ pub fn address(backend: &ToolBackend) -> String {
     } else {
         format!("{host}:{port}")
     }
-}
-
-pub fn agents(config: &UncheckedConfig) -> impl Iterator<Item = &Agent> {
-    std::iter::once(&config.manager.agent).chain(config.workers.iter().map(|worker| &worker.agent))
 }

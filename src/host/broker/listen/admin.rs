@@ -140,6 +140,12 @@ impl AdminPort {
                 self.authorise(&request)?;
                 return mail::send(broker, OPERATOR, read_json_body(request).await?, entry).await;
             }
+            "/msg/list" => {
+                self.authorise(&request)?;
+                let AgentRequest { agent } = read_json_body(request).await?;
+                entry.subject = Some(agent.clone());
+                return mail::list_for_operator(broker, &agent).await;
+            }
             "/revoke" => {
                 self.authorise(&request)?;
                 let AgentRequest { agent } = read_json_body(request).await?;

@@ -13,7 +13,7 @@ use crate::host::broker::audit::{AuditEntry, PendingEntry};
 use crate::host::broker::auth::caller::Caller;
 use crate::host::broker::auth::enrolment;
 use crate::host::broker::mail::LastReadMarks;
-use crate::host::broker::proxy::{llm, mcp};
+use crate::host::broker::proxy::{llm, mcp, usage};
 use crate::host::broker::{Broker, mail, workers};
 use crate::protocol::http::Body;
 use crate::protocol::relayed::Relayed;
@@ -92,7 +92,8 @@ async fn route(
         .strip_prefix("/llm")
         .filter(|rest| rest.is_empty() || rest.starts_with('/'))
     {
-        return Box::pin(llm::relay(&caller, rest, request, entry)).await;
+        let reply = Box::pin(llm::relay(&caller, rest, request, entry)).await?;
+        return Ok(usage::record(reply, broker, entry));
     }
     if let Some(verb) = path.strip_prefix("/worker/") {
         return Box::pin(workers::route(&caller, verb, request, entry)).await;

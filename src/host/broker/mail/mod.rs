@@ -5,4 +5,4 @@ mod mailbox;
 mod routes;
 
 pub use inbox::{LastReadMarks, Mail};
-pub use routes::{route, send};
+pub use routes::{list_for_operator, route, send};

@@ -65,6 +65,14 @@ pub async fn route(
     Ok(http::json(&Events { events }))
 }
 
+/// Returns all of an agent's messages, and marks none as read.
+pub async fn list_for_operator(broker: &Broker, agent: &str) -> Result<Response<Body>, Refusal> {
+    let rules = broker.rules();
+    let inbox = broker.mail.inbox(&rules.agent(agent)?.name);
+    let (events, _) = inbox.list(true, false).await?;
+    Ok(http::json(&Events { events }))
+}
+
 pub async fn send(
     broker: &Broker,
     from: &str,

@@ -7,3 +7,4 @@ pub mod mcp;
 mod redact;
 mod sse;
 pub mod upstream;
+pub mod usage;

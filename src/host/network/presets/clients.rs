@@ -36,6 +36,11 @@ const VARIABLES: [&str; 17] = [
 ];
 const SAMPLE_MANIFEST: &str = "[package]\nname = \"sample\"\n[lib]\npath = \"lib.rs\"\n[dependencies]\nitoa = \"1\"\n[workspace]\n";
 
+/// The host cannot say which index it uses.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct NoClient(String);
+
 pub fn npm_registry() -> Result<String> {
     require_outside_trees(&[".npmrc"])?;
     let npm = client(&["npm"])?.args(["config", "get", "registry"]);
@@ -99,8 +104,11 @@ pub fn debian_sources() -> Result<BTreeMap<String, String>> {
     }
     ensure!(
         !sources.is_empty(),
-        "this host's apt has no package list of Debian's; run `apt-get update`, or list the \
+        NoClient(
+            "this host's apt has no package list of Debian's; run `apt-get update`, or list the \
          mirror's name in place of the preset"
+                .to_owned()
+        )
     );
     Ok(sources)
 }
@@ -194,9 +202,9 @@ fn require_outside_trees(names: &[&str]) -> Result<()> {
 
 fn client(names: &[&str]) -> Result<Cmd> {
     let program = names.iter().find_map(|name| programs::find(name));
-    let program = program.with_context(|| {
+    let program = program.ok_or_else(|| {
         let name = names[0];
-        format!("this host has no `{name}`; install it, or list the index's hosts in place of the preset")
+        NoClient(format!("this host has no `{name}`; install it, or list the index's hosts in place of the preset"))
     })?;
     Ok(programs::command(program)
         .pass_env(&VARIABLES)

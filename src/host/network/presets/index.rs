@@ -1,7 +1,7 @@
 //! Works out one package preset: the index that the host's client uses, and the hosts from which that
 //! index serves its files.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -10,6 +10,7 @@ use hyper::{StatusCode, Uri};
 use serde_json::Value;
 
 use super::{Found, clients};
+use crate::host::backend::image::ready::Indexes;
 use crate::host::network::http_client;
 use crate::policy::AddressClass;
 use crate::policy::guest_tables::SYNTHETIC;
@@ -31,17 +32,24 @@ struct Url {
     host: HostEntry,
 }
 
-pub fn work_out(preset: Preset) -> Result<Found> {
+/// `image` has the indexes to use where the host has no client.
+pub fn work_out(preset: Preset, image: Option<&Indexes>) -> Result<Found> {
     let mut found = Found {
         hosts: BTreeSet::new(),
         mirrors: Mirrors::default(),
     };
     match preset {
-        Preset::Npm => found.npm()?,
-        Preset::Pypi => found.pypi()?,
+        Preset::Npm => found.npm(&or_image(
+            clients::npm_registry(),
+            image.map(|own| &own.npm),
+        )?)?,
+        Preset::Pypi => found.pypi(&or_image(clients::pip_index(), image.map(|own| &own.pip))?)?,
         Preset::Crates => found.crates()?,
         Preset::Go => found.go()?,
-        Preset::Debian => found.debian()?,
+        Preset::Debian => found.debian(or_image(
+            clients::debian_sources(),
+            image.map(|own| &own.debian),
+        )?)?,
         _ => bail!("it is a fixed list"),
     }
     let count = found.hosts.len();
@@ -53,9 +61,16 @@ pub fn work_out(preset: Preset) -> Result<Found> {
     Ok(found)
 }
 
+fn or_image<T: Clone>(of_host: Result<T>, of_image: Option<&T>) -> Result<T> {
+    match (of_host, of_image) {
+        (Err(error), Some(default)) if error.is::<clients::NoClient>() => Ok(default.clone()),
+        (of_host, _) => of_host,
+    }
+}
+
 impl Found {
-    fn npm(&mut self) -> Result<()> {
-        let registry = self.add(&clients::npm_registry()?)?;
+    fn npm(&mut self, registry: &str) -> Result<()> {
+        let registry = self.add(registry)?;
         self.set("NPM_CONFIG_REGISTRY", registry.join(""));
         let page = self.fetch(&registry.join(NPM_SAMPLE))?;
         let package: Value = serde_json::from_str(&page).unwrap_or_default();
@@ -66,8 +81,8 @@ impl Found {
         )
     }
 
-    fn pypi(&mut self) -> Result<()> {
-        let index = self.add(&clients::pip_index()?)?;
+    fn pypi(&mut self, index: &str) -> Result<()> {
+        let index = self.add(index)?;
         self.set("PIP_INDEX_URL", index.join(""));
         self.set("UV_DEFAULT_INDEX", index.join(""));
         if index.uri.scheme_str() == Some("http") {
@@ -121,8 +136,8 @@ impl Found {
         Ok(())
     }
 
-    fn debian(&mut self) -> Result<()> {
-        for (archive, url) in clients::debian_sources()? {
+    fn debian(&mut self, sources: BTreeMap<String, String>) -> Result<()> {
+        for (archive, url) in sources {
             let url = self.add(&url)?.join("");
             self.mirrors.debian.insert(archive, url);
         }

@@ -12,7 +12,9 @@ use std::path::PathBuf;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+pub use self::clients::npm_registry;
 use crate::config::UncheckedConfig;
+use crate::host::backend::image::ready;
 use crate::policy::names::{AllowEntry, HostEntry, Preset, Target};
 use crate::protocol::mirrors::Mirrors;
 use crate::util::{files, progress};
@@ -55,8 +57,10 @@ pub fn refresh(config: &UncheckedConfig) -> Result<()> {
         return Ok(());
     }
     let before = read(config)?;
+    let image = ready::pinned(&config.state_dir())?;
+    let indexes = image.as_ref().map(|image| &image.indexes);
     let results = std::thread::scope(|scope| {
-        let start = |&preset| scope.spawn(move || (preset, index::work_out(preset)));
+        let start = |&preset| scope.spawn(move || (preset, index::work_out(preset, indexes)));
         let threads = Vec::from_iter(wanted.iter().map(start)).into_iter();
         Vec::from_iter(threads.map(|thread| thread.join().expect("it does not panic")))
     });

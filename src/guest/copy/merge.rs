@@ -1,0 +1,189 @@
+//! Merges the host's newer work into a repository that agents have worked in.
+//!
+//! Commits are merged with commits, and files with files. Both merges are worked out before
+//! anything changes, so a conflict leaves the agents' work as it was.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+
+use super::Repository;
+use super::import::record_sent;
+use super::repository::{SENT, SENT_HEAD};
+use crate::protocol::copy::{Imported, Incoming};
+use crate::util::git::{self, Git, ObjectId};
+use crate::util::text;
+
+/// A commit of the jail's files as they were before the last merge.
+const BEFORE_PUSH: &str = "refs/lever/before-push";
+const OPERATIONS: [&str; 5] = [
+    "MERGE_HEAD",
+    "CHERRY_PICK_HEAD",
+    "REVERT_HEAD",
+    "rebase-merge",
+    "rebase-apply",
+];
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Conflict(String);
+
+pub fn merge(repository: &Repository, incoming: &Incoming) -> Result<Imported> {
+    try_merge(repository, incoming).or_else(|error| {
+        let Conflict(why) = error.downcast()?;
+        Ok(Imported::Refused(why.into()))
+    })
+}
+
+fn try_merge(repository: &Repository, incoming: &Incoming) -> Result<Imported> {
+    let git = &repository.git;
+    let (sent, sent_head) = (git.resolve(SENT)?, git.resolve(SENT_HEAD)?);
+    if sent_head == incoming.head && git.tree_of(sent.as_ref())? == incoming.tree {
+        return Ok(Imported::Unchanged);
+    }
+    if OPERATIONS
+        .iter()
+        .any(|name| repository.git_dir.join(name).exists())
+    {
+        bail!(Conflict(
+            "a merge or rebase is in progress in the jail".into()
+        ));
+    }
+    let head = git.resolve("HEAD")?;
+    let new_head = merge_commits(git, &head, &incoming.head, &sent_head)?;
+
+    // The parents tell git which states both sides have had, so that it finds the right base.
+    let files = repository.scratch_index(git)?;
+    let tree = files.snapshot(&|_| false)?.tree;
+    let shared = head.iter().chain(&sent).chain(&incoming.merged_pull);
+    let ours = git.commit(&tree, shared, "The jail's files")?;
+    let theirs = git.commit(
+        &incoming.tree,
+        incoming.head.iter().chain(&sent),
+        "The host's files",
+    )?;
+    let new_tree = merge_trees(git, &ours, &theirs)?;
+    refuse_to_replace_ignored(repository, &tree, &new_tree)?;
+    let (from, to) = (git.tree_of(head.as_ref())?, git.tree_of(new_head.as_ref())?);
+    let move_index = |options: &[&str]| {
+        git.run(
+            &[
+                &["read-tree", "-m", "-i"],
+                options,
+                &[from.as_str(), to.as_str()],
+            ]
+            .concat(),
+        )
+    };
+    let conflict = |error| Conflict(format!("the jail has changed the same files: {error:#}"));
+    move_index(&["--dry-run"]).map_err(conflict)?;
+
+    git.run(&["update-ref", "--create-reflog", BEFORE_PUSH, ours.as_str()])?;
+    // Git checks first that no file to be replaced has changed since the snapshot.
+    let update = ["read-tree", "-m", "-u", tree.as_str(), new_tree.as_str()];
+    files.run(&update).map_err(conflict)?;
+    move_index(&[])?;
+    if let Some(new) = new_head.filter(|new| Some(new) != head.as_ref()) {
+        move_head(git, &head, &new, incoming, head == sent_head)?;
+    }
+    record_sent(git, &theirs, incoming)?;
+    Ok(Imported::Updated)
+}
+
+/// `sent` is the host's `HEAD` at the last push.
+fn merge_commits(
+    git: &Git,
+    ours: &Option<ObjectId>,
+    theirs: &Option<ObjectId>,
+    sent: &Option<ObjectId>,
+) -> Result<Option<ObjectId>> {
+    let (Some(our_head), Some(their_head)) = (ours, theirs) else {
+        return Ok(ours.clone().or(theirs.clone()));
+    };
+    if ours == sent || git.is_ancestor(our_head, their_head)? && theirs != sent {
+        return Ok(theirs.clone());
+    }
+    if theirs == sent || git.is_ancestor(their_head, our_head)? {
+        return Ok(ours.clone());
+    }
+    let tree = merge_trees(git, our_head, their_head)?;
+    git.commit(&tree, [our_head, their_head], "Merge the host's work")
+        .map(Some)
+}
+
+fn merge_trees(git: &Git, ours: &ObjectId, theirs: &ObjectId) -> Result<ObjectId> {
+    let options = [
+        "--write-tree",
+        "--name-only",
+        "--no-messages",
+        "--allow-unrelated-histories",
+    ];
+    let merge = git.command(&["merge-tree"]).args(options);
+    let merged = merge
+        .args([ours.as_str(), theirs.as_str()])
+        .output(git::LIMIT)?;
+    let mut lines = merged.stdout.lines();
+    let tree = lines.next().with_context(|| merged.stderr_tail())?;
+    if merged.code != 0 {
+        let files = text::some_of(&Vec::from_iter(lines));
+        bail!(Conflict(format!("both sides have changed {files}")));
+    }
+    Ok(tree.to_owned().try_into()?)
+}
+
+/// Git would replace an ignored file without asking.
+fn refuse_to_replace_ignored(
+    repository: &Repository,
+    old: &ObjectId,
+    new: &ObjectId,
+) -> Result<()> {
+    let [old, new] = [old, new].map(|tree| repository.git.tree_entries(tree));
+    let (old, new) = (old?, new?);
+    let known = BTreeSet::from_iter(old.iter().flat_map(|entry| entry.path.ancestors()));
+    for entry in new.iter().filter(|entry| !entry.is_gitlink) {
+        let is_in_the_way = |path: &&Path| {
+            let found = repository.dir.join(path).symlink_metadata();
+            found.is_ok_and(|found| *path == entry.path || !found.is_dir())
+        };
+        let mut unknown = entry
+            .path
+            .ancestors()
+            .take_while(|path| !known.contains(path));
+        if let Some(path) = unknown.find(is_in_the_way) {
+            bail!(Conflict(format!(
+                "the jail has its own {}, which git ignores",
+                path.display()
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// If agents have made no commit, the jail also follows the host to another branch.
+fn move_head(
+    git: &Git,
+    old: &Option<ObjectId>,
+    new: &ObjectId,
+    incoming: &Incoming,
+    may_switch: bool,
+) -> Result<()> {
+    let set = |name: &str, old: &Option<ObjectId>| {
+        let old = old.as_ref().map_or("", ObjectId::as_str);
+        git.run(&["update-ref", "-m", "lever push", name, new.as_str(), old])
+    };
+    let current = git.find(&["symbolic-ref", "--quiet", "HEAD"])?;
+    if let Some(branch) = incoming.branch.as_ref().filter(|_| may_switch)
+        && current.as_ref() != Some(branch)
+    {
+        let tip = git.resolve(branch)?;
+        if tip
+            .as_ref()
+            .map_or(Ok(true), |tip| git.is_ancestor(tip, new))?
+        {
+            set(branch, &tip)?;
+            return git.run(&["symbolic-ref", "HEAD", branch]).map(drop);
+        }
+    }
+    set("HEAD", old).map(drop)
+}

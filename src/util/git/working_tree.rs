@@ -1,0 +1,126 @@
+//! Lists the entries of an index or a tree, and saves a working tree as a tree object.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use super::{Git, ObjectId, joined, path, records};
+
+/// The modes of a submodule's entry and of a symlink's.
+pub const GITLINK: &str = "160000";
+pub const SYMLINK: &str = "120000";
+
+pub struct Entry {
+    pub path: PathBuf,
+    pub is_gitlink: bool,
+    /// The whole record, as `git update-index --index-info` reads it.
+    record: Vec<u8>,
+}
+
+/// A working tree's files, with their uncommitted changes and without what git ignores.
+pub struct Snapshot {
+    pub tree: ObjectId,
+    /// The files that were left out, or that have their committed content in `tree`.
+    pub hidden: Vec<PathBuf>,
+    /// Submodules and other repositories in the working tree. `tree` has none of their files.
+    pub nested: Vec<PathBuf>,
+}
+
+impl Git {
+    pub fn index_entries(&self) -> Result<Vec<Entry>> {
+        entries(&self.bytes(&["ls-files", "-z", "--stage"], "")?)
+    }
+
+    pub fn tree_entries(&self, tree: &ObjectId) -> Result<Vec<Entry>> {
+        entries(&self.bytes(&["ls-tree", "-z", "-r", "--full-tree", tree.as_str()], "")?)
+    }
+
+    /// Returns a `Git` that uses a copy of `index`, at `scratch`.
+    pub fn with_scratch_index(&self, index: &Path, scratch: &Path) -> Result<Self> {
+        // Git rereads the files that are as new as the index, so the copy must keep its time.
+        let copy = || {
+            let modified = index.metadata()?.modified()?;
+            fs::copy(index, scratch)?;
+            File::options()
+                .write(true)
+                .open(scratch)?
+                .set_modified(modified)
+        };
+        match copy() {
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            copied => copied.context("cannot copy git's index")?,
+        }
+        Ok(self.with("GIT_INDEX_FILE", scratch))
+    }
+
+    /// Changes the index, so call this on a scratch index.
+    pub fn snapshot(&self, is_hidden: &dyn Fn(&Path) -> bool) -> Result<Snapshot> {
+        let untracked = self.bytes(&["ls-files", "-z", "--others", "--exclude-standard"], "")?;
+        let (nested, files): (Vec<_>, Vec<_>) =
+            records(&untracked).partition(|name| name.ends_with(b"/"));
+        let gitlinks = self
+            .index_entries()?
+            .into_iter()
+            .filter(|entry| entry.is_gitlink);
+        let nested = nested
+            .into_iter()
+            .map(|name| path(name).components().collect());
+        let nested = Vec::from_iter(nested.chain(gitlinks.map(|entry| entry.path)));
+        let hidden = files.into_iter().map(path).filter(|file| is_hidden(file));
+        let mut hidden = Vec::from_iter(hidden.map(Path::to_owned));
+
+        // To add a nested repository, git would run in it and obey its config.
+        let excluded = nested.iter().chain(&hidden);
+        let excluded =
+            excluded.map(|name| [b":(exclude,literal)", name.as_os_str().as_bytes()].concat());
+        let add = [
+            "add",
+            "--all",
+            "--pathspec-from-file=-",
+            "--pathspec-file-nul",
+        ];
+        self.bytes(&add, joined(excluded))?;
+
+        hidden.extend(self.restore_committed(is_hidden)?);
+        Ok(Snapshot {
+            tree: self.run(&["write-tree"])?.try_into()?,
+            hidden,
+            nested,
+        })
+    }
+
+    /// Gives each matching path of the index the entry that it has in `HEAD`, or none. This also
+    /// catches a file that was staged, or that was made while `git add` ran.
+    fn restore_committed(&self, matches: &dyn Fn(&Path) -> bool) -> Result<Vec<PathBuf>> {
+        let indexed = self.index_entries()?.into_iter().map(|entry| entry.path);
+        let paths = Vec::from_iter(indexed.filter(|path| matches(path)));
+        if paths.is_empty() {
+            return Ok(paths);
+        }
+        let names = joined(paths.iter().map(|path| path.as_os_str().as_bytes()));
+        self.bytes(&["update-index", "-z", "--force-remove", "--stdin"], names)?;
+        if let Some(head) = self.resolve("HEAD")? {
+            let committed = self.tree_entries(&head)?.into_iter();
+            let committed = committed.filter(|entry| matches(&entry.path));
+            let records = joined(committed.map(|entry| entry.record));
+            self.bytes(&["update-index", "-z", "--index-info"], records)?;
+        }
+        Ok(paths)
+    }
+}
+
+/// Each record starts with a mode, and has its path after a tab.
+fn entries(listing: &[u8]) -> Result<Vec<Entry>> {
+    let entry = |record: &[u8]| {
+        let tab = record.iter().position(|&byte| byte == b'\t');
+        Ok(Entry {
+            path: path(&record[tab.context("git listed no path")? + 1..]).to_owned(),
+            is_gitlink: record.starts_with(GITLINK.as_bytes()),
+            record: record.to_vec(),
+        })
+    };
+    records(listing).map(entry).collect()
+}
