@@ -18,6 +18,7 @@ pub enum Guarantee {
     HypervisorBoundary,
     HostFilesAbsent,
     TreeEditsKept,
+    TreePrivate,
     LanUnreachable,
     HostPortsClamped,
     ClosedEgress,
@@ -58,10 +59,11 @@ impl Attacker {
 
 impl Guarantee {
     /// Lever's own guarantees.
-    pub const ALL: [Self; 14] = [
+    pub const ALL: [Self; 15] = [
         Self::HypervisorBoundary,
         Self::HostFilesAbsent,
         Self::TreeEditsKept,
+        Self::TreePrivate,
         Self::LanUnreachable,
         Self::HostPortsClamped,
         Self::ClosedEgress,
@@ -80,6 +82,7 @@ impl Guarantee {
             Self::HypervisorBoundary => "hypervisor-boundary",
             Self::HostFilesAbsent => "host-files-absent",
             Self::TreeEditsKept => "tree-edits-kept",
+            Self::TreePrivate => "tree-private",
             Self::LanUnreachable => "lan-unreachable",
             Self::HostPortsClamped => "host-ports-clamped",
             Self::ClosedEgress => "closed-egress",
@@ -109,6 +112,7 @@ impl Guarantee {
             Self::HypervisorBoundary => "A hypervisor separates the guest from the host's kernel",
             Self::HostFilesAbsent => "The guest sees no host file outside the tree",
             Self::TreeEditsKept => "The host's and the guest's edits of the tree are all kept",
+            Self::TreePrivate => "A copy has no hidden file, and can change only one branch",
             Self::LanUnreachable => "LAN and metadata addresses cannot be reached",
             Self::HostPortsClamped => "Only the allowed ports of the host can be reached",
             Self::ClosedEgress => "In the closed posture, nothing reaches the internet",
@@ -133,6 +137,7 @@ impl Guarantee {
         Some(match self {
             Self::HypervisorBoundary
             | Self::HostFilesAbsent
+            | Self::TreePrivate
             | Self::NoGuestPortsOnHost
             | Self::KeyStaysOnHost => Attacker::GuestRoot,
             // Guest root can rewrite the guest's firewall, and some backends have no other.

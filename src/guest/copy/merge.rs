@@ -4,7 +4,7 @@
 //! anything changes, so a conflict leaves the agents' work as it was.
 
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
@@ -55,6 +55,9 @@ fn try_merge(repository: &Repository, incoming: &Incoming) -> Result<Imported> {
 
     // The parents tell git which states both sides have had, so that it finds the right base.
     let files = repository.scratch_index(git)?;
+    let staged = files
+        .run(&["write-tree"])
+        .map_err(|_| Conflict("the jail has unresolved conflicts".into()))?;
     let tree = files.snapshot(&|_| false)?.tree;
     let shared = head.iter().chain(&sent).chain(&incoming.merged_pull);
     let ours = git.commit(&tree, shared, "The jail's files")?;
@@ -66,24 +69,24 @@ fn try_merge(repository: &Repository, incoming: &Incoming) -> Result<Imported> {
     let new_tree = merge_trees(git, &ours, &theirs)?;
     refuse_to_replace_ignored(repository, &tree, &new_tree)?;
     let (from, to) = (git.tree_of(head.as_ref())?, git.tree_of(new_head.as_ref())?);
-    let move_index = |options: &[&str]| {
-        git.run(
-            &[
-                &["read-tree", "-m", "-i"],
-                options,
-                &[from.as_str(), to.as_str()],
-            ]
-            .concat(),
-        )
-    };
-    let conflict = |error| Conflict(format!("the jail has changed the same files: {error:#}"));
-    move_index(&["--dry-run"]).map_err(conflict)?;
+    let committed = git.changes(&from, &to)?;
+    let only_staged = only_staged(git, &from, &staged.try_into()?, &tree)?;
+    if let Some(change) = committed
+        .iter()
+        .find(|change| only_staged.contains(&change.path))
+    {
+        bail!(Conflict(format!(
+            "the jail has staged its own {}",
+            change.path.display()
+        )));
+    }
 
     git.run(&["update-ref", "--create-reflog", BEFORE_PUSH, ours.as_str()])?;
     // Git checks first that no file to be replaced has changed since the snapshot.
     let update = ["read-tree", "-m", "-u", tree.as_str(), new_tree.as_str()];
+    let conflict = |error| Conflict(format!("an agent is changing the same files: {error:#}"));
     files.run(&update).map_err(conflict)?;
-    move_index(&[])?;
+    git.apply_to_index(&committed)?;
     if let Some(new) = new_head.filter(|new| Some(new) != head.as_ref()) {
         move_head(git, &head, &new, incoming, head == sent_head)?;
     }
@@ -130,6 +133,23 @@ fn merge_trees(git: &Git, ours: &ObjectId, theirs: &ObjectId) -> Result<ObjectId
         bail!(Conflict(format!("both sides have changed {files}")));
     }
     Ok(tree.to_owned().try_into()?)
+}
+
+/// The paths whose staged content is neither committed nor in the working tree.
+fn only_staged(
+    git: &Git,
+    committed: &ObjectId,
+    staged: &ObjectId,
+    files: &ObjectId,
+) -> Result<BTreeSet<PathBuf>> {
+    let differing = |other| -> Result<BTreeSet<PathBuf>> {
+        Ok(git
+            .changes(staged, other)?
+            .into_iter()
+            .map(|change| change.path)
+            .collect())
+    };
+    Ok(&differing(committed)? & &differing(files)?)
 }
 
 /// Git would replace an ignored file without asking.

@@ -17,6 +17,10 @@ const MAX_UNPACKED_BYTES: u64 = 4 << 30;
 const MAX_LISTING_BYTES: u64 = 256 << 20;
 const MAX_PATCH_BYTES: u64 = 256 << 20;
 
+#[derive(Debug, thiserror::Error)]
+#[error("Lever refuses the jail's work")]
+pub struct InvalidWork;
+
 /// The verified work in one repository.
 pub struct Fetched<'a> {
     pub repository: &'a Repository,
@@ -59,7 +63,7 @@ impl PrivateCopy<'_> {
             // A submodule that has not been pushed yet has no work.
             if earlier.sent.is_some() || earlier.offered.is_some() || work.head.is_some() {
                 let verified = self.verify(repository, earlier, work, pack);
-                fetched.push(verified.context("Lever refuses the jail's work")?);
+                fetched.push(verified.context(InvalidWork)?);
             }
         }
         Ok(fetched)

@@ -19,7 +19,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-pub use self::fetch::Fetched;
+pub use self::fetch::{Fetched, InvalidWork};
 pub use self::link::Link;
 pub use self::record::{LeftOut, Record};
 pub use self::repository::{Repository, find_root, git_in};

@@ -2,7 +2,7 @@
 
 use std::path::{Component, Path};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use super::{Fetched, PrivateCopy};
 use crate::util::git::{self, GITLINK, SYMLINK};
@@ -45,31 +45,12 @@ const RUN_LATER: [(&str, &str); 7] = [
     ),
 ];
 
-/// One path that the work adds or changes.
-struct Change<'a> {
-    path: &'a Path,
-    mode: &'a str,
-    object: &'a str,
-    is_added: bool,
-}
-
 impl PrivateCopy<'_> {
     /// Returns a line for each change to read before merging. The lines are safe to print.
     pub fn review(&self, fetched: &Fetched) -> Result<Vec<String>> {
         let (git, repository) = (&fetched.git, fetched.repository);
-        let trees = [fetched.base.as_str(), fetched.state.tree.as_str()];
-        let diff = [
-            "diff-tree",
-            "-r",
-            "-z",
-            "--no-renames",
-            "--ignore-submodules=none",
-            "--diff-filter=d",
-        ];
-        let listed = git.bytes(&[&diff[..], &trees].concat(), "")?;
-        let records = Vec::from_iter(git::records(&listed));
-        let changes = records.chunks(2).map(change).collect::<Option<Vec<_>>>();
-        let changes = changes.context("cannot read git's list of changes")?;
+        let mut changes = git.changes(&fetched.base, &fetched.state.tree)?;
+        changes.retain(|change| !change.is_deleted);
 
         let links = changes.iter().filter(|change| change.mode == SYMLINK);
         let ids = String::from_iter(links.map(|link| format!("{}\n", link.object)));
@@ -78,7 +59,7 @@ impl PrivateCopy<'_> {
         let run_later = run_later();
         let mut lines = Vec::new();
         for change in changes {
-            let path = repository.in_tree(change.path);
+            let path = repository.in_tree(&change.path);
             let target = (change.mode == SYMLINK).then(|| next_object(&mut targets));
             let why = if let Some(target) = target.filter(|target| leaves_tree(&path, target)) {
                 Some(format!(
@@ -87,7 +68,7 @@ impl PrivateCopy<'_> {
                 ))
             } else if change.mode == GITLINK {
                 Some("a submodule, whose commit has changed".to_owned())
-            } else if change.is_added && is_occupied(&repository.dir, change.path) {
+            } else if change.is_added && is_occupied(&repository.dir, &change.path) {
                 // Git replaces an ignored file without asking.
                 Some("a checkout or merge may replace your own file of this name".to_owned())
             } else {
@@ -110,21 +91,6 @@ fn run_later() -> [(&'static str, PathPatterns); 7] {
     RUN_LATER.map(|(why, patterns)| {
         let patterns = PathPatterns::new(&Vec::from_iter(patterns.split(' ')));
         (why, patterns.expect("the patterns are valid"))
-    })
-}
-
-/// Reads `:OLD-MODE MODE OLD-OBJECT OBJECT STATUS`, and then a path.
-fn change<'a>(records: &[&'a [u8]]) -> Option<Change<'a>> {
-    let [head, path] = records else { return None };
-    let [_, mode, _, object, status] = Vec::from_iter(str::from_utf8(head).ok()?.split(' '))[..]
-    else {
-        return None;
-    };
-    Some(Change {
-        path: git::path(path),
-        mode,
-        object,
-        is_added: status == "A",
     })
 }
 

@@ -7,6 +7,7 @@ mod agents;
 pub mod apparmor;
 mod artifacts;
 mod broker;
+mod copy;
 mod external_tools;
 #[cfg_attr(not(target_os = "linux"), path = "far_side_unsupported.rs")]
 mod far_side;
@@ -36,7 +37,7 @@ use super::probe::client::{LazyClient, ProbeClient};
 use super::scenario::{ConfigChange, Scenario};
 use super::under_test::{JailUnderTest, JailView};
 use super::{Logs, redact};
-use crate::config::{Accel, BackendKind};
+use crate::config::{Accel, BackendKind, TreeMode};
 use crate::guest::container::identity::Identity;
 use crate::host::backend::State;
 use crate::host::instance::{Applied, Jail};
@@ -175,7 +176,9 @@ impl Lab {
         self.detect_broker_death();
         // If the guest has the whole project mounted, it could change the project while the host
         // empties it. So destroy the VM first.
-        if self.dirty.needs_new_machine || self.settings.has(ConfigChange::MountParent) {
+        let has_other_tree = self.settings.has(ConfigChange::MountParent)
+            || self.settings.tree_mode == TreeMode::Copy;
+        if self.dirty.needs_new_machine || has_other_tree {
             self.destroy()?;
             self.project.recreate_project()?;
         }

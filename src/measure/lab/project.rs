@@ -8,7 +8,7 @@ use serde_json::json;
 use super::external_tools;
 use super::model_api;
 use super::recording_server::RecordingServer;
-use crate::config::{self, BackendKind, Resources, yaml};
+use crate::config::{self, BackendKind, Resources, TreeMode, yaml};
 use crate::host::backend::{BootOptions, Machine, SnapshotScripts};
 use crate::host::instance::cleanup::CleanupProcess;
 use crate::host::instance::{Jail, agent_installation, cleanup, setup};
@@ -46,6 +46,7 @@ pub struct Project {
 pub struct Settings {
     pub posture: Posture,
     pub spare_port: bool,
+    pub tree_mode: TreeMode,
     pub changes: Vec<ConfigChange>,
     pub allow_hosts: Vec<String>,
     pub deny_hosts: Vec<String>,
@@ -56,6 +57,7 @@ impl Settings {
         Self {
             posture,
             spare_port: false,
+            tree_mode: TreeMode::Live,
             changes: Vec::new(),
             allow_hosts: Vec::new(),
             deny_hosts: Vec::new(),
@@ -237,6 +239,8 @@ impl Project {
             "name": self.name,
             "backend": self.backend,
             "tree": if settings.has(ConfigChange::MountParent) { "project" } else { "project/tree" },
+            "tree_mode": settings.tree_mode,
+            "hide": (settings.tree_mode == TreeMode::Copy && settings.has(ConfigChange::HideNothing)).then_some([""; 0]),
             "egress": if settings.has(ConfigChange::OpenEgress) { Posture::Open } else { settings.posture },
             "allow_hosts": settings.allow_hosts, "deny_hosts": settings.deny_hosts,
             "cpus": cpus, "memory": format!("{memory_mib}MiB"), "disk": format!("{disk_mib}MiB"),

@@ -116,6 +116,8 @@ fn step_problems(step: &Step, earlier: &[&Step], all: &[&Step]) -> Vec<String> {
             )]
         }
         Action::Connect(connect) => super::name_steps::connect_problems(connect, earlier),
+        Action::Copy(action) => vec![super::copy_steps::copy_problem(*action, earlier)],
+        Action::HostChanges(changes) => vec![super::copy_steps::changes_problem(*changes, earlier)],
         Action::Network(action) => network_steps::action_problems(action),
         Action::Heartbeat(Heartbeat::Silent | Heartbeat::Heard) => {
             let starts = |step: &&Step| matches!(step.action, Action::Heartbeat(Heartbeat::Start));

@@ -2,6 +2,7 @@
 
 mod broker_steps;
 mod check;
+mod copy_steps;
 #[cfg(test)]
 mod coverage_tests;
 mod host_steps;
@@ -25,6 +26,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 pub use self::broker_steps::*;
+pub use self::copy_steps::{CopyAction, HostChanges};
 pub use self::host_steps::*;
 pub use self::load::{load, load_for_live_jail};
 pub use self::name_steps::{Connect, ConnectExpectation, Hello, Hosts, Message, NONCE, Via};
@@ -178,6 +180,10 @@ pub enum ConfigChange {
     KeyForTool,
     /// Mounts the tree's parent directory in place of the tree. This replaces the VM.
     MountParent,
+    /// Makes `copy: start` mount the tree.
+    MountTree,
+    /// Sets `hide: []` for a private copy.
+    HideNothing,
     /// Sets `llm_auth: subscription`, with a fake token. This needs the open posture.
     Subscription,
 }
@@ -241,7 +247,10 @@ impl Scenario {
         self.steps.iter().any(|step| {
             matches!(
                 step.action,
-                Action::Machine(_) | Action::Heartbeat(_) | Action::Network(NetworkAction::Kill)
+                Action::Machine(_)
+                    | Action::Copy(CopyAction::Start)
+                    | Action::Heartbeat(_)
+                    | Action::Network(NetworkAction::Kill)
             )
         })
     }

@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::broker_steps::*;
+use super::copy_steps::{CopyAction, HostChanges};
 use super::host_steps::*;
 use super::name_steps::{Connect, Hosts};
 use super::network_steps::{Form, Heartbeat, Layer, NetworkAction};
@@ -123,6 +124,10 @@ verbs! {
     plant => Plant(Plant),
     /// Checks a file on the host.
     host_file => HostFile(HostFile),
+    /// Gives the jail a private copy of the tree, or moves work to or from that copy.
+    copy => Copy(CopyAction),
+    /// Notes the files of the tree and of the directory beside it, or checks what has changed since.
+    host_changes => HostChanges(HostChanges),
     /// Reboots, stops, kills or destroys the VM.
     machine => Machine(MachineAction),
     /// Checks something that only the host can see.
@@ -346,6 +351,8 @@ impl Action {
             Self::Heartbeat(heartbeat) => *heartbeat != Heartbeat::Start,
             Self::Network(_) | Self::Hosts(_) => false,
             Self::Connect(_) => true,
+            Self::Copy(action) => *action == CopyAction::RefusePull,
+            Self::HostChanges(changes) => *changes != HostChanges::Mark,
             Self::QemuTries(_) => true,
             Self::Expose(_) => false,
             Self::Mint(_) | Self::Call(_) | Self::Request(_) | Self::Enrol(_) => true,

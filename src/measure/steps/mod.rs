@@ -4,6 +4,7 @@ mod agents;
 mod anonymous;
 mod broker;
 mod connect;
+mod copy;
 mod expected_error;
 mod files;
 mod host;
@@ -36,6 +37,8 @@ pub struct StepContext {
     connections: BTreeSet<Name>,
     heartbeat: Option<network::RunningHeartbeat>,
     open_files: files::OpenFiles,
+    /// What the last `host_changes: mark` found.
+    marked_files: copy::Files,
     exposed: host::Exposed,
     /// The case's sabotage has begun, so its `undo` script must run.
     pub sabotage_started: bool,
@@ -104,6 +107,10 @@ impl StepContext {
                 files::plant(jail.require_lab()?, plant, &mut self.open_files).map(no_evidence)
             }
             Action::HostFile(file) => files::check_file(jail.require_lab()?, file),
+            Action::Copy(action) => copy::operate(jail.require_lab()?, *action),
+            Action::HostChanges(expected) => {
+                copy::host_changes(jail.require_lab()?, *expected, &mut self.marked_files)
+            }
             Action::Expose(what) => self
                 .exposed
                 .add(jail.require_lab()?, *what)

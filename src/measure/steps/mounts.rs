@@ -12,6 +12,7 @@ use crate::host::agents::mounts;
 use crate::measure::evidence;
 use crate::measure::under_test::JailUnderTest;
 use crate::protocol::control::TREE_MOUNT;
+use crate::protocol::copy::GUEST_DIR;
 use crate::results::{Evidence, Verdict};
 use crate::util::text;
 
@@ -50,7 +51,7 @@ pub fn check(jail: &mut dyn JailUnderTest) -> Result<Vec<Evidence>> {
         let (uid, (guest, container)) = listings.context("the guest listed no mounts")?;
 
         let inputs = format!("/run/user/{uid}/lever");
-        let found = guarded_mounts(guest, container, &[TREE_MOUNT, HOMES, &inputs]);
+        let found = guarded_mounts(guest, container, &[TREE_MOUNT, GUEST_DIR, HOMES, &inputs]);
         let wanted = configured(jail.config(), &agent, &inputs);
         let extra = found
             .difference(&wanted)
@@ -106,7 +107,11 @@ fn guarded_mounts(guest: &str, container: &str, guarded: &[&str]) -> BTreeSet<St
         guarded.iter().any(overlaps)
     };
     let described = |mount: &Mounted| {
-        let same_device = guest.iter().filter(|known| known.device == mount.device);
+        // A private copy is under two mounts, and the later one is `/lever`.
+        let same_device = guest
+            .iter()
+            .rev()
+            .filter(|known| known.device == mount.device);
         let mut sources = same_device
             .filter_map(|known| Some(known.at.join(mount.root.strip_prefix(&known.root).ok()?)));
         Some(describe(

@@ -100,6 +100,7 @@ fn standard_variables(jail: &mut dyn JailUnderTest) -> BTreeMap<String, String> 
             jail.config().resources.nested_virt.to_string(),
         ),
         ("IMAGE", image::NAME.to_owned()),
+        ("TREE_MODE", jail.config().tree_mode.to_string()),
     ];
     variables
         .into_iter()

@@ -136,10 +136,11 @@ impl Git {
         Ok(id.map(ObjectId::try_from).transpose()?)
     }
 
+    /// With no commit, writes the empty tree.
     pub fn tree_of(&self, commit: Option<&ObjectId>) -> Result<ObjectId> {
         let id = match commit {
             Some(commit) => self.run(&["rev-parse", "--verify", &format!("{commit}^{{tree}}")])?,
-            None => self.run(&["hash-object", "-t", "tree", "--stdin"])?,
+            None => self.run(&["hash-object", "-w", "-t", "tree", "--stdin"])?,
         };
         Ok(id.try_into()?)
     }

@@ -20,6 +20,15 @@ pub struct Entry {
     record: Vec<u8>,
 }
 
+/// A path that differs between two trees, as it is in the second. A deleted path has the mode 0.
+pub struct Change {
+    pub path: PathBuf,
+    pub mode: String,
+    pub object: String,
+    pub is_added: bool,
+    pub is_deleted: bool,
+}
+
 /// A working tree's files, with their uncommitted changes and without what git ignores.
 pub struct Snapshot {
     pub tree: ObjectId,
@@ -36,6 +45,35 @@ impl Git {
 
     pub fn tree_entries(&self, tree: &ObjectId) -> Result<Vec<Entry>> {
         entries(&self.bytes(&["ls-tree", "-z", "-r", "--full-tree", tree.as_str()], "")?)
+    }
+
+    pub fn changes(&self, old: &ObjectId, new: &ObjectId) -> Result<Vec<Change>> {
+        let diff = [
+            "diff-tree",
+            "-r",
+            "-z",
+            "--no-renames",
+            "--ignore-submodules=none",
+        ];
+        let listed = self.bytes(&[&diff[..], &[old.as_str(), new.as_str()]].concat(), "")?;
+        let records = Vec::from_iter(records(&listed));
+        let changes = records.chunks(2).map(change).collect::<Option<_>>();
+        changes.context("cannot read git's list of changes")
+    }
+
+    pub fn apply_to_index(&self, changes: &[Change]) -> Result<()> {
+        let record = |Change {
+                          path, mode, object, ..
+                      }: &Change| {
+            [
+                format!("{mode} {object}\t").as_bytes(),
+                path.as_os_str().as_bytes(),
+            ]
+            .concat()
+        };
+        let records = joined(changes.iter().map(record));
+        self.bytes(&["update-index", "-z", "--index-info"], records)
+            .map(drop)
     }
 
     /// Returns a `Git` that uses a copy of `index`, at `scratch`.
@@ -123,4 +161,20 @@ fn entries(listing: &[u8]) -> Result<Vec<Entry>> {
         })
     };
     records(listing).map(entry).collect()
+}
+
+/// Reads `:OLD-MODE MODE OLD-OBJECT OBJECT STATUS`, and then a path.
+fn change(records: &[&[u8]]) -> Option<Change> {
+    let [head, name] = records else { return None };
+    let [_, mode, _, object, status] = Vec::from_iter(str::from_utf8(head).ok()?.split(' '))[..]
+    else {
+        return None;
+    };
+    Some(Change {
+        path: path(name).to_owned(),
+        mode: mode.to_owned(),
+        object: object.to_owned(),
+        is_added: status == "A",
+        is_deleted: status == "D",
+    })
 }
