@@ -3,7 +3,7 @@ PROFILE ?= dev
 BIN := target/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 LEVER := $(BIN)/lever
 NEXTEST := cargo nextest run --locked
-SCRIPTS := .ci/run scripts/*.sh $(shell find src -name "*.sh") conformance/*.sh conformance/hosts/* conformance/claude/*.sh conformance/vm/network/*.sh examples/team/workspace/image/*.sh conformance/peers/run fuzz/run
+SCRIPTS := .ci/run scripts/*.sh $(shell find src -name "*.sh") conformance/*.sh conformance/hosts/* conformance/claude/*.sh conformance/vm/*/*.sh examples/team/workspace/image/*.sh conformance/peers/run fuzz/run
 
 HOSTS := restricted orbstack mac arm64 kvm
 # The commit that test-upgrade upgrades from, and that bench compares with.
@@ -127,6 +127,16 @@ test-claude: setup image ## The real Claude Code as a manager, against a scripte
 	cd conformance/claude && npm ci --no-audit --no-fund
 	$(NEXTEST) --run-ignored only --no-capture -E 'binary(vm) & test(agents::claude::)'
 
+ready-image: image
+	@scripts/setup.sh user extra
+	@$(LEVER) image build --only ready --sudo >/dev/null
+
+test-run: setup ready-image ## `lever run` from start to finish as an ordinary user, with a shell agent
+	$(NEXTEST) --run-ignored only -E 'binary(vm) & test(run::story::with_a_shell)'
+
+test-run-all: setup ready-image ## The same with the real Claude Code, then kill -9, two jails at once and the agents' keys
+	$(NEXTEST) --run-ignored only -E 'binary(vm) & test(/^run::/)'
+
 test-broker: setup ## The broker under load, under kill -9, and with the official SDKs
 	@scripts/setup.sh extra
 	$(NEXTEST) --run-ignored only -E 'binary(broker) & test(load::)'
@@ -145,12 +155,13 @@ test-install: setup ## The three ways to install, as root and as an ordinary use
 fuzz: ## Fuzz each parser for ten minutes
 	fuzz/run
 
-bench: setup build ## The runner against the first release and a cold boot, the network against QEMU's, the tree against a disk, the broker and the egress proxy against nginx, and the matrix at two sizes
+bench: setup build ## The runner against the first release and a cold boot, the network against QEMU's, the tree against a disk, `lever run` against a cold boot, the broker and the egress proxy against nginx, and the matrix at two sizes
 	@scripts/setup.sh extra
 	cargo build --locked --release
 	released=$$(scripts/build-release.sh $(FIRST_RELEASE)) && bench/runner.py $(LEVER) "$$released/lever" && \
 		bench/network.py target/release/lever "$$released/lever"
 	bench/tree.py $(LEVER)
+	$(LEVER) image build >/dev/null && bench/run.py $(LEVER)
 	cargo bench --locked --bench broker
 	bench/egress.py target/release/lever
 	bench/matrix.py $(LEVER)

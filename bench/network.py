@@ -155,7 +155,7 @@ def main() -> None:
     lever = str(Path(options.lever).resolve())
     earlier = options.earlier and str(Path(options.earlier).resolve())
     for program in (lever, earlier) if earlier else ():
-        subprocess.run([program, "image", "build"], check=True, stdout=subprocess.DEVNULL)
+        subprocess.run([program, "image", "build", "--only=guest"], check=True, stdout=subprocess.DEVNULL)
     seal()
     socket.setdefaulttimeout(120)
     with socket.create_server(("127.0.0.1", PORT)) as listener:

@@ -73,7 +73,7 @@ def compare_with_boot(lever: str) -> None:
 
 def main() -> None:
     lever, released = (str(Path(program).resolve()) for program in sys.argv[1:])
-    image = subprocess.run([lever, "image", "build"], check=True, stdout=subprocess.PIPE, text=True).stdout
+    image = subprocess.run([lever, "image", "build", "--only=guest"], check=True, stdout=subprocess.PIPE, text=True).stdout
     images = Path(image.strip()).parent
     seal()
     with tempfile.TemporaryDirectory() as directory:
@@ -90,4 +90,5 @@ def main() -> None:
         compare_with_boot(lever)
 
 
-main()
+if __name__ == "__main__":
+    main()

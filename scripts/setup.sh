@@ -5,6 +5,7 @@
 #   hosts  what the rehearsal hosts need      arm64     QEMU and a C compiler for arm64
 #   cross  Rust for arm64 Linux and macOS     apparmor  on Ubuntu, offers to let LEVER make user namespaces
 #   lint   cargo-deny, and a C++ compiler for fuzz/
+#   user   under root, an ordinary user for the tests
 set -eu
 cd "$(dirname "$0")/.."
 tools=$PWD/target/tools
@@ -26,6 +27,10 @@ debian() {
         as_root env DEBIAN_FRONTEND=noninteractive apt-get -qqy install --no-install-recommends "$@" >/dev/null
         return
     done
+}
+
+ordinary_user() {
+    [ "$(id -u)" != 0 ] || id lever-test >/dev/null 2>&1 || useradd --create-home lever-test
 }
 
 # conda_forge PREFIX PACKAGE...
@@ -68,7 +73,7 @@ for part; do
             fakeroot e2fsprogs uidmap iproute2 openssh-client
         ;;
     test)
-        [ "$(uname)" != Linux ] || debian iptables nftables procps python3 shellcheck
+        [ "$(uname)" != Linux ] || debian iptables nftables git procps python3 shellcheck
         have cargo-nextest || conda_forge "$tools" cargo-nextest || cargo install --debug --locked --root "$tools" cargo-nextest
         cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
         cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
@@ -80,8 +85,9 @@ for part; do
     lima)
         have limactl || conda_forge "$tools" lima-vm ||
             { echo "Install Lima 2.0 or later, or micromamba so that this script can." >&2; exit 1; }
-        [ "$(id -u)" != 0 ] || id lever-test >/dev/null 2>&1 || useradd --create-home lever-test
+        ordinary_user
         ;;
+    user) ordinary_user ;;
     extra)
         have tmux || debian tmux
         have nginx || debian nginx-light

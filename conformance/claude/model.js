@@ -1,7 +1,8 @@
 // A scripted model API on loopback. Usage: node model.js PORT KEY
 //
 // Each reply depends on the conversation so far. For "Save the rows of OWNER", the model mints a
-// token, reads table A with that token, and writes OWNER.json.
+// token, reads table A with that token, and writes OWNER.json. For "Please run SCRIPT", it runs that
+// script, and repeats the last line of its output.
 const [port, key] = process.argv.slice(2);
 
 const blocks = (message) => (Array.isArray(message.content) ? message.content : [{ type: "text", text: message.content }]);
@@ -13,6 +14,13 @@ const use = (name, input) => ({ type: "tool_use", id: `toolu_${Date.now()}`, nam
 function next({ messages, tools = [] }) {
   if (!tools.some((tool) => tool.name === "Write")) return say("ok");
   const heard = messages.filter((message) => message.role === "user").flatMap(blocks);
+  const told = heard.findLastIndex((block) => /Please run \S+/.test(textOf(block)));
+  if (told >= 0) {
+    const script = textOf(heard[told]).match(/Please run (\S+)/)[1];
+    const result = heard.slice(told).find((block) => block.type === "tool_result");
+    if (!result) return use("Bash", { command: `sh -e ${script}`, timeout: 600000 });
+    return say(`It printed: ${textOf(result).split("\n\n<")[0].trim().split("\n").at(-1)}`);
+  }
   const asked = heard.findLastIndex((block) => /Save the rows of|A message is waiting/.test(textOf(block)));
   if (asked < 0) return say("ok");
   const owners = heard.flatMap((block) => textOf(block).match(/Save the rows of (\w+)/)?.[1] ?? []);

@@ -10,6 +10,7 @@ mod instance;
 mod network;
 mod orbstack;
 mod policy;
+mod run;
 mod runner;
 #[path = "../broker/support/seal.rs"]
 mod seal;

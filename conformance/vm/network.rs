@@ -79,6 +79,17 @@ fn real_clients_work_through_the_network_process() {
     assert_eq!(network_process(), first_process);
 }
 
+/// Serves the mirrors under every host name, until the returned value is dropped. Also returns the
+/// hash of the payload in each package.
+pub fn serve_mirrors(workdir: &Workdir) -> (impl Sized + use<>, String) {
+    let far = far::connect();
+    let resolv_conf = namespace::replace_resolv_conf("nameserver 127.0.0.1\n");
+    serve_names();
+    let payload = make_site(&workdir.path("site"));
+    let web_server = far.run(|| WebServer::start(&workdir.path("site")));
+    ((web_server, resolv_conf, far), payload)
+}
+
 /// Answers every query for an address with the far side's.
 fn serve_names() {
     let server = UdpSocket::bind("127.0.0.1:53").unwrap();

@@ -29,6 +29,7 @@ impl Workdir {
         Self {
             env: vec![
                 ("XDG_DATA_HOME", dir.path().join("data")),
+                ("XDG_STATE_HOME", dir.path().join("state")),
                 ("TMPDIR", dir.path().join("labs")),
             ],
             dir,

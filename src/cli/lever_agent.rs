@@ -13,6 +13,8 @@ use clap::{Parser, Subcommand};
 use crate::guest::container::boot;
 use crate::guest::container::enrol::IdentityStore;
 use crate::guest::container::{capability, gateway, manager};
+#[cfg(target_os = "linux")]
+use crate::guest::control;
 use crate::guest::copy;
 #[cfg(target_os = "linux")]
 use crate::measure::probe::in_guest;
@@ -62,10 +64,10 @@ enum Command {
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
     Boot(IdentityStore),
-    /// Join the terminal of this container's agent
+    /// Join an agent's terminal
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
-    Attach,
+    Attach { agent: String },
     /// Run a command with the environment of this container's agent
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
@@ -117,14 +119,14 @@ fn run(command: Command) -> Result<ExitCode> {
         #[cfg(target_os = "linux")]
         Command::Boot(identity) => return block_on(boot::boot(identity)),
         #[cfg(target_os = "linux")]
-        Command::Attach => boot::attach()?,
+        Command::Attach { agent } => control::relay::attach(&agent)?,
         #[cfg(target_os = "linux")]
         Command::Run { dir, argv } => return boot::run(dir.as_deref(), &argv),
         #[cfg(target_os = "linux")]
-        Command::Control { request } => crate::guest::control::serve(request)?,
+        Command::Control { request } => control::serve(request)?,
         Command::Copy { tree } => copy::serve(&tree, &mut stdin().lock(), &mut stdout().lock())?,
         #[cfg(target_os = "linux")]
-        Command::Forward { agent, port } => crate::guest::control::forward::connect(&agent, port)?,
+        Command::Forward { agent, port } => control::relay::forward(&agent, port)?,
         #[cfg(target_os = "linux")]
         Command::Resolver => block_on(crate::guest::resolver::serve())?,
         #[cfg(target_os = "linux")]

@@ -6,10 +6,10 @@ use std::process::{Child, Command};
 use super::terminal::Terminal;
 use super::{Team, in_container, read, write_secret};
 use crate::seal;
-use crate::support::{assert_has, eventually};
+use crate::support::{Workdir, assert_has, eventually};
 
 const FIXTURE_DIR: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/conformance/claude");
-const KEY: &str = "sk-fake-0123456789";
+pub const KEY: &str = "sk-fake-0123456789";
 const CONFIG: &str = r#"
 name: claude
 backend: qemu
@@ -28,7 +28,18 @@ broker:
     - { name: db, command: [lever-tool-db, -dsn, "file:ref.db"], backend: "127.0.0.1:3201", operations: [{ name: read }] }
 "#;
 
-struct Model(Child);
+pub struct Model(Child);
+
+impl Model {
+    /// Listens on port 3300, and logs each reply in `model.log`.
+    pub fn start(workdir: &Workdir) -> Self {
+        let mut model = Command::new("node");
+        model
+            .args([&format!("{FIXTURE_DIR}/model.js"), "3300", KEY])
+            .stdout(File::create(workdir.path("model.log")).unwrap());
+        Self(model.spawn().unwrap())
+    }
+}
 
 impl Drop for Model {
     fn drop(&mut self) {
@@ -53,11 +64,7 @@ fn it_reads_rows_before_and_after_its_credentials_rotate() {
             .unwrap()
             .success()
     );
-    let mut model = Command::new("node");
-    model
-        .args([&format!("{FIXTURE_DIR}/model.js"), "3300", KEY])
-        .stdout(File::create(workdir.path("model.log")).unwrap());
-    let _model = Model(model.spawn().unwrap());
+    let _model = Model::start(workdir);
 
     let terminal = Terminal::open(workdir);
     terminal.enter("lever up");

@@ -1,8 +1,8 @@
 //! Tests agents in a user's instance. Each test boots a VM, so it runs only from its make target.
 
-mod claude;
+pub mod claude;
 mod recovery;
-mod terminal;
+pub mod terminal;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;

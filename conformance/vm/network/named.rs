@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::Instant;
 
-use super::{HERE, WebServer, far, make_site, namespace, serve_names};
+use super::{HERE, serve_mirrors};
 use crate::seal;
 use crate::support::{Instance, Workdir, assert_has, run_checks};
 
@@ -24,12 +24,8 @@ fn real_clients_install_from_the_host_s_mirrors_in_a_closed_jail() {
     if !seal::enter() {
         return;
     }
-    let far = far::connect();
-    let _resolv_conf = namespace::replace_resolv_conf("nameserver 127.0.0.1\n");
-    serve_names();
     let Instance(workdir) = &mut Instance::emulated();
-    let payload = make_site(&workdir.path("site"));
-    let _web_server = far.run(|| WebServer::start(&workdir.path("site")));
+    let (_mirrors, payload) = serve_mirrors(workdir);
     point_the_host_s_clients_at_the_mirrors(workdir);
     fs::write(workdir.path("lever.yaml"), CONFIG).unwrap();
 

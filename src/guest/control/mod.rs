@@ -4,13 +4,13 @@
 
 mod end_command;
 mod firewall;
-pub mod forward;
 mod inspect;
 mod names;
 mod network;
 mod output;
 mod podman;
 mod ready_image;
+pub mod relay;
 mod resolver;
 mod run_user;
 mod seccomp;

@@ -45,15 +45,15 @@ impl Jail {
         arguments.push("--");
         arguments.extend(argv.iter().map(String::as_str));
         Exec::new(self, terminal, |marker| {
-            self.in_container(agent, &arguments, terminal, Some(marker))
+            self.in_container(agent, &arguments, terminal, marker)
         })
     }
 }
 
 impl Instance {
-    /// A command that joins a running agent's terminal.
+    /// A command that joins a running agent's terminal. An earlier request must have installed the helper.
     pub fn attach(&self, agent: &Agent) -> Result<Cmd> {
-        self.in_container(agent, &["attach"], Some("xterm"), None)
+        self.root_command("/", &[&self.helper_path()?, "attach", &agent.name], true)
     }
 
     /// A command that runs `lever-agent` in the container. `variable` is added to its environment.
@@ -62,14 +62,14 @@ impl Instance {
         agent: &Agent,
         arguments: &[&str],
         terminal: Option<&str>,
-        variable: Option<&str>,
+        variable: &str,
     ) -> Result<Cmd> {
         let exec = [AS_USER, "podman", "exec", "--interactive", "--detach-keys="];
         let mut argv = Vec::from(exec.map(str::to_owned));
         if let Some(term) = terminal {
             argv.extend(["--tty".to_owned(), format!("--env=TERM={term}")]);
         }
-        argv.extend(variable.map(|variable| format!("--env={variable}")));
+        argv.push(format!("--env={variable}"));
         argv.extend([container_name(&agent.name), AGENT_PATH.to_owned()]);
         argv.extend(arguments.iter().map(|&argument| argument.to_owned()));
         self.root_command("/", &argv, terminal.is_some())

@@ -136,9 +136,14 @@ impl Repository {
         Path::new(&self.location.path).join(path)
     }
 
-    /// The refs whose history the guest gets. The stash and the reflogs stay behind.
-    pub(super) fn shared_refs(&self) -> Result<Vec<(String, ObjectId)>> {
-        self.git.refs(&["refs/heads", "refs/remotes", "refs/tags"])
+    /// The refs whose history the guest gets. The stash, the reflogs and the guest's own work on
+    /// `pull_branch` stay behind.
+    pub(super) fn shared_refs(&self, pull_branch: &str) -> Result<Vec<(String, ObjectId)>> {
+        let mut refs = self
+            .git
+            .refs(&["refs/heads", "refs/remotes", "refs/tags"])?;
+        refs.retain(|(name, _)| name.strip_prefix("refs/heads/") != Some(pull_branch));
+        Ok(refs)
     }
 
     pub(super) fn shallow_commits(&self) -> String {

@@ -93,7 +93,7 @@ impl PrivateCopy<'_> {
         let incoming = Incoming {
             location: repository.location.clone(),
             branch: git.find(&["symbolic-ref", "--quiet", "HEAD"])?,
-            refs: repository.shared_refs()?,
+            refs: repository.shared_refs(&self.branch())?,
             remotes: repository.remotes()?,
             shallow: repository.shallow_commits(),
             tree: snapshot.tree,

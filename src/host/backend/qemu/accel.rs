@@ -43,7 +43,7 @@ pub fn choose(asked: Accel, may_emulate: bool, kernel: &Path, owner: (u32, u32))
     ensure!(
         may_emulate,
         "KVM does not work: {why}. Emulation is slow and is not a security boundary; \
-         to accept that, put `accel: tcg` in the config"
+         to accept that, put `accel: tcg` in the config, or pass `--accel tcg` to `lever run`"
     );
     if first {
         progress::warn(format_args!(

@@ -32,7 +32,9 @@ pub fn find(jail: &dyn JailUnderTest, role: Role) -> Result<Vec<Process>> {
         (Role::Qemu, BackendKind::Qemu) => lock_holder(Daemon::new(&dir, "qemu")),
         (Role::Qemu, BackendKind::Lima) => from_pid_file(&dir, "qemu.pid"),
         (Role::LimaAgent, BackendKind::Lima) => from_pid_file(&dir, "ha.pid"),
-        (Role::FileServer, BackendKind::Qemu) if !shares_by_9p(jail)? => {
+        (Role::FileServer, BackendKind::Qemu)
+            if jail.config().live_tree().is_some() && !shares_by_9p(jail)? =>
+        {
             lock_holder(Daemon::new(&dir, "file-server"))
         }
         (Role::Network, BackendKind::Qemu) if !has_user_network(jail)? => {
