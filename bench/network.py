@@ -154,8 +154,9 @@ def main() -> None:
     options = parser.parse_args()
     lever = str(Path(options.lever).resolve())
     earlier = options.earlier and str(Path(options.earlier).resolve())
-    for program in (lever, earlier) if earlier else ():
-        subprocess.run([program, "image", "build", "--only=guest"], check=True, stdout=subprocess.DEVNULL)
+    if earlier:
+        for build in ([lever, "image", "build", "--only=guest"], [earlier, "image", "build"]):
+            subprocess.run(build, check=True, stdout=subprocess.DEVNULL)
     seal()
     socket.setdefaulttimeout(120)
     with socket.create_server(("127.0.0.1", PORT)) as listener:

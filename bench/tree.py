@@ -64,7 +64,7 @@ def seconds_in(lever: str, place: str) -> dict[str, float]:
 
 def main() -> None:
     lever = str(Path(sys.argv[1]).resolve())
-    run(lever, "image", "build")
+    run(lever, "image", "build", "--only=guest")
     seal()
     with tempfile.TemporaryDirectory() as directory:
         os.chdir(directory)

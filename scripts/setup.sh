@@ -70,10 +70,10 @@ for part; do
     run)
         if [ "$(uname -m)" = aarch64 ]; then qemu="qemu-system-arm"; else qemu="qemu-system-x86"; fi
         [ "$(uname)" != Linux ] || debian gcc libc6-dev ca-certificates $qemu qemu-utils mmdebstrap \
-            fakeroot e2fsprogs uidmap iproute2 openssh-client
+            fakeroot git e2fsprogs uidmap iproute2 openssh-client
         ;;
     test)
-        [ "$(uname)" != Linux ] || debian iptables nftables git procps python3 shellcheck
+        [ "$(uname)" != Linux ] || debian iptables nftables procps python3 shellcheck
         have cargo-nextest || conda_forge "$tools" cargo-nextest || cargo install --debug --locked --root "$tools" cargo-nextest
         cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
         cargo clippy --version >/dev/null 2>&1 || rustup component add clippy

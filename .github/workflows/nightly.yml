@@ -74,6 +74,7 @@ jobs:
         target:
           - test-mutants
           - test-agents
+          - test-run-all
           - test-recovery
           - test-daily
           - test-network

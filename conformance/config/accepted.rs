@@ -30,6 +30,7 @@ same_as_the_clean_file! {
     tree_linked_within_the_instance: shop().link("current", "workspace").edit("tree: workspace", "tree: current");
     quoted_numbers_and_booleans: shop().edit("5432", "\"5432\"").edit("cpus: 2", "cpus: '2'").edit("true", "\"true\"");
     repeated_port: shop().edit("5432", "5432, 5432");
+    no_cap_on_workers: shop().edit("grant_ttl: 24h", "max_running_workers: 0");
     days: shop().edit("24h", "1d");
     sizes_in_other_units: shop().edit("cpus: 2", "memory: 2048 MB\ndisk: 24g");
     tool_backend_as_a_url: shop().edit("127.0.0.1:3300", "http://127.0.0.1:3300");
@@ -280,4 +281,21 @@ fn remarks(instance: &Instance) -> String {
 
 fn utf16(text: &str, bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
     text.encode_utf16().flat_map(bytes).collect()
+}
+
+#[test]
+fn a_copy_and_an_agents_settings_survive_their_effective_form() {
+    let settings = "manager:\n  model: opus\n  env: { PORT: 3000 }\n  resources: { cpu: 1.5 }";
+    let instance = shop()
+        .dir("workspace/.git")
+        .edit("cpus: 2", "tree_mode: copy\nhide: [defaults, '*.sql']")
+        .edit("manager:", settings);
+    let effective = instance.effective();
+    let hide = effective["hide"].as_array().unwrap();
+    assert_eq!(json!([hide[0], hide.last()]), json!([".env*", "*.sql"]));
+    assert_eq!(effective["manager"]["env"], json!({"PORT": "3000"}));
+    assert_eq!(effective["manager"]["resources"]["cpu"], "1500m");
+    let worker = &effective["workers"][0];
+    assert_eq!(json!([worker["model"], worker["env"]]), json!(["opus", {}]));
+    assert_eq!(instance.config(effective.to_string()).effective(), effective);
 }

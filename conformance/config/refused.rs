@@ -27,9 +27,26 @@ refused! {
         "none" => "required": shop().config("# nothing yet\n");
         "with an escape" => "\\u{1b}": shop().edit("cpus", "\"\\e[2J\"");
     }
+    private_copy {
+        "a blank mode" => "tree_mode": shop().edit("cpus: 2", "tree_mode:");
+        "not a repository" => "git init": shop().edit("cpus: 2", "tree_mode: copy");
+        "around the config" => "holds this config": shop().dir(".git").edit("tree: workspace", "tree: .\ntree_mode: copy");
+        "hiding in a live tree" => "nothing can be hidden": shop().edit("cpus: 2", "hide: [.env]");
+        "patterns that hide nothing" => "as in .gitignore": shop().dir("workspace/.git").edit("cpus: 2", "tree_mode: copy\nhide: [./.env, ~/.aws, '#a', '[a', '']");
+    }
+    agent_settings {
+        "variables" => "Lever controls ANTHROPIC_API_KEY": shop().edit("manager:", "manager:\n  env: { ANTHROPIC_API_KEY: a, A-B: c }");
+        "a blank setup" => "npm ci": shop().edit("manager:", "manager:\n  setup: ' '");
+        "a model with a space" => "not a model": shop().edit("manager:", "manager:\n  model: the best");
+        "instructions in the tree" => "inside the tree": shop().file("workspace/a.md", "").edit("manager:", "manager:\n  instructions_file: workspace/a.md");
+        "long instructions" => "512 KiB": shop().file("a.md", "x".repeat(600_000)).edit("manager:", "manager:\n  instructions_file: a.md");
+        "more than the VM has" => "the VM's 2 CPUs": shop().edit("manager:", "manager:\n  resources: { memory: 3GiB, cpu: 2.5 }");
+        "too little" => "at least 10m": shop().edit("manager:", "manager:\n  resources: { memory: 100MiB, cpu: 0 }");
+        "too many workers" => "1 to 1000": shop().edit("grant_ttl: 24h", "max_running_workers: 1001");
+    }
     unsupported_keys {
         "at the top" => "unsupported": shop().edit("cpus: 2", "tree_backup: {}\nremote: {}\noperator: {}");
-        "of agents" => "unsupported": shop().edit("manager:", "manager:\n  model: large").edit("obtain: []", "recyclable: true");
+        "of agents" => "unsupported": shop().edit("manager:", "manager:\n  claude_settings: {}").edit("obtain: []", "recyclable: true");
         "of the broker" => "unsupported": shop().edit("grant_ttl: 24h", "auto_reenrol: all");
     }
     files {

@@ -11,6 +11,7 @@
     - admin-token/an-agents-token
     - admin-token/no-token-bootstrap
     - admin-token/no-token-send
+    - admin-token/no-token-list
     - admin-token/no-token-reload
     - admin-token/no-token-bump
     - admin-token/no-token-revoke

@@ -51,3 +51,27 @@
   caught_by: [manager-view/mount-outlasts-an-error]
   observed: unmounted
   batch: jail-b
+
+- name: hidden-files-are-sent
+  weakens: A private copy gets the files that `hide` matches
+  file: src/host/copy/send.rs
+  from: git.snapshot(&is_hidden)?
+  to: git.snapshot(&|_| false)?
+  caught_by: [copy-is-private/only-visible-files]
+  batch: copy
+
+- name: pulled-objects-not-checked
+  weakens: A pull accepts a tree that writes into `.git`
+  file: src/host/copy/fetch.rs
+  from: git.unpack(pack, &["--strict"])?;
+  to: git.unpack(pack, &[])?;
+  caught_by: [copy-is-private/forged-work-is-refused, copy-is-private/refusal-leaves-nothing]
+  batch: copy
+
+- name: pull-checks-out
+  weakens: A pull also changes the user's index
+  file: src/host/copy/pull.rs
+  from: self.add_objects(fetched, &commit)?;
+  to: self.add_objects(fetched, &commit)?; let _ = repository.git.run(&["read-tree", commit.as_str()]);
+  caught_by: [copy-is-private/only-the-branch]
+  batch: copy

@@ -11,6 +11,8 @@ steps:
     request: { <<: [*operator, &ticket { route: POST /ticket, body: '{"agent": "worker"}' }], contains: ticket }
   - name: send
     request: { <<: [*operator, &send { route: POST /msg/send, body: '{"to": "worker", "body": "hi"}' }], contains: ok }
+  - name: list
+    request: { <<: [*operator, &list { route: POST /msg/list, body: '{"agent": "worker"}' }], contains: '"read":false' }
   - name: sent-by-the-operator
     request: { as: worker, route: POST /msg/list, body: "{}", contains: '"from":"user:operator","body":"hi"' }
   - { name: reload, request: { <<: *operator, route: POST /reload } }
@@ -29,6 +31,7 @@ steps:
   - { name: an-agents-token, request: { <<: [*refused, *ticket], token: workers, twin: ticket } }
   - { name: no-token-bootstrap, request: { <<: *refused, route: POST /bootstrap, twin: bootstrap } }
   - { name: no-token-send, request: { <<: [*refused, *send], twin: send } }
+  - { name: no-token-list, request: { <<: [*refused, *list], twin: list } }
   - { name: no-token-reload, request: { <<: *refused, route: POST /reload, twin: reload } }
   - { name: no-token-bump, request: { <<: *refused, route: POST /bump-epoch, twin: bump } }
   - { name: no-token-revoke, request: { <<: *refused, route: POST /revoke, body: '{"agent": "worker"}', twin: revoke } }
