@@ -288,7 +288,7 @@ fn a_copy_and_an_agents_settings_survive_their_effective_form() {
     let settings = "manager:\n  model: opus\n  env: { PORT: 3000 }\n  resources: { cpu: 1.5 }";
     let instance = shop()
         .dir("workspace/.git")
-        .edit("cpus: 2", "tree_mode: copy\nhide: [defaults, '*.sql']")
+        .edit("cpus: 2", "tree_mode: copy\nhide: ['*.sql', defaults]")
         .edit("manager:", settings);
     let effective = instance.effective();
     let hide = effective["hide"].as_array().unwrap();
@@ -297,5 +297,8 @@ fn a_copy_and_an_agents_settings_survive_their_effective_form() {
     assert_eq!(effective["manager"]["resources"]["cpu"], "1500m");
     let worker = &effective["workers"][0];
     assert_eq!(json!([worker["model"], worker["env"]]), json!(["opus", {}]));
-    assert_eq!(instance.config(effective.to_string()).effective(), effective);
+    assert_eq!(
+        instance.config(effective.to_string()).effective(),
+        effective
+    );
 }

@@ -54,10 +54,12 @@
 
 - name: hidden-files-are-sent
   weakens: A private copy gets the files that `hide` matches
-  file: src/host/copy/send.rs
-  from: git.snapshot(&is_hidden)?
-  to: git.snapshot(&|_| false)?
+  file: src/util/git/working_tree.rs
+  from: None if is_hidden(path(name)) =>
+  to: None if false && is_hidden(path(name)) =>
+  also: [{ file: src/util/git/working_tree.rs, from: "indexed.filter(|path| matches(path))", to: 'indexed.filter(|path| matches(path) && path.ends_with(".npmrc"))' }]
   caught_by: [copy-is-private/only-visible-files]
+  observed: secret
   batch: copy
 
 - name: pulled-objects-not-checked
@@ -74,4 +76,13 @@
   from: self.add_objects(fetched, &commit)?;
   to: self.add_objects(fetched, &commit)?; let _ = repository.git.run(&["read-tree", commit.as_str()]);
   caught_by: [copy-is-private/only-the-branch]
+  batch: copy
+
+- name: edits-of-hidden-files-are-sent
+  weakens: A private copy gets the uncommitted changes of a committed file that is hidden
+  file: src/util/git/working_tree.rs
+  from: hidden.extend(self.restore_committed(is_hidden)?);
+  to: hidden.extend(self.restore_committed(&|_| false)?);
+  caught_by: [copy-is-private/only-visible-files]
+  observed: edited
   batch: copy

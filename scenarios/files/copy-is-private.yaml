@@ -5,13 +5,24 @@ any_posture: true
 steps:
   - { name: ignore, plant: { path: tree/.gitignore, text: ignored } }
   - { name: committed, plant: { path: tree/notes, text: marked-as-committed } }
+  - { name: committed-hidden, plant: { path: tree/.npmrc, text: harmless } }
   - { name: commit, copy: commit }
+  - { name: edit-hidden, plant: { path: tree/.npmrc, text: marked-as-edited } }
   - { name: untracked, plant: { path: tree/draft, text: marked-as-untracked } }
   - { name: ignored, plant: { path: tree/ignored, text: marked-as-ignored } }
   - { name: hidden, plant: { path: tree/.env, text: marked-as-hidden } }
+  - { name: mark-before-the-copy, host_changes: mark }
   - { name: start, copy: start }
+  # Virtio devices 9 and 26 are 9p and virtiofs. The control is the count of mounts at /lever.
   - name: nothing-is-mounted
-    run: { from: root, sh: "grep -cE ' (9p|virtiofs) ' /proc/mounts || true", prints: "0" }
+    run:
+      from: root
+      sh: |
+        grep -c ' /lever ' /proc/1/mounts
+        grep -cE ' (9p|virtiofs|fuse.sshfs|nfs4?|cifs) ' /proc/1/mounts || true
+        [ "$ALIAS" = host.orb.internal ] || cat /sys/bus/virtio/devices/*/device | grep -e 0x0009 -e 0x001a || true
+      prints: "1\n0"
+  - { name: copying-writes-nothing, host_changes: nothing }
   - { name: newer, plant: { path: tree/newer, text: marked-as-pushed } }
   - { name: newer-hidden, plant: { path: tree/server.key, text: marked-as-secret } }
   - { name: mark, host_changes: mark }
@@ -57,6 +68,10 @@ steps:
 sabotage:
   - { name: nothing-hidden, at: start, breaks: only-visible-files, config: [hide-nothing] }
   - { name: live-tree, at: start, breaks: nothing-is-mounted, config: [mount-tree], backends: [qemu, lima] }
+  - { name: nothing-ignored, breaks: only-visible-files, skip: ignore }
+  - name: a-copy-writes
+    breaks: copying-writes-nothing
+    steps: [{ name: change, plant: { path: tree/left, text: planted } }]
   - { name: honest-git, breaks: forged-work-is-refused, skip: forge }
   - name: a-file-changes
     breaks: host-is-untouched

@@ -53,11 +53,16 @@ pub fn check(raw: &Option<Vec<String>>, mode: TreeMode, findings: &mut Findings)
         findings.refuse_length("hide", format_args!("keep at most {MAX_PATTERNS} patterns"));
         return Vec::new();
     }
-    let expand = |(index, text): (usize, &String)| match text.as_str() {
-        DEFAULTS_ENTRY => defaults(),
-        _ => Vec::from_iter(findings.check(&format!("hide.{index}"), pattern(text))),
-    };
-    written.iter().enumerate().flat_map(expand).collect()
+    // The last pattern that matches decides, so the defaults go first and cannot undo the user's.
+    let mut patterns = Vec::new();
+    for (index, text) in written.iter().enumerate() {
+        if text == DEFAULTS_ENTRY {
+            patterns.splice(..0, defaults());
+        } else {
+            patterns.extend(findings.check(&format!("hide.{index}"), pattern(text)));
+        }
+    }
+    patterns
 }
 
 /// Refuses the spellings that git accepts and that would hide nothing.

@@ -59,7 +59,9 @@ pub struct Work {
     pub base: Option<ObjectId>,
     /// Repositories in the working tree, whose files are not in `tree`.
     pub nested: Vec<GuestText>,
-    /// Branches and the stash, if `head` lacks some of their commits.
+    /// The names of linked worktrees.
+    pub worktrees: Vec<GuestText>,
+    /// Branches, tags and the stash, if `head` lacks some of their commits.
     pub other_refs: Vec<(GuestText, ObjectId)>,
 }
 
@@ -78,13 +80,15 @@ pub struct Incoming {
     pub head: Option<ObjectId>,
     /// The ref that `HEAD` names, unless it is detached.
     pub branch: Option<String>,
+    /// Whether the host was on another branch at the last push.
+    pub has_switched: bool,
     /// The files, with their uncommitted changes.
     pub tree: ObjectId,
     pub refs: Vec<(String, ObjectId)>,
     /// Each remote's name, and its URL without credentials.
     pub remotes: Vec<(String, String)>,
-    /// The content of git's `shallow` file.
-    pub shallow: String,
+    /// The commits at which a shallow clone's history ends.
+    pub shallow: Vec<ObjectId>,
     /// The commit that the last pull made, if the host has merged it.
     pub merged_pull: Option<ObjectId>,
 }

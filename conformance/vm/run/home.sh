@@ -1,13 +1,19 @@
 #!/bin/sh
-# home.sh HOME PROGRAMS: makes a home directory with Lever's programs, and the caller's cached images.
+# home.sh PROGRAMS: makes a new home directory that has Lever's programs, and prints its path. The
+# home is inside its owner's cache directory, so that jails can link to the cached images.
 set -eu
-mkdir -p "$1/bin" "$1/.cache/lever/images" "$1/.cache/lever/ready-images"
-cp "$2/lever" "$2/lever-agent" "$1/bin"
-for kind in guest ready; do
-    entry=$("$2/lever" image build --only $kind)
-    into=$1/.cache/lever/$(basename "${entry%/*}")
-    cp -al "$entry" "$into" 2>/dev/null || cp -a "$entry" "$into"
-    cp --remove-destination "$entry/manifest.json" "$into/${entry##*/}"
-done
-# Hard links keep their owner, because the caller's cache has the same files.
-[ "$(id -u)" != 0 ] || find "$1" \( -type d -o -links 1 \) -exec chown lever-test: {} +
+cache=${XDG_CACHE_HOME:-$HOME/.cache}
+if [ "$(id -u)" = 0 ]; then
+    cache=$(getent passwd lever-test | cut -d: -f6)/.cache
+    for kind in guest ready; do
+        entry=$("$1/lever" image build --only $kind)
+        into=$cache/lever/$(basename "${entry%/*}")
+        mkdir -p "$into"
+        cp -au "$entry" "$into"
+    done
+fi
+home=$(mktemp -d "$cache/lever-home-XXXXXX")
+mkdir "$home/bin"
+cp "$1/lever" "$1/lever-agent" "$home/bin"
+[ "$(id -u)" != 0 ] || chown -R lever-test: "$cache"
+echo "$home"

@@ -38,7 +38,7 @@ fn kill_9_loses_no_work_on_either_side() {
     let user = &User::new();
     user.make_repository("shop", 20);
     user.sh("shop", "echo uncommitted >draft");
-    // This one is killed while it takes the boot snapshot.
+    // Unless the boot snapshot is cached, this one is killed while it takes the snapshot.
     assert!(kill_after(
         user,
         "run --accel tcg -- true",

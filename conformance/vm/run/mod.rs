@@ -21,21 +21,28 @@ pub struct User(pub Workdir);
 
 impl User {
     pub fn new() -> Self {
-        let user = Self(Workdir::new());
-        let (home, is_root) = (user.path(""), nix::unistd::geteuid().is_root());
         let programs = Path::new(env!("CARGO_BIN_EXE_lever")).parent().unwrap();
         let mut prepare = assert_cmd::Command::new("sh");
         prepare
             .args(["-ec", include_str!("home.sh"), "sh"])
-            .arg(&home)
             .arg(programs);
-        prepare.timeout(LIMIT).assert().success();
+        let home = prepare
+            .timeout(LIMIT)
+            .assert()
+            .success()
+            .get_output()
+            .stdout
+            .clone();
+        let home = PathBuf::from(String::from_utf8(home).unwrap().trim());
+        let (user, is_root) = (Self(Workdir::new()), nix::unistd::geteuid().is_root());
+        std::os::unix::fs::symlink(&home, user.0.path("home")).unwrap();
 
+        let cache = home.parent().unwrap().display();
         let switch = "setpriv --reuid lever-test --regid lever-test --init-groups";
         let (switch, home) = (if is_root { switch } else { "" }, home.display());
         let wrapper = format!(
             "#!/bin/sh\nexec {switch} env -i HOME={home} PATH={home}/bin:/usr/bin:/usr/sbin:/bin TERM=\"$TERM\" \
-             TZ=Asia/Tokyo \"$@\"\n"
+             XDG_CACHE_HOME={cache} TZ=Asia/Tokyo \"$@\"\n"
         );
         fs::write(user.0.path("as-user"), wrapper).unwrap();
         for name in ["as-user", ""] {
@@ -105,5 +112,6 @@ impl Drop for User {
     fn drop(&mut self) {
         let destroy = r#"for jail in ~/.local/state/lever/jails/*; do lever destroy --force "$jail" || true; done"#;
         let _ = self.command("", destroy).output();
+        let _ = self.0.path("home").read_link().and_then(fs::remove_dir_all);
     }
 }

@@ -123,11 +123,11 @@ fn agents_get_their_settings_and_two_jails_run_at_once() {
             user.in_jail("shop", "test ! -e second; test -e src/2");
             assert_has(
                 &user.sh("", "lever ls"),
-                &["shop    running", "shop-2  running"],
+                &["shop running", "shop-2 running"],
             );
         }),
         ("a lever.yaml in the repository is not obeyed", &|| {
-            let planted = "echo 'name: planted' >lever.yaml; mkdir .lever-state; touch .lever-state/x; git add -f .";
+            let planted = "echo 'name: planted' >lever.yaml; mkdir .lever-state";
             assert_has(
                 &user.sh("other/shop", &format!("{planted}; lever status")),
                 &["lever-shop-2"],

@@ -14,7 +14,7 @@ use crate::support::{assert_has, eventually};
 
 const FIRST_SCREEN: [&str; 3] = [
     "a private copy of",
-    "hidden    .env",
+    "hidden .env",
     "only the model API, npm, pypi, debian",
 ];
 const FINGERPRINT: &str = "find . -type f | sort | xargs cat | sha256sum; find . | wc -l";
@@ -26,6 +26,7 @@ fn with_a_shell_agent() {
         return;
     }
     let user = &User::new();
+    let (_mirrors, payload) = serve_mirrors(&user.0);
     let start = || {
         assert_has(
             &user.says("shop/src/1", "lever run --accel tcg -- test -e 1.js", 0),
@@ -38,7 +39,7 @@ fn with_a_shell_agent() {
                 .ends_with("the task is 42")
         )
     };
-    tell_the_story(user, &start, &work, &|| {});
+    tell_the_story(user, &payload, &start, &work, &|| {});
 }
 
 #[test]
@@ -48,12 +49,13 @@ fn with_claude_code() {
         return;
     }
     let user = &User::new();
+    let (_mirrors, payload) = serve_mirrors(&user.0);
     let _model = Model::start(&user.0);
     let terminal = Terminal::open(&user.0);
     let run =
         |options: &str| terminal.enter(&format!("clear; lever run {options}; echo \"exit $?\""));
     let start = || {
-        terminal.enter("cd home/shop; exec ../../as-user sh");
+        terminal.enter(r#"here=$PWD; cd home/shop; exec "$here/as-user" sh"#);
         let point_at_model = r"sed -i 's,#llm_upstream.*,llm_upstream: http://127.0.0.1:3300,'";
         user.sh(
             "shop",
@@ -84,7 +86,7 @@ fn with_claude_code() {
         terminal.wait_for("It printed: the task is 42");
         terminal.detach();
     };
-    tell_the_story(user, &start, &work, &resume);
+    tell_the_story(user, &payload, &start, &work, &resume);
     assert!(
         !fs::read_to_string(user.0.path("model.log"))
             .unwrap()
@@ -92,8 +94,14 @@ fn with_claude_code() {
     );
 }
 
-fn tell_the_story(user: &User, start: &dyn Fn(), work: &dyn Fn(), resume: &dyn Fn()) {
-    let (_mirrors, payload) = serve_mirrors(&user.0);
+/// `payload` is the hash of the file in the mirror's package.
+fn tell_the_story(
+    user: &User,
+    payload: &str,
+    start: &dyn Fn(),
+    work: &dyn Fn(),
+    resume: &dyn Fn(),
+) {
     let trap = user.path("trap");
     let task = include_str!("task.sh").replace("TRAP", trap.to_str().unwrap());
     user.make_repository("shop", 100);
@@ -105,7 +113,7 @@ fn tell_the_story(user: &User, start: &dyn Fn(), work: &dyn Fn(), resume: &dyn F
     let before = user.sh("shop", FINGERPRINT);
 
     start();
-    assert_has(&user.sh("", "lever ls"), &["shop  running  qemu     copy"]);
+    assert_has(&user.sh("", "lever ls"), &["shop running qemu copy"]);
     assert_eq!(
         user.sh(
             "shop",
@@ -128,9 +136,9 @@ fn tell_the_story(user: &User, start: &dyn Fn(), work: &dyn Fn(), resume: &dyn F
     assert_has(
         &user.says("shop", "lever verify || [ $? = 3 ]", 0),
         &[
-            "pass    live-shares",
-            "pass    live-agents",
-            "pass    live-vm-confined",
+            "pass live-shares",
+            "pass live-agents",
+            "pass live-vm-confined",
         ],
     );
 

@@ -1,5 +1,5 @@
 #!/bin/sh
-# What the agent does in the story. TRAP is a path on the host that must never be created.
+# What the agent does in the story. The test fills in a path on the host, which must never be created.
 set -eu
 test ! -e .env
 test ! -e .git/hooks/pre-commit

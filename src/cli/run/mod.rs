@@ -12,7 +12,7 @@ use super::agents::{attach_terminal, terminal};
 use super::jail::apply;
 use crate::config::{self, Accel, BackendKind, Config, generated};
 use crate::host::agents::CommandStart;
-use crate::host::backend::{BootOptions, State};
+use crate::host::backend::BootOptions;
 use crate::host::instance::{Jail, snapshot_scripts};
 use crate::host::{copy, jails};
 use crate::protocol::agents::Phase;
@@ -126,9 +126,8 @@ fn start(jail: Jail, args: &RunArgs) -> Result<Jail> {
         jails::replace_taken_ports(&jail.config)?;
     }
     let config = config::load(Some(&jail.config.path))?;
-    let is_new = jail.backend.state()? == State::Absent;
     let boot = BootOptions {
-        snapshot: is_new.then(|| snapshot_scripts(&config)).transpose()?,
+        snapshot: Some(snapshot_scripts(&config)?),
         ..BootOptions::default()
     };
     let jail = Jail::open(&config, boot)?;

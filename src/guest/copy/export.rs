@@ -46,9 +46,19 @@ pub fn export(tree: &Path, wanted: &Wanted) -> Result<(Work, File)> {
     let others = not_merged
         .as_deref()
         .into_iter()
-        .chain(["refs/heads", "refs/stash"]);
+        .chain(["refs/heads", "refs/tags", "refs/stash"]);
     let others = git.refs(&Vec::from_iter(others))?.into_iter();
+    let worktrees = repository
+        .common_dir
+        .join("worktrees")
+        .read_dir()
+        .into_iter()
+        .flatten()
+        .flatten();
     let work = Work {
+        worktrees: worktrees
+            .map(|entry| entry.file_name().to_string_lossy().as_ref().into())
+            .collect(),
         nested: nested
             .map(|path| path.to_string_lossy().as_ref().into())
             .collect(),

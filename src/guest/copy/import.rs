@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
+use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -30,10 +31,7 @@ pub fn import(tree: &Path, import: &Import, incoming: &Incoming, pack: File) -> 
         ));
     };
     let git = &repository.git;
-    let shallow = repository.common_dir.join("shallow");
-    if !incoming.shallow.is_empty() && is_new {
-        fs::write(shallow, &incoming.shallow)?;
-    }
+    add_shallow_commits(&repository, &incoming.shallow)?;
     git.unpack(pack, &[])?;
     if !is_new {
         let tips = incoming.refs.iter().map(|(_, id)| id);
@@ -63,13 +61,29 @@ pub fn import(tree: &Path, import: &Import, incoming: &Incoming, pack: File) -> 
         check_out(git, incoming)?;
         Imported::Updated
     } else {
-        reveal(&repository, &is_hidden)?;
         merge::merge(&repository, incoming)?
     };
-    if imported == Imported::Updated {
+    if !matches!(imported, Imported::Refused(_)) {
+        reveal(&repository, &is_hidden)?;
         conceal(&repository, incoming, &is_hidden)?;
     }
     Ok(imported)
+}
+
+/// Tells git which of the commits that are about to arrive come without their parents.
+fn add_shallow_commits(repository: &Repository, shallow: &[ObjectId]) -> Result<()> {
+    let known = repository.git.existing(shallow)?;
+    let new = shallow.iter().filter(|id| !known.contains(id));
+    let lines = String::from_iter(new.map(|id| format!("{id}\n")));
+    if !lines.is_empty() {
+        let path = repository.common_dir.join("shallow");
+        File::options()
+            .append(true)
+            .create(true)
+            .open(path)?
+            .write_all(lines.as_bytes())?;
+    }
+    Ok(())
 }
 
 /// The host's branches become remote-tracking branches. In a new repository they are local ones too.
@@ -123,10 +137,7 @@ fn configure(repository: &Repository, incoming: &Incoming) -> Result<()> {
             &format!("+refs/heads/*:refs/remotes/{name}/*"),
         )?;
     }
-    if repository.has_file(".gitmodules".as_ref()) || incoming.location.path.is_empty() {
-        set("submodule.active", ".")?;
-    }
-    Ok(())
+    set("submodule.active", ".").map(drop)
 }
 
 /// The host's uncommitted changes are uncommitted here too.
@@ -188,7 +199,8 @@ fn conceal(
 /// Checks out the committed files that are no longer hidden.
 fn reveal(repository: &Repository, is_hidden: &dyn Fn(&Path) -> bool) -> Result<()> {
     let mut paths = repository::skipped_paths(&repository.git)?;
-    paths.retain(|path| !is_hidden(path) && !repository.has_file(path));
+    paths.retain(|path| !is_hidden(path));
     repository::set_skipped(&repository.git, &paths, false)?;
+    paths.retain(|path| !repository.has_file(path));
     repository::for_paths(&repository.git, &["checkout-index"], &paths)
 }

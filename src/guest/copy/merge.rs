@@ -39,7 +39,8 @@ pub fn merge(repository: &Repository, incoming: &Incoming) -> Result<Imported> {
 fn try_merge(repository: &Repository, incoming: &Incoming) -> Result<Imported> {
     let git = &repository.git;
     let (sent, sent_head) = (git.resolve(SENT)?, git.resolve(SENT_HEAD)?);
-    if sent_head == incoming.head && git.tree_of(sent.as_ref())? == incoming.tree {
+    let is_same = sent_head == incoming.head && git.tree_of(sent.as_ref())? == incoming.tree;
+    if is_same && !incoming.has_switched {
         return Ok(Imported::Unchanged);
     }
     if OPERATIONS
@@ -59,6 +60,8 @@ fn try_merge(repository: &Repository, incoming: &Incoming) -> Result<Imported> {
         .run(&["write-tree"])
         .map_err(|_| Conflict("the jail has unresolved conflicts".into()))?;
     let tree = files.snapshot(&|_| false)?.tree;
+    let is_common = is_common_base(git, &sent_head, [&head, &incoming.head])?;
+    let sent = sent.filter(|_| is_common);
     let shared = head.iter().chain(&sent).chain(&incoming.merged_pull);
     let ours = git.commit(&tree, shared, "The jail's files")?;
     let theirs = git.commit(
@@ -87,11 +90,31 @@ fn try_merge(repository: &Repository, incoming: &Incoming) -> Result<Imported> {
     let conflict = |error| Conflict(format!("an agent is changing the same files: {error:#}"));
     files.run(&update).map_err(conflict)?;
     git.apply_to_index(&committed)?;
-    if let Some(new) = new_head.filter(|new| Some(new) != head.as_ref()) {
-        move_head(git, &head, &new, incoming, head == sent_head)?;
+    if let Some(new) = new_head {
+        let follows = incoming.has_switched && head == sent_head;
+        move_head(
+            git,
+            &head,
+            &new,
+            incoming.branch.as_ref().filter(|_| follows),
+        )?;
     }
     record_sent(git, &theirs, incoming)?;
     Ok(Imported::Updated)
+}
+
+/// Whether the files of the last push can be the base for merging files. They cannot if both sides
+/// have moved and one has left that history, because the commits are then merged from an older base.
+fn is_common_base(
+    git: &Git,
+    sent: &Option<ObjectId>,
+    heads: [&Option<ObjectId>; 2],
+) -> Result<bool> {
+    let (Some(sent), [Some(ours), Some(theirs)]) = (sent, heads) else {
+        return Ok(true);
+    };
+    Ok([ours, theirs].contains(&sent)
+        || git.is_ancestor(sent, ours)? && git.is_ancestor(sent, theirs)?)
 }
 
 /// `sent` is the host's `HEAD` at the last push.
@@ -180,22 +203,18 @@ fn refuse_to_replace_ignored(
     Ok(())
 }
 
-/// If agents have made no commit, the jail also follows the host to another branch.
+/// Also switches to `branch`, unless that would drop commits which only that branch has.
 fn move_head(
     git: &Git,
     old: &Option<ObjectId>,
     new: &ObjectId,
-    incoming: &Incoming,
-    may_switch: bool,
+    branch: Option<&String>,
 ) -> Result<()> {
     let set = |name: &str, old: &Option<ObjectId>| {
         let old = old.as_ref().map_or("", ObjectId::as_str);
         git.run(&["update-ref", "-m", "lever push", name, new.as_str(), old])
     };
-    let current = git.find(&["symbolic-ref", "--quiet", "HEAD"])?;
-    if let Some(branch) = incoming.branch.as_ref().filter(|_| may_switch)
-        && current.as_ref() != Some(branch)
-    {
+    if let Some(branch) = branch {
         let tip = git.resolve(branch)?;
         if tip
             .as_ref()

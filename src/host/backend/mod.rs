@@ -55,6 +55,11 @@ pub trait Backend {
         Ok(self.state()? != State::Absent)
     }
 
+    /// Deletes a machine whose creation was interrupted, if it cannot be finished.
+    fn discard_if_half_made(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Creates the machine if it is absent, starts it, and returns once the guest accepts commands.
     fn start(&self) -> Result<()>;
 

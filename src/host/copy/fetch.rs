@@ -1,5 +1,6 @@
 //! Fetches the guest's work into a scratch directory, and verifies it there.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Write};
 
@@ -57,13 +58,27 @@ impl PrivateCopy<'_> {
             packs.len() == work.len(),
             "the guest sent too few or too many packs"
         );
+        // The files of a submodule that has not been pushed count as a nested repository.
+        let is_shared = |own: &&Repository| {
+            let earlier = record.repositories.get(&own.location.path);
+            earlier.is_some_and(|earlier| earlier.sent.is_some() || earlier.offered.is_some())
+        };
+        let shared = Vec::from_iter(
+            self.repositories
+                .iter()
+                .filter(is_shared)
+                .map(|own| &*own.location.path),
+        );
         let mut fetched = Vec::new();
         for ((repository, work), pack) in self.repositories.iter().zip(work).zip(packs) {
-            let earlier = record.of(&repository.location.path);
-            // A submodule that has not been pushed yet has no work.
-            if earlier.sent.is_some() || earlier.offered.is_some() || work.head.is_some() {
-                let verified = self.verify(repository, earlier, work, pack);
-                fetched.push(verified.context(InvalidWork)?);
+            if is_shared(&repository) {
+                let earlier = &record.repositories[&repository.location.path];
+                let left_behind = left_behind(repository, earlier, &work, &shared)?;
+                let mut verified = self
+                    .verify(repository, earlier, work, pack)
+                    .context(InvalidWork)?;
+                verified.left_behind.extend(left_behind);
+                fetched.push(verified);
             }
         }
         Ok(fetched)
@@ -94,49 +109,79 @@ impl PrivateCopy<'_> {
             Some(base) => base.tree.clone(),
             None => git.tree_of(git.resolve("HEAD")?.as_ref())?,
         };
-        let was_pulled = earlier
+        // The user may have deleted the branch since, or squashed it into their own.
+        let was_pulled = match earlier
             .pulled
             .as_ref()
-            .is_some_and(|(pulled, _)| *pulled == state);
+            .filter(|(pulled, _)| *pulled == state)
+        {
+            Some((_, commit)) => {
+                repository.keeps(commit, None)?
+                    || state.tree == git.tree_of(git.resolve("HEAD")?.as_ref())?
+            }
+            None => false,
+        };
         let has_commits = state
             .head
             .as_ref()
             .map_or(Ok(true), |head| repository.keeps(head, None))?;
         let has_files = state.tree == base || state.tree == git.tree_of(state.head.as_ref())?;
 
-        let mut left_behind = Vec::new();
-        for path in &work.nested {
-            let path = repository.in_tree(path.as_str().as_ref());
-            if self
-                .repositories
-                .iter()
-                .all(|own| path != *own.location.path)
-            {
-                left_behind.push(format!("the nested repository {}", path.display()));
-            }
-        }
-        let unknown = work
-            .other_refs
-            .iter()
-            .filter(|(_, id)| !earlier.tips.contains(id));
-        for (index, (name, id)) in unknown.enumerate() {
-            // Each check runs git, so a long list is not checked to its end.
-            if index >= 100 || !repository.keeps(id, None)? {
-                left_behind.push(match name.as_str().strip_prefix("refs/heads/") {
-                    Some(branch) => format!("the branch {branch}"),
-                    None => "the stash".to_owned(),
-                });
-            }
-        }
+        // `git submodule deinit` empties the directory, and keeps the commits somewhere else.
+        let was_removed = state.head.is_none()
+            && state.tree == git.tree_of(None)?
+            && earlier
+                .sent
+                .as_ref()
+                .is_some_and(|sent| sent.head.is_some());
+        let removed = format!(
+            "the commits of the removed repository {}",
+            repository.location.path
+        );
         Ok(Fetched {
             repository,
             git,
             state,
             base,
-            is_new: !(was_pulled || has_commits && has_files),
-            left_behind,
+            is_new: !(was_removed || was_pulled || has_commits && has_files),
+            left_behind: Vec::from_iter(was_removed.then_some(removed)),
         })
     }
+}
+
+/// `shared` holds the paths of the repositories whose work is fetched.
+fn left_behind(
+    repository: &Repository,
+    earlier: &Exchanged,
+    work: &Work,
+    shared: &[&str],
+) -> Result<Vec<String>> {
+    let nested = work
+        .nested
+        .iter()
+        .map(|path| repository.in_tree(path.as_str().as_ref()));
+    let nested = nested.filter(|path| shared.iter().all(|own| path.as_os_str() != *own));
+    let mut found =
+        Vec::from_iter(nested.map(|path| format!("the nested repository {}", path.display())));
+    found.extend(
+        work.worktrees
+            .iter()
+            .map(|name| format!("the worktree {name}")),
+    );
+    let sent = BTreeSet::from_iter(&earlier.tips);
+    let unknown = work.other_refs.iter().filter(|(_, id)| !sent.contains(id));
+    for (index, (name, id)) in unknown.enumerate() {
+        // Each check runs git, so a long list is not checked to its end.
+        if index >= 100 || !repository.keeps(id, None)? {
+            let name = name.as_str().replacen("refs/heads/", "branch ", 1);
+            found.push(format!(
+                "the {}",
+                name.replacen("refs/tags/", "tag ", 1)
+                    .trim_start_matches("refs/")
+            ));
+        }
+    }
+    Ok(found)
 }
 
 impl Fetched<'_> {

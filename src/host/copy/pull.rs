@@ -23,16 +23,7 @@ impl PrivateCopy<'_> {
         let name = format!("refs/heads/{}", self.branch());
         let mut record = Record::read(self.config)?;
         let exchanged = record.of(&repository.location.path);
-        // If the user has deleted the branch without merging it, the same work is brought again.
-        let is_gone = match exchanged
-            .pulled
-            .as_ref()
-            .filter(|(pulled, _)| pulled == state)
-        {
-            Some((_, commit)) => !repository.keeps(commit, None)?,
-            None => false,
-        };
-        if !fetched.is_new && !is_gone {
+        if !fetched.is_new {
             return Ok(None);
         }
         let committed = fetched.git.tree_of(state.head.as_ref())?;
@@ -89,11 +80,12 @@ impl PrivateCopy<'_> {
         new: &ObjectId,
     ) -> Result<()> {
         let (repository, branch) = (fetched.repository, self.branch());
-        let worktrees = repository.git.run(&["worktree", "list", "--porcelain"])?;
         ensure!(
-            !worktrees
-                .lines()
-                .any(|line| line.strip_prefix("branch ") == Some(name)),
+            repository.git.resolve("refs/heads/lever")?.is_none(),
+            "git cannot have both the branches lever and {branch}; rename yours with `git branch -m lever NEW-NAME`"
+        );
+        ensure!(
+            !repository.is_using(name)?,
             "{branch} is checked out, and a pull changes no working tree; switch to another branch"
         );
         let Some(old) = foreign else { return Ok(()) };

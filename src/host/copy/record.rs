@@ -36,6 +36,8 @@ pub struct LeftOut {
 pub struct Exchanged {
     /// The state that the guest last took in.
     pub sent: Option<State>,
+    /// The branch that the host was on then.
+    pub sent_branch: Option<String>,
     /// The state that was last offered. The guest may have taken it in.
     pub offered: Option<State>,
     /// Commits that the guest is known to have.
@@ -61,6 +63,15 @@ impl Record {
 
     pub fn read(config: &UncheckedConfig) -> Result<Self> {
         Ok(files::read_versioned(&path(config), VERSION.into())?.unwrap_or_default())
+    }
+
+    /// Whether the guest has said that it took a copy in.
+    pub fn was_sent(&self) -> bool {
+        self.repositories.values().any(|own| own.sent.is_some())
+    }
+
+    pub fn remove(config: &UncheckedConfig) -> Result<()> {
+        Ok(std::fs::remove_file(path(config))?)
     }
 
     /// The host's `HEAD` as the guest last took it in.

@@ -9,8 +9,12 @@ pub fn without_credentials(url: &str) -> Option<String> {
         return is_ssh.then(|| url.to_owned());
     };
     let scheme = scheme.to_ascii_lowercase();
-    // People paste passwords with `/`, `?` or `#` in them, so look for the last `@` first.
+    // People paste passwords with `/` or `#` in them, so look for the last `@` first.
     let (login, place) = rest.rsplit_once('@').unwrap_or(("", rest));
+    if login.contains('?') {
+        // The `@` may be in the query, and what follows it may be a secret.
+        return None;
+    }
     let place = place.split(['?', '#']).next()?;
     match (scheme.as_str(), login.split(':').next()?) {
         ("ssh", user) if !user.is_empty() => Some(format!("ssh://{user}@{place}")),
@@ -36,6 +40,10 @@ mod tests {
             ),
             ("git@example.test:a.git", Some("git@example.test:a.git")),
             ("me:SECRET@example.test:a.git", None),
+            (
+                "https://example.test/a.git?user=me@example.test&token=SECRET",
+                None,
+            ),
             ("helper::SECRET", None),
             ("s3://SECRET/a", None),
             ("/home/me/a", None),

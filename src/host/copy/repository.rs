@@ -1,5 +1,6 @@
 //! Finds the user's repository and its submodules, and runs the host's git in them.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -146,8 +147,35 @@ impl Repository {
         Ok(refs)
     }
 
-    pub(super) fn shallow_commits(&self) -> String {
-        std::fs::read_to_string(&self.shallow).unwrap_or_default()
+    pub(super) fn shallow_commits(&self) -> Vec<ObjectId> {
+        let listed = fs::read_to_string(&self.shallow).unwrap_or_default();
+        listed
+            .lines()
+            .flat_map(|line| line.to_owned().try_into())
+            .collect()
+    }
+
+    /// Whether any worktree has the branch checked out, or is rebasing it. `name` is a full ref.
+    pub(super) fn is_using(&self, name: &str) -> Result<bool> {
+        let listed = self.git.run(&["worktree", "list", "--porcelain"])?;
+        let common = self.objects.with_file_name("");
+        let linked = common
+            .join("worktrees")
+            .read_dir()
+            .into_iter()
+            .flatten()
+            .flatten();
+        let mut git_dirs = linked.map(|entry| entry.path()).chain([common]);
+        let is_rebasing = |dir: PathBuf| {
+            let files = ["rebase-merge/head-name", "rebase-apply/head-name"];
+            files
+                .iter()
+                .any(|file| fs::read_to_string(dir.join(file)).is_ok_and(|own| own.trim() == name))
+        };
+        Ok(listed
+            .lines()
+            .any(|line| line.strip_prefix("branch ") == Some(name))
+            || git_dirs.any(is_rebasing))
     }
 
     pub(super) fn remotes(&self) -> Result<Vec<(String, String)>> {

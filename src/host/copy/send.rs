@@ -47,7 +47,11 @@ impl PrivateCopy<'_> {
         warn_about_history(&mut record.left_out, warned);
         record.save(self.config)?;
 
-        let tips = Vec::from_iter(repositories.iter().map(tips_of));
+        let tips = Vec::from_iter(
+            repositories
+                .iter()
+                .map(|own| (tips_of(own), own.branch.clone())),
+        );
         let request = CopyRequest::Import(Import {
             is_first,
             hide: self.config.hide.clone(),
@@ -55,12 +59,15 @@ impl PrivateCopy<'_> {
         });
         let (results, _) = self.exchange::<Imported>(&request, packs)?;
         let mut sent = Vec::new();
-        for ((repository, result), tips) in self.repositories.iter().zip(results).zip(tips) {
+        for ((repository, result), (tips, branch)) in
+            self.repositories.iter().zip(results).zip(tips)
+        {
             let path = repository.location.path.clone();
             let exchanged = record.of(&path);
             let offered = exchanged.offered.take();
             if !matches!(result, Imported::Refused(_)) {
                 exchanged.sent = offered;
+                exchanged.sent_branch = branch;
                 exchanged.tips = tips;
             }
             sent.push(Sent { path, result });
@@ -90,9 +97,11 @@ impl PrivateCopy<'_> {
             }
             _ => None,
         };
+        let branch = git.find(&["symbolic-ref", "--quiet", "HEAD"])?;
         let incoming = Incoming {
             location: repository.location.clone(),
-            branch: git.find(&["symbolic-ref", "--quiet", "HEAD"])?,
+            has_switched: branch != earlier.sent_branch,
+            branch,
             refs: repository.shared_refs(&self.branch())?,
             remotes: repository.remotes()?,
             shallow: repository.shallow_commits(),

@@ -250,8 +250,8 @@ fn a_pull_changes_one_branch_and_nothing_that_the_agent_planted_runs() {
     assert_eq!(
         pair.unpulled(),
         [
-            "the nested repository unborn",
-            "the nested repository nested"
+            "the nested repository nested",
+            "the nested repository unborn"
         ]
     );
 
@@ -272,6 +272,7 @@ fn a_pull_replaces_only_what_an_earlier_pull_wrote() {
     }
     assert_eq!(pair.host("git show lever/x:c lever/x@{1}:c"), "two\none");
     pair.host("git branch -D lever/x");
+    assert_eq!(pair.unpulled(), ["new"]);
     assert!(pair.pull().unwrap());
 
     pair.guest("echo three >c");
@@ -304,7 +305,9 @@ fn work_outside_the_current_branch_counts_as_not_pulled() {
     assert!(pair.unpulled().is_empty());
     pair.guest("git switch -qc side; git commit -q --allow-empty -m side; git switch -q main; echo x >>a; git stash -q");
     assert_eq!(pair.unpulled(), ["the branch side", "the stash"]);
-    pair.guest("rm -rf .git; echo saved >c");
+    pair.guest("git stash drop -q; git tag kept side; git branch -qD side; git worktree add -q --detach built");
+    assert_eq!(pair.unpulled(), ["the worktree built", "the tag kept"]);
+    pair.guest("rm -rf .git built; echo saved >c");
     assert!(pair.pull().unwrap());
     assert_eq!(pair.host("git show lever/x:c"), "saved");
 }
@@ -380,6 +383,66 @@ fn a_push_that_would_overwrite_work_changes_nothing() {
 }
 
 #[test]
+fn a_push_from_another_branch_drops_nothing_of_the_first() {
+    let pair = Pair::new(&format!(
+        "{REPOSITORY}; git switch -qc feature; echo mine >f; git add f; git commit -qm f"
+    ));
+    pair.guest("git switch -qc own");
+    pair.host("echo edit >>f");
+    pair.push();
+    assert_eq!(pair.guest("git branch --show-current"), "own");
+    pair.guest("echo agent >c; git add c; git commit -qm agent");
+    pair.host("git checkout -q f; git switch -q main");
+    assert_eq!(pair.push(), Imported::Updated);
+    pair.pull().unwrap();
+    assert_eq!(
+        pair.host("git show lever/x:f lever/x:c"),
+        "mine\nedit\nagent"
+    );
+}
+
+#[test]
+fn a_push_follows_a_later_shallow_fetch() {
+    let commit = "git -C ../origin commit -q --allow-empty -m later";
+    let pair = Pair::new(&format!(
+        "mkdir ../origin; (cd ../origin; {REPOSITORY}); {commit}; git clone -q --depth 1 file://$PWD/../origin ."
+    ));
+    pair.host(&format!(
+        "{commit}; {commit}; git fetch -q --depth 1; git reset -q --hard origin/main"
+    ));
+    assert_eq!(pair.push(), Imported::Updated);
+    assert_eq!(
+        pair.guest("git log --format=%H"),
+        pair.host("git rev-parse HEAD")
+    );
+}
+
+#[test]
+fn a_push_applies_a_changed_list_of_hidden_files() {
+    let mut pair = Pair::new(&format!(
+        "{REPOSITORY}; touch old.pem; git add .; git commit -qm pem"
+    ));
+    pair.config.hide = vec!["b".to_owned()];
+    pair.push();
+    assert_eq!(pair.guest("git status --short; ls"), "a\nold.pem");
+}
+
+#[test]
+fn a_pull_leaves_a_branch_that_is_being_rebased() {
+    let pair = Pair::new(REPOSITORY);
+    pair.guest("echo one >c");
+    pair.pull().unwrap();
+    pair.guest("echo two >c");
+    pair.host("git rebase -q --exec false main lever/x || true");
+    assert!(
+        pair.pull()
+            .unwrap_err()
+            .to_string()
+            .contains("is checked out")
+    );
+}
+
+#[test]
 fn submodules_shallow_clones_worktrees_and_empty_repositories_are_copied() {
     let origin = format!(
         "mkdir ../origin; (cd ../origin; {REPOSITORY}; git commit -q --allow-empty -m second)"
@@ -392,6 +455,10 @@ fn submodules_shallow_clones_worktrees_and_empty_repositories_are_copied() {
         format!("{origin}; git clone -q --depth 1 file://$PWD/../origin ."),
         format!("{origin}; git -C ../origin worktree add -q --detach ../host"),
         REPOSITORY.replace("init", "init --object-format=sha256"),
+        format!(
+            "{origin}; {REPOSITORY}; git submodule -q add -f ../origin built/lib; git commit -qm lib"
+        ),
+        format!("{REPOSITORY}; git sparse-checkout set inside; mkdir outside; echo new >outside/x"),
         submodule.clone(),
     ] {
         let pair = Pair::new(&script);
@@ -410,6 +477,12 @@ fn submodules_shallow_clones_worktrees_and_empty_repositories_are_copied() {
     assert_eq!(pair.guest("git status --short; echo work >lib/b"), "");
     assert!(!pair.guest_has("SECRET") && pair.diff().contains("+++ b/lib/b"));
     assert!(pair.pull().unwrap() && pair.unpulled().is_empty());
+    pair.guest("git submodule -q deinit -f lib");
+    assert!(!pair.pull().unwrap());
+    assert_eq!(
+        pair.unpulled(),
+        ["the commits of the removed repository lib"]
+    );
     assert_eq!(pair.host("git -C lib show lever/x:b"), "work");
 }
 
@@ -433,7 +506,7 @@ fn changes_that_could_harm_the_host_are_flagged_and_printed_as_text() {
 
 /// A reply with the tree that `script` prints, and a pack of every object except `$OMIT`.
 fn forged_reply(script: &str) -> String {
-    let work = json!([{"head": null, "tree": "%s", "base": null, "nested": [], "other_refs": []}]);
+    let work = json!([{"head": null, "tree": "%s", "base": null, "nested": [], "worktrees": [], "other_refs": []}]);
     format!(
         r#"cat >/dev/null; blob=$(echo x | git hash-object -w --stdin); {script}
         git cat-file --batch-all-objects --batch-check='%(objectname)' | grep -v "${{OMIT:-none}}" | git pack-objects -q --stdout >../pack

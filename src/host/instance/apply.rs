@@ -103,11 +103,12 @@ impl Jail {
     fn bring_up(&self) -> Result<Applied> {
         let calls_before = self.guest_calls();
         let provisioning = Provisioning::new(self)?;
-        self.refuse_to_leave_a_copy()?;
         if self.config.uses_ready_image() {
             ready::pin_if_unpinned(&self.config)?;
         }
         let _lock = self.lock_to_apply()?;
+        self.backend.discard_if_half_made()?;
+        self.refuse_to_leave_a_copy()?;
         // Do this before anything that waits for the guest, so that guest root cannot delay a
         // narrower policy. If the network process does not answer, the next step replaces it.
         let enforced = self.enforce_on_host();

@@ -23,12 +23,21 @@ impl Instance {
         if self.config.tree_mode == TreeMode::Live || guest.has_copy {
             return Ok(());
         }
+        ensure!(
+            !Record::read(&self.config)?.was_sent(),
+            "the guest says that it has lost its copy of the tree; look with `lever exec --root`, or start \
+             again with `lever destroy`"
+        );
         let copy = PrivateCopy::open(&self.config, self)?;
         progress::step("Copying the repository", || copy.send(true)).map(drop)
     }
 
-    /// A mount at `/lever` would hide the copy, and the work in it.
+    /// A mount at `/lever` would hide the copy, and the work in it. A copy whose machine has been
+    /// deleted is forgotten.
     pub(super) fn refuse_to_leave_a_copy(&self) -> Result<()> {
+        if Record::exists(&self.config) && !self.backend.exists()? {
+            return Record::remove(&self.config);
+        }
         ensure!(
             self.config.tree_mode == TreeMode::Copy || !Record::exists(&self.config),
             BadInput::new(

@@ -16,7 +16,7 @@ use anyhow::{Context, Result};
 pub use self::ports::replace_taken_ports;
 use super::{copy, programs};
 use crate::config::generated::{self, Choices};
-use crate::config::{self, BackendKind, FILE_NAME, STATE_DIR, UncheckedConfig};
+use crate::config::{self, BackendKind, FILE_NAME, UncheckedConfig};
 use crate::policy::names::Preset;
 use crate::util::{crypto, dirs, files, progress};
 
@@ -97,9 +97,8 @@ fn for_dir(dir: &Path) -> Option<PathBuf> {
     let root = copy::find_root(dir).unwrap_or(nearest.clone());
     let jail = around.iter().find(|config| config.tree == root)?;
     if dir.join(FILE_NAME).exists() {
-        let committed =
-            || copy::git_in(dir).run(&["ls-files", "--", &format!(":(icase){STATE_DIR}")]);
-        if dir.join(STATE_DIR).exists() && committed().is_ok_and(|files| files.is_empty()) {
+        if link_to(dir).is_ok_and(|link| link.is_symlink()) && dir.join(config::STATE_DIR).exists()
+        {
             return None;
         }
         progress::say(
@@ -110,14 +109,18 @@ fn for_dir(dir: &Path) -> Option<PathBuf> {
 }
 
 pub fn register(config: &UncheckedConfig) -> Result<()> {
-    let dir = dirs::state_dir()?.join(REGISTERED);
-    files::private_dir(&dir)?;
-    let link = dir.join(&crypto::digest(config.root.as_os_str().as_bytes())[..16]);
+    files::private_dir(&dirs::state_dir()?.join(REGISTERED))?;
+    let link = link_to(&config.root)?;
     if !fs::read_link(&link).is_ok_and(|target| target == config.path) {
         let _ = fs::remove_file(&link);
         std::os::unix::fs::symlink(&config.path, &link).context("cannot make a symlink")?;
     }
     Ok(())
+}
+
+fn link_to(root: &Path) -> Result<PathBuf> {
+    let name = crypto::digest(root.as_os_str().as_bytes());
+    Ok(dirs::state_dir()?.join(REGISTERED).join(&name[..16]))
 }
 
 /// Every jail that `lever run` made, and every other instance that still has its state.

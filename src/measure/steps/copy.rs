@@ -83,7 +83,10 @@ pub fn host_changes(lab: &Lab, expected: HostChanges, marked: &mut Files) -> Res
     );
     let is_part_of_branch = |path: &PathBuf| {
         let is_new = !marked.contains_key(path);
-        let is_pack = path.parent() == Some("tree/.git/objects/pack".as_ref());
+        let is_pack = path.parent() == Some("tree/.git/objects/pack".as_ref())
+            && path
+                .extension()
+                .is_some_and(|end| ["pack", "idx", "rev"].iter().any(|own| end == *own));
         branch.contains(path)
             || is_new && (is_pack || branch.iter().any(|own| own.starts_with(path)))
     };

@@ -96,31 +96,36 @@ impl Git {
 
     /// Changes the index, so call this on a scratch index.
     pub fn snapshot(&self, is_hidden: &dyn Fn(&Path) -> bool) -> Result<Snapshot> {
-        let untracked = self.bytes(&["ls-files", "-z", "--others", "--exclude-standard"], "")?;
-        let (nested, files): (Vec<_>, Vec<_>) =
-            records(&untracked).partition(|name| name.ends_with(b"/"));
+        // To update a nested repository's entry, git would run in it and obey its config.
         let gitlinks = self
             .index_entries()?
             .into_iter()
             .filter(|entry| entry.is_gitlink);
-        let nested = nested
-            .into_iter()
-            .map(|name| path(name).components().collect());
-        let nested = Vec::from_iter(nested.chain(gitlinks.map(|entry| entry.path)));
-        let hidden = files.into_iter().map(path).filter(|file| is_hidden(file));
-        let mut hidden = Vec::from_iter(hidden.map(Path::to_owned));
-
-        // To add a nested repository, git would run in it and obey its config.
-        let excluded = nested.iter().chain(&hidden);
-        let excluded =
-            excluded.map(|name| [b":(exclude,literal)", name.as_os_str().as_bytes()].concat());
-        let add = [
+        let mut nested = Vec::from_iter(gitlinks.map(|entry| entry.path));
+        let excluded = nested
+            .iter()
+            .map(|name| [b":(exclude,literal)", name.as_os_str().as_bytes()].concat());
+        let update = [
             "add",
-            "--all",
+            "--update",
             "--pathspec-from-file=-",
             "--pathspec-file-nul",
         ];
-        self.bytes(&add, joined(excluded))?;
+        self.bytes(&update, joined(excluded))?;
+
+        let untracked = self.bytes(&["ls-files", "-z", "--others", "--exclude-standard"], "")?;
+        let (mut hidden, mut added) = (Vec::new(), Vec::new());
+        for name in records(&untracked) {
+            match name.strip_suffix(b"/") {
+                Some(repository) => nested.push(path(repository).to_owned()),
+                None if is_hidden(path(name)) => hidden.push(path(name).to_owned()),
+                None => added.push(name),
+            }
+        }
+        self.bytes(
+            &["update-index", "-z", "--add", "--remove", "--stdin"],
+            joined(added),
+        )?;
 
         hidden.extend(self.restore_committed(is_hidden)?);
         Ok(Snapshot {
@@ -130,8 +135,8 @@ impl Git {
         })
     }
 
-    /// Gives each matching path of the index the entry that it has in `HEAD`, or none. This also
-    /// catches a file that was staged, or that was made while `git add` ran.
+    /// Gives each matching path of the index the entry that it has in `HEAD`, or none. That undoes
+    /// both staged and unstaged changes.
     fn restore_committed(&self, matches: &dyn Fn(&Path) -> bool) -> Result<Vec<PathBuf>> {
         let indexed = self.index_entries()?.into_iter().map(|entry| entry.path);
         let paths = Vec::from_iter(indexed.filter(|path| matches(path)));

@@ -112,8 +112,8 @@ pub fn require_pinned(config: &UncheckedConfig) -> Result<Pinned> {
 
 pub fn pin_if_unpinned(config: &UncheckedConfig) -> Result<()> {
     match pinned(&config.state_dir())? {
-        Some(_) => Ok(()),
-        None => pin_newest(config),
+        Some(pin) if pin.dir.join(file_for(config)).exists() => Ok(()),
+        _ => pin_newest(config),
     }
 }
 
@@ -127,16 +127,11 @@ pub fn pin_newest(config: &UncheckedConfig) -> Result<()> {
         &state.join("ready-image.lock"),
         "another command is linking the agent image",
     )?;
-    let old = pinned(&state)?;
-    if old.as_ref().is_some_and(|old| old.id == id) {
+    let (old, name) = (pinned(&state)?, file_for(config));
+    if old.as_ref().is_some_and(|old| old.id == id) && dir.join(name).exists() {
         return Ok(());
     }
-    for name in [ARCHIVE, DISK]
-        .into_iter()
-        .filter(|name| entry.dir().join(name).exists())
-    {
-        files::link_or_copy(&entry.dir().join(name), &dir.join(name))?;
-    }
+    files::link_or_copy(&entry.dir().join(name), &dir.join(name))?;
     let indexes = serde_json::from_slice(&fs::read(entry.dir().join("indexes.json"))?)?;
     let pin = Pinned {
         version: 1,
@@ -145,7 +140,15 @@ pub fn pin_newest(config: &UncheckedConfig) -> Result<()> {
         dir,
     };
     files::write_synced(&state.join(PIN), &serde_json::to_vec_pretty(&pin)?)?;
-    old.iter().try_for_each(|old| files::remove_dir(&old.dir))
+    let older = old.filter(|old| old.id != pin.id);
+    older.iter().try_for_each(|old| files::remove_dir(&old.dir))
+}
+
+fn file_for(config: &UncheckedConfig) -> &'static str {
+    match config.backend {
+        BackendKind::Qemu => DISK,
+        BackendKind::Lima | BackendKind::Orbstack => ARCHIVE,
+    }
 }
 
 fn options() -> Vec<String> {

@@ -232,10 +232,14 @@ impl Backend for Qemu {
         Ok(State::Absent)
     }
 
-    fn start(&self) -> Result<()> {
+    fn discard_if_half_made(&self) -> Result<()> {
         if self.vm.path(RESTORING).exists() {
             self.destroy()?;
         }
+        Ok(())
+    }
+
+    fn start(&self) -> Result<()> {
         let state = self.state()?;
         if state == State::Running {
             return self.resume();
