@@ -85,7 +85,7 @@ pub fn push(config: ConfigArg) -> Result<Exit> {
     })?;
     let copy = running_copy(&jail)?;
     let mut exit = Exit::Ok;
-    for sent in copy.send(false)? {
+    for sent in warning_about_history(&jail, || copy.send(false))? {
         let place = place(&sent.path);
         match sent.result {
             Imported::Updated => print_text(&format!("The jail has your newer work{place}."))?,
@@ -103,6 +103,26 @@ pub fn push(config: ConfigArg) -> Result<Exit> {
         }
     }
     Ok(exit)
+}
+
+/// Runs `send`, and warns about each hidden file that it put in the jail's history.
+pub fn warning_about_history<T>(jail: &Instance, send: impl FnOnce() -> Result<T>) -> Result<T> {
+    let in_history = || {
+        Record::read(&jail.config)
+            .unwrap_or_default()
+            .left_out
+            .in_history
+    };
+    let (before, sent) = (in_history(), send());
+    let new = Vec::from_iter(&in_history() - &before);
+    if !new.is_empty() {
+        progress::warn(format_args!(
+            "agents can read the committed versions of {}, because the jail gets the history. \
+             Replace any secret that was committed",
+            text::some_of(&new)
+        ));
+    }
+    sent
 }
 
 /// Fails unless all the work in the instance's private copy is also on the host.

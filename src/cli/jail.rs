@@ -31,7 +31,7 @@ pub fn apply(jail: &Jail) -> Result<Applied> {
             "`lever ls` will not list this jail: {error:#}"
         ));
     }
-    jail.apply()
+    super::copy::warning_about_history(jail, || jail.apply())
 }
 
 /// Warns about each agent whose directory cannot be mounted.

@@ -41,6 +41,10 @@ pub fn explain(path: &[String]) -> Option<String> {
     {
         return Some("this key of the Go Lever is unsupported here; remove it".to_owned());
     }
+    // At the top level, this is far more likely a misspelling of `cpus`.
+    if parent.is_empty() && key == "cpu" {
+        return None;
+    }
     let places: Vec<String> = known_keys()
         .iter()
         .filter(|(_, known)| known == key)

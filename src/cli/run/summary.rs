@@ -77,7 +77,7 @@ fn left_out_rows(left_out: &LeftOut) -> Vec<(&'static str, String)> {
         ));
     }
     if !left_out.in_history.is_empty() {
-        let files = text::some_of(&left_out.in_history);
+        let files = text::some_of(&Vec::from_iter(&left_out.in_history));
         rows.push((
             "exposed",
             format!("the committed versions of {files}, through the history"),

@@ -27,7 +27,7 @@ pub fn read(user: &RunUser, request: &ReadOutput) -> Result<Vec<GuestText>> {
             let _ = file.take(MAX_FILE_BYTES).read_to_end(&mut output);
         }
     }
-    let output = screen::plain(&output).replace('\t', "    ");
+    let output = screen::readable(&output).replace('\t', "    ");
     let lines = Vec::from_iter(
         output
             .lines()

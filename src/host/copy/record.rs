@@ -1,6 +1,6 @@
 //! `copy.json`: what the host has sent to the guest, and pulled from it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -28,7 +28,7 @@ pub struct LeftOut {
     /// Repositories in the tree that are not submodules.
     pub nested: Vec<String>,
     /// Hidden files of which the history has a version. The history is sent.
-    pub in_history: Vec<String>,
+    pub in_history: BTreeSet<String>,
 }
 
 /// Each step is recorded before it is taken, so that a killed command leaves a true record.

@@ -11,7 +11,6 @@ use super::record::{Exchanged, LeftOut, Record, State};
 use super::{PrivateCopy, Repository};
 use crate::protocol::copy::{CopyRequest, Import, Imported, Incoming};
 use crate::util::git::{self, Git, ObjectId};
-use crate::util::{progress, text};
 
 /// What the guest did with one repository.
 pub struct Sent {
@@ -27,7 +26,11 @@ impl PrivateCopy<'_> {
         } else {
             Record::read(self.config)?
         };
-        let warned = std::mem::take(&mut record.left_out).in_history;
+        // What an earlier push sent stays in the guest's history.
+        record.left_out = LeftOut {
+            in_history: record.left_out.in_history,
+            ..LeftOut::default()
+        };
         let (mut repositories, mut packs) = (Vec::new(), Vec::new());
         for repository in &self.repositories {
             let earlier = record.of(&repository.location.path).clone();
@@ -44,7 +47,6 @@ impl PrivateCopy<'_> {
             repositories.push(incoming);
             packs.push(pack);
         }
-        warn_about_history(&mut record.left_out, warned);
         record.save(self.config)?;
 
         let tips = Vec::from_iter(
@@ -193,18 +195,4 @@ fn named_objects(
             .filter_map(|path| Some(path.parent()?.to_owned())),
     );
     Ok(&found - &dirs)
-}
-
-/// `warned` holds the files that earlier copies and pushes found.
-fn warn_about_history(left_out: &mut LeftOut, warned: Vec<String>) {
-    if !left_out.in_history.is_empty() {
-        progress::warn(format_args!(
-            "agents can read the committed versions of {}, because the jail gets the history. \
-             Replace any secret that was committed",
-            text::some_of(&left_out.in_history)
-        ));
-    }
-    left_out.in_history.extend(warned);
-    left_out.in_history.sort();
-    left_out.in_history.dedup();
 }

@@ -203,7 +203,11 @@ fn no_secret_enters_the_copy() {
         ]
     );
     assert_eq!(
-        [left_out.in_history, left_out.ignored, left_out.nested],
+        [
+            Vec::from_iter(left_out.in_history),
+            left_out.ignored,
+            left_out.nested
+        ],
         [["old.pem"], ["built/"], ["nested"]]
     );
 

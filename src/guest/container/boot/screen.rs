@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 const ESCAPE: u8 = 0x1b;
 const BRACKETED_PASTE: u16 = 2004;
+/// More rows and columns than a real terminal has.
+const SCREEN_SIZE: u16 = 400;
 /// The terminal modes to restore for a new viewer: cursor keys, cursor visibility, mouse and focus
 /// reporting, the alternate screen, and bracketed paste.
 const MODES: [u16; 9] = [1, 25, 1000, 1002, 1003, 1004, 1006, 1049, BRACKETED_PASTE];
@@ -94,6 +96,26 @@ pub fn plain(output: &[u8]) -> String {
     String::from_utf8_lossy(&Vec::from_iter(text.copied())).into_owned()
 }
 
+/// Like [`plain`], but if a full-screen program is running, its part is the screen that it has drawn.
+pub fn readable(output: &[u8]) -> String {
+    let (mut start, mut offset) = (None, 0);
+    for piece in split_sequences(output) {
+        match piece {
+            b"\x1b[?1049l" => start = None,
+            // The start of the program may have left the log, so placing the cursor counts too.
+            b"\x1b[?1049h" | [ESCAPE, b'[', b'1'..=b'9', .., b'H'] => {
+                start = start.or(Some(offset))
+            }
+            _ => {}
+        }
+        offset += piece.len();
+    }
+    let (before, drawn) = output.split_at(start.unwrap_or(offset));
+    let mut terminal = vt100::Parser::new(SCREEN_SIZE, SCREEN_SIZE, 0);
+    terminal.process(drawn);
+    plain(before) + "\n" + &terminal.screen().contents()
+}
+
 /// Splits output into pieces, each of which is one escape sequence or one other byte.
 fn split_sequences(mut rest: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
@@ -118,6 +140,13 @@ fn split_sequences(mut rest: &[u8]) -> impl Iterator<Item = &[u8]> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_full_screen_program_reads_as_its_last_screen() {
+        let output = b"before\r\n\x1b[?1049h\x1b[2;1Hworking\x1b[1;1Htitle\x1b[2;1Hdone\x1b[K";
+        assert_eq!(readable(output), "before\n\ntitle\ndone");
+        assert_eq!(readable(b"\x1b[1mone\r\ntwo"), "one\ntwo\n");
+    }
 
     #[test]
     fn only_modes_that_are_still_set_are_set_again() {
