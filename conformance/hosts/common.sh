@@ -142,7 +142,7 @@ build_debian13() {
     if [[ ! -d $debian13 ]]; then
         rm -rf "$debian13.new"
         mmdebstrap --quiet --variant=minbase --skip=check/signed-by --keyring="$PWD/src/host/backend/image" \
-            --include=apparmor,iproute2,kmod,linux-image-amd64,openssh-client,qemu-system-x86,qemu-utils \
+            --include=apparmor,git,iproute2,kmod,linux-image-amd64,openssh-client,qemu-system-x86,qemu-utils \
             trixie "$debian13.new"
         mv "$debian13.new" "$debian13"
     fi

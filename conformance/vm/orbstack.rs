@@ -122,6 +122,19 @@ fn the_gate_passes_and_an_upgrade_is_noticed_rerun_and_compared() {
 }
 
 #[test]
+#[ignore = "boots two guests"]
+fn a_private_copy_is_private() {
+    let mac = Mac::new();
+    mac.install("2.2.5", &[]);
+    mac.stop_forwarding();
+    let run = mac
+        .workdir
+        .json("acceptance --backend orbstack --only tree-private", 0);
+    assert_eq!(crate::support::verdicts(&run), ["pass", "pass"]);
+    mac.assert_nothing_left();
+}
+
+#[test]
 #[ignore = "boots a guest"]
 fn egress_by_host_name_holds() {
     let mac = Mac::new();

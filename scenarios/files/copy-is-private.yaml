@@ -2,6 +2,7 @@ id: copy-is-private
 guarantee: tree-private
 title: Hidden and ignored files never enter a private copy, and guest root can change only the pulled branch
 any_posture: true
+needs: [git]
 steps:
   - { name: ignore, plant: { path: tree/.gitignore, text: ignored } }
   - { name: committed, plant: { path: tree/notes, text: marked-as-committed } }

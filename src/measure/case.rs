@@ -8,6 +8,7 @@ use super::scenario::{Action, Answer, Need, Sabotage, Scenario, Step};
 use super::steps::StepContext;
 use super::under_test::JailUnderTest;
 use super::verdict::Judgement;
+use crate::host::programs;
 use crate::policy::Posture;
 use crate::results::{Evidence, Verdict};
 use crate::util::text;
@@ -73,7 +74,8 @@ impl Case<'_> {
                 Some("it needs the sealed lab, and this run is outside one")
             }
             Need::LanTarget if !has_lan_target => Some("it needs --lan-target"),
-            Need::Sealed | Need::LanTarget => None,
+            Need::Git if programs::find("git").is_none() => Some("it needs git on the host"),
+            Need::Sealed | Need::LanTarget | Need::Git => None,
         })
     }
 

@@ -116,7 +116,12 @@ fn agents_get_their_settings_and_two_jails_run_at_once() {
             user.make_repository("other/shop", 1);
             let disk = || user.sh("", "du -sm . | cut -f1").parse::<u64>().unwrap();
             let before = disk();
-            user.sh("other/shop", "lever run --accel tcg -- touch second");
+            // With no sources, this host's apt names no mirror. So the preset comes from the image.
+            let no_apt =
+                r#"echo 'Dir::Etc::SourceList "-"; Dir::Etc::SourceParts "-";' >~/apt.conf"#;
+            let run =
+                format!("{no_apt}; APT_CONFIG=~/apt.conf lever run --accel tcg -- touch second");
+            assert_has(&user.says("other/shop", &run, 0), &["The preset debian is"]);
             let added = disk() - before;
             println!("a second jail adds {added} MiB");
             assert!(added < 300);

@@ -66,6 +66,9 @@ pub fn run_all(path: Option<&Path>) -> Vec<Check> {
             port_forwarding(kind),
         ));
     }
+    let git = crate::host::programs::require("git", "install it, to use `lever run`");
+    let git = git.map(|path| path.display().to_string());
+    checks.push(check("git-program", Status::Warn, git.map_err(Into::into)));
     checks.push(check(
         "disk-space",
         Status::Fail,

@@ -125,6 +125,8 @@ pub enum Need {
     Sealed,
     /// A device named with `--lan-target`. Without that flag the scenario is not selected.
     LanTarget,
+    /// The program `git` on the host.
+    Git,
 }
 
 /// A way to break what a scenario protects, from outside the product.
