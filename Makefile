@@ -161,7 +161,7 @@ bench: setup build ## The runner against the first release and a cold boot, the 
 	released=$$(scripts/build-release.sh $(FIRST_RELEASE)) && bench/runner.py $(LEVER) "$$released/lever" && \
 		bench/network.py target/release/lever "$$released/lever"
 	bench/tree.py $(LEVER)
-	$(LEVER) image build >/dev/null && bench/run.py $(LEVER)
+	bench/run.py $(LEVER)
 	cargo bench --locked --bench broker
 	bench/egress.py target/release/lever
 	bench/matrix.py $(LEVER)

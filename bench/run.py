@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Times `lever run` until its prompt, against a cold boot of the same guest.
 
-Usage: bench/run.py LEVER. The images must be cached.
+Usage: bench/run.py LEVER
 """
 
 import os
@@ -72,10 +72,17 @@ def one_round(lever: str, work: Path) -> dict[str, float]:
 
 def main() -> None:
     lever = os.path.abspath(sys.argv[1])
+    built = subprocess.run([lever, "image", "build"], check=True, stdout=subprocess.PIPE, text=True)
+    cache = Path(built.stdout.strip()).parent.parent
     seal()
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
         os.environ.update(XDG_STATE_HOME=f"{name}/state", ANTHROPIC_API_KEY="sk-fake-0123456789", TERM="xterm")
+        # A cached snapshot may hold another build of lever-agent, which each jail would then replace.
+        os.environ["XDG_CACHE_HOME"] = f"{name}/cache"
+        (work / "cache/lever").mkdir(parents=True)
+        for kind in ("images", "ready-images"):
+            (work / "cache/lever" / kind).symlink_to(cache / kind)
         os.environ["ANTHROPIC_BASE_URL"] = "http://127.0.0.1:9"
         run(lever, "init", f"{name}/cold")
         (work / "cold/lever.yaml").write_text("name: cold\nbackend: qemu\ntree: workspace\naccel: tcg\n")
