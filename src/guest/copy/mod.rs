@@ -1,7 +1,7 @@
 //! The guest's half of a private copy: `lever-agent copy`.
 //!
-//! Agents control the repositories that this works in. So it runs in a container that has only the
-//! tree and no network, and git never reads a repository's own config.
+//! Agents control the repositories that this works in. So after the first copy it runs in a container
+//! that has only the tree and no network, and git never reads a repository's own config.
 
 mod export;
 mod import;

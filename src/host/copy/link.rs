@@ -24,7 +24,8 @@ pub trait Link {
 }
 
 impl Link for Instance {
-    /// The container has the guest's own programs, the tree, and no network.
+    /// The container has the guest's own programs, the tree, and no network. The first copy needs
+    /// no container, because no agent has touched the tree yet.
     fn command(&self, request: &CopyRequest) -> Result<Cmd> {
         let (access, then) = match request {
             CopyRequest::Export(_) => ("ro", String::new()),
@@ -33,13 +34,18 @@ impl Link for Instance {
                 format!(" && sync -f {TREE_MOUNT} && : >{COPIED_MARKER} && sync {GUEST_DIR}"),
             ),
         };
-        let run = format!(
-            "{AS_USER} podman run --rm --interactive --network=none --log-driver=none \
-             --security-opt=no-new-privileges --volume=/usr:/usr:ro --volume={}:/lever-agent:ro \
-             --volume={TREE_MOUNT}:{WORKSPACE}:{access} --rootfs {GUEST_DIR}/root:O \
-             /lever-agent copy {WORKSPACE}",
-            self.helper_path()?
-        );
+        let helper = self.helper_path()?;
+        let run = match request {
+            CopyRequest::Import(import) if import.is_first => {
+                format!("{AS_USER} {helper} copy {TREE_MOUNT}")
+            }
+            _ => format!(
+                "{AS_USER} podman run --rm --interactive --network=none --log-driver=none \
+                 --security-opt=no-new-privileges --volume=/usr:/usr:ro --volume={helper}:/lever-agent:ro \
+                 --volume={TREE_MOUNT}:{WORKSPACE}:{access} --rootfs {GUEST_DIR}/root:O \
+                 /lever-agent copy {WORKSPACE}"
+            ),
+        };
         // If Lever is killed, its request goes on in the guest. The next one must wait for it.
         let lock = "exec 9>/run/lever-copy.lock; flock 9";
         let run = shell_words(run.split(' '));

@@ -113,11 +113,19 @@ impl Jail {
         // narrower policy. If the network process does not answer, the next step replaces it.
         let enforced = self.enforce_on_host();
         self.egress_proxy().enforce_if_running()?;
-        let started = self.start_machine().map_err(|error| match enforced {
+        let config = &self.config;
+        let (started, refreshed) = std::thread::scope(|scope| {
+            let refresh = scope.spawn(|| presets::refresh(config));
+            (
+                self.start_machine(),
+                refresh.join().expect("it does not panic"),
+            )
+        });
+        let started = started.map_err(|error| match enforced {
             Ok(()) => error,
             Err(_) => error.context("the host's firewall may have its old rules; run `lever stop`"),
         })?;
-        presets::refresh(&self.config)?;
+        refreshed?;
         self.egress_proxy().ensure()?;
         self.enforce_on_host()?;
 
