@@ -50,11 +50,14 @@ pub fn use_kvm(machine: &Machine, dir: &Path) -> Result<bool> {
 /// Sets QEMU's accelerator, CPU and sandbox through `QEMU_SYSTEM_X86_64`. Lima keeps the options in
 /// that variable, and omits its own options of the same name. Without `/dev/kvm`, Lima passes
 /// `-accel`, which QEMU refuses together with `-machine accel=`, so both options are set here.
+///
+/// The emulator gets one thread. With more, it occasionally crashes a kernel that is patching its own
+/// code, and a crash in Lima's first boot leaves the guest without SSH keys.
 pub fn with_qemu_options(limactl: Cmd, machine: &Machine, kvm: bool) -> Result<Cmd> {
     let cpu = launch::Hardware::new(machine.resources, kvm, machine.owner()?)?.cpu();
     let (program, accel) = (
         shell_word(&launch::program()?.to_string_lossy()),
-        if kvm { "kvm" } else { "tcg" },
+        if kvm { "kvm" } else { "tcg,thread=single" },
     );
     let qemu = format!(
         "{program} -machine q35 -accel {accel} -cpu {cpu} -sandbox {}",
