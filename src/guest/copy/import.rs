@@ -93,12 +93,11 @@ fn update_refs(git: &Git, incoming: &Incoming, is_new: bool) -> Result<()> {
     let existing = BTreeSet::from_iter(existing.into_iter().map(|(name, _)| name));
     let mut wanted = Vec::from_iter(incoming.head.iter().map(|id| (format!("{host}HEAD"), id)));
     for (name, id) in &incoming.refs {
+        let is_known_tag = name.starts_with("refs/tags/") && existing.contains(name);
         if let Some(branch) = name.strip_prefix("refs/heads/") {
             wanted.push((format!("{host}{branch}"), id));
             wanted.extend(is_new.then(|| (name.clone(), id)));
-        } else if !name.starts_with(&host)
-            && !(name.starts_with("refs/tags/") && existing.contains(name))
-        {
+        } else if !is_known_tag && !name.starts_with(&host) {
             wanted.push((name.clone(), id));
         }
     }

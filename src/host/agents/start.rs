@@ -172,7 +172,7 @@ impl Jail {
             bootstrap,
             task,
             mirrors: presets::saved(&self.config)?.mirrors(),
-            user: self.user_settings(agent),
+            user: Box::new(self.user_settings(agent)),
             waits_for_terminal: when == CommandStart::OnAttach,
         };
         let refusal = match self

@@ -55,7 +55,7 @@ pub struct StartAgent {
     pub task: Option<String>,
     /// Not part of the spec, so that allowing a preset restarts no agent.
     pub mirrors: Mirrors,
-    pub user: UserSettings,
+    pub user: Box<UserSettings>,
     /// The agent's command starts when a terminal attaches, and the container outlives it.
     pub waits_for_terminal: bool,
 }
