@@ -128,13 +128,10 @@ impl Console {
 
     /// Disconnects the viewer with the message `why`, and returns the log tail as plain text.
     pub fn close(&self, why: &str) -> String {
-        // The first sleep lets the reader thread collect the last output. The second lets the
-        // viewer restore its terminal.
+        // Let the reader thread collect the last output.
         thread::sleep(Duration::from_millis(200));
         let mut ended = std::mem::take(&mut *self.output());
-        if ended.disconnect_viewer(why) {
-            thread::sleep(Duration::from_secs(1));
-        }
+        ended.disconnect_viewer(why);
         crate::util::text::tail(&screen::plain(ended.recent.make_contiguous()), 20)
     }
 
@@ -192,13 +189,10 @@ impl Output {
         }
     }
 
-    /// Returns whether a viewer was attached and received the message.
-    fn disconnect_viewer(&mut self, why: &str) -> bool {
-        self.viewer.take().is_some_and(|mut viewer| {
-            let told = viewer
-                .write_all(screen::detach_sequence(why).as_bytes())
-                .is_ok();
-            viewer.shutdown(Shutdown::Both).is_ok() && told
-        })
+    fn disconnect_viewer(&mut self, why: &str) {
+        if let Some(mut viewer) = self.viewer.take() {
+            let _ = viewer.write_all(screen::detach_sequence(why).as_bytes());
+            let _ = viewer.shutdown(Shutdown::Both);
+        }
     }
 }
