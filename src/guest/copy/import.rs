@@ -35,21 +35,10 @@ pub fn import(tree: &Path, import: &Import, incoming: &Incoming, pack: File) -> 
     git.unpack(pack, &[])?;
     if !is_new {
         let tips = incoming.refs.iter().map(|(_, id)| id);
-        let tips = git::range(tips.chain(&incoming.head).chain([&incoming.tree]), []);
-        git.bytes(
-            &[
-                "rev-list",
-                "--objects",
-                "--quiet",
-                "--stdin",
-                "--not",
-                "--all",
-            ],
-            tips,
-        )
-        .context(
-            "the jail lacks objects that were sent earlier; try again, which sends them all",
-        )?;
+        git.require_connected(tips.chain(&incoming.head).chain([&incoming.tree]))
+            .context(
+                "the jail lacks objects that were sent earlier; try again, which sends them all",
+            )?;
     }
     update_refs(git, incoming, is_new)?;
 

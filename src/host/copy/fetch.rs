@@ -15,7 +15,6 @@ use crate::util::text;
 /// A small pack can hold huge objects, and a few trees can name billions of files.
 const MAX_OBJECT_SIZE: &str = "512m";
 const MAX_UNPACKED_BYTES: u64 = 4 << 30;
-const MAX_LISTING_BYTES: u64 = 256 << 20;
 const MAX_PATCH_BYTES: u64 = 256 << 20;
 
 #[derive(Debug, thiserror::Error)]
@@ -248,18 +247,7 @@ fn require_complete(git: &Git, state: &State) -> Result<()> {
             "{id} is not a {kind}"
         );
     }
-    let tips = git::range(state.head.iter().chain([&state.tree]), []);
-    git.bytes(
-        &[
-            "rev-list",
-            "--objects",
-            "--quiet",
-            "--stdin",
-            "--not",
-            "--all",
-        ],
-        tips,
-    )?;
+    git.require_connected(state.head.iter().chain([&state.tree]))?;
     require_files(git, &state.tree)
 }
 
@@ -267,6 +255,6 @@ fn require_complete(git: &Git, state: &State) -> Result<()> {
 fn require_files(git: &Git, tree: &ObjectId) -> Result<()> {
     let list = git.command(&["ls-tree", "-r", "-t", "--full-tree", tree.as_str()]);
     let nowhere: &mut dyn Write = &mut io::sink();
-    list.run_into(nowhere, MAX_LISTING_BYTES, git::LIMIT)
+    list.run_into(nowhere, git::MAX_LISTING_BYTES, git::LIMIT)
         .context("its files cannot be listed; the limit is about two million")
 }

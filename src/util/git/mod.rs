@@ -18,7 +18,7 @@ use super::process::Cmd;
 
 pub const LIMIT: Duration = Duration::from_secs(3600);
 /// The most that a listing of files or refs may take. That is about two million files.
-const MAX_LISTING_BYTES: u64 = 256 << 20;
+pub const MAX_LISTING_BYTES: u64 = 256 << 20;
 
 /// These settings keep git from running hooks, using the network, or writing files beside an index.
 const SETTINGS: [&str; 9] = [
@@ -171,6 +171,23 @@ impl Git {
             .collect())
     }
 
+    /// Fails if the repository lacks an object that `tips` reach.
+    pub fn require_connected<'a>(
+        &self,
+        tips: impl IntoIterator<Item = &'a ObjectId>,
+    ) -> Result<()> {
+        let walk = [
+            "rev-list",
+            "--objects",
+            "--quiet",
+            "--stdin",
+            "--not",
+            "--all",
+        ];
+        self.bytes(&walk, range(tips, []))?;
+        Ok(())
+    }
+
     pub fn is_ancestor(&self, older: &ObjectId, newer: &ObjectId) -> Result<bool> {
         let found = self.find(&[
             "merge-base",
@@ -199,9 +216,8 @@ impl Git {
         Ok(commit.run(LIMIT)?.trim().to_owned().try_into()?)
     }
 
-    /// Appends a pack of the objects in `range` to `file`. Returns the pack's size.
-    pub fn pack(&self, range: &str, file: &mut File) -> Result<u64> {
-        let before = file.metadata()?.len();
+    /// Appends a pack of the objects in `range` to `file`.
+    pub fn pack(&self, range: &str, file: &mut File) -> Result<()> {
         let pack = [
             "pack-objects",
             "--quiet",
@@ -211,7 +227,7 @@ impl Git {
         ];
         let pack = self.command(&pack).input(range);
         pack.run_into(file, u64::MAX, LIMIT)?;
-        Ok(file.metadata()?.len() - before)
+        Ok(())
     }
 
     /// Adds a pack's objects to the repository. `options` are those of `git index-pack`.
