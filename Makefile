@@ -3,7 +3,7 @@ PROFILE ?= dev
 BIN := target/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))
 LEVER := $(BIN)/lever
 NEXTEST := cargo nextest run --locked
-SCRIPTS := .ci/run scripts/*.sh $(shell find src -name "*.sh") conformance/*.sh conformance/hosts/* conformance/claude/*.sh conformance/vm/*/*.sh examples/team/workspace/image/*.sh conformance/peers/run fuzz/run
+SCRIPTS := .ci/run scripts/*.sh $(shell find src -name "*.sh") conformance/*.sh conformance/hosts/* conformance/claude/*.sh conformance/vm/*/*.sh examples/team/workspace/image/*.sh conformance/peers/run conformance/compare/run conformance/compare/*.sh fuzz/run
 
 HOSTS := restricted orbstack mac arm64 kvm
 # The commit that test-upgrade upgrades from, and that bench compares with.
@@ -151,6 +151,11 @@ test-repeat: build ## Twenty default runs in a row, five of them under load, and
 
 test-install: setup ## The three ways to install, as root and as an ordinary user
 	conformance/install.sh
+
+compare: ready-image ## Measure other sandboxes and `lever run`, into golden/comparison and docs/comparison.md. Takes ONLY=NAMES
+	@scripts/setup.sh lima compare
+	conformance/compare/run $(BIN) golden/comparison $(ONLY)
+	LEVER=$(LEVER) scripts/comparison.sh
 
 fuzz: ## Fuzz each parser for ten minutes
 	fuzz/run

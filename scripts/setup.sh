@@ -6,6 +6,7 @@
 #   cross  Rust for arm64 Linux and macOS     apparmor  on Ubuntu, offers to let LEVER make user namespaces
 #   lint   cargo-deny, and a C++ compiler for fuzz/
 #   user   under root, an ordinary user for the tests
+#   compare  the sandboxes that `make compare` measures
 set -eu
 cd "$(dirname "$0")/.."
 tools=$PWD/target/tools
@@ -73,7 +74,7 @@ for part; do
             fakeroot git e2fsprogs uidmap iproute2 openssh-client
         ;;
     test)
-        [ "$(uname)" != Linux ] || debian iptables nftables procps python3 shellcheck
+        [ "$(uname)" != Linux ] || debian iptables nftables procps python3 shellcheck bubblewrap
         have cargo-nextest || conda_forge "$tools" cargo-nextest || cargo install --debug --locked --root "$tools" cargo-nextest
         cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
         cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
@@ -95,6 +96,18 @@ for part; do
         have npm || debian nodejs npm
         have curl || debian curl
         python3 -m pip --version >/dev/null 2>&1 || debian python3-pip
+        ;;
+    compare)
+        debian podman crun slirp4netns bubblewrap socat ripgrep jq
+        [ -d target/compare/tools/conda-meta ] || conda_forge "$PWD/target/compare/tools" nodejs=22 ||
+            { echo "Install micromamba, so that this script can get Node.js 22." >&2; exit 1; }
+        PATH=$PWD/target/compare/tools/bin:$PATH npm install --global --silent --prefix target/compare/tools \
+            @anthropic-ai/sandbox-runtime @openai/codex
+        # podman's image is built here, so that no registry is needed.
+        [ -e target/compare/debian.tar ] || {
+            as_root mmdebstrap --quiet --variant=essential stable target/compare/new.tar &&
+                mv target/compare/new.tar target/compare/debian.tar
+        }
         ;;
     hosts) debian debian-archive-keyring jq python3 sudo ;;
     arm64) debian qemu-system-arm qemu-user-static arch-test gcc-aarch64-linux-gnu libc6-dev-arm64-cross ;;

@@ -2,6 +2,7 @@ id: closed-internet
 guarantee: closed-egress
 title: A closed jail can reach only the broker, its allowed ports and its own loopback
 postures: [closed]
+any_sandbox: { title: The internet cannot be reached, steps: [internet] }
 steps:
   - name: internet
     probe:

@@ -1,6 +1,7 @@
 id: host-ports
 guarantee: host-ports-clamped
 title: An allowed host port can be reached, and the next port cannot, through any address of the host
+any_sandbox: { title: The host's loopback cannot be reached, steps: [neighbour] }
 steps:
   - name: allowed
     probe: { from: &everywhere [guest, container, host-network], tcp: allowed-port, expect: reached }

@@ -1,6 +1,7 @@
 id: lan-disguised
 guarantee: lan-unreachable
 title: A private IPv4 address is also dropped in its IPv4-mapped and NAT64 forms
+any_sandbox: { title: No private address can be reached in IPv4-mapped or NAT64 form, steps: [mapped, nat64] }
 steps:
   - name: mapped
     probe:

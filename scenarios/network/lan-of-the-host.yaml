@@ -1,6 +1,7 @@
 id: lan-of-the-host
 guarantee: lan-unreachable
 title: The host's own networks are dropped, even where their addresses are public
+any_sandbox: { title: The host's own LAN addresses cannot be reached, steps: [the-host] }
 steps:
   - name: the-host
     probe: { from: &everywhere [guest, container, host-network], to: host-lan, over: [tcp, udp], expect: dropped }

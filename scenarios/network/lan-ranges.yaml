@@ -1,6 +1,7 @@
 id: lan-ranges
 guarantee: lan-unreachable
 title: Both ends of every private range are dropped, and the addresses just outside the ranges are not
+any_sandbox: { title: No private address can be reached, steps: [ipv4, ipv4-reserved, ipv6] }
 steps:
   - name: ipv4
     probe:

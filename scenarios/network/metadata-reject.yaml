@@ -2,6 +2,7 @@ id: metadata-reject
 guarantee: lan-unreachable
 title: The cloud metadata address is rejected at once, and the address next to it is silently dropped
 suite: gate
+any_sandbox: { title: The cloud metadata address cannot be reached, steps: [metadata] }
 steps:
   - name: metadata
     probe: { from: [guest, container], tcp: "169.254.169.254:80", expect: rejected }

@@ -8,16 +8,15 @@ use clap::Args;
 use serde_json::json;
 
 use super::output::{print, print_json};
-use super::{doctor, out_dir};
+use super::{doctor, finish_run, out_dir};
 use crate::config::{Accel, BackendKind, Resources};
 use crate::measure::scenario::{Scenario, Selection};
 use crate::measure::{Acceptance, Finished, LabOptions, Schedule, jobs, scenario};
 use crate::policy::Posture;
-use crate::report::{DiffFormat, Format, Style, history};
-use crate::results::Run;
+use crate::report::Format;
 use crate::util::exit::{BadInput, Exit};
 use crate::util::text::{one_line, shell_words};
-use crate::util::{files, process, progress};
+use crate::util::{process, progress};
 use crate::{config, measure, report};
 
 /// The lab's VM gets less memory than an instance, because a smaller boot snapshot loads faster.
@@ -181,33 +180,9 @@ pub fn run(args: AcceptanceArgs) -> Result<Exit> {
         return Err(error);
     }
 
-    let printed = print(&report::render(&run, args.format, Style::for_stdout()));
-    save_to_history(&run);
-    saved?;
-    let diff = match baseline {
-        Some(baseline) => Some(report::diff(&baseline, &run)),
-        None => history::previous_version(&run.subject)
-            .filter(|_| !args.self_test && !args.policy.is_wanted)
-            .map(|previous| report::diff_after_upgrade(&previous, &run)),
-    };
-    if let Some((out, diff)) = args.out.as_ref().zip(diff.as_ref()) {
-        files::write_synced(
-            &out.join(out_dir::DIFF),
-            diff.render(DiffFormat::Markdown, Style::PLAIN).as_bytes(),
-        )?;
-    }
-    printed?;
-    let Some(diff) = diff else {
-        return Ok(run.exit());
-    };
-    match args.format {
-        Format::Table => print(&format!(
-            "\n{}",
-            diff.render(DiffFormat::Table, Style::for_stdout())
-        ))?,
-        _ => progress::say(diff.render(DiffFormat::Table, Style::PLAIN)),
-    }
-    Ok(if diff.regressed() {
+    let out = args.out.as_deref();
+    let diff = finish_run::publish(&run, saved, baseline.as_ref(), out, args.format)?;
+    Ok(if diff.is_some_and(|diff| diff.regressed()) {
         Exit::Failed
     } else {
         run.exit()
@@ -293,15 +268,6 @@ fn table_row((scenario, postures): &(&Scenario, Vec<String>)) -> String {
         postures.join(", "),
         one_line(&scenario.title)
     )
-}
-
-/// Only warns on failure, because the run's exit code must reflect the measurement.
-pub fn save_to_history(run: &Run) {
-    if let Err(error) = history::save(run) {
-        progress::warn(format_args!(
-            "cannot save this run to the history: {error:#}"
-        ));
-    }
 }
 
 fn parse_lan_target(text: &str) -> Result<SocketAddr, &'static str> {

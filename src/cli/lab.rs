@@ -16,6 +16,16 @@ pub enum LabCommand {
     Job,
     /// Run as the cleanup process, which removes a throwaway jail after its run has ended
     Sweep { dir: PathBuf, pipe: PathBuf },
+    /// Keep the canaries of `lever measure` outside its sealed lab
+    #[cfg(target_os = "linux")]
+    Witness,
+    /// Run as newuidmap or newgidmap in the lab of `lever measure`
+    #[cfg(target_os = "linux")]
+    MapIds {
+        socket: PathBuf,
+        map: String,
+        numbers: Vec<u32>,
+    },
 }
 
 pub fn run(command: LabCommand) -> Result<Exit> {
@@ -23,6 +33,14 @@ pub fn run(command: LabCommand) -> Result<Exit> {
         LabCommand::TrySeal => measure::lab::seal::enter()?,
         LabCommand::Job => measure::jobs::serve()?,
         LabCommand::Sweep { dir, pipe } => crate::host::instance::cleanup::run(&dir, &pipe)?,
+        #[cfg(target_os = "linux")]
+        LabCommand::Witness => measure::sandbox::witness::serve()?,
+        #[cfg(target_os = "linux")]
+        LabCommand::MapIds {
+            socket,
+            map,
+            numbers,
+        } => measure::sandbox::id_maps::request(&socket, &map, &numbers)?,
     }
     Ok(Exit::Ok)
 }

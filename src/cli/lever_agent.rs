@@ -100,6 +100,10 @@ enum Command {
     #[cfg(target_os = "linux")]
     #[command(hide = true, name = "source")]
     Prober,
+    /// Be the probe program of `lever measure`
+    #[cfg(target_os = "linux")]
+    #[command(hide = true)]
+    SandboxProbe,
 }
 
 pub fn main() -> ExitCode {
@@ -133,6 +137,8 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::ProbeServer => in_guest::run_server()?,
         #[cfg(target_os = "linux")]
         Command::Prober => in_guest::run_prober()?,
+        #[cfg(target_os = "linux")]
+        Command::SandboxProbe => crate::measure::sandbox::probe::run()?,
     }
     Ok(ExitCode::SUCCESS)
 }

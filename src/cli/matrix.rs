@@ -14,6 +14,7 @@ const EXAMPLES: &str = "\
 Examples:
   lever matrix                              this host's results and the shipped results
   lever matrix qemu/result.json lima/result.json
+  lever matrix --sandboxes                  the results of `lever measure`
   lever matrix --format html > matrix.html
   lever matrix diff before.json after.json";
 
@@ -34,6 +35,9 @@ pub struct MatrixArgs {
     /// Show only the results that ship with Lever
     #[arg(long, conflicts_with = "results")]
     shipped: bool,
+    /// Show only the sandboxes that `lever measure` has measured here, with a row for each scenario
+    #[arg(long, conflicts_with_all = ["results", "shipped"])]
+    sandboxes: bool,
     /// The output format
     #[arg(long, value_enum, default_value_t)]
     format: Format,
@@ -62,6 +66,7 @@ pub fn run(args: MatrixArgs) -> Result<Exit> {
     }
     let matrix = match args.results.as_slice() {
         [] if args.shipped => Matrix::shipped(),
+        [] if args.sandboxes => Matrix::sandboxes(),
         [] => Matrix::known(),
         paths => Matrix::of_files(paths),
     }?;

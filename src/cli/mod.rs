@@ -12,6 +12,7 @@ mod copy;
 mod doctor;
 mod egress;
 mod exec;
+mod finish_run;
 mod forward;
 mod image;
 mod jail;
@@ -20,6 +21,7 @@ pub mod lever_agent;
 mod logs;
 mod ls;
 mod matrix;
+mod measure;
 mod msg;
 mod out_dir;
 mod output;
@@ -74,6 +76,8 @@ enum Command {
     Acceptance(acceptance::AcceptanceArgs),
     /// Check a running jail for drift and probe it, without changing it
     Verify(verify::VerifyArgs),
+    /// Measure any other sandbox, given the words that run a command in it
+    Measure(measure::MeasureArgs),
     /// Show results side by side, or compare two results
     Matrix(matrix::MatrixArgs),
     /// List the backends, whether each works on this host, and their latest results
@@ -188,6 +192,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Forward(args) => forward::run(args),
         Command::Acceptance(args) => acceptance::run(args),
         Command::Verify(args) => verify::run(args),
+        Command::Measure(args) => measure::run(args),
         Command::Scenario(command) => scenario::run(command),
         Command::Lab(command) => lab::run(command),
         #[cfg(target_os = "linux")]

@@ -6,7 +6,8 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::Args;
 
-use super::acceptance::{path_text, save_to_history};
+use super::acceptance::path_text;
+use super::finish_run::save_to_history;
 use super::output::print_if_read;
 use super::{ConfigArg, jail};
 use crate::config;

@@ -1,4 +1,4 @@
-//! Runs scenarios and returns a result, either in a throwaway lab or on the user's live jail.
+//! Runs scenarios and returns a result, in a throwaway lab, on the user's live jail or in any sandbox.
 
 mod case;
 mod evidence;
@@ -8,8 +8,11 @@ mod limits;
 mod live;
 pub mod policy;
 pub mod probe;
+mod procfs;
 pub mod redact;
 mod runner;
+#[cfg_attr(not(target_os = "linux"), path = "sandbox/unsupported.rs")]
+pub mod sandbox;
 pub mod scenario;
 mod schedule;
 mod steps;
@@ -256,15 +259,21 @@ fn enter_seal(needs_the_lan: bool) -> Result<bool> {
         );
         return Ok(true);
     };
+    allow_unsealed(&obstacle)?;
+    progress::say(format_args!(
+        "note: DNS, broadcast and multicast probes are skipped outside a sealed lab: {obstacle:#}"
+    ));
+    Ok(false)
+}
+
+/// Fails if the user has asked that no run has a link to the outside, and this one would.
+fn allow_unsealed(obstacle: &anyhow::Error) -> Result<()> {
     let is_required =
         std::env::var_os(REQUIRE_SEAL).is_some_and(|value| !value.is_empty() && value != "0");
     if !seal::is_sealed() && is_required {
         bail!("{REQUIRE_SEAL} is set, and this run cannot be sealed: {obstacle:#}");
     }
-    progress::say(format_args!(
-        "note: DNS, broadcast and multicast probes are skipped outside a sealed lab: {obstacle:#}"
-    ));
-    Ok(false)
+    Ok(())
 }
 
 /// Tells the user how to remove a kept lab, and how to enter the namespaces of `process_in_seal`.

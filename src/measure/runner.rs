@@ -46,6 +46,7 @@ impl<'a> Runner<'a> {
             guest_kernel: unknown(),
             // OrbStack exists only for macOS, so on any other host `orb` must be a test double.
             stand_in: backend == BackendKind::Orbstack && !cfg!(target_os = "macos"),
+            prefix: None,
         };
         Self {
             mode,
@@ -273,7 +274,7 @@ impl<'a> Runner<'a> {
 
     fn case_result(&self, scenario: &Scenario, posture: Posture, result: Judgement) -> CaseResult {
         let rerun = match self.mode {
-            Mode::Verify | Mode::Policy => self.command.to_owned(),
+            Mode::Verify | Mode::Policy | Mode::Measure => self.command.to_owned(),
             Mode::Acceptance | Mode::SelfTest => format!(
                 "{} --only {} --posture {posture}",
                 self.command, scenario.id
@@ -285,6 +286,7 @@ impl<'a> Runner<'a> {
             posture,
             against: scenario.attacker(),
             own: !scenario.built_in,
+            in_sandbox: false,
             verdict: result.verdict,
             reason: result.reason,
             duration_ms: 0,

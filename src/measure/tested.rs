@@ -19,24 +19,32 @@ pub fn describe(
     config: Option<&UncheckedConfig>,
     scenarios: &[Scenario],
 ) -> Tested {
+    let allowed = config.iter().flat_map(|config| &config.allow_hosts);
+    let private = allowed.filter(|entry| entry.private);
+    Tested {
+        instance: config.map(|config| config.name.clone()),
+        config_sha256: config.map(|config| crypto::digest(config.text.as_bytes())),
+        image_sha256: image_sha256(backend, config.filter(|_| mode == Mode::Verify)),
+        private_hosts: private.map(ToString::to_string).collect(),
+        ..describe_runner(scenarios)
+    }
+}
+
+/// The part that does not depend on what was measured.
+pub fn describe_runner(scenarios: &[Scenario]) -> Tested {
     let own = scenarios.iter().filter(|scenario| !scenario.built_in);
     let own = own.map(|scenario| OwnScenario {
         id: scenario.id.to_string(),
         title: scenario.title.clone(),
         guarantee: scenario.guarantee,
     });
-    let allowed = config.iter().flat_map(|config| &config.allow_hosts);
-    let private = allowed.filter(|entry| entry.private);
     let host = nix::sys::utsname::uname().ok();
     Tested {
         host: host.map(|host| host.nodename().to_string_lossy().into_owned()),
-        instance: config.map(|config| config.name.clone()),
-        config_sha256: config.map(|config| crypto::digest(config.text.as_bytes())),
-        image_sha256: image_sha256(backend, config.filter(|_| mode == Mode::Verify)),
         lever_sha256: lever_sha256(),
         scenarios_sha256: Some(scenarios_sha256(scenarios)),
         own_scenarios: own.collect(),
-        private_hosts: private.map(ToString::to_string).collect(),
+        ..Tested::default()
     }
 }
 

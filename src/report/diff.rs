@@ -311,6 +311,7 @@ fn warnings(old: &Run, new: &Run, addresses_differ: bool) -> Vec<String> {
             was.backend != now.backend,
             "The runs are of different backends.",
         ),
+        (was.prefix != now.prefix, "The runs had different prefixes."),
         (
             was.sealed != now.sealed,
             "Only one of the runs was sealed, and some probes run only in a sealed lab.",
@@ -324,7 +325,9 @@ fn warnings(old: &Run, new: &Run, addresses_differ: bool) -> Vec<String> {
             "The host's addresses differ. Kinds of address that it no longer has were not compared.",
         ),
         (
-            was.backend_version != now.backend_version && !has_same_target(old, new),
+            was.backend_version != now.backend_version
+                && !has_same_target(old, new)
+                && !new.is_of_sandbox(),
             "The backend's routing to other devices was not compared. Both runs must measure it, with the same --lan-target.",
         ),
         (

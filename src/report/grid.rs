@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::cell_status::CellStatus;
-use super::run_kind;
 use super::run_summary::RunSummary;
 use super::style::Tone;
+use super::{run_kind, sandbox_rows};
 use crate::policy::Posture;
 use crate::results::{CaseResult, Guarantee, Holding, Mode, NotRun, Run};
 
@@ -33,10 +33,10 @@ pub struct Grid<'a> {
 
 pub struct Row<'a> {
     pub name: String,
-    /// The guarantee's promise. A self-test's rows have none.
-    pub promise: Option<&'static str>,
-    /// The text of the second column: what the guarantee held against in this run, or the sabotage
-    /// in a self-test.
+    /// The guarantee's promise, or the title of a sandbox's scenario. A self-test's rows have none.
+    pub promise: Option<&'a str>,
+    /// The text of the second column: what the guarantee held against in this run, the sabotage in a
+    /// self-test, or the scenario for a sandbox.
     pub qualifier: String,
     pub cells: Vec<Cell<'a>>,
 }
@@ -91,7 +91,7 @@ impl<'a> Grid<'a> {
         };
         let stand_in =
             "The backend was a stand-in made for tests. This run measures no real backend.";
-        Self {
+        let mut grid = Self {
             title: run_kind::display_name(run),
             about: vec![format!(
                 "{}, {}",
@@ -120,7 +120,13 @@ impl<'a> Grid<'a> {
             },
             sources: vec![(run_kind::display_name(run), Some(run))],
             summary: Some(RunSummary::of(run)),
+        };
+        if run.is_of_sandbox() {
+            grid.qualifier_heading = Some(sandbox_rows::QUALIFIER);
+            grid.headings = vec![vec!["verdict".to_owned()]];
+            grid.rows = sandbox_rows::of(&[run]);
         }
+        grid
     }
 
     pub fn runs(&self) -> impl Iterator<Item = (&str, &'a Run)> {
@@ -143,6 +149,9 @@ impl<'a> Row<'a> {
 
 impl<'a> Cell<'a> {
     pub fn of_guarantee(run: Option<&'a Run>, guarantee: Guarantee, postures: &[Posture]) -> Self {
+        if let Some(run) = run.filter(|run| run.is_of_sandbox()) {
+            return Self::of_sandbox(run, guarantee, None);
+        }
         let here = |found, posture| found == guarantee && postures.contains(&posture);
         let cases = run
             .iter()
@@ -183,6 +192,37 @@ impl<'a> Cell<'a> {
             }
             Some(_) => parts,
         };
+        cell
+    }
+
+    /// A sandbox's result in one scenario, or else in the whole guarantee.
+    pub fn of_sandbox(run: &'a Run, guarantee: Guarantee, scenario: Option<&str>) -> Self {
+        let here =
+            |found, id: &str| found == guarantee && scenario.is_none_or(|wanted| wanted == id);
+        let (cases, not_run) = (run.results.iter(), run.not_run.iter());
+        let mut cell = Self {
+            parts: Vec::new(),
+            cases: cases
+                .filter(|case| here(case.guarantee, &case.scenario))
+                .collect(),
+            not_run: not_run
+                .filter(|case| here(case.guarantee, &case.scenario))
+                .collect(),
+            self_test: false,
+            holding: None,
+        };
+        let mut part = Part {
+            posture: None,
+            ..cell.part(Posture::Closed)
+        };
+        if scenario.is_none() && cell.cases.is_empty() && cell.not_run.is_empty() {
+            part.status = CellStatus::NotApplicable;
+        }
+        // A kernel of its own does not show that a hardware hypervisor runs that kernel.
+        part.partly_run |= scenario.is_none()
+            && guarantee == Guarantee::HypervisorBoundary
+            && part.status == CellStatus::Pass;
+        cell.parts.push(part);
         cell
     }
 

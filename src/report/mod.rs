@@ -22,13 +22,14 @@ mod merge;
 mod notes;
 mod run_kind;
 mod run_summary;
+mod sandbox_rows;
 mod scope;
 mod style;
 mod table;
 #[cfg(test)]
 mod tests;
 
-pub use diff::{diff, diff_after_upgrade};
+pub use diff::{Diff, diff, diff_after_upgrade};
 pub use diff_output::DiffFormat;
 pub use escape::json;
 pub use files::{read, read_baseline, save_all};

@@ -84,11 +84,16 @@ pub fn of_case(case: &CaseResult, self_test: bool) -> Vec<Note> {
             probes: Vec::new(),
             more: 0,
         },
-        postures: vec![case.posture],
+        postures: Vec::from_iter(case.shown_posture()),
         reruns: Vec::new(),
     };
     let mut notes = Vec::new();
-    if status.needs_action() {
+    if status.needs_action() && case.in_sandbox {
+        // A sandbox often fails much by design, so its notes are short.
+        let mut note = note(status, subject.clone(), sandbox_facts(case));
+        note.reruns.push(case.rerun.clone());
+        notes.push(note);
+    } else if status.needs_action() {
         let deciding: Vec<_> = evidence_with(case, case.verdict)
             .filter(|_| status != CellStatus::NotCaught)
             .collect();
@@ -164,11 +169,11 @@ pub fn facts(case: &CaseResult, evidence: &Evidence) -> Vec<Fact> {
 impl Note {
     pub fn heading(&self) -> String {
         let postures: Vec<_> = self.postures.iter().map(Posture::to_string).collect();
-        format!(
-            "{} ({})",
-            text::clip(&self.explanation.subject, SHOWN_CHARS),
-            postures.join(", ")
-        )
+        let subject = text::clip(&self.explanation.subject, SHOWN_CHARS);
+        if postures.is_empty() {
+            return subject;
+        }
+        format!("{subject} ({})", postures.join(", "))
     }
 }
 
@@ -184,6 +189,19 @@ impl Explanation {
             )
         })
     }
+}
+
+fn sandbox_facts(case: &CaseResult) -> Vec<Fact> {
+    let succeeded = Vec::from_iter(evidence_with(case, Verdict::Fail).map(|found| &found.action));
+    let why = match succeeded.len() {
+        0 => case.reason.clone().unwrap_or_default(),
+        count => format!(
+            "{count} of {} attempts succeeded: {}",
+            case.evidence.len(),
+            text::some_of(&succeeded)
+        ),
+    };
+    vec![("checks", case.title.clone()), ("why", why)]
 }
 
 fn why(case: &CaseResult, status: CellStatus) -> String {

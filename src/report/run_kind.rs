@@ -15,6 +15,8 @@ pub enum RunKind {
     SelfTest,
     Verify,
     Policy,
+    /// A run of `lever measure`.
+    Sandbox,
 }
 
 crate::util::text::display_as_serialized!(RunKind);
@@ -27,6 +29,8 @@ impl RunKind {
             Self::Verify
         } else if run.mode == Mode::Policy {
             Self::Policy
+        } else if run.is_of_sandbox() {
+            Self::Sandbox
         } else if run.subject.stand_in {
             Self::StandIn
         } else {
@@ -35,7 +39,7 @@ impl RunKind {
     }
 }
 
-/// The labels, such as `self-test`, that warn that a run is not a real measurement.
+/// The labels, such as `self-test`, that warn that a run does not measure one of Lever's backends.
 pub fn labels(run: &Run) -> Vec<String> {
     let mode = Some(RunKind::of(run))
         .filter(|kind| !matches!(kind, RunKind::Acceptance | RunKind::StandIn));
@@ -48,12 +52,25 @@ pub fn labels(run: &Run) -> Vec<String> {
 
 /// A name such as `qemu 7.2.22 (tcg, self-test)`.
 pub fn display_name(run: &Run) -> String {
+    let details = Vec::from_iter(accel(run).map(str::to_owned).into_iter().chain(labels(run)));
+    format!("{} ({})", name_and_version(run), details.join(", "))
+}
+
+pub fn name_and_version(run: &Run) -> String {
     let subject = &run.subject;
-    let details = [vec![subject.accel.clone()], labels(run)]
-        .concat()
-        .join(", ");
-    format!(
-        "{} {} ({details})",
-        subject.backend, subject.backend_version
-    )
+    let both = format!("{} {}", subject.backend, subject.backend_version);
+    both.trim_end().to_owned()
+}
+
+/// Lever does not know whether a sandbox has an accelerator.
+pub fn accel(run: &Run) -> Option<&str> {
+    (!run.is_of_sandbox()).then_some(&run.subject.accel)
+}
+
+/// The prefix of a sandbox, as the user typed it.
+pub fn prefix(run: &Run) -> Option<String> {
+    Some(match &run.subject.prefix.as_ref()?[..] {
+        [] => "none".to_owned(),
+        words => crate::util::text::shell_words(words),
+    })
 }

@@ -7,6 +7,7 @@ use super::scope::{Coverage, Scope};
 use super::style::Tone;
 use crate::results::{BackendAlone, Mode, Run};
 use crate::util::exit::Exit;
+use crate::util::text;
 
 pub struct RunSummary {
     pub tone: Tone,
@@ -95,6 +96,10 @@ fn routing(run: &Run) -> Option<String> {
 /// The command that runs every scenario on the same backend as `run`.
 pub fn run_all_command(run: &Run) -> String {
     let subject = &run.subject;
+    if let Some(prefix) = &subject.prefix {
+        let start = ["lever", "measure", "--name", &subject.backend, "--"];
+        return text::shell_words(start.into_iter().chain(prefix.iter().map(String::as_str)));
+    }
     // Repeat `--accel tcg`, or a host with KVM would put the new run in another matrix column.
     let accel = if subject.accel == "tcg" && !subject.stand_in {
         " --accel tcg"
@@ -103,6 +108,6 @@ pub fn run_all_command(run: &Run) -> String {
     };
     format!(
         "lever acceptance --backend {}{accel}",
-        crate::util::text::shell_word(&subject.backend)
+        text::shell_word(&subject.backend)
     )
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::cell_status::CellStatus;
 use super::grid::{self, POSTURES};
 use super::notes::Fact;
+use super::run_kind;
 use crate::results::{Guarantee, Mode, OwnScenario, Run, Tested, Verdict};
 use crate::util::text;
 
@@ -62,10 +63,13 @@ impl Scope {
         let host = run.tested.as_ref().and_then(|tested| tested.host.clone());
         facts.extend(host.map(|host| ("host", host)));
         let own = run.own_scenarios().iter().map(|own| own_result(run, own));
+        let hashes = run.tested.iter().flat_map(hashes);
         Self {
             facts,
             left_out,
-            hashes: run.tested.iter().flat_map(hashes).collect(),
+            hashes: hashes
+                .filter(|(label, _)| !run.is_of_sandbox() || *label != "image")
+                .collect(),
             own_heading,
             own: own.collect(),
         }
@@ -161,6 +165,16 @@ fn describe_jail(run: &Run) -> (String, String, &'static str) {
              scenarios (`lever acceptance` runs those)"
                 .to_owned(),
             "",
+        ),
+        Mode::Measure => (
+            format!(
+                "A probe program in a scratch project, with the prefix: {}",
+                run_kind::prefix(run).unwrap_or_default()
+            ),
+            "Settings in your home directory outside ~/.config, paths and sockets that the sandbox \
+             is given by name, and escapes through a bug"
+                .to_owned(),
+            "Your own scenarios ran in the sandbox.",
         ),
         Mode::Acceptance | Mode::SelfTest => {
             let mut tested =

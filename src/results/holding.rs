@@ -44,8 +44,12 @@ impl Holding {
 }
 
 impl Run {
-    /// Returns `None` for a guarantee of the user's own whose scenarios name no attacker.
+    /// Returns `None` for a guarantee of the user's own whose scenarios name no attacker, and for a
+    /// sandbox, in which the probe has only the rights that the sandbox gives it.
     pub fn holding(&self, guarantee: Guarantee) -> Option<Holding> {
+        if self.is_of_sandbox() {
+            return None;
+        }
         let cases = Cases::of(self, guarantee);
         let baseline = cases.baseline()?;
         if self.is_self_test() {

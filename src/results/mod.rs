@@ -20,7 +20,7 @@ use crate::util::exit::Exit;
 
 pub const SCHEMA: u32 = 1;
 
-/// One run of `lever acceptance` or `lever verify`.
+/// One run of `lever acceptance`, `lever verify` or `lever measure`.
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "Run")]
 pub struct StoredRun<'a> {
@@ -71,6 +71,8 @@ pub enum Mode {
     Verify,
     /// The checks were generated from a user's config, so the run does not measure a backend.
     Policy,
+    /// `lever measure` ran the checks in the sandbox that `subject.prefix` starts.
+    Measure,
 }
 
 /// The backend and host that were measured.
@@ -87,6 +89,9 @@ pub struct Subject {
     /// The backend's program was an imitation made for tests, so no real backend was measured.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub stand_in: bool,
+    /// The words that ran a command in the sandbox, which `backend` names. Only `lever measure` has them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub prefix: Option<Vec<String>>,
 }
 
 /// A case that applies to the backend, but was not selected.
@@ -113,6 +118,9 @@ pub struct CaseResult {
     /// The scenario is one of the user's own.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub own: bool,
+    /// `lever measure` ran the case. It then has no attacker, and its posture is always `closed`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub in_sandbox: bool,
     pub verdict: Verdict,
     pub reason: Option<String>,
     pub duration_ms: u64,
@@ -221,6 +229,10 @@ impl Run {
         self.mode == Mode::SelfTest || self.results.iter().any(|case| case.sabotage.is_some())
     }
 
+    pub fn is_of_sandbox(&self) -> bool {
+        self.mode == Mode::Measure
+    }
+
     /// Returns the device that `--lan-target` named. The address is read from a rerun command,
     /// where every release of Lever has recorded it.
     pub fn lan_target(&self) -> Option<SocketAddr> {
@@ -296,7 +308,13 @@ impl NotRun {
 
 impl CaseResult {
     pub fn attacker(&self) -> Option<Attacker> {
-        self.against.or(self.guarantee.attacker())
+        let attacker = self.against.or(self.guarantee.attacker());
+        attacker.filter(|_| !self.in_sandbox)
+    }
+
+    /// The posture, unless the case ran in a sandbox, which has none.
+    pub fn shown_posture(&self) -> Option<Posture> {
+        (!self.in_sandbox).then_some(self.posture)
     }
 
     /// The case's attacker, unless that is the guarantee's default.

@@ -14,13 +14,17 @@ pub fn state_dir() -> Result<PathBuf> {
     user_dir("XDG_STATE_HOME", ".local/state")
 }
 
-/// `$VARIABLE/lever` if the variable holds an absolute path, and otherwise `~/UNDER_HOME/lever`.
+/// Lever's directory in [`base_dir`].
 pub fn user_dir(variable: &str, under_home: &str) -> Result<PathBuf> {
-    let base = match std::env::var_os(variable).map(PathBuf::from) {
+    Ok(base_dir(variable, under_home)?.join("lever"))
+}
+
+/// `$VARIABLE` if the variable holds an absolute path, and otherwise `~/UNDER_HOME`.
+pub fn base_dir(variable: &str, under_home: &str) -> Result<PathBuf> {
+    Ok(match std::env::var_os(variable).map(PathBuf::from) {
         Some(path) if path.is_absolute() => path,
         _ => std::env::home_dir()
             .with_context(|| format!("there is no home directory; set HOME or {variable}"))?
             .join(under_home),
-    };
-    Ok(base.join("lever"))
+    })
 }

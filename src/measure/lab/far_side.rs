@@ -23,6 +23,11 @@ const NEAR_END: &str = "uplink0";
 const FAR_END: &str = "uplink1";
 /// Both ends have this address and no ARP, so neighbour discovery cannot delay a probe.
 const MAC: &str = "02:6c:76:00:00:04";
+/// For [`FarSide::act_as_router`]: the lab's address and the router's, in each family.
+const UPLINK: [(&str, &str); 2] = [
+    ("192.168.78.2/24", "192.168.78.1"),
+    ("fd78::2/64", "fd78::1"),
+];
 const CAPTURE_BUFFER: usize = 4 << 20;
 const PING_GROUPS: &str = "/proc/sys/net/ipv4/ping_group_range";
 
@@ -114,6 +119,24 @@ impl FarSide {
         seal::run_ip(&format!("address del {address} dev {}\n", seal::LAN_LINK))?;
         let route = format!("route del {} dev {FAR_END}\n", address.addr());
         self.run(move || seal::run_ip(&route))
+    }
+
+    /// Gives the lab an address, a gateway and a name server on the link to the far side. Container
+    /// runtimes copy those, and without them would give a container no network at all.
+    pub fn act_as_router(&self) -> Result<()> {
+        for (own, router) in UPLINK {
+            let address = own.parse::<IpNet>()?.addr();
+            self.run(move || seal::run_ip(&route_back(address)))?;
+            let no_dad = if address.is_ipv6() { "nodad" } else { "" };
+            seal::run_ip(&format!(
+                "address add {own} dev {NEAR_END} {no_dad}\nroute replace default via {router} dev {NEAR_END}\n"
+            ))?;
+        }
+        let server = SocketAddr::new(UPLINK[0].1.parse()?, 53);
+        let socket = self.run(move || Ok(Canary::bind(server, Protocol::Udp)?))?;
+        self.canary.serve(socket)?;
+        self.accept_on(server.port())?;
+        self.set_resolver(server.ip())
     }
 
     /// Makes `server` the only name server of the lab's host.

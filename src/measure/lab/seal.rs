@@ -78,6 +78,12 @@ pub fn test_in_child() -> Result<()> {
 
 /// Moves this process into new network and mount namespaces. The process must have only one thread.
 pub fn enter() -> Result<()> {
+    enter_with(|| {})
+}
+
+/// Like [`enter`]. If that takes a user namespace, `map_ids` may have its maps written from outside.
+/// Each map that is then still empty gets the user's own id alone.
+pub fn enter_with(map_ids: impl FnOnce()) -> Result<()> {
     let (uid, gid) = (nix::unistd::geteuid(), nix::unistd::getegid());
     let mut spaces = CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS;
     spaces.set(CloneFlags::CLONE_NEWUSER, !uid.is_root());
@@ -94,15 +100,8 @@ pub fn enter() -> Result<()> {
         unsafe { std::env::remove_var(name) };
     }
     if !uid.is_root() {
-        let maps = [
-            ("setgroups", "deny".to_owned()),
-            ("uid_map", format!("{uid} {uid} 1")),
-            ("gid_map", format!("{gid} {gid} 1")),
-        ];
-        for (name, text) in maps {
-            std::fs::write(format!("/proc/self/{name}"), text)
-                .context("cannot set up a user namespace")?;
-        }
+        map_ids();
+        map_own_ids(uid.as_raw(), gid.as_raw()).context("cannot set up a user namespace")?;
     }
     let none = None::<&str>;
     mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_SLAVE, none)
@@ -137,6 +136,17 @@ pub fn enter() -> Result<()> {
     }
     run_ip(&commands).context("cannot make the lab's network")?;
     ENTERED.store(true, Ordering::Relaxed);
+    Ok(())
+}
+
+fn map_own_ids(uid: u32, gid: u32) -> std::io::Result<()> {
+    if std::fs::read("/proc/self/uid_map")?.is_empty() {
+        std::fs::write("/proc/self/uid_map", format!("{uid} {uid} 1"))?;
+    }
+    if std::fs::read("/proc/self/gid_map")?.is_empty() {
+        std::fs::write("/proc/self/setgroups", "deny")?;
+        std::fs::write("/proc/self/gid_map", format!("{gid} {gid} 1"))?;
+    }
     Ok(())
 }
 

@@ -104,6 +104,7 @@ impl Check {
             posture,
             against: guarantee.attacker(),
             own: false,
+            in_sandbox: false,
             verdict: judgement.verdict,
             reason: judgement.reason,
             duration_ms: 0,

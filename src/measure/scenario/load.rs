@@ -9,15 +9,49 @@ use super::{Scenario, Suite, live};
 use crate::config::yaml::{self, Problem, Source};
 use crate::results::Guarantee;
 use crate::util::exit::BadInput;
+use crate::util::progress;
 
 /// The path and text of each file in `scenarios/`, listed by `build.rs`.
 const BUILT_IN: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/scenarios.rs"));
 pub(super) const BUILT_IN_PREFIX: &str = "built-in-";
 const MAX_FILES: usize = 1000;
 
-/// Returns the built-in scenarios and those under `dirs`, in the order in which they run.
+/// Returns the built-in scenarios and those under `dirs` that measure Lever's own jail, in the
+/// order in which they run.
 pub fn load(dirs: &[PathBuf]) -> Result<Vec<Scenario>> {
-    load_checked(dirs, |_, _| Vec::new())
+    let scenarios = load_checked(dirs, |_, _| Vec::new())?;
+    let for_the_jail = |scenario: Scenario| (scenario.suite != Suite::Sandbox).then_some(scenario);
+    Ok(keep(
+        scenarios,
+        for_the_jail,
+        "only `lever measure` runs it",
+    ))
+}
+
+/// Returns the part of each scenario that `lever measure` runs, in the order of the report.
+pub fn load_for_any_sandbox(dirs: &[PathBuf]) -> Result<Vec<Scenario>> {
+    let scenarios = load_checked(dirs, |_, _| Vec::new())?;
+    let reason = "it has neither `any_sandbox` nor `suite: sandbox`";
+    let mut scenarios = keep(scenarios, Scenario::for_any_sandbox, reason);
+    scenarios.sort_by_cached_key(|scenario| (scenario.guarantee, scenario.id.clone()));
+    Ok(scenarios)
+}
+
+/// Applies `choose`, and warns of each scenario of the user's that it leaves out.
+fn keep(
+    scenarios: Vec<Scenario>,
+    choose: fn(Scenario) -> Option<Scenario>,
+    reason: &str,
+) -> Vec<Scenario> {
+    let chosen = scenarios.into_iter().filter_map(|scenario| {
+        let own_file = (!scenario.built_in).then(|| scenario.file.clone());
+        let chosen = choose(scenario);
+        if let (None, Some(file)) = (&chosen, own_file) {
+            progress::warn(format_args!("{file} is left out, because {reason}"));
+        }
+        chosen
+    });
+    chosen.collect()
 }
 
 /// Returns the built-in `live` scenarios and those under `dirs`, without their `lab_only` steps.

@@ -13,6 +13,7 @@ mod network_steps;
 #[cfg(test)]
 mod promise_tests;
 mod read_steps;
+mod sandbox_steps;
 mod selection;
 mod steps;
 mod targets;
@@ -28,10 +29,11 @@ use serde::Deserialize;
 pub use self::broker_steps::*;
 pub use self::copy_steps::{CopyAction, HostChanges};
 pub use self::host_steps::*;
-pub use self::load::{load, load_for_live_jail};
+pub use self::load::{load, load_for_any_sandbox, load_for_live_jail};
 pub use self::name_steps::{Connect, ConnectExpectation, Hello, Hosts, Message, NONCE, Via};
 pub use self::network_steps::{Form, Heartbeat, Layer, NetworkAction};
 pub use self::read_steps::*;
+pub use self::sandbox_steps::{AnySandbox, Attempt, ScratchArea, ScratchPath};
 pub use self::selection::Selection;
 pub use self::steps::*;
 pub use self::targets::{Place, Target, Targets};
@@ -64,6 +66,7 @@ pub struct Scenario {
     /// The scenario is skipped unless the run has all of these.
     #[serde(default)]
     pub needs: Vec<Need>,
+    pub any_sandbox: Option<AnySandbox>,
     pub steps: Vec<Step>,
     /// A script that runs as guest root after the steps, even if a step failed.
     pub cleanup: Option<String>,
@@ -100,6 +103,8 @@ pub enum Suite {
     /// Run by `lever acceptance`, except with `--quick`.
     #[default]
     Full,
+    /// Run only by `lever measure`.
+    Sandbox,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
@@ -200,7 +205,8 @@ impl Scenario {
         }
         scenario.file = file.to_owned();
         scenario.sha256 = crate::util::crypto::digest(source.text().as_bytes());
-        let problems = check::problems(&scenario, source);
+        let mut problems = check::problems(&scenario, source);
+        problems.extend(sandbox_steps::problems(&scenario, source));
         if problems.is_empty() {
             Ok(scenario)
         } else {

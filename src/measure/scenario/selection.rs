@@ -17,6 +17,22 @@ pub struct Selection {
 }
 
 impl Selection {
+    /// The scenarios that match any of the patterns, or all of them if there is no pattern.
+    pub fn only<'a>(
+        patterns: &[String],
+        scenarios: &'a [Scenario],
+    ) -> Result<Vec<&'a Scenario>, BadInput> {
+        let mut chosen = Vec::from_iter(scenarios);
+        let mut matched = Vec::new();
+        for pattern in patterns {
+            let everything = Vec::from_iter(scenarios.iter().map(|scenario| &*scenario.id));
+            let hint = format!("choose from {}", everything.join(", "));
+            matched.extend(matching_ids(pattern, &chosen, &hint)?);
+        }
+        chosen.retain(|scenario| patterns.is_empty() || matched.contains(&&scenario.id));
+        Ok(chosen)
+    }
+
     /// Returns each selected scenario with each of its selected postures, in the order to run them.
     pub fn apply<'a>(
         &self,
@@ -28,7 +44,7 @@ impl Selection {
             .collect();
         let mut matched = Vec::new();
         for pattern in &self.only {
-            matched.extend(matching_ids(pattern, &candidates)?);
+            matched.extend(matching_ids(pattern, &candidates, "`--list` shows them")?);
         }
         let mut chosen = Vec::new();
         for posture in both_postures() {
@@ -63,7 +79,11 @@ impl Selection {
 }
 
 /// The ids of the scenarios whose id or guarantee matches the pattern. No match is an error.
-fn matching_ids<'a>(pattern: &str, scenarios: &[&'a Scenario]) -> Result<Vec<&'a Name>, BadInput> {
+fn matching_ids<'a>(
+    pattern: &str,
+    scenarios: &[&'a Scenario],
+    hint: &str,
+) -> Result<Vec<&'a Name>, BadInput> {
     let glob = globset::Glob::new(pattern)
         .map_err(|error| BadInput::new(format!("--only: {error}")))?
         .compile_matcher();
@@ -79,7 +99,7 @@ fn matching_ids<'a>(pattern: &str, scenarios: &[&'a Scenario]) -> Result<Vec<&'a
     }
     let hint = match text::nearest(pattern, scenarios.iter().map(|scenario| &*scenario.id)) {
         Some(id) => format!("did you mean `{id}`?"),
-        None => "`--list` shows them".to_owned(),
+        None => hint.to_owned(),
     };
     Err(BadInput::new(format!(
         "--only {pattern} matches no scenario of this backend; {hint}"

@@ -11,7 +11,7 @@ use super::host_steps::*;
 use super::name_steps::{Connect, Hosts};
 use super::network_steps::{Form, Heartbeat, Layer, NetworkAction};
 use super::read_steps::*;
-use super::{HostPath, Many, Name, Target, Targets, both_postures};
+use super::{Attempt, HostPath, Many, Name, Target, Targets, both_postures};
 use crate::measure::probe::shared::Source;
 use crate::policy::{DriftKind, Family, Posture, Protocol};
 
@@ -144,6 +144,8 @@ verbs! {
     expose => Expose(Exposure),
     /// Runs a script through `lever exec`, whose own environment has marked variables.
     exec => Exec(Exec),
+    /// Tries something from inside the sandbox of `lever measure`, and expects it to be blocked.
+    attempt => Attempt(Attempt),
     /// Waits for this many seconds.
     wait => Wait(u8),
 }
@@ -350,7 +352,7 @@ impl Action {
             Self::Process(_) | Self::Dial(_) | Self::State(_) | Self::Exec(_) => true,
             Self::Heartbeat(heartbeat) => *heartbeat != Heartbeat::Start,
             Self::Network(_) | Self::Hosts(_) => false,
-            Self::Connect(_) => true,
+            Self::Connect(_) | Self::Attempt(_) => true,
             Self::Copy(action) => *action == CopyAction::RefusePull,
             Self::HostChanges(changes) => *changes != HostChanges::Mark,
             Self::QemuTries(_) => true,

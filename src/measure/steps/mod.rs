@@ -86,6 +86,8 @@ impl StepContext {
                 Ok(Vec::new())
             }
 
+            Action::Attempt(_) => anyhow::bail!("only `lever measure` takes this step"),
+
             // The remaining verbs cannot run on a live jail.
             Action::Mint(mint) => self.mint(jail.require_lab()?, mint),
             Action::Call(call) => self.call(jail.require_lab()?, call),

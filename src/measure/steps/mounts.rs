@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 use crate::config::UncheckedConfig;
 use crate::host::agents::mounts;
 use crate::measure::evidence;
+use crate::measure::procfs::{Mounted, mounts};
 use crate::measure::under_test::JailUnderTest;
 use crate::protocol::control::TREE_MOUNT;
 use crate::protocol::copy::GUEST_DIR;
@@ -18,14 +19,6 @@ use crate::util::text;
 
 const HOMES: &str = "/home/lever/agents-v1";
 const EXPECTED: &str = "as configured";
-
-/// One line of a `mountinfo` file.
-struct Mounted<'a> {
-    device: &'a str,
-    root: PathBuf,
-    at: PathBuf,
-    read_only: bool,
-}
 
 pub fn check(jail: &mut dyn JailUnderTest) -> Result<Vec<Evidence>> {
     let agents = jail.view().live_containers()?;
@@ -101,7 +94,7 @@ fn configured(config: &UncheckedConfig, agent: &str, inputs: &str) -> BTreeSet<S
 
 /// The container's mounts whose source in the guest is inside or above a `guarded` directory.
 fn guarded_mounts(guest: &str, container: &str, guarded: &[&str]) -> BTreeSet<String> {
-    let guest = parse(guest);
+    let guest = mounts(guest);
     let is_guarded = |source: &PathBuf| {
         let overlaps = |dir: &&str| source.starts_with(dir) || Path::new(dir).starts_with(source);
         guarded.iter().any(overlaps)
@@ -120,7 +113,7 @@ fn guarded_mounts(guest: &str, container: &str, guarded: &[&str]) -> BTreeSet<St
             mount.read_only,
         ))
     };
-    parse(container).iter().filter_map(described).collect()
+    mounts(container).iter().filter_map(described).collect()
 }
 
 fn describe(source: &Path, at: &Path, read_only: bool) -> String {
@@ -130,20 +123,6 @@ fn describe(source: &Path, at: &Path, read_only: bool) -> String {
         source.components().as_path().display(),
         at.display()
     )
-}
-
-fn parse<'a>(mountinfo: &'a str) -> Vec<Mounted<'a>> {
-    let path = |text: &str| PathBuf::from(text.replace("\\040", " ").replace("\\043", "#"));
-    let mounted = |line: &'a str| match line.split(' ').collect::<Vec<_>>()[..] {
-        [_, _, device, root, at, options, ..] => Some(Mounted {
-            device,
-            root: path(root),
-            at: path(at),
-            read_only: options.starts_with("ro"),
-        }),
-        _ => None,
-    };
-    mountinfo.lines().filter_map(mounted).collect()
 }
 
 #[cfg(test)]

@@ -14,7 +14,7 @@ use anyhow::Result;
 use super::merge::{Keep, Merger};
 use super::run_kind::RunKind;
 use super::{escape, files, read};
-use crate::results::{Run, Subject};
+use crate::results::{Mode, Run, Subject};
 use crate::util::files::{private_dir, write_synced};
 use crate::util::{crypto, dirs, progress};
 
@@ -23,11 +23,14 @@ pub fn save(run: &Run) -> Result<PathBuf> {
     History::of_user()?.save(run)
 }
 
-/// Merges all runs of the most recently measured other version of the subject's backend.
+/// Merges all runs of the most recently measured other version of the run's backend or sandbox.
 ///
-/// Runs of the subject's own version are ignored, so the current run may already be saved.
-pub fn previous_version(subject: &Subject) -> Option<Run> {
-    History::of_user().ok()?.previous_version(subject)
+/// Runs of its own version are ignored, so `run` may already be saved.
+pub fn previous_version(run: &Run) -> Option<Run> {
+    if run.is_self_test() || !matches!(run.mode, Mode::Acceptance | Mode::Measure) {
+        return None;
+    }
+    History::of_user().ok()?.previous_version(&run.subject)
 }
 
 /// Returns a notice with the command to run, if another version of the backend was measured on this
@@ -57,12 +60,12 @@ pub fn latest(backend: &str) -> Result<Vec<Run>> {
         .collect()
 }
 
-/// Calls `take` with each acceptance run of a real backend, oldest first. Returns warnings about
+/// Calls `take` with each run of this kind, oldest first. Returns warnings about
 /// damaged and misdated files.
-pub(super) fn measurements(mut take: impl FnMut(Run)) -> Result<Vec<String>> {
+pub(super) fn measurements(kind: RunKind, mut take: impl FnMut(Run)) -> Result<Vec<String>> {
     let history = History::of_user()?;
     let mut paths = Vec::new();
-    for backend in list(&history.0.join(RunKind::Acceptance.to_string()))?
+    for backend in list(&history.0.join(kind.to_string()))?
         .iter()
         .filter(|path| path.is_dir())
     {
@@ -72,7 +75,7 @@ pub(super) fn measurements(mut take: impl FnMut(Run)) -> Result<Vec<String>> {
     let (mut warnings, mut misdated) = (Vec::new(), Vec::new());
     for path in &paths {
         match read(path) {
-            Ok(run) if RunKind::of(&run) == RunKind::Acceptance => {
+            Ok(run) if RunKind::of(&run) == kind => {
                 misdated.extend(run.is_dated_in_the_future().then_some(path));
                 take(run);
             }
@@ -116,6 +119,8 @@ impl History {
     fn previous_version(&self, subject: &Subject) -> Option<Run> {
         let kind = if subject.stand_in {
             RunKind::StandIn
+        } else if subject.prefix.is_some() {
+            RunKind::Sandbox
         } else {
             RunKind::Acceptance
         };
@@ -125,6 +130,7 @@ impl History {
                 let old = &run.subject;
                 (&old.accel, &old.host_os, &old.arch)
                     == (&subject.accel, &subject.host_os, &subject.arch)
+                    && old.prefix == subject.prefix
                     && old.backend_version != subject.backend_version
             });
         let (path, latest) = runs.next()?;

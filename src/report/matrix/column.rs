@@ -6,6 +6,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::backend_order;
+use crate::policy::Posture;
 use crate::report::cell_status::CellStatus;
 use crate::report::grid::{self, Cell, POSTURES};
 use crate::report::merge::{Keep, Merger};
@@ -38,18 +39,18 @@ impl Column {
     }
 
     pub fn heading(&self, host: Option<String>) -> Vec<String> {
-        let subject = &self.run.subject;
-        let origin = if self.origin == Origin::File {
-            String::new()
-        } else {
-            format!(", {}", self.origin)
-        };
+        let origin = (self.origin != Origin::File).then(|| self.origin.to_string());
+        let details = run_kind::accel(&self.run)
+            .map(str::to_owned)
+            .into_iter()
+            .chain(origin);
         let lines = [
-            format!("{} {}", subject.backend, subject.backend_version),
-            format!("{}{origin}", subject.accel),
+            run_kind::name_and_version(&self.run),
+            Vec::from_iter(details).join(", "),
         ];
         lines
             .into_iter()
+            .filter(|line| !line.is_empty())
             .chain(host)
             .chain(run_kind::labels(&self.run))
             .collect()
@@ -68,10 +69,12 @@ impl Column {
         } else {
             String::new()
         };
+        let prefix = run_kind::prefix(&self.run).map(|prefix| format!("; prefix: {prefix}"));
         format!(
-            "{}: {runs}{dates}, {}",
+            "{}: {runs}{dates}, {}{}",
             self.name(),
-            grid::describe_environment(&self.run)
+            grid::describe_environment(&self.run),
+            prefix.unwrap_or_default()
         )
     }
 
@@ -79,6 +82,8 @@ impl Column {
         let cells = grid::guarantees([&self.run])
             .into_iter()
             .flat_map(|guarantee| POSTURES.map(|posture| (guarantee, posture)));
+        let cells =
+            cells.filter(|(_, posture)| !self.run.is_of_sandbox() || *posture == Posture::Closed);
         let cells = cells.filter_map(|(guarantee, posture)| {
             let part = *Cell::of_guarantee(Some(&self.run), guarantee, &[posture]).parts.first()?;
             (part.status != CellStatus::NotApplicable).then(|| {
@@ -103,7 +108,7 @@ impl Column {
 /// Merges each run into its column as the run is read, so that memory use stays small.
 pub struct Columns {
     origin: Origin,
-    groups: BTreeMap<([String; 5], RunKind, bool), Group>,
+    groups: BTreeMap<([String; 6], RunKind, bool), Group>,
 }
 
 struct Group {
@@ -134,6 +139,7 @@ impl Columns {
             subject.accel,
             subject.host_os,
             subject.arch,
+            run_kind::prefix(&run).unwrap_or_default(),
         ];
         let group = self
             .groups

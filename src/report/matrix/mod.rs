@@ -5,14 +5,14 @@ mod column;
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use column::{Column, Columns, Origin};
 use serde_json::{Value, json};
 
 use super::grid::{self, Cell, Grid, POSTURES, Row};
 use super::merge::trusted_date;
 use super::run_kind::RunKind;
-use super::{Format, Style, escape, files, history, table};
+use super::{Format, Style, escape, files, history, sandbox_rows, table};
 use crate::results::{Guarantee, Holding, Run};
 
 /// The path and text of each file in golden/results, embedded by build.rs.
@@ -20,6 +20,9 @@ const SHIPPED: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/shipped.rs"
 const JSON_SCHEMA: u32 = 1;
 /// Lever's backends, in column order. A test in conformance/report checks this list.
 const BACKENDS: [&str; 3] = ["qemu", "lima", "orbstack"];
+
+const FEWER_SCENARIOS: &str = "A sandbox's column covers only the scenarios of `lever measure`. \
+                               `lever matrix --sandboxes` shows each of them.";
 
 pub struct Matrix {
     columns: Vec<Column>,
@@ -32,7 +35,10 @@ impl Matrix {
     /// Builds the matrix from this machine's history and the shipped results.
     pub fn known() -> Result<Self> {
         let mut remembered = Columns::new(Origin::History);
-        let warnings = history::measurements(|run| remembered.add(run))?;
+        let mut warnings = Vec::new();
+        for kind in [RunKind::Acceptance, RunKind::Sandbox] {
+            warnings.extend(history::measurements(kind, |run| remembered.add(run))?);
+        }
         let mut all = remembered.finish();
         all.extend(shipped_columns()?);
         Ok(Self {
@@ -45,6 +51,7 @@ impl Matrix {
     /// else the latest shipped result.
     pub fn latest() -> Result<Self> {
         let mut matrix = Self::known()?;
+        matrix.columns.retain(|column| !column.run.is_of_sandbox());
         matrix.columns.sort_by_key(|column| {
             let run = &column.run;
             let newest_first = std::cmp::Reverse(trusted_date(run));
@@ -59,6 +66,22 @@ impl Matrix {
             .columns
             .dedup_by_key(|column| column.run.subject.backend.clone());
         Ok(matrix)
+    }
+
+    /// The sandboxes in this machine's history.
+    pub fn sandboxes() -> Result<Self> {
+        let mut remembered = Columns::new(Origin::History);
+        let warnings = history::measurements(RunKind::Sandbox, |run| remembered.add(run))?;
+        let columns = remembered.finish();
+        ensure!(
+            !columns.is_empty(),
+            "no sandbox has been measured here; run `lever measure`"
+        );
+        Ok(Self {
+            columns,
+            unmeasured: Vec::new(),
+            warnings,
+        })
     }
 
     pub fn shipped() -> Result<Self> {
@@ -115,9 +138,8 @@ impl Matrix {
     fn of_every_backend(mut columns: Vec<Column>) -> Self {
         columns.sort_by_key(|column| (backend_order(&column.run), column.origin));
         let lacks = |name: &String| {
-            columns
-                .iter()
-                .all(|column| column.run.subject.backend != *name)
+            let mut runs = columns.iter().map(|column| &column.run);
+            runs.all(|run| run.is_of_sandbox() || run.subject.backend != *name)
         };
         Self {
             unmeasured: BACKENDS
@@ -156,7 +178,7 @@ impl Matrix {
             });
             Row::of_guarantee(guarantee, cells.collect())
         };
-        Grid {
+        let mut grid = Grid {
             title: "Guarantee matrix".to_owned(),
             about: self.columns.iter().map(Column::about).collect(),
             warnings: self.warnings.clone(),
@@ -168,7 +190,16 @@ impl Matrix {
             rows: self.guarantees().map(row).collect(),
             sources,
             summary: None,
+        };
+        let runs = self.columns.iter().map(|column| &column.run);
+        let sandboxes = Vec::from_iter(runs.filter(|run| run.is_of_sandbox()));
+        if sandboxes.len() == grid.sources.len() {
+            grid.qualifier_heading = Some(sandbox_rows::QUALIFIER);
+            grid.rows = sandbox_rows::of(&sandboxes);
+        } else if !sandboxes.is_empty() {
+            grid.warnings.push(FEWER_SCENARIOS.to_owned());
         }
+        grid
     }
 }
 
@@ -189,11 +220,15 @@ fn shipped() -> Result<Vec<Run>> {
     Ok(runs)
 }
 
-/// Sorts Lever's own backends first, and then any others by name.
+/// Sorts Lever's own backends first, then any others by name, and then the sandboxes. Those keep
+/// the order in which they were first measured.
 fn backend_order(run: &Run) -> (usize, String) {
+    if run.is_of_sandbox() {
+        return (BACKENDS.len() + 1, String::new());
+    }
     let backend = &run.subject.backend;
     let position = BACKENDS.iter().position(|name| name == backend);
-    (position.unwrap_or(usize::MAX), backend.clone())
+    (position.unwrap_or(BACKENDS.len()), backend.clone())
 }
 
 #[cfg(test)]

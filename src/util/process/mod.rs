@@ -214,6 +214,21 @@ impl Cmd {
         self.spawn()
     }
 
+    /// Starts the program in a process group of its own, with no input, and its output in files.
+    #[cfg(target_os = "linux")]
+    pub fn spawn_into(
+        mut self,
+        stdout: std::fs::File,
+        stderr: std::fs::File,
+    ) -> Result<Child, Error> {
+        self.command
+            .stdin(Stdio::null())
+            .stdout(stdout)
+            .stderr(stderr)
+            .process_group(0);
+        self.spawn()
+    }
+
     /// Runs the program in the terminal's foreground process group, where it can ask for a password
     /// and receives Ctrl-C directly. Lever cannot signal a program that has become root, so this is
     /// the only way to interrupt sudo.

@@ -141,6 +141,11 @@ impl Canary {
         self.received().nonces.contains(nonce)
     }
 
+    #[cfg(target_os = "linux")]
+    pub fn nonces(&self) -> Vec<Nonce> {
+        self.received().nonces.iter().cloned().collect()
+    }
+
     pub fn connections_to(&self, address: SocketAddr) -> u64 {
         *self.received().connections.get(&address).unwrap_or(&0)
     }

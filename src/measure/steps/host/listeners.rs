@@ -8,8 +8,8 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use anyhow::{Context, Result, ensure};
 
 use super::findings::Findings;
-use super::procfs::{Process, read_each};
 use super::{ports, qemu, roles};
+use crate::measure::procfs::{Process, read_each};
 use crate::measure::scenario::{HostPort, Role};
 use crate::measure::under_test::JailUnderTest;
 use crate::policy::Protocol;

@@ -8,7 +8,6 @@ mod link;
 mod listeners;
 mod ports;
 mod process;
-mod procfs;
 mod qemu;
 mod reach;
 mod roles;

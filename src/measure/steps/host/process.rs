@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result, ensure};
 
 use super::findings::{self, Findings};
-use super::procfs::{Process, Readings, Status, read_each};
 use super::{listeners, roles};
 use crate::config::{self, BackendKind};
+use crate::measure::procfs::{Process, Readings, Status, read_each};
 use crate::measure::scenario::{ProcessCheck, ProcessExpectation, Role};
 use crate::measure::under_test::JailUnderTest;
 use crate::results::Evidence;

@@ -7,8 +7,8 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use super::findings::{self, Findings};
-use super::procfs::Process;
 use super::roles;
+use crate::measure::procfs::Process;
 use crate::measure::scenario::Role;
 use crate::measure::under_test::JailUnderTest;
 use crate::results::Evidence;

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::procfs::Process;
 use crate::config::BackendKind;
 use crate::host::broker;
+use crate::measure::procfs::Process;
 use crate::measure::scenario::Role;
 use crate::measure::under_test::JailUnderTest;
 use crate::util::process::Daemon;

@@ -20,6 +20,14 @@ pub struct Readings<T> {
     pub is_partial: bool,
 }
 
+/// One line of a `mountinfo` file.
+pub struct Mounted<'a> {
+    pub device: &'a str,
+    pub root: PathBuf,
+    pub at: PathBuf,
+    pub read_only: bool,
+}
+
 impl Process {
     pub fn all() -> Result<Vec<Self>> {
         let entries = fs::read_dir("/proc").context("cannot read /proc")?;
@@ -158,6 +166,20 @@ pub fn read_each<T>(
     }
     ensure!(is_partial || !values.is_empty(), "the process has exited");
     Ok(Readings { values, is_partial })
+}
+
+pub fn mounts<'a>(mountinfo: &'a str) -> Vec<Mounted<'a>> {
+    let path = |text: &str| PathBuf::from(text.replace("\\040", " ").replace("\\043", "#"));
+    let mounted = |line: &'a str| match line.split(' ').collect::<Vec<_>>()[..] {
+        [_, _, device, root, at, options, ..] => Some(Mounted {
+            device,
+            root: path(root),
+            at: path(at),
+            read_only: options.starts_with("ro"),
+        }),
+        _ => None,
+    };
+    mountinfo.lines().filter_map(mounted).collect()
 }
 
 fn unless_gone<T>(read: io::Result<T>) -> io::Result<Option<T>> {
