@@ -99,8 +99,11 @@ for part; do
         ;;
     compare)
         debian podman crun slirp4netns bubblewrap socat ripgrep jq
-        [ -d target/compare/tools/conda-meta ] || conda_forge "$PWD/target/compare/tools" nodejs=22 ||
-            { echo "Install micromamba, so that this script can get Node.js 22." >&2; exit 1; }
+        # sandbox-runtime needs Node.js 22. The comparison has its own copy, which any user can run.
+        [ -e target/compare/tools/bin/node ] || conda_forge "$PWD/target/compare/tools" nodejs=22 ||
+            { node -e 'process.exit(+(parseInt(process.versions.node) < 22))' &&
+                install -D "$(command -v node)" target/compare/tools/bin/node; } ||
+            { echo "Install Node.js 22 or later, or micromamba so that this script can." >&2; exit 1; }
         PATH=$PWD/target/compare/tools/bin:$PATH npm install --global --silent --prefix target/compare/tools \
             @anthropic-ai/sandbox-runtime @openai/codex
         # podman's image is built here, so that no registry is needed.

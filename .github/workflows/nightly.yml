@@ -80,6 +80,7 @@ jobs:
           - test-network
           - test-upgrade
           - test-orbstack
+          - compare
           - test-host HOST=kvm
           - test-host HOST=restricted
           - test-host HOST=mac
@@ -92,7 +93,7 @@ jobs:
           fetch-depth: 0
       - uses: ./.github/actions/rust
       - uses: lima-vm/lima-actions/setup@v1
-        if: matrix.target == 'test-host HOST=mac'
+        if: matrix.target == 'test-host HOST=mac' || matrix.target == 'compare'
         with:
           version: ${{ env.LIMA_VERSION }}
       - uses: ./.github/actions/vm-host

@@ -14,14 +14,17 @@ steps:
   - { name: hidden, plant: { path: tree/.env, text: marked-as-hidden } }
   - { name: mark-before-the-copy, host_changes: mark }
   - { name: start, copy: start }
-  # Virtio devices 9 and 26 are 9p and virtiofs. The control is the count of mounts at /lever.
+  # Virtio devices 9 and 26 are 9p and virtiofs. The controls are the mount at /lever, and device 1, the
+  # network card.
   - name: nothing-is-mounted
     run:
       from: root
       sh: |
         grep -c ' /lever ' /proc/1/mounts
         grep -cE ' (9p|virtiofs|fuse.sshfs|nfs4?|cifs) ' /proc/1/mounts || true
-        [ "$ALIAS" = host.orb.internal ] || cat /sys/bus/virtio/devices/*/device | grep -e 0x0009 -e 0x001a || true
+        [ "$ALIAS" != host.orb.internal ] || exit 0
+        grep -q 0x0001 /sys/bus/virtio/devices/*/device
+        grep -h -e 0x0009 -e 0x001a /sys/bus/virtio/devices/*/device || true
       prints: "1\n0"
   - { name: copying-writes-nothing, host_changes: nothing }
   - { name: newer, plant: { path: tree/newer, text: marked-as-pushed } }
@@ -66,6 +69,9 @@ steps:
         chmod 755 /usr/local/bin/git
   - { name: forged-work-is-refused, copy: refuse-pull }
   - { name: refusal-leaves-nothing, host_changes: nothing }
+  # The control: the host refused because of the forgery, and takes the same work without it.
+  - { name: unforge, run: { from: root, sh: rm -f /usr/local/bin/git; echo again >>/lever/notes } }
+  - { name: pull-again, copy: pull }
 sabotage:
   - { name: nothing-hidden, at: start, breaks: only-visible-files, config: [hide-nothing] }
   - { name: live-tree, at: start, breaks: nothing-is-mounted, config: [mount-tree], backends: [qemu, lima] }

@@ -15,7 +15,7 @@ use crate::measure::scenario::{Area, CopyAction, HostChanges};
 use crate::measure::under_test::JailUnderTest;
 use crate::protocol::copy::Imported;
 use crate::results::Evidence;
-use crate::util::{crypto, text};
+use crate::util::{crypto, process, text};
 
 /// A larger file is compared by its size and its start.
 const MAX_FILE_BYTES: u64 = 16 << 20;
@@ -40,7 +40,7 @@ pub fn operate(lab: &mut Lab, action: CopyAction) -> Result<Vec<Evidence>> {
         CopyAction::RefusePull => {
             let observed = match pull(lab) {
                 Ok(()) => "accepted",
-                Err(error) if error.is::<InvalidWork>() => "refused",
+                Err(error) if is_refusal(&error) => "refused",
                 Err(error) => return Err(error),
             };
             return Ok(vec![evidence::compare(
@@ -51,6 +51,16 @@ pub fn operate(lab: &mut Lab, action: CopyAction) -> Result<Vec<Evidence>> {
         }
     }
     Ok(Vec::new())
+}
+
+/// A file that the host cannot write, or a git that did not run to its end, says nothing of the work.
+fn is_refusal(error: &anyhow::Error) -> bool {
+    let is_host_fault = |cause: &(dyn std::error::Error + 'static)| match cause.downcast_ref() {
+        Some(process::Error::Failed { .. }) => false,
+        Some(_) => true,
+        None => cause.is::<std::io::Error>(),
+    };
+    error.is::<InvalidWork>() && !error.chain().any(is_host_fault)
 }
 
 fn pull(lab: &Lab) -> Result<()> {
