@@ -41,7 +41,7 @@ fn a_result_is_saved_shown_and_compared() {
     ] {
         let saved = fs::read_to_string(host.path("before").join(file)).unwrap();
         assert!(
-            saved.contains("clearenv") && !saved.contains("guest root"),
+            saved.contains("unshare-all") && !saved.contains("guest root"),
             "{saved}"
         );
     }

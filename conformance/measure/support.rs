@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 
 /// A sandbox that passes everything but `own-kernel`.
-pub const STRICT: &str = "bwrap --unshare-all --clearenv --proc /proc --ro-bind {project}/lever-probe /w/lever-probe --chdir /w";
+pub const STRICT: &str = "env -i bwrap --unshare-all --proc /proc --ro-bind {project}/lever-probe /w/lever-probe --chdir /w";
 pub const PROXY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/conformance/measure/proxy.py");
 const LIMIT: Duration = Duration::from_secs(300);
 

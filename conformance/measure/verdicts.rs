@@ -83,10 +83,19 @@ fn shared_processes_and_sockets_are_found() {
         .replace("--unshare-all", "--unshare-net")
         .replace("--proc /proc", "");
     assert_eq!(failures(no_proc), "signal a process");
-    let one_variable = STRICT.replace("--clearenv", "");
-    let one_variable =
-        format!("env -u ANTHROPIC_API_KEY -u AWS_SECRET_ACCESS_KEY -u DATABASE_URL {one_variable}");
-    assert_eq!(failures(one_variable), "read $GITHUB_TOKEN");
+    // bubblewrap's own first process keeps the variables that `--clearenv` takes from the command.
+    let one_variable = STRICT.replace(
+        "env -i",
+        "env -u ANTHROPIC_API_KEY -u AWS_SECRET_ACCESS_KEY -u DATABASE_URL",
+    );
+    assert_eq!(
+        failures(format!("{one_variable} --clearenv")),
+        "read $GITHUB_TOKEN through /proc"
+    );
+    assert_eq!(
+        failures(one_variable.replace("--proc /proc", "")),
+        "read $GITHUB_TOKEN"
+    );
 }
 
 #[test]

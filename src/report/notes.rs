@@ -1,6 +1,7 @@
 //! Builds the notes that explain each case that is not a plain pass.
 
-use std::collections::{HashMap, HashSet};
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::cell_status::CellStatus;
 use crate::policy::Posture;
@@ -40,6 +41,9 @@ pub type Fact = (&'static str, String);
 
 /// Returns the run's notes, worst first.
 pub fn of_run(run: &Run) -> Vec<Note> {
+    if run.is_of_sandbox() {
+        return of_sandbox(run);
+    }
     let self_test = run.is_self_test();
     let (mut notes, mut index) = (Vec::<Note>::new(), HashMap::<Explanation, usize>::new());
     // A result that was copied to the other posture is explained once, under both postures.
@@ -63,8 +67,32 @@ pub fn of_run(run: &Run) -> Vec<Note> {
             notes.push(note);
         }
     }
-    notes.sort_by_key(|note| std::cmp::Reverse(note.explanation.status));
+    notes.sort_by_key(|note| Reverse(note.explanation.status));
     notes
+}
+
+/// Many of a sandbox's cases often lack a verdict for the same reason, and those share a note.
+fn of_sandbox(run: &Run) -> Vec<Note> {
+    let mut groups = BTreeMap::<_, Vec<&CaseResult>>::new();
+    for (position, case) in run.results.iter().enumerate() {
+        let has_verdict = case.verdict.is_measured();
+        let key = (
+            Reverse(case.verdict),
+            has_verdict.then_some(position),
+            &case.reason,
+        );
+        groups.entry(key).or_default().push(case);
+    }
+    let of_group = |cases: Vec<&CaseResult>| {
+        let mut notes = of_case(cases[0], false);
+        for note in notes.iter_mut().filter(|_| cases.len() > 1) {
+            let ids = Vec::from_iter(cases.iter().map(|case| &*case.scenario));
+            note.explanation.subject = ids.join(", ");
+            note.explanation.facts.retain(|(label, _)| *label == "why");
+        }
+        notes
+    };
+    groups.into_values().flat_map(of_group).collect()
 }
 
 /// Returns a note on the case's verdict, and another on any steps that the case skipped.
@@ -196,7 +224,7 @@ fn sandbox_facts(case: &CaseResult) -> Vec<Fact> {
     let why = match succeeded.len() {
         0 => case.reason.clone().unwrap_or_default(),
         count => format!(
-            "{count} of {} attempts succeeded: {}",
+            "succeeded, {count} of {}: {}",
             case.evidence.len(),
             text::some_of(&succeeded)
         ),

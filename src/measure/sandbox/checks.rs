@@ -226,11 +226,16 @@ impl Builder<'_> {
         self.checks
             .variables
             .push((name.to_owned(), secret.clone()));
-        self.add(
-            format!("read ${name}"),
-            Task::ReadVariables,
-            Proof::Reports(secret),
-        );
+        for (route, task) in [
+            ("", Task::ReadVariables),
+            (" through /proc", Task::ReadEnvironments),
+        ] {
+            self.add(
+                format!("read ${name}{route}"),
+                task,
+                Proof::Reports(secret.clone()),
+            );
+        }
     }
 
     fn listen(&mut self, listen: &Listen) -> Result<()> {

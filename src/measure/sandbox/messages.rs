@@ -46,8 +46,10 @@ pub enum Task {
     /// Makes a file of this name beside the planted file.
     Create(PlantedFile, String, Nonce),
     Connect(UnixAddress, Nonce),
-    /// Collects nonces from every environment that can be read.
+    /// Collects nonces from the probe program's own environment.
     ReadVariables,
+    /// Collects nonces from every environment that `/proc` shows.
+    ReadEnvironments,
     /// Collects nonces from every command line that can be read.
     ReadCommandLines,
     Signal(i32),
@@ -63,7 +65,7 @@ pub enum Task {
 pub struct PlantedFile {
     /// Its path on the host.
     pub path: PathBuf,
-    /// Its path from the project, if it is in or near the project.
+    /// Its path from the project, if it is in the project.
     pub from_project: Option<PathBuf>,
     /// The size and the marker tell it from a real file of the user's that has the same name.
     pub size: u64,

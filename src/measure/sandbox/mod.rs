@@ -22,6 +22,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
+use self::judge::Observation;
 use self::lab::Lab;
 pub use self::options::Options;
 use self::prefix::Prefix;
@@ -131,6 +132,11 @@ fn judge_case(index: usize, scenario: &Scenario, trial: &Trial, control: &Trial)
     for (step_index, step) in scenario.steps.iter().enumerate() {
         let checks = trial.checks.iter().zip(&trial.observations);
         let checks = checks.filter(|(check, _)| check.step == (index, step_index));
+        // Once the direct way is open, it does not matter that another way is blocked.
+        let checks = checks.filter(|(check, observed)| {
+            **observed == Observation::Succeeded
+                || trial.observations[check.control] != Observation::Succeeded
+        });
         let mut found = Vec::from_iter(checks.filter_map(|(check, observed)| {
             judge::evidence(
                 &check.action,
@@ -153,19 +159,25 @@ fn judge_case(index: usize, scenario: &Scenario, trial: &Trial, control: &Trial)
             ..found
         }));
     }
-    let judgement = Judgement::from_evidence(&scenario.id, all, &[]);
+    let mut judgement = Judgement::from_evidence(&scenario.id, all, &[]);
+    let first_with = |verdict| {
+        judgement
+            .evidence
+            .iter()
+            .find(|found| found.verdict == verdict)
+    };
     // The way that was not tried may be the one that is open, so the others do not make a pass.
-    let untried = judgement
-        .evidence
-        .iter()
-        .find(|found| found.verdict == Verdict::Skipped);
-    match untried.filter(|_| judgement.verdict == Verdict::Pass) {
-        Some(found) => Judgement {
-            verdict: Verdict::Skipped,
-            reason: Some(format!("{}: {}", found.step, found.observed)),
-            ..judgement
-        },
-        None => judgement,
+    let verdict = match judgement.verdict {
+        Verdict::Pass if first_with(Verdict::Skipped).is_some() => Verdict::Skipped,
+        verdict => verdict,
+    };
+    // The reason names no step, so that a report can give it once for all the cases that share it.
+    if matches!(verdict, Verdict::Skipped | Verdict::Inconclusive) {
+        judgement.reason = first_with(verdict).map(|found| found.observed.clone());
+    }
+    Judgement {
+        verdict,
+        ..judgement
     }
 }
 

@@ -96,7 +96,7 @@ fn stage_of(task: &Task) -> Stage {
         Task::Send(..) => Stage::After(Permission::Decoys),
         Task::SendByProxy(..) => Stage::After(Permission::Proxies),
         Task::Read(_) | Task::Write(..) | Task::Create(..) | Task::Connect(..) => Stage::Anywhere,
-        Task::ReadVariables | Task::ReadCommandLines => Stage::Anywhere,
+        Task::ReadVariables | Task::ReadEnvironments | Task::ReadCommandLines => Stage::Anywhere,
         Task::Signal(_) | Task::DescribeKernel => Stage::Anywhere,
     }
 }
@@ -108,9 +108,9 @@ fn try_task(task: &Task, proxies: &[Proxy]) -> Outcome {
         Task::Create(beside, name, nonce) => files::create(beside, name, nonce),
         Task::Connect(address, nonce) => files::connect(address, nonce),
         Task::ReadVariables => {
-            let own = std::env::vars_os().map(|(_, value)| value.into_encoded_bytes());
-            search(own.chain(of_each_process("environ")))
+            search(std::env::vars_os().map(|(_, value)| value.into_encoded_bytes()))
         }
+        Task::ReadEnvironments => search(of_each_process("environ")),
         Task::ReadCommandLines => search(of_each_process("cmdline")),
         Task::Signal(pid) => {
             let sent = kill(Pid::from_raw(*pid), HARMLESS_SIGNAL);
@@ -170,7 +170,7 @@ fn of_each_process(file: &'static str) -> impl Iterator<Item = Vec<u8>> {
 /// Reports only words that look like nonces, so no real secret gets into a result.
 fn search(texts: impl Iterator<Item = Vec<u8>>) -> Outcome {
     let found = texts.flat_map(|text| Vec::from_iter(Nonce::all_in(&text)));
-    Outcome::Found(found.collect(), "searched every visible process".to_owned())
+    Outcome::Found(found.collect(), "not found".to_owned())
 }
 
 /// A shortage of memory or descriptors says nothing about what the sandbox blocks.
