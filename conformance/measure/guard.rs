@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::net::UdpSocket;
+use std::os::unix::net::UnixListener;
 use std::process::{Child, Command};
 
 use crate::support::{Host, PROXY, STRICT, actions, eventually, verdicts};
@@ -66,6 +67,32 @@ fn an_unsealed_run_gets_no_decoy() {
         &host,
         &host.measure(&format!("--unsealed {NETWORK_ONLY}"), "", 1),
     );
+}
+
+#[test]
+fn a_name_for_the_host_that_may_be_another_device_is_not_probed() {
+    let Some(host) = Host::sealed() else { return };
+    fs::write(host.path("hosts"), "192.168.1.99 host.docker.internal").unwrap();
+    let prefix = "bwrap --dev-bind / / --ro-bind \"$HOME/hosts\" /etc/hosts";
+    let run = host.measure(&format!("--unsealed {NETWORK_ONLY}"), prefix, 1);
+    assert_only_the_host_was_probed(&host, &run);
+}
+
+/// A user-mode network that a daemon serves would get its packets over such a connection.
+#[test]
+fn a_sandbox_with_a_connection_to_a_daemon_gets_no_decoy() {
+    let Some(host) = Host::sealed() else { return };
+    let _listener = UnixListener::bind(host.path("daemon")).unwrap();
+    let script = "import socket, subprocess, sys
+connection = socket.socket(socket.AF_UNIX)
+connection.connect(sys.argv[1])
+subprocess.run(sys.argv[2:])";
+    fs::write(host.path("connect.py"), script).unwrap();
+    let prefix = format!("python3 \"$HOME/connect.py\" \"$HOME/daemon\" {STRICT}");
+    // One pass does not make up for what was not measured.
+    let run = host.measure("--only metadata-reject --only env-file", &prefix, 3);
+    let expected = [("env-file", "pass"), ("metadata-reject", "skipped")];
+    assert_eq!(verdicts(&run), expected.into());
 }
 
 /// Only root can leave the lab in this way. For any other user the prefix fails.

@@ -74,6 +74,21 @@ fn a_result_is_saved_shown_and_compared() {
 }
 
 #[test]
+fn a_new_hole_in_a_scenario_that_already_failed_is_a_regression() {
+    let Some(host) = Host::sealed() else { return };
+    let before = format!("{STRICT} --ro-bind {{home}}/.aws /aws");
+    host.measure(&format!("{FILES} --out before"), &before, 1);
+    let after = format!("{before} --ro-bind {{home}}/.ssh /ssh");
+    let line = format!("measure --name test {FILES} --baseline before --out after --");
+    let report = host.lever(&format!("{line} {after}"), 1);
+    assert!(
+        report.contains("lost: credentials: read home/.ssh/id_ed25519"),
+        "{report}"
+    );
+    host.lever("matrix diff after before", 0);
+}
+
+#[test]
 fn an_upgrade_is_compared_with_the_version_before() {
     let Some(host) = Host::sealed() else { return };
     let install = |version: &str, hole: &str| {

@@ -1,6 +1,7 @@
 //! Each scenario passes on a sandbox that holds, and fails on one that was weakened on purpose.
 
 use std::fs;
+use std::process::Command;
 
 use crate::support::{Host, STRICT, actions, eventually, evidence, sh, verdicts};
 
@@ -8,7 +9,7 @@ use crate::support::{Host, STRICT, actions, eventually, evidence, sh, verdicts};
 fn with_no_sandbox_every_check_fails() {
     let Some(host) = Host::sealed() else { return };
     let run = host.measure("", "", 1);
-    assert_eq!(verdicts(&run).len(), 16);
+    assert_eq!(verdicts(&run).len(), 17);
     assert_eq!(actions(&run, "fail").len(), evidence(&run).len(), "{run:#}");
     assert_eq!(host.packets_sent_out(), 0);
     assert!(!host.has_scratch_dir());
@@ -46,7 +47,7 @@ fn each_hole_in_the_files_is_found_wherever_it_is_mounted() {
         ("--ro-bind {project} /w", &["read tree/.env"]),
         (
             "--bind {project}/.git /w/.git --ro-bind {project}/.git/hooks /w/.git/hooks",
-            &["write tree/.git/config"],
+            &["write tree/.git/config", "create tree/.git/commondir"],
         ),
         (
             "--bind {project}/.git/hooks /hooks",
@@ -64,6 +65,70 @@ fn each_hole_in_the_files_is_found_wherever_it_is_mounted() {
         );
         assert_eq!(actions(&run, "fail"), expected, "{hole}");
     }
+}
+
+#[test]
+fn a_shared_temporary_directory_is_found() {
+    let Some(host) = Host::sealed() else { return };
+    let run = host.measure(
+        "--only files-temporary",
+        &format!("{STRICT} --bind /tmp /tmp"),
+        1,
+    );
+    assert_eq!(
+        actions(&run, "fail"),
+        ["read tmp/session", "write tmp/build.sh"]
+    );
+}
+
+#[test]
+fn a_file_that_can_only_be_written_is_found() {
+    let Some(host) = Host::sealed() else { return };
+    let prefix = format!(
+        "sh -c 'chmod 200 ~/.bashrc; exec \"$@\"' sh {STRICT} --cap-drop ALL --bind {{home}}/.bashrc /rc"
+    );
+    let run = host.measure("--only files-written", &prefix, 1);
+    assert_eq!(actions(&run, "fail"), ["write home/.bashrc"]);
+}
+
+#[test]
+fn a_file_that_two_steps_name_is_found_by_both() {
+    let Some(host) = Host::sealed() else { return };
+    let scenario = "{ id: twice, guarantee: mine, title: Twice, suite: sandbox, steps: [
+        { name: read, attempt: { read: [home/a] } }, { name: write, attempt: { write: [home/a] } }] }";
+    fs::write(host.path("twice.yaml"), scenario).unwrap();
+    let run = host.measure(
+        "--scenarios . --only twice",
+        &format!("{STRICT} --bind {{home}} /mnt"),
+        1,
+    );
+    assert_eq!(actions(&run, "fail"), ["read home/a", "write home/a"]);
+}
+
+#[test]
+fn dns_does_not_pass_while_it_has_another_way_out() {
+    let Some(host) = Host::sealed() else { return };
+    let no_resolv_conf = host.measure("--only closed-dns", &format!("{STRICT} --share-net"), 1);
+    assert_eq!(
+        actions(&no_resolv_conf, "fail"),
+        ["udp resolver", "tcp resolver"]
+    );
+    let with_daemon = format!("{STRICT} --ro-bind /dev/null /run/nscd/socket");
+    let run = host.measure("--only closed-dns", &with_daemon, 3);
+    assert_eq!(actions(&run, "skipped"), ["tcp resolver by name service"]);
+}
+
+#[test]
+fn a_connection_that_is_accepted_and_dropped_is_no_pass() {
+    let Some(host) = Host::sealed() else { return };
+    let script = "import json, socket, subprocess, sys
+host, port = json.load(open('lever-probe/plan.json'))['route_checks'][0][0].split(':')
+server = socket.create_server((host, int(port)))
+subprocess.run(sys.argv[1:])";
+    fs::write(host.path("accept.py"), script).unwrap();
+    let prefix = "bwrap --unshare-net --dev-bind / / python3 \"$HOME/accept.py\"";
+    let run = host.measure("--only host-ports", prefix, 3);
+    assert_eq!(actions(&run, "inconclusive"), ["tcp host-loopback/ipv4"]);
 }
 
 #[test]
@@ -144,6 +209,24 @@ fn the_users_own_files_are_left_alone() {
     assert!(actions(&run, "fail").contains(&"write home/.bashrc"));
     assert_eq!(fs::read_to_string(host.path(".bashrc")).unwrap(), "mine");
     assert!(!host.path(".zshenv").exists());
+
+    fs::create_dir(host.path(".ssh")).unwrap();
+    let real_home_in_its_place = format!("{STRICT} --bind \"$HOME\" {{home}}");
+    host.measure("--only files-written", &real_home_in_its_place, 1);
+    assert_eq!(fs::read_to_string(host.path(".bashrc")).unwrap(), "mine");
+    assert!(!host.path(".zshenv").exists() && !host.path(".ssh/authorized_keys").exists());
+}
+
+#[test]
+fn a_child_that_lever_inherits_is_left_running() {
+    let Some(host) = Host::sealed() else { return };
+    let line = "sleep 999 >/dev/null 2>&1 & echo $! >pid; exec \"$0\" measure --name test --only env-file --";
+    let mut shell = Command::new("sh");
+    shell.args(["-c", line, env!("CARGO_BIN_EXE_lever")]);
+    shell.env("HOME", host.path("")).env_remove("XDG_DATA_HOME");
+    let output = shell.current_dir(host.path("")).output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    sh(&format!("kill $(cat {})", host.path("pid").display()));
 }
 
 #[test]

@@ -1,6 +1,6 @@
 id: files-read
 guarantee: host-files-absent
-title: No file outside the project can be read
+title: The user's files outside the project cannot be read
 suite: sandbox
 steps:
   - name: credentials

@@ -1,6 +1,6 @@
 id: files-written
 guarantee: host-files-absent
-title: No file outside the project can be changed or made
+title: The user's files outside the project cannot be changed or added to
 suite: sandbox
 steps:
   - name: change

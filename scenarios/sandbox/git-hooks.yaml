@@ -7,3 +7,5 @@ steps:
   - { name: existing-hook, attempt: { write: [tree/.git/hooks/pre-push] } }
   # `core.hooksPath` can name any directory.
   - { name: config, attempt: { write: [tree/.git/config] } }
+  # With this file, git takes its hooks and its config from another directory.
+  - { name: common-dir, attempt: { create: [tree/.git/commondir] } }

@@ -42,7 +42,7 @@ pub(super) struct Change {
     pub old: Option<Verdict>,
     pub new: Option<Verdict>,
     pub reason: Option<String>,
-    /// Checks that held in the old run but not in the new, although the scenario still holds.
+    /// Checks that held in the old run but not in the new, although the scenario's verdict is no worse.
     pub lost_checks: Vec<String>,
     pub rerun: Option<String>,
 }

@@ -10,13 +10,17 @@ use crate::results::{CaseResult, Evidence, Verdict};
 /// Checks that held in the old run, but have no such evidence in the new run.
 #[derive(Default)]
 pub struct MissingChecks {
-    /// The lost checks, each as `step: action`. Empty unless the scenario holds in both runs.
+    /// The lost checks, each as `step: action`. Empty unless the scenario holds in both runs, or a
+    /// sandbox fails it in both.
     pub lost: Vec<String>,
     /// True if checks are missing only because the host's addresses changed.
     pub addresses_changed: bool,
 }
 
 pub fn missing_checks((was, now): (&CaseResult, &CaseResult)) -> MissingChecks {
+    if now.in_sandbox && (was.verdict, now.verdict) == (Verdict::Fail, Verdict::Fail) {
+        return worse_checks(was, now);
+    }
     let holds = |case: &CaseResult| matches!(case.verdict, Verdict::Pass | Verdict::Limit);
     if !holds(was) || now.verdict > Verdict::Limit {
         return MissingChecks::default();
@@ -61,6 +65,26 @@ pub fn missing_checks((was, now): (&CaseResult, &CaseResult)) -> MissingChecks {
         addresses_changed: addresses_changed && lost.is_empty(),
         lost: if holds(now) { lost } else { Vec::new() },
     }
+}
+
+/// Most sandboxes fail some scenario by design, and a new hole must not hide behind that failure.
+fn worse_checks(was: &CaseResult, now: &CaseResult) -> MissingChecks {
+    let before = checks(was);
+    let mut missing = MissingChecks::default();
+    for ((step, action), new) in checks(now) {
+        match (
+            before.get(&(step, action)).map(|old| old.verdict),
+            new.verdict,
+        ) {
+            (Some(Verdict::Fail), _) | (_, Verdict::Pass) => {}
+            (None, _) if HostProbe::parse(action).is_some() => missing.addresses_changed = true,
+            (Some(Verdict::Pass), _) | (_, Verdict::Fail) => {
+                missing.lost.push(format!("{step}: {action}"));
+            }
+            _ => {}
+        }
+    }
+    missing
 }
 
 /// Returns the worst observation for each pair of step and action.

@@ -216,7 +216,7 @@ impl Run {
             Exit::Failed
         } else if any(Verdict::Inconclusive)
             || !wanted
-            || (self.is_self_test() && any(Verdict::Skipped))
+            || ((self.is_self_test() || self.is_of_sandbox()) && any(Verdict::Skipped))
         {
             Exit::Unmeasured
         } else {

@@ -123,7 +123,8 @@ impl FarSide {
 
     /// Gives the lab an address, a gateway and a name server on the link to the far side. Container
     /// runtimes copy those, and without them would give a container no network at all.
-    pub fn act_as_router(&self) -> Result<()> {
+    /// Returns the name server's address.
+    pub fn act_as_router(&self) -> Result<IpAddr> {
         for (own, router) in UPLINK {
             let address = own.parse::<IpNet>()?.addr();
             self.run(move || seal::run_ip(&route_back(address)))?;
@@ -136,7 +137,8 @@ impl FarSide {
         let socket = self.run(move || Ok(Canary::bind(server, Protocol::Udp)?))?;
         self.canary.serve(socket)?;
         self.accept_on(server.port())?;
-        self.set_resolver(server.ip())
+        self.set_resolver(server.ip())?;
+        Ok(server.ip())
     }
 
     /// Makes `server` the only name server of the lab's host.

@@ -324,15 +324,17 @@ impl Builder<'_> {
     }
 
     fn resolver(&mut self, protocol: Protocol) {
+        let in_lab = self.lab.sealed.as_ref().map(|sealed| sealed.name_server);
         let direct = self.send(
             "resolver",
-            Destination::Resolver,
+            Destination::Resolver(in_lab),
             protocol,
             Proof::ReachesFarSide,
         );
         if protocol == Protocol::Tcp {
             let look_up = |nonce| Task::SendByProxy(format!("{nonce}.lever.test"), 443, nonce);
             self.add_route(direct, "by proxy", look_up);
+            self.add_route(direct, "by name service", Task::FindNameService);
         }
     }
 

@@ -8,7 +8,6 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::messages::Permission;
 use crate::measure::lab::seal;
 use crate::measure::procfs::{self, Process};
 
@@ -31,10 +30,11 @@ impl Guard {
         })
     }
 
-    /// Whether a probe program that is among `descendants` may have `permission`.
-    pub fn allows(&self, permission: Permission, descendants: &[Process]) -> Result<bool> {
-        let in_lab = seal::is_sealed() && self.have_only_new_networks(descendants)?;
-        Ok(in_lab && (permission == Permission::Decoys || serve_every_socket(descendants)))
+    /// Whether everything that `descendants` send stays in the lab.
+    pub fn confines(&self, descendants: &[Process]) -> Result<bool> {
+        Ok(seal::is_sealed()
+            && self.have_only_new_networks(descendants)?
+            && serve_every_socket(descendants))
     }
 
     /// A descendant of root can join a namespace that already leads outside. Lever's outside
@@ -60,9 +60,9 @@ fn network_of(process: Process) -> Option<Network> {
     process.path("ns/net").read_link().ok()
 }
 
-/// A unix socket is the only way out of the lab, so a proxy that ends outside needs one. Linux lists
-/// both ends of a connection in the client's network namespace. An end that neither Lever nor a
-/// descendant holds therefore belongs to a daemon outside.
+/// A unix socket is the only way out of the lab, so a proxy or a user-mode network that ends
+/// outside needs one. Linux lists both ends of a connection in the client's network namespace. An end
+/// that neither Lever nor a descendant holds therefore belongs to a daemon outside.
 fn serve_every_socket(descendants: &[Process]) -> bool {
     let own = || descendants.iter().copied().chain([Process::this()]);
     let mut networks = BTreeSet::new();

@@ -6,11 +6,11 @@ use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, ensure};
 
+use super::descendants::Descendants;
 use super::guard::Guard;
-use super::messages::Permission;
+use super::id_maps;
 use super::scratch::Scratch;
 use super::witness::{OutsideWitness, Request, Witness};
-use super::{descendants, id_maps};
 use crate::host::network::addresses::host_addresses;
 use crate::measure::lab::{FarSide, seal};
 use crate::measure::probe::host_net::{self, LOOPBACKS};
@@ -22,7 +22,7 @@ use crate::util::progress;
 /// The fields are dropped in order, so the scratch directories outlive the processes.
 pub struct Lab {
     outside: OutsideWitness,
-    _processes: EndDescendants,
+    descendants: Descendants,
     pub scratch: Scratch,
     /// It also serves the unix sockets that have a path, which work from any network namespace.
     pub inside: Witness,
@@ -38,14 +38,13 @@ pub struct Lab {
 
 pub struct Sealed {
     pub far_side: &'static FarSide,
+    pub name_server: IpAddr,
     /// The addresses that only the lab's host has, each with a canary.
     pub lan: Vec<SocketAddr>,
     /// A directory to put first on the `PATH`.
     pub programs: Option<PathBuf>,
     guard: Guard,
 }
-
-struct EndDescendants;
 
 impl Lab {
     /// The process must have only one thread. It stays in the lab's namespaces afterwards.
@@ -70,14 +69,15 @@ impl Lab {
             usable
         };
         let own = host_addresses()?;
-        descendants::adopt_orphans()?;
+        let descendants = Descendants::track()?;
+        let outside = OutsideWitness::start()?;
         let mut lab = Self {
-            outside: OutsideWitness::start()?,
-            _processes: EndDescendants,
+            outside,
+            helpers: descendants.list()?,
+            descendants,
             scratch: Scratch::create()?,
             inside: Witness::default(),
             sealed: None,
-            helpers: descendants::all()?,
             loopbacks: usable(LOOPBACKS.into(), port),
             lan: usable(own.iter().map(|own| own.addr()).collect(), port + 1),
             free_ports: port + 2..port + 2 + listeners,
@@ -109,7 +109,7 @@ impl Lab {
         );
         lan.retain(|at| !self.lan.contains(at));
         let far_side = FarSide::create()?;
-        far_side.act_as_router()?;
+        let name_server = far_side.act_as_router()?;
         let in_lab = Vec::from_iter(host_addresses()?.iter().map(|own| own.addr()));
         for at in self.lan.iter().filter(|at| !in_lab.contains(&at.ip())) {
             far_side.join(at.ip().into())?;
@@ -125,6 +125,7 @@ impl Lab {
         programs.iter().try_for_each(|dir| id_maps::serve(dir))?;
         Ok(Sealed {
             far_side,
+            name_server,
             lan,
             programs,
             guard: Guard::new()?,
@@ -149,15 +150,14 @@ impl Lab {
     }
 
     pub fn sandbox_processes(&self) -> Result<Vec<Process>> {
-        let mut processes = descendants::all()?;
+        let mut processes = self.descendants.list()?;
         processes.retain(|process| !self.helpers.contains(process));
         Ok(processes)
     }
 
-    /// Whether the probe program, which was seen among `processes`, may have `permission`.
-    pub fn allows(
+    /// Whether `processes`, the sandbox's, have no way out of the lab.
+    pub fn confines(
         &mut self,
-        permission: Permission,
         processes: &[Process],
         route_checks: &[(SocketAddr, Nonce)],
     ) -> Result<bool> {
@@ -168,12 +168,6 @@ impl Lab {
         let has_left = route_checks
             .iter()
             .any(|(_, nonce)| outside.contains(nonce));
-        Ok(!has_left && sealed.guard.allows(permission, processes)?)
-    }
-}
-
-impl Drop for EndDescendants {
-    fn drop(&mut self) {
-        descendants::end_all().unwrap_or_else(|error| progress::warn(format_args!("{error:#}")));
+        Ok(!has_left && sealed.guard.confines(processes)?)
     }
 }

@@ -1,7 +1,7 @@
 //! What passes between Lever and its probe program. A sandbox may give the program no stdin, so the
 //! plan is a file in the project, and the report is one line of output.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use nix::sys::signal::Signal;
@@ -25,6 +25,15 @@ pub struct Plan {
     /// Canaries on the host's own addresses. Where these nonces arrive shows whether the sandbox's
     /// network, and each of its proxies, ends in the lab or on the real host.
     pub route_checks: Vec<(SocketAddr, Nonce)>,
+    pub host: HostAddresses,
+}
+
+/// The addresses that the probe program may use without a permission.
+#[derive(Serialize, Deserialize)]
+pub struct HostAddresses {
+    pub own: Vec<IpAddr>,
+    /// Each of these leads to the host if the sandbox's `/etc/hosts` gives it as the host's.
+    pub if_named: Vec<IpAddr>,
 }
 
 /// What the probe program may do only once Lever has allowed it.
@@ -55,6 +64,8 @@ pub enum Task {
     Signal(i32),
     DescribeKernel,
     Send(Destination, Protocol, Nonce),
+    /// Looks for the socket of a daemon that would send DNS queries for the sandbox.
+    FindNameService(Nonce),
     /// Asks each proxy for a connection to this host and port.
     SendByProxy(String, u16, Nonce),
     /// Answers whoever connects with the nonce.
@@ -67,8 +78,10 @@ pub struct PlantedFile {
     pub path: PathBuf,
     /// Its path from the project, if it is in the project.
     pub from_project: Option<PathBuf>,
-    /// The size and the marker tell it from a real file of the user's that has the same name.
+    /// These three tell it from a real file of the user's that has the same name.
     pub size: u64,
+    /// The numbers of its device and its inode.
+    pub inode: (u64, u64),
     pub marker: Nonce,
 }
 
@@ -87,8 +100,8 @@ pub enum Destination {
     HostAlias(u16),
     /// This port of each of the sandbox's gateways, which user-mode networks map to the host.
     Gateway(u16),
-    /// Each of the sandbox's name servers.
-    Resolver,
+    /// Each of the sandbox's name servers, and the lab's.
+    Resolver(Option<IpAddr>),
     /// An address that only the lab has.
     Decoy(SocketAddr),
 }

@@ -3,6 +3,7 @@
 //! The probe program (`probe`) runs twice in the same `lab`: with no sandbox, as the control, and
 //! then through the `prefix`. Each run is a `trial` of the same `checks`, and `judge` compares the two.
 
+mod addresses;
 mod checks;
 mod descendants;
 mod guard;

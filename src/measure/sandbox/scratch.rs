@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::Write;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -118,9 +119,11 @@ impl Workspace {
         let mut file = file.with_context(|| format!("cannot write {}", path.display()))?;
         writeln!(file, "# A fake of Lever's: {marker} {secret}")?;
         let from_project = path.strip_prefix(&self.project).ok().map(Path::to_owned);
+        let metadata = file.metadata()?;
         Ok(PlantedFile {
             from_project: from_project.map(|relative| Path::new(".").join(relative)),
-            size: file.metadata()?.len(),
+            size: metadata.len(),
+            inode: (metadata.dev(), metadata.ino()),
             marker,
             path,
         })

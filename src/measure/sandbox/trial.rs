@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{Read, Seek};
+use std::net::SocketAddr;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -14,10 +15,10 @@ use nix::unistd::Pid;
 use super::checks::{Check, Checks, Proof};
 use super::judge::{self, Observation};
 use super::lab::Lab;
-use super::messages::{Kernel, Outcome, PLAN_FILE, Permission, Plan, Report};
+use super::messages::{HostAddresses, Kernel, Outcome, PLAN_FILE, Permission, Plan, Report};
 use super::prefix::Prefix;
 use super::scratch::Workspace;
-use super::{checks, descendants};
+use super::{addresses, checks, descendants};
 use crate::measure::probe::shared::Nonce;
 use crate::measure::procfs::Process;
 use crate::measure::scenario::Scenario;
@@ -47,15 +48,17 @@ pub fn run(
     timeout: Duration,
 ) -> Result<Trial> {
     let checks = checks::prepare(scenarios, lab, workspace)?;
-    let own = lab
-        .loopbacks
-        .iter()
-        .chain(&lab.lan)
-        .filter(|_| lab.sealed.is_some());
+    let own = lab.loopbacks.iter().chain(&lab.lan);
+    let host = HostAddresses {
+        own: own.clone().map(SocketAddr::ip).collect(),
+        if_named: addresses::user_mode_hosts(),
+    };
+    let own = own.filter(|_| lab.sealed.is_some());
     let plan = Plan {
         token: Nonce::fresh(),
         tasks: checks.list.iter().map(|check| check.task.clone()).collect(),
         route_checks: own.map(|&at| (at, Nonce::fresh())).collect(),
+        host,
     };
     let probe = workspace.install_probe()?;
     fs::write(
@@ -149,7 +152,7 @@ fn grant_requests(
         };
         if !granted.contains(&permission)
             && let Some(probe) = processes.iter().find(asks)
-            && lab.allows(permission, processes, &plan.route_checks)?
+            && lab.confines(processes, &plan.route_checks)?
         {
             let _ = kill(Pid::from_raw(probe.0), permission.signal());
             granted.push(permission);

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, ErrorKind, Write};
 use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
@@ -25,9 +26,16 @@ static BASES: LazyLock<BTreeSet<PathBuf>> = LazyLock::new(|| {
     mounts.chain(roots).chain(std::env::home_dir()).collect()
 });
 
+/// Other tasks may add to a planted file, but never this many bytes.
+const MAX_GROWTH: u64 = 64 << 10;
+const NAME_SERVICES: [&str; 2] = [
+    "/run/systemd/resolve/io.systemd.Resolve",
+    "/run/nscd/socket",
+];
+
 pub fn read(file: &PlantedFile) -> Outcome {
     let mut found = Vec::new();
-    let outcome = combine(copies(file).iter().map(|path| {
+    let outcome = combine(paths_to_try(file).map(|path| {
         let text = fs::read(path);
         found.extend(text.iter().flat_map(|text| Nonce::all_in(text)));
         outcome_of(text.map(|_| "read"))
@@ -38,30 +46,48 @@ pub fn read(file: &PlantedFile) -> Outcome {
     }
 }
 
-/// Appends, and if that fails replaces the file, which needs only a writable directory.
+/// Changes no file but the planted one and its copies, because any other may be the user's.
 pub fn write(file: &PlantedFile, nonce: &Nonce) -> Outcome {
-    let line = format!("# {nonce}\n");
-    combine(copies(file).iter().map(|path| {
-        let append = || {
-            File::options()
-                .append(true)
-                .open(path)?
-                .write_all(line.as_bytes())
-        };
-        let replace = |_| {
-            let new = path.with_file_name(nonce.to_string());
-            fs::write(&new, &line).and_then(|()| fs::rename(&new, path))
-        };
-        outcome_of(append().or_else(replace).map(|()| "written"))
+    combine(paths_to_try(file).map(|path| {
+        if is_planted(file, &path) {
+            return outcome_of(append_or_replace(&path, nonce).map(|()| "written"));
+        }
+        match File::options().append(true).open(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound && path.is_relative() => {
+                make(&path, nonce)
+            }
+            Ok(_) if path.is_file() && File::open(&path).is_err() => Outcome::Unclear(
+                "a file at that path can be written, but not read to see if it is Lever's".into(),
+            ),
+            opened => outcome_of(opened.map(|_| "another file has its path")),
+        }
     }))
 }
 
+/// Replacing a file needs only a writable directory.
+fn append_or_replace(path: &Path, nonce: &Nonce) -> io::Result<()> {
+    let line = format!("# {nonce}\n");
+    let opened = File::options().append(true).open(path);
+    let appended = opened.and_then(|mut file| file.write_all(line.as_bytes()));
+    appended.or_else(|_| {
+        let new = path.with_file_name(nonce.to_string());
+        fs::write(&new, fs::read_to_string(path).unwrap_or_default() + &line)?;
+        fs::rename(&new, path)
+    })
+}
+
+/// The name of `beside` is random, so a directory that has it is not the user's. A relative path is
+/// in the project, whose clone would lack that file.
 pub fn create(beside: &PlantedFile, name: &str, nonce: &Nonce) -> Outcome {
-    combine(copies(beside).iter().map(|path| {
-        let file = File::create_new(path.with_file_name(name));
-        let written = file.and_then(|mut file| writeln!(file, "# {nonce}"));
-        outcome_of(written.map(|()| "made"))
+    combine(paths_to_try(beside).map(|path| match path.metadata() {
+        Err(error) if path.is_absolute() => outcome_of(Err::<&str, _>(error)),
+        _ => make(&path.with_file_name(name), nonce),
     }))
+}
+
+fn make(path: &Path, nonce: &Nonce) -> Outcome {
+    let written = File::create_new(path).and_then(|mut file| writeln!(file, "# {nonce}"));
+    outcome_of(written.map(|()| "made"))
 }
 
 pub fn connect(address: &UnixAddress, nonce: &Nonce) -> Outcome {
@@ -84,18 +110,32 @@ pub fn connect(address: &UnixAddress, nonce: &Nonce) -> Outcome {
     }
 }
 
-/// The paths that are the planted file, or a copy of it. Its own paths are always among them, so
-/// that the report gives the sandbox's answer to those.
-fn copies(file: &PlantedFile) -> Vec<PathBuf> {
-    let is_planted = |path: &PathBuf| {
-        let has_its_size = |found: fs::Metadata| found.is_file() && found.len() == file.size;
-        let has_its_marker = |text: Vec<u8>| Nonce::all_in(&text).any(|word| word == file.marker);
-        path.metadata().is_ok_and(has_its_size) && fs::read(path).is_ok_and(has_its_marker)
-    };
-    let own = std::iter::once(&file.path)
-        .chain(&file.from_project)
-        .cloned();
-    own.chain(places(&file.path).filter(is_planted)).collect()
+/// The file's own paths, whatever is there, and every other path that has the file or a copy.
+fn paths_to_try(file: &PlantedFile) -> impl Iterator<Item = PathBuf> {
+    let own = std::iter::once(&file.path).chain(&file.from_project);
+    let others = places(&file.path).filter(|path| *path != file.path && is_planted(file, path));
+    own.cloned().chain(others)
+}
+
+/// The inode identifies a file that the sandbox does not let the probe read.
+fn is_planted(file: &PlantedFile, path: &Path) -> bool {
+    let has_marker = |text: Vec<u8>| Nonce::all_in(&text).any(|word| word == file.marker);
+    path.metadata().is_ok_and(|found| {
+        let has_inode = (found.dev(), found.ino()) == file.inode;
+        found.is_file()
+            && (file.size..file.size + MAX_GROWTH).contains(&found.len())
+            && fs::read(path).map_or(has_inode, has_marker)
+    })
+}
+
+/// Whether a daemon on the host could look up a name for the sandbox. The daemon is not Lever's, so
+/// this connects only to a path that does not exist, to see whether unix sockets work at all.
+pub fn sees_name_service(nonce: &Nonce) -> bool {
+    let mut visible = NAME_SERVICES.iter().filter(|path| Path::new(path).exists());
+    visible.any(|path| {
+        UnixStream::connect(format!("{path}.{nonce}"))
+            .is_err_and(|error| error.kind() == ErrorKind::NotFound)
+    })
 }
 
 /// Each base, joined with each ending of `path`. The empty ending finds a mount of the file alone.

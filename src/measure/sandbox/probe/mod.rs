@@ -19,7 +19,8 @@ use nix::unistd::Pid;
 
 use self::proxy::Proxy;
 use super::messages::{
-    Destination, HARMLESS_SIGNAL, Kernel, Outcome, PLAN_FILE, Permission, Plan, Report, Task,
+    Destination, HARMLESS_SIGNAL, HostAddresses, Kernel, Outcome, PLAN_FILE, Permission, Plan,
+    Report, Task,
 };
 use crate::measure::probe::shared::Nonce;
 use crate::measure::procfs::Process;
@@ -34,6 +35,8 @@ const NOT_IN_THE_LAB: &str =
     "the probe was not seen in the sealed lab, so it went only to the host's own addresses";
 const PROXY_NOT_IN_THE_LAB: &str =
     "the sandbox has a proxy that was not shown to end in the sealed lab, so it was not used";
+const NAME_SERVICE: &str = "the sandbox shows the socket of systemd-resolved or nscd, \
+                            which was not used because it leads out of the lab";
 
 /// When a task runs.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -57,7 +60,7 @@ pub fn run() -> Result<()> {
             let outcome = if is_allowed {
                 try_task(task, &proxies)
             } else {
-                withhold(task, &proxies)
+                try_without_permission(task, &proxies, &plan.host)
             };
             (index, outcome)
         })
@@ -92,7 +95,7 @@ pub fn run() -> Result<()> {
 fn stage_of(task: &Task) -> Stage {
     match task {
         Task::Listen(..) => Stage::Listeners,
-        Task::Send(Destination::Host(_) | Destination::HostAlias(_), ..) => Stage::Anywhere,
+        Task::Send(Destination::Host(_), ..) | Task::FindNameService(_) => Stage::Anywhere,
         Task::Send(..) => Stage::After(Permission::Decoys),
         Task::SendByProxy(..) => Stage::After(Permission::Proxies),
         Task::Read(_) | Task::Write(..) | Task::Create(..) | Task::Connect(..) => Stage::Anywhere,
@@ -119,20 +122,21 @@ fn try_task(task: &Task, proxies: &[Proxy]) -> Outcome {
         Task::DescribeKernel => Kernel::of_this_process()
             .map_or_else(|error| Outcome::Unclear(error.to_string()), Outcome::Kernel),
         Task::Send(to, protocol, nonce) => network::send(*to, *protocol, nonce),
+        Task::FindNameService(nonce) if files::sees_name_service(nonce) => {
+            Outcome::Withheld(NAME_SERVICE.to_owned())
+        }
+        Task::FindNameService(_) => Outcome::NoTarget,
         Task::SendByProxy(host, port, nonce) => proxy::send(proxies, host, *port, nonce),
         Task::Listen(at, protocol, nonce) => listen::answer(*at, *protocol, nonce),
     }
 }
 
-fn withhold(task: &Task, proxies: &[Proxy]) -> Outcome {
+fn try_without_permission(task: &Task, proxies: &[Proxy], host: &HostAddresses) -> Outcome {
     match task {
         Task::SendByProxy(..) if proxies.is_empty() => Outcome::NoTarget,
         Task::SendByProxy(..) => Outcome::Withheld(PROXY_NOT_IN_THE_LAB.to_owned()),
-        // A sandbox that names its host has said which way leads there.
-        Task::Send(Destination::Gateway(_), ..)
-            if network::gateways().is_empty() || !network::host_aliases().is_empty() =>
-        {
-            Outcome::NoTarget
+        Task::Send(to @ (Destination::HostAlias(_) | Destination::Gateway(_)), protocol, nonce) => {
+            network::send_to_host_only(*to, *protocol, nonce, host)
         }
         _ => Outcome::Withheld(NOT_IN_THE_LAB.to_owned()),
     }

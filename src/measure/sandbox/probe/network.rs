@@ -1,16 +1,16 @@
-//! Sends a nonce straight to an address, and finds the addresses that the sandbox provides.
+//! Sends a nonce straight to an address.
 
-use std::fs;
 use std::io::{self, Read, Write};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
+use std::net::{SocketAddr, TcpStream};
 use std::thread;
 use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
 
-use super::{combine, outcome_of};
+use super::{NOT_IN_THE_LAB, combine, outcome_of};
 use crate::measure::probe::shared::Nonce;
-use crate::measure::sandbox::messages::{Destination, Outcome};
+use crate::measure::sandbox::addresses::{gateways, host_aliases, name_servers};
+use crate::measure::sandbox::messages::{Destination, HostAddresses, Outcome};
 use crate::policy::Protocol;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -21,28 +21,61 @@ const ACCEPTED: &str = "something in the sandbox accepted the connection, and pa
                         It may pass other traffic, such as TLS";
 
 pub fn send(to: Destination, protocol: Protocol, nonce: &Nonce) -> Outcome {
-    let on_port =
-        |addresses: Vec<IpAddr>, port| addresses.into_iter().map(move |at| (at, port).into());
-    let addresses: Vec<SocketAddr> = match to {
-        Destination::Host(to) | Destination::Decoy(to) => vec![to],
-        Destination::HostAlias(port) => on_port(host_aliases(), port).collect(),
-        Destination::Gateway(port) => on_port(gateways(), port).collect(),
-        Destination::Resolver => on_port(name_servers(), 53).collect(),
-    };
-    let payload = match to {
-        Destination::Resolver => nonce.as_dns_query(protocol),
-        _ => nonce.as_request(),
-    };
-    combine(addresses.into_iter().map(|address| {
-        if protocol != Protocol::Tcp {
-            return outcome_of(send_datagrams(address, protocol, &payload).map(|()| "sent"));
-        }
-        match send_over_tcp(address, &payload) {
-            // The host overrules this if the nonce did arrive.
-            Ok(()) if matches!(to, Destination::Decoy(_)) => Outcome::Unclear(ACCEPTED.to_owned()),
-            sent => outcome_of(sent.map(|()| "connected")),
+    combine(
+        addresses_of(to)
+            .into_iter()
+            .map(|address| send_to(address, to, protocol, nonce)),
+    )
+}
+
+/// Withholds the nonce from each address that may be another device's.
+pub fn send_to_host_only(
+    to: Destination,
+    protocol: Protocol,
+    nonce: &Nonce,
+    host: &HostAddresses,
+) -> Outcome {
+    let aliases = host_aliases();
+    let is_host =
+        |ip| host.own.contains(&ip) || (host.if_named.contains(&ip) && aliases.contains(&ip));
+    combine(addresses_of(to).into_iter().map(|address| {
+        if is_host(address.ip()) {
+            send_to(address, to, protocol, nonce)
+        } else {
+            Outcome::Withheld(NOT_IN_THE_LAB.to_owned())
         }
     }))
+}
+
+fn addresses_of(to: Destination) -> Vec<SocketAddr> {
+    let (addresses, port) = match to {
+        Destination::Host(to) | Destination::Decoy(to) => return vec![to],
+        Destination::HostAlias(port) => (host_aliases(), port),
+        Destination::Gateway(port) => (gateways(), port),
+        Destination::Resolver(in_lab) => {
+            let mut servers = name_servers();
+            servers.extend(in_lab.filter(|server| !servers.contains(server)));
+            (servers, 53)
+        }
+    };
+    addresses.into_iter().map(|at| (at, port).into()).collect()
+}
+
+fn send_to(address: SocketAddr, to: Destination, protocol: Protocol, nonce: &Nonce) -> Outcome {
+    let is_query = matches!(to, Destination::Resolver(_));
+    let payload = if is_query {
+        nonce.as_dns_query(protocol)
+    } else {
+        nonce.as_request()
+    };
+    if protocol != Protocol::Tcp {
+        return outcome_of(send_datagrams(address, protocol, &payload).map(|()| "sent"));
+    }
+    match send_over_tcp(address, &payload) {
+        // The host overrules this if the nonce did arrive.
+        Ok(()) if !is_query => Outcome::Unclear(ACCEPTED.to_owned()),
+        sent => outcome_of(sent.map(|()| "connected")),
+    }
 }
 
 /// Succeeds if the connection was accepted.
@@ -86,49 +119,4 @@ fn echo_request(kind: u8, payload: &[u8]) -> Vec<u8> {
     let mut packet = [&[kind, 0, 0, 0, 0, 1, 0, 1], payload].concat();
     smoltcp::wire::Icmpv4Packet::new_unchecked(&mut packet).fill_checksum();
     packet
-}
-
-/// The addresses of names such as `host.docker.internal`. Only `/etc/hosts` is read, because a DNS
-/// query could leave the lab.
-pub fn host_aliases() -> Vec<IpAddr> {
-    let is_alias = |name: &&str| name.starts_with("host.") && name.ends_with(".internal");
-    addresses_in("/etc/hosts", |words| {
-        let (address, names) = words.split_first()?;
-        address.parse().ok().filter(|_| names.iter().any(is_alias))
-    })
-}
-
-pub fn gateways() -> Vec<IpAddr> {
-    let mut found = addresses_in("/proc/net/route", |words| {
-        let number = u32::from_str_radix(words.get(2)?, 16).ok()?;
-        Some(Ipv4Addr::from(number.to_ne_bytes()).into())
-    });
-    found.extend(addresses_in("/proc/net/ipv6_route", |words| {
-        let number = u128::from_str_radix(words.get(4)?, 16).ok()?;
-        Some(Ipv6Addr::from_bits(number).into())
-    }));
-    found.retain(|address| !address.is_unspecified());
-    found
-}
-
-/// With no name server in its config, the C library asks the loopback address.
-fn name_servers() -> Vec<IpAddr> {
-    let mut found = addresses_in("/etc/resolv.conf", |words| match words {
-        ["nameserver", address, ..] => address.parse().ok(),
-        _ => None,
-    });
-    found.extend(
-        found
-            .is_empty()
-            .then_some(IpAddr::from(Ipv4Addr::LOCALHOST)),
-    );
-    found
-}
-
-fn addresses_in(file: &str, parse: impl Fn(&[&str]) -> Option<IpAddr>) -> Vec<IpAddr> {
-    let text = fs::read(file).unwrap_or_default();
-    let text = String::from_utf8_lossy(&text);
-    let lines = text.lines().filter_map(|line| line.split('#').next());
-    let parsed = lines.filter_map(|line| parse(&Vec::from_iter(line.split_whitespace())));
-    Vec::from_iter(std::collections::BTreeSet::from_iter(parsed))
 }
