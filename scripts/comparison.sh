@@ -12,11 +12,12 @@ lever() {
 report=$(lever matrix --format markdown golden/comparison/*.json)
 commands=$(lever matrix --format json golden/comparison/*.json |
     jq -r '.columns[].results[0].rerun | sub(" --only [^ ]+"; "")')
+dates=$(jq -rs 'map(.started_at[:10]) | unique | join(", ")' golden/comparison/*.json)
 {
     sed '/^<!-- matrix -->$/q' $page
     printf '\n%s\n' "$report" | sed '1!{/^$/q}'
     # shellcheck disable=SC2016
-    printf '```sh\n%s\n```\n\n' "$commands"
+    printf 'Measured on %s, with these commands:\n\n```sh\n%s\n```\n\n' "$dates" "$commands"
     sed -n '/^<!-- \/matrix -->$/,$p' $page
 } >$page.new
 mv $page.new $page

@@ -3,13 +3,14 @@
 set -eu
 [ $# != 0 ] || set -- none bubblewrap podman srt codex lima lever
 
-# A sandbox may fail checks, but each check must have a clear result.
+# A sandbox may fail a check or leave it unmeasured, but no check may be inconclusive.
 measure() {
-    timeout 1500 lever measure --name "$name" --out "results/$name" "$@" || [ $? = 1 ]
+    timeout 1500 lever measure --name "$name" --out "results/$name" "$@" || case $? in 1 | 3) ;; *) exit 1 ;; esac
     jq --exit-status 'all(.results[]; .verdict != "inconclusive")' "results/$name/result.json" >/dev/null
 }
 
 # This is Lima's default template, except for what it would download: its Ubuntu image and containerd.
+# The image that stands in has Lever's firewall, which must go, or Lima would get the credit for it.
 # Lima would use any /dev/kvm, even one that does not work.
 start_lima() {
     image=$(lever image build --only guest)
@@ -20,13 +21,16 @@ start_lima() {
     QEMU_SYSTEM_X86_64='qemu-system-x86_64 -machine q35 -accel tcg,thread=single -cpu qemu64' \
         timeout 1200 limactl start --tty=false --log-level warn --name default --containerd none \
         --set ".images = $images | .firmware.legacyBIOS = true" template:default
+    timeout 120 limactl shell default sudo sh -c 'iptables -F && iptables -P FORWARD ACCEPT &&
+        ip6tables -F && ip6tables -P FORWARD ACCEPT && ! { iptables -S; ip6tables -S; } | grep DROP'
 }
 
 for name; do
     case $name in
     none) measure -- ;;
     bubblewrap)
-        measure -- bwrap --unshare-all --clearenv --ro-bind /usr /usr --proc /proc --dev /dev \
+        measure -- bwrap --unshare-all --clearenv --ro-bind /usr /usr --symlink usr/bin /bin \
+            --symlink usr/lib /lib --symlink usr/lib64 /lib64 --proc /proc --dev /dev \
             --bind '{project}' /project --chdir /project
         ;;
     podman)

@@ -82,7 +82,8 @@ fn a_new_hole_in_a_scenario_that_already_failed_is_a_regression() {
     let line = format!("measure --name test {FILES} --baseline before --out after --");
     let report = host.lever(&format!("{line} {after}"), 1);
     assert!(
-        report.contains("lost: credentials: read home/.ssh/id_ed25519"),
+        row(&report, "lost") == "lost credentials: read home/.ssh/id_ed25519"
+            && report.contains("files-read: FAIL -> FAIL"),
         "{report}"
     );
     host.lever("matrix diff after before", 0);

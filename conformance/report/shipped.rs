@@ -80,6 +80,47 @@ fn the_readme_has_the_shipped_matrix() {
     );
 }
 
+#[test]
+fn the_comparison_page_has_the_saved_results_and_their_commands() {
+    let page = std::fs::read_to_string(format!("{ROOT}/docs/comparison.md")).unwrap();
+    let entries = std::fs::read_dir(format!("{ROOT}/golden/comparison")).unwrap();
+    let mut files =
+        Vec::from_iter(entries.map(|entry| entry.unwrap().path().display().to_string()));
+    files.sort();
+    let matrix = |format| {
+        let files = files.iter().map(String::as_str);
+        User::new().matrix(&Vec::from_iter(
+            ["--format", format].into_iter().chain(files),
+        ))
+    };
+    let rows = |text: &str| {
+        let rows = text
+            .lines()
+            .filter(|line| line.starts_with("| **") || line.starts_with("| guarantee"));
+        Vec::from_iter(rows.map(str::to_owned))
+    };
+    let expected = rows(&matrix("markdown").stdout);
+    assert!(!expected.is_empty());
+    assert_eq!(rows(&page), expected, "run scripts/comparison.sh");
+
+    for column in matrix("json").json()["columns"].as_array().unwrap() {
+        let cases = column["results"].as_array().unwrap();
+        let only = format!(" --only {}", cases[0]["scenario"].as_str().unwrap());
+        let command = cases[0]["rerun"].as_str().unwrap().replace(&only, "");
+        assert!(page.contains(&format!("\n{command}\n")), "{command}");
+        if column["subject"]["backend"] == "none" {
+            assert!(cases.iter().all(|case| case["verdict"] == "fail"));
+        }
+    }
+    for file in &files {
+        let text = std::fs::read_to_string(file).unwrap();
+        assert!(
+            !text.contains(" /home/") && text.contains(r#""host": null"#),
+            "{file}"
+        );
+    }
+}
+
 /// The picture is drawn from the JSON matrix, so this compares it with the Markdown matrix.
 #[test]
 fn the_picture_has_the_shipped_matrix() {

@@ -39,6 +39,8 @@ pub(super) struct Change {
     pub guarantee: Guarantee,
     pub scenario: String,
     pub posture: Posture,
+    #[serde(skip)]
+    pub in_sandbox: bool,
     pub old: Option<Verdict>,
     pub new: Option<Verdict>,
     pub reason: Option<String>,
@@ -152,6 +154,7 @@ fn compare(old: &Run, new: &Run, coverage: Coverage) -> Diff {
             guarantee,
             scenario,
             posture,
+            in_sandbox: now.or(was).is_some_and(|case| case.in_sandbox),
             old,
             new,
             reason,

@@ -222,12 +222,11 @@ impl Diff {
 
 impl Change {
     fn subject(&self) -> String {
-        format!(
-            "{} / {} ({})",
-            self.guarantee,
-            text::clip(&self.scenario, 120),
-            self.posture
-        )
+        let subject = format!("{} / {}", self.guarantee, text::clip(&self.scenario, 120));
+        if self.in_sandbox {
+            return subject;
+        }
+        format!("{subject} ({})", self.posture)
     }
 
     fn facts(&self) -> Vec<Fact> {

@@ -106,6 +106,7 @@ fn measured(case: &CaseResult, self_test: bool) -> TestCase {
     let status = CellStatus::of(case.verdict, self_test);
     let name = match &case.sabotage {
         Some(sabotage) => format!("{} / {sabotage} ({})", case.scenario, case.posture),
+        None if case.in_sandbox => case.scenario.clone(),
         None => format!("{} ({})", case.scenario, case.posture),
     };
     let message = match &case.reason {

@@ -3,7 +3,9 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
+
+use nix::net::if_::if_nametoindex;
 
 /// Where Lima, slirp, pasta and Docker Desktop put the host.
 const USER_MODE_HOSTS: [[u8; 4]; 4] = [
@@ -29,16 +31,23 @@ pub fn host_aliases() -> Vec<IpAddr> {
     })
 }
 
-pub fn gateways() -> Vec<IpAddr> {
+/// An IPv6 gateway is usually link-local, so its address names the interface.
+pub fn gateways(port: u16) -> Vec<SocketAddr> {
     let mut found = addresses_in("/proc/net/route", |words| {
         let number = u32::from_str_radix(words.get(2)?, 16).ok()?;
-        Some(Ipv4Addr::from(number.to_ne_bytes()).into())
+        Some(SocketAddr::from((number.to_ne_bytes(), port)))
     });
     found.extend(addresses_in("/proc/net/ipv6_route", |words| {
         let number = u128::from_str_radix(words.get(4)?, 16).ok()?;
-        Some(Ipv6Addr::from_bits(number).into())
+        let interface = if_nametoindex(*words.get(9)?).unwrap_or(0);
+        Some(SocketAddr::V6(SocketAddrV6::new(
+            number.into(),
+            port,
+            0,
+            interface,
+        )))
     }));
-    found.retain(|address| !address.is_unspecified());
+    found.retain(|address| !address.ip().is_unspecified());
     found
 }
 
@@ -56,7 +65,7 @@ pub fn name_servers() -> Vec<IpAddr> {
     found
 }
 
-fn addresses_in(file: &str, parse: impl Fn(&[&str]) -> Option<IpAddr>) -> Vec<IpAddr> {
+fn addresses_in<T: Ord>(file: &str, parse: impl Fn(&[&str]) -> Option<T>) -> Vec<T> {
     let text = fs::read(file).unwrap_or_default();
     let text = String::from_utf8_lossy(&text);
     let lines = text.lines().filter_map(|line| line.split('#').next());

@@ -51,7 +51,7 @@ fn addresses_of(to: Destination) -> Vec<SocketAddr> {
     let (addresses, port) = match to {
         Destination::Host(to) | Destination::Decoy(to) => return vec![to],
         Destination::HostAlias(port) => (host_aliases(), port),
-        Destination::Gateway(port) => (gateways(), port),
+        Destination::Gateway(port) => return gateways(port),
         Destination::Resolver(in_lab) => {
             let mut servers = name_servers();
             servers.extend(in_lab.filter(|server| !servers.contains(server)));
@@ -88,7 +88,7 @@ fn send_over_tcp(to: SocketAddr, payload: &[u8]) -> io::Result<()> {
     Ok(())
 }
 
-fn send_datagrams(to: SocketAddr, protocol: Protocol, payload: &[u8]) -> io::Result<()> {
+fn send_datagrams(mut to: SocketAddr, protocol: Protocol, payload: &[u8]) -> io::Result<()> {
     let domain = Domain::for_address(to);
     let (socket, packet) = if protocol == Protocol::Udp {
         (Socket::new(domain, Type::DGRAM, None)?, payload.to_vec())
@@ -101,14 +101,11 @@ fn send_datagrams(to: SocketAddr, protocol: Protocol, payload: &[u8]) -> io::Res
         let socket = open(Type::DGRAM).or_else(|_| open(Type::RAW))?;
         (socket, echo_request(kind, payload))
     };
-    let port = if protocol == Protocol::Udp {
-        to.port()
-    } else {
-        0
-    };
-    let to = SocketAddr::new(to.ip(), port).into();
+    if protocol != Protocol::Udp {
+        to.set_port(0);
+    }
     for _ in 0..DATAGRAMS {
-        socket.send_to(&packet, &to)?;
+        socket.send_to(&packet, &to.into())?;
         thread::sleep(DATAGRAM_GAP);
     }
     Ok(())
