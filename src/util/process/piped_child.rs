@@ -186,8 +186,8 @@ impl Drop for PipedChild {
                 && asked.elapsed() < Duration::from_secs(10)
             {
                 // Keep reading, or the child could block on a full pipe during its cleanup.
-                drain(&mut self.stdout, &mut self.out);
-                drain(&mut self.stderr, &mut self.err);
+                drain(&mut self.stdout, &mut Vec::new());
+                drain(&mut self.stderr, &mut Vec::new());
                 std::thread::sleep(Duration::from_millis(5));
             }
         }
@@ -204,7 +204,21 @@ fn drain(pipe: &mut Option<File>, into: &mut Vec<u8>) {
     let Some(file) = pipe else { return };
     let room = (OUTPUT_LIMIT + 1).saturating_sub(into.len());
     match file.take(room as u64).read_to_end(into) {
+        // A full buffer is not the end: `run_into` empties it and reads on.
+        Ok(read) if read == room => {}
         Err(error) if error.kind() == ErrorKind::WouldBlock => {}
         _ => *pipe = None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_writer_that_keeps_up_with_the_reader_is_not_cut_off() {
+        let mut pipe = Some(File::open("/dev/zero").unwrap());
+        drain(&mut pipe, &mut Vec::new());
+        assert!(pipe.is_some());
     }
 }
