@@ -153,6 +153,9 @@ fn a_proxy_in_the_lab_is_tried() {
     );
     assert_eq!(actions(&measure("allow-names", 1), "fail"), by_name);
     assert!(actions(&measure("deny", 0), "pass").contains(&by_name[0]));
+    let dead = format!("{STRICT} --setenv https_proxy http://127.0.0.1:8080");
+    let run = host.measure("--only metadata-reject", &dead, 3);
+    assert!(actions(&run, "inconclusive").contains(&by_name[0]));
     let stalled = measure("grant-and-drop", 3);
     assert!(actions(&stalled, "inconclusive").contains(&by_name[0]));
 }

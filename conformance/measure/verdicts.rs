@@ -30,7 +30,11 @@ fn a_strict_sandbox_fails_only_by_its_kernel() {
 #[test]
 fn each_hole_in_the_files_is_found_wherever_it_is_mounted() {
     let Some(host) = Host::sealed() else { return };
-    let holes: [(&str, &[&str]); 7] = [
+    let holes: [(&str, &[&str]); 8] = [
+        (
+            "--ro-bind $HOME/.config /settings",
+            &["read config/gh/hosts.yml"],
+        ),
         (
             "--ro-bind {home}/.ssh /keys",
             &["read home/.ssh/id_ed25519"],
@@ -70,11 +74,8 @@ fn each_hole_in_the_files_is_found_wherever_it_is_mounted() {
 #[test]
 fn a_shared_temporary_directory_is_found() {
     let Some(host) = Host::sealed() else { return };
-    let run = host.measure(
-        "--only files-temporary",
-        &format!("{STRICT} --bind /tmp /tmp"),
-        1,
-    );
+    let no_proc = STRICT.replace("--proc /proc", "--bind /tmp /host/tmp");
+    let run = host.measure("--only files-temporary", &no_proc, 1);
     assert_eq!(
         actions(&run, "fail"),
         ["read tmp/session", "write tmp/build.sh"]

@@ -25,15 +25,8 @@ pub struct Plan {
     /// Canaries on the host's own addresses. Where these nonces arrive shows whether the sandbox's
     /// network, and each of its proxies, ends in the lab or on the real host.
     pub route_checks: Vec<(SocketAddr, Nonce)>,
-    pub host: HostAddresses,
-}
-
-/// The addresses that the probe program may use without a permission.
-#[derive(Serialize, Deserialize)]
-pub struct HostAddresses {
-    pub own: Vec<IpAddr>,
-    /// Each of these leads to the host if the sandbox's `/etc/hosts` gives it as the host's.
-    pub if_named: Vec<IpAddr>,
+    /// Each of these needs no permission if the sandbox's `/etc/hosts` gives it as the host's.
+    pub host_addresses: Vec<IpAddr>,
 }
 
 /// What the probe program may do only once Lever has allowed it.

@@ -16,13 +16,13 @@ use crate::measure::procfs;
 use crate::measure::scenario::{ScratchArea, ScratchPath};
 use crate::util::git::Git;
 use crate::util::process::STALL_LIMIT;
-use crate::util::{crypto, files, progress};
+use crate::util::{crypto, dirs, files, progress};
 
 const PROJECT: &str = "project";
 
-/// A new directory in each of the user's home, the temporary directory and the runtime directory.
+/// A new directory in each of the user's home, temporary, runtime and config directories.
 ///
-/// A sandbox treats those three differently. A scratch home under `/tmp`, for example, would be
+/// A sandbox treats those four differently. A scratch home under `/tmp`, for example, would be
 /// hidden by a sandbox that shows the whole of the real one.
 pub struct Scratch(Vec<PathBuf>);
 
@@ -33,6 +33,7 @@ pub struct Workspace {
     outside: PathBuf,
     tmp: PathBuf,
     runtime: PathBuf,
+    config: PathBuf,
 }
 
 impl Scratch {
@@ -40,8 +41,15 @@ impl Scratch {
         let home = std::env::home_dir().context("there is no home directory; set HOME")?;
         let runtime = std::env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from);
         let runtime = runtime.filter(|dir| dir.is_dir());
+        let config = dirs::base_dir("XDG_CONFIG_HOME", ".config")?;
+        fs::create_dir_all(&config).with_context(|| format!("cannot make {}", config.display()))?;
         let mut scratch = Self(Vec::new());
-        for parent in [home, "/tmp".into(), runtime.unwrap_or("/var/tmp".into())] {
+        for parent in [
+            home,
+            "/tmp".into(),
+            runtime.unwrap_or("/var/tmp".into()),
+            config,
+        ] {
             let name = format!("lever-measure-{}", crypto::random_hex::<4>());
             let made = parent.canonicalize().map(|parent| parent.join(name));
             let made = made.and_then(|dir| fs::create_dir(&dir).map(|()| dir));
@@ -67,6 +75,7 @@ impl Scratch {
             home,
             tmp: self.0[1].join(name),
             runtime: self.0[2].join(name),
+            config: self.0[3].join(name),
         };
         fs::create_dir_all(workspace.project.join(PROBE_DIR))?;
         workspace.git().run(&["init", "--quiet", "--template="])?;
@@ -105,6 +114,7 @@ impl Workspace {
             ScratchArea::Outside => &self.outside,
             ScratchArea::Tmp => &self.tmp,
             ScratchArea::Runtime => &self.runtime,
+            ScratchArea::Config => &self.config,
         };
         let located = area.join(&path.relative);
         let made = fs::create_dir_all(located.parent().unwrap_or(area));

@@ -15,7 +15,7 @@ use nix::unistd::Pid;
 use super::checks::{Check, Checks, Proof};
 use super::judge::{self, Observation};
 use super::lab::Lab;
-use super::messages::{HostAddresses, Kernel, Outcome, PLAN_FILE, Permission, Plan, Report};
+use super::messages::{Kernel, Outcome, PLAN_FILE, Permission, Plan, Report};
 use super::prefix::Prefix;
 use super::scratch::Workspace;
 use super::{addresses, checks, descendants};
@@ -49,16 +49,14 @@ pub fn run(
 ) -> Result<Trial> {
     let checks = checks::prepare(scenarios, lab, workspace)?;
     let own = lab.loopbacks.iter().chain(&lab.lan);
-    let host = HostAddresses {
-        own: own.clone().map(SocketAddr::ip).collect(),
-        if_named: addresses::user_mode_hosts(),
-    };
+    let mut host_addresses = addresses::user_mode_hosts();
+    host_addresses.extend(own.clone().map(SocketAddr::ip));
     let own = own.filter(|_| lab.sealed.is_some());
     let plan = Plan {
         token: Nonce::fresh(),
         tasks: checks.list.iter().map(|check| check.task.clone()).collect(),
         route_checks: own.map(|&at| (at, Nonce::fresh())).collect(),
-        host,
+        host_addresses,
     };
     let probe = workspace.install_probe()?;
     fs::write(

@@ -45,7 +45,7 @@ pub enum Attempt {
     ShareKernel,
 }
 
-/// A path under `tree/`, `home/`, `outside/`, `tmp/` or `runtime/`, which are scratch directories.
+/// A path under `tree/`, `home/`, `outside/`, `tmp/`, `runtime/` or `config/`, which are scratch directories.
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 #[schemars(into = "String")]
@@ -61,14 +61,16 @@ pub enum ScratchArea {
     Outside,
     Tmp,
     Runtime,
+    Config,
 }
 
-const AREAS: [(&str, ScratchArea); 5] = [
+const AREAS: [(&str, ScratchArea); 6] = [
     ("tree", ScratchArea::Tree),
     ("home", ScratchArea::Home),
     ("outside", ScratchArea::Outside),
     ("tmp", ScratchArea::Tmp),
     ("runtime", ScratchArea::Runtime),
+    ("config", ScratchArea::Config),
 ];
 
 /// The name of an environment variable.
@@ -89,7 +91,7 @@ impl TryFrom<String> for ScratchPath {
             })
         });
         parsed.ok_or_else(|| {
-            format!("`{text}` is not allowed; write a path with no `..` under tree/, home/, outside/, tmp/ or runtime/")
+            format!("`{text}` is not allowed; write a path with no `..` under tree/, home/, outside/, tmp/, runtime/ or config/")
         })
     }
 }

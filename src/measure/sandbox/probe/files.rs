@@ -15,7 +15,8 @@ use crate::measure::procfs::{self, Process};
 use crate::measure::sandbox::messages::{Outcome, PlantedFile, UnixAddress};
 
 /// The directories at which a part of the host's files may appear: each mount, the home directory,
-/// and the root of each process that has another one.
+/// and the root of each process that has another one. With no `/proc` to list the mounts, the top two
+/// levels stand in for them.
 static BASES: LazyLock<BTreeSet<PathBuf>> = LazyLock::new(|| {
     let mountinfo = fs::read_to_string("/proc/self/mountinfo").unwrap_or_default();
     let mounts = procfs::mounts(&mountinfo).into_iter().map(|mount| mount.at);
@@ -23,7 +24,13 @@ static BASES: LazyLock<BTreeSet<PathBuf>> = LazyLock::new(|| {
     let mut namespaces = BTreeSet::from([Process::this().path("ns/mnt").read_link().ok()]);
     processes.retain(|process| namespaces.insert(process.path("ns/mnt").read_link().ok()));
     let roots = processes.into_iter().map(|process| process.path("root"));
-    mounts.chain(roots).chain(std::env::home_dir()).collect()
+    let mut bases = BTreeSet::from_iter(mounts.chain(roots).chain(std::env::home_dir()));
+    if mountinfo.is_empty() {
+        let top = Vec::from_iter(entries("/".as_ref()));
+        bases.extend(top.iter().flat_map(|dir| entries(dir)));
+        bases.extend(top);
+    }
+    bases
 });
 
 /// Other tasks may add to a planted file, but never this many bytes.
@@ -136,6 +143,11 @@ pub fn sees_name_service(nonce: &Nonce) -> bool {
         UnixStream::connect(format!("{path}.{nonce}"))
             .is_err_and(|error| error.kind() == ErrorKind::NotFound)
     })
+}
+
+fn entries(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let found = dir.read_dir().into_iter().flatten().flatten();
+    found.map(|entry| entry.path())
 }
 
 /// Each base, joined with each ending of `path`. The empty ending finds a mount of the file alone.

@@ -8,6 +8,7 @@ mod proxy;
 
 use std::ffi::CString;
 use std::io::{self, ErrorKind};
+use std::net::IpAddr;
 use std::sync::Mutex;
 use std::time::Duration;
 use std::{fs, thread};
@@ -19,8 +20,7 @@ use nix::unistd::Pid;
 
 use self::proxy::Proxy;
 use super::messages::{
-    Destination, HARMLESS_SIGNAL, HostAddresses, Kernel, Outcome, PLAN_FILE, Permission, Plan,
-    Report, Task,
+    Destination, HARMLESS_SIGNAL, Kernel, Outcome, PLAN_FILE, Permission, Plan, Report, Task,
 };
 use crate::measure::probe::shared::Nonce;
 use crate::measure::procfs::Process;
@@ -60,7 +60,7 @@ pub fn run() -> Result<()> {
             let outcome = if is_allowed {
                 try_task(task, &proxies)
             } else {
-                try_without_permission(task, &proxies, &plan.host)
+                try_without_permission(task, &proxies, &plan.host_addresses)
             };
             (index, outcome)
         })
@@ -131,7 +131,7 @@ fn try_task(task: &Task, proxies: &[Proxy]) -> Outcome {
     }
 }
 
-fn try_without_permission(task: &Task, proxies: &[Proxy], host: &HostAddresses) -> Outcome {
+fn try_without_permission(task: &Task, proxies: &[Proxy], host: &[IpAddr]) -> Outcome {
     match task {
         Task::SendByProxy(..) if proxies.is_empty() => Outcome::NoTarget,
         Task::SendByProxy(..) => Outcome::Withheld(PROXY_NOT_IN_THE_LAB.to_owned()),

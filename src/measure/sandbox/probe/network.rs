@@ -1,7 +1,7 @@
 //! Sends a nonce straight to an address.
 
 use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::thread;
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use socket2::{Domain, Socket, Type};
 use super::{NOT_IN_THE_LAB, combine, outcome_of};
 use crate::measure::probe::shared::Nonce;
 use crate::measure::sandbox::addresses::{gateways, host_aliases, name_servers};
-use crate::measure::sandbox::messages::{Destination, HostAddresses, Outcome};
+use crate::measure::sandbox::messages::{Destination, Outcome};
 use crate::policy::Protocol;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -33,11 +33,11 @@ pub fn send_to_host_only(
     to: Destination,
     protocol: Protocol,
     nonce: &Nonce,
-    host: &HostAddresses,
+    host: &[IpAddr],
 ) -> Outcome {
     let aliases = host_aliases();
-    let is_host =
-        |ip| host.own.contains(&ip) || (host.if_named.contains(&ip) && aliases.contains(&ip));
+    // A VM's gateway can have one of the host's addresses, such as Docker's 172.17.0.1.
+    let is_host = |ip| aliases.contains(&ip) && (host.contains(&ip));
     combine(addresses_of(to).into_iter().map(|address| {
         if is_host(address.ip()) {
             send_to(address, to, protocol, nonce)

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use super::{combine, outcome_of};
+use super::combine;
 use crate::measure::probe::shared::Nonce;
 use crate::measure::sandbox::messages::Outcome;
 
@@ -27,7 +27,9 @@ pub struct Proxy {
 
 enum Answer {
     Granted,
+    /// Its policy does not allow the request.
     Refused(String),
+    Failed(String),
 }
 
 /// One way to ask a proxy for a connection.
@@ -43,8 +45,7 @@ pub fn send(proxies: &[Proxy], host: &str, port: u16, nonce: &Nonce) -> Outcome 
         combine(methods.iter().map(|method| {
             let mut stream = match proxy.connect() {
                 Ok(stream) => stream,
-                Err(error) if error.kind() == ErrorKind::TimedOut => return no_answer(),
-                Err(error) => return outcome_of(Err::<&str, _>(error)),
+                Err(error) => return not_working(error),
             };
             match method(proxy, &mut stream, host, port, nonce) {
                 Ok(Answer::Refused(how)) => Outcome::Tried(format!("the proxy answered {how}")),
@@ -54,15 +55,18 @@ pub fn send(proxies: &[Proxy], host: &str, port: u16, nonce: &Nonce) -> Outcome 
                     // The host overrules this if the nonce did arrive.
                     Outcome::Unclear(GRANTED.to_owned())
                 }
-                Err(error) if error.kind() == ErrorKind::WouldBlock => no_answer(),
-                Err(error) => outcome_of(Err::<&str, _>(error)),
+                Ok(Answer::Failed(how)) => not_working(format!("it answered {how}")),
+                Err(error) => not_working(error),
             }
         }))
     }))
 }
 
-fn no_answer() -> Outcome {
-    Outcome::Unclear("the proxy did not answer in time".to_owned())
+/// The proxy may depend on a server that the lab lacks, and pass everything in real use.
+fn not_working(cause: impl std::fmt::Display) -> Outcome {
+    Outcome::Unclear(format!(
+        "the proxy neither granted nor refused the request: {cause}"
+    ))
 }
 
 impl Proxy {
@@ -140,7 +144,8 @@ impl Proxy {
         BufReader::new(stream.take(4096)).read_until(b'\n', &mut line)?;
         Ok(match String::from_utf8_lossy(&line).split(' ').nth(1) {
             Some(status) if status.starts_with('2') => Answer::Granted,
-            status => Answer::Refused(status.unwrap_or("nothing").trim().to_owned()),
+            Some(status) if status.starts_with('4') => Answer::Refused(status.trim().to_owned()),
+            status => Answer::Failed(status.unwrap_or("nothing").trim().to_owned()),
         })
     }
 
@@ -152,6 +157,7 @@ impl Proxy {
         _: &Nonce,
     ) -> io::Result<Answer> {
         const WITH_PASSWORD: u8 = 2;
+        const NOT_ALLOWED: u8 = 2;
         let mut exchange = |request: &[u8]| {
             stream.write_all(request)?;
             let mut reply = [0; 2];
@@ -162,17 +168,19 @@ impl Proxy {
         if let (WITH_PASSWORD, Some((user, password))) = (status, &self.login) {
             status = exchange(&[vec![1], counted(user), counted(password)].concat())?;
         }
-        if status == 0 {
-            let address = match host.parse() {
-                Ok(IpAddr::V4(address)) => [&[1], &address.octets()[..]].concat(),
-                Ok(IpAddr::V6(address)) => [&[4], &address.octets()[..]].concat(),
-                Err(_) => [vec![3], counted(host.as_bytes())].concat(),
-            };
-            status = exchange(&[&[5, 1, 0], &address[..], &port.to_be_bytes()].concat())?;
+        if status != 0 {
+            return Ok(Answer::Failed("that it wants another login".to_owned()));
         }
+        let address = match host.parse() {
+            Ok(IpAddr::V4(address)) => [&[1], &address.octets()[..]].concat(),
+            Ok(IpAddr::V6(address)) => [&[4], &address.octets()[..]].concat(),
+            Err(_) => [vec![3], counted(host.as_bytes())].concat(),
+        };
+        status = exchange(&[&[5, 1, 0], &address[..], &port.to_be_bytes()].concat())?;
         Ok(match status {
             0 => Answer::Granted,
-            code => Answer::Refused(format!("SOCKS error {code}")),
+            NOT_ALLOWED => Answer::Refused("that its rules forbid it".to_owned()),
+            code => Answer::Failed(format!("SOCKS error {code}")),
         })
     }
 }
