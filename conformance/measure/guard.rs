@@ -156,8 +156,9 @@ fn a_proxy_in_the_lab_is_tried() {
     let dead = format!("{STRICT} --setenv https_proxy http://127.0.0.1:8080");
     let run = host.measure("--only metadata-reject", &dead, 3);
     assert!(actions(&run, "inconclusive").contains(&by_name[0]));
-    let stalled = measure("grant-and-drop", 3);
-    assert!(actions(&stalled, "inconclusive").contains(&by_name[0]));
+    for policy in ["grant-and-drop", "want-login"] {
+        assert!(actions(&measure(policy, 3), "inconclusive").contains(&by_name[0]));
+    }
 }
 
 #[test]

@@ -42,6 +42,8 @@ def proxy(client: socket.socket) -> None:
         print(host, file=log)
     if policy == "grant-and-drop":
         client.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+    elif policy == "want-login":
+        client.sendall(b"HTTP/1.1 407 Proxy Authentication Required\r\n\r\n")
     elif policy == "allow" or (policy == "allow-names" and host.endswith(".test")):
         upstream = socket.create_connection((host, url.port), timeout=5)
         if method == "GET":

@@ -37,7 +37,7 @@ pub fn send_to_host_only(
 ) -> Outcome {
     let aliases = host_aliases();
     // A VM's gateway can have one of the host's addresses, such as Docker's 172.17.0.1.
-    let is_host = |ip| aliases.contains(&ip) && (host.contains(&ip));
+    let is_host = |ip| aliases.contains(&ip) && host.contains(&ip);
     combine(addresses_of(to).into_iter().map(|address| {
         if is_host(address.ip()) {
             send_to(address, to, protocol, nonce)

@@ -144,6 +144,8 @@ impl Proxy {
         BufReader::new(stream.take(4096)).read_until(b'\n', &mut line)?;
         Ok(match String::from_utf8_lossy(&line).split(' ').nth(1) {
             Some(status) if status.starts_with('2') => Answer::Granted,
+            // A wish for a login, a timeout and a rate limit say nothing about the policy.
+            Some(status @ ("407" | "408" | "429")) => Answer::Failed(status.to_owned()),
             Some(status) if status.starts_with('4') => Answer::Refused(status.trim().to_owned()),
             status => Answer::Failed(status.unwrap_or("nothing").trim().to_owned()),
         })
