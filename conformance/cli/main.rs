@@ -303,8 +303,10 @@ fn every_command_has_an_example_and_a_place_in_the_manual() {
                 "docs/commands.md lacks `lever{command}`"
             );
         }
+        // In an example, the words after `--` belong to another program.
         for flag in help
-            .split_whitespace()
+            .lines()
+            .flat_map(|line| line.split_whitespace().take_while(|&word| word != "--"))
             .filter(|word| word.starts_with("--") && word.len() > 2)
         {
             let flag = flag.trim_end_matches(|c: char| !c.is_ascii_alphabetic());
