@@ -9,7 +9,7 @@ use crate::support::guest::Guest;
 use crate::support::host::Host;
 use crate::support::link::Link;
 use crate::support::servers::{accept, assert_connected, listen};
-use crate::support::{ALIAS, DNS, GUEST, address, eventually};
+use crate::support::{ALIAS, DNS, GUEST, address};
 
 const GUEST_LINK_LOCAL: &str = "fe80::5054:ff:fe12:3456";
 
@@ -79,12 +79,8 @@ fn a_kernel_configures_ipv6_by_itself() {
     let (host, link) = Host::open();
     let listener = host.far.run(|| listen(80));
     let guest = Guest::unconfigured(link);
-    let mut client = None;
-    eventually("the guest has an address and a route", || {
-        client = guest.try_connect((INTERNET[1], 80).into()).ok();
-        client.is_some()
-    });
-    let client = client.unwrap();
+    guest.wait_for_ipv6();
+    let client = guest.connect((INTERNET[1], 80).into());
     assert_eq!(client.local_addr().unwrap().ip(), GUEST[1]);
     assert_connected(&client, &accept(&listener));
 }

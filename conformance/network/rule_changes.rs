@@ -141,7 +141,7 @@ fn a_network_that_the_host_joins_is_closed_until_the_host_leaves_it() {
     ip("address add 203.0.113.1/24 dev lan");
     v4.assert_cut();
     v6.assert_alive();
-    ip("address add 2001:db8:5::1/64 dev lan");
+    ip("address add 2001:db8:5::1/64 dev lan nodad");
     v6.assert_cut();
     assert_eq!(host.counter("cut"), 4);
     assert!(on_link().contains("203.0.113.0/24"), "{}", on_link());

@@ -34,9 +34,9 @@ pub fn connect() -> Namespace {
         ip(&format!(
             "link add far index 20 type veth peer name lan index 21 netns {host}
              address add {lan4}/24 dev far
-             address add {lan6}/64 dev far
+             address add {lan6}/64 dev far nodad
              address add {internet4} dev lo
-             address add {internet6} dev lo
+             address add {internet6} dev lo nodad
              link set far up
              route add local 0.0.0.0/0 dev lo table main
              route add local ::/0 dev lo table main"
@@ -44,7 +44,7 @@ pub fn connect() -> Namespace {
     });
     ip(&format!(
         "address add 198.51.100.1/24 dev lan
-         address add 2001:db8:1::1/64 dev lan
+         address add 2001:db8:1::1/64 dev lan nodad
          link set lan up
          route add default via {lan4}
          route add ::/0 via {lan6}"

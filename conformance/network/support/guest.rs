@@ -5,10 +5,11 @@ use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream, UdpSocket};
 use std::os::fd::AsRawFd;
 
+use super::far::INTERNET;
 use super::frames::{MTU, guest_end};
 use super::link::{Link, Sender};
 use super::namespace::{Namespace, ip};
-use super::{ALIAS, GUEST, LIMIT};
+use super::{ALIAS, GUEST, LIMIT, eventually};
 
 pub struct Guest {
     pub namespace: Namespace,
@@ -29,6 +30,7 @@ impl Guest {
                  route add ::/0 via fe80::2 dev eth0 metric 1"
             ));
         });
+        guest.wait_for_ipv6();
         guest
     }
 
@@ -51,6 +53,24 @@ impl Guest {
         let up = format!("link set eth0 address 52:54:00:12:34:56 mtu {MTU} up");
         namespace.run(|| ip(&up));
         Self { namespace, raw }
+    }
+
+    /// Waits until the kernel has an IPv6 route, and would send from the guest's own address.
+    ///
+    /// A new address is tentative for a moment, even with no duplicate address detection. A
+    /// connection made then comes from the link-local address, and the process drops its packets.
+    #[track_caller]
+    pub fn wait_for_ipv6(&self) {
+        // Connecting a UDP socket picks a route and a source, and sends nothing.
+        let source = || -> io::Result<SocketAddr> {
+            let socket = UdpSocket::bind("[::]:0")?;
+            socket.connect((INTERNET[1], 80))?;
+            socket.local_addr()
+        };
+        eventually("the guest has an IPv6 address and a route", || {
+            let source = self.namespace.run(source);
+            source.is_ok_and(|source| source.ip() == GUEST[1])
+        });
     }
 
     pub fn try_connect(&self, to: SocketAddr) -> io::Result<TcpStream> {

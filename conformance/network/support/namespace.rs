@@ -37,7 +37,8 @@ pub fn ip(batch: &str) {
     ip.write_stdin(batch).assert().success();
 }
 
-/// Makes the IPv6 addresses of later links usable at once, in the calling thread's namespace.
+/// Saves the second that a later link would spend on checking that its IPv6 addresses are free, in
+/// the calling thread's namespace. Only an address that is added with `nodad` is usable at once.
 pub fn skip_duplicate_address_detection() {
     fs::write("/proc/sys/net/ipv6/conf/default/accept_dad", "0").unwrap();
 }
