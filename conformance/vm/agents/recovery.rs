@@ -46,7 +46,7 @@ fn the_next_up_recovers_from_a_killed_up() {
         "+ ssh-keygen",
         "guest true",
         "Provisioning",
-        "set -e\\nprintf",
+        "in the guest: CommitRules",
         "broker serve",
     ] {
         kill_up(
@@ -73,9 +73,9 @@ fn the_next_up_recovers_from_a_killed_up() {
     };
     for (step, delay) in [
         ("Starting the manager", 0),
-        ("agents.lock", 0),
-        ("agents.lock", 12),
-        ("agents.lock", 25),
+        ("in the guest: StartAgent", 0),
+        ("in the guest: StartAgent", 12),
+        ("in the guest: StartAgent", 25),
     ] {
         kill_up(workdir, step, moment * delay);
         assert_next_up_recovers();
